@@ -1,0 +1,56 @@
+"""Recognises the CI job that an environment belongs to."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+GITLAB, GITHUB, JENKINS, BUILDKITE = "GitLab", "GitHub", "Jenkins", "Buildkite"
+
+
+class CiJob(NamedTuple):
+    provider: str
+    server: str
+    job: str
+    project: str = ""
+    url: str = ""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.provider, self.server, self.job
+
+    @property
+    def title(self) -> str:
+        return f"{self.provider} job {self.job}"
+
+
+def same_job(one: CiJob | None, other: CiJob | None) -> bool:
+    return one is not None and other is not None and one.key == other.key
+
+
+def job_of(environ: Mapping[str, str]) -> CiJob | None:
+    def get(*names: str) -> str:
+        return "/".join(filter(None, map(environ.get, names)))
+
+    if get("CI_JOB_ID"):
+        project = get("CI_PROJECT_PATH") or get("CI_PROJECT_ID")
+        return CiJob(GITLAB, get("CI_SERVER_HOST"), get("CI_JOB_ID"), project, _public(get("CI_JOB_URL")))
+    if get("GITHUB_RUN_ID"):
+        server, project = _public(get("GITHUB_SERVER_URL")), get("GITHUB_REPOSITORY")
+        # The jobs of a matrix share all of these but the runner, which takes one job at a time.
+        job = get("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT", "GITHUB_JOB", "RUNNER_NAME")
+        return CiJob(GITHUB, server, job, project, f"{server}/{project}/actions/runs/{get('GITHUB_RUN_ID')}")
+    if get("BUILDKITE_JOB_ID"):
+        url = f"{_public(get('BUILDKITE_BUILD_URL'))}#{get('BUILDKITE_JOB_ID')}" if get("BUILDKITE_BUILD_URL") else ""
+        server = get("BUILDKITE_ORGANIZATION_SLUG")
+        return CiJob(BUILDKITE, server, get("BUILDKITE_JOB_ID"), get("BUILDKITE_PIPELINE_SLUG"), url)
+    if get("BUILD_TAG") and get("JENKINS_URL", "JENKINS_HOME", "JENKINS_NODE_COOKIE"):
+        # Parallel branches of one build share the tag, but not an executor.
+        job = get("BUILD_TAG", "NODE_NAME", "EXECUTOR_NUMBER")
+        return CiJob(JENKINS, _public(get("JENKINS_URL")), job, get("JOB_NAME"), _public(get("BUILD_URL")))
+    return None
+
+
+def _public(url: str) -> str:
+    """Without a user, a password or a query: ledgers become public artifacts."""
+    scheme, separator, rest = url.partition("?")[0].partition("://")
+    authority, slash, path = rest.partition("/")
+    return scheme + separator + authority.rpartition("@")[2] + slash + path

@@ -1,0 +1,61 @@
+"""The command line. Each command is a module that is imported only when it is called."""
+
+import importlib
+import io
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from jobtrack import __version__, log
+from jobtrack.errors import WrongCall, cause
+
+_COMMANDS = ("record-pid", "record-job", "reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"jobtrack.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="jobtrack", message="%(prog)s %(version)s")
+def group() -> None:
+    """Record what a CI run starts, and end it: processes, GPU workers and Slurm jobs."""
+
+
+def main() -> NoReturn:
+    log.use_own_sink()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(_exit_code())
+
+
+def _exit_code() -> int:
+    """Python's own code for a crash is 1, which here means that something remains."""
+    try:
+        return int(group.main(prog_name="jobtrack", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except WrongCall as error:
+        log.warn(str(error))
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        log.warn("interrupted")
+        return 130
+    except OSError as error:
+        log.warn(f"{os.fsdecode(error.filename)}: {cause(error)}" if error.filename else cause(error))
+        return 3
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        log.warn("this is a bug in jobtrack. Nothing is known to be clean")
+        return 3

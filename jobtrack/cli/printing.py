@@ -1,0 +1,33 @@
+"""Where a command's report goes."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from jobtrack.report import as_json, logs
+from jobtrack.report.model import Report
+
+
+def show(report: Report, *, json: bool, status: bool = False) -> None:
+    """A log that nobody reads any more changes no exit code, and stops no clean-up."""
+    try:
+        if json:
+            print(as_json.of_report(report), flush=True)
+        else:
+            logs.show(report, sys.stdout, status=status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if not report.dry_run:
+        logs.add_step_summary(report)
+
+
+@contextlib.contextmanager
+def progress(message: str) -> Iterator[None]:
+    if sys.stderr and sys.stderr.isatty():
+        from jobtrack.report import terminal
+
+        with terminal.progress(message, sys.stderr):
+            yield
+    else:
+        yield

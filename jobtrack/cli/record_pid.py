@@ -1,0 +1,33 @@
+import click
+
+from jobtrack import recording, text
+from jobtrack.cli import options
+from jobtrack.errors import cause
+from jobtrack.ledger.journal import Directories
+from jobtrack.log import warn
+from jobtrack.processes import callers
+from jobtrack.report.model import short
+
+
+@click.command("record-pid")
+@click.argument("pid", type=options.PID, required=False)
+@options.output
+@options.setting("--guard", is_flag=True, help="Reap the run as soon as this process dies.")
+def command(pid: int | None, output: str | None, guard: bool) -> None:
+    """Record a process as the root of a run.
+
+    Without PID that is the caller, or the pytest behind a wrapper such as `sh -c` or `uv run`.
+    """
+    if pid is None:
+        pid = caller.pid if (caller := callers.caller()) else 1
+    try:
+        recorded = recording.record_process(pid, Directories.from_settings(output))
+        if guard:
+            from jobtrack.supervise.launch import start_guard
+
+            start_guard(recorded)
+        if recorded.written and (root := recorded.opened.root):
+            name = text.inert(text.masked(recorded.opened.name))
+            print(f"recorded pid {root.pid} ({name}) as run {short(recorded.run_id)}", flush=True)
+    except OSError as error:
+        warn(f"cannot record process {pid}: {cause(error)}")

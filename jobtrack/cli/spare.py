@@ -1,0 +1,64 @@
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+
+import click
+
+from jobtrack import recording, settings
+from jobtrack.cli import options
+from jobtrack.deadline import Deadline
+from jobtrack.ledger import updates
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Spared
+from jobtrack.slurm import capture, ids, wants
+from jobtrack.supervise import command as commands
+
+
+@click.command("spare", context_settings=options.TAKES_COMMAND)
+@options.output
+@click.option("--pid", type=options.PID, metavar="PID", help="This process and its subtree.")
+@click.option("--job", metavar="ID", help="This Slurm job.")
+@click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
+def command(output: str | None, pid: int | None, job: str | None, words: Sequence[str]) -> int:
+    """Keep a process, a job or a command from being reaped."""
+    if sum((pid is not None, job is not None, bool(words))) != 1:
+        raise click.UsageError("give one of --pid PID, --job ID and -- COMMAND")
+    directories = Directories.from_settings(output)
+    if words:
+        _become_spared(words, directories)
+    if pid is not None:
+        done, what = recording.spare_process(pid, directories), f"pid {pid} and its subtree"
+    else:
+        job_ids = ids.parse_line(str(job)) or [ids.parse(str(job))]
+        done, what = _spare_jobs(job_ids, directories), f"job {', '.join(map(str, job_ids))}"
+    if done:
+        print(f"spared {what}")
+    return 0 if done else 3
+
+
+def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
+    """Also in the journals that record them, so that the sparing lasts as long as the claim."""
+    deadline = Deadline(20)
+    ledger = Ledger.read(directories, deadline)
+    claims = wants.recorded(ledger.runs.values())[0]
+    entries = [
+        (want.run, Spared(time.time(), job=str(job)))
+        for job in job_ids
+        for want in claims
+        if want.id.number == job.number
+    ]
+    updates.add(ledger, entries, deadline)
+    return recording.spare_jobs(job_ids, directories)
+
+
+def _become_spared(words: Sequence[str], directories: Directories) -> None:
+    if os.getpid() != 1:
+        recording.spare_process(os.getpid(), directories)
+    if not commands.on_terminal():
+        with contextlib.suppress(PermissionError):  # The run's session would claim the jobs that it submits.
+            os.setsid()
+    environ = commands.callers_environ()
+    environ.pop(settings.RUN_VARIABLE, None)
+    commands.become(words, environ | ({"PATH": capture.path_without_stand_ins()} if "PATH" in environ else {}))

@@ -1,0 +1,1 @@
+"""Who holds a GPU, and whether its memory came back."""

@@ -1,0 +1,83 @@
+"""Asks NVML, in a child: with a lost GPU a call can hang beyond SIGKILL."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jobtrack.deadline import Deadline
+from jobtrack.errors import cause
+from jobtrack.isolation import Child, ChildFailed
+
+_PATIENCE = 3.0
+
+
+class Card(NamedTuple):
+    """A GPU, or one MIG instance of it."""
+
+    name: str
+    minor: int | None
+    used: int | None
+    # Memory by PID, as the driver counts: a PID may be a dead process's, or the host's when this is a container.
+    clients: dict[int, int | None]
+    error: str
+
+
+class Reading(NamedTuple):
+    cards: tuple[Card, ...] = ()
+    error: str = ""
+
+
+def read(deadline: Deadline) -> Reading:
+    try:
+        import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
+
+        patience = deadline.within(min(_PATIENCE, deadline.left / 3), at_least=0.5)
+        return Reading(tuple(map(Card._make, Child(lambda: _cards(pynvml)).result(patience))))
+    except (ImportError, OSError, ChildFailed) as error:
+        return Reading(error=f"NVML: {cause(error)}")
+
+
+def _cards(nvml: Any) -> list[tuple[Any, ...]]:
+    nvml.nvmlInit()
+    cards: list[Card] = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        minor = None
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            minor = _optional(nvml, nvml.nvmlDeviceGetMinorNumber, handle)
+            cards += [_card(nvml, name, minor, part) for name, part in _parts(nvml, str(index), handle)]
+        except nvml.NVMLError as error:
+            cards.append(Card(str(index), minor, None, {}, f"NVML: {error}"))
+    return [tuple(card) for card in cards]
+
+
+def _parts(nvml: Any, name: str, handle: object) -> list[tuple[str, object]]:
+    """Under MIG an ordinary user is refused the whole card's figures, and has to ask each instance."""
+    mode = _optional(nvml, nvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+        return [(name, handle)]
+    slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+    instances = ((slot, _optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)) for slot in slots)
+    return [(f"{name}/mig{slot}", instance) for slot, instance in instances if instance is not None]
+
+
+def _card(nvml: Any, name: str, minor: int | None, handle: object) -> Card:
+    listed = [
+        *nvml.nvmlDeviceGetComputeRunningProcesses(handle),
+        *(_optional(nvml, nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
+        *(_optional(nvml, nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
+    ]
+    clients: dict[int, int | None] = {}
+    for entry in listed:  # A process that both computes and draws is listed twice, with the same memory.
+        clients[entry.pid] = max(filter(None, (clients.get(entry.pid), entry.usedGpuMemory)), default=None)
+    memory = _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+    return Card(name, minor, memory.used if memory else None, clients, "")
+
+
+def _optional(nvml: Any, call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except nvml.NVMLError as error:
+        absent = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        if error.value in absent:
+            return None
+        raise

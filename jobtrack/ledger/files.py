@@ -1,0 +1,125 @@
+"""File access that is safe in a directory where others can write: it follows none of their links, waits on no pipe,
+and writes to no file of theirs.
+
+The captured sbatch imports this file, so it keeps to modules that load at once.
+"""
+
+import errno
+import os
+import stat
+
+JOURNALS = ".jobtrack"
+JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
+_SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
+
+
+def journal_name(run_id: str) -> str:
+    host = "".join(char if char.isalnum() or char in "-." else "_" for char in os.uname().nodename)
+    return f"{run_id}.{host}.{os.geteuid()}.jsonl"
+
+
+def open_folder(path: str, *, create: bool = False) -> int:
+    """A directory of jobtrack's own, inside the output or the state directory."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        if not create:
+            raise
+    parent = os.path.dirname(path)
+    public = os.path.basename(path) == JOURNALS
+    os.makedirs(parent, 0o777 if public else 0o700, exist_ok=True)
+    try:
+        os.mkdir(path, 0o755 if public else 0o700)
+    except FileExistsError:
+        return os.open(path, flags)
+    folder = os.open(path, flags)
+    if public and (mode := os.stat(parent).st_mode) & 0o022:
+        try:  # noqa: SIM105
+            # Whoever may record in the directory may add a journal, but remove only their own.
+            os.fchmod(folder, stat.S_IMODE(mode) | stat.S_ISVTX)
+        except OSError:  # Some file systems have no modes.
+            pass
+    return folder
+
+
+def open_regular(path: str, flags: int, folder: int | None = None) -> tuple[int, os.stat_result]:
+    """A link is followed only to a file of the link's own owner."""
+    link_owner = None
+    try:
+        fd = os.open(path, flags | _SAFELY, 0o644, dir_fd=folder)
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        link_owner = os.lstat(path, dir_fd=folder).st_uid
+        _check(os.stat(path, dir_fd=folder), link_owner)  # Merely opening a device can do something.
+        fd = os.open(path, (flags | _SAFELY) & ~(os.O_NOFOLLOW | os.O_CREAT), dir_fd=folder)
+    try:
+        info = os.fstat(fd)
+        _check(info, link_owner)
+        if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & 0o022:
+            raise OSError("it is a hard link in a directory that others can write")
+    except OSError:
+        os.close(fd)
+        raise
+    return fd, info
+
+
+def _check(info: os.stat_result, link_owner: int | None) -> None:
+    if not stat.S_ISREG(info.st_mode):
+        kind = {stat.S_IFIFO: "a pipe", stat.S_IFDIR: "a directory"}.get(stat.S_IFMT(info.st_mode), "a device")
+        raise OSError(f"it is {kind}, not a regular file")
+    if link_owner not in (None, info.st_uid):
+        raise OSError("it is a link to another user's file")
+
+
+def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, bytes]:
+    """The owner, the time of the last change, and the content."""
+    _check(os.stat(path, dir_fd=folder), None)
+    fd, info = open_regular(path, os.O_RDONLY, folder)
+    with open(fd, "rb") as file:
+        if info.st_size > limit:
+            raise OSError(f"it is larger than {limit >> 20} MiB")
+        data = file.read(info.st_size)
+        return info.st_uid, os.fstat(fd).st_mtime, data
+
+
+def encoding_of(head: bytes) -> str:
+    if head.startswith(b"\xff\xfe") or (head[1:2] == b"\0" and head[:1] != b"\0"):
+        return "utf-16-le"
+    if head.startswith(b"\xfe\xff") or (head[:1] == b"\0" and head[1:2] not in (b"", b"\0")):
+        return "utf-16-be"
+    return "utf-8"
+
+
+def append(path: str, lines: str, folder: int | None = None, *, create: bool = True) -> None:
+    """Adds whole lines with one write, in the encoding that the file already has."""
+    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), folder)
+    try:
+        if info.st_uid != os.geteuid():
+            raise OSError("it belongs to another user")
+        encoding = encoding_of(os.pread(fd, 2, 0)) if info.st_size else "utf-8"
+        newline = "\n".encode(encoding)
+        data = lines.encode(encoding)
+        if info.st_size >= len(newline) and os.pread(fd, len(newline), info.st_size - len(newline)) != newline:
+            data = newline + data
+        if (written := os.write(fd, data)) < len(data):
+            # What is left of "1234" must not be read as job 12.
+            if os.fstat(fd).st_size == (end := os.lseek(fd, 0, os.SEEK_CUR)):
+                os.ftruncate(fd, end - written)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    finally:
+        os.close(fd)
+
+
+def replace(path: str, data: bytes) -> None:
+    """Readers see the old content or the new. A link at `path` is replaced, never followed."""
+    temporary = f"{os.path.dirname(path) or '.'}/.{os.urandom(8).hex()}.tmp"
+    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError:
+        os.unlink(temporary)
+        raise

@@ -1,0 +1,126 @@
+"""Writes a run's journals and the two plain files. It takes no lock, and a failed write is a warning."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from jobtrack import settings
+from jobtrack.errors import cause
+from jobtrack.ledger import files, records
+from jobtrack.ledger.records import Opened, Record
+from jobtrack.log import warn
+
+LARGEST_JOURNAL = 128 << 20
+
+
+class Directories(NamedTuple):
+    output: str | None
+    state: str
+
+    @classmethod
+    def from_settings(cls, output: str | None = None) -> "Directories":
+        return cls(settings.output_dir(output), settings.state_dir())
+
+    @property
+    def state_journals(self) -> str:
+        return os.path.join(self.state, "runs")
+
+    @property
+    def output_journals(self) -> str | None:
+        return self.output and os.path.join(self.output, files.JOURNALS)
+
+    @property
+    def journals(self) -> list[str]:
+        """The state directory first: it outlives the checkout."""
+        return [folder for folder in (self.state_journals, self.output_journals) if folder]
+
+    def belongings(self, run_id: str) -> str:
+        """Holds the run's stand-ins for Slurm's commands, and its plain files when there is no output directory."""
+        return os.path.join(self.state, "files", run_id)
+
+    def plain_files(self, run_id: str) -> str:
+        return self.output or self.belongings(run_id)
+
+
+@contextmanager
+def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
+    folder = files.open_folder(path, create=create)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, create_folder: bool = True) -> None:
+    """`header` is called only when the journal is new."""
+    name = files.journal_name(run_id)
+    with opened_folder(path, create=create_folder) as folder:
+        try:
+            files.append(name, lines, folder, create=False)
+        except FileNotFoundError:
+            first = records.to_line(header())
+            files.append(name, lines if lines.startswith(first) else first + lines, folder)
+
+
+class Journal:
+    """This host's and this user's journal of one run, in both directories."""
+
+    def __init__(self, directories: Directories, run_id: str, header: Callable[[], Opened]) -> None:
+        self.directories = directories
+        self.run_id = run_id
+        self._header = header
+        self._warned: set[str] = set()
+
+    def add(self, *added: Record, folders: Sequence[str] | None = None) -> bool:
+        """Whether any copy took them."""
+        lines = "".join(map(records.to_line, added))
+        written = False
+        for path in self.directories.journals if folders is None else folders:
+            with self._warning(path):
+                append(path, self.run_id, self._header, lines)
+                written = True
+        return written
+
+    def opening_in(self, path: str) -> Opened | None:
+        """The record that named the run's root in one copy."""
+        try:
+            with opened_folder(path) as folder:
+                data = files.read(files.journal_name(self.run_id), LARGEST_JOURNAL, folder)[2]
+        except OSError:
+            return None
+        openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)
+        found = records.from_lines(openings)[0]
+        return next((record for record in found if isinstance(record, Opened) and record.root), None)
+
+    def add_plain_jobs(self, ids: Sequence[str]) -> None:
+        with self._plain_file(files.JOBS_FILE) as path:
+            files.append(path, "".join(f"{job_id}\n" for job_id in ids))
+
+    def set_plain_pid(self, pid: int) -> None:
+        with self._plain_file(files.PID_FILE) as path:
+            files.replace(path, b"%d\n" % pid)
+
+    def plain_pid(self) -> bytes:
+        try:
+            return files.read(os.path.join(self.directories.plain_files(self.run_id), files.PID_FILE), 1 << 20)[2]
+        except OSError:
+            return b""
+
+    @contextmanager
+    def _plain_file(self, name: str) -> Iterator[str]:
+        folder = self.directories.plain_files(self.run_id)
+        if not self.directories.output:
+            with self._warning(folder):
+                os.makedirs(folder, exist_ok=True)
+        with self._warning(path := os.path.join(folder, name)):
+            yield path
+
+    @contextmanager
+    def _warning(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if path not in self._warned:
+                self._warned.add(path)
+                warn(f"cannot write {path}: {cause(error)}")

@@ -1,0 +1,156 @@
+"""The records of a journal. docs/ledger.md describes the format; released ledgers must stay readable."""
+
+import json
+from typing import NamedTuple
+
+from jobtrack import codec
+from jobtrack.ci import CiJob
+from jobtrack.processes.place import Place
+from jobtrack.processes.procfs import Identity
+from jobtrack.report.model import Item
+
+VERSION = 1
+_START = b'{"v":'
+
+
+class Opened(NamedTuple):
+    """Begins each journal. One without a root is a rootless run's, or was written by someone who joined the run."""
+
+    time: float
+    place: Place
+    root: Identity | None = None
+    name: str = ""
+    parent: str = ""
+    ci: CiJob | None = None
+    shell: Identity | None = None
+    output: str = ""
+    marked: bool = False
+    exported: bool = False
+    pytest: bool = False
+    session: int = 0
+    slurm_job: str = ""
+    node: str = ""
+    key: str = ""
+
+
+class Members(NamedTuple):
+    """Processes that would lose their evidence with their parent, and runs that were there before this one."""
+
+    time: float
+    processes: tuple[Identity, ...] = ()
+    runs: tuple[str, ...] = ()
+
+
+class Job(NamedTuple):
+    time: float
+    id: str
+    cluster: str = ""
+    label: int = 0
+    captured: bool = False
+
+
+class Session(NamedTuple):
+    """A session from which jobs may have been submitted. `kind` is "run", "submit" or "shared"."""
+
+    time: float
+    host: str
+    sid: int
+    kind: str
+    cluster: str = ""
+    label: int = 0
+    # Set inside a PID namespace, where equal session IDs on one host are common.
+    directory: str = ""
+
+
+class SessionEnd(NamedTuple):
+    """The command of a "submit" session succeeded. With `job` it said which job it made."""
+
+    time: float
+    sid: int
+    since: float
+    job: bool = False
+
+
+class Seen(NamedTuple):
+    """The root, or with `session_only` some process of its session, lived until now. With `ended`, no longer."""
+
+    time: float
+    ticks: int
+    ended: bool = False
+    session_only: bool = False
+
+
+class Spared(NamedTuple):
+    time: float
+    process: Identity | None = None
+    job: str = ""
+
+
+class Guarded(NamedTuple):
+    time: float
+    guard: Identity
+
+
+class Scope(NamedTuple):
+    """The test or fixture that a label stands for."""
+
+    time: float
+    label: int
+    name: str
+
+
+class Reaped(NamedTuple):
+    """`covers` counts the job and session records that the reap knew of: clocks of two hosts cannot be compared."""
+
+    time: float
+    by: str
+    processes_gone: bool
+    clean: bool
+    covers: int = 0
+    items: tuple[Item, ...] = ()
+
+
+Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Guarded | Scope | Reaped
+_TYPES: dict[str, type[Record]] = {
+    "run": Opened,
+    "members": Members,
+    "job": Job,
+    "session": Session,
+    "session_end": SessionEnd,
+    "seen": Seen,
+    "spared": Spared,
+    "guarded": Guarded,
+    "scope": Scope,
+    "reaped": Reaped,
+}
+_NAMES = {kind: name for name, kind in _TYPES.items()}
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class BadLine(NamedTuple):
+    number: int
+    text: bytes
+    newer: bool = False
+
+
+def to_line(record: Record) -> str:
+    return _encode({"v": VERSION, "type": _NAMES[type(record)], **codec.encode(record)}) + "\n"
+
+
+def from_lines(data: bytes) -> tuple[list[Record], list[BadLine]]:
+    records: list[Record] = []
+    bad: list[BadLine] = []
+    for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
+        # A record can follow a torn one on the same line. Inside a JSON string these quotes would be escaped.
+        first, *others = line.split(_START)
+        for piece in (first, *(_START + other for other in others)):
+            if piece := piece.strip(b"\0\r\t "):
+                try:
+                    value = json.loads(piece)
+                    if value["v"] != VERSION:
+                        bad.append(BadLine(number, piece, newer=True))
+                    elif kind := _TYPES.get(value["type"]):  # A type from a later release is not needed here.
+                        records.append(codec.decode(kind, value))
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    bad.append(BadLine(number, piece))
+    return records, bad

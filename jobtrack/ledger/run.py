@@ -1,0 +1,102 @@
+"""A run: the union of its records."""
+
+import enum
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TypeVar
+
+from jobtrack.ledger.records import Job, Members, Opened, Reaped, Record, Scope, Seen, Session
+from jobtrack.processes import mark
+from jobtrack.processes.place import Place
+from jobtrack.processes.procfs import Identity
+
+R = TypeVar("R", bound=Record)
+
+
+class Origin(enum.Enum):
+    """What vouches for a run. The value is the evidence shown for its root."""
+
+    JOURNAL = "recorded"
+    PID_FILE = "pytest.pid"
+    JOBS_FILE = "jobs.txt"
+    NAMED_PID = "named with --pid"
+    SLURM_JOB = "in the Slurm job"
+
+
+class Run:
+    """Records speak only for the user who owns their file, so one ID in two users' files is two runs."""
+
+    def __init__(
+        self,
+        run_id: str,
+        uid: int,
+        records: Iterable[Record],
+        *,
+        origin: Origin = Origin.JOURNAL,
+        in_output: bool = False,
+        host: str = "",
+    ) -> None:
+        self.id = run_id
+        self.uid = uid
+        self.origin = origin
+        self.in_output = in_output
+        # Two named tuples of different types can be equal.
+        self.records = sorted({(type(one), one): one for one in records}.values(), key=lambda one: one.time)
+        self._by_type: dict[type, list[Record]] = {}
+        for record in self.records:
+            self._by_type.setdefault(type(record), []).append(record)
+        openings = self.all(Opened) or [Opened(self.records[0].time if self.records else 0, Place(host))]
+        self.opened = next((opening for opening in openings if opening.root), openings[0])
+        self.root = self.opened.root
+        self.place = self.opened.place
+        self.ci = self.opened.ci
+
+    def all(self, kind: type[R]) -> list[R]:
+        return self._by_type.get(kind, [])  # type: ignore[return-value]
+
+    def plus(self, added: Iterable[Record]) -> "Run":
+        records = [*self.records, *added]
+        return Run(self.id, self.uid, records, origin=self.origin, in_output=self.in_output, host=self.place.host)
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.uid, self.id
+
+    @cached_property
+    def family(self) -> str:
+        return mark.outermost(self.id) if self.origin is Origin.JOURNAL else self.id
+
+    @cached_property
+    def members(self) -> frozenset[Identity]:
+        return frozenset(process for members in self.all(Members) for process in members.processes)
+
+    @cached_property
+    def scopes(self) -> dict[int, str]:
+        return {scope.label: scope.name for scope in self.all(Scope)}
+
+    @property
+    def last_record(self) -> float:
+        """A reap that did not finish does not make a run any younger."""
+        return max((record.time for record in self.records if not isinstance(record, Reaped)), default=0)
+
+    @property
+    def submissions(self) -> int:
+        return len(self.all(Job)) + len(self.all(Session))
+
+    @property
+    def finished(self) -> bool:
+        return any(reaped.clean and reaped.covers >= self.submissions for reaped in self.all(Reaped))
+
+    @property
+    def processes_gone(self) -> bool:
+        return any(reaped.processes_gone for reaped in self.all(Reaped))
+
+    @property
+    def root_ended(self) -> int | None:
+        """In ticks, when a guard or `run` saw it."""
+        return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
+
+    @property
+    def root_last_seen(self) -> int:
+        ticks = [seen.ticks for seen in self.all(Seen) if not seen.session_only]
+        return max([self.root.start if self.root else 0, *ticks])

@@ -1,0 +1,105 @@
+"""The raw files of a ledger. Each directory is read in a child, so that a hung file system costs only itself."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jobtrack.deadline import Deadline
+from jobtrack.errors import cause
+from jobtrack.isolation import Child, ChildFailed, ChildHung
+from jobtrack.ledger import files, journal, plain
+from jobtrack.ledger.journal import Directories
+from jobtrack.processes import mark
+
+_Raw = tuple[str, int, float, bytes, str]
+
+
+class File(NamedTuple):
+    path: str
+    uid: int
+    changed: float
+    data: bytes
+    error: str
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+class Folder(NamedTuple):
+    files: tuple[File, ...] = ()
+    exists: bool = False
+    hung: bool = False
+
+
+class Snapshot(NamedTuple):
+    state: Folder = Folder()
+    output: Folder = Folder()
+
+
+def take(directories: Directories, deadline: Deadline, before: Snapshot | None = None) -> Snapshot:
+    """A directory that hung before is not waited for again."""
+    before = before or Snapshot()
+    patience = deadline.within(min(deadline.left / 4, 15), at_least=1)
+    state = _start(directories.state, partial(_read_state, directories), before.state, patience)
+    output = _start(directories.output, partial(_read_output, directories), before.output, patience)
+    return Snapshot(state(), output())
+
+
+def _start(
+    path: str | None, read: Callable[[], list[_Raw] | None], before: Folder, deadline: Deadline
+) -> Callable[[], Folder]:
+    if path is None or before.hung:
+        return lambda: before
+    child = Child(read)
+
+    def finish() -> Folder:
+        try:
+            raw = child.result(deadline)
+        except ChildFailed as error:
+            return Folder((*before.files, File(path, -1, 0, b"", str(error))), True, isinstance(error, ChildHung))
+        return Folder() if raw is None else Folder(tuple(map(File._make, raw)), exists=True)
+
+    return finish
+
+
+def _read_state(directories: Directories) -> list[_Raw]:
+    return _read_journals(directories.state_journals)
+
+
+def _read_output(directories: Directories) -> list[_Raw] | None:
+    assert directories.output and directories.output_journals
+    try:
+        os.close(os.open(directories.output, os.O_DIRECTORY | os.O_PATH))
+    except FileNotFoundError:
+        return None
+    # Writers do it in the other order, so no plain line is seen without its record.
+    paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE))
+    found = [raw for path in paths for raw in _read(path, plain.LARGEST_FILE)]
+    return found + _read_journals(directories.output_journals)
+
+
+def _read_journals(path: str) -> list[_Raw]:
+    try:
+        with journal.opened_folder(path) as folder:
+            names = sorted(name for name in os.listdir(folder) if _is_journal(name))
+            return [raw for name in names for raw in _read(os.path.join(path, name), journal.LARGEST_JOURNAL, folder)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        return [(path, -1, 0, b"", "it is a link" if os.path.islink(path) else cause(error))]
+
+
+def _is_journal(name: str) -> bool:
+    return name.endswith(".jsonl") and mark.is_run_id(name.partition(".")[0])
+
+
+def _read(path: str, limit: int, folder: int | None = None) -> list[_Raw]:
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            return [(path, *files.read(path if folder is None else os.path.basename(path), limit, folder), "")]
+    except OSError as error:
+        return [(path, -1, 0, b"", cause(error))]
+    return []

@@ -1,0 +1,115 @@
+"""Reaps runs that were recorded on other hosts, through a step in the allocation that they ran in."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from jobtrack import codec, isolation
+from jobtrack.background import Task
+from jobtrack.deadline import Deadline
+from jobtrack.errand import Errand, Subject
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Reaped
+from jobtrack.ledger.run import Run
+from jobtrack.processes import outcomes
+from jobtrack.report.model import Item, Outcome
+from jobtrack.settings import Options
+from jobtrack.slurm import commands
+from jobtrack.slurm.client import SlurmError
+from jobtrack.viewpoint import Viewpoint
+
+_STARTED = b"jobtrack visit started\n"
+_TRAVEL_SECONDS = 15.0
+
+
+def visit(
+    runs: Sequence[Run], ledger: Ledger, view: Viewpoint, options: Options, deadline: Deadline
+) -> dict[str, list[Item]]:
+    """All hosts at once. A third of the time is kept back for the jobs, which are cancelled only afterwards."""
+    limit = deadline.within(min(options.grace + 2 * _TRAVEL_SECONDS, deadline.left * 2 / 3))
+    there = options._replace(deadline=limit.left - min(_TRAVEL_SECONDS, limit.left / 4))
+    stops = defaultdict(list)
+    for run in runs:
+        stops[run.opened.slurm_job, run.opened.node or run.place.host].append(run)
+    tasks = [(some, Task(partial(_step, *stop, some, ledger, there, limit))) for stop, some in stops.items()]
+    found: dict[str, list[Item]] = {}
+    for some, task in tasks:
+        answer = task.result(Deadline(limit.left + 1))
+        for run in some:
+            if isinstance(answer, list):
+                found[run.id] = [item for item in answer if item.run == run.id]
+            else:
+                detail = f"{run.place.host} cannot be reached: {answer or 'no answer in time'}"
+                found[run.id] = [outcomes.absent_root(run, view)._replace(outcome=Outcome.UNKNOWN, detail=detail)]
+        if isinstance(answer, list):  # Of runs nested in these, which only the node knows.
+            found[some[0].id] += [item for item in answer if item.run not in {run.id for run in runs}]
+    return found
+
+
+def _step(
+    job: str, node: str, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline
+) -> list[Item] | str:
+    """The items, or why there are none."""
+    if not (job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node)):
+        return "its record names no usable job and node"
+    errand = Errand(tuple(Subject(run.id, run.opened) for run in runs), ledger.directories, options)
+    step = [f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--chdir=/", "--mpi=none"]
+    try:
+        done = commands.run(["srun", *step, sys.executable, "-m", "jobtrack.nodes"], limit, errand.to_json().encode())
+    except SlurmError as error:
+        return str(error)
+    _, started, answer = done.stdout.partition(_STARTED)
+    try:
+        return [codec.decode(Item, item) for item in json.loads(answer.partition(b"\n")[0])]
+    except ValueError:
+        return (_written_down(runs, ledger, limit) if started and not options.dry_run else None) or commands.complaint(
+            done
+        )
+
+
+def _written_down(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
+    """Ending a job's last process ends the job, and with it the step. The visitor then reports in the ledger."""
+    for _ in limit.polls(0.05, 0.5):
+        ledger = ledger.again(limit)
+        latest = [_new_visit(run, ledger) for run in runs]
+        if all(latest):
+            return [item for reaped in latest if reaped for item in reaped.items]
+    return None
+
+
+def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
+    records = ledger.runs.get(run.key, run).all(Reaped)
+    return next((one for one in records if one.by == "visit" and one not in run.all(Reaped)), None)
+
+
+def main() -> None:
+    """On the node. The work is done by a grandchild, which Slurm does not find when the step ends."""
+    from jobtrack.reap import reap
+
+    errand = Errand.from_json(sys.stdin.read())
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.write(1, _STARTED)
+    answer, writer = os.pipe()
+    if (child := isolation.fork()) == 0:
+        try:
+            os.setsid()
+            if isolation.fork() == 0:
+                writer = isolation.keep_only(writer)
+                deadline = Deadline(errand.options.deadline)
+                report = reap(errand.choose(deadline), errand.options, deadline, by="visit", this_host_only=True)
+                with open(writer, "w") as pipe:
+                    print(json.dumps(codec.encode(report.items)), file=pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
+    sys.stdout.buffer.write(isolation.read_to_end(answer, Deadline(errand.options.deadline + 5)) or b"")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Finding, describing and ending the processes of a run."""

@@ -1,0 +1,82 @@
+"""The mark: a run's ID, kept in the soft RLIMIT_LOCKS, which Linux does not enforce and every child inherits.
+
+    bits 62-60  tag      RUN, or one of the two ways to be spared
+    bits 59-20  family   shared by an outermost run and all runs nested in it
+    bits 19-0   nest     0 for the outermost run
+
+The captured sbatch imports this file, so it keeps to modules that load at once.
+"""
+
+import resource
+
+LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
+RUN, SPARED, SHARED = 0b101, 0b110, 0b100
+_NEST_BITS, _FAMILY_BITS = 20, 40
+_NEST_MASK = (1 << _NEST_BITS) - 1
+_TAG_SHIFT = _NEST_BITS + _FAMILY_BITS
+_ID_DIGITS = _TAG_SHIFT // 4
+NO_RUN = "0" * _ID_DIGITS
+
+
+def is_run_id(text: str) -> bool:
+    return len(text) == _ID_DIGITS and not text.strip("0123456789abcdef")
+
+
+def _swap(bits: int) -> int:
+    """Between the bits of a mark and those of its ID, whose first digits thus differ between nested runs."""
+    return bits ^ (bits & _NEST_MASK) << _FAMILY_BITS
+
+
+def _run_id(bits: int) -> str:
+    return f"{_swap(bits):0{_ID_DIGITS}x}"
+
+
+def new_id(randomness: int, parent: str = "") -> str:
+    if not parent:
+        return _run_id(randomness % (1 << _FAMILY_BITS) << _NEST_BITS)
+    return _run_id(int(outermost(parent), 16) | 1 + randomness % _NEST_MASK)
+
+
+def outermost(run_id: str) -> str:
+    return _run_id(_swap(int(run_id, 16)) & ~_NEST_MASK)
+
+
+def value(tag: int, run_id: str) -> int:
+    return tag << _TAG_SHIFT | _swap(int(run_id, 16))
+
+
+def read(pid: int) -> tuple[int, str]:
+    """The tag and the run of a process (0 for this one), or (0, "") when it has no mark."""
+    soft = soft_limit(pid, LIMIT, b"Max file locks")
+    if soft >> _TAG_SHIFT in (RUN, SPARED, SHARED):
+        return soft >> _TAG_SHIFT, _run_id(soft & (1 << _TAG_SHIFT) - 1)
+    return 0, ""
+
+
+def write(pid: int, tag: int, run_id: str) -> bool:
+    return set_soft_limit(pid, LIMIT, value(tag, run_id))
+
+
+def soft_limit(pid: int, limit: int, title: bytes) -> int:
+    """Negative, or above any mark, when it is unlimited or the process is gone."""
+    try:
+        return resource.prlimit(pid, limit)[0]
+    except ProcessLookupError:
+        return -1
+    except (OSError, ValueError):  # Refused for another user and under `sg`, but anyone may read the file.
+        pass
+    try:
+        with open(f"/proc/{pid or 'self'}/limits", "rb", buffering=0) as file:
+            fields = file.read(4096).partition(title)[2].split(None, 1)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return -1
+    return int(fields[0]) if fields and fields[0].isdigit() else -1
+
+
+def set_soft_limit(pid: int, limit: int, soft: int) -> bool:
+    """False where it is refused: by a finite hard limit, by gVisor, or for a process with other IDs."""
+    try:
+        resource.prlimit(pid, limit, (soft, resource.prlimit(pid, limit)[1]))
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,100 @@
+"""Tells kinds of program apart by name and arguments. None of this is ever evidence of ownership."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+_SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"})
+_WRAPPERS = frozenset({"uv", "uvx", "timeout", "time", "poetry", "pdm", "pipenv", "hatch", "pixi", "xargs", "setsid"})
+_PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
+# These start no commands for their clients, so no stranger's orphan can come from them.
+_PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
+
+
+def _program(argv: Sequence[str]) -> str:
+    return os.path.basename(argv[0]).lstrip("-") if argv else ""
+
+
+def _is_python_name(name: str) -> bool:
+    return name.startswith(("python", "pypy"))
+
+
+def is_python(argv: Sequence[str], executable: str) -> bool:
+    return _is_python_name(os.path.basename(executable)) or _is_python_name(_program(argv)) or is_pytest(argv)
+
+
+def _python_target(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The script or module that a Python command line runs, and its arguments. Other programs stand for themselves."""
+    if not _is_python_name(_program(argv)):
+        return _program(argv), argv[1:]
+    for index, word in enumerate(argv[1:], 1):
+        if word == "-c":
+            break
+        if word.startswith("-m") and word != "-m":
+            return word[2:], argv[index + 1 :]
+        if not word.startswith("-") and argv[index - 1] not in ("-W", "-X"):
+            return os.path.basename(word), argv[index + 1 :]
+    return "", ()
+
+
+def is_pytest(argv: Sequence[str]) -> bool:
+    target, arguments = _python_target(argv)
+    return target in _PYTEST or (target == "coverage" and any(os.path.basename(word) in _PYTEST for word in arguments))
+
+
+def is_xdist_worker(argv: Sequence[str]) -> bool:
+    """By its command line, since PYTEST_XDIST_WORKER is also inherited by whatever a worker starts."""
+    return bool(argv) and (argv[0].startswith("[pytest-xdist") or "exec(eval(sys.stdin.readline()))" in argv[-1])
+
+
+def is_shell(argv: Sequence[str]) -> bool:
+    return _program(argv) in _SHELLS
+
+
+def shell_flags(argv: Sequence[str]) -> tuple[str, bool]:
+    """The one-letter options of a shell, and whether a script or a command follows them."""
+    letters = ""
+    for previous, word in pairwise(argv):
+        if word.startswith(("-", "+")):
+            letters += "" if word.startswith("--") else word[1:]
+        elif not (previous in ("--rcfile", "--init-file") or (previous[:1] in "-+" and previous.endswith(("o", "O")))):
+            return letters, True
+    return letters, False
+
+
+def is_wrapper(argv: Sequence[str]) -> bool:
+    return "c" in shell_flags(argv)[0] if is_shell(argv) else _python_target(argv)[0] in _WRAPPERS
+
+
+def _runs_code(argv: Sequence[str], code: str) -> bool:
+    return "-c" in argv and any(code in word for word in argv[1:])
+
+
+def is_resource_tracker(argv: Sequence[str]) -> bool:
+    return _runs_code(argv, ".resource_tracker import main")
+
+
+def is_fork_server(argv: Sequence[str]) -> bool:
+    return _runs_code(argv, "from multiprocessing.forkserver import main")
+
+
+def is_shared_daemon(name: str, argv: Sequence[str], patterns: Sequence[str]) -> bool:
+    # tmux is "tmux: server" or "tmux: client". An ssh that is no master is an ordinary child.
+    program, _, role = name.partition(": ")
+    if role == "client" or (program == "ssh" and not _is_ssh_master(argv)):
+        return False
+    return any(fnmatchcase(known, pattern) for pattern in patterns for known in (program, _program(argv)))
+
+
+def may_start_commands(name: str) -> bool:
+    return not any(fnmatchcase(name, pattern) for pattern in _PASSIVE_DAEMONS)
+
+
+def _is_ssh_master(argv: Sequence[str]) -> bool:
+    return any(
+        word.endswith("[mux]")
+        or (word.startswith("-") and word[1:].isalpha() and "M" in word)
+        or word.lower().replace(" ", "=").endswith(("controlmaster=yes", "controlmaster=auto"))
+        for word in argv
+    )

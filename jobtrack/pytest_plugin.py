@@ -1,0 +1,60 @@
+"""The pytest11 entry point. It loads in every pytest run, so until it is asked for it only declares its options."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from jobtrack.pytest_support.fixture import Jobtrack
+
+_SETTINGS = {
+    "jobtrack": "Record this run, and capture its Slurm jobs.",
+    "jobtrack_dir": "The output directory. Turns tracking on.",
+    "jobtrack_guard": "Reap the run as soon as pytest dies. Turns tracking on.",
+    "jobtrack_leaks": "What outlives its test: warn (the default) lists it, and fail makes it an error.",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("jobtrack")
+    group.addoption("--jobtrack", action="store_true", help=_SETTINGS["jobtrack"])
+    group.addoption("--jobtrack-dir", metavar="DIR", help=_SETTINGS["jobtrack_dir"])
+    group.addoption("--jobtrack-guard", action="store_true", help=_SETTINGS["jobtrack_guard"])
+    group.addoption("--jobtrack-leaks", choices=("off", "warn", "fail"), help=_SETTINGS["jobtrack_leaks"])
+    for name, text in _SETTINGS.items():
+        if name in ("jobtrack", "jobtrack_guard"):
+            parser.addini(name, text, "bool")
+        else:
+            parser.addini(name, text)
+
+
+# Before any conftest is loaded, and outside the wrapper that starts capturing output.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Iterator[None]:
+    _start_if_asked(early_config, early_config.known_args_namespace)
+    yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    marker = "jobtrack_allow_leaks(*patterns): what this test leaves is no leak; with patterns, only what matches one."
+    config.addinivalue_line("markers", marker)
+    _start_if_asked(config, config.option)  # When a conftest has loaded this plugin, or set the option.
+
+
+def _start_if_asked(config: pytest.Config, options: object) -> None:
+    asked = {name: getattr(options, name, None) or config.getini(name) for name in _SETTINGS}
+    wanted = any(value for value in asked.values() if value != "off")
+    if wanted and not config.pluginmanager.has_plugin("jobtrack-tracking"):
+        from jobtrack.pytest_support.start import start
+
+        start(config, options)
+
+
+@pytest.fixture
+def jobtrack() -> "Jobtrack":
+    """Records or spares a Slurm job or a process from a test."""
+    from jobtrack.pytest_support.fixture import Jobtrack
+
+    return Jobtrack()

@@ -1,0 +1,37 @@
+"""What the `jobtrack` fixture gives a test."""
+
+from typing import Protocol
+
+from jobtrack import recording
+from jobtrack.slurm import ids
+from jobtrack.tracker import JobTracker, current_directories, never_raising
+
+
+class HasPid(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+
+class Jobtrack:
+    """A process is a PID, or anything with a `pid`. As with JobTracker, a failure is a warning."""
+
+    def record_job(self, job_id: int | str | bytes) -> None:
+        JobTracker.record_job(job_id)
+
+    def record_pid(self, process: int | HasPid) -> None:
+        """For a process that something else started on the test's behalf, such as a daemon."""
+        with never_raising("record a process"):
+            recording.adopt_process(_pid(process), current_directories())
+
+    def spare_job(self, job_id: int | str) -> None:
+        with never_raising("spare a job"):
+            recording.spare_jobs(ids.parse_line(str(job_id)) or [ids.parse(str(job_id))], current_directories())
+
+    def spare_pid(self, process: int | HasPid) -> None:
+        """The process and its subtree are then no leak, and no reap ends them."""
+        with never_raising("spare a process"):
+            recording.spare_process(_pid(process), current_directories())
+
+
+def _pid(process: int | HasPid) -> int:
+    return int(getattr(process, "pid", process))  # type: ignore[arg-type]

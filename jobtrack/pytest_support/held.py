@@ -1,0 +1,31 @@
+"""Tells whether a fixture still holds a process or a job that a test started through it, as with a factory."""
+
+import gc
+import types
+
+_MOST_OBJECTS = 20_000
+_NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
+
+
+def numbers_in(value: object) -> set[str]:
+    """The whole numbers that can be reached from a fixture's value: among them the PID of each Popen it keeps.
+
+    It runs none of the objects' own code. A chance match only puts the check off until the fixture ends.
+    """
+    numbers: set[str] = set()
+    queue, seen = [value], {id(value)}
+    for current in queue:
+        kind = type(current)
+        if kind is int and 0 < current < 1 << 32:  # type: ignore[operator]
+            numbers.add(str(current))
+        elif kind is str and len(word := str(current)) < 40:
+            numbers.add(word.strip().rpartition(" ")[2])
+        elif not issubclass(kind, _NOT_ENTERED) and not str(kind.__module__).startswith(
+            ("_pytest", "pluggy", "logging")
+        ):
+            inner = (current.__closure__ or ()) if kind is types.FunctionType else gc.get_referents(current)  # type: ignore[attr-defined]
+            for member in inner:
+                if id(member) not in seen and len(queue) < _MOST_OBJECTS:
+                    seen.add(id(member))
+                    queue.append(member)
+    return numbers

@@ -1,0 +1,132 @@
+"""Finds what has outlived a test or a fixture. It only reports: pytest may still need any of it."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from jobtrack import settings, text
+from jobtrack.deadline import Deadline
+from jobtrack.ledger.records import Job, Session
+from jobtrack.processes import holdings, label, mark, procfs, programs, scan, signals
+from jobtrack.processes.procfs import Identity, Process
+from jobtrack.pytest_support import held
+from jobtrack.pytest_support.births import Births
+from jobtrack.pytest_support.submissions import Submissions
+from jobtrack.recording import Recorded
+from jobtrack.report import plain
+
+# A test may send a signal and not wait for it to take effect.
+_TIME_TO_DIE = 0.5
+Holders = Sequence[tuple[int, object]]
+
+
+class Leak(NamedTuple):
+    label: int
+    text: str
+
+
+class Leaks:
+    """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
+
+    def __init__(self, recorded: Recorded) -> None:
+        self._births = Births()
+        self._submissions = Submissions(recorded)
+        self._fork_servers: set[Identity] = set()
+        # The wider fixture that has turned out to hold a process or a job.
+        self._handed_to: dict[Identity | Job | Session, int] = {}
+
+    def relabel_fork_servers(self, value: int) -> None:
+        """What they fork belongs to whoever asks for it, not to the test that first needed them."""
+        for server in self._fork_servers:
+            if procfs.living(server):
+                label.write(server.pid, value)
+
+    def outliving(self, scope: int, holders: Holders) -> list[Leak]:
+        """`holders` are the scope and the value of each wider fixture that is still set up."""
+        self._births.catch_up()
+        self._submissions.catch_up()
+        return [*self._processes(scope, holders), *self._jobs(scope, holders)]
+
+    def _is_due(self, thing: Identity | Job | Session, value: int, scope: int) -> bool:
+        if thing in self._handed_to:
+            return self._handed_to[thing] == scope
+        return scope == value or (scope == label.test_part(scope) == label.test_part(value))
+
+    def _due_processes(self, scope: int) -> dict[Process, int]:
+        due = {one: value for one, value in self._births.labelled.items() if self._is_due(one, value, scope)}
+        for identity in due:
+            del self._births.labelled[identity]
+        found = {process: value for identity, value in due.items() if (process := procfs.living(identity))}
+        return {process: value for process, value in found.items() if not self._is_exempt(process)}
+
+    def _processes(self, scope: int, holders: Holders) -> Iterator[Leak]:
+        if not (found := self._due_processes(scope)):
+            return
+        found = self._hand_over(found, holders)
+        signals.wait_for_all([process.identity for process in found], Deadline(_TIME_TO_DIE))
+        if self._births.catch_up():
+            found |= self._hand_over(self._due_processes(scope), holders)
+        alive = {now: value for process, value in found.items() if (now := procfs.living(process.identity))}
+        alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
+        gpus = _gpus_of(alive)
+        for process, value in alive.items():
+            command = text.command_line(procfs.argv(process), text.secret_values()) or text.masked(process.name)
+            yield Leak(value, "  ".join(filter(None, (f"pid {process.pid}", command, gpus.get(process.identity)))))
+
+    def _hand_over(self, found: dict[Process, int], holders: Holders) -> dict[Process, int]:
+        """Returns those that no wider fixture holds, itself or by way of an ancestor or a session."""
+        for scope, value in holders if found else ():
+            numbers = held.numbers_in(value) - {
+                str(pid) for pid in (1, os.getpid(), os.getsid(0), *_pids(procfs.ancestors(os.getpid())))
+            }
+            for process in list(found):
+                if numbers & {
+                    str(pid) for pid in (process.pid, process.session, *_pids(procfs.ancestors(process.pid)))
+                }:
+                    self._births.labelled[process.identity] = found.pop(process)
+                    self._handed_to[process.identity] = scope
+        return found
+
+    def _is_exempt(self, process: Process) -> bool:
+        argv, parent = procfs.argv(process), procfs.process(process.parent)
+        if programs.is_fork_server(argv) and not (parent and programs.is_fork_server(procfs.argv(parent))):
+            self._fork_servers.add(process.identity)
+            return True
+        if programs.is_resource_tracker(argv) or scan.sighting_of(process).tag in (mark.SPARED, mark.SHARED):
+            return True
+        started_by_test = [
+            process,
+            *(one for one in procfs.ancestors(process.pid) if label.read(one.pid) and one.pid != os.getpid()),
+        ]
+        spared, daemons = {one.process for one in self._submissions.spared}, settings.shared_daemons()
+        return any(
+            one.identity in spared or programs.is_shared_daemon(one.name, procfs.argv(one), daemons)
+            for one in started_by_test
+        )
+
+    def _jobs(self, scope: int, holders: Holders) -> Iterator[Leak]:
+        pending = self._submissions.pending
+        if not (due := [record for record in pending if self._is_due(record, record.label, scope)]):
+            return
+        pending[:] = [record for record in pending if record not in due]
+        queued = self._submissions.queued(due)
+        numbers = [(holder, held.numbers_in(value)) for holder, value in holders if queued]
+        for job_id, description, value in queued:
+            if holder := next((holder for holder, known in numbers if job_id in known), None):
+                pending.append(record := Job(time.time(), job_id, label=value))
+                self._handed_to[record] = holder
+            else:
+                yield Leak(value, description)
+
+
+def _pids(processes: Iterator[Process]) -> list[int]:
+    return [process.pid for process in processes]
+
+
+def _gpus_of(processes: Collection[Process]) -> dict[Identity, str]:
+    from jobtrack.gpu.watch import GpuWatch
+
+    watch = GpuWatch(Deadline(10))
+    watch.note({process.identity: holdings.of(process).devices for process in processes})
+    return {identity: plain.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}

@@ -1,0 +1,46 @@
+"""Starts tracking a pytest run."""
+
+import os
+
+import pytest
+
+from jobtrack import recording, settings
+from jobtrack.ledger.journal import Directories
+from jobtrack.processes import label
+from jobtrack.pytest_support.tracking import Tracking
+from jobtrack.slurm import capture
+from jobtrack.tracker import never_raising
+
+
+def start(config: pytest.Config, options: object) -> None:
+    mode = (
+        getattr(options, "jobtrack_leaks", None) or config.getini("jobtrack_leaks") or os.environ.get("JOBTRACK_LEAKS")
+    )
+    if (mode := (mode or "warn").strip().lower()) not in ("off", "warn", "fail"):
+        raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
+    guard = (
+        getattr(options, "jobtrack_guard", False) or config.getini("jobtrack_guard") or settings.is_on("JOBTRACK_GUARD")
+    )
+    # A flag is relative to where pytest was called, and a setting to where it stands.
+    output = None
+    if given := getattr(options, "jobtrack_dir", None):
+        output = os.path.join(config.invocation_params.dir, os.path.expanduser(given))
+    elif given := config.getini("jobtrack_dir"):
+        output = os.path.join(config.inipath.parent if config.inipath else config.rootpath, os.path.expanduser(given))
+
+    with never_raising("track this run"):
+        directories = Directories.from_settings(output)
+        recorded = recording.record_process(os.getpid(), directories, exported=True, pytest=True)
+        environ = pytest.MonkeyPatch()
+        config.add_cleanup(environ.undo)
+        environ.setenv(settings.RUN_VARIABLE, recorded.run_id)
+        environ.setenv(label.VARIABLE, str(label.own()))
+        if directories.output:
+            environ.setenv(settings.OUTPUT_VARIABLE, directories.output)
+        config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
+        if not settings.is_on("JOBTRACK_NO_CAPTURE") and (path := capture.install(recorded.journal)):
+            environ.setenv("PATH", path)
+        if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
+            from jobtrack.supervise.launch import start_guard
+
+            start_guard(recorded)

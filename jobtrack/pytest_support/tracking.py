@@ -1,0 +1,169 @@
+"""The hooks of a tracked run: label what each test and fixture starts, and report what outlives it."""
+
+import os
+import time
+from collections.abc import Generator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+import pytest
+
+from jobtrack import text
+from jobtrack.ledger.records import Scope
+from jobtrack.processes import label
+from jobtrack.pytest_support.leaks import Leak, Leaks
+from jobtrack.recording import Recorded
+from jobtrack.report.model import short
+from jobtrack.tracker import never_raising
+
+Wrapper = Generator[None, Any, None]
+_ATTRIBUTE = "jobtrack_leaks"
+_LONGEST_NAME = 300
+
+
+class Wide(NamedTuple):
+    """A fixture of more than function scope that is set up now."""
+
+    label: int
+    value: object
+    allowed: Sequence[str]
+
+
+class Tracking:
+    def __init__(self, recorded: Recorded, mode: str) -> None:
+        self._recorded = recorded
+        self._mode = mode
+        self._pid = os.getpid()
+        self._leaks = Leaks(recorded) if mode != "off" else None
+        self._idle = self._label = label.make(self._pid)
+        self._outer_label = label.own()
+        self._tests = 0
+        self._item: pytest.Item | None = None
+        self._fixtures: dict[str, int] = {}
+        self._names: dict[int, str] = {}
+        self._wide: dict[pytest.FixtureDef[object], Wide] = {}
+        self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
+        self._unreported: list[str] = []
+        self._reported: list[str] = []
+        self._secrets = text.secret_values()
+        # Between tests nothing is named, not even the outer run's test that started this pytest.
+        self._set_label(self._idle)
+
+    def _set_label(self, value: int) -> None:
+        self._label = value
+        label.write(0, value)
+        os.environ[label.VARIABLE] = str(value)
+        if self._leaks:
+            self._leaks.relabel_fork_servers(value)
+
+    def _name(self, value: int, name: str) -> None:
+        for secret in self._secrets:
+            name = name.replace(secret, text.MASK)
+        self._names[value] = name = text.shortened(text.masked(name) if "[" in name else name, _LONGEST_NAME)
+        self._recorded.journal.add(Scope(time.time(), value, name))
+
+    def pytest_report_header(self) -> str:
+        where = self._recorded.journal.directories
+        state = f"in {where.output or where.state}" if self._recorded.written else "could not be recorded"
+        return text.inert(f"jobtrack: run {short(self._recorded.run_id)} {state}")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
+        self._tests += 1
+        self._item = item
+        with never_raising("label a test"):
+            if (value := label.make(self._pid, self._tests)) != self._idle:
+                self._name(value, item.nodeid)
+            self._set_label(value)
+        yield
+        with never_raising("label a test"):
+            self._set_label(self._idle)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[object]") -> Wrapper:
+        before = value = self._label
+        narrow = fixturedef.scope == "function"
+        with never_raising("label a fixture"):
+            value = self._fixture_label(fixturedef, self._tests if narrow else 0)
+            self._set_label(value)
+        outcome = yield
+        with never_raising("label a fixture"):
+            self._set_label(before)
+            # Finalizers run last to first, so this one comes before the fixture's own teardown.
+            fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
+            if not narrow:
+                self._wide[fixturedef] = Wide(value, None if outcome.excinfo else outcome.get_result(), self._allowed())
+
+    def _fixture_label(self, fixturedef: "pytest.FixtureDef[object]", test: int) -> int:
+        key = f"{fixturedef.baseid}::{fixturedef.argname}:{fixturedef.scope}"
+        if key not in self._fixtures:
+            self._fixtures[key] = len(self._fixtures) + 1
+            if (value := label.make(self._pid, 0, self._fixtures[key])) != self._idle:
+                self._name(value, f"fixture {fixturedef.argname}")
+        return label.make(self._pid, test, self._fixtures[key])
+
+    def _enter_teardown(self, fixturedef: "pytest.FixtureDef[object]", value: int) -> None:
+        with never_raising("label a fixture"):
+            self._after_teardown[fixturedef] = self._label
+            self._set_label(value)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[object]") -> None:
+        with never_raising("look for leaks"):
+            if fixturedef in self._after_teardown:
+                self._set_label(self._after_teardown.pop(fixturedef))
+            if (wide := self._wide.pop(fixturedef, None)) and wide.label != self._idle:
+                self._check(wide.label, wide.allowed)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: "pytest.CallInfo[None]") -> Wrapper:
+        outcome = yield
+        if call.when != "teardown" or outcome.excinfo:
+            return
+        with never_raising("look for leaks"):
+            if (value := label.make(self._pid, self._tests)) != self._idle:
+                self._check(value, self._allowed())
+        if self._unreported:
+            # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
+            report, lines, self._unreported = outcome.get_result(), self._unreported, []
+            setattr(report, _ATTRIBUTE, lines)
+            if self._mode == "fail" and report.failed:
+                report.sections.append(("jobtrack", "\n".join(lines)))
+            elif self._mode == "fail":
+                report.outcome, report.longrepr = "failed", "\n".join(lines)
+
+    def _allowed(self) -> list[str]:
+        markers = self._item.iter_markers("jobtrack_allow_leaks") if self._item else ()
+        return [str(pattern) for marker in markers for pattern in marker.args or ("*",)]
+
+    def _check(self, scope: int, allowed: Sequence[str]) -> None:
+        if self._leaks:
+            for leak in self._leaks.outliving(scope, [(wide.label, wide.value) for wide in self._wide.values()]):
+                if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
+                    self._unreported.append(self._line(leak))
+
+    def _line(self, leak: Leak) -> str:
+        parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
+        return text.inert(f"leaked {leak.text}  from {' of '.join(filter(None, parts))}")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reported += getattr(report, _ATTRIBUTE, ())
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """An interrupted run tears its fixtures down only now."""
+        self._reported += self._unreported
+        getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._reported += getattr(node, "workeroutput", {}).pop(_ATTRIBUTE, ())
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._reported:
+            terminalreporter.section("jobtrack: left behind", yellow=True)
+            for line in self._reported:
+                terminalreporter.line(line)
+
+    def pytest_unconfigure(self) -> None:
+        label.write(0, self._outer_label)

@@ -1,0 +1,39 @@
+"""What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown."""
+
+import os
+from xml.etree import ElementTree
+
+from jobtrack.ledger import files
+from jobtrack.report import plain
+from jobtrack.report.model import Item, Outcome, Report
+from jobtrack.text import inert
+
+
+def write(report: Report, path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OSError("it is not a regular file")
+    files.replace(path, render(report))
+
+
+def render(report: Report) -> bytes:
+    leaks, unknown = report.leaks, [item for item in report.items if item.outcome is Outcome.UNKNOWN]
+    cases = [*((item, "failure") for item in leaks), *((item, "error") for item in unknown)]
+    suites = ElementTree.Element("testsuites")
+    counts = {"tests": str(len(cases) or 1), "failures": str(len(leaks)), "errors": str(len(unknown))}
+    suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
+    for item, verdict in cases:
+        _add_case(suite, item, verdict)
+    if not cases:
+        ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
+    ElementTree.indent(suites)
+    return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _add_case(suite: ElementTree.Element, item: Item, verdict: str) -> None:
+    # GitLab shows only the first of several cases with one name, so the name has the ID and the host.
+    what = " ".join(filter(None, (plain.subject(item), item.name, item.host and f"on {item.host}")))
+    name = f"left behind: {what}" if verdict == "failure" else f"not checked: {what}"
+    case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
+    line = inert(plain.item_line(item))
+    ElementTree.SubElement(case, verdict, message=line, type=item.outcome.value).text = line

@@ -1,0 +1,1 @@
+"""Finding and cancelling the Slurm jobs of a run."""

@@ -1,0 +1,55 @@
+"""Calls Slurm for one reap: tries a failed call again, and gives a cluster up when that does not help."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from jobtrack.deadline import Deadline
+from jobtrack.settings import Options
+from jobtrack.slurm import client, config
+from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError
+
+T = TypeVar("T")
+_GLANCE_SECONDS = 5.0
+_RETRY_PAUSE = 0.3
+
+
+class Access:
+    def __init__(self, options: Options, deadline: Deadline) -> None:
+        self._options = options
+        self._deadline = deadline
+        self._client: Client | None = None
+        self._local: str | None = None
+        self._given_up: dict[str, SlurmError] = {}
+
+    def target(self, cluster: str) -> str:
+        """Empty for the local cluster: naming even that one fails where there is no slurmdbd."""
+        if cluster and self._local is None:
+            try:
+                self._local = config.local_cluster() or self.ask("", lambda slurm, by: slurm.cluster_name(by))
+            except SlurmError:
+                return ""  # Whatever is asked next fails with the same error.
+        return "" if cluster.lower() == self._local else cluster
+
+    def once(self, call: Callable[[Client, Deadline], T], seconds: float = float("inf")) -> T:
+        self._client = self._client or client.connect(self._options.slurm_backend)
+        return call(self._client, self._deadline.within(seconds, at_least=0.5))
+
+    def ask(self, cluster: str, call: Callable[[Client, Deadline], T], *, glance: bool = False) -> T:
+        """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
+        for attempt in range(1, self._options.slurm_tries + 1):
+            if cluster in self._given_up:
+                break
+            try:
+                return self.once(call, _GLANCE_SECONDS) if glance else self.once(call)
+            except SlurmError as error:
+                if (
+                    glance
+                    or isinstance(error, SlurmAbsent)
+                    or attempt == self._options.slurm_tries
+                    or self._deadline.over
+                ):
+                    self._given_up[cluster] = error
+                else:
+                    time.sleep(min(_RETRY_PAUSE * attempt, self._deadline.left))
+        raise self._given_up[cluster]

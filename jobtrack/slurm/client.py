@@ -1,0 +1,84 @@
+"""The one interface to Slurm, and the choice between its two backends."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from jobtrack.deadline import Deadline
+from jobtrack.slurm import config
+from jobtrack.slurm.ids import JobId, Tasks
+
+
+class SlurmError(Exception):
+    """A call failed, and may work when it is tried again."""
+
+
+class SlurmAbsent(SlurmError):
+    """There is no Slurm to call from here."""
+
+
+class QueuedJob(NamedTuple):
+    """A job, a component of a heterogeneous job, a started array task, or all waiting tasks of an array."""
+
+    number: int
+    uid: int
+    state: str
+    submitted: float
+    array: int | None = None
+    tasks: Tasks = ()
+    leader: int | None = None
+    component: int | None = None
+    restarts: int = 0
+    session: int = 0
+    submit_host: str = ""
+    nodes: str = ""
+    depends_on: tuple[int, ...] = ()
+    name: str = ""
+    directory: str = ""
+
+    @property
+    def whole(self) -> int:
+        """The number that sbatch printed."""
+        return self.array or self.leader or self.number
+
+    @property
+    def id(self) -> JobId:
+        return JobId(self.whole, self.tasks, self.component)
+
+
+class Client(Protocol):
+    """`cluster` is empty for the local one. Every call ends by the deadline."""
+
+    def cluster_name(self, deadline: Deadline) -> str: ...
+
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        """All that has not left the queue, in hidden partitions too."""
+
+    def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
+        """The user of each of these jobs that is in the queue."""
+
+    def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
+        """Running steps, as the job's own number and the step's."""
+
+    def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
+        """In this order. Returning proves nothing: only the queue does."""
+
+
+def connect(backend: str) -> Client:
+    if backend != "pyslurm" and config.which("squeue") and config.which("scancel"):
+        from jobtrack.slurm.commands import CommandClient
+
+        return CommandClient()
+    from importlib.util import find_spec
+
+    if backend != "cli" and find_spec("pyslurm"):
+        from jobtrack.slurm.library import PyslurmClient
+
+        return PyslurmClient()
+    missing = {"cli": "squeue and scancel are not on PATH", "pyslurm": "pyslurm is not installed"}
+    raise SlurmAbsent(missing.get(backend) or ", and ".join(missing.values()))
+
+
+def require_config_file() -> None:
+    """With SLURM_CONF naming a missing file, every client waits a minute for it."""
+    if missing := config.missing_file():
+        raise SlurmAbsent(f"SLURM_CONF names {missing}, which does not exist")

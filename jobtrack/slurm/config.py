@@ -1,0 +1,72 @@
+"""What can be known of the local Slurm without calling it.
+
+The captured sbatch imports this file, so it keeps to modules that load at once.
+"""
+
+import os
+
+_USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_LARGEST_FILE = 1 << 22
+_clusters: dict[tuple[str | None, ...], str] = {}
+
+
+def which(command: str) -> str | None:
+    paths = (os.path.join(folder, command) for folder in os.get_exec_path())
+    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+
+
+def config_file() -> str | None:
+    if named := os.environ.get("SLURM_CONF"):
+        return named if os.path.isfile(named) else None
+    return _default_file()
+
+
+def missing_file() -> str:
+    return "" if config_file() else os.environ.get("SLURM_CONF", "")
+
+
+def _default_file() -> str | None:
+    candidates = list(_USUAL_FILES)
+    if squeue := which("squeue"):  # A build from source keeps it under its prefix.
+        prefix = os.path.dirname(os.path.dirname(os.path.realpath(squeue)))
+        candidates += [f"{prefix}/etc/slurm.conf", f"{prefix}/etc/slurm/slurm.conf"]
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def configured() -> bool:
+    return bool(config_file() or os.environ.get("SLURM_CONF_SERVER"))
+
+
+def local_cluster() -> str:
+    """Empty when no configuration file names it."""
+    key = os.environ.get("SLURM_CONF"), os.environ.get("PATH")
+    if key not in _clusters:
+        _clusters[key] = _cluster_in(path) if (path := config_file()) else ""
+    return _clusters[key]
+
+
+def _cluster_in(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            text = file.read(_LARGEST_FILE).lower()
+    except OSError:
+        return ""
+    for line in text.splitlines():
+        name, _, value = line.partition("#")[0].partition("=")
+        if name.strip() == "clustername" and value.split():
+            return value.split()[0].strip('"')
+    return ""
+
+
+def submit_cluster() -> str:
+    """Where a plain sbatch goes from this environment."""
+    named = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    if named:
+        return "" if "," in named or named == "all" else named
+    return local_cluster()
+
+
+def own_job() -> str:
+    """The allocation that this process runs in."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return job if job.isascii() and job.isdigit() else ""

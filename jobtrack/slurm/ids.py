@@ -1,0 +1,130 @@
+"""Job IDs as Slurm prints them and as people type them."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jobtrack.errors import WrongCall
+
+# Slurm's tools wrap at 2**32, and the top values are markers. Federated IDs use all the bits below.
+_LARGEST = 0xFFFFFFF0
+_LONGEST_LINE = 1 << 20
+# To Slurm, the cluster "all" means every cluster.
+_CLUSTER = r"(?!(?i:all)$)[A-Za-z0-9][\w.-]{0,63}"
+_ID = rf"(\d{{1,12}})(?:_(\d{{1,12}})|_\[([\d,:%-]+)\]|\+(\d{{1,6}}))?(?:\.(\d{{1,12}}))?(?:;({_CLUSTER}))?"
+_SUBMITTED = rf"(?i)Submitted\s+batch\s+job\s+(\d+)(?:\s+on\s+cluster\s+({_CLUSTER}))?"
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+
+Tasks = tuple[range, ...]
+
+
+class JobId(NamedTuple):
+    number: int
+    tasks: Tasks = ()
+    component: int | None = None
+    step: int | None = None
+    cluster: str = ""
+
+    def __str__(self) -> str:
+        text = str(self.number)
+        if self.tasks:
+            ranges = ",".join(map(_range_text, self.tasks))
+            text += f"_{ranges}" if ranges.isdigit() else f"_[{ranges}]"
+        if self.component is not None:
+            text += f"+{self.component}"
+        if self.step is not None:
+            text += f".{self.step}"
+        return f"{text};{self.cluster}" if self.cluster else text
+
+    @property
+    def local(self) -> "JobId":
+        return self._replace(cluster="") if self.cluster else self
+
+
+def parse(text: str) -> JobId:
+    if text.isascii() and text.isdigit() and len(text) < 10 and int(text):
+        return JobId(int(text))
+    if not (match := re.fullmatch(_ID, text, re.ASCII)):
+        raise WrongCall(f"{text[:60]!r} is not a job ID such as 12, 12_4, 12_[1-3], 12+1, 12.0 or 12;cluster")
+    number, task, ranges, component, step, cluster = match.groups()
+    if not 0 < int(number) < _LARGEST or int(step or 0) >= _LARGEST:
+        raise WrongCall(f"{text[:60]!r} is outside the range of job IDs")
+    if ranges and step:
+        raise WrongCall(f"{text[:60]!r} names a step of several tasks: name one task")
+    tasks = parse_tasks(task or ranges) if task or ranges else ()
+    return JobId(int(number), tasks, int(component) if component else None, int(step) if step else None, cluster or "")
+
+
+def is_cluster(name: str) -> bool:
+    return bool(re.fullmatch(_CLUSTER, name, re.ASCII))
+
+
+def parse_tasks(text: str) -> Tasks:
+    """Tasks such as 1-9:2,12%4 as ranges, never as their members."""
+    tasks = []
+    for part in re.sub(r"%\d+$", "", text).split(","):
+        match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10})(?::(\d{1,10}))?)?", part)
+        first, last, stride = (int(match[1]), int(match[2] or match[1]), int(match[3] or 1)) if match else (1, 0, 0)
+        if not (first <= last < _LARGEST and stride):
+            raise WrongCall(f"{part[:60]!r} is not a range of array tasks")
+        tasks.append(range(first, last + 1, stride))
+    return tuple(tasks)
+
+
+def parse_line(line: str) -> list[JobId]:
+    """All the IDs of a line, or WrongCall: no number is picked out of a line that is not understood as a whole."""
+    if len(line) > _LONGEST_LINE:
+        raise WrongCall("the line is longer than 1 MiB")
+    if line.isdigit():
+        return [parse(line)]
+    text = re.sub("[\ufeff\u200b]", "", line).partition("#")[0].strip()
+    if submitted := re.fullmatch(_SUBMITTED, _unquoted(text)):
+        return [parse(";".join(filter(None, submitted.groups())))]
+    if re.search(r"(?<![\d_\[,:-])\d{1,3}(?:,\d{3})+(?![\d\],:%-])", text):
+        raise WrongCall(f"{text[:60]!r} may be one ID with a thousands separator or several: use spaces between IDs")
+    words = re.findall(r"(?:\[[^\]\[]*\]|[^\s,])+", _unquoted(text))
+    return [parse(word) for word in map(_unquoted, words) if word]
+
+
+def _unquoted(text: str) -> str:
+    wholly = len(text) > 1 and text[0] in _QUOTES and text[-1] in _QUOTES
+    return text[1:-1].strip() if wholly and not any(quote in text[1:-1] for quote in _QUOTES) else text
+
+
+def _range_text(tasks: range) -> str:
+    if len(tasks) == 1:
+        return str(tasks[0])
+    return f"{tasks[0]}-{tasks[-1]}" + (f":{tasks.step}" if tasks.step > 1 else "")
+
+
+def common(some: Tasks, others: Tasks) -> Tasks:
+    return tuple(both for one in some for other in others if (both := _common_range(one, other)))
+
+
+def _common_range(one: range, other: range) -> range:
+    divisor = math.gcd(one.step, other.step)
+    turns, remainder = divmod(other.start - one.start, divisor)
+    if remainder:
+        return range(0)
+    period = other.step // divisor
+    stride = one.step * period
+    shared = one.start + one.step * (turns * pow(one.step // divisor, -1, period) % period)
+    low = max(one.start, other.start)
+    return range(low + (shared - low) % stride, min(one.stop, other.stop), stride)
+
+
+def without(tasks: Tasks, others: Tasks) -> Tasks:
+    for other in others:
+        tasks = tuple(piece for one in tasks for piece in _range_without(one, other) if piece)
+    return tasks
+
+
+def _range_without(one: range, other: range) -> Iterator[range]:
+    if not (both := _common_range(one, other)):
+        yield one
+        return
+    yield range(one.start, both[0], one.step)
+    if len(both) > 1:
+        yield from (range(start, both[-1], both.step) for start in range(both[0] + one.step, both[1], one.step))
+    yield range(both[-1] + one.step, one.stop, one.step)

@@ -1,0 +1,114 @@
+"""Finds the jobs that nobody recorded, by the session that submitted them.
+
+Session IDs are PIDs: they are reused, and equal in different namespaces. So one counts only if jobtrack made the
+session for this run, and only together with the user, the submit host and the time.
+"""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jobtrack.ledger.records import Job, Seen, Session, SessionEnd
+from jobtrack.ledger.run import Run
+from jobtrack.slurm.client import QueuedJob
+
+# Slurm keeps whole seconds, on another host's clock.
+_TOLERANCE = 2.0
+# A controller that was too slow to answer sbatch may make the job this much later.
+_LATE_SUBMISSION = 120.0
+
+
+class Window(NamedTuple):
+    run: Run
+    session: Session
+    until: float
+    # Nothing says that the session was over by `until`.
+    open_ended: bool
+
+
+class Lead(NamedTuple):
+    window: Window
+    row: QueuedJob
+    # Why the job is only reported. Empty when it is the run's.
+    doubt: str
+
+
+def windows(run: Run) -> Iterator[Window]:
+    """The sessions of a run that may have made a job which is not in its journal."""
+    ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
+    for session in run.all(Session):
+        end = ends.get((session.sid, session.time))
+        if session.kind == "run":
+            seen = [record.time for record in run.all(Seen)]
+            yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, not seen)
+        elif not (end and end.job):
+            yield Window(run, session, min(end.time if end else float("inf"), session.time + _LATE_SUBMISSION), False)
+
+
+def leads(
+    rows: Iterable[QueuedJob],
+    ours: Sequence[Window],
+    other_runs: Sequence[Run],
+    same_host: Callable[[str, str], bool],
+    skew: float,
+) -> Iterator[Lead]:
+    by_session, rivals = _by_session(ours), _by_session(window for run in other_runs for window in windows(run))
+    taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
+    for row in rows:
+        if (row.uid, str(row.whole)) in taken:
+            continue
+        near = [window for window in by_session.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
+        if found := [Lead(window, row, _doubt(window, row, same_host)) for window in near]:
+            lead = min(found, key=lambda lead: bool(lead.doubt))
+            if not lead.doubt and any(
+                not _doubt(one, row, same_host) for one in rivals.get((row.uid, row.session), ())
+            ):
+                lead = lead._replace(doubt="another run had a session with the same ID")
+            yield lead
+
+
+def _by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
+    index = defaultdict(list)
+    for window in found:
+        index[window.run.uid, window.session.sid].append(window)
+    return index
+
+
+def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
+    if str(row.whole) == window.run.opened.slurm_job or str(row.number) == window.run.opened.slurm_job:
+        return False
+    lead_in = _TOLERANCE if window.session.kind == "shared" else skew
+    in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + skew
+    return in_time and row.submitted >= window.session.time - lead_in
+
+
+def _doubt(window: Window, row: QueuedJob, same_host: Callable[[str, str], bool]) -> str:
+    session = window.session
+    if session.kind not in ("run", "submit"):
+        return "it came from a terminal's session, which is not the run's alone"
+    if not session.time - _TOLERANCE <= row.submitted <= window.until + _TOLERANCE:
+        return "its submit time is outside the time that the session is known to have lasted"
+    if not same_host(row.submit_host, session.host):
+        return f"it was submitted from {row.submit_host}, and the session was on {session.host}"
+    if session.directory and not os.path.join(row.directory, "").startswith(os.path.join(session.directory, "")):
+        return "its directory is outside the run's, and another container may have the same session ID"
+    return ""
+
+
+def same_host(one: str, other: str) -> bool:
+    """The controller names a host after its address, which need not give the host's own name."""
+    if one.lower() == other.lower() or other.lower().startswith(f"{one.lower()}."):
+        return True
+    return bool(_addresses(one) & _addresses(other))
+
+
+@functools.cache
+def _addresses(host: str) -> frozenset[str]:
+    import socket
+
+    try:
+        return frozenset(str(address[4][0]) for address in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return frozenset()

@@ -1,0 +1,1 @@
+"""Clean-up that needs no after_script."""

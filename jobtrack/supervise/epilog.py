@@ -1,0 +1,22 @@
+"""`jobtrack epilog`: ends what one finished Slurm job has left on this node."""
+
+from collections.abc import Callable
+
+from jobtrack import bare, choice
+from jobtrack.deadline import Deadline
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.reap import reap
+from jobtrack.report.model import Report
+from jobtrack.settings import Options
+from jobtrack.viewpoint import Viewpoint
+
+
+def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], object]) -> Report:
+    """Takes this user's processes that have the job's ID in their environment, and the runs recorded inside the job."""
+    deadline, view = Deadline(options.deadline), Viewpoint()
+    ledger = Ledger.read(Directories(None, state), deadline)
+    local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
+    inside = [run for run in local if run.opened.slurm_job == job]
+    chosen = choice.exactly(ledger, view, [])._replace(taken=[*inside, bare.from_slurm_job(job, view)])
+    return reap(chosen, options, deadline, by="epilog", deliver=deliver, this_host_only=True)

@@ -1,0 +1,82 @@
+"""Passes a command's output on through pipes of its own, so that no orphan can keep the job's log open."""
+
+import errno
+import fcntl
+import os
+import select
+import stat
+import sys
+import termios
+import threading
+
+_CHUNK = 1 << 20
+
+
+class Relay:
+    """Only pipes and sockets are relayed. Nobody waits for a file to be closed, and a terminal has to stay one."""
+
+    def __init__(self) -> None:
+        # For each log: the pipe's two ends and the descriptors that lead there. Two that share a log share a pipe.
+        self._routes: dict[tuple[int, int], tuple[int, int, list[int]]] = {}
+        for fd in (1, 2):
+            try:
+                info = os.fstat(fd)
+            except OSError:
+                continue
+            if stat.S_ISFIFO(info.st_mode) or stat.S_ISSOCK(info.st_mode):
+                if (log := (info.st_dev, info.st_ino)) not in self._routes:
+                    self._routes[log] = (*os.pipe(), [])
+                self._routes[log][2].append(fd)
+        self._stop, self._stopper = os.pipe()
+        self._threads: list[threading.Thread] = []
+
+    def connect_command(self) -> None:
+        """In the forked child."""
+        for _, writer, fds in self._routes.values():
+            for fd in fds:
+                os.dup2(writer, fd)
+
+    def start(self) -> None:
+        for reader, writer, fds in self._routes.values():
+            os.close(writer)
+            self._threads.append(threading.Thread(target=self._pass_on, args=(reader, fds[0]), daemon=True))
+            self._threads[-1].start()
+
+    def finish(self) -> None:
+        """Passes on all that has been written so far, and waits for no more."""
+        os.write(self._stopper, b".")
+        for thread in self._threads:
+            thread.join()
+
+    def _pass_on(self, source: int, log: int) -> None:
+        poller = select.poll()
+        poller.register(source, select.POLLIN)
+        poller.register(self._stop, select.POLLIN)
+        try:
+            while all(fd != self._stop for fd, _ in poller.poll()):
+                if not _move(source, log, _CHUNK):
+                    return
+            waiting = int.from_bytes(fcntl.ioctl(source, termios.FIONREAD, bytes(4)), sys.byteorder)
+            while waiting > 0:
+                waiting -= _move(source, log, waiting)
+        except OSError:  # The log's reader is gone. Closing the pipe tells the command so.
+            pass
+        finally:
+            os.close(source)
+
+
+def _move(source: int, log: int, most: int) -> int:
+    while hasattr(os, "splice"):
+        try:
+            return os.splice(source, log, most)
+        except BlockingIOError:
+            select.select([], [log], [])
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EPERM):
+                raise
+            break
+    rest = data = os.read(source, most)
+    while rest:
+        select.select([], [log], [])
+        rest = rest[os.write(log, rest[: select.PIPE_BUF]) :]
+    return len(data)

@@ -1,0 +1,202 @@
+"""`jobtrack run`: records a command before it starts, and reaps it when it ends or is cancelled."""
+
+import contextlib
+import marshal
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jobtrack import isolation, recording, settings
+from jobtrack.deadline import Deadline
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.records import Seen
+from jobtrack.ledger.run import Run
+from jobtrack.log import warn
+from jobtrack.processes import procfs, programs, signals
+from jobtrack.processes.procfs import Identity
+from jobtrack.recording import Recorded
+from jobtrack.report.model import Report, short
+from jobtrack.settings import Options
+from jobtrack.slurm import capture
+from jobtrack.supervise import command as commands
+from jobtrack.supervise import launch
+from jobtrack.supervise.relay import Relay
+from jobtrack.tracker import never_raising
+
+_CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_SHELL_DIED = signal.SIGRTMIN
+_FROM_THE_TERMINAL = 0x80  # SI_KERNEL
+_FOR_EVER = float("inf")
+
+
+class Wishes(NamedTuple):
+    supersede: str = ""
+    capture: bool = True
+    watch_shell: bool = True
+
+
+class Started(NamedTuple):
+    recorded: Recorded
+    variables: dict[str, str]
+    guard: Identity | None
+
+
+def run(
+    command: Sequence[str], directories: Directories, options: Options, wishes: Wishes, show: Callable[[Report], object]
+) -> int:
+    """Returns the command's exit code, whatever became of the clean-up."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # A signal that the caller ignores, as under nohup, stays ignored. The others wait until they are asked for.
+    heard = [signum for signum in (*_CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
+    heard += [signal.SIGCHLD, _SHELL_DIED]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+    relay = Relay()
+    child = HeldChild(command, relay, mask)
+    relay.start()
+    started = _start(child, directories, options, wishes)
+    if started and wishes.supersede and _gives_way(started.recorded, options, show):
+        os.kill(child.pid, signal.SIGTERM)
+    child.release(started.variables if started else {})
+    if started and wishes.watch_shell and (shell := started.recorded.opened.shell):
+        threading.Thread(target=_watch, args=(shell, threading.get_ident()), daemon=True).start()
+
+    def deliver(report: Report) -> None:
+        relay.finish()
+        show(report)
+
+    cancel = _wait(child, heard)
+    if started:
+        with never_raising("clean up"):
+            _clean_up(started, child, cancel, options, deliver)
+    elif cancel:
+        os.kill(child.pid, cancel)
+    code = child.collect(Deadline(0 if started else options.grace))
+    relay.finish()
+    return code
+
+
+class HeldChild:
+    """The command's process, kept from starting until it has been recorded and marked."""
+
+    def __init__(self, command: Sequence[str], relay: Relay, mask: Iterable[int]) -> None:
+        self.name = os.path.basename(command[0])[:15] or "?"
+        self.own_session = not commands.on_terminal()
+        gate, self._gate = os.pipe()
+        placed, placer = os.pipe()
+        self.pid = isolation.fork()
+        if self.pid == 0:
+            try:
+                if self.own_session:
+                    os.setsid()
+                relay.connect_command()
+                if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                    signal.signal(signal.SIGINT, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                os.close(self._gate)
+                os.close(placer)
+                if variables := isolation.read_to_end(gate, Deadline(_FOR_EVER)):
+                    commands.become(command, commands.callers_environ() | marshal.loads(variables))
+            finally:
+                os._exit(126)
+        os.close(gate)
+        os.close(placer)
+        os.read(placed, 1)
+        os.close(placed)
+
+    def release(self, variables: dict[str, str]) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
+            gate.write(marshal.dumps(variables))
+
+    @property
+    def ended(self) -> bool:
+        """It is not collected yet: as a zombie it keeps its PID, which is also the run's session ID."""
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def collect(self, patience: Deadline) -> int:
+        if not self.ended and (process := procfs.process(self.pid)):
+            if not signals.wait_for_any([process.identity], patience):
+                os.kill(self.pid, signal.SIGKILL)
+            if not signals.wait_for_any([process.identity], Deadline(1)):
+                return 128 + signal.SIGKILL
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return 128 - code if code < 0 else code
+
+
+def _start(child: HeldChild, directories: Directories, options: Options, wishes: Wishes) -> Started | None:
+    """The command runs whatever fails here."""
+    started = None
+    with never_raising("record the command"):
+        recorded = recording.record_process(
+            child.pid, directories, exported=True, becomes=child.name, key=wishes.supersede
+        )
+        variables = {settings.RUN_VARIABLE: recorded.run_id}
+        if directories.output and directories.output != settings.output_dir():
+            variables[settings.OUTPUT_VARIABLE] = directories.output
+        started = Started(recorded, variables, None)
+        own = procfs.process(os.getpid())
+        guard = launch.start_guard(recorded, options, watch_shell=wishes.watch_shell, wrapper=own and own.identity)
+        started = started._replace(guard=guard)
+        if not wishes.capture:
+            variables |= {"JOBTRACK_NO_CAPTURE": "1"}
+        elif path := capture.install(recorded.journal):
+            variables["PATH"] = path
+        if wishes.capture and child.own_session:
+            capture.record_session(recorded.journal, child.pid)
+    return started
+
+
+def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], object]) -> bool:
+    from jobtrack.supervise.supersede import supersede
+
+    with never_raising("end the earlier run"):
+        result = supersede(recorded, options)
+        if isinstance(result, Run):
+            warn(f"superseded by run {short(result.id)}")
+            return True
+        show(result)
+    return False
+
+
+def _watch(shell: Identity, main_thread: int) -> None:
+    signals.wait_for_any([shell], Deadline(_FOR_EVER))
+    signal.pthread_kill(main_thread, _SHELL_DIED)
+
+
+def _wait(child: HeldChild, heard: Sequence[int]) -> int | None:
+    """The signal that cancelled the run, or None when the command ended."""
+    while not child.ended:
+        info = signal.sigwaitinfo(heard)
+        typed = info.si_code == _FROM_THE_TERMINAL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)
+        if typed and not child.own_session:
+            continue  # The command got it too, and may be a debugger that lives on.
+        if info.si_signo in _PASSED_ON:
+            os.kill(child.pid, info.si_signo)
+        elif info.si_signo != signal.SIGCHLD:
+            return signal.SIGTERM if info.si_signo == _SHELL_DIED else info.si_signo
+    return None
+
+
+def _clean_up(
+    started: Started, child: HeldChild, cancel: int | None, options: Options, deliver: Callable[[Report], object]
+) -> None:
+    from jobtrack.reap import reap
+
+    root = procfs.living(started.recorded.opened.root)
+    # The reap itself sends SIGTERM, or SIGINT to a pytest.
+    if cancel in (signal.SIGINT, signal.SIGHUP) and root and not programs.is_pytest(procfs.argv(root)):
+        os.kill(child.pid, cancel)
+        signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
+    seen, deadline = Seen(time.time(), procfs.now(), ended=child.ended), Deadline(options.deadline)
+    reap(
+        launch.errand_for(started.recorded, options).choose(deadline, [seen]),
+        options,
+        deadline,
+        by="run",
+        deliver=deliver,
+    )
+    if started.guard:
+        signals.send(started.guard, signal.SIGKILL)

@@ -1,0 +1,44 @@
+"""`run --supersede KEY`: a new run replaces this user's earlier ones with the same key, project and host."""
+
+from jobtrack import choice
+from jobtrack.deadline import Deadline
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.run import Run
+from jobtrack.processes.place import Sight
+from jobtrack.reap import reap
+from jobtrack.recording import Recorded
+from jobtrack.report.model import Report
+from jobtrack.settings import Options
+from jobtrack.viewpoint import Viewpoint
+
+
+def supersede(own: Recorded, options: Options) -> Report | Run:
+    """The report on the earlier runs, or the later run that this one must give way to.
+
+    Each run is recorded before it reads the ledger, so of two that start together at least one sees the other.
+    Whichever does, the earlier one ends.
+    """
+    deadline, view = Deadline(options.deadline), Viewpoint()
+    ledger = Ledger.read(own.journal.directories, deadline)
+    this = Run(own.run_id, view.uid, [own.opened])
+    enclosing = {run.id for run in ledger.lineage(this)}
+    rivals = [
+        run
+        for run in ledger.runs.values()
+        if run.root and run.id not in enclosing and _slot(run) == _slot(this) and not run.finished
+    ]
+    later = [run for run in rivals if view.sight(run) is Sight.HERE and _birth(run) > _birth(this)]
+    if winner := next(filter(view.root_lives, later), None):
+        return winner
+    earlier = [run for run in rivals if run not in later]
+    return reap(choice.exactly(ledger, view, earlier), options, deadline) if earlier else Report()
+
+
+def _slot(run: Run) -> tuple[object, ...]:
+    project = run.ci and (run.ci.provider, run.ci.server, run.ci.project)
+    return run.uid, run.place.host, run.opened.key, project
+
+
+def _birth(run: Run) -> tuple[int, int]:
+    assert run.root
+    return run.root.start, run.root.pid

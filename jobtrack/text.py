@@ -1,0 +1,81 @@
+"""Makes text from users, processes and jobs safe to print and to store."""
+
+import os
+import re
+from collections.abc import Sequence
+
+MASK = "***"
+_LONGEST_INPUT = 4096
+_SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|access|private|auth)[-_]?key)s?"
+# "tokenizer" and "max-tokens" are what an engineer wants to read on a GPU node.
+_SECRET_NAME = rf"(?:(?!tokens|tokeniz){_SECRET_WORD}[\w.-]{{0,40}}|[-_](?:key|auth|pass|pwd|jwt))"
+_SECRET_FLAG = rf"(?i)--?[\w.-]{{0,60}}?{_SECRET_NAME}|-u|--user"
+_SECRETS = (
+    r"(?i)((?:authorization:\s*(?:\w+\s+)?|bearer\s+))[^\s'\"]+",
+    rf"(?i)({_SECRET_NAME}['\"]?(?:=|:(?!:))\s*)(?:'[^']*'|\"[^\"]*\"|[^\s'\"\]]+)",
+    rf"(?i)((?<!\S)-[\w.-]{{0,60}}?{_SECRET_NAME}\s+)(?!-)(?:'[^']*'|\"[^\"]*\"|\S+)",
+    r"(://)[^/\s@]+(?=@)",
+    r"()\b(?:gl(?:pat|cbt|rt|dt|ptt)-|gh[opsur]_|github_pat_|hf_|sk-|xox[abp]-|nvapi-|AKIA|eyJ)[\w.-]{16,}",
+)
+
+
+def inert(text: str) -> str:
+    """One line that no terminal, CI runner or XML parser acts on."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else _escaped(char) for char in text)
+    # GitHub obeys "##[" anywhere in a line, and "::word::" at its start.
+    text = text.replace("##[", "##\\x5b")
+    return re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text) if "::" in text else text
+
+
+def _escaped(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # A byte that was not UTF-8.
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()
+
+
+def masked(text: str) -> str:
+    text = text[:_LONGEST_INPUT]
+    for pattern in _SECRETS:
+        text = re.sub(pattern, rf"\1{MASK}", text)
+    return text
+
+
+def secret_values() -> list[str]:
+    """The values of this process's variables whose names say that they are secret."""
+    return [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= 8 and re.search(rf"(?i){_SECRET_NAME}$", name) and not value.startswith("/")
+    ]
+
+
+def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 120) -> str:
+    """A command for a report: the program without its directory, and no token."""
+    words = []
+    for previous, word in zip(["", *argv], argv[:width], strict=False):
+        for secret in secrets:
+            word = word.replace(secret, MASK)
+        hidden = previous.startswith("-") and re.fullmatch(_SECRET_FLAG, previous) and not word.startswith("--")
+        words.append(MASK if hidden and (previous not in ("-u", "--user") or ":" in word) else word)
+    if words and words[0].startswith("/") and " " not in words[0]:
+        words[0] = os.path.basename(words[0])
+    return shortened(masked(" ".join(words).strip()), width)
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def size(count: int) -> str:
+    for unit, name in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 1 << unit:
+            return f"{count / (1 << unit):.1f}".removesuffix(".0") + f" {name}"
+    return f"{count} B"
+
+
+def age(seconds: float) -> str:
+    for unit, name in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds // unit:.0f} {name}"
+    return f"{max(seconds, 0):.0f} s"

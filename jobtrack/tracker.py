@@ -1,0 +1,95 @@
+"""JobTracker: recording from inside a test run, which it must never harm."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from jobtrack import recording, settings
+from jobtrack.errors import WrongCall, cause
+from jobtrack.ledger import files
+from jobtrack.ledger.journal import Directories
+from jobtrack.log import warn
+from jobtrack.slurm import ids
+
+# A relative directory keeps the meaning it had at record_pid(), when a test changes the working directory.
+_pinned: dict[tuple[str | None, ...], Directories] = {}
+
+
+class JobTracker:
+    """Every method warns through loguru and returns when something fails."""
+
+    @staticmethod
+    def record_pid(guard: bool = False) -> None:
+        """Makes this process the root of a run; in an xdist worker, its controller.
+
+        With `guard`, a detached process reaps the run as soon as the root dies.
+        """
+        with never_raising("record this process"):
+            directories = _pinned[_settings()] = current_directories()
+            recorded = recording.record_process(os.getpid(), directories, exported=True, pytest=_in_pytest())
+            os.environ[settings.RUN_VARIABLE] = recorded.run_id
+            if guard:
+                from jobtrack.supervise.launch import start_guard
+
+                start_guard(recorded)
+
+    @staticmethod
+    def record_job(job_id: int | str | bytes) -> None:
+        """Records a Slurm job: an ID, or what sbatch printed."""
+        with never_raising("record a job"):
+            text = os.fsdecode(job_id) if isinstance(job_id, bytes) else str(job_id)
+            found = []
+            for line in text.splitlines():
+                with never_raising("record a job"):
+                    found += ids.parse_line(line)
+            if found:
+                recording.record_jobs(found, current_directories())
+            elif not text.strip():
+                raise WrongCall("the job ID is empty")
+
+    @staticmethod
+    def get_pid_file() -> str:
+        """The path of pytest.pid."""
+        return _plain_path(files.PID_FILE)
+
+    @staticmethod
+    def get_jobs_file() -> str:
+        """The path of jobs.txt."""
+        return _plain_path(files.JOBS_FILE)
+
+
+@contextlib.contextmanager
+def never_raising(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(Exception):  # The host program's log sink may fail too.
+            warn(f"cannot {action}: {cause(error)}")
+
+
+def _in_pytest() -> bool:
+    """Also true under pytest.main(), which no command line shows."""
+    frame = sys._getframe()
+    while frame.f_back and not frame.f_globals.get("__name__", "").startswith("_pytest."):
+        frame = frame.f_back
+    return frame.f_back is not None
+
+
+def _settings() -> tuple[str | None, ...]:
+    names = (settings.OUTPUT_VARIABLE, "OUTPUT_PATH", "JOBTRACK_STATE_DIR", "XDG_STATE_HOME", "HOME")
+    return tuple(map(os.environ.get, names))
+
+
+def current_directories() -> Directories:
+    return _pinned.get(_settings()) or Directories.from_settings()
+
+
+def _plain_path(name: str) -> str:
+    path = name
+    with never_raising(f"make the directory of {name}"):
+        directories = current_directories()
+        folder = directories.plain_files(recording.current_journal(directories).run_id)
+        path = os.path.join(folder, name)
+        os.makedirs(folder, exist_ok=True)
+    return path
