@@ -1,0 +1,64 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.support import slurm as private_slurm
+from tests.support.sandbox import Sandbox
+
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a real NVIDIA card")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"slurm", "own_slurm"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slurm)
+        if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a real NVIDIA card: scripts/test-gpu"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.getuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture
+def box():
+    sandbox = Sandbox()
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture(scope="session")
+def slurm_installed():
+    if reason := private_slurm.missing():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(slurm_installed):
+    with private_slurm.Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(shared_cluster, box):
+    box.env["SLURM_CONF"] = str(shared_cluster.conf)
+    yield shared_cluster
+    box.close()
+    shared_cluster.clear()
+
+
+@pytest.fixture
+def own_slurm(request, slurm_installed, box):
+    """For a test that stops the controller, or needs other settings. Its clients give up after 2 s."""
+    with private_slurm.Cluster(MessageTimeout=2, **getattr(request, "param", {})) as cluster:
+        box.env["SLURM_CONF"] = str(cluster.conf)
+        yield cluster
+        box.close()

@@ -1,0 +1,1 @@
+"""What the tests, the demo, the benchmark and the soak share."""

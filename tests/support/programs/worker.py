@@ -1,0 +1,91 @@
+"""worker.py KIND FOLDER: becomes one kind of hard worker.
+
+It and all its forks hold a lock on FOLDER/KIND.lock, which shows that one of them lives without a look at any PID.
+"""
+
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+kind, folder = sys.argv[1:3]
+LIFETIME = 600
+lock = os.open(f"{folder}/{kind}.lock", os.O_CREAT | os.O_RDWR)
+fcntl.flock(lock, fcntl.LOCK_SH)
+os.set_inheritable(lock, True)
+
+
+def ready(text=None):
+    with open(f"{folder}/{kind}.tmp", "w") as file:
+        file.write(str(text or os.getpid()))
+    os.rename(f"{folder}/{kind}.tmp", f"{folder}/{kind}.ready")
+
+
+def detach():
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+
+
+if kind == "setsid":
+    os.setsid()
+elif kind.startswith("double_fork"):
+    detach()
+elif kind == "emptied_environment":
+    detach()
+    script = 'echo $$ > "$0.tmp"; /bin/mv "$0.tmp" "$0.ready"; exec /bin/sleep 600'
+    os.execve("/bin/sh", ["sh", "-c", script, f"{folder}/{kind}"], {})
+elif kind == "retitled":
+    import setproctitle
+
+    detach()
+    setproctitle.setproctitle(os.environ.get("WORKER_TITLE", "VLLM::Worker"))
+elif kind == "non_dumpable":
+    detach()
+    ctypes.CDLL(None).prctl(4, 0)
+elif kind == "main_thread_ended":
+    detach()
+
+    def outlive_main_thread():
+        while open(f"/proc/{os.getpid()}/stat").read().rpartition(") ")[2][0] != "Z":  # noqa: SIM115
+            time.sleep(0.005)
+        ready()
+        time.sleep(LIFETIME)
+
+    threading.Thread(target=outlive_main_thread).start()
+    ctypes.CDLL(None).syscall({"x86_64": 60}.get(os.uname().machine, 93), 0)
+elif kind == "ignores_sigterm":
+    detach()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+elif kind == "stopped":
+    detach()
+    ready()
+    os.kill(os.getpid(), signal.SIGSTOP)
+elif kind == "respawning":
+    detach()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ready()
+    while True:
+        subprocess.run(["sleep", str(LIFETIME)], pass_fds=[lock], preexec_fn=lambda: signal.signal(15, signal.SIG_DFL))
+elif kind == "forking_and_exiting":
+    detach()
+    ready()
+    end = time.monotonic() + 60
+    while time.monotonic() < end and os.path.exists(f"{folder}/{kind}.ready"):
+        if os.fork():
+            os._exit(0)
+    os._exit(0)
+elif kind == "listening":
+    detach()
+    server = socket.create_server(("127.0.0.1", 0))
+    ready(f"{os.getpid()} {server.getsockname()[1]}")
+    time.sleep(LIFETIME)
+ready()
+time.sleep(LIFETIME)

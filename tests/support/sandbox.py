@@ -1,0 +1,251 @@
+"""Confines a test to its own directories, environment and processes."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+PROGRAMS = Path(__file__).parent / "programs"
+CHECKOUT = Path(__file__).parents[2]
+NOBODY = 65534
+WITHOUT_SLURM = {"PATH": Path(sys.executable).parent, "JOBTRACK_SLURM_BACKEND": "cli"}
+HARD_WORKERS = (
+    *("plain_child", "setsid", "double_fork", "emptied_environment", "retitled", "non_dumpable"),
+    *("main_thread_ended", "ignores_sigterm", "stopped", "respawning", "forking_and_exiting", "early_child"),
+)
+
+
+def wait_until(condition, seconds=30):
+    """Returns the first true value. For conditions that offer no descriptor to wait on."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, f"waited {seconds} s in vain"
+        time.sleep(0.01)
+    return value
+
+
+def alive(pid):
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
+
+
+def gitlab(job, **more):
+    variables = {
+        "CI_SERVER_HOST": "gitlab.example",
+        "CI_JOB_ID": str(job),
+        "CI_PIPELINE_ID": "1",
+        "CI_PROJECT_PATH": "a/b",
+    }
+    return variables | {"CI_JOB_URL": f"https://gitlab.example/a/b/-/jobs/{job}"} | more
+
+
+def refusing(what):
+    return [sys.executable, PROGRAMS / "refusing.py", what]
+
+
+class Result:
+    def __init__(self, code, out, err):
+        self.code, self.out, self.err = code, out, err
+
+    def __repr__(self):
+        return f"exit {self.code}\n{self.out}\n{self.err}"
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def items(self, kind=None, outcome=None):
+        return [
+            item for item in self.json["items"] if kind in (None, item["kind"]) and outcome in (None, item["outcome"])
+        ]
+
+    def item(self, name, kind=None):
+        (found,) = [item for item in self.items(kind) if item["id"] == str(name)]
+        return found
+
+    def outcomes(self, kind):
+        return {item["id"]: item["outcome"] for item in self.items(kind)}
+
+
+class Workers:
+    """The workers that report to one folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.process = None
+
+    def ready(self, kind):
+        wait_until((self.folder / f"{kind}.ready").exists)
+        return (self.folder / f"{kind}.ready").read_text()
+
+    def pid(self, kind):
+        return int(self.ready(kind).split()[0])
+
+    def left(self):
+        kinds = set()
+        for path in self.folder.glob("*.lock"):
+            with path.open() as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    kinds.add(path.stem)
+        return kinds
+
+    def command(self, kind):
+        return [sys.executable, str(PROGRAMS / "worker.py"), kind, str(self.folder)]
+
+    def root_command(self, how, *kinds):
+        return [sys.executable, str(PROGRAMS / "root.py"), str(self.folder), how, *kinds]
+
+    def kill_root(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Sandbox:
+    def __init__(self):
+        # Not under pytest's tmp_path, which only its owner may enter: some tests have a second user.
+        self.path = Path(tempfile.mkdtemp(prefix="jobtrack-test-"))
+        self.path.chmod(0o755)
+        self.output, self.state = self.path / "out", self.path / "state"
+        # All that is started here inherits both tags. They are not jobtrack's, so clean-up does not rest on it.
+        self._limit = random.SystemRandom().randrange(400_000, 800_000)
+        self._since = time.time() - 2
+        self._numbers = itertools.count()
+        self._children = []
+        self.env = {
+            "TEST_SANDBOX": str(self.path),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "HOME": str(self.path),
+            "LANG": "C.UTF-8",
+            "JOBTRACK_OUTPUT_DIR": str(self.output),
+            "JOBTRACK_STATE_DIR": str(self.state),
+            "JOBTRACK_DEV_DIR": str(self.path / "dev"),
+            "JOBTRACK_GRACE": "0.5",
+            "SLURM_CONF": str(self.path / "no-slurm.conf"),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
+
+    def start(self, argv, env=None, user=None, **popen):
+        """A variable that is None in `env` is unset."""
+        environ = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
+        if user is not None:
+            popen |= {"user": user, "group": user, "extra_groups": []}
+        popen = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True} | popen
+        child = subprocess.Popen([str(word) for word in argv], env=environ, preexec_fn=self._prepare, **popen)
+        self._children.append(child)
+        return child
+
+    def _prepare(self):
+        resource.setrlimit(resource.RLIMIT_MSGQUEUE, (self._limit, resource.getrlimit(resource.RLIMIT_MSGQUEUE)[1]))
+        # The suite itself may be a tracked run, or a background job that ignores Ctrl-C.
+        for limit in (10, resource.RLIMIT_RTTIME):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+        for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(signum, signal.SIG_DFL)
+
+    def run(self, argv, env=None, stdin=b"", timeout=120, **popen):
+        """Output goes to files, which an orphan cannot keep anyone waiting on."""
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            child = self.start(argv, env, stdin=subprocess.PIPE, stdout=out, stderr=err, **popen)
+            child.communicate(stdin, timeout=timeout)
+            texts = [os.pread(file.fileno(), 1 << 28, 0).decode(errors="surrogateescape") for file in (out, err)]
+        return Result(child.returncode, *texts)
+
+    def jobtrack(self, *words, via=(), **how):
+        return self.run([*via, "jobtrack", *words], **how)
+
+    def reap(self, *words, **how):
+        return self.jobtrack("reap", "--json", *words, **how)
+
+    def shell(self, script, **how):
+        return self.run(["bash", "-ec", textwrap.dedent(script)], **how)
+
+    def python(self, code, via=(), **how):
+        return self.run([*via, sys.executable, "-c", textwrap.dedent(code)], **how)
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+        return path
+
+    def folder(self, name=None, mode=0o777):
+        path = self.path / (name or f"folder{next(self._numbers)}")
+        path.mkdir(exist_ok=True)
+        path.chmod(mode)
+        return path
+
+    def workers(self):
+        return Workers(self.folder())
+
+    def start_run(self, *kinds, how="api", via=(), **popen):
+        """Returns once the root is recorded and all its workers are what they should be."""
+        workers = self.workers()
+        workers.process = self.start([*via, *workers.root_command(how, *kinds)], **popen)
+        for kind in ("root", *kinds):
+            workers.ready(kind)
+        return workers
+
+    def journals(self, where=None):
+        return sorted((where or self.state / "runs").glob("*.jsonl"))
+
+    def records(self, kind, where=None):
+        lines = (line for path in self.journals(where) for line in path.read_text().splitlines())
+        return [record for record in map(json.loads, lines) if record["type"] == kind]
+
+    def rewrite_journals(self, change):
+        for path in (*self.journals(), *self.journals(self.output / ".jobtrack")):
+            records = [json.loads(line) for line in path.read_text().splitlines()]
+            for record in records:
+                change(record)
+            path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
+
+    def processes(self):
+        """All that was started here and still lives."""
+        return [process for process in psutil.process_iter() if self._started_here(process) and alive(process.pid)]
+
+    def _started_here(self, process):
+        try:
+            if process.create_time() < self._since:
+                return False
+            limits = Path(f"/proc/{process.pid}/limits").read_text()
+            if limits.partition("Max msgqueue size")[2].split()[:1] == [str(self._limit)]:
+                return True
+            return process.environ().get("TEST_SANDBOX") == str(self.path)
+        except (psutil.Error, OSError):
+            return False
+
+    def close(self):
+        for ready in self.path.glob("*/forking_and_exiting.ready"):
+            ready.unlink()
+        for _ in range(50):
+            if not (left := self.processes()):
+                break
+            for signum in (signal.SIGSTOP, signal.SIGKILL):
+                for process in left:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(signum)
+            time.sleep(0.01)
+        for child in self._children:
+            child.poll()
+            for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
+                pipe.close()
+        subprocess.run(["chmod", "-R", "u+rwX", self.path], stderr=subprocess.DEVNULL)
+        shutil.rmtree(self.path, ignore_errors=True)
