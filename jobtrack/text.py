@@ -11,21 +11,21 @@ _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|acce
 _SECRET_NAME = rf"(?:(?!tokens|tokeniz){_SECRET_WORD}[\w.-]{{0,40}}|[-_](?:key|auth|pass|pwd|jwt))"
 _SECRET_FLAG = rf"(?i)--?[\w.-]{{0,60}}?{_SECRET_NAME}|-u|--user"
 _SECRETS = (
+    r"(://)[^/\s@]+(?=@)",
     r"(?i)((?:authorization:\s*(?:\w+\s+)?|bearer\s+))[^\s'\"]+",
     rf"(?i)({_SECRET_NAME}['\"]?(?:=|:(?!:))\s*)(?:'[^']*'|\"[^\"]*\"|[^\s'\"\]]+)",
     rf"(?i)((?<!\S)-[\w.-]{{0,60}}?{_SECRET_NAME}\s+)(?!-)(?:'[^']*'|\"[^\"]*\"|\S+)",
-    r"(://)[^/\s@]+(?=@)",
     r"()\b(?:gl(?:pat|cbt|rt|dt|ptt)-|gh[opsur]_|github_pat_|hf_|sk-|xox[abp]-|nvapi-|AKIA|eyJ)[\w.-]{16,}",
 )
 
 
 def inert(text: str) -> str:
     """One line that no terminal, CI runner or XML parser acts on."""
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else _escaped(char) for char in text)
     # GitHub obeys "##[" anywhere in a line, and "::word::" at its start.
     text = text.replace("##[", "##\\x5b")
-    return re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text) if "::" in text else text
+    if "::" in text:
+        text = re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else _escaped(char) for char in text)
 
 
 def _escaped(char: str) -> str:

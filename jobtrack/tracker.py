@@ -35,9 +35,11 @@ class JobTracker:
                 start_guard(recorded)
 
     @staticmethod
-    def record_job(job_id: int | str | bytes) -> None:
+    def record_job(job_id: object) -> None:
         """Records a Slurm job: an ID, or what sbatch printed."""
         with never_raising("record a job"):
+            if isinstance(job_id, float):  # As text, 12.0 would name only a step of job 12.
+                job_id = int(job_id) if job_id.is_integer() else f"{job_id} as a float"
             text = os.fsdecode(job_id) if isinstance(job_id, bytes) else str(job_id)
             found = []
             for line in text.splitlines():

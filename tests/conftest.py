@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import hypothesis
 import pytest
 
 from tests.support import slurm as private_slurm
+from tests.support.gpus import Gpus, build_library
 from tests.support.sandbox import Sandbox
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -33,6 +35,18 @@ def box():
     sandbox = Sandbox()
     yield sandbox
     sandbox.close()
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the stand-in NVML needs a C compiler")
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def gpus(box, nvml_library):
+    return Gpus(box, nvml_library)
 
 
 @pytest.fixture(scope="session")

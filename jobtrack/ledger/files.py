@@ -10,6 +10,7 @@ import stat
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
+_PAGE = 4096
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 
 
@@ -80,8 +81,21 @@ def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, 
     with open(fd, "rb") as file:
         if info.st_size > limit:
             raise OSError(f"it is larger than {limit >> 20} MiB")
-        data = file.read(info.st_size)
+        data = file.read(_size_between_writes(fd, info.st_size))
         return info.st_uid, os.fstat(fd).st_mtime, data
+
+
+def _size_between_writes(fd: int, size: int) -> int:
+    """A file grows a page at a time, so in the middle of someone's write it can end in half a line."""
+    while size and size % _PAGE == 0:
+        try:
+            os.lseek(fd, 0, os.SEEK_DATA)  # Waits for a write that is under way.
+            os.lseek(fd, 0, os.SEEK_SET)
+        except OSError:
+            break
+        if size == (size := os.fstat(fd).st_size):
+            break
+    return size
 
 
 def encoding_of(head: bytes) -> str:
@@ -101,7 +115,8 @@ def append(path: str, lines: str, folder: int | None = None, *, create: bool = T
         encoding = encoding_of(os.pread(fd, 2, 0)) if info.st_size else "utf-8"
         newline = "\n".encode(encoding)
         data = lines.encode(encoding)
-        if info.st_size >= len(newline) and os.pread(fd, len(newline), info.st_size - len(newline)) != newline:
+        size = _size_between_writes(fd, info.st_size)
+        if size >= len(newline) and os.pread(fd, len(newline), size - len(newline)) != newline:
             data = newline + data
         if (written := os.write(fd, data)) < len(data):
             # What is left of "1234" must not be read as job 12.

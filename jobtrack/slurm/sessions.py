@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.ledger.records import Job, Seen, Session, SessionEnd
+from jobtrack.ledger.records import Job, Seen, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.slurm.client import QueuedJob
 
@@ -41,6 +41,8 @@ def windows(run: Run) -> Iterator[Window]:
     for session in run.all(Session):
         end = ends.get((session.sid, session.time))
         if session.kind == "run":
+            if any(spared.process and spared.process == run.root for spared in run.all(Spared)):
+                continue
             seen = [record.time for record in run.all(Seen)]
             yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, not seen)
         elif not (end and end.job):

@@ -147,8 +147,7 @@ def test_the_reaper_spares_its_ancestors_and_its_pipeline(box):
     workers = box.workers()
     result = box.shell(f"""
         jobtrack record-pid $$ >&2
-        {" ".join(workers.command("double_fork"))}
-        until [ -e {workers.folder}/double_fork.ready ]; do sleep 0.01; done
+        {workers.script("double_fork")}
         jobtrack reap --json | cat | cat
         echo survived >&2
     """)

@@ -110,6 +110,10 @@ class Workers:
     def command(self, kind):
         return [sys.executable, str(PROGRAMS / "worker.py"), kind, str(self.folder)]
 
+    def script(self, kind):
+        """A line of shell that starts a worker and waits until it is ready."""
+        return f"{' '.join(self.command(kind))} & until [ -e {self.folder}/{kind}.ready ]; do sleep 0.01; done"
+
     def root_command(self, how, *kinds):
         return [sys.executable, str(PROGRAMS / "root.py"), str(self.folder), how, *kinds]
 
@@ -142,17 +146,21 @@ class Sandbox:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
 
-    def start(self, argv, env=None, user=None, **popen):
+    def start(self, argv, env=None, user=None, own_group=False, **popen):
         """A variable that is None in `env` is unset."""
         environ = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
         if user is not None:
             popen |= {"user": user, "group": user, "extra_groups": []}
         popen = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True} | popen
-        child = subprocess.Popen([str(word) for word in argv], env=environ, preexec_fn=self._prepare, **popen)
+        child = subprocess.Popen(
+            [str(word) for word in argv], env=environ, preexec_fn=lambda: self._prepare(own_group), **popen
+        )
         self._children.append(child)
         return child
 
-    def _prepare(self):
+    def _prepare(self, own_group):
+        if own_group:
+            os.setpgid(0, 0)
         resource.setrlimit(resource.RLIMIT_MSGQUEUE, (self._limit, resource.getrlimit(resource.RLIMIT_MSGQUEUE)[1]))
         # The suite itself may be a tracked run, or a background job that ignores Ctrl-C.
         for limit in (10, resource.RLIMIT_RTTIME):
@@ -220,6 +228,14 @@ class Sandbox:
     def processes(self):
         """All that was started here and still lives."""
         return [process for process in psutil.process_iter() if self._started_here(process) and alive(process.pid)]
+
+    def command_lines(self):
+        """By process, for all that was started here and still lives."""
+        found = {}
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found[process] = " ".join(process.cmdline())
+        return found
 
     def _started_here(self, process):
         try:

@@ -18,6 +18,8 @@ LIFETIME = 600
 lock = os.open(f"{folder}/{kind}.lock", os.O_CREAT | os.O_RDWR)
 fcntl.flock(lock, fcntl.LOCK_SH)
 os.set_inheritable(lock, True)
+for path in filter(None, os.environ.get("WORKER_OPENS", "").split(":")):
+    os.open(path, os.O_RDWR | os.O_CREAT)
 
 
 def ready(text=None):
@@ -46,7 +48,9 @@ elif kind == "retitled":
     import setproctitle
 
     detach()
-    setproctitle.setproctitle(os.environ.get("WORKER_TITLE", "VLLM::Worker"))
+    setproctitle.setproctitle(os.environb.get(b"WORKER_TITLE", b"VLLM::Worker").decode(errors="ignore"))
+    if title := os.environb.get(b"WORKER_NAME"):
+        ctypes.CDLL(None).prctl(15, title)
 elif kind == "non_dumpable":
     detach()
     ctypes.CDLL(None).prctl(4, 0)
@@ -64,6 +68,14 @@ elif kind == "main_thread_ended":
 elif kind == "ignores_sigterm":
     detach()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+elif kind == "forked_holder":
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == os.getsid(0):
+        time.sleep(0.005)
+    ready(f"{os.getpid()} {os.getsid(0)}")
+    time.sleep(LIFETIME)
 elif kind == "stopped":
     detach()
     ready()

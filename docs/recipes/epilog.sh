@@ -1,0 +1,11 @@
+#!/bin/sh
+# Slurm's Epilog: ends what the finished job has left on this node. In slurm.conf: Epilog=/etc/slurm/epilog.sh
+JOBTRACK=/usr/local/bin/jobtrack
+
+# As the job's user, so that it reads that user's ledger and can end nothing of anyone else's.
+home=$(/usr/bin/getent passwd "$SLURM_JOB_UID" | /usr/bin/cut -d: -f6)
+/usr/bin/setpriv --reuid="$SLURM_JOB_UID" --regid="$SLURM_JOB_GID" --init-groups \
+    /usr/bin/env -i HOME="$home" PATH=/usr/bin:/bin "$JOBTRACK" epilog --grace 5s --deadline 30s "$SLURM_JOB_ID"
+
+# Slurm drains a node whose epilog fails. To drain it when something outlives SIGKILL, use: [ $? != 1 ]
+exit 0

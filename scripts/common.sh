@@ -1,0 +1,70 @@
+# Sourced by the scripts beside it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+VENV=${VENV:-$PWD/.venv}
+PATH=$PATH:/usr/sbin:/sbin
+NOBODY=(setpriv --reuid=65534 --regid=65534 --clear-groups)
+SLURM_PACKAGES=(slurmctld slurmd slurm-client munge)
+unset PYTHONDONTWRITEBYTECODE
+
+is_root() { [ "$(id -u)" = 0 ]; }
+have() { for name; do command -v "$name" >/dev/null || return 1; done; }
+
+# Installs Debian packages, and keeps their system services from starting now or at boot.
+install_packages() {
+  local policy=/usr/sbin/policy-rc.d own_policy='' had_slurm='' had_munge='' code=0
+  have slurmd && had_slurm=yes
+  have munged && had_munge=yes
+  if [ ! -e $policy ]; then
+    printf '#!/bin/sh\nexit 101\n' >$policy && chmod +x $policy && own_policy=yes
+  fi
+  apt-get update -qq || true
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null || code=$?
+  [ -z "$own_policy" ] || rm $policy
+  [ -n "$had_slurm" ] || systemctl disable --quiet slurmctld slurmd 2>/dev/null || true
+  [ -n "$had_munge" ] || systemctl disable --quiet munge 2>/dev/null || true
+  return $code
+}
+
+# Root's tests also run as other users, who must be able to start this Python.
+choose_python() {
+  local check='import sys, ensurepip; sys.exit(sys.version_info < (3, 10))' candidate path
+  [ -z "${PYTHON:-}" ] || { echo "$PYTHON"; return; }
+  for candidate in python3 /usr/bin/python3; do
+    path=$("$candidate" -c 'import os, sys; print(os.path.realpath(sys.executable))' 2>/dev/null) || continue
+    if is_root; then "${NOBODY[@]}" env "$path" -c "$check" 2>/dev/null || continue; else "$path" -c "$check" || continue; fi
+    echo "$path"
+    return
+  done
+  echo python3
+}
+
+# make_venv REQUIREMENT...: installs again only when the requirements or pyproject.toml have changed.
+make_venv() {
+  local stamp
+  stamp=$VENV/installed-$({ echo "$PWD $*"; cat pyproject.toml; } | cksum | cut -d' ' -f1)
+  [ ! -e "$stamp" ] || return 0
+  umask 022
+  [ -x "$VENV/bin/pip" ] || "$(choose_python)" -m venv "$VENV"
+  "$VENV/bin/pip" install --quiet "$@"
+  touch "$stamp"
+}
+
+# confined COMMAND...: in PID, mount and UTS namespaces of its own where the kernel allows, so that no bug reaches the
+# machine. bash stays as PID 1 and collects the orphans.
+confined() {
+  local enter=(unshare --pid --fork --kill-child --mount-proc --uts) drop=()
+  if ! is_root; then
+    enter+=(--user --map-current-user --keep-caps)
+    drop=(setpriv --inh-caps=-all --ambient-caps=-all)
+  fi
+  if "${enter[@]}" true 2>/dev/null; then
+    "${enter[@]}" bash -c '
+      "$0" -c "import socket; socket.sethostname(\"localhost\")"
+      mount -t tmpfs -o mode=1777 none /dev/shm 2>/dev/null
+      "$@"; exit $?' "$VENV/bin/python" "${drop[@]}" "$@"
+  else
+    echo "note: no private PID namespace can be made here, so this runs without one" >&2
+    UNCONFINED=1 "$@"
+  fi
+}

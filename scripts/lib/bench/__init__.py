@@ -1,0 +1,1 @@
+"""The benchmark. Each pair is measured in the same run."""

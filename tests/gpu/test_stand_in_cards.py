@@ -1,0 +1,181 @@
+"""GPU memory, through the real pynvml binding and a stand-in driver library."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.gpus import GIB
+from tests.support.sandbox import PROGRAMS, alive, gitlab
+from tests.support.terminal import Terminal
+
+
+def elsewhere(box, holding):
+    return holding | {"JOBTRACK_OUTPUT_DIR": box.folder()}
+
+
+@pytest.mark.parametrize("listed_as", ["compute", "graphics", "mps"])
+def test_memory_is_named_and_confirmed_back_on_a_shared_card(box, gpus, listed_as):
+    gpus.add_card(minor=0)
+    holding = gpus.add_card(minor=3)
+    run, neighbour = box.start_run("retitled", env=holding), box.start_run("retitled", env=elsewhere(box, holding))
+    gpus.add_client(run, "retitled", 71 * GIB, card=1, listed_as=listed_as)
+    gpus.add_client(neighbour, "retitled", 2 * GIB, card=1)
+    assert "VLLM::Worker  GPU 1, 71 GiB" in box.jobtrack("status").out
+
+    result = box.reap()
+
+    assert result.item(run.pid("retitled"))["gpus"] == [{"gpu": "1", "memory": 71 * GIB}]
+    (gpu,) = result.items("gpu")
+    assert (result.code, gpu["id"], gpu["outcome"], gpu["memory"]) == (0, "1", "ended", 71 * GIB)
+    assert (gpu["detail"], neighbour.left()) == ("card in use: 73.5 GiB before, 2.5 GiB now", {"retitled"})
+
+
+def test_a_forked_child_that_pins_its_dead_parents_memory_is_named(box, gpus):
+    run = box.start_run("forked_holder", env=gpus.add_card())
+    child, parent = map(int, run.ready("forked_holder").split())
+    gpus.add_client(run, "forked_holder", 5 * GIB, pid=parent)
+    assert box.jobtrack("who", "--json").item(child)["gpus"] == [{"gpu": "0", "memory": 5 * GIB}]
+    result = box.reap()
+    assert result.item(child)["gpus"] == [{"gpu": "0", "memory": 5 * GIB}]
+    assert (result.code, result.item(0, "gpu")["outcome"], result.item(0, "gpu")["memory"]) == (0, "ended", 5 * GIB)
+
+
+def test_the_hosts_pids_in_a_container_give_a_true_report_and_no_signal(box, gpus):
+    holding = gpus.add_card()
+    run, neighbour = box.start_run("double_fork", env=holding), box.start_run("double_fork", env=elsewhere(box, {}))
+    namesake = box.start(["sleep", "600"])
+    gpus.add_client(run, "double_fork", 7 * GIB, pid=namesake.pid)
+    gpus.add_client(neighbour, "double_fork", 2 * GIB, pid=4_000_000)
+    result = box.reap()
+    assert (result.code, result.item(0, "gpu")["memory"], alive(namesake.pid)) == (0, 7 * GIB, True)
+    assert result.item(run.pid("double_fork"))["gpus"] == [{"gpu": "0", "memory": None}]
+    assert str(namesake.pid) not in result.outcomes("process")
+
+
+def test_mig_instances_and_unknown_sizes(box, gpus):
+    run = box.start_run("double_fork", "retitled", env=gpus.add_card(state="mig"))
+    gpus.add_client(run, "double_fork", 10 * GIB, slot=0)
+    gpus.add_client(run, "retitled", -1, slot=1)
+    result = box.reap()
+    assert {item["id"]: (item["outcome"], item["memory"]) for item in result.items("gpu")} == {
+        "0/mig0": ("ended", 10 * GIB),
+        "0/mig1": ("ended", None),
+    }
+
+
+def test_a_holder_that_is_not_dumpable_is_still_named(box, gpus):
+    run = box.start_run("non_dumpable", env=gpus.add_card())
+    gpus.add_client(run, "non_dumpable", GIB)
+    assert box.reap().item(0, "gpu")["memory"] == GIB
+
+
+@pytest.mark.parametrize("state", ["lost", "hang", "no library"])
+def test_when_nvml_fails_or_hangs_all_is_ended_and_the_gpu_is_unknown(box, gpus, state):
+    run = box.start_run("double_fork", "ignores_sigterm", env=gpus.add_card(state=state))
+    if state == "no library":
+        box.write("broken/libnvidia-ml.so.1", "not a library")
+        box.env["LD_LIBRARY_PATH"] = box.path / "broken"
+    reaper = box.start(["jobtrack", "reap", "--deadline", "3"], stdout=subprocess.PIPE)
+    report = reaper.communicate(timeout=30)[0].decode()
+    assert (reaper.returncode, run.left()) == (3, set())
+    assert "UNKNOWN    GPU nvidia0  memory unknown: NVML" in report
+    assert "FAIL  nvml" in box.jobtrack("doctor", timeout=30).out
+
+
+def test_memory_that_something_outside_the_run_still_pins_remains(box, gpus):
+    run, outsider = box.start_run("double_fork", env=gpus.add_card()), box.start_run("double_fork", how="none")
+    gpus.add_client(outsider, "double_fork", 3 * GIB, pid=run.pid("double_fork"))
+    result = box.reap("--deadline", "3")
+    assert (result.code, result.item(0, "gpu")["outcome"], len(box.journals())) == (1, "remains", 1)
+
+
+def test_with_no_gpu_nothing_is_loaded_and_nothing_is_said(box, gpus):
+    box.start_run("double_fork", "non_dumpable")
+    assert ("GPU" in box.jobtrack("reap").out, gpus.nvml_was_loaded) == (False, False)
+
+
+def test_amd_holders_are_named(box, gpus):
+    run = box.start_run("double_fork", env={"WORKER_OPENS": f"{gpus.device('kfd')}:{gpus.device('dri/renderD129')}"})
+    assert f"pid {run.pid('double_fork')}  GPU renderD129" in box.jobtrack("who").out
+    result = box.reap()
+    assert (result.code, result.outcomes("gpu"), gpus.nvml_was_loaded) == (0, {"renderD129": "ended"}, False)
+
+
+def test_only_holders_born_during_the_run_and_of_no_run_are_untracked(box, gpus):
+    holding = gpus.add_card()
+    older = box.start_run("double_fork", how="none", env=holding)
+    box.start_run()
+    loose, tracked = (
+        box.start_run("double_fork", how="none", env=holding),
+        box.start_run("double_fork", env=elsewhere(box, holding)),
+    )
+    for workers in (older, loose, tracked):
+        gpus.add_client(workers, "double_fork", GIB)
+    result = box.reap()
+    assert ([item["id"] for item in result.items(outcome="untracked")], result.code) == (
+        [str(loose.pid("double_fork"))],
+        0,
+    )
+    assert all(workers.left() for workers in (older, loose, tracked))
+
+
+def test_a_holder_that_is_spared_only_by_default_remains(box, gpus):
+    run = box.start_run("retitled", env=gpus.add_card() | {"WORKER_TITLE": "sccache"})
+    gpus.add_client(run, "retitled", GIB)
+    result = box.reap()
+    assert (result.code, result.item(run.pid("retitled"))["outcome"], run.left()) == (1, "remains", {"retitled"})
+    box.jobtrack("spare", "--pid", run.pid("retitled"))
+    assert box.reap().code == 0
+
+
+@pytest.mark.root
+@pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason="needs FUSE")
+def test_a_process_that_outlives_sigkill_is_reported_with_state_gpu_and_host_and_holds_up_no_job(box, gpus, slurm):
+    holding = gpus.add_card()
+    server = box.start([sys.executable, PROGRAMS / "unkillable.py", box.folder()], holding, stdout=subprocess.PIPE)
+    pid = int(server.stdout.readline())
+    box.jobtrack("record-pid", pid)
+    box.jobtrack("record-job", slurm.submit("--hold"))
+
+    result = box.jobtrack("reap", "--deadline", "4")
+
+    assert (result.code, slurm.queue()) == (1, {})
+    (line,) = [line for line in result.out.splitlines() if f"REMAINS    pid {pid}" in line]
+    assert all(word in line for word in ("in state D", "GPU 0", f"drain {os.uname().nodename}"))
+    assert "Try again: jobtrack reap" in result.out
+    server.kill()
+    assert box.reap().code == 0
+
+
+def test_who_lists_every_holder_and_an_untracked_one_can_be_ended(box, gpus):
+    holding = gpus.add_card()
+    run = box.start_run("retitled", env=holding | gitlab(8812) | {"WORKER_TITLE": "[red]engine"})
+    loose = box.start_run("plain_child", how="none", env=holding)
+    gpus.add_client(run, "retitled", 70 * GIB), gpus.add_client(loose, "plain_child", GIB)
+    shutil.rmtree(box.output)
+
+    tracked, untracked = (
+        box.jobtrack("who", "--json").item(pid) for pid in (run.pid("retitled"), loose.pid("plain_child"))
+    )
+    assert (tracked["ci"]["url"], tracked["orphaned"]) == (gitlab(8812)["CI_JOB_URL"], True)
+    assert (untracked["run"], untracked["orphaned"], 0 <= untracked["age"] < 120) == ("", False, True)
+    assert "GPU 0, 1 GiB" in (line := box.jobtrack("who", loose.pid("plain_child")).out) and "not tracked" in line
+    with Terminal(box, ["jobtrack", "who"]) as terminal:
+        assert terminal.exit_code() == 0
+        assert all(word in terminal.screen for word in ("\x1b[1m", "orphaned", "[red]engine", "70 GiB", "jobs/8812"))
+
+    result = box.reap("--pid", loose.process.pid, "--yes")
+    assert (result.code, result.item(0, "gpu")["memory"], bool(run.left())) == (0, GIB, True)
+
+
+def test_who_answers_for_a_port(box):
+    run = box.start_run("listening")
+    pid, port = map(int, run.ready("listening").split())
+    (holder,) = box.jobtrack("who", "--port", port, "--json").items()
+    assert (holder["id"], holder["evidence"], holder["ports"]) == (str(pid), "marked", [port])
+    box.reap()
+    assert box.jobtrack("who", "--port", port).out == f"Nothing listens on port {port}.\n"
+    assert box.jobtrack("who", pid).code == 2

@@ -1,0 +1,113 @@
+"""Journals that are torn, damaged, old or new."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jobtrack.deadline import Deadline
+from jobtrack.ledger import records
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Job, Opened, Scope, Session, Spared
+from jobtrack.ledger.run import Run
+from jobtrack.processes.place import Place
+from jobtrack.processes.procfs import Identity
+from jobtrack.slurm import stand_in
+
+SAMPLES = Path(__file__).parent / "samples"
+times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
+texts = st.one_of(st.text(max_size=12), st.sampled_from(['{"v":1}', "a\nb", "\udcff"]))
+identities = st.builds(Identity, numbers, numbers)
+any_record = st.one_of(
+    st.builds(Job, times, texts, texts, numbers),
+    st.builds(Scope, times, numbers, texts),
+    st.builds(Spared, times, st.none() | identities, texts),
+    st.tuples(times, st.builds(Place, texts, texts, numbers, numbers), st.none() | identities, texts).map(
+        lambda fields: Opened(*fields)
+    ),
+)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["pid", "start", "host"]), inner),
+    max_leaves=4,
+)
+
+
+def as_bytes(some):
+    return "".join(map(records.to_line, some)).encode()
+
+
+@given(st.lists(any_record, max_size=4), any_record, st.lists(any_record, max_size=4), st.data())
+def test_a_torn_line_costs_only_itself(before, torn, after, data):
+    line = as_bytes([torn])
+    found, bad = records.from_lines(
+        as_bytes(before) + line[: data.draw(st.integers(1, len(line) - 2))] + as_bytes(after)
+    )
+    assert (found, len(bad)) == ([*before, *after], 1)
+
+
+@given(st.binary(max_size=60), any_record)
+def test_rubbish_hides_no_record(rubbish, record):
+    assert records.from_lines(rubbish + as_bytes([record]))[0][-1] == record
+
+
+@given(any_record, json_values, st.data())
+def test_a_field_of_any_other_type_is_refused_or_usable(record, value, data):
+    fields = json.loads(as_bytes([record]))
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    found, _ = records.from_lines(json.dumps(fields).encode())
+    assert Run("0" * 15, 0, found).records == records.from_lines(as_bytes(found))[0]
+
+
+@given(st.lists(any_record, max_size=6), st.randoms())
+def test_copies_merge_by_union(some, random):
+    copies = [*random.sample(some, len(some)), *some[::2]]
+    assert set(Run("0" * 15, 0, copies).records) == set(some)
+
+
+@given(st.text(max_size=20))
+def test_the_stand_in_writes_what_the_reader_reads(directory):
+    line = stand_in._line("session", 1.5, host="h", sid=3, kind="submit", directory=directory)
+    assert records.from_lines(line.encode()) == ([Session(1.5, "h", 3, "submit", directory=directory)], [])
+
+
+def test_a_line_torn_in_one_copy_is_read_from_the_other(box):
+    run = box.start_run("double_fork")
+    os.truncate(box.journals()[0], 40)
+    assert (box.reap().code, run.left()) == (0, set())
+
+
+def test_a_line_torn_in_both_copies_is_named_and_hides_nothing(box):
+    run = box.start_run("double_fork")
+    for path in (*box.journals(), *box.journals(box.output / ".jobtrack")):
+        path.write_bytes(b'{"v":1,"type":"job","ti' + path.read_bytes())
+    result = box.reap()
+    assert (result.code, run.left()) == (3, set())
+    assert result.items(outcome="unknown")[0]["id"].endswith(".jsonl:1")
+
+
+def test_a_newer_format_is_unknown_and_is_kept(box):
+    box.start_run()
+    with box.journals()[0].open("a") as journal:
+        journal.write('{"v":1,"type":"from the future","time":1}\n{"v":2,"type":"job"}\n')
+    result = box.reap()
+    assert (result.code, len(box.journals())) == (3, 1)
+    assert [item["detail"] for item in result.items(outcome="unknown")] == [
+        "line 3 is in a newer format: upgrade jobtrack"
+    ]
+
+
+def test_the_sample_of_version_1_opens_whole(box):
+    shutil.copytree(SAMPLES / "v1", box.output)
+    ledger = Ledger.read(Directories(str(box.output), str(box.state)), Deadline(30))
+    found = [record for run in ledger.runs.values() for record in run.records]
+    lines = {line for path in box.journals(box.output / ".jobtrack") for line in path.read_text().splitlines()}
+    assert (ledger.problems, ledger.pid_file, len(found)) == ([], None, len(lines))
+    assert {type(record) for record in found} == set(records.Record.__args__)
+    (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
+    assert (run.ci.job, run.root.pid) == ("8812", int((box.output / "pytest.pid").read_text()))
+    assert ledger.test_name(run, run.all(Job)[0].label) == "test_sample.py::test_submits"

@@ -1,0 +1,35 @@
+import pytest
+
+HELPERS = """
+import os, subprocess, sys, time
+
+def leave(kind, folder=os.environ["WORKERS"], **environ):
+    process = subprocess.Popen([sys.executable, os.environ["WORKER"], kind, folder], env=os.environ | environ)
+    while not os.path.exists(f"{folder}/{kind}.ready"):
+        time.sleep(0.01)
+    return process
+"""
+
+
+class Suite:
+    def __init__(self, box):
+        self.box, self.workers = box, box.workers()
+        box.write("helpers.py", HELPERS)
+        box.env |= {"WORKERS": self.workers.folder, "WORKER": self.workers.command("")[1]}
+
+    def command(self, text, *flags):
+        path = self.box.write("test_it.py", text)
+        path.write_text("import pytest\nfrom helpers import *\n" + path.read_text())
+        return ["pytest", "-p", "jobtrack", "--strict-markers", *flags]
+
+    def run(self, text, *flags, **how):
+        result = self.box.run(self.command(text, *flags), **how)
+        summary = result.out.partition("jobtrack: left behind")[2].partition("short test summary")[0]
+        result.leaks = [line for line in summary.splitlines() if line.startswith("leaked ")]
+        result.culprits = sorted(line.rpartition("  from ")[2] for line in result.leaks)
+        return result
+
+
+@pytest.fixture
+def suite(box):
+    return Suite(box)

@@ -1,0 +1,140 @@
+"""The plugin names what outlives its test or fixture, and nothing else."""
+
+import pytest
+
+from tests.support.gpus import GIB
+
+TWENTY = """
+    @pytest.fixture(scope="session")
+    def server():
+        process = subprocess.Popen(["sh", "-c", "while :; do sleep 0.05; done"])
+        yield
+        process.kill()
+
+    @pytest.mark.parametrize("number", range(14))
+    def test_tidy(number, server):
+        subprocess.run("true")
+        subprocess.Popen(["sleep", "600"]).kill()
+
+    def test_detached(server): leave("double_fork")
+    def test_retitled(): leave("retitled")
+    def test_job(): os.system("sbatch --hold --wrap true")
+    def test_tidy_job(): os.system("scancel $(sbatch --parsable --hold --wrap true)")
+
+    def test_pythons_own_helpers():
+        import multiprocessing
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            assert pool.apply(abs, (-1,)) == 1
+
+    def test_thread():
+        import threading
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+"""
+CULPRITS = [f"test_it.py::test_{name}" for name in ("detached", "job", "retitled")]
+
+
+@pytest.mark.parametrize("flags", [("-p", "xdist", "-n", "2"), ()], ids=["xdist", "alone"])
+def test_of_twenty_tests_the_three_that_leak_are_named_and_nothing_is_ended(suite, slurm, flags):
+    result = suite.run(TWENTY, "--jobtrack", *flags)
+    assert (result.code, "20 passed" in result.out, result.culprits) == (0, True, CULPRITS)
+    assert (suite.workers.left(), len(slurm.queue())) == ({"double_fork", "retitled"}, 1)
+
+
+def test_fail_makes_each_leak_an_error_of_its_test(suite, slurm):
+    result = suite.run(TWENTY, "--jobtrack-leaks=fail", "-p", "xdist", "-n", "2", "-rE", "--junitxml=junit.xml")
+    errors = sorted(line.split()[1] for line in result.out.splitlines() if line.startswith("ERROR "))
+    assert (result.code, errors) == (1, CULPRITS)
+
+
+@pytest.mark.parametrize(
+    "flags", [("-p", "pytest_forked", "--forked"), ("-p", "timeout", "--timeout=60", "--timeout-method=thread")]
+)
+def test_it_works_with_other_plugins(box, suite, flags):
+    if pytest.version_tuple >= (
+        9,
+        2,
+    ):  # pytest-forked 1.7.5 cannot marshal this pytest's reports, with or without jobtrack.
+        box.write("conftest.py", "import pickle, pytest_forked\npytest_forked.marshal = pickle")
+    result = suite.run(
+        "def test_tidy(): pass\ndef test_it(): leave('retitled')\ndef test_later(): pass", "--jobtrack", *flags
+    )
+    assert (result.code, result.culprits) == (0, ["test_it.py::test_it"]), result
+
+
+def test_off_looks_for_nothing(suite):
+    assert suite.run("def test_it(): leave('retitled')", "--jobtrack", "--jobtrack-leaks=off").leaks == []
+
+
+def test_a_fixture_answers_for_its_set_up_and_its_teardown(suite):
+    test = """
+        @pytest.fixture(scope="module")
+        def wide():
+            leave("double_fork")
+            yield
+            leave("retitled")
+
+        @pytest.fixture
+        def narrow(): leave("setsid")
+
+        def test_first(wide, narrow): pass
+        def test_last(): pass
+    """
+    expected = ["fixture narrow of test_it.py::test_first", "fixture wide", "fixture wide"]
+    assert suite.run(test, "--jobtrack").culprits == expected
+
+
+@pytest.mark.parametrize("tidy", [True, False])
+def test_what_a_test_starts_through_a_wider_factory_is_no_leak_while_that_holds_it(suite, slurm, tidy):
+    test = f"""
+        @pytest.fixture(scope="session")
+        def factory():
+            processes, jobs = [], []
+            def start():
+                processes.append(leave("plain_child"))
+                jobs.append(subprocess.getoutput("sbatch --parsable --hold --wrap true"))
+            yield start
+            if {tidy}:
+                processes[0].kill()
+                subprocess.run(["scancel", *jobs])
+
+        def test_first(factory): factory()
+        def test_last(): pass
+    """
+    assert suite.run(test, "--jobtrack").culprits == ([] if tidy else ["test_it.py::test_first"] * 2)
+
+
+def test_a_marker_allows_all_or_what_matches(suite):
+    test = """
+        @pytest.mark.jobtrack_allow_leaks
+        def test_all(): leave("double_fork")
+
+        @pytest.mark.jobtrack_allow_leaks("VLLM*")
+        def test_some(): leave("retitled"), leave("setsid")
+    """
+    (leak,) = suite.run(test, "--jobtrack").leaks
+    assert f"pid {suite.workers.pid('setsid')} " in leak
+
+
+def test_a_fork_servers_child_is_the_asking_tests(suite):
+    test = """
+        import multiprocessing
+        context = multiprocessing.get_context("forkserver")
+
+        def test_starts_the_server():
+            process = context.Process(target=abs, args=(1,))
+            process.start(), process.join()
+
+        def test_leaks(): context.Process(target=time.sleep, args=(600,), daemon=True).start()
+    """
+    assert suite.run(test, "--jobtrack").culprits == ["test_it.py::test_leaks"]
+
+
+def test_a_leak_is_listed_with_its_gpu_memory(box, suite, gpus):
+    test = f"""
+        def test_it():
+            leave("retitled", **{gpus.add_card()!r})
+            pid = open("{suite.workers.folder}/retitled.ready").read()
+            with open(os.environ["STAND_IN_GPUS"], "a") as cards:
+                print("client 0 -1 compute", pid, {71 * GIB}, "{suite.workers.folder}/retitled.lock", file=cards)
+    """
+    assert "VLLM::Worker  GPU 0, 71 GiB  from test_it.py::test_it" in suite.run(test, "--jobtrack").leaks[0]

@@ -1,0 +1,88 @@
+"""One result as text, JSON and JUnit, in which others' text stays text."""
+
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jobtrack import text
+from tests.support.sandbox import gitlab
+
+HOSTILE = "\x1b[31m\n::error::x\r##[error]y </failure><a b='&'>]]> \udcff \u202e"
+
+
+def test_the_json_object_has_the_promised_shape(box):
+    box.start_run("double_fork", env=gitlab(1))
+    result = box.reap(env=gitlab(1, GITLAB_CI="true"))
+    assert (result.json["version"], result.json["result"], result.out.count("\n"), result.err) == (1, "clean", 1, "")
+    assert all({"kind", "id", "evidence", "outcome"} <= set(item) for item in result.items())
+
+
+def test_hostile_titles_and_names_stay_inert_and_tokens_are_masked_everywhere(box, slurm):
+    sleeper = f'{sys.executable} -c "import time; time.sleep(600)" --api-key hunter2hunter2 HF=hf_{"a" * 30} $MY_SECRET'
+    script = f'{sleeper} & sbatch --hold --wrap true -J "$WORKER_TITLE --token=hunter2" | jobtrack record-job -'
+    env = {"WORKER_TITLE": HOSTILE, "WORKER_NAME": "a) R 1 (\n\udcff", "MY_SECRET": "correct-horse"}
+    box.start_run("retitled", env=env | {"ROOT_SCRIPT": script}, stdout=subprocess.DEVNULL)
+
+    log, as_json = box.jobtrack("status", env=env).out, box.reap("--junit", "junit.xml", env=env)
+
+    cases = ElementTree.parse(box.path / "junit.xml")
+    in_junit = "\t".join(
+        value for element in cases.iter() for value in (*element.attrib.values(), (element.text or "").strip())
+    )
+    in_json = "\t".join(str(value) for item in as_json.items() for value in item.values())
+    for shown in (log.replace("\n", "\t"), in_json, in_junit):
+        assert shown.replace("\t", "").isprintable()
+        assert not any(danger in shown for danger in ("::error::", "##[", "hunter2", "hf_aaa", "correct-horse"))
+        assert "--api-key ***" in shown and shown.count("</failure><a b='&'>") >= 2
+
+
+def test_junit_has_a_failure_for_each_leak_and_fail_on_leak_exits_1(box):
+    run = box.start_run("retitled")
+    run.kill_root()
+    assert (box.reap("--junit", "reports/leaks.xml", "--fail-on-leak").code, run.left()) == (1, set())
+    (case,) = ElementTree.parse(box.path / "reports/leaks.xml").iter("testcase")
+    assert f"pid {run.pid('retitled')}" in case.get("name") and "VLLM::Worker" in case.find("failure").text
+
+    assert box.reap("--junit", "reports/leaks.xml", "--fail-on-leak").code == 0
+    assert ElementTree.parse(box.path / "reports/leaks.xml").find("testsuite").get("failures") == "0"
+
+
+def test_a_junit_file_that_cannot_be_written_stops_no_clean_up(box):
+    run = box.start_run("double_fork")
+    result = box.reap("--junit", "/dev/null/x.xml")
+    assert (result.code, run.left(), "cannot write" in result.err) == (3, set(), True)
+
+
+def test_a_log_that_nobody_reads_stops_no_clean_up(box):
+    run = box.start_run("double_fork")
+    assert (box.shell("jobtrack reap | true; echo ${PIPESTATUS[0]}").out, run.left()) == ("0\n", set())
+
+
+@pytest.mark.parametrize(
+    ("argv", "shown"),
+    [
+        (["/usr/bin/vllm", "--api-key", "a b", "--port", "80"], "vllm --api-key *** --port 80"),
+        (["x", "--hf-token=abc", "PASSWORD=abc", "db.password:abc"], "x --hf-token=*** PASSWORD=*** db.password:***"),
+        (["git", "https://gitlab-ci-token:abc@host/a"], "git https://***@host/a"),
+        (["curl", "-H", "Authorization: Bearer abc", "-u", "me:abc"], "curl -H Authorization: Bearer *** -u ***"),
+        (["curl", "-H", "PRIVATE-TOKEN: abc"], "curl -H PRIVATE-TOKEN: ***"),
+        (["sh", "-c", "serve --token abc --x 1"], "sh -c serve --token *** --x 1"),
+        (["x", '{"api_key": "abc"}', "glpat-" + "a" * 20], 'x {"api_key": ***} ***'),
+        (
+            ["python", "-u", "x.py", "--tokenizer", "gpt2", "--max-tokens=5"],
+            "python -u x.py --tokenizer gpt2 --max-tokens=5",
+        ),
+    ],
+)
+def test_masking(argv, shown):
+    assert text.command_line(argv) == shown
+
+
+@given(st.text(st.characters(), max_size=30))
+def test_any_text_becomes_one_printable_line_once_and_for_all(words):
+    shown = text.inert(words)
+    assert shown.isprintable() and text.inert(shown) == shown

@@ -1,0 +1,76 @@
+"""What is particular to calling Slurm's commands."""
+
+import shutil
+
+from jobtrack.slurm import matching
+from jobtrack.slurm.client import QueuedJob
+from jobtrack.slurm.ids import JobId
+from tests.support.sandbox import WITHOUT_SLURM
+
+
+def test_jobs_are_cancelled_in_bulk_and_in_one_request_where_slurm_can(box, slurm, wrapped):
+    jobs = [slurm.submit("--hold") for _ in range(100)]
+    wrapped("scancel", f'echo "$@" >> {box.path}/calls; exec $real "$@"')
+    box.jobtrack("record-job", *jobs)
+    assert (box.reap().code, slurm.queue()) == (0, {})
+    (call,) = [line.split() for line in (box.path / "calls").read_text().splitlines() if line != "--version"]
+    assert (call[-100:], "--ctld" in call) == (jobs[::-1], slurm.version >= (24, 5))
+
+
+def test_a_failed_call_is_tried_again(box, slurm, wrapped):
+    box.jobtrack("record-job", slurm.submit("--hold"))
+    for name in ("squeue", "scancel"):
+        wrapped(name, f'echo >> {box.path}/{name}; [ $(wc -l < {box.path}/{name}) -gt 2 ] || exit 1; exec $real "$@"')
+    assert (box.reap().code, slurm.queue()) == (0, {})
+
+
+def test_a_scancel_that_keeps_failing_gives_3_and_the_record_is_kept(box, slurm, wrapped):
+    box.jobtrack("record-job", job := slurm.submit("--hold"))
+    wrapped("scancel", "echo 'scancel: error: Unable to contact slurm controller' >&2; exit 8")
+    result = box.reap()
+    assert (result.code, len(box.journals())) == (3, 1)
+    assert "Unable to contact" in result.item(job)["detail"]
+    shutil.rmtree(box.path / "bin")
+    assert (box.reap().code, slurm.queue()) == (0, {})
+
+
+def test_an_exit_code_of_0_from_scancel_proves_nothing(box, slurm, wrapped):
+    box.jobtrack("record-job", job := slurm.submit("--hold"))
+    wrapped("scancel", "exit 0")
+    result = box.reap("--deadline", "2")
+    assert (result.code, result.item(job)["detail"]) == (1, "still PENDING")
+
+
+def test_output_that_is_not_squeues_is_not_an_empty_queue(box, slurm, wrapped):
+    box.jobtrack("record-job", "12")
+    wrapped("squeue", "echo 'please use the portal'")
+    assert box.reap().outcomes("job") == {"12": "unknown"}
+
+
+def test_with_no_job_to_look_for_slurm_is_not_called(box, slurm, wrapped):
+    box.start_run("double_fork")
+    for name in ("squeue", "scancel", "scontrol"):
+        wrapped(name, f"touch {box.path}/called")
+    assert (box.reap().code, (box.path / "called").exists()) == (0, False)
+
+
+def test_without_slurm_jobs_are_unknown_and_processes_still_end(box):
+    run = box.start_run("double_fork", env={"ROOT_SCRIPT": "jobtrack record-job 12"})
+    result = box.reap(env=WITHOUT_SLURM)
+    assert (result.code, run.left(), result.item(12, "job")["detail"]) == (
+        3,
+        set(),
+        "squeue and scancel are not on PATH",
+    )
+
+
+def test_dependents_are_a_wave_ahead_of_what_they_wait_for():
+    rows = [
+        QueuedJob(1, 0, "PENDING", 0, depends_on=(3,)),
+        QueuedJob(2, 0, "RUNNING", 0),
+        QueuedJob(3, 0, "PENDING", 0, depends_on=(2, 99)),
+        QueuedJob(4, 0, "RUNNING", 0),
+        QueuedJob(5, 0, "PENDING", 0),
+    ]
+    waves = matching.waves(matching.Part(row, JobId(row.number)) for row in rows)
+    assert [[job.number for job in wave] for wave in waves] == [[1], [3], [5, 4, 2]]

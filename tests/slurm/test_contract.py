@@ -1,0 +1,270 @@
+"""What a reap does with recorded jobs, through either backend, on a real Slurm."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support.sandbox import NOBODY, wait_until
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def reap_jobs(box, *jobs, flags=(), **how):
+    assert box.jobtrack("record-job", *jobs).code == 0
+    return box.reap(*flags, **how)
+
+
+def heterogeneous(slurm, *flags):
+    return slurm.submit(*flags, "-n1", ":", "-n1", "--output=/dev/null")
+
+
+def test_running_pending_held_hidden_and_finished_jobs(box, slurm):
+    finished, neighbour = slurm.submit(script="true"), slurm.submit()
+    jobs = [slurm.submit(*flags) for flags in [(), ("--begin=now+1hour",), ("--hold",), ("--hold", "-p", "hidden")]]
+    slurm.wait_for(jobs[0]), slurm.wait_for(neighbour), slurm.wait_for(finished, None)
+
+    result = reap_jobs(box, *jobs, finished, "9999999")
+
+    assert (result.code, slurm.queue()) == (0, {neighbour: "RUNNING"})
+    assert result.outcomes("job") == dict.fromkeys(jobs, "ended") | {finished: "gone", "9999999": "gone"}
+    assert [result.item(job)["detail"] for job in jobs[:2]] == ["was RUNNING", "was PENDING"]
+    assert (box.journals(), box.reap().code) == ([], 0)
+
+
+def test_a_single_unknown_job_is_gone(box, slurm):
+    assert reap_jobs(box, "9999999").outcomes("job") == {"9999999": "gone"}
+
+
+def test_when_nothing_recorded_is_in_the_queue_nothing_is_cancelled(box, slurm):
+    neighbour = slurm.submit("--hold")
+    box.write("out/jobs.txt", f"9999999\n{int(neighbour) + 2**32}\nerror: limit {neighbour} reached\n")
+    result = box.reap(env={"SCANCEL_USER": str(os.getuid())})
+    assert (result.code, list(slurm.queue()), len(result.items(outcome="unknown"))) == (3, [neighbour], 2)
+
+
+def test_a_bare_jobs_txt_with_a_bad_line_is_reaped_in_every_form(box, slurm):
+    jobs = [slurm.submit("--hold") for _ in range(4)]
+    array = slurm.submit("--hold", "--array=1-9%2")
+    lines = (
+        f'Submitted batch job {jobs[0]} on cluster lab\r\nabc\r\n"{jobs[1]}" {jobs[2]};LAB\r\n{array}_[1-9%2] {jobs[3]}'
+    )
+    box.write("out/jobs.txt", lines.encode("utf-16"))
+    result = box.reap()
+    assert (result.code, slurm.queue(), result.item(jobs[0])["evidence"]) == (3, {}, "jobs.txt")
+    assert result.items(outcome="unknown")[0]["id"].endswith("jobs.txt:2")
+
+
+def test_a_whole_array_goes_with_its_running_and_waiting_tasks(box, slurm):
+    array = slurm.submit("--array=0-19999%2")
+    slurm.wait_for(f"{array}_1")
+    assert (reap_jobs(box, array).outcomes("job"), slurm.queue()) == ({array: "ended"}, {})
+
+
+@pytest.mark.parametrize(
+    ("tasks", "left"),
+    [("2", "0 1 3 4 5"), ("0", "1 2 3 4 5"), ("[1-3%2]", "0 4 5"), ("[1-3999999:2]", "0 2 4"), ("9", "0 1 2 3 4 5")],
+)
+@pytest.mark.parametrize("state", ["PENDING", "RUNNING"])
+def test_only_the_named_tasks_of_an_array_go(box, slurm, tasks, left, state):
+    array = slurm.submit("--array=0-5", *["--hold"] * (state == "PENDING"))
+    slurm.wait_for(f"{array}_5", state)
+    assert reap_jobs(box, f"{array}_{tasks}").code == 0
+    assert slurm.queue() == {f"{array}_{task}": state for task in left.split()}
+
+
+def test_a_long_list_of_waiting_tasks_is_read_whole(box, slurm):
+    tasks = [number * number for number in range(1, 60)]
+    array = slurm.submit("--hold", "--array=" + ",".join(map(str, tasks)))
+    assert reap_jobs(box, f"{array}_{tasks[-1]}").outcomes("job") == {f"{array}_{tasks[-1]}": "ended"}
+    assert len(slurm.queue()) == len(tasks) - 1
+
+
+def test_an_array_tasks_own_number_names_only_that_task(box, slurm):
+    array = slurm.submit("--array=0-2")
+    slurm.wait_for(f"{array}_2")
+    own_number = slurm.call("squeue", "-h", "-j", f"{array}_0", "-O", "JobID")
+    assert (reap_jobs(box, own_number).code, sorted(slurm.queue())) == (0, [f"{array}_1", f"{array}_2"])
+
+
+@pytest.mark.parametrize("suffix", ["", "+1"])
+def test_a_waiting_heterogeneous_job_goes_by_its_leader(box, slurm, suffix):
+    job = heterogeneous(slurm, "--hold")
+    assert (reap_jobs(box, job + suffix).outcomes("job"), slurm.queue()) == ({job + suffix: "ended"}, {})
+
+
+def test_a_step_goes_and_its_job_stays(box, slurm):
+    job = slurm.submit("-n2", script="srun -n1 --overlap sleep 600 & srun -n1 --overlap sleep 600 & sleep 600")
+
+    def steps():
+        return set(slurm.call("squeue", "-h", "-s", "-o", "%i").split()) - {f"{job}.batch"}
+
+    wait_until(lambda: len(steps()) == 2)
+    assert reap_jobs(box, f"{job}.0", f"{job}.7").outcomes("job") == {f"{job}.0": "ended", f"{job}.7": "gone"}
+    assert (steps(), slurm.queue()) == ({f"{job}.1"}, {job: "RUNNING"})
+
+
+def test_dependents_never_start(box, slurm):
+    early = slurm.submit("--hold", script=f"touch {box.path}/started")
+    jobs = [slurm.submit()]
+    for _ in range(24):
+        jobs.append(slurm.submit(f"--dependency=afterany:{jobs[-1]}", script=f"touch {box.path}/started"))
+    slurm.call("scontrol", "update", f"job={early}", f"dependency=afterany:{jobs[0]}")
+    slurm.call("scontrol", "release", early)
+    slurm.wait_for(jobs[0])
+    assert (reap_jobs(box, early, *jobs).code, slurm.queue()) == (0, {})
+    nodes = slurm.call("squeue", "-h", "-t", "all", "-j", ",".join([early, *jobs[1:]]), "-o", "%N")
+    assert (nodes, (box.path / "started").exists()) == ("", False)
+
+
+@pytest.mark.root
+def test_another_users_job_is_untouched_when_root_reaps(box, slurm):
+    theirs, roots = slurm.submit("--hold", user=NOBODY), slurm.submit("--hold")
+    assert reap_jobs(box, theirs).outcomes("job") == {theirs: "not_ours"}
+    shutil.rmtree(box.output)
+    os.chown(box.write("out/jobs.txt", f"{roots}\n"), NOBODY, NOBODY)
+    assert box.reap().outcomes("job") == {roots: "not_ours"}
+    assert set(slurm.queue()) == {theirs, roots}
+    (box.output / "jobs.txt").write_text(f"{theirs}\n")
+    assert (box.reap().code, list(slurm.queue())) == (0, [roots])
+
+
+def backdate(box, seconds):
+    box.rewrite_journals(lambda record: record.update(time=record["time"] - seconds))
+
+
+def test_an_id_that_a_restarted_slurm_has_reused_is_not_ours(box, own_slurm):
+    job = own_slurm.submit("--hold")
+    box.jobtrack("record-job", job)
+    backdate(box, 600)
+    with own_slurm.down(losing_state=True):
+        pass
+    assert own_slurm.submit("--hold") == job
+    result = box.reap()
+    assert (result.code, result.outcomes("job"), list(own_slurm.queue())) == (0, {job: "not_ours"}, [job])
+
+
+def test_a_little_clock_skew_and_a_requeue_do_not_disown_a_job(box, slurm):
+    requeued = slurm.submit()
+    box.jobtrack("record-job", requeued)
+    backdate(box, 600)
+    slurm.wait_for(requeued)
+    slurm.call("scontrol", "requeue", requeued)
+    slurm.wait_for(requeued, "PENDING")
+    box.jobtrack("record-job", slurm.submit("--hold"))
+    backdate(box, 30)
+    assert (box.reap().code, slurm.queue()) == (0, {})
+
+
+def test_the_same_number_on_another_cluster_is_not_cancelled_here(box, slurm):
+    job = slurm.submit("--hold")
+    result = reap_jobs(box, f"{job};far", env={"JOBTRACK_SLURM_TRIES": "1"})
+    assert (result.code, result.outcomes("job"), list(slurm.queue())) == (3, {f"{job};far": "unknown"}, [job])
+
+
+def test_the_users_own_slurm_variables_change_nothing(box, slurm):
+    job = slurm.submit("--hold", "--job-name=a|b\nc,d\udcff", "--comment=x|y\nz")
+    steering = {
+        "SCANCEL_PARTITION": "hidden",
+        "SCANCEL_INTERACTIVE": "1",
+        "SCANCEL_STATE": "RUNNING",
+        "SLURM_CLUSTERS": "x",
+    }
+    steering |= {
+        "SQUEUE_STATES": "RUNNING",
+        "SQUEUE_PARTITION": "hidden",
+        "SQUEUE_FORMAT2": "name",
+        "SLURM_TIME_FORMAT": "relative",
+    }
+    result = reap_jobs(box, job, env=steering)
+    assert (result.code, slurm.queue(), result.item(job)["name"]) == (0, {}, "a|b\\nc,d\\xff")
+
+
+def test_a_dry_run_and_a_spared_job_cancel_nothing(box, slurm):
+    job, kept, array = slurm.submit("--hold"), slurm.submit("--hold"), slurm.submit("--hold", "--array=0-9")
+    box.jobtrack("spare", "--job", kept), box.jobtrack("spare", "--job", f"{array}_4")
+    planned = reap_jobs(box, job, kept, array, flags=["--dry-run"]).outcomes("job")
+    assert (planned, len(slurm.queue())) == ({job: "planned", kept: "spared", array: "planned"}, 12)
+    assert (box.reap().code, set(slurm.queue())) == (0, {kept, f"{array}_4"})
+
+
+@pytest.mark.parametrize("own_slurm", [{"KillWait": 600}], indirect=True)
+def test_a_job_that_stays_completing_remains_with_its_node(box, own_slurm):
+    script = f"trap '' TERM; touch {box.path}/up; until [ -e {box.path}/down ]; do sleep 0.1; done"
+    job = own_slurm.submit(script=script)
+    wait_until((box.path / "up").exists)
+
+    requested = reap_jobs(box, job, flags=["--no-wait"])
+    assert (requested.code, requested.outcomes("job"), len(box.journals())) == (0, {job: "requested"}, 1)
+    result = box.reap("--deadline", "2")
+    assert (result.code, result.item(job)["detail"]) == (1, "still COMPLETING on n1")
+
+    (box.path / "down").touch()
+    assert box.reap().code == 0
+
+
+@pytest.mark.parametrize("fault", ["down", "frozen"])
+def test_an_unwell_controller_gives_3_holds_up_no_process_and_the_next_reap_finishes(box, own_slurm, fault):
+    job = own_slurm.submit("--hold")
+    run = box.start_run("double_fork", env={"ROOT_SCRIPT": f"jobtrack record-job {job}"})
+    with getattr(own_slurm, fault)():
+        reaper = box.start(["jobtrack", "reap", "--deadline", "1h"], {"JOBTRACK_SLURM_TRIES": "999"})
+        wait_until(lambda: not run.left())
+        assert reaper.poll() is None
+        reaper.kill()
+        result = box.reap("--deadline", "2")
+    assert (result.code, result.outcomes("job"), len(box.journals())) == (3, {job: "unknown"}, 1)
+    assert (box.reap().code, own_slurm.queue(), box.journals()) == (0, {}, [])
+
+
+def test_a_slurm_conf_that_names_no_file_is_refused_at_once(box, slurm):
+    result = reap_jobs(box, "12", env={"SLURM_CONF": "/nowhere/slurm.conf"}, timeout=30)
+    assert (result.code, "/nowhere/slurm.conf" in result.item(12)["detail"]) == (3, True)
+
+
+def test_reaps_own_job_goes_last_and_after_the_report(box, slurm):
+    others = [slurm.submit("--hold") for _ in range(40)]
+    script = f"jobtrack record-job $SLURM_JOB_ID {' '.join(others)}; jobtrack reap; sleep 600"
+    box.run(["sbatch", "--output=report", "--wrap", script])
+    wait_until(lambda: not slurm.queue(), 60)
+    report = (box.path / "report").read_text()
+    assert "40 ended, 1 requested" in report and "cancelled last" in report
+
+
+def test_the_allocation_that_a_run_merely_ran_in_stays(box, slurm):
+    workers = box.workers()
+    root = " ".join(workers.root_command("api", "double_fork"))
+    script = f"{root} & until [ -e {workers.folder}/double_fork.ready ]; do sleep 0.02; done"
+    job = box.run(["sbatch", "--parsable", "--wrap", f"{script}; jobtrack reap; echo $? > code; sleep 600"]).out.strip()
+    wait_until(lambda: (box.path / "code").exists() and (box.path / "code").read_text())
+    assert ((box.path / "code").read_text(), workers.left(), slurm.queue()) == ("0\n", set(), {job: "RUNNING"})
+
+
+def test_workers_that_outlive_their_job_are_ended_but_not_those_of_a_job_that_stays(box, slurm):
+    inside = {name: box.workers() for name in ("recorded", "spared", "unrecorded")}
+    submit = {
+        name: f"sbatch --parsable --wrap '{' '.join(one.command('double_fork'))}; sleep 600'"
+        for name, one in inside.items()
+    }
+    script = f"""{submit["recorded"]} | jobtrack record-job -; {submit["unrecorded"]}
+        jobtrack spare --job $({submit["spared"]} | jobtrack record-job -)"""
+    box.start_run(env={"ROOT_SCRIPT": script})
+    pids = {name: one.pid("double_fork") for name, one in inside.items()}
+
+    result = box.reap()
+
+    outcomes = {name: result.item(pid, "process")["outcome"] for name, pid in pids.items()}
+    assert outcomes == {"recorded": "ended", "spared": "spared", "unrecorded": "remains"}
+    assert ([bool(one.left()) for one in inside.values()], len(slurm.queue()), result.code) == (
+        [False, True, True],
+        2,
+        1,
+    )
+
+
+def test_a_job_that_is_recorded_during_the_teardown_is_cancelled_too(box, slurm):
+    late = "sbatch --hold --wrap true | jobtrack record-job -; exit"
+    box.start(["bash", "-c", f"jobtrack record-pid $$; trap '{late}' TERM; touch up; sleep 600 & wait"])
+    wait_until((box.path / "up").exists)
+    result = box.reap("--grace", "30")
+    assert (list(result.outcomes("job").values()), slurm.queue()) == (["ended"], {})

@@ -1,0 +1,82 @@
+"""The guard."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.sandbox import CHECKOUT, HARD_WORKERS, gitlab, wait_until
+
+
+def guards(box):
+    return [process for process, command in box.command_lines().items() if "jobtrack.supervise.guard" in command]
+
+
+def waiting_guard(box):
+    def is_waiting(guard):
+        return any("pidfd" in os.readlink(f"/proc/{guard.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{guard.pid}/fd"))
+
+    def found():
+        try:
+            return next(filter(is_waiting, guards(box)), None)
+        except (OSError, psutil.Error):
+            return None
+
+    return wait_until(found)
+
+
+@pytest.mark.parametrize("how", ["api-guard", "command-guard"])
+def test_it_reaps_after_a_sigkill_to_the_whole_group_and_ends_with_its_run(box, how):
+    neighbour, run = box.start_run("double_fork"), box.start_run(*HARD_WORKERS, how=how)
+    os.killpg(run.process.pid, signal.SIGKILL)
+    wait_until(lambda: not run.left() and not guards(box))
+    assert (run.left(), neighbour.left()) == (set(), {"double_fork"})
+
+
+@pytest.mark.parametrize("with_output", [True, False])
+def test_its_report_is_shown_by_status_and_once_by_reap(box, with_output):
+    env = gitlab(1) | ({} if with_output else {"JOBTRACK_OUTPUT_DIR": None})
+    run = box.start_run("retitled", how="api-guard", env=env)
+    run.kill_root()
+    wait_until(lambda: not box.processes())
+    for command in ("status", "reap"):
+        result = box.jobtrack(command, env=env)
+        assert (result.code, "reaped by its guard" in result.out, f"pid {run.pid('retitled')}" in result.out) == (
+            0,
+            True,
+            True,
+        )
+    assert ("guard" in box.jobtrack("reap", env=env).out, box.journals()) == (False, [])
+
+
+def test_it_holds_no_pipe_no_directory_and_no_mark_and_there_is_only_one(box):
+    script = "jobtrack record-pid --guard $PPID; jobtrack record-pid --guard $PPID"
+    box.start_run(how="api-guard", env={"ROOT_SCRIPT": script}, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    wait_until(lambda: len(guards(box)) == 1)
+    guard = waiting_guard(box)
+    assert not any("pipe" in os.readlink(f"/proc/{guard.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{guard.pid}/fd"))
+    assert guard.cwd() == "/"
+    assert str(guard.pid) not in box.reap().outcomes("process")
+    wait_until(lambda: not box.processes())
+
+
+def test_it_survives_the_deletion_of_the_checkout_and_its_environment(box, slurm):
+    checkout = box.path / "checkout"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", checkout / "venv"], check=True)
+    shutil.copytree(CHECKOUT / "jobtrack", next(checkout.glob("venv/lib/*/site-packages")) / "jobtrack")
+    job, workers = slurm.submit("--hold"), box.workers()
+    env = {"JOBTRACK_OUTPUT_DIR": checkout / "out", "ROOT_SCRIPT": f"jobtrack record-job {job}"}
+    workers.process = box.start(
+        [checkout / "venv/bin/python", *workers.root_command("api-guard", "double_fork")[1:]], env
+    )
+    workers.ready("root"), workers.ready("double_fork"), waiting_guard(box)
+
+    shutil.rmtree(checkout)
+    workers.kill_root()
+
+    wait_until(lambda: not box.processes())
+    assert (slurm.queue(), checkout.exists()) == ({}, False)

@@ -1,0 +1,45 @@
+"""Stand-in GPUs: device files that processes really hold, and a libnvidia-ml that lists what a test says."""
+
+import subprocess
+from pathlib import Path
+
+GIB = 1 << 30
+
+
+def build_library(folder):
+    source = Path(__file__).with_name("stand_in_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+class Gpus:
+    def __init__(self, box, library):
+        self._folder, self._description = box.path / "dev", box.path / "gpus"
+        self._cards, self._clients = [], []
+        self._folder.mkdir()
+        self._description.touch()
+        box.env |= {"LD_LIBRARY_PATH": library, "STAND_IN_GPUS": self._description}
+
+    def _write(self):
+        self._description.write_text("".join(self._cards + self._clients))
+
+    def device(self, name):
+        path = self._folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+        return str(path)
+
+    def add_card(self, minor=0, state="ok"):
+        """Returns the environment that makes a worker hold it."""
+        self._cards.append(f"card {minor} {state}\n")
+        self._write()
+        return {"WORKER_OPENS": f"{self.device('nvidiactl')}:{self.device(f'nvidia{minor}')}"}
+
+    def add_client(self, workers, kind, memory, *, pid=None, card=0, slot=-1, listed_as="compute"):
+        lock = workers.folder / f"{kind}.lock"
+        self._clients.append(f"client {card} {slot} {listed_as} {pid or workers.pid(kind)} {memory} {lock}\n")
+        self._write()
+
+    @property
+    def nvml_was_loaded(self):
+        return self._description.with_suffix(".loaded").exists()
