@@ -1,9 +1,8 @@
 """Runs that have no journal: a bare pytest.pid, a PID that the user names, and a Slurm job's leftovers."""
 
 import os
-import time
 
-from jobtrack import ci
+from jobtrack import ci, clock
 from jobtrack.errors import WrongCall
 from jobtrack.ledger import files
 from jobtrack.ledger.records import Opened
@@ -43,10 +42,10 @@ def from_named_pid(pid: int, view: Viewpoint) -> Run:
         raise WrongCall(f"process {pid} is one that this command runs under")
     if view.uid not in (0, status.uid):
         raise WrongCall(f"process {pid} belongs to another user")
-    return Run(f"pid {pid}", status.uid, [Opened(time.time(), view.here, process.identity)], origin=Origin.NAMED_PID)
+    return Run(f"pid {pid}", status.uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
 
 
 def from_slurm_job(job: str, view: Viewpoint) -> Run:
     """Its root stands for the job, and is older than any process."""
-    opened = Opened(time.time(), view.here, Identity(0, 0), slurm_job=job)
+    opened = Opened(clock.now(), view.here, Identity(0, 0), slurm_job=job)
     return Run(f"job {job}", view.uid, [opened], origin=Origin.SLURM_JOB)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jobtrack import bare
 from jobtrack.errors import WrongCall
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Reaped
@@ -72,6 +71,8 @@ def choose(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirm
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
     items = [item for item in ledger.problems if not item.run and item.kind is Kind.JOB]
     if ledger.pid_file:
+        from jobtrack import bare
+
         found = bare.from_pid_file(*ledger.pid_file, view)
         runs, items = ([*runs, found], items) if isinstance(found, Run) else (runs, [*items, found])
     states = {run.key: view.state(run) for run in runs}

@@ -4,20 +4,22 @@ import select
 import time
 from collections.abc import Iterator
 
+from jobtrack import clock
+
 _LONGEST_POLL = 86400.0  # poll() takes its milliseconds as a C int.
 
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
+        self._end = clock.monotonic() + seconds
 
     @property
     def left(self) -> float:
-        return max(0.0, self._end - time.monotonic())
+        return max(0.0, self._end - clock.monotonic())
 
     @property
     def over(self) -> bool:
-        return time.monotonic() >= self._end
+        return clock.monotonic() >= self._end
 
     def within(self, seconds: float, at_least: float = 0.0) -> "Deadline":
         """An earlier deadline. `at_least` is for the steps that are still worth doing when time has run out."""

@@ -164,6 +164,8 @@ def _script_timeout() -> Finding:
     if not re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit):
         return Finding(WARN, f"the runner ignores RUNNER_SCRIPT_TIMEOUT={limit}: it needs a unit", remedy)
     seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit)))
+    if not seconds:
+        return Finding(WARN, f"to the runner, RUNNER_SCRIPT_TIMEOUT={limit} means no timeout", remedy)
     if job_limit.isdecimal() and seconds >= int(job_limit):
         return Finding(WARN, f"RUNNER_SCRIPT_TIMEOUT={limit} is not below the job's timeout of {job_limit} s", remedy)
     return Finding(OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")

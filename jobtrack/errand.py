@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jobtrack import choice, codec
 from jobtrack.deadline import Deadline
+from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Opened, Record
@@ -39,5 +40,8 @@ class Errand(NamedTuple):
         return codec.decode(cls, json.loads(text))
 
     def choose(self, deadline: Deadline, known: Sequence[Record] = ()) -> choice.Choice:
+        """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
         runs = [Run(subject.run, os.geteuid(), [subject.opened, *known]) for subject in self.subjects]
-        return choice.exactly(Ledger.read(self.directories, deadline), Viewpoint(), runs)
+        ledger = Ledger.read(self.directories, deadline)
+        updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
+        return choice.exactly(ledger, Viewpoint(), runs)

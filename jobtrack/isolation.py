@@ -3,7 +3,6 @@
 import contextlib
 import marshal
 import os
-import signal
 import warnings
 from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar, cast
@@ -38,7 +37,9 @@ class Child(Generic[T]):
         finally:
             os.close(self._pipe)
         if data is None:
-            os.kill(self._pid, signal.SIGKILL)
+            from signal import SIGKILL
+
+            os.kill(self._pid, SIGKILL)
             raise ChildHung("no answer in time")
         with contextlib.suppress(ChildProcessError):  # The host program ignores SIGCHLD.
             os.waitpid(self._pid, 0)
@@ -74,7 +75,7 @@ def _serve(work: Callable[[], object], writer: int) -> NoReturn:
             answer = marshal.dumps((True, work()))  # type: ignore[arg-type]
         except Exception as error:  # Whatever it was, the parent reports it.
             answer = marshal.dumps((False, cause(error)))
-        with open(writer, "wb", closefd=False) as pipe:
+        with open(writer, "wb") as pipe:
             pipe.write(answer)
     finally:
         os._exit(0)

@@ -25,6 +25,7 @@ from jobtrack.viewpoint import Viewpoint
 
 _STARTED = b"jobtrack visit started\n"
 _TRAVEL_SECONDS = 15.0
+_WRITING_SECONDS = 5.0
 
 
 def visit(
@@ -67,9 +68,11 @@ def _step(
     try:
         return [codec.decode(Item, item) for item in json.loads(answer.partition(b"\n")[0])]
     except ValueError:
-        return (_written_down(runs, ledger, limit) if started and not options.dry_run else None) or commands.complaint(
-            done
-        )
+        return (
+            _written_down(runs, ledger, limit.within(options.grace + _WRITING_SECONDS))
+            if started and not options.dry_run
+            else None
+        ) or commands.complaint(done)
 
 
 def _written_down(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
@@ -88,7 +91,7 @@ def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
 
 
 def main() -> None:
-    """On the node. The work is done by a grandchild, which Slurm does not find when the step ends."""
+    """On the node. The work is done by a grandchild, which outlives the step wherever the run's workers can."""
     from jobtrack.reap import reap
 
     errand = Errand.from_json(sys.stdin.read())

@@ -2,24 +2,24 @@
 
 import os
 import shlex
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from jobtrack import books, clock
 from jobtrack.background import Task
-from jobtrack.choice import UNATTENDED, Choice
+from jobtrack.choice import Choice
 from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Members, Reaped, Seen, Session, Spared
+from jobtrack.ledger.records import Job, Members, Seen, Session, Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.processes import ending, outcomes, procfs
 from jobtrack.processes.ownership import DESCENDANT, Claim, Exemptions, Sought, Verdict
 from jobtrack.processes.place import Sight
 from jobtrack.processes.survey import Survey
 from jobtrack.processes.turns import turn
-from jobtrack.report.model import LEFT_BEHIND, UNSETTLED, Item, Kind, Outcome, Report, short
+from jobtrack.report.model import UNSETTLED, Item, Kind, Outcome, Report, short
 from jobtrack.resources import Resources
 from jobtrack.settings import Options
 
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 # Every step keeps to the deadline, except one that the kernel blocks. That one is left behind this much later.
 _OVERTIME = 2.0
 _MOST_TURNS = 64
-_MOST_ITEMS_KEPT = 2000
 
 
 def reap(
@@ -45,7 +44,7 @@ def reap(
     reaping = Reaping(choice, options, deadline, this_host_only=this_host_only)
     report = Task(reaping.phases).result(Deadline(deadline.left + _OVERTIME)) or reaping.unfinished()
     if not options.dry_run:
-        reaping.close_the_books(report, by)
+        books.close(report, reaping.runs, reaping.ledger, choice.view, deadline, by=by, this_host_only=this_host_only)
     deliver(report)
     if reaping.jobs and not reaping.jobs.cancel_own_job():
         failed = Item(Kind.JOB, os.environ["SLURM_JOB_ID"], Outcome.UNKNOWN, "recorded")
@@ -86,11 +85,17 @@ class Reaping:
         sights = [(run, self.view.sight(run)) for run in self.runs]
         here = [run for run, sight in sights if sight is Sight.HERE]
         self._survey.seek(Sought(here, [run for run, sight in sights if sight.searchable and sight is not Sight.HERE]))
-        spared = [(run.uid, one) for run in (*self.ledger.runs.values(), *self.runs) for one in run.all(Spared)]
+        known = [*self.ledger.runs.values(), *self.runs]
+        spared = [(run.uid, one) for run in known for one in run.all(Spared)]
+        allocations: set[tuple[int, str]] = set()
+        if any(one.job for _, one in spared):
+            from jobtrack.slurm import wants
+
+            allocations = wants.spared_allocations(known)
         self._survey.rules = self._survey.rules._replace(
             shared_daemons=self.options.shared_daemons,
             spared={(uid, one.process) for uid, one in spared if one.process},
-            spared_jobs={(uid, one.job.partition(";")[0]) for uid, one in spared if one.job},
+            spared_jobs=allocations,
         )
 
     def _on_found(self, claims: Sequence[Claim]) -> None:
@@ -101,7 +106,7 @@ class Reaping:
             runs = {claim.trace.run.key: claim.trace.run for claim in loose if not claim.trace.job}.values()
             members = {run: tuple(one.process.identity for one in loose if one.trace.run is run) for run in runs}
             updates.add(
-                self.ledger, [(run, Members(time.time(), some)) for run, some in members.items()], self.deadline
+                self.ledger, [(run, Members(clock.now(), some)) for run, some in members.items()], self.deadline
             )
 
     def _end_processes(self, *, taking_turns: bool = False) -> None:
@@ -113,14 +118,14 @@ class Reaping:
             for run_id in sorted(run.id for run in self._survey.sought.runs if taking_turns)[:_MOST_TURNS]:
                 turns.enter_context(turn(f"reap/{run_id}", grace))
             targets = ending.ask_to_stop(self._survey, self._survey.targets(self._waiting), grace)
-            forced = time.monotonic()
+            forced = clock.monotonic()
             if ending.force(self._survey, targets, self._waiting) or not self._survey.certain:
                 self._stuck_since = self._stuck_since or forced
 
     def _note_live_sessions(self) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's."""
         alive = {(claim.trace.run.family, claim.process.session) for claim in self._survey.claims.values()}
-        seen = Seen(time.time(), procfs.now(), session_only=True)
+        seen = Seen(clock.now(), procfs.now(), session_only=True)
         for index, run in enumerate(self.runs):
             if any(one.kind == "run" and (run.family, one.sid) in alive for one in run.all(Session)):
                 self.runs[index] = run.plus([seen])
@@ -197,7 +202,7 @@ class Reaping:
 
     def _report(self) -> Report:
         survey, dry_run = self._survey, self.options.dry_run
-        waited = time.monotonic() - (self._stuck_since or time.monotonic())
+        waited = clock.monotonic() - (self._stuck_since or clock.monotonic())
         followed = self.jobs.followed if self.jobs else {}
         describer = outcomes.Describer(survey, self.ledger, followed, self.view.here.host, dry_run=dry_run)
         processes = self._resources.with_ports(
@@ -249,34 +254,3 @@ class Reaping:
         if len(runs) == 1 and runs[0].origin is Origin.JOURNAL:
             words += ["--run", short(runs[0].id)]
         return shlex.join(words)
-
-    def close_the_books(self, report: Report, by: str) -> None:
-        """Writes the outcome down, and drops the runs that are confirmed clean from the state directory."""
-        by_run: dict[str, list[Item]] = {run.id: [] for run in self.runs}
-        for item in report.items:
-            if item.evidence != "ledger" or item.id == short(item.run):
-                by_run.get(item.run, []).append(item)
-        entries = [(run, self._verdict(run, by_run[run.id], by)) for run in self.runs]
-        news = [
-            (run, reaped) for run, reaped in entries if not run.finished or reaped.items or self._shows_earlier(run, by)
-        ]
-        in_output = updates.add_to_output(self.ledger, news, self.deadline)
-        # A guard's report is kept until someone has seen it.
-        done = {run.id for run, one in entries if one.clean and (run.id in in_output or by != "guard" or not one.items)}
-        updates.add_to_state(self.ledger, [entry for entry in news if entry[0].id not in done], self.deadline)
-        updates.retire(self.ledger, done, self.deadline)
-
-    def _shows_earlier(self, run: Run, by: str) -> bool:
-        return by == "reap" and any(earlier.run == run.id for earlier in self._base.earlier)
-
-    def _verdict(self, run: Run, items: Sequence[Item], by: str) -> Reaped:
-        unsettled = {item.kind for item in items if item.outcome in UNSETTLED}
-        processes_gone = not (unsettled - {Kind.JOB} or self.view.root_lives(run))
-        clean = processes_gone and not unsettled and not (self._this_host_only and run.submissions)
-        notable = [item for item in items if item.outcome in (*LEFT_BEHIND, Outcome.UNKNOWN, Outcome.UNTRACKED)]
-        notable.sort(key=lambda item: item.outcome not in UNSETTLED)
-        # Without their command lines: no masking is good enough for a public artifact.
-        kept = tuple(item._replace(command="") for item in notable[:_MOST_ITEMS_KEPT])
-        return Reaped(
-            time.time(), by, processes_gone, clean, run.submissions, kept if by in (*UNATTENDED, "visit") else ()
-        )

@@ -1,12 +1,11 @@
 """Records processes and jobs. Shared by JobTracker, the commands, `run` and the pytest plugin."""
 
 import os
-import time
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from jobtrack import ci, settings
+from jobtrack import ci, clock, settings
 from jobtrack.errors import WrongCall
 from jobtrack.ledger.journal import Directories, Journal
 from jobtrack.ledger.records import Job, Members, Opened, Spared
@@ -57,7 +56,7 @@ def record_process(
     root = callers.controller_of(own_process(pid))
     if callers.is_interactive_shell(own_process(root.pid)):
         raise WrongCall(f"process {pid} is an interactive shell, and a reap would end it: name the test run's PID")
-    now, here = time.time(), place.here()
+    now, here = clock.now(), place.here()
     environ = os.environ if root.pid == os.getpid() else procfs.environ(root)
     enclosing = _enclosing_run(root, environ)
     journal, known = _journal_of(root, here, enclosing, directories)
@@ -79,6 +78,7 @@ def record_process(
         pytest=pytest or programs.is_pytest(procfs.argv(root)),
         session=root.session,
         slurm_job=environ.get("SLURM_JOB_ID", ""),
+        slurm_alias=config.job_alias(environ),
         node=environ.get("SLURMD_NODENAME", ""),
         key=key,
     )
@@ -110,7 +110,7 @@ def _journal_of(
         run_id = mark.new_id(randomness)
         if enclosing and mark.outermost(enclosing) != run_id:
             run_id = mark.new_id(randomness, enclosing)
-        journal = Journal(directories, run_id, lambda: Opened(time.time(), here))
+        journal = Journal(directories, run_id, lambda: Opened(clock.now(), here))
         known = {folder: journal.opening_in(folder) for folder in directories.journals}
         if all(opening.root == root.identity for opening in known.values() if opening):
             return journal, known
@@ -156,7 +156,7 @@ def _take_children(root: Process, run_id: str, enclosing: str) -> Members | None
                     unmarked.append(child.identity)
         if not changed:
             break
-    return Members(time.time(), tuple(unmarked), tuple(sorted(adopted))) if unmarked or adopted else None
+    return Members(clock.now(), tuple(unmarked), tuple(sorted(adopted))) if unmarked or adopted else None
 
 
 def _inside_named_pytest(root: Process, journal: Journal) -> bool:
@@ -174,7 +174,7 @@ def adopt_process(pid: int, directories: Directories) -> None:
         raise WrongCall(f"process {pid} is this one, or one that it runs under")
     adopted = record_process(pid, directories, keep_pid_file=True)
     label.write(pid, label.own())
-    current_journal(directories).add(Members(time.time(), runs=(adopted.run_id,)))
+    current_journal(directories).add(Members(clock.now(), runs=(adopted.run_id,)))
 
 
 def current_journal(directories: Directories) -> Journal:
@@ -188,14 +188,14 @@ def current_journal(directories: Directories) -> Journal:
         job = ci.job_of(os.environ)
         shell = callers.job_shell(job) if job else None
         output = directories.output or ""
-        return Opened(time.time(), place.here(), ci=job, shell=shell and shell.identity, output=output)
+        return Opened(clock.now(), place.here(), ci=job, shell=shell and shell.identity, output=output)
 
     return Journal(directories, run_id, header)
 
 
 def record_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
     journal = current_journal(directories)
-    now, usual, scope = time.time(), config.submit_cluster(), label.own()
+    now, usual, scope = clock.now(), config.submit_cluster(), label.own()
     written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
     # scancel refuses "12;lab", so older scripts get the bare number wherever that means the same.
     local = config.local_cluster()
@@ -204,7 +204,11 @@ def record_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
 
 
 def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
-    return current_journal(directories).add(*(Spared(time.time(), job=str(job)) for job in job_ids))
+    return current_journal(directories).add(*map(sparing, job_ids))
+
+
+def sparing(job: JobId) -> Spared:
+    return Spared(clock.now(), job=str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
 def spare_process(pid: int, directories: Directories) -> bool:
@@ -213,11 +217,11 @@ def spare_process(pid: int, directories: Directories) -> bool:
     journal = current_journal(directories)
     owner = _carried(pid, procfs.environ(process)) or mark.read(pid)[1]
     if owner and owner != journal.run_id:
-        journal = Journal(directories, owner, lambda: Opened(time.time(), place.here()))
+        journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here()))
     owner = owner or mark.NO_RUN
     unmarked = mark.write(pid, mark.SPARED, owner)
     tree = [process, *procfs.descendants(pid)]
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    return journal.add(*(Spared(time.time(), member.identity) for member in tree)) or unmarked
+    return journal.add(*(Spared(clock.now(), member.identity) for member in tree)) or unmarked

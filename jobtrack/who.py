@@ -1,13 +1,12 @@
 """`jobtrack who`: whose is this process, this port, or each holder of a GPU."""
 
 import os
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
-from jobtrack import ci, settings, text
+from jobtrack import ci, clock, settings, text
 from jobtrack.ci import CiJob
 from jobtrack.deadline import Deadline
 from jobtrack.errors import WrongCall
@@ -122,7 +121,7 @@ def _facts(process: Process) -> Holder | None:
             "none",
             command=text.command_line(procfs.argv(process), text.secret_values()) or text.masked(process.name),
             user=known.username(),
-            age=round(time.time() - known.create_time(), 1),
+            age=round(clock.now() - known.create_time(), 1),
             orphaned=parent is not None and (parent.pid == 1 or parent.name() in _ADOPTERS),
         )
     except psutil.Error:

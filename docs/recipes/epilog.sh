@@ -3,9 +3,10 @@
 JOBTRACK=/usr/local/bin/jobtrack
 
 # As the job's user, so that it reads that user's ledger and can end nothing of anyone else's.
+# If the jobs set JOBTRACK_STATE_DIR, set it beside HOME here.
 home=$(/usr/bin/getent passwd "$SLURM_JOB_UID" | /usr/bin/cut -d: -f6)
 /usr/bin/setpriv --reuid="$SLURM_JOB_UID" --regid="$SLURM_JOB_GID" --init-groups \
     /usr/bin/env -i HOME="$home" PATH=/usr/bin:/bin "$JOBTRACK" epilog --grace 5s --deadline 30s "$SLURM_JOB_ID"
 
-# Slurm drains a node whose epilog fails. To drain it when something outlives SIGKILL, use: [ $? != 1 ]
+# Slurm drains a node whose epilog fails.
 exit 0

@@ -1,5 +1,6 @@
 """The command line. Each command is a module that is imported only when it is called."""
 
+import gc
 import importlib
 import io
 import os
@@ -32,11 +33,16 @@ def group() -> None:
 
 
 def main() -> NoReturn:
+    # Nearly all objects live to the end, so collecting, also at the exit, is a tenth of a short command's time lost.
+    gc.freeze()
+    gc.set_threshold(100_000)
     log.use_own_sink()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(_exit_code())
+    code = _exit_code()
+    gc.freeze()
+    sys.exit(code)
 
 
 def _exit_code() -> int:

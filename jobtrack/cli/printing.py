@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from jobtrack.report import as_json, logs
+from jobtrack.report import logs
 from jobtrack.report.model import Report
 
 
@@ -13,6 +13,8 @@ def show(report: Report, *, json: bool, status: bool = False) -> None:
     """A log that nobody reads any more changes no exit code, and stops no clean-up."""
     try:
         if json:
+            from jobtrack.report import as_json
+
             print(as_json.of_report(report), flush=True)
         else:
             logs.show(report, sys.stdout, status=status)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import click
 
-from jobtrack import bare, choice
+from jobtrack import choice
 from jobtrack.choice import Choice
 from jobtrack.cli import options, printing
 from jobtrack.deadline import Deadline
@@ -56,6 +56,8 @@ def command(
     settings, directories, view = options.tuning(**tuning), Directories.from_settings(output), Viewpoint()
     deadline = Deadline(settings.deadline)
     if pid is not None:
+        from jobtrack import bare
+
         chosen = Choice(Ledger(directories, Snapshot()), view, [bare.from_named_pid(pid, view)])
         if not (yes or settings.dry_run):
             _confirm_plan(chosen, settings)

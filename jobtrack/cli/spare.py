@@ -1,6 +1,5 @@
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 
 import click
@@ -11,7 +10,6 @@ from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Spared
 from jobtrack.slurm import capture, ids, wants
 from jobtrack.supervise import command as commands
 
@@ -43,12 +41,7 @@ def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
     deadline = Deadline(20)
     ledger = Ledger.read(directories, deadline)
     claims = wants.recorded(ledger.runs.values())[0]
-    entries = [
-        (want.run, Spared(time.time(), job=str(job)))
-        for job in job_ids
-        for want in claims
-        if want.id.number == job.number
-    ]
+    entries = [(want.run, recording.sparing(job)) for job in job_ids for want in claims if want.id.number == job.number]
     updates.add(ledger, entries, deadline)
     return recording.spare_jobs(job_ids, directories)
 

@@ -46,7 +46,9 @@ def _cards(nvml: Any) -> list[tuple[Any, ...]]:
             minor = _optional(nvml, nvml.nvmlDeviceGetMinorNumber, handle)
             cards += [_card(nvml, name, minor, part) for name, part in _parts(nvml, str(index), handle)]
         except nvml.NVMLError as error:
-            cards.append(Card(str(index), minor, None, {}, f"NVML: {error}"))
+            # The count includes the cards that this process is fenced off from, and so cannot have opened.
+            if minor is not None or error.value != nvml.NVML_ERROR_NO_PERMISSION:
+                cards.append(Card(str(index), minor, None, {}, f"NVML: {error}"))
     return [tuple(card) for card in cards]
 
 
@@ -61,16 +63,20 @@ def _parts(nvml: Any, name: str, handle: object) -> list[tuple[str, object]]:
 
 
 def _card(nvml: Any, name: str, minor: int | None, handle: object) -> Card:
-    listed = [
-        *nvml.nvmlDeviceGetComputeRunningProcesses(handle),
-        *(_optional(nvml, nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
-        *(_optional(nvml, nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
-    ]
+    if (computing := _clients(nvml, "Compute", handle)) is None:
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+    listed = [*computing, *(_clients(nvml, "Graphics", handle) or ()), *(_clients(nvml, "MPSCompute", handle) or ())]
     clients: dict[int, int | None] = {}
     for entry in listed:  # A process that both computes and draws is listed twice, with the same memory.
         clients[entry.pid] = max(filter(None, (clients.get(entry.pid), entry.usedGpuMemory)), default=None)
     memory = _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
     return Card(name, minor, memory.used if memory else None, clients, "")
+
+
+def _clients(nvml: Any, kind: str, handle: object) -> Any:
+    """None where the card has no such list. An older driver has only the second version of the call."""
+    calls = (getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v{version}", None) for version in (3, 2))
+    return next((found for call in calls if call and (found := _optional(nvml, call, handle)) is not None), None)
 
 
 def _optional(nvml: Any, call: Callable[..., Any], *arguments: object) -> Any:

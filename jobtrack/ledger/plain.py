@@ -9,7 +9,6 @@ from jobtrack.ledger import files
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
 
-LARGEST_FILE = 16 << 20
 _LARGEST_PID = 1 << 22
 
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from jobtrack.deadline import Deadline
 from jobtrack.errors import WrongCall
-from jobtrack.ledger import files, plain, records, snapshot
+from jobtrack.ledger import files, records, snapshot
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import BadLine, Job, Members, Opened, Record
 from jobtrack.ledger.run import Origin, Run
@@ -16,6 +17,9 @@ from jobtrack.processes import label
 from jobtrack.processes.place import Place, hostname
 from jobtrack.report.model import Item, Kind, Outcome
 from jobtrack.text import masked
+
+if TYPE_CHECKING:
+    from jobtrack.slurm.ids import JobId
 
 _MOST_LINES_NAMED = 100
 _Parsed = tuple[list[Record], list[BadLine]]
@@ -33,7 +37,8 @@ class Ledger:
         self.pid_file: tuple[int, File] | None = None
         self._parsed: dict[bytes, _Parsed] = {}
         self._merge_journals(parsed or {})
-        self._read_plain_files()
+        if taken.output.files:
+            self._read_plain_files()
 
     @classmethod
     def read(cls, directories: Directories, deadline: Deadline) -> "Ledger":
@@ -76,10 +81,12 @@ class Ledger:
         return torn.text in file.data and not self._parsed[file.data][1]
 
     def _read_plain_files(self) -> None:
+        from jobtrack.ledger import plain
+
         known = [run for run in self.runs.values() if run.in_output]
         for file in self.snapshot.output.files:
             if file.name == files.JOBS_FILE and not file.error:
-                self._read_jobs_file(file, known)
+                self._add_bare_jobs(file, *plain.read_jobs(file.data), known)
             elif file.name == files.PID_FILE and not file.error:
                 try:
                     pid = plain.read_pid(file.data)
@@ -89,8 +96,9 @@ class Ledger:
                 if pid and not any(run.root and run.root.pid == pid and run.uid == file.uid for run in known):
                     self.pid_file = pid, file
 
-    def _read_jobs_file(self, file: File, known: list[Run]) -> None:
-        found, refused = plain.read_jobs(file.data)
+    def _add_bare_jobs(
+        self, file: File, found: "list[JobId]", refused: list[tuple[int, str]], known: list[Run]
+    ) -> None:
         for number, reason in refused[:_MOST_LINES_NAMED]:
             self._problem(file, f"is not understood: {masked(reason)}", number)
         if len(refused) > _MOST_LINES_NAMED:

@@ -1,6 +1,5 @@
 """The records of a journal. docs/ledger.md describes the format; released ledgers must stay readable."""
 
-import json
 from typing import NamedTuple
 
 from jobtrack import codec
@@ -29,6 +28,8 @@ class Opened(NamedTuple):
     pytest: bool = False
     session: int = 0
     slurm_job: str = ""
+    # What else that job is known as: "12_4" for an array task, the leader for a heterogeneous job.
+    slurm_alias: str = ""
     node: str = ""
     key: str = ""
 
@@ -124,7 +125,6 @@ _TYPES: dict[str, type[Record]] = {
     "reaped": Reaped,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class BadLine(NamedTuple):
@@ -134,10 +134,15 @@ class BadLine(NamedTuple):
 
 
 def to_line(record: Record) -> str:
-    return _encode({"v": VERSION, "type": _NAMES[type(record)], **codec.encode(record)}) + "\n"
+    import json  # Here and below, since a reap that finds no journal has no use for it.
+
+    fields = {"v": VERSION, "type": _NAMES[type(record)], **codec.encode(record)}
+    return json.dumps(fields, separators=(",", ":")) + "\n"
 
 
 def from_lines(data: bytes) -> tuple[list[Record], list[BadLine]]:
+    import json
+
     records: list[Record] = []
     bad: list[BadLine] = []
     for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):

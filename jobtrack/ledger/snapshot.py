@@ -9,10 +9,11 @@ from typing import NamedTuple
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
 from jobtrack.isolation import Child, ChildFailed, ChildHung
-from jobtrack.ledger import files, journal, plain
+from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.processes import mark
 
+_LARGEST_PLAIN_FILE = 16 << 20
 _Raw = tuple[str, int, float, bytes, str]
 
 
@@ -77,7 +78,7 @@ def _read_output(directories: Directories) -> list[_Raw] | None:
         return None
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE))
-    found = [raw for path in paths for raw in _read(path, plain.LARGEST_FILE)]
+    found = [raw for path in paths for raw in _read(path, _LARGEST_PLAIN_FILE)]
     return found + _read_journals(directories.output_journals)
 
 

@@ -6,6 +6,8 @@ from jobtrack import ci
 from jobtrack.processes import procfs, programs
 from jobtrack.processes.procfs import Process
 
+_NO_RUNNERS = ("slurmstepd", "sshd", "systemd", "tini", "dumb-init", "tmux", "screen")
+
 
 def caller() -> Process | None:
     """The parent, or the pytest behind it when only wrappers stand in between."""
@@ -69,4 +71,9 @@ def _gitlab_shell(job: ci.CiJob, chain: list[Process]) -> Process | None:
             if fed_by_runner or not leaders:
                 return process
             break
-    return (leaders or inside)[-1] if inside else None
+    if not inside:
+        return None
+    # A shell that was detached, or that Slurm or ssh started, has the job's variables too but may end much sooner.
+    shell, starter = (leaders or inside)[-1], chain[boundary : boundary + 1]
+    started_by_runner = any(one.pid != 1 and not one.name.startswith(_NO_RUNNERS) for one in starter)
+    return shell if started_by_runner or shell.pid == 1 else None

@@ -162,8 +162,8 @@ def _verdict(sighting: Sighting, details: Details, traced: Trace, parent: Claim 
     if run.origin is not Origin.NAMED_PID:  # The user's own word overrules all sparing.
         if parent and parent.verdict in _INHERITED and parent.trace.run.family == run.family:
             return parent.verdict
-        job = traced.job or (run.opened.slurm_job if run.opened.parent else "")
-        asked = (run.uid, process.identity) in rules.spared or (run.uid, job.partition(";")[0]) in rules.spared_jobs
+        job = traced.job.partition(";")[0] or (run.opened.slurm_job if run.opened.parent else "")
+        asked = (run.uid, process.identity) in rules.spared or (run.uid, job) in rules.spared_jobs
         if asked or sighting.tag == mark.SPARED:
             return Verdict.SPARED
         daemon = programs.is_shared_daemon(process.name, details.argv, rules.shared_daemons)

@@ -76,7 +76,20 @@ def pids() -> list[int]:
 
 
 def process(pid: int) -> Process | None:
-    head, _, tail = read(f"/proc/{pid}/stat", whole=False).rpartition(b") ")
+    return parse(pid, stat(pid))
+
+
+def stat(pid: int) -> bytes:
+    return read(f"/proc/{pid}/stat", whole=False)
+
+
+def start_in(line: bytes) -> int:
+    """All that a scan needs of most processes."""
+    return int(line.rpartition(b") ")[2].split(b" ", 20)[19])
+
+
+def parse(pid: int, line: bytes) -> Process | None:
+    head, _, tail = line.rpartition(b") ")
     if not head:
         return None
     fields = tail.split(b" ", 20)

@@ -65,10 +65,11 @@ class Scanner:
         self._with_environment = with_environment
         # By PID: the inode of its /proc entry, which is new when the PID is reused, and what was seen.
         self._settled: dict[int, tuple[int, Sighting | None]] = {}
+        self._newest_before = 0
 
     def scan(self, refresh: Container[int] = ()) -> Scan:
         newest, settled_before = procfs.last_pid(), procfs.now() - _SETTLED_AFTER
-        sightings, listed, steady = {}, set(), newest != 0
+        sightings, listed, blurred = {}, set(), False
         with os.scandir("/proc") as entries:
             for entry in entries:
                 if not entry.name.isdigit():
@@ -76,15 +77,24 @@ class Scanner:
                 listed.add(pid := int(entry.name))
                 inode, sighting = self._settled.get(pid, (None, None))
                 if inode != entry.inode() or pid in refresh:
-                    process, sighting = procfs.process(pid), None
-                    if not process or process.dead:
-                        steady = False
-                    elif process.start >= self.oldest:
-                        sighting = sighting_of(process, with_environment=self._with_environment)
-                    if process and (not sighting or process.start < settled_before):
+                    stat = procfs.stat(pid)
+                    if stat and procfs.start_in(stat) < self.oldest:
+                        self._settled[pid] = entry.inode(), None
+                        continue
+                    sighting = self._sighting(procfs.parse(pid, stat))
+                    if not sighting:
+                        # It may have forked after the listing, unless nothing at all has since the scan before.
+                        blurred |= newest != self._newest_before
+                    elif sighting.process.start < settled_before:
                         self._settled[pid] = entry.inode(), sighting
-                    elif sighting and sighting == Sighting(sighting.process):
-                        steady = False
+                    else:
+                        blurred |= sighting == Sighting(sighting.process)
+                    if stat and not sighting:
+                        self._settled[pid] = entry.inode(), None
                 if sighting:
                     sightings[pid] = sighting
-        return Scan(sightings, steady and procfs.last_pid() == newest, listed)
+        self._newest_before = newest
+        return Scan(sightings, not blurred and 0 != newest == procfs.last_pid(), listed)
+
+    def _sighting(self, process: Process | None) -> Sighting | None:
+        return sighting_of(process, with_environment=self._with_environment) if process and not process.dead else None

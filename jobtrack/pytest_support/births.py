@@ -1,9 +1,9 @@
 """Finds the processes that one pytest process has labelled, at a cost that does not grow with the machine's load."""
 
 import os
-import time
 from collections.abc import Iterable
 
+from jobtrack import clock
 from jobtrack.processes import label, procfs, scan
 from jobtrack.processes.procfs import Identity
 
@@ -18,7 +18,7 @@ class Births:
         self.labelled: dict[Identity, int] = {}
         self._pid = os.getpid()
         self._started = procfs.now()
-        self._newest, self._looked = procfs.last_pid(), time.monotonic()
+        self._newest, self._looked = procfs.last_pid(), clock.monotonic()
         # Where the limit is refused, only the variable carries the label.
         self._by_limit = label.write(0, label.own())
 
@@ -26,7 +26,7 @@ class Births:
         """Whether there are new ones. A second pass finds the child of one that was turning into a daemon."""
         before = len(self.labelled)
         for _ in range(_PASSES):
-            newest, now = procfs.last_pid(), time.monotonic()
+            newest, now = procfs.last_pid(), clock.monotonic()
             if newest and newest == self._newest:
                 self._looked = now
                 break

@@ -1,11 +1,10 @@
 """Finds what has outlived a test or a fixture. It only reports: pytest may still need any of it."""
 
 import os
-import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack import settings, text
+from jobtrack import clock, settings, text
 from jobtrack.deadline import Deadline
 from jobtrack.ledger.records import Job, Session
 from jobtrack.processes import holdings, label, mark, procfs, programs, scan, signals
@@ -26,6 +25,12 @@ class Leak(NamedTuple):
     text: str
 
 
+class Suspects(NamedTuple):
+    scope: int
+    processes: dict[Process, int]
+    submissions: Sequence[Job | Session]
+
+
 class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
@@ -42,11 +47,18 @@ class Leaks:
             if procfs.living(server):
                 label.write(server.pid, value)
 
-    def outliving(self, scope: int, holders: Holders) -> list[Leak]:
-        """`holders` are the scope and the value of each wider fixture that is still set up."""
+    def close(self, scope: int) -> Suspects:
+        """What a scope that has just ended leaves. This never waits."""
         self._births.catch_up()
         self._submissions.catch_up()
-        return [*self._processes(scope, holders), *self._jobs(scope, holders)]
+        pending = self._submissions.pending
+        if due := [record for record in pending if self._is_due(record, record.label, scope)]:
+            pending[:] = [record for record in pending if not self._is_due(record, record.label, scope)]
+        return Suspects(scope, self._due_processes(scope), due)
+
+    def examine(self, suspects: Suspects, holders: Holders) -> list[Leak]:
+        """`holders` are the scope and the value of each wider fixture that is still set up."""
+        return [*self._processes(suspects, holders), *self._jobs(suspects.submissions, holders)]
 
     def _is_due(self, thing: Identity | Job | Session, value: int, scope: int) -> bool:
         if thing in self._handed_to:
@@ -60,13 +72,13 @@ class Leaks:
         found = {process: value for identity, value in due.items() if (process := procfs.living(identity))}
         return {process: value for process, value in found.items() if not self._is_exempt(process)}
 
-    def _processes(self, scope: int, holders: Holders) -> Iterator[Leak]:
-        if not (found := self._due_processes(scope)):
+    def _processes(self, suspects: Suspects, holders: Holders) -> Iterator[Leak]:
+        if not suspects.processes:
             return
-        found = self._hand_over(found, holders)
+        found = self._hand_over(dict(suspects.processes), holders)
         signals.wait_for_all([process.identity for process in found], Deadline(_TIME_TO_DIE))
-        if self._births.catch_up():
-            found |= self._hand_over(self._due_processes(scope), holders)
+        if self._births.catch_up() and all(scope != suspects.scope for scope, _ in holders):
+            found |= self._hand_over(self._due_processes(suspects.scope), holders)
         alive = {now: value for process, value in found.items() if (now := procfs.living(process.identity))}
         alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
         gpus = _gpus_of(alive)
@@ -105,16 +117,12 @@ class Leaks:
             for one in started_by_test
         )
 
-    def _jobs(self, scope: int, holders: Holders) -> Iterator[Leak]:
-        pending = self._submissions.pending
-        if not (due := [record for record in pending if self._is_due(record, record.label, scope)]):
-            return
-        pending[:] = [record for record in pending if record not in due]
-        queued = self._submissions.queued(due)
+    def _jobs(self, due: Sequence[Job | Session], holders: Holders) -> Iterator[Leak]:
+        queued = self._submissions.queued(due) if due else []
         numbers = [(holder, held.numbers_in(value)) for holder, value in holders if queued]
         for job_id, description, value in queued:
             if holder := next((holder for holder, known in numbers if job_id in known), None):
-                pending.append(record := Job(time.time(), job_id, label=value))
+                self._submissions.pending.append(record := Job(clock.now(), job_id, label=value))
                 self._handed_to[record] = holder
             else:
                 yield Leak(value, description)

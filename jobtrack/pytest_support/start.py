@@ -6,6 +6,7 @@ import pytest
 
 from jobtrack import recording, settings
 from jobtrack.ledger.journal import Directories
+from jobtrack.log import warn
 from jobtrack.processes import label
 from jobtrack.pytest_support.tracking import Tracking
 from jobtrack.slurm import capture
@@ -25,6 +26,8 @@ def start(config: pytest.Config, options: object) -> None:
     output = None
     if given := getattr(options, "jobtrack_dir", None):
         output = os.path.join(config.invocation_params.dir, os.path.expanduser(given))
+        if "--jobtrack-dir" in config.invocation_params.args and os.path.exists(output) and not config.inipath:
+            warn("write --jobtrack-dir=DIR: pytest takes a separate DIR for a test path, and may miss its ini file")
     elif given := config.getini("jobtrack_dir"):
         output = os.path.join(config.inipath.parent if config.inipath else config.rootpath, os.path.expanduser(given))
 

@@ -1,7 +1,6 @@
 """The hooks of a tracked run: label what each test and fixture starts, and report what outlives it."""
 
 import os
-import time
 from collections.abc import Generator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from jobtrack import text
+from jobtrack import clock, text
 from jobtrack.ledger.records import Scope
 from jobtrack.processes import label
-from jobtrack.pytest_support.leaks import Leak, Leaks
+from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
 from jobtrack.recording import Recorded
 from jobtrack.report.model import short
 from jobtrack.tracker import never_raising
@@ -40,7 +39,8 @@ class Tracking:
         self._outer_label = label.own()
         self._tests = 0
         self._item: pytest.Item | None = None
-        self._fixtures: dict[str, int] = {}
+        self._fixtures: dict[tuple[str, int], int] = {}
+        self._ended: list[tuple[Suspects, Sequence[str]]] = []
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], Wide] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
@@ -53,7 +53,8 @@ class Tracking:
     def _set_label(self, value: int) -> None:
         self._label = value
         label.write(0, value)
-        os.environ[label.VARIABLE] = str(value)
+        if label.VARIABLE in os.environ:  # Else a test has emptied the environment, and wants it so.
+            os.environ[label.VARIABLE] = str(value)
         if self._leaks:
             self._leaks.relabel_fork_servers(value)
 
@@ -61,7 +62,7 @@ class Tracking:
         for secret in self._secrets:
             name = name.replace(secret, text.MASK)
         self._names[value] = name = text.shortened(text.masked(name) if "[" in name else name, _LONGEST_NAME)
-        self._recorded.journal.add(Scope(time.time(), value, name))
+        self._recorded.journal.add(Scope(clock.now(), value, name))
 
     def pytest_report_header(self) -> str:
         where = self._recorded.journal.directories
@@ -75,6 +76,8 @@ class Tracking:
         with never_raising("label a test"):
             if (value := label.make(self._pid, self._tests)) != self._idle:
                 self._name(value, item.nodeid)
+            for name in getattr(item, "fixturenames", ()):  # Now, before any of them can mock the file system.
+                self._fixture_number(name)
             self._set_label(value)
         yield
         with never_raising("label a test"):
@@ -96,12 +99,15 @@ class Tracking:
                 self._wide[fixturedef] = Wide(value, None if outcome.excinfo else outcome.get_result(), self._allowed())
 
     def _fixture_label(self, fixturedef: "pytest.FixtureDef[object]", test: int) -> int:
-        key = f"{fixturedef.baseid}::{fixturedef.argname}:{fixturedef.scope}"
-        if key not in self._fixtures:
-            self._fixtures[key] = len(self._fixtures) + 1
-            if (value := label.make(self._pid, 0, self._fixtures[key])) != self._idle:
-                self._name(value, f"fixture {fixturedef.argname}")
-        return label.make(self._pid, test, self._fixtures[key])
+        overridden = sum(other.argname == fixturedef.argname for other in self._wide)
+        return label.make(self._pid, test, self._fixture_number(fixturedef.argname, 0 if test else overridden))
+
+    def _fixture_number(self, name: str, namesakes: int = 0) -> int:
+        if (name, namesakes) not in self._fixtures:
+            number = self._fixtures[name, namesakes] = len(self._fixtures) + 1
+            if (value := label.make(self._pid, 0, number)) != self._idle:
+                self._name(value, f"fixture {name}")
+        return self._fixtures[name, namesakes]
 
     def _enter_teardown(self, fixturedef: "pytest.FixtureDef[object]", value: int) -> None:
         with never_raising("label a fixture"):
@@ -113,16 +119,21 @@ class Tracking:
             if fixturedef in self._after_teardown:
                 self._set_label(self._after_teardown.pop(fixturedef))
             if (wide := self._wide.pop(fixturedef, None)) and wide.label != self._idle:
-                self._check(wide.label, wide.allowed)
+                self._close(wide.label, wide.allowed)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: "pytest.CallInfo[None]") -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: "pytest.CallInfo[None]") -> Wrapper:
         outcome = yield
         if call.when != "teardown" or outcome.excinfo:
             return
         with never_raising("look for leaks"):
             if (value := label.make(self._pid, self._tests)) != self._idle:
-                self._check(value, self._allowed())
+                self._close(value, self._allowed())
+            if self._ended:
+                # The test is over, and the waiting that follows is not its own.
+                if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
+                    cancel_timer(item=item)
+                self._examine()
         if self._unreported:
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
             report, lines, self._unreported = outcome.get_result(), self._unreported, []
@@ -136,9 +147,16 @@ class Tracking:
         markers = self._item.iter_markers("jobtrack_allow_leaks") if self._item else ()
         return [str(pattern) for marker in markers for pattern in marker.args or ("*",)]
 
-    def _check(self, scope: int, allowed: Sequence[str]) -> None:
-        if self._leaks:
-            for leak in self._leaks.outliving(scope, [(wide.label, wide.value) for wide in self._wide.values()]):
+    def _close(self, scope: int, allowed: Sequence[str]) -> None:
+        suspects = self._leaks.close(scope) if self._leaks else None
+        if suspects and (suspects.processes or suspects.submissions):
+            self._ended.append((suspects, allowed))
+
+    def _examine(self) -> None:
+        holders = [(wide.label, wide.value) for wide in self._wide.values()]
+        while self._leaks and self._ended:
+            suspects, allowed = self._ended.pop(0)
+            for leak in self._leaks.examine(suspects, holders):
                 if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
                     self._unreported.append(self._line(leak))
 
@@ -152,6 +170,8 @@ class Tracking:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """An interrupted run tears its fixtures down only now."""
+        with never_raising("look for leaks"):
+            self._examine()
         self._reported += self._unreported
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported
 

@@ -1,11 +1,10 @@
 """The report as lines of text."""
 
 import os
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from jobtrack import ci, text
+from jobtrack import ci, clock, text
 from jobtrack.processes.mark import is_run_id
 from jobtrack.report.model import GpuUse, Item, Kind, Outcome, Report, RunSummary, short
 
@@ -27,7 +26,7 @@ def details(report: Report, *, status: bool = False) -> list[str]:
             lines.append(_heading(run, with_state=status))
             for earlier in (one for one in report.earlier if one.run == run.id):
                 who = "its guard" if earlier.by == "guard" else f"jobtrack {earlier.by}"
-                lines.append(f"  reaped by {who} {text.age(time.time() - earlier.time)} ago:")
+                lines.append(f"  reaped by {who} {text.age(clock.now() - earlier.time)} ago:")
                 lines += _item_lines(earlier.items, "    ", run.host)
             lines += _item_lines(by_run.pop(run.id, []), "  ", run.host, status=status)
     if rest := [item for items in by_run.values() for item in items]:

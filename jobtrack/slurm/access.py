@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from jobtrack.deadline import Deadline
 from jobtrack.settings import Options
-from jobtrack.slurm import client, config
+from jobtrack.slurm import client, config, ids
 from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError
 
 T = TypeVar("T")
@@ -37,6 +37,8 @@ class Access:
 
     def ask(self, cluster: str, call: Callable[[Client, Deadline], T], *, glance: bool = False) -> T:
         """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
+        if cluster and not ids.is_cluster(cluster):
+            raise SlurmAbsent(f"{cluster[:60]!r} is not the name of one cluster")
         for attempt in range(1, self._options.slurm_tries + 1):
             if cluster in self._given_up:
                 break

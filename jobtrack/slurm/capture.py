@@ -3,8 +3,8 @@
 import os
 import shlex
 import sys
-import time
 
+from jobtrack import clock
 from jobtrack.errors import cause
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Session
@@ -64,7 +64,7 @@ def record_session(journal: Journal, leader: int) -> None:
     if config.configured() and any(map(config.which, _COMMANDS)):
         here = place.here()
         directory = "" if here.sees_whole_host else os.getcwd()
-        journal.add(Session(time.time(), here.host, leader, "run", config.submit_cluster(), 0, directory))
+        journal.add(Session(clock.now(), here.host, leader, "run", config.submit_cluster(), 0, directory))
 
 
 def path_without_stand_ins() -> str:

@@ -19,6 +19,7 @@ _FIELDS = (
 _STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 _SINGLE_REQUEST_FROM = (24, 5)
+_FIRST_FEDERATED_ID = 1 << 26
 _IDS_PER_CALL = 10_000
 
 
@@ -46,7 +47,8 @@ def complaint(done: subprocess.CompletedProcess[bytes]) -> str:
 
 def _output(argv: Sequence[str], deadline: Deadline) -> str:
     done = run(argv, deadline)
-    if done.returncode or (argv[0] == "scancel" and b"error" in done.stderr):  # With --ctld it exits 0 regardless.
+    # Both exit 0 all the same: scancel with --ctld, and squeue when it cannot look a user up and so lists nothing.
+    if done.returncode or (b"error" if argv[0] == "scancel" else b"Invalid user") in done.stderr:
         raise (SlurmAbsent if b"configuration source" in done.stderr else SlurmError)(complaint(done))
     return os.fsdecode(done.stdout)
 
@@ -60,7 +62,7 @@ class CommandClient:
         return match[1].lower() if match else ""
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        rows = _table([f"--user={_listed(uids)}"], _FIELDS, cluster, deadline)
+        rows = _table([_of(uids)], _FIELDS, cluster, deadline)
         try:
             return [_job(*row) for row in rows]
         except ValueError as error:
@@ -76,7 +78,7 @@ class CommandClient:
         return {int(number): int(uid) for number, uid in rows}
 
     def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
-        rows = _table(["--steps", f"--user={_listed(uids)}"], ("JobID", "StepID"), cluster, deadline)
+        rows = _table(["--steps", _of(uids)], ("JobID", "StepID"), cluster, deadline)
         steps = ((number, step.rpartition(".")[2].partition("+")[0]) for number, step in rows)
         return {(int(number), int(step)) for number, step in steps if step.isdigit()}
 
@@ -85,11 +87,13 @@ class CommandClient:
         failure = None
         for are_steps in (True, False):
             words = [word for job in job_ids if (job.step is not None) is are_steps for word in _words(job)]
-            single_request = ["--ctld"] if words and not are_steps and self._has_single_request(deadline) else []
+            # --ctld does not pass a federation's jobs on to their origin, and with --quiet it complains of ended ones.
+            suits = words and not are_steps and all(job.number < _FIRST_FEDERATED_ID for job in job_ids)
+            mode = "--ctld" if suits and self._has_single_request(deadline) else "--quiet"
             for start in range(0, len(words), _IDS_PER_CALL):
                 try:
                     batch = words[start : start + _IDS_PER_CALL]
-                    _output(["scancel", "--quiet", *single_request, *_on(cluster), *batch], deadline)
+                    _output(["scancel", mode, *_on(cluster), *batch], deadline)
                 except SlurmError as error:
                     failure = error
         if failure:
@@ -113,6 +117,10 @@ def _words(job: JobId) -> Iterator[str]:
 def _listed(numbers: Collection[int]) -> str:
     assert numbers, "an empty filter would match every job"
     return ",".join(map(str, sorted(numbers)))
+
+
+def _of(uids: Collection[int]) -> str:
+    return "--me" if set(uids) == {os.getuid()} else f"--user={_listed(uids)}"
 
 
 def _on(cluster: str) -> list[str]:

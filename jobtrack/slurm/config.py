@@ -5,6 +5,10 @@ The captured sbatch imports this file, so it keeps to modules that load at once.
 
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
 _clusters: dict[tuple[str | None, ...], str] = {}
@@ -70,3 +74,10 @@ def own_job() -> str:
     """The allocation that this process runs in."""
     job = os.environ.get("SLURM_JOB_ID", "")
     return job if job.isascii() and job.isdigit() else ""
+
+
+def job_alias(environ: "Mapping[str, str]") -> str:
+    """The ID that a user knows an array task or a heterogeneous job by, which SLURM_JOB_ID is not."""
+    if array := environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}"
+    return environ.get("SLURM_JOB_ID_HET_GROUP_0", "")

@@ -157,7 +157,8 @@ class Jobs:
                 self._set_absent(ledger, key, ours, objections)
                 continue
             row = wanted[0].row
-            self._first_state.setdefault(key, row.state)
+            widened = key[1].component is not None and wanted[0].id.component is None and key[1].step is None
+            self._first_state.setdefault(key, row.state + ", so all its components went" * widened)
             others = matching.without(wanted, own)
             if others != wanted:
                 self._own_job[key] = [part.id for part in wanted if part not in others]
@@ -169,7 +170,8 @@ class Jobs:
                 due[key] = self._due(ledger, key, everything, others, held)
         self._cancel(ledger, cluster, {key: parts for key, parts in due.items() if parts})
         self._name_strangers(ledger, cluster, missing)
-        return {part.row.number: self._fate(key) for key, parts in rows.items() for part in parts}
+        fates = {part.row.number: Outcome.SPARED for parts in spared.values() for part in parts}
+        return fates | {part.row.number: self._fate(key) for key, parts in rows.items() for part in parts}
 
     def _set_absent(self, ledger: Ledger, key: Key, spared: Sequence[Part], objections: Sequence[str]) -> None:
         self._own_job.pop(key, None)
@@ -185,7 +187,8 @@ class Jobs:
     def _due(
         self, ledger: Ledger, key: Key, everything: list[Part], present: list[Part], held: Sequence[Part]
     ) -> list[Part]:
-        active = [part for part in present if part.row.state not in _LEAVING]
+        # A job that is being requeued shows as COMPLETING too, and comes back unless it has been cancelled.
+        active = [part for part in present if part.row.state not in _LEAVING or key not in self._attempts]
         row = (active or present)[0].row
         out_of_tries = self._attempts[key] >= self._options.slurm_tries
         if self._options.no_wait and (key in self._cancelled or not active):

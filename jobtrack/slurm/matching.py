@@ -68,7 +68,8 @@ def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:
     left = []
     for part in parts:
         for other in exempt:
-            if other.row.leader and other.id == part.id == JobId(other.row.leader):
+            # Slurm may take a cancel of one component for a cancel of all.
+            if other.row.leader and other.row.leader == part.row.leader and other.id.step is None:
                 break
             if other.row.number == part.row.number and other.id.step in (None, part.id.step):
                 tasks = ids.without(part.id.tasks, other.id.tasks)

@@ -43,8 +43,9 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
         command.replace_this_process()
     ledger = Ledger([] if mark.read(0)[0] in (mark.SPARED, mark.SHARED) else targets)
     if name != "sbatch" and os.isatty(0):  # These two need the terminal, and so its session.
-        ledger.session(os.getsid(0), "shared")
+        ledger.session(os.getsid(0), "shared", command.argv)
         command.replace_this_process()
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
     lifeline, caller_end = os.pipe()
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
     if (keeper := os.fork()) == 0:
@@ -72,12 +73,14 @@ def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
 class Command:
     def __init__(self, path: str, argv: list[str]) -> None:
         self.path, self.argv = path, argv
+        self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
     def replace_this_process(self) -> None:
         # Python adds LC_CTYPE to os.environ in the C locale, and sbatch would hand that to the job.
         with open("/proc/self/environ", "rb") as file:
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         environ = {name: value for name, equals, value in pairs if name and equals}
+        _signal.signal(_signal.SIGCHLD, self.on_child_exit)
         try:
             os.execve(self.path, self.argv, environ)
         except OSError as error:
@@ -92,15 +95,15 @@ class Ledger:
         self._targets = targets
         self._since = 0.0
 
-    def session(self, sid: int, kind: str) -> None:
+    def session(self, sid: int, kind: str, argv: list[str]) -> None:
         self._since = time.time()
         try:
             directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
         except OSError:
             directory = "/"
-        host, cluster = os.uname().nodename, config.submit_cluster()
-        fields = {"host": host, "sid": sid, "kind": kind, "cluster": cluster, "directory": directory}
-        self._write(_line("session", self._since, **fields, label=label.own()))
+        fields = {"host": os.uname().nodename, "sid": sid, "kind": kind, "directory": directory, "label": label.own()}
+        clusters = {config.submit_cluster(), *_clusters_in(argv)}
+        self._write("".join(_line("session", self._since, **fields, cluster=cluster) for cluster in clusters))
 
     def submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
@@ -130,6 +133,20 @@ class Ledger:
                 continue
 
 
+def _clusters_in(argv: list[str]) -> list[str]:
+    """Those named with -M, before the user's own script or program and its arguments begin."""
+    named = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    for index, word in enumerate(argv[1:]):
+        previous = argv[index]
+        if previous in ("-M", "--cluster", "--clusters"):
+            named = word
+        elif word.startswith(("-M", "--cluster=", "--clusters=")):
+            named = word[2:] if word.startswith("-M") else word.partition("=")[2]
+        elif not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
+            break
+    return [cluster for cluster in named.split(",") if cluster]
+
+
 def _line(record_type: str, when: float, **fields: object) -> str:
     def as_json(value: object) -> str:
         if not isinstance(value, str):
@@ -144,7 +161,7 @@ def _line(record_type: str, when: float, **fields: object) -> str:
 def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> int:
     """Returns the command's wait status."""
     os.setsid()
-    ledger.session(os.getpid(), "submit")
+    ledger.session(os.getpid(), "submit", command.argv)
     is_sbatch = command.argv[0] == "sbatch"
     output, command_end = os.pipe()
     if (child := os.fork()) == 0:

@@ -1,6 +1,6 @@
 """Reads from the ledger which jobs to look for, and which to leave."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jobtrack.errors import WrongCall
 from jobtrack.ledger.records import Job, Spared
@@ -38,3 +38,16 @@ def recorded(runs: Iterable[Run]) -> tuple[list[Want], list[tuple[Run, str]]]:
 def spared(runs: Iterable[Run]) -> list[tuple[int, JobId]]:
     """With the user whose record says so."""
     return [(run.uid, job) for run in runs for one in run.all(Spared) if one.job and (job := parsed(one.job))]
+
+
+def spared_allocations(runs: Collection[Run]) -> set[tuple[int, str]]:
+    """The users and the SLURM_JOB_IDs of the spared jobs that some of these runs were recorded in."""
+    asked = spared(runs)
+    return {
+        (run.uid, run.opened.slurm_job)
+        for run in runs
+        for inside in (parsed(run.opened.slurm_job), parsed(run.opened.slurm_alias))
+        for uid, job in (asked if inside else ())
+        if inside and uid == run.uid and job.number == inside.number and job.step is None
+        if not job.tasks or ids.common(job.tasks, inside.tasks)
+    }

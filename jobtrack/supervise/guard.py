@@ -7,8 +7,8 @@ import contextlib
 import importlib
 import os
 import signal
-import time
 
+from jobtrack import clock
 from jobtrack.deadline import Deadline
 from jobtrack.errand import Errand
 from jobtrack.gpu import devices
@@ -41,7 +41,7 @@ def _load_ahead() -> None:
 
 def _guard(errand: Errand) -> None:
     signals.wait_for_any(errand.watch, Deadline(_FOR_EVER))
-    seen = Seen(time.time(), procfs.now(), ended=not procfs.living(errand.subjects[0].opened.root))
+    seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(errand.subjects[0].opened.root))
     if errand.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
         signals.wait_for_any([errand.wrapper], Deadline(errand.options.deadline + _WRAPPER_OVERTIME))
     deadline = Deadline(errand.options.deadline)

@@ -3,10 +3,9 @@
 import os
 import subprocess
 import sys
-import time
 
 import jobtrack
-from jobtrack import settings
+from jobtrack import clock, settings
 from jobtrack.errand import Errand, Subject
 from jobtrack.ledger.records import Guarded
 from jobtrack.processes import label, mark, procfs
@@ -52,5 +51,5 @@ def start_guard(
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
         process = procfs.process(int(shell.communicate(b"\n")[0]))
     if process:
-        recorded.journal.add(Guarded(time.time(), process.identity))
+        recorded.journal.add(Guarded(clock.now(), process.identity))
     return process and process.identity

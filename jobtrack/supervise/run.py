@@ -5,11 +5,10 @@ import marshal
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from jobtrack import isolation, recording, settings
+from jobtrack import clock, isolation, recording, settings
 from jobtrack.deadline import Deadline
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Seen
@@ -190,7 +189,7 @@ def _clean_up(
     if cancel in (signal.SIGINT, signal.SIGHUP) and root and not programs.is_pytest(procfs.argv(root)):
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
-    seen, deadline = Seen(time.time(), procfs.now(), ended=child.ended), Deadline(options.deadline)
+    seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     reap(
         launch.errand_for(started.recorded, options).choose(deadline, [seen]),
         options,

@@ -1,9 +1,8 @@
 """`jobtrack sweep`: reaps this user's abandoned runs from the state directory, and keeps that directory small."""
 
-import time
 from collections.abc import Callable
 
-from jobtrack import choice
+from jobtrack import choice, clock
 from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
@@ -25,7 +24,7 @@ def sweep(
     going = {run.ci.key for run in own if run.ci and states[run.key] is State.RUNNING} | (
         {view.ci.key} if view.ci else set()
     )
-    cutoff = time.time() - older_than
+    cutoff = clock.now() - older_than
 
     def objection(run: Run) -> str:
         if any(states[outer.key].may_be_alive for outer in ledger.lineage(run)) or (run.ci and run.ci.key in going):

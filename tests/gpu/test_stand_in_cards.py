@@ -179,3 +179,10 @@ def test_who_answers_for_a_port(box):
     box.reap()
     assert box.jobtrack("who", "--port", port).out == f"Nothing listens on port {port}.\n"
     assert box.jobtrack("who", pid).code == 2
+
+
+def test_an_older_driver_answers_and_a_card_that_is_fenced_off_is_no_fault(box, gpus):
+    run = box.start_run("double_fork", env=gpus.add_card(state="old"))
+    gpus.add_card(minor=1, state="fenced")
+    gpus.add_client(run, "double_fork", GIB)
+    assert (box.jobtrack("who").code, box.reap().item(0, "gpu")["memory"]) == (0, GIB)

@@ -138,3 +138,31 @@ def test_a_leak_is_listed_with_its_gpu_memory(box, suite, gpus):
                 print("client 0 -1 compute", pid, {71 * GIB}, "{suite.workers.folder}/retitled.lock", file=cards)
     """
     assert "VLLM::Worker  GPU 0, 71 GiB  from test_it.py::test_it" in suite.run(test, "--jobtrack").leaks[0]
+
+
+@pytest.mark.parametrize("method", ["signal", "thread"])
+def test_the_wait_for_a_leak_is_not_counted_against_the_tests_timeout(suite, method):
+    test = """
+        @pytest.mark.timeout(2)
+        def test_it():
+            subprocess.Popen(["sleep", "600"])
+            time.sleep(1.6)
+    """
+    result = suite.run(test, "--jobtrack", "-p", "timeout", f"--timeout-method={method}")
+    assert (result.code, result.culprits) == (0, ["test_it.py::test_it"])
+
+
+def test_each_instance_of_a_parametrised_fixture_answers_for_its_own(suite):
+    test = """
+        @pytest.fixture(scope="module", params=["leaks", "tidy"])
+        def server(request):
+            process = subprocess.Popen(["sleep", "601" if request.param == "leaks" else "602"])
+            yield
+            if request.param == "tidy":
+                process.kill()
+
+        def test_first(server): pass
+        def test_second(server): pass
+    """
+    (leak,) = suite.run(test, "--jobtrack").leaks
+    assert "sleep 601  from fixture server" in leak

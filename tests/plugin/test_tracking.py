@@ -116,3 +116,21 @@ def test_the_fixture_records_and_spares(box, suite, slurm):
     result = box.reap()
     assert (result.code, suite.workers.left(), outsider.left(), len(slurm.queue())) == (0, {"setsid"}, set(), 1)
     assert result.item(outsider.process.pid, "process")["test"] == "test_it.py::test_it"
+
+
+def test_it_uses_none_of_a_tests_mocks(suite):
+    test = """
+        from unittest import mock
+
+        @pytest.fixture
+        def mocks():
+            with mock.patch("os.open") as opening, mock.patch("time.time", side_effect=[1, 2]):
+                yield opening
+
+        @pytest.fixture
+        def later(mocks): pass
+
+        def test_it(mocks, later):
+            assert (time.time(), time.time(), mocks.called) == (1, 2, False)
+    """
+    assert suite.run(test, "--jobtrack").code == 0

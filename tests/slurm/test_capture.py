@@ -215,3 +215,16 @@ def test_where_the_stand_ins_python_is_missing_the_command_still_runs(box, slurm
 def test_without_a_usable_slurm_a_run_that_submitted_nothing_is_not_held_up(box, env):
     result = box.jobtrack("run", "--", "/bin/true", env=env, timeout=30)
     assert (result.code, result.err, box.journals()) == (0, "", [])
+
+
+def test_a_caller_that_ignores_sigchld_gets_its_job_and_no_complaint(box, slurm):
+    code = f"import os; from signal import *; signal(SIGCHLD, SIG_IGN); os.execvp('sbatch', 'sbatch {HELD}'.split())"
+    result = box.jobtrack("run", "--", sys.executable, "-c", code)
+    assert (result.code, "Traceback" in result.err, "[captured]" in result.err) == (0, False, True)
+
+
+@pytest.mark.parametrize("words", ["-M far", "-Mfar", "--clusters=far,lab", "-J x --cluster far"])
+def test_a_submission_to_another_cluster_is_looked_for_there(box, slurm, wrapped, words):
+    wrapped("srun", "exit 1")
+    assert "cannot look for them" in under_run(box, f"srun {words} true", env={"JOBTRACK_SLURM_TRIES": "1"}).err
+    assert under_run(box, "srun --hint=x python -M far").err == ""

@@ -1,6 +1,9 @@
 """What is particular to calling Slurm's commands."""
 
+import os
 import shutil
+
+import pytest
 
 from jobtrack.slurm import matching
 from jobtrack.slurm.client import QueuedJob
@@ -74,3 +77,17 @@ def test_dependents_are_a_wave_ahead_of_what_they_wait_for():
     ]
     waves = matching.waves(matching.Part(row, JobId(row.number)) for row in rows)
     assert [[job.number for job in wave] for wave in waves] == [[1], [3], [5, 4, 2]]
+
+
+@pytest.mark.root
+def test_a_user_that_squeue_cannot_look_up_is_not_a_user_with_no_jobs(box, slurm):
+    os.chown(box.write("out/jobs.txt", "12\n"), 54321, 54321)
+    result = box.reap(env={"JOBTRACK_SLURM_TRIES": "1", "JOBTRACK_SLURM_BACKEND": "cli"})
+    # Later releases take a number without looking it up.
+    assert result.outcomes("job") == {"12": "unknown"} or slurm.version > (22, 5)
+
+
+def test_a_job_is_spared_on_the_cluster_that_it_was_recorded_on(box):
+    for words in (("record-job", "15"), ("spare", "--job", "15")):
+        box.jobtrack(*words, env={"SBATCH_CLUSTERS": "far"})
+    assert (box.records("job")[0]["cluster"], box.records("spared")[0]["job"]) == ("far", "15;far")

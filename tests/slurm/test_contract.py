@@ -268,3 +268,35 @@ def test_a_job_that_is_recorded_during_the_teardown_is_cancelled_too(box, slurm)
     wait_until((box.path / "up").exists)
     result = box.reap("--grace", "30")
     assert (list(result.outcomes("job").values()), slurm.queue()) == (["ended"], {})
+
+
+@pytest.mark.parametrize("spared", ["", "_1"], ids=["the array", "one task"])
+def test_a_run_inside_a_task_of_a_spared_array_stays(box, slurm, spared):
+    workers = box.workers()
+    task = f"[ $SLURM_ARRAY_TASK_ID = 2 ] || {' '.join(workers.root_command('api', 'double_fork'))}"
+    box.start_run(env={"ROOT_SCRIPT": f"sbatch --parsable --array=1-2 --wrap '{task}' | jobtrack record-job - > id"})
+    workers.ready("root"), workers.ready("double_fork")
+    array = (box.path / "id").read_text().strip()
+    box.jobtrack("spare", "--job", array + spared)
+    assert (box.reap().code, workers.left(), slurm.queue()) == (0, {"double_fork"}, {f"{array}_1": "RUNNING"})
+
+
+def test_sparing_one_component_spares_the_heterogeneous_job(box, slurm):
+    job = heterogeneous(slurm, "--hold")
+    box.jobtrack("spare", "--job", f"{job}+1")
+    assert (reap_jobs(box, job).outcomes("job"), len(slurm.queue())) == ({job: "spared"}, 2)
+
+
+def test_no_wait_cancels_a_job_that_is_being_requeued(box, slurm):
+    job = slurm.submit(script=f"trap '' TERM; touch {box.path}/up; while :; do sleep 0.1; done")
+    wait_until((box.path / "up").exists)
+    slurm.call("scontrol", "requeue", job)
+    assert reap_jobs(box, job, flags=["--no-wait"]).code == 0
+    wait_until(lambda: slurm.queue().get(job) != "COMPLETING")
+    assert slurm.queue() == {}
+
+
+def test_a_job_that_is_recorded_under_a_frozen_clock_is_still_the_runs(box, slurm):
+    job = slurm.submit("--hold")
+    box.python(f"import time; time.time = lambda: 0.0; from jobtrack import JobTracker; JobTracker.record_job({job})")
+    assert (box.reap().outcomes("job"), slurm.queue()) == ({job: "ended"}, {})

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.sandbox import gitlab
+from tests.support.sandbox import gitlab, wait_until
 
 JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]
 GITHUB = {
@@ -81,3 +81,10 @@ def test_on_github_the_result_goes_to_the_step_summary(box):
     box.reap(env=GITHUB | {"GITHUB_STEP_SUMMARY": box.path / "summary.md"})
     summary = (box.path / "summary.md").read_text()
     assert "### jobtrack: clean" in summary and f"pid {run.pid('double_fork')}" in summary
+
+
+def test_a_short_lived_detached_shell_is_not_taken_for_the_jobs(box):
+    detached = "until [ $(ps -o ppid= $$) != $0 ]; do sleep 0.01; done; jobtrack record-job 12; touch done"
+    box.start(["bash", "-c", f"sh -c 'setsid bash -c \"$0\" $$ &' '{detached}'; sleep 600"], gitlab(1))
+    wait_until((box.path / "done").exists)
+    assert sweep(box).json["runs"][0]["left"] == "cannot be seen"

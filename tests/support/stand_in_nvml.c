@@ -1,6 +1,6 @@
 /* A stand-in libnvidia-ml for the real pynvml binding. At each call it reads the file that STAND_IN_GPUS names:
  *
- *   card MINOR STATE         STATE is ok, mig (two instances), lost, or hang
+ *   card MINOR STATE         STATE is ok, mig (two instances), old (a driver without the _v3 calls), fenced, lost, or hang
  *   client CARD SLOT LIST PID BYTES LOCK
  *
  * A client is listed, in LIST (compute, graphics or mps), while any process holds a lock on the file LOCK. So it outlives
@@ -14,7 +14,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
+enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NO_FUNCTION = 13, LOST = 15 };
 typedef struct { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; } Client;
 typedef struct { unsigned long long total, free, used; } Memory;
 
@@ -74,12 +74,13 @@ int nvmlInitWithFlags(unsigned flags) {
 }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = describe(-1, NULL, NULL), OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned card, uintptr_t *handle) { return is(card, "lost") ? LOST : (*handle = 1 + 16 * card, OK); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned card, uintptr_t *handle) { return is(card, "fenced") ? NO_PERMISSION : is(card, "lost") ? LOST : (*handle = 1 + 16 * card, OK); }
 int nvmlDeviceGetMinorNumber(uintptr_t handle, unsigned *minor) { char state[16]; return describe(card_of(handle), minor, state), OK; }
 int nvmlDeviceGetMigMode(uintptr_t handle, unsigned *now, unsigned *next) { return is(card_of(handle), "mig") ? (*now = *next = 1, OK) : NOT_SUPPORTED; }
 int nvmlDeviceGetMaxMigDeviceCount(uintptr_t handle, unsigned *count) { return *count = 7, OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(uintptr_t handle, unsigned slot, uintptr_t *part) { return slot < 2 ? (*part = handle + 1 + slot, OK) : NOT_FOUND; }
-int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned *count, Client *clients) { return list(handle, "compute", count, clients); }
+int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned *count, Client *clients) { return is(card_of(handle), "old") ? NO_FUNCTION : list(handle, "compute", count, clients); }
+int nvmlDeviceGetComputeRunningProcesses_v2(uintptr_t handle, unsigned *count, Client *clients) { return list(handle, "compute", count, clients); }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t handle, unsigned *count, Client *clients) { return list(handle, "graphics", count, clients); }
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(uintptr_t handle, unsigned *count, Client *clients) { return list(handle, "mps", count, clients); }
 

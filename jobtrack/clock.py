@@ -1,0 +1,17 @@
+"""The real time, inside a test run that may have patched or frozen `time.time` and `time.monotonic`."""
+
+from time import CLOCK_MONOTONIC, clock_gettime
+
+# time-machine replaces CLOCK_REALTIME even here, but not its coarse twin, which is at most a tick behind.
+_CLOCK_REALTIME_COARSE = 5
+
+
+def now() -> float:
+    try:
+        return clock_gettime(_CLOCK_REALTIME_COARSE)
+    except OSError:
+        return clock_gettime(0)
+
+
+def monotonic() -> float:
+    return clock_gettime(CLOCK_MONOTONIC)
