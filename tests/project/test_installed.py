@@ -16,9 +16,9 @@ def test_the_main_job_runs(box, slurm, source):
     shutil.copytree(CHECKOUT / "jobtrack", project / "jobtrack", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(CHECKOUT / name, project)
-    pip = f"{sys.executable} -m pip --quiet"
+    pip, offline = f"{sys.executable} -m pip --quiet", "--no-deps --no-index --no-build-isolation"
     if source == "wheel":
-        prepare, requirement = f"{pip} wheel --no-deps --no-index --no-build-isolation ./project", "jobtrack-*.whl"
+        prepare, requirement = f"{pip} wheel {offline} ./project", "jobtrack-*.whl"
     else:
         prepare = "(cd project; git init -q; git add .; git -c user.name=a -c user.email=a@example.org commit -qm a)"
         requirement = f"git+file://{project}"
@@ -27,7 +27,7 @@ def test_the_main_job_runs(box, slurm, source):
         {prepare}
         {sys.executable} -m venv --without-pip venv
         echo {site.getsitepackages()[0]} > $(echo venv/lib/*/site-packages)/libraries.pth
-        {pip} --python venv/bin/python install --no-deps --no-index --no-build-isolation --ignore-installed {requirement}
+        {pip} --python venv/bin/python install {offline} --ignore-installed {requirement}
         rm -rf project
         venv/bin/python -c 'import jobtrack; print(jobtrack.__file__)'
     """)
