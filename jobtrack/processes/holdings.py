@@ -37,7 +37,7 @@ def of(process: Process, *, with_segments: bool = False) -> Holdings:
             with contextlib.suppress(OSError):
                 info = os.stat(path)
                 segments.add((info.st_dev, info.st_ino))
-    if with_segments and SHM.encode() in (maps := procfs.read(f"{folder}/maps")):
+    if with_segments and SHM.encode() in (maps := procfs.read_memory(process, "maps")):
         for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +/dev/shm/", maps):
             segments.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
     return Holdings(frozenset(held), frozenset(sockets), frozenset(segments))

@@ -14,6 +14,8 @@ TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CHUNK = 1 << 16
+_MEMORY_PATIENCE = 2.0
+_locked: set["Identity"] = set()
 
 
 class Identity(NamedTuple):
@@ -159,13 +161,28 @@ def link(path: str) -> str:
         return ""
 
 
+def read_memory(found: Process, name: str, *, whole: bool = True) -> bytes:
+    """cmdline, environ or maps. These wait for the process's memory lock, which a thread stuck in a driver keeps."""
+    path = f"{directory(found)}/{name}"
+    if found.state != "D" and found.threads == 1:
+        return read(path, whole=whole)
+    from jobtrack.background import Task
+    from jobtrack.deadline import Deadline
+
+    if found.identity not in _locked:
+        if (data := Task(lambda: read(path, whole=whole)).result(Deadline(_MEMORY_PATIENCE))) is not None:
+            return data
+        _locked.add(found.identity)
+    return b""
+
+
 def argv(found: Process) -> tuple[str, ...]:
-    data = read(f"{directory(found)}/cmdline", whole=False).rstrip(b"\0")
+    data = read_memory(found, "cmdline", whole=False).rstrip(b"\0")
     return tuple(os.fsdecode(data).split("\0")) if data else ()
 
 
 def raw_environ(found: Process) -> bytes:
-    return b"\0" + read(f"{directory(found)}/environ")
+    return b"\0" + read_memory(found, "environ")
 
 
 def variable(raw: bytes, name: str) -> str:

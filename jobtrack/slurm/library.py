@@ -112,12 +112,14 @@ def _text(job: Any, attribute: str) -> str:
 def _cancel_all(slurm: Any, job_ids: Sequence[JobId]) -> str:
     """The last failure, if there was one."""
     failure = ""
+    # A JobStep that is made from numbers names component 0 of a heterogeneous step, so only a loaded one cancels.
+    steps = slurm.JobSteps.load_all() if any(job.step is not None for job in job_ids) else {}
     for job in job_ids:
         try:
-            if job.step is not None:
-                slurm.JobStep(job.number, job.step).cancel()
-            else:
+            if job.step is None:
                 _cancel_by_name(slurm, str(job.local))
+            elif step := steps.get(job.number, {}).get(job.step):
+                step.cancel()
         except slurm.RPCError as error:
             if error.errno not in _ALREADY_GONE:
                 failure = f"pyslurm: {error}"

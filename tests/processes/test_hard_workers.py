@@ -176,3 +176,21 @@ def test_a_mark_that_prlimit_may_not_read_is_read_from_the_file(box):
         print(usual == mark.read({run.pid("emptied_environment")}), usual[1])
     """
     assert box.python(code).out.split() == ["True", box.journals()[0].name[:15]]
+
+
+def test_a_process_whose_memory_is_locked_holds_up_no_other(box):
+    run = box.start_run("main_thread_ended", "double_fork")
+    reap_with_a_blocked_read = f"""
+        import threading
+        from jobtrack import cli
+        from jobtrack.processes import procfs
+        real = procfs.read
+        def read(path, **how):
+            if path.startswith("/proc/{run.pid("main_thread_ended")}/") and path.endswith(("cmdline", "maps")):
+                threading.Event().wait()
+            return real(path, **how)
+        procfs.read = read
+        cli.main()
+    """
+    result = box.run([sys.executable, box.write("reap.py", reap_with_a_blocked_read), "reap"], timeout=60)
+    assert (result.code, run.left()) == (0, set())
