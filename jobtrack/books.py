@@ -47,7 +47,8 @@ def _verdict(run: Run, items: Sequence[Item], by: str, *, root_lives: bool, jobs
     unsettled = {item.kind for item in items if item.outcome in UNSETTLED}
     processes_gone = not (unsettled - {Kind.JOB} or root_lives)
     clean = processes_gone and not unsettled and not (jobs_skipped and run.submissions)
-    verdict = Reaped(clock.now(), by, processes_gone, clean, run.submissions)
+    unfreed = tuple(sorted({pid for item in items for pid in item.pids}))
+    verdict = Reaped(clock.now(), by, processes_gone, clean, run.submissions, unfreed=unfreed)
     if by not in (*UNATTENDED, "visit"):
         return verdict
     notable = [item for item in items if item.outcome in (*LEFT_BEHIND, Outcome.UNKNOWN, Outcome.UNTRACKED)]

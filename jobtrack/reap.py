@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # Every step keeps to the deadline, except one that the kernel blocks. That one is left behind this much later.
 _OVERTIME = 2.0
 _MOST_TURNS = 64
+_OUT_OF_SIGHT = (Sight.REMOTE, Sight.HIDDEN)
 
 
 def reap(
@@ -69,9 +70,11 @@ class Reaping:
 
     def phases(self) -> Report:
         self._find()
-        # Neither a Slurm that is down nor a node that does not answer holds up the processes here.
+        # A Slurm that is down does not hold up the processes here.
         first_jobs = Task(self._cancel_recorded_jobs)
         visits = Task(self._visit_nodes)
+        if self._holds_an_allocation():
+            visits.result(self._waiting)
         self._end_processes(taking_turns=True)
         self._note_live_sessions()
         visits.result(self._waiting)
@@ -111,16 +114,27 @@ class Reaping:
 
     def _end_processes(self, *, taking_turns: bool = False) -> None:
         if self.options.dry_run:
-            self._survey.look()
+            self._survey.targets(Deadline(0))
             return
-        grace = self._waiting.within(min(self.options.grace, self._waiting.left - min(2.0, self._waiting.left / 2)))
         with ExitStack() as turns:
+            patience = self._grace()
             for run_id in sorted(run.id for run in self._survey.sought.runs if taking_turns)[:_MOST_TURNS]:
-                turns.enter_context(turn(f"reap/{run_id}", grace))
-            targets = ending.ask_to_stop(self._survey, self._survey.targets(self._waiting), grace)
+                turns.enter_context(turn(f"reap/{run_id}", patience))
+            targets = self._survey.targets(self._waiting)
+            targets = ending.ask_to_stop(self._survey, targets, self._grace())
             forced = clock.monotonic()
             if ending.force(self._survey, targets, self._waiting) or not self._survey.certain:
                 self._stuck_since = self._stuck_since or forced
+
+    def _grace(self) -> Deadline:
+        """From now, and short enough to leave time for the force."""
+        return Deadline(min(self.options.grace, self._waiting.left - min(2.0, self._waiting.left / 2)))
+
+    def _holds_an_allocation(self) -> bool:
+        """Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them."""
+        if not any(run.opened.slurm_job and self.view.sight(run) in _OUT_OF_SIGHT for run in self.runs):
+            return False
+        return any(claim.process.name in ("srun", "salloc") for claim in self._survey.look())
 
     def _note_live_sessions(self) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's."""
@@ -145,7 +159,7 @@ class Reaping:
             self._slurm().round(self.ledger, list(self.runs), hold={run.opened.slurm_job for run in self.runs})
 
     def _visit_nodes(self) -> None:
-        out_of_sight = (run for run in self.runs if run.root and self.view.sight(run) in (Sight.REMOTE, Sight.HIDDEN))
+        out_of_sight = (run for run in self.runs if run.root and self.view.sight(run) in _OUT_OF_SIGHT)
         spared = self._survey.rules.spared_jobs
         due = [run for run in out_of_sight if run.id not in self._visited and not run.processes_gone]
         for run in due:
@@ -213,19 +227,19 @@ class Reaping:
         )
         items = [*(self.jobs.items.values() if self.jobs else ()), *self._absent_roots(), *processes.values()]
         items += [item for found in self._visited.values() for item in found]
-        items += self._resources.release(processes, dry_run=dry_run) + self._resources.untracked_holders(survey)
+        items += self._resources.release(processes, survey.sought.runs, dry_run=dry_run)
+        items += self._resources.untracked_holders(survey)
         if not survey.certain:
-            detail = "a process keeps forking and exiting, and was not caught in time"
-            items += [
-                Item(Kind.PROCESS, "?", Outcome.REMAINS, "marked", run.id, detail=detail) for run in survey.sought.runs
-            ]
+            outcome, detail = Outcome.PLANNED if dry_run else Outcome.REMAINS, "a process keeps forking and exiting"
+            items += [Item(Kind.PROCESS, "?", outcome, "marked", run.id, detail=detail) for run in survey.sought.runs]
         return self._with(items)._replace(notes=tuple(outcomes.notes(survey.sought.runs, survey)))
 
     def _absent_roots(self) -> list[Item]:
         rooted = (run for run in self.runs if run.root and run.origin is not Origin.SLURM_JOB)
         unmet = (run for run in rooted if run.id not in self._visited)
+        in_view = {claim.trace.run.key for claim in self._survey.claims.values()}
         return [
-            outcomes.absent_root(run, self.view)
+            outcomes.absent_root(run, self.view, in_view=run.key in in_view)
             for run in unmet
             if run.root not in self._survey.claims or self.view.sight(run) is not Sight.HERE
         ]
@@ -247,6 +261,8 @@ class Reaping:
     def _retry(self, items: Sequence[Item]) -> str:
         unsettled = {item.run for item in items if item.outcome in UNSETTLED}
         runs = [run for run in self.runs if run.id in unsettled]
+        if not runs:  # Only the ledger was at fault.
+            return ""
         if len(runs) == 1 and runs[0].origin is Origin.NAMED_PID:
             return f"jobtrack reap --{runs[0].id}"
         output = self.ledger.directories.output

@@ -51,9 +51,12 @@ class Resources:
             updated[identity] = items[identity]._replace(ports=tuple(sorted(ports)))
         return updated
 
-    def release(self, processes: Mapping[Identity, Item], *, dry_run: bool) -> list[Item]:
+    def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], *, dry_run: bool) -> list[Item]:
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
         gpus = self._gpus.items({identity: (item.run, item.outcome) for identity, item in processes.items()})
+        for run in runs:
+            if run.unfreed and not any(item.run == run.id for item in gpus):
+                gpus += self._gpus.look_again(run.id, run.unfreed)
         return gpus + shm.release(self._segments, doomed, dry_run=dry_run)
 
     def untracked_holders(self, survey: Survey) -> list[Item]:

@@ -37,12 +37,19 @@ def main() -> NoReturn:
     gc.freeze()
     gc.set_threshold(100_000)
     log.use_own_sink()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     code = _exit_code()
     gc.freeze()
     sys.exit(code)
+
+
+def _prepare_streams() -> None:
+    """A closed one becomes /dev/null, or the next file to be opened would take its place."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        if mode == "w" and isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _exit_code() -> int:

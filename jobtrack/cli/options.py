@@ -38,7 +38,7 @@ output = click.option(
     "-o", "--output-dir", "output", metavar="DIR", help="Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH."
 )
 grace = setting("--grace", type=Duration(), help="Time to stop before SIGKILL. Default: 10s.")
-deadline = setting("--deadline", type=Duration(), help="Time for the whole reap. Default: 120s.")
+deadline = setting("--deadline", type=Duration(), help="Time for the whole look or reap. Default: 120s.")
 dry_run = setting("--dry-run", is_flag=True, help="Show what would be ended, and end nothing.")
 as_json = setting("--json", "as_json", is_flag=True, help="Print one JSON object.")
 slurm_backend = setting("--slurm-backend", type=click.Choice(settings.BACKENDS), help="Default: auto.")

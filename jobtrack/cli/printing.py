@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from jobtrack.errors import cause
+from jobtrack.log import warn
 from jobtrack.report import logs
 from jobtrack.report.model import Report
 
@@ -18,15 +20,17 @@ def show(report: Report, *, json: bool, status: bool = False) -> None:
             print(as_json.of_report(report), flush=True)
         else:
             logs.show(report, sys.stdout, status=status)
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if not isinstance(error, BrokenPipeError):
+            warn(f"cannot print the report: {cause(error)}")
     if not report.dry_run:
         logs.add_step_summary(report)
 
 
 @contextlib.contextmanager
 def progress(message: str) -> Iterator[None]:
-    if sys.stderr and sys.stderr.isatty():
+    if sys.stderr.isatty():
         from jobtrack.report import terminal
 
         with terminal.progress(message, sys.stderr):

@@ -52,9 +52,26 @@ class GpuWatch:
         fates = {key: {outcomes[identity][1] for identity, _ in holders} for key, holders in groups.items()}
         after = self._wait_for([holders for key, holders in groups.items() if fates[key] <= _DEAD])
         some_left = any(self._left(holders, after) for holders in groups.values())
-        return [
-            self._item(run, holders, fates[run, gpu], after, some_left)
-            for (run, gpu), holders in sorted(groups.items())
+        found = []
+        for (run, gpu), holders in sorted(groups.items()):
+            item = self._item(run, holders, fates[run, gpu], after, some_left)
+            pids = {*_entries(holders, certain=True), *(identity.pid for identity, _ in holders)}
+            unconfirmed = item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN)
+            found.append(item._replace(pids=tuple(sorted(pids))) if unconfirmed else item)
+        return found
+
+    def look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
+        """For memory that an earlier reap could not confirm free. Its holders are dead, so only NVML can tell."""
+        reading = self._read()
+        item = Item(Kind.GPU, "?", Outcome.UNKNOWN, "NVML", run, pids=tuple(pids))
+        if reading.error:
+            return [item._replace(detail=f"memory unknown: {reading.error}")]
+        dead = attribution.strays(reading).intersection(pids)
+        found = [
+            item._replace(id=card.name, detail=f"memory unknown: {card.error}") for card in reading.cards if card.error
+        ]
+        return found + [
+            _still_listed(item, card, still) for card in reading.cards if (still := dead.intersection(card.clients))
         ]
 
     def _wait_for(self, groups: Sequence[Holders]) -> Reading:
@@ -91,9 +108,8 @@ class GpuWatch:
         if not card or card.error:
             reason = after.error or (card.error if card else "NVML no longer lists the card")
             return item._replace(outcome=Outcome.UNKNOWN, detail=f"memory unknown: {reason}")
-        if still := sorted(sure - left):
-            detail = f"still listed under dead pid {still[0]}: see `jobtrack who` for what pins it"
-            return item._replace(outcome=Outcome.REMAINS, detail=detail, memory=attribution.total(card, still))
+        if still := sure - left:
+            return _still_listed(item, card, still)
         if not left and not some_left:
             detail = "memory unknown: its holders are dead, but the driver lists the same PIDs, none of them local"
             return item._replace(outcome=Outcome.UNKNOWN, detail=detail)
@@ -110,6 +126,11 @@ _COUNTED = {*_DEAD, Outcome.PLANNED, Outcome.REMAINS}
 
 def _entries(holders: Holders, *, certain: bool = False) -> frozenset[int]:
     return frozenset(pid for _, share in holders if share.certain or not certain for pid in share.entries)
+
+
+def _still_listed(item: Item, card: Card, pids: Collection[int]) -> Item:
+    detail = f"still listed under dead pid {min(pids)}: see `jobtrack who` for what pins it"
+    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=attribution.total(card, pids))
 
 
 def _card_of(holders: Holders, reading: Reading) -> Card | None:

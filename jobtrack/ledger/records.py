@@ -109,6 +109,8 @@ class Reaped(NamedTuple):
     clean: bool
     covers: int = 0
     items: tuple[Item, ...] = ()
+    # Dead processes under whose PIDs GPU memory may still be listed.
+    unfreed: tuple[int, ...] = ()
 
 
 Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Guarded | Scope | Reaped

@@ -92,6 +92,10 @@ class Run:
         return any(reaped.processes_gone for reaped in self.all(Reaped))
 
     @property
+    def unfreed(self) -> tuple[int, ...]:
+        return self.all(Reaped)[-1].unfreed if self.all(Reaped) else ()
+
+    @property
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)

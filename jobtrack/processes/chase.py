@@ -20,7 +20,7 @@ class Catch(NamedTuple):
     stopped: Identity | None = None
 
 
-def chase(is_owned: Callable[[int], bool], passed: Container[int], deadline: Deadline) -> Catch:
+def chase(is_owned: Callable[[int], bool], passed: Container[int], deadline: Deadline, *, stop: bool) -> Catch:
     seen, floor = False, 0
     while not deadline.over:
         newest = procfs.last_pid()
@@ -29,7 +29,7 @@ def chase(is_owned: Callable[[int], bool], passed: Container[int], deadline: Dea
         for pid in range(newest, max(floor, 1), -1):
             if pid not in passed and is_owned(pid):
                 seen = True
-                if stopped := _stop(pid, is_owned):
+                if stop and (stopped := _stop(pid, is_owned)):
                     return Catch(True, stopped)
                 break
         floor = newest - 2  # The counter moves a moment before the process shows.

@@ -53,10 +53,12 @@ class Describer:
     def _fate(self, claim: Claim, gpus: tuple[GpuUse, ...], waited: float) -> tuple[Outcome, str]:
         identity, verdict = claim.process.identity, claim.verdict
         last_signal = self._survey.signalled.get(identity)
+        if self._dry_run and verdict is Verdict.OWNED:
+            return Outcome.PLANNED, ""
         if not (now := procfs.living(identity)):
             if last_signal:
                 return Outcome.ENDED, signal.Signals(last_signal).name
-            return Outcome.GONE, "ended with its job" if claim.trace.job else "ended by itself"
+            return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
         if verdict is Verdict.SHARED and gpus:
             return Outcome.REMAINS, f"{verdict.value}, but it holds a GPU: jobtrack reap --pid {now.pid}"
         if verdict is Verdict.DOUBTFUL:
@@ -71,8 +73,6 @@ class Describer:
                 return Outcome.PLANNED, f"goes with Slurm job {claim.trace.job}"
             known = fate in (Outcome.SPARED, Outcome.REQUESTED, Outcome.UNKNOWN)
             return fate if known else Outcome.REMAINS, f"inside Slurm job {claim.trace.job}, which has not ended"
-        if self._dry_run:
-            return Outcome.PLANNED, ""
         if identity in self._survey.refused:
             return Outcome.REMAINS, "it may not be signalled by this user"
         if last_signal != signal.SIGKILL:
@@ -80,10 +80,10 @@ class Describer:
         return Outcome.REMAINS, f"in state {now.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
 
 
-def absent_root(run: Run, view: Viewpoint) -> Item:
-    """For a root that the survey never saw."""
+def absent_root(run: Run, view: Viewpoint, *, in_view: bool = False) -> Item:
+    """For a root that the survey did not see under its own PID. `in_view` says that it saw some process of the run."""
     assert run.root
-    sight = view.sight(run)
+    sight = Sight.INSIDE if in_view and view.sight(run) is Sight.HIDDEN else view.sight(run)
     item = Item(Kind.PROCESS, str(run.root.pid), Outcome.GONE, run.origin.value, run.id, run.place.host)
     item = item._replace(name=text.masked(run.opened.name))
     if sight is Sight.HERE:
@@ -99,7 +99,8 @@ def absent_root(run: Run, view: Viewpoint) -> Item:
         return item._replace(detail=f"{sight.value}, and was looked for by its mark")
     if run.processes_gone:
         return item._replace(detail=f"confirmed on {run.place.host}")
-    return item._replace(outcome=Outcome.UNKNOWN, detail=f"not checked: {sight.value}. Reap on {run.place.host}")
+    where = f"on {run.place.host}" if sight is Sight.REMOTE else "inside that container"
+    return item._replace(outcome=Outcome.UNKNOWN, detail=f"not checked: {sight.value}. Reap {where}")
 
 
 def notes(runs: Sequence[Run], survey: Survey) -> Iterator[str]:

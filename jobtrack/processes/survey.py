@@ -90,13 +90,14 @@ class Survey:
             found = self.look()
             if catch.stopped and all(claim.process.identity != catch.stopped for claim in found):
                 signals.send(catch.stopped, signal.SIGCONT)
-            if found or quiet == _QUIET_ROUNDS or self.last_scan.steady or self._dry_run:
+            if found or quiet == _QUIET_ROUNDS or self.last_scan.steady:
                 self.certain = True
                 return found
             if catch.seen and deadline.over:
                 self.certain = False
                 return []
-            catch = chase.chase(self._is_newborn_target, self.last_scan.listed, Deadline(_CHASE_SECONDS))
+            patience = Deadline(_CHASE_SECONDS)
+            catch = chase.chase(self._is_newborn_target, self.last_scan.listed, patience, stop=not self._dry_run)
             quiet = 0 if catch.seen else quiet + 1
 
     def _is_newborn_target(self, pid: int) -> bool:

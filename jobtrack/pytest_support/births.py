@@ -16,6 +16,7 @@ _PASSES = 4
 class Births:
     def __init__(self) -> None:
         self.labelled: dict[Identity, int] = {}
+        self._seen: set[Identity] = set()
         self._pid = os.getpid()
         self._started = procfs.now()
         self._newest, self._looked = procfs.last_pid(), clock.monotonic()
@@ -43,8 +44,9 @@ class Births:
             value = label.read(pid) if self._by_limit else self._from_variable(pid)
             if label.maker(value) == self._pid and pid not in (0, self._pid, os.getpid()):
                 process, status = procfs.process(pid), procfs.status(pid)
-                if process and status and not status.is_thread and not process.dead:
-                    self.labelled.setdefault(process.identity, value)
+                if process and status and not (status.is_thread or process.dead or process.identity in self._seen):
+                    self._seen.add(process.identity)
+                    self.labelled[process.identity] = value
 
     def _from_variable(self, pid: int) -> int:
         process = procfs.process(pid)

@@ -49,6 +49,8 @@ class Item(NamedTuple):
     gpus: tuple[GpuUse, ...] = ()
     ports: tuple[int, ...] = ()
     memory: int | None = None
+    # Of a GPU that is not confirmed free: the PIDs that the driver may still list its memory under.
+    pids: tuple[int, ...] = ()
 
 
 class RunSummary(NamedTuple):

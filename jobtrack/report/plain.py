@@ -22,7 +22,7 @@ def details(report: Report, *, status: bool = False) -> list[str]:
         by_run[item.run].append(item)
     lines = []
     for run in report.runs:
-        if not run.left:
+        if not run.left and (status or run.id in by_run or any(one.run == run.id for one in report.earlier)):
             lines.append(_heading(run, with_state=status))
             for earlier in (one for one in report.earlier if one.run == run.id):
                 who = "its guard" if earlier.by == "guard" else f"jobtrack {earlier.by}"

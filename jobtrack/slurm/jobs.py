@@ -176,7 +176,9 @@ class Jobs:
     def _set_absent(self, ledger: Ledger, key: Key, spared: Sequence[Part], objections: Sequence[str]) -> None:
         self._own_job.pop(key, None)
         if key in self._attempts:
-            self._set(ledger, key, Outcome.ENDED, f"was {self._first_state[key]}")
+            self._set(
+                ledger, key, Outcome.ENDED, f"was {self._first_state[key]}" + "; its spared part stays" * bool(spared)
+            )
         elif spared:
             self._set(ledger, key, Outcome.SPARED, f"is {spared[0].row.state}", spared[0].row.name)
         elif objections:

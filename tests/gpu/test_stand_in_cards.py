@@ -82,6 +82,7 @@ def test_when_nvml_fails_or_hangs_all_is_ended_and_the_gpu_is_unknown(box, gpus,
     report = reaper.communicate(timeout=30)[0].decode()
     assert (reaper.returncode, run.left()) == (3, set())
     assert "UNKNOWN    GPU nvidia0  memory unknown: NVML" in report
+    assert box.reap("--deadline", "3").code == 3, "it stays unknown for as long as NVML does not answer"
     assert "FAIL  nvml" in box.jobtrack("doctor", timeout=30).out
 
 
@@ -90,6 +91,9 @@ def test_memory_that_something_outside_the_run_still_pins_remains(box, gpus):
     gpus.add_client(outsider, "double_fork", 3 * GIB, pid=run.pid("double_fork"))
     result = box.reap("--deadline", "3")
     assert (result.code, result.item(0, "gpu")["outcome"], len(box.journals())) == (1, "remains", 1)
+    assert (box.reap().item(0, "gpu")["memory"], box.reap().code) == (3 * GIB, 1), "the next reap looks again"
+    box.reap("--pid", outsider.pid("double_fork"), "--yes")
+    assert (box.reap().code, box.journals()) == (0, [])
 
 
 def test_with_no_gpu_nothing_is_loaded_and_nothing_is_said(box, gpus):
@@ -186,3 +190,8 @@ def test_an_older_driver_answers_and_a_card_that_is_fenced_off_is_no_fault(box, 
     gpus.add_card(minor=1, state="fenced")
     gpus.add_client(run, "double_fork", GIB)
     assert (box.jobtrack("who").code, box.reap().item(0, "gpu")["memory"]) == (0, GIB)
+
+
+def test_the_wait_for_a_hung_nvml_is_not_taken_out_of_the_grace(box, gpus):
+    run = box.start_run("double_fork", env=gpus.add_card(state="hang"))
+    assert box.reap("--grace", "2").item(run.pid("double_fork"), "process")["detail"] == "SIGTERM"

@@ -30,6 +30,14 @@ TWENTY = """
         import threading
         threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 """
+# pytest-forked 1.7.5 fails every test under pytest 9.2, with or without jobtrack, since reports have a new field.
+MEND_FORKED = """
+    import pytest_forked
+    original = pytest_forked.serialize_report
+    def serialize(report):
+        return {name: value for name, value in original(report).items() if name != "_id"} | {"nodeid": report.nodeid}
+    pytest_forked.serialize_report = serialize
+"""
 CULPRITS = [f"test_it.py::test_{name}" for name in ("detached", "job", "retitled")]
 
 
@@ -50,11 +58,8 @@ def test_fail_makes_each_leak_an_error_of_its_test(suite, slurm):
     "flags", [("-p", "pytest_forked", "--forked"), ("-p", "timeout", "--timeout=60", "--timeout-method=thread")]
 )
 def test_it_works_with_other_plugins(box, suite, flags):
-    if pytest.version_tuple >= (
-        9,
-        2,
-    ):  # pytest-forked 1.7.5 cannot marshal this pytest's reports, with or without jobtrack.
-        box.write("conftest.py", "import pickle, pytest_forked\npytest_forked.marshal = pickle")
+    if pytest.version_tuple >= (9, 2):
+        box.write("conftest.py", MEND_FORKED)
     result = suite.run(
         "def test_tidy(): pass\ndef test_it(): leave('retitled')\ndef test_later(): pass", "--jobtrack", *flags
     )

@@ -194,3 +194,9 @@ def test_a_process_whose_memory_is_locked_holds_up_no_other(box):
     """
     result = box.run([sys.executable, box.write("reap.py", reap_with_a_blocked_read), "reap"], timeout=60)
     assert (result.code, run.left()) == (0, set())
+
+
+def test_a_dry_run_does_not_call_a_process_that_keeps_forking_clean(box):
+    run = box.start_run("forking_and_exiting")
+    run.kill_root()
+    assert ([box.reap("--dry-run").json["result"] for _ in range(5)], bool(run.left())) == (["remains"] * 5, True)

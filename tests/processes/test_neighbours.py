@@ -188,3 +188,10 @@ def test_a_proc_of_another_namespace_is_refused(box):
     result = box.jobtrack("reap", via=["unshare", "--pid", "--fork"])
     assert (result.code, run.left()) == (3, {"double_fork"})
     assert "/proc is not mounted for this PID namespace" in result.err
+
+
+@pytest.mark.root
+def test_a_run_in_a_pid_namespace_inside_this_one_is_reaped_by_its_mark(box):
+    container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@"; sleep 600', "bash"]
+    run = box.start_run("double_fork", via=container)
+    assert (box.reap().code, run.left(), alive(run.process.pid)) == (0, set(), True)

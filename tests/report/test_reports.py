@@ -57,9 +57,10 @@ def test_a_junit_file_that_cannot_be_written_stops_no_clean_up(box):
     assert (result.code, run.left(), "cannot write" in result.err) == (3, set(), True)
 
 
-def test_a_log_that_nobody_reads_stops_no_clean_up(box):
+@pytest.mark.parametrize("log", ["| true", ">&-", ">/dev/full", "<&- >&- 2>&-"])
+def test_a_log_that_takes_nothing_stops_no_clean_up(box, log):
     run = box.start_run("double_fork")
-    assert (box.shell("jobtrack reap | true; echo ${PIPESTATUS[0]}").out, run.left()) == ("0\n", set())
+    assert (box.shell(f"jobtrack reap {log}; echo ${{PIPESTATUS[0]}}").out, run.left()) == ("0\n", set())
 
 
 @pytest.mark.parametrize(
