@@ -7,7 +7,7 @@ from jobtrack.choice import UNATTENDED
 from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Reaped
+from jobtrack.ledger.records import Reaped, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.report.model import LEFT_BEHIND, UNSETTLED, Item, Kind, Outcome, Report, short
 from jobtrack.viewpoint import Viewpoint
@@ -40,7 +40,9 @@ def close(
     # A guard's report is kept until someone has seen it.
     done = {run.id for run, one in entries if one.clean and (run.id in in_output or by != "guard" or not one.items)}
     updates.add_to_state(ledger, [entry for entry in news if entry[0].id not in done], deadline)
-    updates.retire(ledger, done, deadline)
+    staying = {item.run for item in report.items if item.outcome in (Outcome.SPARED, Outcome.UNTRACKED)}
+    families = {run.family for run in runs if run.id in staying or run.all(Spared)}
+    updates.retire(ledger, done, deadline, outlived={run.id for run in runs if run.family in families})
 
 
 def _verdict(run: Run, items: Sequence[Item], by: str, *, root_lives: bool, jobs_skipped: bool) -> Reaped:

@@ -47,10 +47,10 @@ def exactly(ledger: Ledger, view: Viewpoint, runs: Iterable[Run]) -> Choice:
     taken = ledger.with_nested(runs)
     ids = {run.id for run in taken}
     problems = [item for item in ledger.problems if item.run in ids or not (item.run or item.kind is Kind.JOB)]
-    refused = [run for run in taken if not view.may_act_on(run)]
+    refused = [run for run in taken if not view.may_act_on(run) and not run.finished]
     detail = "its records are another user's: reap as that user"
     problems += [Item(Kind.PROCESS, short(run.id), Outcome.UNKNOWN, "ledger", run.id, detail=detail) for run in refused]
-    return Choice(ledger, view, [run for run in taken if run not in refused], items=problems)
+    return Choice(ledger, view, list(filter(view.may_act_on, taken)), items=problems)
 
 
 def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:

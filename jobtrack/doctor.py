@@ -94,7 +94,12 @@ def _state(directories: Directories, deadline: Deadline) -> Finding:
     checkout = os.environ.get("CI_PROJECT_DIR") or os.environ.get("GITHUB_WORKSPACE")
     if checkout and os.path.join(directories.state, "").startswith(os.path.join(checkout, "")):
         return Finding(FAIL, f"{directories.state} is erased by the next checkout", "move JOBTRACK_STATE_DIR out of it")
-    return _writable(directories.state_journals, "JOBTRACK_STATE_DIR", deadline)
+    found = _writable(directories.state_journals, "JOBTRACK_STATE_DIR", deadline)
+    if found.status == OK and config.which("sbatch") and os.statvfs(directories.state).f_flag & os.ST_NOEXEC:
+        return Finding(
+            WARN, f"{directories.state} is mounted noexec, so jobs are not captured", "move JOBTRACK_STATE_DIR"
+        )
+    return found
 
 
 def _writable(folder: str, variable: str, deadline: Deadline) -> Finding:

@@ -68,6 +68,8 @@ def _step(
     try:
         return [codec.decode(Item, item) for item in json.loads(answer.partition(b"\n")[0])]
     except ValueError:
+        if not started and b"xpired" in done.stderr:
+            return f"its job {job} is over. Reap on that node"
         return (
             _written_down(runs, ledger, limit.within(options.grace + _WRITING_SECONDS))
             if started and not options.dry_run

@@ -45,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start_if_asked(config: pytest.Config, options: object) -> None:
     asked = {name: getattr(options, name, None) or config.getini(name) for name in _SETTINGS}
-    wanted = any(value for value in asked.values() if value != "off")
+    wanted = any(value for name, value in asked.items() if (name, value) != ("jobtrack_leaks", "off"))
     if wanted and not config.pluginmanager.has_plugin("jobtrack-tracking"):
         from jobtrack.pytest_support.start import start
 

@@ -9,9 +9,10 @@ _LONGEST_INPUT = 4096
 _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|access|private|auth)[-_]?key)s?"
 # "tokenizer" and "max-tokens" are what an engineer wants to read on a GPU node.
 _SECRET_NAME = rf"(?:(?!tokens|tokeniz){_SECRET_WORD}[\w.-]{{0,40}}|[-_](?:key|auth|pass|pwd|jwt))"
-_SECRET_FLAG = rf"(?i)--?[\w.-]{{0,60}}?{_SECRET_NAME}|-u|--user"
+_SECRET_SETTING = rf"(?i)[\w.-]{{0,60}}?{_SECRET_NAME}"
+_LOGIN_FLAGS = ("-u", "--user")
 _SECRETS = (
-    r"(://)[^/\s@]+(?=@)",
+    r"(://)(?:[^/\s@:]*:[^\s@]*|[^/\s@]+)(?=@)",
     r"(?i)((?:authorization:\s*(?:\w+\s+)?|bearer\s+))[^\s'\"]+",
     rf"(?i)({_SECRET_NAME}['\"]?(?:=|:(?!:))\s*)(?:'[^']*'|\"[^\"]*\"|[^\s'\"\]]+)",
     rf"(?i)((?<!\S)-[\w.-]{{0,60}}?{_SECRET_NAME}\s+)(?!-)(?:'[^']*'|\"[^\"]*\"|\S+)",
@@ -52,12 +53,20 @@ def secret_values() -> list[str]:
 
 def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 120) -> str:
     """A command for a report: the program without its directory, and no token."""
-    words = []
-    for previous, word in zip(["", *argv], argv[:width], strict=False):
+    words, flag = [], ""
+    for word in argv[:width]:
         for secret in secrets:
             word = word.replace(secret, MASK)
-        hidden = previous.startswith("-") and re.fullmatch(_SECRET_FLAG, previous) and not word.startswith("--")
-        words.append(MASK if hidden and (previous not in ("-u", "--user") or ":" in word) else word)
+        name, equals, _ = word.partition("=")
+        if equals and len(name) < 80 and re.fullmatch(_SECRET_SETTING, name):
+            words.append(f"{name}={MASK}")
+        elif flag and not word.startswith("--") and (flag not in _LOGIN_FLAGS or ":" in word):
+            words.append(MASK)  # Up to the next flag, since one flag can take several keys.
+            continue
+        else:
+            words.append(word)
+        is_flag = word.startswith("-") and len(word) < 80 and not equals
+        flag = word if word in _LOGIN_FLAGS or (is_flag and re.fullmatch(_SECRET_SETTING, word)) else ""
     if words and words[0].startswith("/") and " " not in words[0]:
         words[0] = os.path.basename(words[0])
     return shortened(masked(" ".join(words).strip()), width)

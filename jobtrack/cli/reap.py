@@ -22,7 +22,9 @@ from jobtrack.viewpoint import Viewpoint
 
 @click.command("reap")
 @options.output
-@click.option("--run", "run_id", metavar="ID", help="Only this run and those nested in it.")
+@click.option(
+    "--run", "run_id", metavar="ID", help="Only this run, by the ID that reports show, and those nested in it."
+)
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its tree, tracked or not. Needs a yes.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")
@@ -86,7 +88,10 @@ def command(
             report = reap(chosen, settings, deadline, deliver=deliver)
         else:
             deliver(report := chosen.report(dry_run=settings.dry_run))
-    return 1 if fail_on_leak and report.leaks else report.exit_code or 3 * unwritten
+    if fail_on_leak and report.leaks:
+        warn(f"--fail-on-leak: {len(report.leaks)} left behind")
+        return 1
+    return report.exit_code or 3 * unwritten
 
 
 def _can_ask() -> bool:

@@ -6,7 +6,8 @@ import click
 
 from jobtrack.cli import options
 from jobtrack.ledger.journal import Directories
-from jobtrack.report.model import Outcome, Report
+from jobtrack.log import warn
+from jobtrack.report.model import Outcome, Report, short
 from jobtrack.supervise.run import Wishes, run
 
 
@@ -26,16 +27,18 @@ def command(
     no_watch_shell: bool,
     words: Sequence[str],
     **tuning: object,
-) -> int:
+) -> None:
     """Run a command, and reap it when it ends or is cancelled.
 
     It exits as the command did. What there was to clean is reported on standard error.
     """
     wishes = Wishes(supersede or "", not no_capture, not no_watch_shell)
-    return run(words, Directories.from_settings(output), options.tuning(**tuning), wishes, _show)
+    run(words, Directories.from_settings(output), options.tuning(**tuning), wishes, _show)
 
 
 def _show(report: Report) -> None:
+    if report.superseded_by:
+        warn(f"superseded by run {short(report.superseded_by)}")
     if any(item.outcome is not Outcome.GONE for item in report.items):
         from jobtrack.report import logs
 

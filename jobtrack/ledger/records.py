@@ -47,7 +47,9 @@ class Job(NamedTuple):
     id: str
     cluster: str = ""
     label: int = 0
-    captured: bool = False
+    # For an ID that a stand-in read from sbatch: that call's session, and when it began.
+    sid: int = 0
+    since: float = 0
 
 
 class Session(NamedTuple):
@@ -87,6 +89,11 @@ class Spared(NamedTuple):
     job: str = ""
 
 
+class Superseded(NamedTuple):
+    time: float
+    by: str
+
+
 class Guarded(NamedTuple):
     time: float
     guard: Identity
@@ -113,7 +120,7 @@ class Reaped(NamedTuple):
     unfreed: tuple[int, ...] = ()
 
 
-Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Guarded | Scope | Reaped
+Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Superseded | Guarded | Scope | Reaped
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
     "members": Members,
@@ -122,6 +129,7 @@ _TYPES: dict[str, type[Record]] = {
     "session_end": SessionEnd,
     "seen": Seen,
     "spared": Spared,
+    "superseded": Superseded,
     "guarded": Guarded,
     "scope": Scope,
     "reaped": Reaped,

@@ -7,7 +7,7 @@ from functools import partial
 
 from jobtrack.deadline import Deadline
 from jobtrack.isolation import Child, ChildFailed
-from jobtrack.ledger import journal, records
+from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Record
 from jobtrack.ledger.run import Origin, Run
@@ -16,6 +16,7 @@ from jobtrack.processes import mark
 
 Entry = tuple[Run, Record]
 _PATIENCE = 5.0
+_OUTLIVING_SECONDS = 30 * 86400
 
 
 def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
@@ -62,21 +63,29 @@ def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
     add_to_output(ledger, entries, deadline)
 
 
-def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline) -> None:
-    """Removes runs from the state directory."""
+def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outlived: Collection[str] = ()) -> None:
+    """Removes runs from the state directory.
+
+    A run that is `outlived` keeps its stand-ins, switched off: a shell that lives on remembers where it found srun.
+    """
     own = [file for file in ledger.snapshot.state.files if file.uid == os.geteuid()]
     removable = set(run_ids) - ledger.too_new
     if journals := [file for file in own if file.name.partition(".")[0] in removable]:
-        _attempt(partial(_remove, ledger, journals), deadline)
+        _attempt(partial(_remove, ledger, journals, outlived), deadline)
 
 
-def _remove(ledger: Ledger, journals: list[File]) -> None:
+def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> None:
     with journal.opened_folder(ledger.directories.state_journals) as folder:
         for file in journals:
             with contextlib.suppress(FileNotFoundError):
                 # One that has grown since it was read names something that nobody has looked for.
                 if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-                    _remove_tree(ledger.directories.belongings(file.name.partition(".")[0]))
+                    belongings = ledger.directories.belongings(run_id := file.name.partition(".")[0])
+                    if run_id in outlived and os.path.isdir(stand_ins := os.path.join(belongings, files.STAND_INS)):
+                        with contextlib.suppress(FileNotFoundError):
+                            os.unlink(os.path.join(stand_ins, files.CAPTURE_TARGET))
+                    else:
+                        _remove_tree(belongings)
                     os.unlink(file.name, dir_fd=folder)
 
 
@@ -87,7 +96,8 @@ def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
         known = {name.partition(".")[0] for name in _names_in(ledger.directories.state_journals)}
         for run_id in set(filter(mark.is_run_id, _names_in(ledger.directories.belongings("")))) - known:
             info = os.lstat(path := ledger.directories.belongings(run_id))
-            if info.st_uid == os.geteuid() and info.st_mtime <= cutoff:
+            kept_for = _OUTLIVING_SECONDS if os.path.isdir(os.path.join(path, files.STAND_INS)) else 0
+            if info.st_uid == os.geteuid() and info.st_mtime <= cutoff - kept_for:
                 _remove_tree(path)
 
     if not ledger.snapshot.state.hung:

@@ -1,6 +1,7 @@
 """Tells whether a fixture still holds a process or a job that a test started through it, as with a factory."""
 
 import gc
+import re
 import types
 
 _MOST_OBJECTS = 20_000
@@ -18,8 +19,8 @@ def numbers_in(value: object) -> set[str]:
         kind = type(current)
         if kind is int and 0 < current < 1 << 32:  # type: ignore[operator]
             numbers.add(str(current))
-        elif kind is str and len(word := str(current)) < 40:
-            numbers.add(word.strip().rpartition(" ")[2])
+        elif kind in (str, bytes):  # Such as what sbatch printed.
+            numbers.update(re.findall(r"\d+", repr(current[:80])))  # type: ignore[index]
         elif not issubclass(kind, _NOT_ENTERED) and not str(kind.__module__).startswith(
             ("_pytest", "pluggy", "logging")
         ):

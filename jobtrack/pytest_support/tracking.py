@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import pytest
@@ -19,6 +20,8 @@ from jobtrack.tracker import never_raising
 Wrapper = Generator[None, Any, None]
 _ATTRIBUTE = "jobtrack_leaks"
 _LONGEST_NAME = 300
+# Shared by all sessions of this process, such as pytester's, so that no label has two names.
+_test_numbers, _fixture_numbers = count(1), count(1)
 
 
 class Wide(NamedTuple):
@@ -27,6 +30,8 @@ class Wide(NamedTuple):
     label: int
     value: object
     allowed: Sequence[str]
+    # Under pytest-forked a child also tears down its copy of what its parent set up, and still has.
+    pid: int
 
 
 class Tracking:
@@ -39,6 +44,7 @@ class Tracking:
         self._outer_label = label.own()
         self._tests = 0
         self._item: pytest.Item | None = None
+        self._unchecked = False
         self._fixtures: dict[tuple[str, int], int] = {}
         self._ended: list[tuple[Suspects, Sequence[str]]] = []
         self._names: dict[int, str] = {}
@@ -71,8 +77,8 @@ class Tracking:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
-        self._tests += 1
-        self._item = item
+        self._tests = next(_test_numbers)
+        self._item, self._unchecked = item, True
         with never_raising("label a test"):
             if (value := label.make(self._pid, self._tests)) != self._idle:
                 self._name(value, item.nodeid)
@@ -96,7 +102,9 @@ class Tracking:
             # Finalizers run last to first, so this one comes before the fixture's own teardown.
             fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
             if not narrow:
-                self._wide[fixturedef] = Wide(value, None if outcome.excinfo else outcome.get_result(), self._allowed())
+                self._wide[fixturedef] = Wide(
+                    value, None if outcome.excinfo else outcome.get_result(), self._allowed(), os.getpid()
+                )
 
     def _fixture_label(self, fixturedef: "pytest.FixtureDef[object]", test: int) -> int:
         overridden = sum(other.argname == fixturedef.argname for other in self._wide)
@@ -104,7 +112,7 @@ class Tracking:
 
     def _fixture_number(self, name: str, namesakes: int = 0) -> int:
         if (name, namesakes) not in self._fixtures:
-            number = self._fixtures[name, namesakes] = len(self._fixtures) + 1
+            number = self._fixtures[name, namesakes] = next(_fixture_numbers)
             if (value := label.make(self._pid, 0, number)) != self._idle:
                 self._name(value, f"fixture {name}")
         return self._fixtures[name, namesakes]
@@ -118,7 +126,7 @@ class Tracking:
         with never_raising("look for leaks"):
             if fixturedef in self._after_teardown:
                 self._set_label(self._after_teardown.pop(fixturedef))
-            if (wide := self._wide.pop(fixturedef, None)) and wide.label != self._idle:
+            if (wide := self._wide.pop(fixturedef, None)) and wide.label != self._idle and wide.pid == os.getpid():
                 self._close(wide.label, wide.allowed)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -145,7 +153,8 @@ class Tracking:
 
     def _allowed(self) -> list[str]:
         markers = self._item.iter_markers("jobtrack_allow_leaks") if self._item else ()
-        return [str(pattern) for marker in markers for pattern in marker.args or ("*",)]
+        given = (one for marker in markers for one in (*marker.args, *marker.kwargs.values()) or ("*",))
+        return [str(pattern) for one in given for pattern in (one if isinstance(one, list | tuple) else [one])]
 
     def _close(self, scope: int, allowed: Sequence[str]) -> None:
         suspects = self._leaks.close(scope) if self._leaks else None
@@ -166,11 +175,14 @@ class Tracking:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported += getattr(report, _ATTRIBUTE, ())
+        self._unchecked &= report.when != "teardown"
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """An interrupted run tears its fixtures down only now."""
+        """An interrupted run tears its test and its fixtures down only now."""
         with never_raising("look for leaks"):
+            if self._unchecked:
+                self._close(label.make(self._pid, self._tests), self._allowed())
             self._examine()
         self._reported += self._unreported
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported

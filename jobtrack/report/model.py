@@ -81,6 +81,7 @@ class Report(NamedTuple):
     needs_choice: bool = False
     # The command that would take up what is unfinished.
     retry: str = ""
+    superseded_by: str = ""
 
     def has(self, *outcomes: Outcome) -> bool:
         return any(item.outcome in outcomes for item in self.items)

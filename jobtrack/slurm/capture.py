@@ -6,11 +6,12 @@ import sys
 
 from jobtrack import clock
 from jobtrack.errors import cause
+from jobtrack.ledger import files
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Session
 from jobtrack.log import warn
 from jobtrack.processes import place
-from jobtrack.slurm import config, stand_in
+from jobtrack.slurm import config
 
 _COMMANDS = ("sbatch", "srun", "salloc")
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
@@ -28,14 +29,14 @@ exec {name} "$@"
 def install(journal: Journal) -> str | None:
     """The new PATH, or None when there is nothing to capture. Only commands that exist get a stand-in."""
     directories = journal.directories
-    folder = os.path.join(directories.belongings(journal.run_id), "bin")
+    folder = os.path.join(directories.belongings(journal.run_id), files.STAND_INS)
     names = [name for name in _COMMANDS if config.which(name)]
     if not names or folder in os.get_exec_path():
         return None
     values = {
         # The interpreter behind a virtual environment outlives the checkout.
         "python": os.path.realpath(sys.executable),
-        "program": stand_in.__file__,
+        "program": os.path.join(os.path.dirname(__file__), "stand_in.py"),
         "folder": folder,
     }
     quoted = {name: shlex.quote(value) for name, value in values.items()}
@@ -45,7 +46,7 @@ def install(journal: Journal) -> str | None:
         if os.pathsep in folder:
             raise OSError("PATH cannot hold a directory with a colon in its name")
         os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, stand_in.TARGET_FILE), "wb") as file:
+        with open(os.path.join(folder, files.CAPTURE_TARGET), "wb") as file:
             file.write(os.fsencode("\0".join(target)))
         for name in names:
             with open(os.path.join(folder, name), "wb") as file:
@@ -69,4 +70,4 @@ def record_session(journal: Journal, leader: int) -> None:
 
 def path_without_stand_ins() -> str:
     folders = os.get_exec_path()
-    return os.pathsep.join(one for one in folders if not os.path.exists(os.path.join(one, stand_in.TARGET_FILE)))
+    return os.pathsep.join(one for one in folders if not os.path.exists(os.path.join(one, files.CAPTURE_TARGET)))

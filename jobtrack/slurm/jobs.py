@@ -88,7 +88,9 @@ class Jobs:
         for want in found:
             known = self._wants.get(key := self._key(want))
             # The latest record of an ID dates it, but the earliest knows best which test submitted it.
-            self._wants[key] = known._replace(recorded=max(known.recorded, want.recorded)) if known else want
+            if known:
+                want = known._replace(recorded=max(known.recorded, want.recorded), sid=known.sid and want.sid)
+            self._wants[key] = want
         for run, job in malformed:
             item = Item(Kind.JOB, job, Outcome.UNKNOWN, "recorded", run.id, detail="not a job ID")
             self.items[run.uid, JobId(0, cluster=job)] = item

@@ -20,6 +20,9 @@ class Want(NamedTuple):
     recorded: float
     evidence: str
     label: int = 0
+    # The session and the start of the sbatch that printed the ID.
+    sid: int = 0
+    since: float = 0
 
 
 class Part(NamedTuple):
@@ -61,6 +64,9 @@ def objection(want: Want, row: QueuedJob, skew: float) -> str:
         return "it is another user's job"
     if row.submitted > want.recorded + skew and not row.restarts:
         return f"the ID now belongs to a job submitted {row.submitted - want.recorded:.0f} s after the record"
+    # A test's mock sbatch prints any number. A site's wrapper may submit from another session, but not at another time.
+    if want.sid and row.session != want.sid and not int(want.since) <= row.submitted <= want.recorded + 1:
+        return "sbatch printed this ID, but the job came from another session at another time"
     return ""
 
 

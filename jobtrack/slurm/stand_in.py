@@ -21,7 +21,6 @@ from jobtrack.ledger import files
 from jobtrack.processes import label, mark
 from jobtrack.slurm import config
 
-TARGET_FILE = ".jobtrack-capture"
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _PASSED_ON]
 _INITIAL_NAMESPACE = "pid:[4026531836]"
@@ -61,7 +60,7 @@ def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
     # What comes before this stand-in can only be a wrapper that has just called it.
     for folder in folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]:
         try:
-            with open(os.path.join(folder, TARGET_FILE), "rb") as file:
+            with open(os.path.join(folder, files.CAPTURE_TARGET), "rb") as file:
                 targets.append(os.fsdecode(file.read()).split("\0"))
         except OSError:
             path = os.path.join(folder, name)
@@ -107,7 +106,8 @@ class Ledger:
 
     def submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
-        job = _line("job", time.time(), id=number, cluster=cluster or usual, label=label.own(), captured=True)
+        call = {"sid": os.getpid(), "since": self._since, "label": label.own()}
+        job = _line("job", time.time(), id=number, cluster=cluster or usual, **call)
         plain = number if cluster.lower() in ("", config.local_cluster()) else f"{number};{cluster}"
         self._write(job + self._ending(job=True), plain)
 

@@ -28,8 +28,8 @@ def recorded(runs: Iterable[Run]) -> tuple[list[Want], list[tuple[Run, str]]]:
         for job in run.all(Job):
             if job_id := parsed(job.id, job.cluster):
                 plain = run.origin is Origin.JOBS_FILE
-                evidence = run.origin.value if plain else "captured" if job.captured else "recorded"
-                wants.append(Want(run, job_id, job.time, evidence, job.label))
+                evidence = run.origin.value if plain else "captured" if job.sid else "recorded"
+                wants.append(Want(run, job_id, job.time, evidence, job.label, job.sid, job.since))
             else:
                 malformed.append((run, job.id[:60]))
     return wants, malformed

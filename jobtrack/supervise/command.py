@@ -13,6 +13,13 @@ from jobtrack.text import inert
 
 
 def on_terminal() -> bool:
+    """Also with all three streams redirected, as long as this is the terminal's foreground job."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                return True
+    except OSError:
+        pass
     return any(map(os.isatty, range(3)))
 
 

@@ -5,9 +5,12 @@ import fcntl
 import os
 import select
 import stat
+import subprocess
 import sys
 import termios
 import threading
+
+from jobtrack.deadline import Deadline
 
 _CHUNK = 1 << 20
 
@@ -29,6 +32,7 @@ class Relay:
                 self._routes[log][2].append(fd)
         self._stop, self._stopper = os.pipe()
         self._threads: list[threading.Thread] = []
+        self.finishing = False
 
     def connect_command(self) -> None:
         """In the forked child."""
@@ -42,8 +46,14 @@ class Relay:
             self._threads.append(threading.Thread(target=self._pass_on, args=(reader, fds[0]), daemon=True))
             self._threads[-1].start()
 
+    def wait_for_writers(self, deadline: Deadline) -> None:
+        """A filter behind `exec > >(...)` still has the command's last words when the command ends."""
+        for thread in self._threads:
+            thread.join(deadline.left)
+
     def finish(self) -> None:
         """Passes on all that has been written so far, and waits for no more."""
+        self.finishing = True
         os.write(self._stopper, b".")
         for thread in self._threads:
             thread.join()
@@ -59,10 +69,25 @@ class Relay:
             waiting = int.from_bytes(fcntl.ioctl(source, termios.FIONREAD, bytes(4)), sys.byteorder)
             while waiting > 0:
                 waiting -= _move(source, log, waiting)
+            if not any(fd == source and events & select.POLLHUP for fd, events in poller.poll(0)):
+                _leave_a_reader(source)
         except OSError:  # The log's reader is gone. Closing the pipe tells the command so.
             pass
         finally:
             os.close(source)
+
+
+def _leave_a_reader(source: int) -> None:
+    """What was spared would die of SIGPIPE at its next write. The reader ends with the last writer."""
+    null = subprocess.DEVNULL
+    subprocess.run(
+        ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"],
+        stdin=source,
+        stdout=null,
+        stderr=null,
+        cwd="/",
+        start_new_session=True,
+    )
 
 
 def _move(source: int, log: int, most: int) -> int:

@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 from jobtrack import clock, isolation, recording, settings
 from jobtrack.deadline import Deadline
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import Seen
+from jobtrack.ledger.records import Seen, Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.log import warn
 from jobtrack.processes import procfs, programs, signals
@@ -27,7 +28,8 @@ from jobtrack.tracker import never_raising
 
 _CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_SHELL_DIED = signal.SIGRTMIN
+_SHELL_DIED, _ALL_WRITTEN = signal.SIGRTMIN, signal.SIGRTMIN + 1
+_LAST_WORDS_SECONDS = 1.0
 _FROM_THE_TERMINAL = 0x80  # SI_KERNEL
 _FOR_EVER = float("inf")
 
@@ -46,12 +48,12 @@ class Started(NamedTuple):
 
 def run(
     command: Sequence[str], directories: Directories, options: Options, wishes: Wishes, show: Callable[[Report], object]
-) -> int:
-    """Returns the command's exit code, whatever became of the clean-up."""
+) -> NoReturn:
+    """Exits as the command did, whatever became of the clean-up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # A signal that the caller ignores, as under nohup, stays ignored. The others wait until they are asked for.
-    heard = [signum for signum in (*_CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
-    heard += [signal.SIGCHLD, _SHELL_DIED]
+    heard: list[int] = [signum for signum in (*_CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
+    heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, heard)
     relay = Relay()
     child = HeldChild(command, relay, mask)
@@ -63,19 +65,50 @@ def run(
     if started and wishes.watch_shell and (shell := started.recorded.opened.shell):
         threading.Thread(target=_watch, args=(shell, threading.get_ident()), daemon=True).start()
 
-    def deliver(report: Report) -> None:
-        relay.finish()
-        show(report)
-
     cancel = _wait(child, heard)
+
+    def deliver(report: Report) -> None:
+        _while_the_log_is_read(relay, partial(show, report), heard, options, cancelled=cancel is not None)
+
     if started:
+        if cancel is None:
+            relay.wait_for_writers(Deadline(min(options.grace, _LAST_WORDS_SECONDS)))
         with never_raising("clean up"):
             _clean_up(started, child, cancel, options, deliver)
     elif cancel:
         os.kill(child.pid, cancel)
     code = child.collect(Deadline(0 if started else options.grace))
-    relay.finish()
-    return code
+    if not relay.finishing:
+        _while_the_log_is_read(relay, lambda: None, heard, options, cancelled=cancel is not None)
+    if code == 128 + signal.SIGINT and not child.own_session:
+        # A shell script stops at Ctrl-C only if its command died of it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        os.kill(os.getpid(), signal.SIGINT)
+    os._exit(code)  # Python's own exit would wait for a thread that a stalled log blocks.
+
+
+def _while_the_log_is_read(
+    relay: Relay, last_words: Callable[[], object], heard: Sequence[int], options: Options, *, cancelled: bool
+) -> None:
+    """Passes on the rest of the output. A slow reader is waited for, but after a cancel only for the grace."""
+    main_thread = threading.get_ident()
+
+    def write() -> None:
+        with never_raising("report"):
+            relay.finish()
+            last_words()
+        signal.pthread_kill(main_thread, _ALL_WRITTEN)
+
+    threading.Thread(target=write, daemon=True).start()
+    patience = max(options.grace, _LAST_WORDS_SECONDS)
+    deadline = Deadline(patience if cancelled else _FOR_EVER)
+    while not deadline.over:
+        if info := signal.sigtimedwait(heard, min(deadline.left, 86400)):
+            if info.si_signo == _ALL_WRITTEN:
+                return
+            if info.si_signo in (*_CANCELS, _SHELL_DIED):
+                deadline = deadline.within(patience)
 
 
 class HeldChild:
@@ -98,7 +131,9 @@ class HeldChild:
                 os.close(self._gate)
                 os.close(placer)
                 if variables := isolation.read_to_end(gate, Deadline(_FOR_EVER)):
-                    commands.become(command, commands.callers_environ() | marshal.loads(variables))
+                    environ = commands.callers_environ() | marshal.loads(variables)
+                    environ.pop("JOBTRACK_SUPERSEDE", None)  # Else the runs nested in this one would end each other.
+                    commands.become(command, environ)
             finally:
                 os._exit(126)
         os.close(gate)
@@ -190,12 +225,8 @@ def _clean_up(
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    reap(
-        launch.errand_for(started.recorded, options).choose(deadline, [seen]),
-        options,
-        deadline,
-        by="run",
-        deliver=deliver,
-    )
+    chosen = launch.errand_for(started.recorded, options).choose(deadline, [seen])
+    successor = next((one.by for run in chosen.taken[:1] for one in run.all(Superseded)), "")
+    reap(chosen, options, deadline, by="run", deliver=lambda report: deliver(report._replace(superseded_by=successor)))
     if started.guard:
         signals.send(started.guard, signal.SIGKILL)

@@ -1,8 +1,10 @@
 """`run --supersede KEY`: a new run replaces this user's earlier ones with the same key, project and host."""
 
-from jobtrack import choice
+from jobtrack import choice, clock
 from jobtrack.deadline import Deadline
+from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.processes.place import Sight
 from jobtrack.reap import reap
@@ -31,7 +33,10 @@ def supersede(own: Recorded, options: Options) -> Report | Run:
     if winner := next(filter(view.root_lives, later), None):
         return winner
     earlier = [run for run in rivals if run not in later]
-    return reap(choice.exactly(ledger, view, earlier), options, deadline) if earlier else Report()
+    if not earlier:
+        return Report()
+    updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
+    return reap(choice.exactly(ledger, view, earlier), options, deadline)
 
 
 def _slot(run: Run) -> tuple[object, ...]:

@@ -171,3 +171,27 @@ def test_each_instance_of_a_parametrised_fixture_answers_for_its_own(suite):
     """
     (leak,) = suite.run(test, "--jobtrack").leaks
     assert "sleep 601  from fixture server" in leak
+
+
+def test_an_interrupted_tests_leak_is_listed(suite):
+    test = "def test_it():\n    leave('retitled')\n    raise KeyboardInterrupt"
+    assert suite.run(test, "--jobtrack").culprits == ["test_it.py::test_it"]
+
+
+def test_a_forked_test_does_not_answer_for_its_parents_fixture(box, suite):
+    if pytest.version_tuple >= (9, 2):
+        box.write("conftest.py", MEND_FORKED)
+    test = """
+        @pytest.fixture(scope="module")
+        def server():
+            process = leave("plain_child")
+            yield
+            process.kill()
+
+        def test_first(server): pass
+        @pytest.mark.forked
+        def test_forked(): pass
+        def test_last(server): pass
+    """
+    result = suite.run(test, "--jobtrack-leaks=fail", "-p", "pytest_forked")
+    assert (result.code, result.leaks) == (0, [])

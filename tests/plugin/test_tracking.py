@@ -134,3 +134,13 @@ def test_it_uses_none_of_a_tests_mocks(suite):
             assert (time.time(), time.time(), mocks.called) == (1, 2, False)
     """
     assert suite.run(test, "--jobtrack").code == 0
+
+
+def test_a_session_inside_the_same_process_renames_nothing(box, suite):
+    box.write("inner.py", "def test_clean(): pass")
+    test = """
+        def test_guilty(): leave("retitled")
+        def test_later(): assert pytest.main(["-p", "jobtrack", "--jobtrack", "inner.py"]) == 0
+    """
+    assert suite.run(test, "--jobtrack").code == 0
+    assert box.reap().item(suite.workers.pid("retitled"))["test"] == "test_it.py::test_guilty"

@@ -70,6 +70,8 @@ def test_a_log_that_takes_nothing_stops_no_clean_up(box, log):
         (["x", "--hf-token=abc", "PASSWORD=abc", "db.password:abc"], "x --hf-token=*** PASSWORD=*** db.password:***"),
         (["git", "https://gitlab-ci-token:abc@host/a"], "git https://***@host/a"),
         (["curl", "-H", "Authorization: Bearer abc", "-u", "me:abc"], "curl -H Authorization: Bearer *** -u ***"),
+        (["x", "--password=a b", "--api-key", "c", "d", "--x", "e"], "x --password=*** --api-key *** *** --x e"),
+        (["x", "https://u:a/b@host/c"], "x https://***@host/c"),
         (["curl", "-H", "PRIVATE-TOKEN: abc"], "curl -H PRIVATE-TOKEN: ***"),
         (["sh", "-c", "serve --token abc --x 1"], "sh -c serve --token *** --x 1"),
         (["x", '{"api_key": "abc"}', "glpat-" + "a" * 20], 'x {"api_key": ***} ***'),

@@ -228,3 +228,19 @@ def test_a_submission_to_another_cluster_is_looked_for_there(box, slurm, wrapped
     wrapped("srun", "exit 1")
     assert "cannot look for them" in under_run(box, f"srun {words} true", env={"JOBTRACK_SLURM_TRIES": "1"}).err
     assert under_run(box, "srun --hint=x python -M far").err == ""
+
+
+def test_the_number_that_a_mock_sbatch_prints_cancels_no_neighbour(box, slurm, wrapped):
+    neighbour = slurm.submit("--hold")
+    submitted = time.time()
+    wrapped("sbatch", f"echo Submitted batch job {neighbour}")
+    wait_until(lambda: int(time.time()) > submitted)  # Slurm keeps whole seconds.
+    assert ("not ours" in under_run(box, "sbatch job.sh").err, list(slurm.queue())) == (True, [neighbour])
+
+
+def test_a_spared_job_can_still_call_srun_when_its_run_is_over(box, slurm):
+    box.write("job.sh", "#!/bin/bash\nsrun touch first\nuntil [ -e go ]; do sleep 0.05; done\nsrun touch second\n")
+    under_run(box, "jobtrack spare --job $(sbatch --parsable job.sh); until [ -e first ]; do sleep 0.05; done")
+    assert (box.jobtrack("sweep", "--older-than=0").code, box.journals()) == (0, [])
+    (box.path / "go").touch()
+    wait_until((box.path / "second").exists)

@@ -168,3 +168,46 @@ def test_of_runs_that_start_together_exactly_one_goes_on(box, attempt):
     wait_until(lambda: sum(wrapper.poll() is None for wrapper in wrappers) <= 1)
     wait_until(lambda: list(box.command_lines().values()).count("sleep 600") == 1)
     assert sorted(str(wrapper.poll()) for wrapper in wrappers) == ["143", "143", "None"]
+
+
+def test_the_superseded_run_is_told_so_and_its_nested_runs_do_not_compete(box):
+    script = 'echo "key: $JOBTRACK_SUPERSEDE"; exec sleep 600'
+    earlier = box.start(
+        [*RUN, "sh", "-c", script], {"JOBTRACK_SUPERSEDE": "main"}, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+    assert earlier.stdout.readline() == b"key: \n"
+    box.run([*superseding("main"), "true"])
+    assert b"superseded by run" in earlier.communicate()[1]
+
+
+def test_ctrl_c_stops_the_script_that_called_it(box):
+    with Terminal(box, ["bash", "-c", "jobtrack run -- sh -c 'echo ready; exec sleep 600'; echo went on"]) as terminal:
+        terminal.answer("ready", "\x03")
+        assert (terminal.exit_code(), "went on" in terminal.screen) == (-signal.SIGINT, False)
+
+
+def test_with_all_streams_redirected_the_command_keeps_its_terminal(box):
+    with Terminal(box, ["sh", "-c", "jobtrack run -- sh -c 'echo hello >/dev/tty' </dev/null 2>&1 | cat"]) as terminal:
+        assert (terminal.exit_code(), terminal.screen.strip()) == (0, "hello")
+
+
+def test_a_log_that_nobody_reads_does_not_hold_up_a_cancel(box):
+    wrapper = box.start([*RUN, "yes"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    wrapper.stdout.read(1)
+    wrapper.terminate()
+    assert wrapper.wait(30) == 143
+
+
+def test_a_filter_gets_to_pass_on_the_commands_last_words(box):
+    wrapper = box.start(
+        [*RUN, "bash", "-c", "exec > >(sleep 0.1; cat); echo last"], {"JOBTRACK_GRACE": "10"}, stdout=subprocess.PIPE
+    )
+    assert wrapper.communicate()[0] == b"last\n"
+
+
+def test_a_spared_process_survives_writing_after_the_run_is_over(box):
+    late = "until [ -e go ]; do sleep 0.02; done; echo late && touch survived"
+    box.start([*RUN, "jobtrack", "spare", "--", "setsid", "-f", "sh", "-c", late], stdout=subprocess.PIPE).communicate()
+    (box.path / "go").touch()
+    wait_until(lambda: not box.processes())
+    assert (box.path / "survived").exists()
