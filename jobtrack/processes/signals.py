@@ -2,12 +2,11 @@
 
 import errno
 import os
-import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from jobtrack.deadline import Deadline
-from jobtrack.processes import procfs
+from jobtrack.processes import pidfds, procfs
 from jobtrack.processes.procfs import Identity
 
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: the number is a thread's.
@@ -15,14 +14,13 @@ _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: th
 
 @contextmanager
 def pidfd(pid: int) -> Iterator[int | None]:
-    """None where the kernel, a seccomp filter or this Python has no pidfds, and for a process that is gone."""
+    """None where the kernel or a seccomp filter has no pidfds, and for a process that is gone."""
     fd = None
-    if hasattr(os, "pidfd_open"):
-        try:
-            fd = os.pidfd_open(pid)
-        except OSError as error:
-            if error.errno not in (*_NO_SUCH_PROCESS, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.ENODEV):
-                raise
+    try:
+        fd = pidfds.open_pidfd(pid)
+    except OSError as error:
+        if error.errno not in (*_NO_SUCH_PROCESS, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.ENODEV):
+            raise
     try:
         yield fd
     finally:
@@ -36,9 +34,9 @@ def have_pidfds() -> bool:
 
 
 def deliver(pid: int, fd: int | None, signum: int) -> None:
-    if fd is not None and hasattr(signal, "pidfd_send_signal"):
+    if fd is not None:
         try:
-            return signal.pidfd_send_signal(fd, signum)
+            return pidfds.send_signal(fd, signum)
         except OSError as error:
             # A seccomp filter may allow the one call and not the other. A true EPERM comes again from kill().
             if error.errno not in (errno.ENOSYS, errno.EPERM):

@@ -113,7 +113,9 @@ def summary(report: Report, *, status: bool = False) -> str:
     elif not report.items and all(run.left for run in report.runs):
         sentences.append("No run was taken" if report.runs else "Nothing was recorded")
     elif report.result == "clean":
-        untraced = report.notes or any("could not be traced" in item.detail for item in report.items)
+        untraced = any("to go on" in note for note in report.notes) or any(
+            "could not be traced" in item.detail for item in report.items
+        )
         sentences.append("Clean, as far as could be traced" if untraced else "Clean")
     line = ". ".join(sentences) + "."
     if report.has(*_ALARMING) and report.retry and not report.dry_run:

@@ -200,3 +200,15 @@ def test_a_dry_run_does_not_call_a_process_that_keeps_forking_clean(box):
     run = box.start_run("forking_and_exiting")
     run.kill_root()
     assert ([box.reap("--dry-run").json["result"] for _ in range(5)], bool(run.left())) == (["remains"] * 5, True)
+
+
+def test_a_python_that_was_built_without_pidfds_uses_them_all_the_same(box):
+    run = box.start_run("double_fork", "ignores_sigterm")
+    code = """
+        import os, signal
+        from jobtrack import cli
+        vars(os).pop("pidfd_open", None), vars(signal).pop("pidfd_send_signal", None), vars(os).pop("kill")
+        cli.main()
+    """
+    result = box.run([sys.executable, box.write("reap.py", code), "reap", "--json"])
+    assert (result.code, run.left(), result.json["notes"]) == (0, set(), [])
