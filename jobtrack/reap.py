@@ -12,9 +12,9 @@ from jobtrack.choice import Choice
 from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Members, Seen, Session, Spared
+from jobtrack.ledger.records import Guarded, Job, Members, Seen, Session, Spared
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.processes import ending, outcomes, procfs
+from jobtrack.processes import ending, outcomes, procfs, signals
 from jobtrack.processes.ownership import DESCENDANT, Claim, Exemptions, Sought, Verdict
 from jobtrack.processes.place import Sight
 from jobtrack.processes.survey import Survey
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # Every step keeps to the deadline, except one that the kernel blocks. That one is left behind this much later.
 _OVERTIME = 2.0
 _MOST_TURNS = 64
+_GUARD_SECONDS = 5.0
 _OUT_OF_SIGHT = (Sight.REMOTE, Sight.HIDDEN)
 
 
@@ -42,7 +43,7 @@ def reap(
     this_host_only: bool = False,
 ) -> Report:
     """`deliver` gets the report before the last step, which may end this process: cancelling its own Slurm job."""
-    reaping = Reaping(choice, options, deadline, this_host_only=this_host_only)
+    reaping = Reaping(choice, options, deadline, by, this_host_only=this_host_only)
     report = Task(reaping.phases).result(Deadline(deadline.left + _OVERTIME)) or reaping.unfinished()
     if not options.dry_run:
         books.close(report, reaping.runs, reaping.ledger, choice.view, deadline, by=by, this_host_only=this_host_only)
@@ -54,11 +55,11 @@ def reap(
 
 
 class Reaping:
-    def __init__(self, choice: Choice, options: Options, deadline: Deadline, *, this_host_only: bool) -> None:
+    def __init__(self, choice: Choice, options: Options, deadline: Deadline, by: str, *, this_host_only: bool) -> None:
         self.ledger, self.view, self.runs = choice.ledger, choice.view, list(choice.taken)
         self.options, self.deadline = options, deadline
         self.jobs: Jobs | None = None
-        self._this_host_only = this_host_only
+        self._by, self._this_host_only = by, this_host_only
         self._takes_latecomers = choice.whole_directory
         self._base = choice.report(dry_run=options.dry_run)
         # Waiting ends a little early, to leave time for the GPUs and the ledger.
@@ -82,6 +83,8 @@ class Reaping:
         self._see_jobs_out()
         if self._stuck_since is not None:
             ending.confirm(self._survey, self._waiting)
+        if self._by == "reap" and not self.options.dry_run:
+            self._hear_from_guards()
         return self._report()
 
     def _find(self) -> None:
@@ -191,6 +194,14 @@ class Reaping:
             busy = looks_left > 0 or (self.jobs and self.jobs.waiting) or self._followed() - followed
             if self.options.dry_run or not (busy or self._read_again()):
                 return
+
+    def _hear_from_guards(self) -> None:
+        """A guard that was reaping at the same time may have done most of it, and is about to write down what."""
+        over = [run for run in self.runs if self.view.sight(run) is Sight.HERE and not self.view.root_lives(run)]
+        if guards := [record.guard for run in over for record in run.all(Guarded)]:
+            signals.wait_for_all(guards, self._waiting.within(_GUARD_SECONDS))
+            self._read_again()
+            self._base = self._base._replace(earlier=Choice(self.ledger, self.view, self.runs).report().earlier)
 
     def _followed(self) -> set[tuple[int, str]]:
         claims = self._survey.present.values()

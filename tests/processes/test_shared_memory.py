@@ -32,7 +32,7 @@ def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
     leaked = [segment(prefix) for prefix in ("nccl-", "torch_1_", "psm_", "sem.mp-")]
     older, shared, weights, unrelated = segment("nccl-"), segment("nccl-"), segment("weights-"), segment("nccl-")
     older.touch()
-    box.start_run("plain_child", how="none", env=opening(segment("other-")))  # So that some time has passed.
+    box.start_run(how="none")  # So that some time has passed.
     box.start_run("double_fork", env=opening(*leaked, older, shared, weights))
     older.write_bytes(older.read_bytes() + b"written during the run")
     unrelated.touch()

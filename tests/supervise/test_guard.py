@@ -80,3 +80,12 @@ def test_it_survives_the_deletion_of_the_checkout_and_its_environment(box, slurm
 
     wait_until(lambda: not box.processes())
     assert (slurm.queue(), checkout.exists()) == ({}, False)
+
+
+def test_a_reap_that_comes_while_it_is_at_work_still_reports_the_leak(box):
+    run = box.start_run("double_fork", "ignores_sigterm", how="api-guard", env={"JOBTRACK_GRACE": "2"})
+    waiting_guard(box)
+    run.kill_root()
+    wait_until(lambda: run.left() == {"ignores_sigterm"})
+    result = box.reap("--grace", "30", "--fail-on-leak")
+    assert (result.code, [earlier["by"] for earlier in result.json["earlier"]]) == (1, ["guard"])

@@ -205,7 +205,10 @@ class Sandbox:
 
     def start_run(self, *kinds, how="api", via=(), **popen):
         """Returns once the root is recorded and all its workers are what they should be."""
-        workers = self.workers()
+        workers, earlier = self.workers(), time.monotonic()
+        wait_until(
+            lambda: time.monotonic() > earlier + 0.01
+        )  # Start times count in ticks, and the run is to be younger.
         workers.process = self.start([*via, *workers.root_command(how, *kinds)], **popen)
         for kind in ("root", *kinds):
             workers.ready(kind)
