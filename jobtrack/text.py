@@ -11,6 +11,8 @@ _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|acce
 _SECRET_NAME = rf"(?:(?!tokens|tokeniz){_SECRET_WORD}[\w.-]{{0,40}}|[-_](?:key|auth|pass|pwd|jwt))"
 _SECRET_SETTING = rf"(?i)[\w.-]{{0,60}}?{_SECRET_NAME}"
 _LOGIN_FLAGS = ("-u", "--user")
+# All but the last of the patterns need one of these.
+_HINTS = ("://", "token", "secret", "pass", "credential", "key", "auth", "pwd", "jwt", "bearer")
 _SECRETS = (
     r"(://)(?:[^/\s@:]*:[^\s@]*|[^/\s@]+)(?=@)",
     r"(?i)((?:authorization:\s*(?:\w+\s+)?|bearer\s+))[^\s'\"]+",
@@ -37,9 +39,15 @@ def _escaped(char: str) -> str:
 
 def masked(text: str) -> str:
     text = text[:_LONGEST_INPUT]
-    for pattern in _SECRETS:
+    for pattern in _SECRETS if _has_hint(text) else _SECRETS[-1:]:
         text = re.sub(pattern, rf"\1{MASK}", text)
     return text
+
+
+def _has_hint(text: str) -> bool:
+    """Most texts have none, and compiling the patterns for nothing would take a twentieth of a reap."""
+    lower = text.lower()
+    return any(hint in lower for hint in _HINTS)
 
 
 def secret_values() -> list[str]:
@@ -47,7 +55,10 @@ def secret_values() -> list[str]:
     return [
         value
         for name, value in os.environ.items()
-        if len(value) >= 8 and re.search(rf"(?i){_SECRET_NAME}$", name) and not value.startswith("/")
+        if len(value) >= 8
+        and _has_hint(name)
+        and re.search(rf"(?i){_SECRET_NAME}$", name)
+        and not value.startswith("/")
     ]
 
 
@@ -58,18 +69,22 @@ def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 
         for secret in secrets:
             word = word.replace(secret, MASK)
         name, equals, _ = word.partition("=")
-        if equals and len(name) < 80 and re.fullmatch(_SECRET_SETTING, name):
+        if equals and _names_a_secret(name):
             words.append(f"{name}={MASK}")
         elif flag and not word.startswith("--") and (flag not in _LOGIN_FLAGS or ":" in word):
             words.append(MASK)  # Up to the next flag, since one flag can take several keys.
             continue
         else:
             words.append(word)
-        is_flag = word.startswith("-") and len(word) < 80 and not equals
-        flag = word if word in _LOGIN_FLAGS or (is_flag and re.fullmatch(_SECRET_SETTING, word)) else ""
+        is_flag = word.startswith("-") and not equals
+        flag = word if word in _LOGIN_FLAGS or (is_flag and _names_a_secret(word)) else ""
     if words and words[0].startswith("/") and " " not in words[0]:
         words[0] = os.path.basename(words[0])
     return shortened(masked(" ".join(words).strip()), width)
+
+
+def _names_a_secret(name: str) -> bool:
+    return len(name) < 80 and _has_hint(name) and re.fullmatch(_SECRET_SETTING, name) is not None
 
 
 def shortened(text: str, width: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import random
 import re
 import shutil
 import signal
@@ -81,9 +82,14 @@ def munged(folder):
     return ["munged", "--foreground", "--force", *(f"--{flag}={folder}/{name}" for flag, name in files.items())]
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def _free_ports(count):
+    """From below the range that the kernel gives to outgoing connections, one of which could take a port meanwhile."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return ports
 
 
 class Cluster:
@@ -94,11 +100,12 @@ class Cluster:
         self.env = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
         self._daemons = {}
         host = socket.gethostname().partition(".")[0]
-        self._address = (socket.gethostbyname(socket.gethostname()), _free_port())
+        controller_port, node_port = _free_ports(2)
+        self._address = (socket.gethostbyname(socket.gethostname()), controller_port)
         own = {
             "SlurmctldHost": f"{host}({self._address[0]})",
             "SlurmctldPort": self._address[1],
-            "SlurmdPort": _free_port(),
+            "SlurmdPort": node_port,
             "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         }
         lines = [
