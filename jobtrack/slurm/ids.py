@@ -1,5 +1,6 @@
 """Job IDs as Slurm prints them and as people type them."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -56,6 +57,7 @@ def parse(text: str) -> JobId:
     return JobId(int(number), tasks, int(component) if component else None, int(step) if step else None, cluster or "")
 
 
+@functools.lru_cache(64)
 def is_cluster(name: str) -> bool:
     return bool(re.fullmatch(_CLUSTER, name, re.ASCII))
 

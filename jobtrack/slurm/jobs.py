@@ -34,6 +34,7 @@ class Jobs:
         self._options = options
         self._access = Access(options, deadline)
         self._wants: dict[Key, Want] = {}
+        self._runs_read: list[tuple[tuple[int, str], int]] = []
         self._first_state: dict[Key, str] = {}
         self._cancelled: set[Key] = set()
         self._attempts: Counter[Key] = Counter()
@@ -84,6 +85,10 @@ class Jobs:
         return want.run.uid, want.id._replace(cluster=self._access.target(want.id.cluster))
 
     def _add_recorded(self, runs: Sequence[Run]) -> None:
+        known_runs = [(run.key, run.submissions) for run in runs]
+        if known_runs == self._runs_read:
+            return
+        self._runs_read = known_runs
         found, malformed = wants.recorded(runs)
         for want in found:
             known = self._wants.get(key := self._key(want))

@@ -11,8 +11,7 @@ HELD = "--hold --output=/dev/null --wrap true"
 
 @contextlib.contextmanager
 def cluster_and_box():
-    # Slurm lists finished jobs to its clients for five minutes, and here those are only the earlier rounds'.
-    with slurm.Cluster(MinJobAge=2, SchedulerParameters="defer") as cluster, sandbox(cluster) as box:
+    with slurm.Cluster() as cluster, sandbox(cluster) as box:
         yield cluster, box
 
 
@@ -37,7 +36,7 @@ def cancel_one_by_one():
 def cancelling():
     with cluster_and_box() as (cluster, _):
         version = cluster.version
-    ours, theirs = side_by_side(3, lambda: reap_jobs(1000), cancel_one_by_one)
+    ours, theirs = side_by_side(5, lambda: reap_jobs(1000), cancel_one_by_one)
     what = f"reap 1,000 pending jobs on {version[0]}.{version[1]:02}, faster than a scancel for each"
     compare(what, ours, theirs, least=15 if version >= (24, 5) else 6)
     report("  its peak memory", ours.megabytes, "MB", most=60)
