@@ -65,6 +65,6 @@ confined() {
       "$@"; exit $?' "$VENV/bin/python" "${drop[@]}" "$@"
   else
     echo "note: no private PID namespace can be made here, so this runs without one" >&2
-    UNCONFINED=1 "$@"
+    "$@"
   fi
 }
