@@ -5,10 +5,10 @@ It watches the kernel's PID counter, and stops a new process of the run within m
 
 import contextlib
 import signal
+import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from jobtrack.deadline import Deadline
 from jobtrack.processes import procfs, signals
 from jobtrack.processes.procfs import Identity
 
@@ -20,9 +20,10 @@ class Catch(NamedTuple):
     stopped: Identity | None = None
 
 
-def chase(is_owned: Callable[[int], bool], passed: Container[int], deadline: Deadline, *, stop: bool) -> Catch:
-    seen, floor = False, 0
-    while not deadline.over:
+def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, *, stop: bool) -> Catch:
+    """The seconds are CPU time: on a loaded machine as many on the clock can pass without a single look."""
+    seen, floor, end = False, 0, time.thread_time() + seconds
+    while time.thread_time() < end:
         newest = procfs.last_pid()
         if not newest - _LOOK_BACK < floor <= newest:
             floor = newest - _LOOK_BACK

@@ -13,6 +13,7 @@ from jobtrack.processes.scan import Details, Scan, Scanner
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
+_QUIET_ROUNDS_AFTER_A_SIGHTING = 30
 _CHASE_SECONDS = 0.006
 
 
@@ -29,6 +30,7 @@ class Survey:
         # False while something of a run is known to fork faster than it can be caught.
         self.certain = True
         self.last_scan = Scan({}, True, ())
+        self._quiet_rounds = _QUIET_ROUNDS
         self._on_found = on_found
         self._dry_run = dry_run
         self._scanner: Scanner | None = None
@@ -90,15 +92,16 @@ class Survey:
             found = self.look()
             if catch.stopped and all(claim.process.identity != catch.stopped for claim in found):
                 signals.send(catch.stopped, signal.SIGCONT)
-            if found or quiet == _QUIET_ROUNDS or self.last_scan.steady:
+            if found or quiet >= self._quiet_rounds or self.last_scan.steady:
                 self.certain = True
                 return found
             if catch.seen and deadline.over:
                 self.certain = False
                 return []
-            patience = Deadline(_CHASE_SECONDS)
-            catch = chase.chase(self._is_newborn_target, self.last_scan.listed, patience, stop=not self._dry_run)
+            catch = chase.chase(self._is_newborn_target, self.last_scan.listed, _CHASE_SECONDS, stop=not self._dry_run)
             quiet = 0 if catch.seen else quiet + 1
+            if catch.seen:
+                self._quiet_rounds = _QUIET_ROUNDS_AFTER_A_SIGHTING
 
     def _is_newborn_target(self, pid: int) -> bool:
         """A quick and cautious form of the ownership decision, for the chase."""

@@ -9,7 +9,7 @@ from jobtrack.slurm import ids
 from jobtrack.slurm.client import QueuedJob
 from jobtrack.slurm.ids import JobId
 
-_MOST_WAVES = 16
+_MOST_WAVES = 256
 
 
 class Want(NamedTuple):
