@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from tests.support import slurm as private_slurm
+from tests.support.golden import Golden
 from tests.support.gpus import Gpus, build_library
 from tests.support.sandbox import Sandbox
 
@@ -14,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that need a real NVIDIA card")
+    parser.addoption("--update-golden", action="store_true", help="write the golden files instead of comparing")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +37,12 @@ def box():
     sandbox = Sandbox()
     yield sandbox
     sandbox.close()
+
+
+@pytest.fixture
+def golden(request):
+    """The files are in the folder `golden` beside the test."""
+    return Golden(request.path.with_name("golden"), request.config.getoption("--update-golden"))
 
 
 @pytest.fixture(scope="session")
