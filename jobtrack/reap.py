@@ -200,7 +200,9 @@ class Reaping:
         over = [run for run in self.runs if self.view.sight(run) is Sight.HERE and not self.view.root_lives(run)]
         if guards := [record.guard for run in over for record in run.all(Guarded)]:
             signals.wait_for_all(guards, self._waiting.within(_GUARD_SECONDS))
-            self._read_again()
+            if self._read_again():
+                self._end_processes()
+                self._see_jobs_out()
             self._base = self._base._replace(earlier=Choice(self.ledger, self.view, self.runs).report().earlier)
 
     def _followed(self) -> set[tuple[int, str]]:

@@ -8,6 +8,7 @@ import importlib
 import os
 import signal
 
+import jobtrack
 from jobtrack import clock
 from jobtrack.deadline import Deadline
 from jobtrack.errand import Errand
@@ -18,7 +19,7 @@ from jobtrack.processes.turns import turn
 from jobtrack.reap import reap
 from jobtrack.supervise.launch import ERRAND_VARIABLE
 
-_LOADED_ON_DEMAND = ("jobtrack.nodes", "jobtrack.slurm.jobs", "jobtrack.slurm.commands", "jobtrack.slurm.library")
+_NOT_NEEDED = ("jobtrack.cli", "jobtrack.pytest_", "jobtrack.who", "jobtrack.doctor", "jobtrack.report.terminal")
 _FOR_EVER = float("inf")
 _WRAPPER_OVERTIME = 10.0
 
@@ -34,9 +35,16 @@ def main() -> None:
 
 
 def _load_ahead() -> None:
-    for name in (*_LOADED_ON_DEMAND, *(["pynvml"] if devices.nvidia_present() else [])):
+    """Whole packages, since any of their modules may import another only when it is needed."""
+    for folder, _, names in os.walk(jobtrack.__path__[0]):
+        package = os.path.relpath(folder, os.path.dirname(jobtrack.__path__[0])).replace(os.sep, ".")
+        modules = [f"{package}.{name.removesuffix('.py')}" for name in names if name.endswith(".py")]
+        for module in modules:
+            if "__" not in module and not module.startswith(_NOT_NEEDED):
+                importlib.import_module(module)
+    if devices.nvidia_present():
         with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+            importlib.import_module("pynvml")
 
 
 def _guard(errand: Errand) -> None:

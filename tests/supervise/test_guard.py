@@ -1,10 +1,12 @@
 """The guard."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -27,6 +29,12 @@ def waiting_guard(box):
             return None
 
     return wait_until(found)
+
+
+def waits_for(waiter, pid):
+    """Whether the waiter has a pidfd of that process."""
+    with contextlib.suppress(OSError):
+        return any(f"\nPid:\t{pid}\n" in path.read_text() for path in Path(f"/proc/{waiter}/fdinfo").iterdir())
 
 
 @pytest.mark.parametrize("how", ["api-guard", "command-guard"])
@@ -89,3 +97,32 @@ def test_a_reap_that_comes_while_it_is_at_work_still_reports_the_leak(box):
     wait_until(lambda: run.left() == {"ignores_sigterm"})
     result = box.reap("--grace", "30", "--fail-on-leak")
     assert (result.code, [earlier["by"] for earlier in result.json["earlier"]]) == (1, ["guard"])
+
+
+def test_it_reaps_from_the_output_directory_after_its_package_was_deleted(box, slurm):
+    shutil.copytree(CHECKOUT / "jobtrack", box.path / "lib/jobtrack")
+    script = f"jobtrack record-job {slurm.submit('--hold')}; echo {slurm.submit('--hold')} >> out/jobs.txt"
+    run = box.start_run("double_fork", how="api-guard", env={"PYTHONPATH": box.path / "lib", "ROOT_SCRIPT": script})
+    waiting_guard(box)
+
+    shutil.rmtree(box.path / "lib")
+    run.kill_root()
+
+    wait_until(lambda: not guards(box))
+    assert run.left() == set()
+    assert len(slurm.queue()) == 1, "the recorded job is gone, and a bare line is not the guard's"
+
+
+def test_a_job_that_is_recorded_while_a_reap_waits_for_it_is_cancelled(box, slurm):
+    run = box.start_run("double_fork", how="api-guard")
+    run_id, guard = box.journals()[0].name[:15], waiting_guard(box)
+    guard.suspend()
+    reaper = box.start(["jobtrack", "reap"])
+    wait_until(lambda: waits_for(reaper.pid, guard.pid))
+
+    box.jobtrack("record-job", slurm.submit("--hold"), env={"JOBTRACK_RUN": run_id})
+    guard.kill()
+
+    assert reaper.wait() == 0
+    assert run.left() == set()
+    assert slurm.queue() == {}
