@@ -47,7 +47,7 @@ def close(
 
 def _verdict(run: Run, items: Sequence[Item], by: str, *, root_lives: bool, jobs_skipped: bool) -> Reaped:
     unsettled = {item.kind for item in items if item.outcome in UNSETTLED}
-    processes_gone = not (unsettled - {Kind.JOB} or root_lives)
+    processes_gone = not (unsettled - {Kind.JOB} or root_lives or run.has_newer_lines)
     clean = processes_gone and not unsettled and not (jobs_skipped and run.submissions)
     unfreed = tuple(sorted({pid for item in items for pid in item.pids}))
     verdict = Reaped(clock.now(), by, processes_gone, clean, run.submissions, unfreed=unfreed)

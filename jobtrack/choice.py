@@ -102,6 +102,7 @@ def choose(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirm
     undecided = [run for run in undecided if run.key not in kept]
     left = [(run, why) for run, why in left if run.key not in kept and states[run.key] is not State.FINISHED]
     left += [(run, "needs a choice") for run in undecided]
+    items += [item for item in ledger.problems_of_unidentified(view.uid) if item not in chosen.items]
     alone = all(run.key in kept for run in alive)
     return chosen._replace(left=left, undecided=undecided, items=[*chosen.items, *items], whole_directory=alone)
 

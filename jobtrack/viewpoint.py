@@ -43,6 +43,8 @@ class Viewpoint:
         sight = self.sight(run)
         if run.finished and not self.root_lives(run):
             return State.FINISHED
+        if run.is_unidentified:
+            return State.UNSEEN
         if not run.root and not run.ci:
             return State.ABANDONED
         if sight.over and run.place.boot:

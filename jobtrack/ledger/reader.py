@@ -32,8 +32,6 @@ class Ledger:
         # What could not be read. An item that names a run matters only when that run is taken.
         self.problems: list[Item] = []
         self.runs: dict[tuple[int, str], Run] = {}
-        # Runs with records in a newer format, which this release must not call finished.
-        self.too_new: set[str] = set()
         self.pid_file: tuple[int, File] | None = None
         self._parsed: dict[bytes, _Parsed] = {}
         self._merge_journals(parsed or {})
@@ -65,14 +63,14 @@ class Ledger:
                 or any(isinstance(record, Opened) and record.output == self.directories.output for record in found)
             )
             host = journals[0].name.partition(".")[2].rsplit(".", 2)[0]
-            self.runs[uid, run_id] = Run(run_id, uid, found, in_output=in_output, host=host)
+            newer = any(line.newer for file in journals for line in self._parsed[file.data][1])
+            self.runs[uid, run_id] = Run(run_id, uid, found, in_output=in_output, host=host, has_newer_lines=newer)
             self._name_bad_lines(run_id, journals)
 
     def _name_bad_lines(self, run_id: str, journals: list[File]) -> None:
         for file in journals:
             for line in self._parsed[file.data][1][:_MOST_LINES_NAMED]:
                 if line.newer:
-                    self.too_new.add(run_id)
                     self._problem(file, "is in a newer format: upgrade jobtrack", line.number, run_id)
                 elif not any(self._has_whole(other, line) for other in journals if other is not file):
                     self._problem(file, "is torn or damaged, and no other copy has it", line.number, run_id)
@@ -126,6 +124,11 @@ class Ledger:
                 if child := self.runs.get((run.uid, adopted)):
                     nested[run.key].append(child)
         return nested
+
+    def problems_of_unidentified(self, uid: int) -> list[Item]:
+        """They concern whoever looks for this user's runs by their CI job, their directory or their state."""
+        unidentified = {run.id for run in self.runs.values() if run.is_unidentified and run.uid == uid}
+        return [problem for problem in self.problems if problem.run in unidentified]
 
     def with_nested(self, runs: Iterable[Run]) -> list[Run]:
         """These runs as this ledger has them now, and all that are nested in them."""

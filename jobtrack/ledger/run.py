@@ -35,11 +35,14 @@ class Run:
         origin: Origin = Origin.JOURNAL,
         in_output: bool = False,
         host: str = "",
+        has_newer_lines: bool = False,
     ) -> None:
         self.id = run_id
         self.uid = uid
         self.origin = origin
         self.in_output = in_output
+        # Its journal has lines in a newer format, which may name things that this release cannot look for.
+        self.has_newer_lines = has_newer_lines
         # Two named tuples of different types can be equal.
         self.records = sorted({(type(one), one): one for one in records}.values(), key=lambda one: one.time)
         self._by_type: dict[type, list[Record]] = {}
@@ -55,8 +58,15 @@ class Run:
         return self._by_type.get(kind, [])  # type: ignore[return-value]
 
     def plus(self, added: Iterable[Record]) -> "Run":
-        records = [*self.records, *added]
-        return Run(self.id, self.uid, records, origin=self.origin, in_output=self.in_output, host=self.place.host)
+        return Run(
+            self.id,
+            self.uid,
+            [*self.records, *added],
+            origin=self.origin,
+            in_output=self.in_output,
+            host=self.place.host,
+            has_newer_lines=self.has_newer_lines,
+        )
 
     @property
     def key(self) -> tuple[int, str]:
@@ -84,7 +94,14 @@ class Run:
         return len(self.all(Job)) + len(self.all(Session))
 
     @property
+    def is_unidentified(self) -> bool:
+        """Even the record that says whose run it is has a newer format, so it may be any job's."""
+        return self.has_newer_lines and not self.all(Opened)
+
+    @property
     def finished(self) -> bool:
+        if self.has_newer_lines:
+            return False
         return any(reaped.clean and reaped.covers >= self.submissions for reaped in self.all(Reaped))
 
     @property

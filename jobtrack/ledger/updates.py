@@ -69,7 +69,7 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
     A run that is `outlived` keeps its stand-ins, switched off: a shell that lives on remembers where it found srun.
     """
     own = [file for file in ledger.snapshot.state.files if file.uid == os.geteuid()]
-    removable = set(run_ids) - ledger.too_new
+    removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
     if journals := [file for file in own if file.name.partition(".")[0] in removable]:
         _attempt(partial(_remove, ledger, journals, outlived), deadline)
 

@@ -37,7 +37,9 @@ def sweep(
     chosen = choice.exactly(ledger, view, [run for run, reason in objections.items() if not reason])
     taken = {run.key for run in chosen.taken}
     left = {run: reason for run, reason in objections.items() if run.key not in taken and not run.finished}
-    report = reap(chosen._replace(left=list(left.items())), options, deadline, by="sweep", deliver=deliver)
+    unidentified = [item for item in ledger.problems_of_unidentified(view.uid) if item not in chosen.items]
+    chosen = chosen._replace(left=list(left.items()), items=[*chosen.items, *unidentified])
+    report = reap(chosen, options, deadline, by="sweep", deliver=deliver)
     if not options.dry_run:
         by_hand = [run for run, reason in left.items() if reason == "recorded by hand"]
         elsewhere = [run.id for run in own if run not in objections and run.finished and run.last_record <= cutoff]

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +18,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.processes.place import Place
 from jobtrack.processes.procfs import Identity
 from jobtrack.slurm import stand_in
+from tests.support.sandbox import gitlab
 
 SAMPLES = Path(__file__).parent / "samples"
 times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
@@ -99,6 +101,33 @@ def test_a_newer_format_is_unknown_and_is_kept(box):
     assert [item["detail"] for item in result.items(outcome="unknown")] == [
         "line 3 is in a newer format: upgrade jobtrack"
     ]
+
+
+def test_a_run_with_a_newer_line_is_not_written_down_as_clean(box):
+    box.start_run()
+    with box.journals()[0].open("a") as journal:
+        journal.write('{"v":2,"type":"owns"}\n')
+    box.reap()
+    assert [record["clean"] for record in box.records("reaped", box.output / ".jobtrack")] == [False]
+    assert box.jobtrack("status", "--json").json["runs"][0]["state"] != "finished"
+
+
+@pytest.mark.parametrize(
+    "words", ["reap", "reap --all", "status", "sweep --older-than=0", "sweep --older-than=0 --all"]
+)
+@pytest.mark.parametrize("output", ["out", "other", None])
+def test_a_journal_that_is_wholly_newer_may_be_anyones_and_is_unknown(box, words, output):
+    run = box.start_run("double_fork", env=gitlab(7))
+    run.kill_root()
+    box.rewrite_journals(lambda record: record.update(v=99))
+
+    result = box.jobtrack(*words.split(), env=gitlab(7, JOBTRACK_OUTPUT_DIR=output))
+
+    assert result.code == 3, result
+    assert "upgrade jobtrack" in result.out
+    assert run.left() == {"double_fork"}
+    assert len(box.journals()) == 1
+    assert not any(record["clean"] for record in box.records("reaped"))
 
 
 def test_the_sample_of_version_1_opens_whole(box):
