@@ -1,4 +1,7 @@
-"""A thread with a result, which never keeps the program from exiting."""
+"""Threads that never keep the program from exiting.
+
+A leak may have used up the user's limit on processes, which counts threads too. The work is then done in line.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,22 +12,33 @@ from jobtrack.deadline import Deadline
 T = TypeVar("T")
 
 
-class Task(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._value: T | None = None
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
-        self._thread.start()
+def start(work: Callable[[], object]) -> None:
+    try:
+        threading.Thread(target=work, daemon=True).start()
+    except RuntimeError:
+        work()
 
-    def _run(self, work: Callable[[], T]) -> None:
+
+class Task(Generic[T]):
+    """Work that starts at once, and has a result."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self._value: T | None = None
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        start(self._run)
+
+    def _run(self) -> None:
         try:
-            self._value = work()
-        except BaseException as error:  # Raised again by result().
+            self._value = self._work()
+        except Exception as error:  # Raised again by result().
             self._error = error
+        self._done.set()
 
     def result(self, deadline: Deadline) -> T | None:
         """None when time ran out."""
-        self._thread.join(deadline.left)
+        self._done.wait(deadline.left)
         if self._error:
             raise self._error
         return self._value

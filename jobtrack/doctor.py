@@ -12,7 +12,7 @@ from jobtrack.background import Task
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
 from jobtrack.gpu import devices, nvml
-from jobtrack.isolation import Child, ChildFailed
+from jobtrack.isolation import Helper, HelperFailed
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.processes import mark, place, procfs, signals
@@ -67,8 +67,8 @@ def _proc() -> Finding:
 
 
 def _mark(deadline: Deadline) -> Finding:
-    with contextlib.suppress(ChildFailed):
-        if Child(lambda: mark.write(0, mark.SPARED, mark.NO_RUN)).result(deadline):
+    with contextlib.suppress(HelperFailed):
+        if Helper(lambda: mark.write(0, mark.SPARED, mark.NO_RUN)).result(deadline):
             return Finding(OK, "RLIMIT_LOCKS can be set")
     detail = "RLIMIT_LOCKS cannot be set, so orphans that lose their environment escape"
     return Finding(
@@ -113,8 +113,8 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Finding:
                     os.unlink(name, dir_fd=fd)
 
     try:
-        Child(write).result(deadline)
-    except ChildFailed as error:
+        Helper(write).result(deadline)
+    except HelperFailed as error:
         return Finding(FAIL, f"cannot write {folder}: {error}", f"set {variable} to a directory that can be written")
     return Finding(OK, f"{os.path.dirname(folder)} can be written")
 

@@ -1,37 +1,106 @@
-"""Runs work that may hang beyond SIGKILL (a lost GPU, a dead file server) in a child that can be left behind."""
+"""Starts and lists the children that jobtrack makes for its own work. Any other child of a reaper may be a run's.
+
+Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in a helper that can be left behind.
+"""
 
 import contextlib
 import marshal
 import os
+import threading
 import warnings
-from collections.abc import Callable
-from typing import Generic, NoReturn, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
 
+if TYPE_CHECKING:
+    import subprocess
+
 T = TypeVar("T")
+_START_TIMEOUT = 1.0
+# A helper stays listed after its end, since a scan may have seen it a moment before.
+_started: set[int] = set()
+_starts_under_way: set[threading.Event] = set()
 
 
-class ChildFailed(Exception):
+class HelperFailed(Exception):
     """The work raised, or its process died."""
 
 
-class ChildHung(ChildFailed):
+class HelperHung(HelperFailed):
     """The work did not end in time."""
 
 
-class Child(Generic[T]):
-    """Starts at once. The result may hold only what `marshal` can: plain tuples, lists, dicts, bytes and scalars."""
+class NoRoomForHelper(HelperFailed):
+    """No process can be started now, as at the user's limit on processes."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
+
+def pids() -> frozenset[int]:
+    """Of every helper that has been born so far. Another thread may just be starting one, so this waits for that."""
+    for start in list(_starts_under_way):
+        start.wait(_START_TIMEOUT)
+    return frozenset(_started)
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    start = threading.Event()
+    _starts_under_way.add(start)
+    try:
+        yield
+    finally:
+        _starts_under_way.remove(start)
+        start.set()
+
+
+def start_command(argv: Sequence[str], **how: Any) -> "subprocess.Popen[bytes]":
+    """Starts a program in a session of its own. `how` goes to Popen."""
+    import subprocess
+
+    with _starting():
+        command = subprocess.Popen(argv, start_new_session=True, **how)
+        _started.add(command.pid)
+    return command
+
+
+class Helper(Generic[T]):
+    """Starts at once. The result may hold only what `marshal` can: plain tuples, lists, dicts, bytes and scalars.
+
+    Where no process can be started, `result` does the work in line. That is never done with work that is `unsafe`
+    for this process, such as calling a library that may hang or exit.
+    """
+
+    def __init__(self, work: Callable[[], T], *, unsafe: bool = False) -> None:
+        self._work = work
+        self._pid = 0
+        try:
+            self._start()
+        except OSError as error:
+            if unsafe:
+                raise NoRoomForHelper(f"cannot start a helper process: {cause(error)}") from None
+
+    def _start(self) -> None:
         self._pipe, writer = os.pipe()
-        self._pid = fork()
-        if self._pid == 0:
-            _serve(work, writer)
-        os.close(writer)
+        try:
+            with _starting():
+                self._pid = fork()
+                if self._pid == 0:
+                    _serve(self._work, writer)
+                _started.add(self._pid)
+        except OSError:
+            os.close(self._pipe)
+            raise
+        finally:
+            os.close(writer)
 
     def result(self, deadline: Deadline) -> T:
+        worked, value = self._wait(deadline) if self._pid else _attempt(self._work)
+        if not worked:
+            raise HelperFailed(value)
+        return cast(T, value)
+
+    def _wait(self, deadline: Deadline) -> tuple[bool, object]:
         try:
             data = read_to_end(self._pipe, deadline)
         finally:
@@ -40,16 +109,13 @@ class Child(Generic[T]):
             from signal import SIGKILL
 
             os.kill(self._pid, SIGKILL)
-            raise ChildHung("no answer in time")
+            raise HelperHung("no answer in time")
         with contextlib.suppress(ChildProcessError):  # The host program ignores SIGCHLD.
             os.waitpid(self._pid, 0)
         try:
-            worked, value = marshal.loads(data)
+            return cast(tuple[bool, object], marshal.loads(data))
         except (EOFError, ValueError):
-            raise ChildFailed("the helper process died") from None
-        if not worked:
-            raise ChildFailed(value)
-        return cast(T, value)
+            raise HelperFailed("the helper process died") from None
 
 
 def fork() -> int:
@@ -68,15 +134,18 @@ def read_to_end(fd: int, deadline: Deadline) -> bytes | None:
     return None
 
 
+def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
+    """Whether it worked, and its result or the cause of its failure."""
+    try:
+        return True, work()
+    except Exception as error:
+        return False, cause(error)
+
+
 def _serve(work: Callable[[], object], writer: int) -> NoReturn:
     try:
-        writer = keep_only(writer)
-        try:
-            answer = marshal.dumps((True, work()))  # type: ignore[arg-type]
-        except Exception as error:  # Whatever it was, the parent reports it.
-            answer = marshal.dumps((False, cause(error)))
-        with open(writer, "wb") as pipe:
-            pipe.write(answer)
+        with open(keep_only(writer), "wb") as pipe:
+            pipe.write(marshal.dumps(_attempt(work)))  # type: ignore[arg-type]
     finally:
         os._exit(0)
 

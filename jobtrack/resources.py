@@ -1,9 +1,8 @@
 """What the next job needs back from a run's processes: GPU memory, ports and /dev/shm."""
 
-import os
 from collections.abc import Mapping, Sequence
 
-from jobtrack import text
+from jobtrack import isolation, text
 from jobtrack.deadline import Deadline
 from jobtrack.gpu import devices
 from jobtrack.gpu.watch import GpuWatch
@@ -63,11 +62,11 @@ class Resources:
         """GPU holders of a run's user that were born during it and belong to no run."""
         if not devices.any_present():
             return []
-        own = bystanders.ancestors()
+        own = bystanders.ancestors() | isolation.pids()
         found = []
         for pid, sighting in survey.last_scan.sightings.items():
             process = sighting.process
-            if pid in survey.present or pid in own or process.parent == os.getpid() or _has_a_run(sighting):
+            if pid in survey.present or pid in own or _has_a_run(sighting):
                 continue
             during = [run for run in survey.sought.runs if _born_during(run, process.start)]
             if during and (status := procfs.status(pid)):

@@ -9,7 +9,7 @@ from jobtrack.choice import Choice
 from jobtrack.cli import options, printing
 from jobtrack.deadline import Deadline
 from jobtrack.errors import WrongCall
-from jobtrack.isolation import Child, ChildFailed
+from jobtrack.isolation import Helper, HelperFailed
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.snapshot import Snapshot
@@ -120,8 +120,8 @@ def _write_junit(report: Report, path: str) -> bool:
     from jobtrack.report import junit
 
     try:
-        Child(lambda: junit.write(report, os.path.abspath(os.path.expanduser(path)))).result(Deadline(5))
-    except ChildFailed as error:
+        Helper(lambda: junit.write(report, os.path.abspath(os.path.expanduser(path)))).result(Deadline(5))
+    except HelperFailed as error:
         warn(f"cannot write {path}: {error}")
         return False
     return True

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
-from jobtrack.isolation import Child, ChildFailed
+from jobtrack.isolation import Helper, HelperFailed
 
 _PATIENCE = 3.0
 
@@ -31,8 +31,9 @@ def read(deadline: Deadline) -> Reading:
         import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
 
         patience = deadline.within(min(_PATIENCE, deadline.left / 3), at_least=0.5)
-        return Reading(tuple(map(Card._make, Child(lambda: _cards(pynvml)).result(patience))))
-    except (ImportError, OSError, ChildFailed) as error:
+        cards = Helper(lambda: _cards(pynvml), unsafe=True).result(patience)
+        return Reading(tuple(map(Card._make, cards)))
+    except (ImportError, OSError, HelperFailed) as error:
         return Reading(error=f"NVML: {cause(error)}")
 
 

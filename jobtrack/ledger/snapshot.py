@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
-from jobtrack.isolation import Child, ChildFailed, ChildHung
+from jobtrack.isolation import Helper, HelperFailed, HelperHung
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.processes import mark
@@ -54,13 +54,13 @@ def _start(
 ) -> Callable[[], Folder]:
     if path is None or before.hung:
         return lambda: before
-    child = Child(read)
+    child = Helper(read)
 
     def finish() -> Folder:
         try:
             raw = child.result(deadline)
-        except ChildFailed as error:
-            return Folder((*before.files, File(path, -1, 0, b"", str(error))), True, isinstance(error, ChildHung))
+        except HelperFailed as error:
+            return Folder((*before.files, File(path, -1, 0, b"", str(error))), True, isinstance(error, HelperHung))
         return Folder() if raw is None else Folder(tuple(map(File._make, raw)), exists=True)
 
     return finish

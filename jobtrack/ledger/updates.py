@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from jobtrack.deadline import Deadline
-from jobtrack.isolation import Child, ChildFailed
+from jobtrack.isolation import Helper, HelperFailed
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Record
@@ -21,8 +21,8 @@ _OUTLIVING_SECONDS = 30 * 86400
 
 def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
     try:
-        Child(work).result(deadline.within(_PATIENCE, at_least=0.5))
-    except ChildFailed:
+        Helper(work).result(deadline.within(_PATIENCE, at_least=0.5))
+    except HelperFailed:
         return False
     return True
 

@@ -88,18 +88,20 @@ class Sought:
 
 
 def trace(
-    sought: Sought, sightings: Mapping[int, Sighting], known: Mapping[Identity, Trace], reaper: int
+    sought: Sought,
+    sightings: Mapping[int, Sighting],
+    known: Mapping[Identity, Trace],
+    reaper: int,
+    helpers: Collection[int] = (),
 ) -> dict[int, Trace]:
     """Every process with evidence, parents before their children. `known` is what earlier snapshots showed."""
     children = defaultdict(list)
     found: dict[int, Trace] = {}
     for pid, sighting in sightings.items():
         process = sighting.process
-        if pid in (1, reaper) or sighting.marked == mark.NO_RUN:
+        if pid == 1 or sighting.marked == mark.NO_RUN or (process.parent == reaper and pid in helpers):
             continue
         evidence = sought.evidence(sighting) or known.get(process.identity)
-        if process.parent == reaper and not (evidence and evidence.run.root == process.identity):
-            continue  # The reaper's own helper.
         children[process.parent].append(process)
         if evidence:
             found[pid] = evidence
@@ -120,7 +122,7 @@ def trace(
     order = [pid for pid in found if not has_parent(sightings[pid].process)]
     for parent in order:
         order.extend(child.pid for child in children.get(parent, ()) if child.pid in found and is_child(child, parent))
-    return {pid: found[pid] for pid in order}
+    return {pid: found[pid] for pid in order if pid != reaper}
 
 
 def judge(

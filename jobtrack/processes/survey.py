@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 
+from jobtrack import isolation
 from jobtrack.deadline import Deadline
 from jobtrack.ledger.run import Origin
 from jobtrack.processes import bystanders, chase, mark, ownership, procfs, scan, signals
@@ -54,7 +55,7 @@ class Survey:
             return []
         self.last_scan = self._scanner.scan(refresh=self.present)
         sightings = self.last_scan.sightings
-        traces = ownership.trace(self.sought, sightings, self._known, os.getpid())
+        traces = ownership.trace(self.sought, sightings, self._known, os.getpid(), isolation.pids())
         details = {pid: found for pid in traces if (found := self._details(sightings[pid]))}
         new = [sightings[pid].process for pid in details if sightings[pid].process.identity not in self.claims]
         self._bystanders |= bystanders.pipeline(new)
@@ -108,7 +109,7 @@ class Survey:
         tag, run_id = mark.read(pid)
         if not tag and any(not run.opened.marked for run in self.sought.runs) and (process := procfs.process(pid)):
             traced = self.sought.evidence(scan.sighting_of(process))
-            run = traced.run if traced and not traced.job and process.parent != os.getpid() else None
+            run = traced.run if traced and not traced.job and pid not in isolation.pids() else None
         else:
             run = self.sought.named(run_id) if tag == mark.RUN else None
         if run and self.present:  # All that is left is not to be signalled, and neither is what it starts.

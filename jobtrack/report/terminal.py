@@ -1,7 +1,7 @@
 """Colour, tables and progress through rich. Imported only on a terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from rich.console import Console
@@ -35,5 +35,10 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], stream: Tex
 
 @contextmanager
 def progress(message: str, stream: TextIO) -> Iterator[None]:
-    with Console(file=stream).status(Text(message)):
+    spinner = Console(file=stream).status(Text(message))
+    with suppress(RuntimeError):  # At the user's limit on processes its thread cannot start, and it stands still.
+        spinner.start()
+    try:
         yield
+    finally:
+        spinner.stop()

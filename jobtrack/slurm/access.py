@@ -7,7 +7,7 @@ from typing import TypeVar
 from jobtrack.deadline import Deadline
 from jobtrack.settings import Options
 from jobtrack.slurm import client, config, ids
-from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError
+from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError, SlurmNotCalled
 
 T = TypeVar("T")
 _GLANCE_SECONDS = 5.0
@@ -44,6 +44,8 @@ class Access:
                 break
             try:
                 return self.once(call, _GLANCE_SECONDS) if glance else self.once(call)
+            except SlurmNotCalled:
+                raise
             except SlurmError as error:
                 if (
                     glance

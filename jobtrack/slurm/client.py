@@ -16,6 +16,10 @@ class SlurmAbsent(SlurmError):
     """There is no Slurm to call from here."""
 
 
+class SlurmNotCalled(SlurmError):
+    """No process could be started for the call. There may be room once the run's processes have been ended."""
+
+
 class QueuedJob(NamedTuple):
     """A job, a component of a heterogeneous job, a started array task, or all waiting tasks of an array."""
 

@@ -5,10 +5,11 @@ import re
 import subprocess
 from collections.abc import Collection, Iterator, Sequence
 
+from jobtrack import isolation
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
 from jobtrack.slurm import capture, ids
-from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, require_config_file
+from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 from jobtrack.slurm.ids import JobId
 
 _FIELDS = (
@@ -29,7 +30,9 @@ def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> subproce
     environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": capture.path_without_stand_ins()}
     pipe = subprocess.PIPE
     try:
-        child = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ, start_new_session=True)
+        child = isolation.start_command(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ)
+    except BlockingIOError as error:
+        raise SlurmNotCalled(f"cannot run {argv[0]}: {cause(error)}") from None
     except OSError as error:
         raise SlurmAbsent(f"cannot run {argv[0]}: {cause(error)}") from None
     try:

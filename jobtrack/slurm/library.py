@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from jobtrack.deadline import Deadline
-from jobtrack.isolation import Child, ChildFailed
+from jobtrack.isolation import Helper, HelperFailed, NoRoomForHelper
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, require_config_file
+from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 from jobtrack.slurm.ids import JobId
 
 T = TypeVar("T")
@@ -68,8 +68,10 @@ def _call(work: Callable[[Any], T], cluster: str, deadline: Deadline) -> T:
         return work(pyslurm)
 
     try:
-        return Child(in_child).result(deadline)
-    except ChildFailed as error:
+        return Helper(in_child, unsafe=True).result(deadline)
+    except NoRoomForHelper as error:
+        raise SlurmNotCalled(f"pyslurm: {error}") from None
+    except HelperFailed as error:
         if not config.configured():
             raise SlurmAbsent("pyslurm found no Slurm configuration") from None
         raise SlurmError(f"pyslurm: {error}") from None

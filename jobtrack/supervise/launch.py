@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import jobtrack
-from jobtrack import clock, settings
+from jobtrack import clock, isolation, settings
 from jobtrack.errand import Errand, Subject
 from jobtrack.ledger.records import Guarded
 from jobtrack.processes import label, mark, procfs
@@ -39,14 +39,13 @@ def start_guard(
     libraries = [os.path.dirname(jobtrack.__path__[0]), *(path for path in sys.path if path.endswith("-packages"))]
     # The interpreter behind a virtual environment, which outlives the checkout.
     guard = [os.path.realpath(sys.executable), "-S", "-c", _PROGRAM, ":".join(libraries)]
-    with subprocess.Popen(
+    with isolation.start_command(
         ["/bin/sh", "-c", _DETACH, "sh", *guard],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         cwd="/",
         env=environ | {ERRAND_VARIABLE: errand.to_json()},
-        start_new_session=True,
     ) as shell:
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
         process = procfs.process(int(shell.communicate(b"\n")[0]))

@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 
+from jobtrack import isolation
 from jobtrack.deadline import Deadline
 
 _CHUNK = 1 << 20
@@ -80,14 +81,8 @@ class Relay:
 def _leave_a_reader(source: int) -> None:
     """What was spared would die of SIGPIPE at its next write. The reader ends with the last writer."""
     null = subprocess.DEVNULL
-    subprocess.run(
-        ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"],
-        stdin=source,
-        stdout=null,
-        stderr=null,
-        cwd="/",
-        start_new_session=True,
-    )
+    reader = ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"]
+    isolation.start_command(reader, stdin=source, stdout=null, stderr=null, cwd="/").wait()
 
 
 def _move(source: int, log: int, most: int) -> int:

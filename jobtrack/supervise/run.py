@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from jobtrack import clock, isolation, recording, settings
+from jobtrack import background, clock, isolation, recording, settings
 from jobtrack.deadline import Deadline
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Seen, Superseded
@@ -100,7 +100,7 @@ def _while_the_log_is_read(
             last_words()
         signal.pthread_kill(main_thread, _ALL_WRITTEN)
 
-    threading.Thread(target=write, daemon=True).start()
+    background.start(write)
     patience = max(options.grace, _LAST_WORDS_SECONDS)
     deadline = Deadline(patience if cancelled else _FOR_EVER)
     while not deadline.over:
