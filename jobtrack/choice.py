@@ -1,14 +1,18 @@
 """Which runs a reap takes."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from jobtrack.deadline import Deadline
 from jobtrack.errors import WrongCall
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Reaped
+from jobtrack.ledger.records import Job, Reaped, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.report.model import Earlier, Item, Kind, Outcome, Report, short
 from jobtrack.viewpoint import State, Viewpoint
+
+if TYPE_CHECKING:
+    from jobtrack.errand import Errand
 
 UNATTENDED = ("guard", "run", "epilog")
 _SHORTEST_PREFIX = 4
@@ -51,6 +55,17 @@ def exactly(ledger: Ledger, view: Viewpoint, runs: Iterable[Run]) -> Choice:
     detail = "its records are another user's: reap as that user"
     problems += [Item(Kind.PROCESS, short(run.id), Outcome.UNKNOWN, "ledger", run.id, detail=detail) for run in refused]
     return Choice(ledger, view, list(filter(view.may_act_on, taken)), items=problems)
+
+
+def handed_over(errand: "Errand", deadline: Deadline, known: Sequence[Record] = ()) -> Choice:
+    """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
+    from jobtrack.ledger import updates
+
+    view = Viewpoint()
+    runs = [Run(subject.run, view.uid, [subject.opened, *known]) for subject in errand.subjects]
+    ledger = Ledger.read(errand.directories, deadline)
+    updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
+    return exactly(ledger, view, runs)
 
 
 def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:

@@ -16,7 +16,8 @@ from jobtrack.isolation import Helper, HelperFailed
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.processes import mark, place, procfs, signals
-from jobtrack.slurm import client, config
+from jobtrack.slurm import config
+from jobtrack.slurm.access import connect
 from jobtrack.slurm.client import SlurmAbsent, SlurmError
 
 OK, WARN, FAIL = "ok", "warn", "fail"
@@ -121,7 +122,7 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Finding:
 
 def _slurm(backend: str, deadline: Deadline) -> Finding:
     try:
-        slurm = client.connect(backend)
+        slurm = connect(backend)
     except SlurmAbsent as error:
         if config.which("sbatch") or backend != "auto":
             return Finding(FAIL, str(error), "put Slurm's commands on PATH, or install jobtrack[pyslurm]")

@@ -1,29 +1,25 @@
 """Reaps runs that were recorded on other hosts, through a step in the allocation that they ran in."""
 
 import json
-import os
 import re
-import signal
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from jobtrack import codec, isolation
+from jobtrack import codec
 from jobtrack.background import Task
 from jobtrack.deadline import Deadline
-from jobtrack.errand import Errand, Subject
+from jobtrack.errand import STARTED, Errand, Subject
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
-from jobtrack.processes import outcomes
 from jobtrack.report.model import Item, Outcome
 from jobtrack.settings import Options
 from jobtrack.slurm import commands
 from jobtrack.slurm.client import SlurmError
 from jobtrack.viewpoint import Viewpoint
 
-_STARTED = b"jobtrack visit started\n"
 _TRAVEL_SECONDS = 15.0
 _WRITING_SECONDS = 5.0
 
@@ -46,7 +42,7 @@ def visit(
                 found[run.id] = [item for item in answer if item.run == run.id]
             else:
                 detail = f"{run.place.host} cannot be reached: {answer or 'no answer in time'}"
-                found[run.id] = [outcomes.absent_root(run, view)._replace(outcome=Outcome.UNKNOWN, detail=detail)]
+                found[run.id] = [view.absent_root(run)._replace(outcome=Outcome.UNKNOWN, detail=detail)]
         if isinstance(answer, list):  # Of runs nested in these, which only the node knows.
             found[some[0].id] += [item for item in answer if item.run not in {run.id for run in runs}]
     return found
@@ -61,10 +57,12 @@ def _step(
     errand = Errand(tuple(Subject(run.id, run.opened) for run in runs), ledger.directories, options)
     step = [f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--chdir=/", "--mpi=none"]
     try:
-        done = commands.run(["srun", *step, sys.executable, "-m", "jobtrack.nodes"], limit, errand.to_json().encode())
+        done = commands.run(
+            ["srun", *step, sys.executable, "-m", "jobtrack.supervise.remote_reap"], limit, errand.to_json().encode()
+        )
     except SlurmError as error:
         return str(error)
-    _, started, answer = done.stdout.partition(_STARTED)
+    _, started, answer = done.stdout.partition(STARTED)
     try:
         return [codec.decode(Item, item) for item in json.loads(answer.partition(b"\n")[0])]
     except ValueError:
@@ -90,31 +88,3 @@ def _written_down(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[
 def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
     records = ledger.runs.get(run.key, run).all(Reaped)
     return next((one for one in records if one.by == "visit" and one not in run.all(Reaped)), None)
-
-
-def main() -> None:
-    """On the node. The work is done by a grandchild, which outlives the step wherever the run's workers can."""
-    from jobtrack.reap import reap
-
-    errand = Errand.from_json(sys.stdin.read())
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.write(1, _STARTED)
-    answer, writer = os.pipe()
-    if (child := isolation.fork()) == 0:
-        try:
-            os.setsid()
-            if isolation.fork() == 0:
-                writer = isolation.keep_only(writer)
-                deadline = Deadline(errand.options.deadline)
-                report = reap(errand.choose(deadline), errand.options, deadline, by="visit", this_host_only=True)
-                with open(writer, "w") as pipe:
-                    print(json.dumps(codec.encode(report.items)), file=pipe)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    os.waitpid(child, 0)
-    sys.stdout.buffer.write(isolation.read_to_end(answer, Deadline(errand.options.deadline + 5)) or b"")
-
-
-if __name__ == "__main__":
-    main()

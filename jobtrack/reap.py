@@ -167,7 +167,7 @@ class Reaping:
         due = [run for run in out_of_sight if run.id not in self._visited and not run.processes_gone]
         for run in due:
             if run.root and run.opened.parent and (run.uid, run.opened.slurm_job) in spared:
-                item = outcomes.absent_root(run, self.view)
+                item = self.view.absent_root(run)
                 self._visited[run.id] = [item._replace(outcome=Outcome.SPARED, detail="its Slurm job is spared")]
         due = [run for run in due if run.opened.slurm_job and run.uid == self.view.uid and run.id not in self._visited]
         if due and not self._this_host_only:
@@ -252,7 +252,7 @@ class Reaping:
         unmet = (run for run in rooted if run.id not in self._visited)
         in_view = {claim.trace.run.key for claim in self._survey.claims.values()}
         return [
-            outcomes.absent_root(run, self.view, in_view=run.key in in_view)
+            self.view.absent_root(run, found_inside=run.key in in_view)
             for run in unmet
             if run.root not in self._survey.claims or self.view.sight(run) is not Sight.HERE
         ]

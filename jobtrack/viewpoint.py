@@ -3,11 +3,12 @@
 import enum
 import os
 
-from jobtrack import ci
+from jobtrack import ci, text
 from jobtrack.ledger.run import Run
 from jobtrack.processes import place, procfs
 from jobtrack.processes.place import Sight
-from jobtrack.report.model import RunSummary
+from jobtrack.processes.procfs import Identity
+from jobtrack.report.model import Item, Kind, Outcome, RunSummary
 
 
 class State(enum.Enum):
@@ -56,3 +57,42 @@ class Viewpoint:
 
     def summary(self, run: Run, left: str = "") -> RunSummary:
         return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, run.root and run.root.pid, left)
+
+    def absent_root(self, run: Run, *, found_inside: bool = False) -> Item:
+        """For a root that no scan saw under its own PID. `found_inside` says that one saw some process of the run."""
+        assert run.root
+        outcome, detail = self._fate_of_absent(run.root, run, found_inside)
+        return Item(
+            kind=Kind.PROCESS,
+            id=str(run.root.pid),
+            outcome=outcome,
+            evidence=run.origin.value,
+            run=run.id,
+            host=run.place.host,
+            name=text.masked(run.opened.name),
+            detail=detail,
+        )
+
+    def _fate_of_absent(self, root: Identity, run: Run, found_inside: bool) -> tuple[Outcome, str]:
+        sight = self.sight(run)
+        if sight is Sight.HIDDEN and found_inside:
+            sight = Sight.INSIDE
+        if sight is Sight.HERE:
+            return _fate_of_local(root)
+        if sight.over:
+            return Outcome.GONE, sight.value
+        if sight is Sight.INSIDE and run.opened.marked:
+            return Outcome.GONE, f"{sight.value}, and was looked for by its mark"
+        if run.processes_gone:
+            return Outcome.GONE, f"confirmed on {run.place.host}"
+        where = f"on {run.place.host}" if sight is Sight.REMOTE else "inside that container"
+        return Outcome.UNKNOWN, f"not checked: {sight.value}. Reap {where}"
+
+
+def _fate_of_local(root: Identity) -> tuple[Outcome, str]:
+    now = procfs.process(root.pid)
+    if now and now.identity != root:
+        return Outcome.NOT_OURS, "the PID now belongs to a newer process"
+    if now and not now.dead:
+        return Outcome.NOT_OURS, "it is never signalled"
+    return Outcome.GONE, ""

@@ -10,7 +10,7 @@ from jobtrack.deadline import Deadline
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.slurm import capture, ids, wants
+from jobtrack.slurm import config, ids, wants
 from jobtrack.supervise import command as commands
 
 
@@ -54,4 +54,4 @@ def _become_spared(words: Sequence[str], directories: Directories) -> None:
             os.setsid()
     environ = commands.callers_environ()
     environ.pop(settings.RUN_VARIABLE, None)
-    commands.become(words, environ | ({"PATH": capture.path_without_stand_ins()} if "PATH" in environ else {}))
+    commands.become(words, environ | ({"PATH": config.path_without_stand_ins()} if "PATH" in environ else {}))

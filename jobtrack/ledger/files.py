@@ -10,8 +10,8 @@ import stat
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
-# In the state directory: a run's stand-ins for Slurm's commands, and the file that tells them where to record.
-STAND_INS, CAPTURE_TARGET = "bin", ".jobtrack-capture"
+# In the state directory: the folder of a run's stand-ins for Slurm's commands.
+STAND_INS = "bin"
 _PAGE = 4096
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 

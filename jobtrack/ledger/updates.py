@@ -13,6 +13,7 @@ from jobtrack.ledger.records import Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File
 from jobtrack.processes import mark
+from jobtrack.slurm import config
 
 Entry = tuple[Run, Record]
 _PATIENCE = 5.0
@@ -83,7 +84,7 @@ def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> 
                     belongings = ledger.directories.belongings(run_id := file.name.partition(".")[0])
                     if run_id in outlived and os.path.isdir(stand_ins := os.path.join(belongings, files.STAND_INS)):
                         with contextlib.suppress(FileNotFoundError):
-                            os.unlink(os.path.join(stand_ins, files.CAPTURE_TARGET))
+                            os.unlink(os.path.join(stand_ins, config.CAPTURE_TARGET))
                     else:
                         _remove_tree(belongings)
                     os.unlink(file.name, dir_fd=folder)

@@ -8,10 +8,8 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.processes import label, procfs, signals
 from jobtrack.processes.ownership import Claim, Verdict
-from jobtrack.processes.place import Sight
 from jobtrack.processes.survey import Survey
 from jobtrack.report.model import GpuUse, Item, Kind, Outcome, short
-from jobtrack.viewpoint import Viewpoint
 
 _LEFT_ALIVE = {
     Verdict.SPARED: Outcome.SPARED,
@@ -78,29 +76,6 @@ class Describer:
         if last_signal != signal.SIGKILL:
             return Outcome.REMAINS, "time ran out"
         return Outcome.REMAINS, f"in state {now.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
-
-
-def absent_root(run: Run, view: Viewpoint, *, in_view: bool = False) -> Item:
-    """For a root that the survey did not see under its own PID. `in_view` says that it saw some process of the run."""
-    assert run.root
-    sight = Sight.INSIDE if in_view and view.sight(run) is Sight.HIDDEN else view.sight(run)
-    item = Item(Kind.PROCESS, str(run.root.pid), Outcome.GONE, run.origin.value, run.id, run.place.host)
-    item = item._replace(name=text.masked(run.opened.name))
-    if sight is Sight.HERE:
-        now = procfs.process(run.root.pid)
-        if now and not now.dead and now.identity == run.root:
-            return item._replace(outcome=Outcome.NOT_OURS, detail="it is never signalled")
-        if now and now.identity != run.root:
-            return item._replace(outcome=Outcome.NOT_OURS, detail="the PID now belongs to a newer process")
-        return item
-    if sight.over:
-        return item._replace(detail=sight.value)
-    if sight is Sight.INSIDE and run.opened.marked:
-        return item._replace(detail=f"{sight.value}, and was looked for by its mark")
-    if run.processes_gone:
-        return item._replace(detail=f"confirmed on {run.place.host}")
-    where = f"on {run.place.host}" if sight is Sight.REMOTE else "inside that container"
-    return item._replace(outcome=Outcome.UNKNOWN, detail=f"not checked: {sight.value}. Reap {where}")
 
 
 def notes(runs: Sequence[Run], survey: Survey) -> Iterator[str]:

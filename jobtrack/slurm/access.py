@@ -1,4 +1,4 @@
-"""Calls Slurm for one reap: tries a failed call again, and gives a cluster up when that does not help."""
+"""Chooses a backend, and calls it for one reap: a failed call is tried again, and then its cluster is given up."""
 
 import time
 from collections.abc import Callable
@@ -6,12 +6,27 @@ from typing import TypeVar
 
 from jobtrack.deadline import Deadline
 from jobtrack.settings import Options
-from jobtrack.slurm import client, config, ids
+from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError, SlurmNotCalled
 
 T = TypeVar("T")
 _GLANCE_SECONDS = 5.0
 _RETRY_PAUSE = 0.3
+
+
+def connect(backend: str) -> Client:
+    if backend != "pyslurm" and config.which("squeue") and config.which("scancel"):
+        from jobtrack.slurm.commands import CommandClient
+
+        return CommandClient()
+    from importlib.util import find_spec
+
+    if backend != "cli" and find_spec("pyslurm"):
+        from jobtrack.slurm.library import PyslurmClient
+
+        return PyslurmClient()
+    missing = {"cli": "squeue and scancel are not on PATH", "pyslurm": "pyslurm is not installed"}
+    raise SlurmAbsent(missing.get(backend) or ", and ".join(missing.values()))
 
 
 class Access:
@@ -32,7 +47,7 @@ class Access:
         return "" if cluster.lower() == self._local else cluster
 
     def once(self, call: Callable[[Client, Deadline], T], seconds: float = float("inf")) -> T:
-        self._client = self._client or client.connect(self._options.slurm_backend)
+        self._client = self._client or connect(self._options.slurm_backend)
         return call(self._client, self._deadline.within(seconds, at_least=0.5))
 
     def ask(self, cluster: str, call: Callable[[Client, Deadline], T], *, glance: bool = False) -> T:

@@ -46,7 +46,7 @@ def install(journal: Journal) -> str | None:
         if os.pathsep in folder:
             raise OSError("PATH cannot hold a directory with a colon in its name")
         os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, files.CAPTURE_TARGET), "wb") as file:
+        with open(os.path.join(folder, config.CAPTURE_TARGET), "wb") as file:
             file.write(os.fsencode("\0".join(target)))
         for name in names:
             with open(os.path.join(folder, name), "wb") as file:
@@ -66,8 +66,3 @@ def record_session(journal: Journal, leader: int) -> None:
         here = place.here()
         directory = "" if here.sees_whole_host else os.getcwd()
         journal.add(Session(clock.now(), here.host, leader, "run", config.submit_cluster(), 0, directory))
-
-
-def path_without_stand_ins() -> str:
-    folders = os.get_exec_path()
-    return os.pathsep.join(one for one in folders if not os.path.exists(os.path.join(one, files.CAPTURE_TARGET)))

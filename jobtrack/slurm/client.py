@@ -1,4 +1,4 @@
-"""The one interface to Slurm, and the choice between its two backends."""
+"""The one interface to Slurm."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
@@ -65,21 +65,6 @@ class Client(Protocol):
 
     def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
         """In this order. Returning proves nothing: only the queue does."""
-
-
-def connect(backend: str) -> Client:
-    if backend != "pyslurm" and config.which("squeue") and config.which("scancel"):
-        from jobtrack.slurm.commands import CommandClient
-
-        return CommandClient()
-    from importlib.util import find_spec
-
-    if backend != "cli" and find_spec("pyslurm"):
-        from jobtrack.slurm.library import PyslurmClient
-
-        return PyslurmClient()
-    missing = {"cli": "squeue and scancel are not on PATH", "pyslurm": "pyslurm is not installed"}
-    raise SlurmAbsent(missing.get(backend) or ", and ".join(missing.values()))
 
 
 def require_config_file() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from jobtrack import isolation
 from jobtrack.deadline import Deadline
 from jobtrack.errors import cause
-from jobtrack.slurm import capture, ids
+from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 from jobtrack.slurm.ids import JobId
 
@@ -27,7 +27,7 @@ _IDS_PER_CALL = 10_000
 def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     require_config_file()
     environ = {name: value for name, value in os.environ.items() if name in _NEEDED or not name.startswith(_STEERING)}
-    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": capture.path_without_stand_ins()}
+    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": config.path_without_stand_ins()}
     pipe = subprocess.PIPE
     try:
         child = isolation.start_command(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ)

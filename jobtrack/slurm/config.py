@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+# Beside a run's stand-ins for Slurm's commands: the file that tells them where to record.
+CAPTURE_TARGET = ".jobtrack-capture"
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
 _clusters: dict[tuple[str | None, ...], str] = {}
@@ -17,6 +19,11 @@ _clusters: dict[tuple[str | None, ...], str] = {}
 def which(command: str) -> str | None:
     paths = (os.path.join(folder, command) for folder in os.get_exec_path())
     return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+
+
+def path_without_stand_ins() -> str:
+    real = (folder for folder in os.get_exec_path() if not os.path.exists(os.path.join(folder, CAPTURE_TARGET)))
+    return os.pathsep.join(real)
 
 
 def config_file() -> str | None:

@@ -60,7 +60,7 @@ def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
     # What comes before this stand-in can only be a wrapper that has just called it.
     for folder in folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]:
         try:
-            with open(os.path.join(folder, files.CAPTURE_TARGET), "rb") as file:
+            with open(os.path.join(folder, config.CAPTURE_TARGET), "rb") as file:
                 targets.append(os.fsdecode(file.read()).split("\0"))
         except OSError:
             path = os.path.join(folder, name)

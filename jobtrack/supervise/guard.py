@@ -9,7 +9,7 @@ import os
 import signal
 
 import jobtrack
-from jobtrack import clock
+from jobtrack import choice, clock
 from jobtrack.deadline import Deadline
 from jobtrack.errand import Errand
 from jobtrack.gpu import devices
@@ -53,4 +53,4 @@ def _guard(errand: Errand) -> None:
     if errand.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
         signals.wait_for_any([errand.wrapper], Deadline(errand.options.deadline + _WRAPPER_OVERTIME))
     deadline = Deadline(errand.options.deadline)
-    reap(errand.choose(deadline, [seen]), errand.options, deadline, by="guard")
+    reap(choice.handed_over(errand, deadline, [seen]), errand.options, deadline, by="guard")

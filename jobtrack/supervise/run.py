@@ -217,6 +217,7 @@ def _wait(child: HeldChild, heard: Sequence[int]) -> int | None:
 def _clean_up(
     started: Started, child: HeldChild, cancel: int | None, options: Options, deliver: Callable[[Report], object]
 ) -> None:
+    from jobtrack import choice
     from jobtrack.reap import reap
 
     root = procfs.living(started.recorded.opened.root)
@@ -225,7 +226,7 @@ def _clean_up(
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    chosen = launch.errand_for(started.recorded, options).choose(deadline, [seen])
+    chosen = choice.handed_over(launch.errand_for(started.recorded, options), deadline, [seen])
     successor = next((one.by for run in chosen.taken[:1] for one in run.all(Superseded)), "")
     reap(chosen, options, deadline, by="run", deliver=lambda report: deliver(report._replace(superseded_by=successor)))
     if started.guard:
