@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Iterator
 
-from jobtrack import recording, settings
-from jobtrack.errors import WrongCall, cause
+from jobtrack.base import settings
+from jobtrack.base.errors import WrongCall, cause
+from jobtrack.base.log import warn
 from jobtrack.ledger import files
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
+from jobtrack.record import runs
 from jobtrack.slurm import ids
 
 # A relative directory keeps the meaning it had at record_pid(), when a test changes the working directory.
@@ -27,10 +28,10 @@ class JobTracker:
         """
         with never_raising("record this process"):
             directories = _pinned[_settings()] = current_directories()
-            recorded = recording.record_process(os.getpid(), directories, exported=True, pytest=_in_pytest())
+            recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=_in_pytest())
             os.environ[settings.RUN_VARIABLE] = recorded.run_id
             if guard:
-                from jobtrack.supervise.launch import start_guard
+                from jobtrack.record.start_guard import start_guard
 
                 start_guard(recorded)
 
@@ -46,7 +47,7 @@ class JobTracker:
                 with never_raising("record a job"):
                     found += ids.parse_line(line)
             if found:
-                recording.record_jobs(found, current_directories())
+                runs.record_jobs(found, current_directories())
             elif not text.strip():
                 raise WrongCall("the job ID is empty")
 
@@ -91,7 +92,7 @@ def _plain_path(name: str) -> str:
     path = name
     with never_raising(f"make the directory of {name}"):
         directories = current_directories()
-        folder = directories.plain_files(recording.current_journal(directories).run_id)
+        folder = directories.plain_files(runs.current_journal(directories).run_id)
         path = os.path.join(folder, name)
         os.makedirs(folder, exist_ok=True)
     return path

@@ -9,8 +9,9 @@ from typing import NoReturn
 
 import click
 
-from jobtrack import __version__, log
-from jobtrack.errors import WrongCall, cause
+from jobtrack import __version__
+from jobtrack.base import log
+from jobtrack.base.errors import WrongCall, cause
 
 _COMMANDS = ("record-pid", "record-job", "reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog")
 

@@ -1,10 +1,10 @@
 import click
 
-from jobtrack import doctor
+from jobtrack.base.text import inert
 from jobtrack.cli import options
+from jobtrack.explain import doctor
 from jobtrack.ledger.journal import Directories
 from jobtrack.report import as_json as json_report
-from jobtrack.text import inert
 
 
 @click.command("doctor")

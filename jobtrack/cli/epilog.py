@@ -1,6 +1,6 @@
 import click
 
-from jobtrack import settings
+from jobtrack.base import settings
 from jobtrack.cli import options, printing
 from jobtrack.supervise.epilog import epilog
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
-from jobtrack import settings
-from jobtrack.errors import WrongCall
+from jobtrack.base import settings
+from jobtrack.base.errors import WrongCall
 
 F = TypeVar("F", bound=Callable[..., Any])
 PID = click.IntRange(1, (1 << 31) - 1)

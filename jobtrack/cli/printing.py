@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Iterator
 
-from jobtrack.errors import cause
-from jobtrack.log import warn
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
 from jobtrack.report import logs
-from jobtrack.report.model import Report
+from jobtrack.results import Report
 
 
 def show(report: Report, *, json: bool, status: bool = False) -> None:

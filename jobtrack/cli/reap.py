@@ -4,20 +4,20 @@ from contextlib import ExitStack
 
 import click
 
-from jobtrack import choice
-from jobtrack.choice import Choice
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.log import warn
+from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
-from jobtrack.deadline import Deadline
-from jobtrack.errors import WrongCall
-from jobtrack.isolation import Helper, HelperFailed
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import Snapshot
-from jobtrack.log import warn
+from jobtrack.reap import choose
+from jobtrack.reap.choose import Choice
 from jobtrack.report import logs, plain
-from jobtrack.report.model import Report
-from jobtrack.settings import Options
-from jobtrack.viewpoint import Viewpoint
+from jobtrack.results import Report
 
 
 @click.command("reap")
@@ -58,17 +58,17 @@ def command(
     settings, directories, view = options.tuning(**tuning), Directories.from_settings(output), Viewpoint()
     deadline = Deadline(settings.deadline)
     if pid is not None:
-        from jobtrack import bare
+        from jobtrack.reap import unrecorded_runs
 
-        chosen = Choice(Ledger(directories, Snapshot()), view, [bare.from_named_pid(pid, view)])
+        chosen = Choice(Ledger(directories, Snapshot()), view, [unrecorded_runs.from_named_pid(pid, view)])
         if not (yes or settings.dry_run):
             _confirm_plan(chosen, settings)
     elif run_id is not None:
-        chosen = choice.by_id(Ledger.read(directories, deadline), view, run_id)
+        chosen = choose.by_id(Ledger.read(directories, deadline), view, run_id)
     else:
-        chosen = choice.choose(Ledger.read(directories, deadline), view, everything=everything)
+        chosen = choose.choose(Ledger.read(directories, deadline), view, everything=everything)
         if chosen.undecided and not settings.dry_run and (yes or _confirm_runs(chosen)):
-            chosen = choice.choose(chosen.ledger, view, confirmed=chosen.undecided)
+            chosen = choose.choose(chosen.ledger, view, confirmed=chosen.undecided)
     if _can_ask():  # The time that a person took to answer is not the reap's.
         deadline = Deadline(settings.deadline)
 
@@ -82,7 +82,7 @@ def command(
             unwritten = bool(junit) and not _write_junit(report, str(junit))
 
         if chosen.taken:
-            from jobtrack.reap import reap
+            from jobtrack.reap.steps import reap
 
             spinner.enter_context(printing.progress("reaping"))
             report = reap(chosen, settings, deadline, deliver=deliver)
@@ -107,7 +107,7 @@ def _confirm_runs(chosen: Choice) -> bool:
 
 
 def _confirm_plan(chosen: Choice, settings: Options) -> None:
-    from jobtrack.reap import reap
+    from jobtrack.reap.steps import reap
 
     logs.show(reap(chosen, settings._replace(dry_run=True), Deadline(settings.deadline)), sys.stderr)
     if not _can_ask():

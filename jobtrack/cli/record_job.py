@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import click
 
-from jobtrack import recording
+from jobtrack.base.errors import WrongCall, cause
+from jobtrack.base.log import warn
 from jobtrack.cli import options
-from jobtrack.errors import WrongCall, cause
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
+from jobtrack.record import runs
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
 
@@ -42,7 +42,7 @@ def command(job_ids: Sequence[str], output: str | None) -> None:
 def _record(found: Sequence[JobId], directories: Directories) -> None:
     try:
         if found:
-            recording.record_jobs(found, directories)
+            runs.record_jobs(found, directories)
     except OSError as error:
         warn(f"cannot record job {found[0]}: {cause(error)}")
 

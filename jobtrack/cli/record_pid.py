@@ -1,12 +1,13 @@
 import click
 
-from jobtrack import recording, text
+from jobtrack.base import text
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
 from jobtrack.cli import options
-from jobtrack.errors import cause
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
-from jobtrack.processes import callers
-from jobtrack.report.model import short
+from jobtrack.linux import callers
+from jobtrack.record import runs
+from jobtrack.results import short
 
 
 @click.command("record-pid")
@@ -21,9 +22,9 @@ def command(pid: int | None, output: str | None, guard: bool) -> None:
     if pid is None:
         pid = caller.pid if (caller := callers.caller()) else 1
     try:
-        recorded = recording.record_process(pid, Directories.from_settings(output))
+        recorded = runs.record_process(pid, Directories.from_settings(output))
         if guard:
-            from jobtrack.supervise.launch import start_guard
+            from jobtrack.record.start_guard import start_guard
 
             start_guard(recorded)
         if recorded.written and (root := recorded.opened.root):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import click
 
+from jobtrack.base.log import warn
 from jobtrack.cli import options
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
-from jobtrack.report.model import Outcome, Report, short
+from jobtrack.results import Outcome, Report, short
 from jobtrack.supervise.run import Wishes, run
 
 

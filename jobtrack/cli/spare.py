@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import click
 
-from jobtrack import recording, settings
+from jobtrack.base import settings
+from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options
-from jobtrack.deadline import Deadline
+from jobtrack.kinds.slurm_jobs import recorded
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.slurm import config, ids, wants
+from jobtrack.record import runs
+from jobtrack.slurm import config, ids
 from jobtrack.supervise import command as commands
 
 
@@ -27,7 +29,7 @@ def command(output: str | None, pid: int | None, job: str | None, words: Sequenc
     if words:
         _become_spared(words, directories)
     if pid is not None:
-        done, what = recording.spare_process(pid, directories), f"pid {pid} and its subtree"
+        done, what = runs.spare_process(pid, directories), f"pid {pid} and its subtree"
     else:
         job_ids = ids.parse_line(str(job)) or [ids.parse(str(job))]
         done, what = _spare_jobs(job_ids, directories), f"job {', '.join(map(str, job_ids))}"
@@ -40,15 +42,15 @@ def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
     """Also in the journals that record them, so that the sparing lasts as long as the claim."""
     deadline = Deadline(20)
     ledger = Ledger.read(directories, deadline)
-    claims = wants.recorded(ledger.runs.values())[0]
-    entries = [(want.run, recording.sparing(job)) for job in job_ids for want in claims if want.id.number == job.number]
+    claims = recorded.recorded(ledger.runs.values())[0]
+    entries = [(want.run, runs.sparing(job)) for job in job_ids for want in claims if want.id.number == job.number]
     updates.add(ledger, entries, deadline)
-    return recording.spare_jobs(job_ids, directories)
+    return runs.spare_jobs(job_ids, directories)
 
 
 def _become_spared(words: Sequence[str], directories: Directories) -> None:
     if os.getpid() != 1:
-        recording.spare_process(os.getpid(), directories)
+        runs.spare_process(os.getpid(), directories)
     if not commands.on_terminal():
         with contextlib.suppress(PermissionError):  # The run's session would claim the jobs that it submits.
             os.setsid()

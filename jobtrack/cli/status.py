@@ -1,12 +1,12 @@
 import click
 
-from jobtrack import choice
+from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options, printing
-from jobtrack.deadline import Deadline
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.reap import reap
-from jobtrack.viewpoint import Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
 
 
 @click.command("status")
@@ -21,7 +21,7 @@ def command(output: str | None, as_json: bool, **tuning: object) -> int:
     """
     settings = options.tuning(**tuning, dry_run=True)
     deadline = Deadline(settings.deadline)
-    chosen = choice.choose(Ledger.read(Directories.from_settings(output), deadline), Viewpoint(), everything=True)
+    chosen = choose.choose(Ledger.read(Directories.from_settings(output), deadline), Viewpoint(), everything=True)
     with printing.progress("looking"):
         report = reap(chosen, settings, deadline)
     printing.show(report, json=as_json, status=True)

@@ -2,13 +2,14 @@ import sys
 
 import click
 
-from jobtrack import text, who
+from jobtrack.base import text
+from jobtrack.base.log import warn
 from jobtrack.cli import options
+from jobtrack.explain import who
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
 from jobtrack.report import as_json as json_report
 from jobtrack.report import plain
-from jobtrack.report.model import Kind, short
+from jobtrack.results import Kind, short
 
 _TITLES = ("PID", "holds", "age", "user", "orphaned", "command", "run")
 

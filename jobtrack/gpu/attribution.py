@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jobtrack.gpu import devices
 from jobtrack.gpu.nvml import Card, Reading
-from jobtrack.processes import holdings, procfs
-from jobtrack.report.model import GpuUse
+from jobtrack.linux import gpu_files, open_files, procfs
+from jobtrack.results import GpuUse
 
 
 class Share(NamedTuple):
@@ -29,14 +28,14 @@ def strays(reading: Reading) -> set[int]:
     found = set()
     for pid in {pid for card in reading.cards for pid in card.clients}:
         process = procfs.process(pid)
-        held = holdings.of(process).devices if process and not process.dead else frozenset()
-        if held is not None and not any(map(devices.is_nvidia, held)):
+        held = open_files.of(process).devices if process and not process.dead else frozenset()
+        if held is not None and not any(map(gpu_files.is_nvidia, held)):
             found.add(pid)
     return found
 
 
 def needs_nvml(held: frozenset[str] | None) -> bool:
-    return devices.nvidia_present() if held is None else any(map(devices.is_nvidia, held))
+    return gpu_files.nvidia_present() if held is None else any(map(gpu_files.is_nvidia, held))
 
 
 def shares(
@@ -44,14 +43,14 @@ def shares(
 ) -> list[Share]:
     """`unplaced` are the strays. `forebears` are the PIDs of processes known to have come before this one."""
     found = _nvidia_shares(pid, held, reading, unplaced, forebears) if needs_nvml(held) else []
-    others = sorted(name for name in held or () if not devices.is_nvidia(name))
+    others = sorted(name for name in held or () if not gpu_files.is_nvidia(name))
     return found + [Share(name.removeprefix("dri/")) for name in others if name != "kfd" or len(others) == 1]
 
 
 def _nvidia_shares(
     pid: int, held: frozenset[str] | None, reading: Reading, unplaced: Collection[int], forebears: Collection[int]
 ) -> list[Share]:
-    minors = {minor for name in held or () if (minor := devices.minor_of(name)) is not None}
+    minors = {minor for name in held or () if (minor := gpu_files.minor_of(name)) is not None}
     healthy = [card for card in reading.cards if not card.error]
     error = reading.error or next((card.error for card in reading.cards if card.error), "")
     silent = sorted(minors - {card.minor for card in healthy})

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jobtrack.deadline import Deadline
-from jobtrack.errors import cause
-from jobtrack.isolation import Helper, HelperFailed
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.helper_process import Helper, HelperFailed
 
 _PATIENCE = 3.0
 

@@ -6,13 +6,13 @@ Other runs may share the card, so the test is that the run's entries have left t
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from jobtrack import text
-from jobtrack.deadline import Deadline
+from jobtrack.base import text
+from jobtrack.base.deadline import Deadline
 from jobtrack.gpu import attribution, nvml
 from jobtrack.gpu.attribution import Share
 from jobtrack.gpu.nvml import Card, Reading
-from jobtrack.processes.procfs import Identity
-from jobtrack.report.model import Item, Kind, Outcome
+from jobtrack.linux.procfs import Identity
+from jobtrack.results import Item, Kind, Outcome
 
 _RELEASE_SECONDS = 5.0
 Holders = Sequence[tuple[Identity, Share]]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jobtrack import settings
-from jobtrack.errors import cause
+from jobtrack.base import settings
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Opened, Record
-from jobtrack.log import warn
 
 LARGEST_JOURNAL = 128 << 20
 

@@ -6,17 +6,17 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from jobtrack.deadline import Deadline
-from jobtrack.errors import WrongCall
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.text import masked
 from jobtrack.ledger import files, records, snapshot
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import BadLine, Job, Members, Opened, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
-from jobtrack.processes import label
-from jobtrack.processes.place import Place, hostname
-from jobtrack.report.model import Item, Kind, Outcome
-from jobtrack.text import masked
+from jobtrack.linux import label
+from jobtrack.linux.place import Place, hostname
+from jobtrack.results import Item, Kind, Outcome
 
 if TYPE_CHECKING:
     from jobtrack.slurm.ids import JobId
@@ -79,15 +79,15 @@ class Ledger:
         return torn.text in file.data and not self._parsed[file.data][1]
 
     def _read_plain_files(self) -> None:
-        from jobtrack.ledger import plain
+        from jobtrack.ledger import plain_files
 
         known = [run for run in self.runs.values() if run.in_output]
         for file in self.snapshot.output.files:
             if file.name == files.JOBS_FILE and not file.error:
-                self._add_bare_jobs(file, *plain.read_jobs(file.data), known)
+                self._add_bare_jobs(file, *plain_files.read_jobs(file.data), known)
             elif file.name == files.PID_FILE and not file.error:
                 try:
-                    pid = plain.read_pid(file.data)
+                    pid = plain_files.read_pid(file.data)
                 except WrongCall as error:
                     self._problem(file, f"is not used: {error}")
                     continue

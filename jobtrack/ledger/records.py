@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from jobtrack import codec
-from jobtrack.ci import CiJob
-from jobtrack.processes.place import Place
-from jobtrack.processes.procfs import Identity
-from jobtrack.report.model import Item
+from jobtrack.base import codec
+from jobtrack.base.ci import CiJob
+from jobtrack.linux.place import Place
+from jobtrack.linux.procfs import Identity
+from jobtrack.results import Item
 
 VERSION = 1
 _START = b'{"v":'

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from jobtrack.ledger.records import Job, Members, Opened, Reaped, Record, Scope, Seen, Session
-from jobtrack.processes import mark
-from jobtrack.processes.place import Place
-from jobtrack.processes.procfs import Identity
+from jobtrack.linux import mark
+from jobtrack.linux.place import Place
+from jobtrack.linux.procfs import Identity
 
 R = TypeVar("R", bound=Record)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jobtrack.deadline import Deadline
-from jobtrack.errors import cause
-from jobtrack.isolation import Helper, HelperFailed, HelperHung
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
-from jobtrack.processes import mark
+from jobtrack.linux import mark
 
 _LARGEST_PLAIN_FILE = 16 << 20
 _Raw = tuple[str, int, float, bytes, str]

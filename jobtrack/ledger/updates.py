@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from jobtrack.deadline import Deadline
-from jobtrack.isolation import Helper, HelperFailed
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File
-from jobtrack.processes import mark
+from jobtrack.linux import mark
 from jobtrack.slurm import config
 
 Entry = tuple[Run, Record]

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from jobtrack import clock
-from jobtrack.processes import label, procfs, scan
-from jobtrack.processes.procfs import Identity
+from jobtrack.base import clock
+from jobtrack.linux import label, procfs, scan
+from jobtrack.linux.procfs import Identity
 
 # After this long the PID counter may have gone all the way round, so its value says nothing about which are new.
 _FULL_CIRCLE_SECONDS = 2.0

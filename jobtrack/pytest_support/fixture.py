@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from jobtrack import recording
+from jobtrack.record import runs
 from jobtrack.slurm import ids
 from jobtrack.tracker import JobTracker, current_directories, never_raising
 
@@ -21,16 +21,16 @@ class Jobtrack:
     def record_pid(self, process: int | HasPid) -> None:
         """For a process that something else started on the test's behalf, such as a daemon."""
         with never_raising("record a process"):
-            recording.adopt_process(_pid(process), current_directories())
+            runs.adopt_process(_pid(process), current_directories())
 
     def spare_job(self, job_id: int | str) -> None:
         with never_raising("spare a job"):
-            recording.spare_jobs(ids.parse_line(str(job_id)) or [ids.parse(str(job_id))], current_directories())
+            runs.spare_jobs(ids.parse_line(str(job_id)) or [ids.parse(str(job_id))], current_directories())
 
     def spare_pid(self, process: int | HasPid) -> None:
         """The process and its subtree are then no leak, and no reap ends them."""
         with never_raising("spare a process"):
-            recording.spare_process(_pid(process), current_directories())
+            runs.spare_process(_pid(process), current_directories())
 
 
 def _pid(process: int | HasPid) -> int:

@@ -4,15 +4,15 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack import clock, settings, text
-from jobtrack.deadline import Deadline
+from jobtrack.base import clock, settings, text
+from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.records import Job, Session
-from jobtrack.processes import holdings, label, mark, procfs, programs, scan, signals
-from jobtrack.processes.procfs import Identity, Process
+from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
+from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
 from jobtrack.pytest_support.submissions import Submissions
-from jobtrack.recording import Recorded
+from jobtrack.record.runs import Recorded
 from jobtrack.report import plain
 
 # A test may send a signal and not wait for it to take effect.
@@ -136,5 +136,5 @@ def _gpus_of(processes: Collection[Process]) -> dict[Identity, str]:
     from jobtrack.gpu.watch import GpuWatch
 
     watch = GpuWatch(Deadline(10))
-    watch.note({process.identity: holdings.of(process).devices for process in processes})
+    watch.note({process.identity: open_files.of(process).devices for process in processes})
     return {identity: plain.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}

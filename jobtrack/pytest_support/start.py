@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from jobtrack import recording, settings
+from jobtrack.base import settings
+from jobtrack.base.log import warn
 from jobtrack.ledger.journal import Directories
-from jobtrack.log import warn
-from jobtrack.processes import label
+from jobtrack.linux import label
 from jobtrack.pytest_support.tracking import Tracking
-from jobtrack.slurm import capture
+from jobtrack.record import capture, runs
 from jobtrack.tracker import never_raising
 
 
@@ -33,7 +33,7 @@ def start(config: pytest.Config, options: object) -> None:
 
     with never_raising("track this run"):
         directories = Directories.from_settings(output)
-        recorded = recording.record_process(os.getpid(), directories, exported=True, pytest=True)
+        recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=True)
         environ = pytest.MonkeyPatch()
         config.add_cleanup(environ.undo)
         environ.setenv(settings.RUN_VARIABLE, recorded.run_id)
@@ -44,6 +44,6 @@ def start(config: pytest.Config, options: object) -> None:
         if not settings.is_on("JOBTRACK_NO_CAPTURE") and (path := capture.install(recorded.journal)):
             environ.setenv("PATH", path)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
-            from jobtrack.supervise.launch import start_guard
+            from jobtrack.record.start_guard import start_guard
 
             start_guard(recorded)

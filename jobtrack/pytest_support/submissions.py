@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from jobtrack import settings
-from jobtrack.deadline import Deadline
+from jobtrack.base import settings
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Job, Record, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
-from jobtrack.log import warn
-from jobtrack.recording import Recorded
+from jobtrack.record.runs import Recorded
 
 _PATIENCE = 10.0
 
@@ -51,10 +51,10 @@ class Submissions:
 
     def queued(self, submitted: Sequence[Job | Session]) -> list[tuple[str, str, int]]:
         """The ID, a description and the label of each that has not ended. Slurm may fail only once."""
+        from jobtrack.kinds.slurm_jobs.jobs import Jobs
         from jobtrack.ledger.reader import Ledger
         from jobtrack.ledger.snapshot import Snapshot
-        from jobtrack.report.model import Outcome
-        from jobtrack.slurm.jobs import Jobs
+        from jobtrack.results import Outcome
 
         if self._slurm_failed:
             return []

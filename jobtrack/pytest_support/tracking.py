@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from jobtrack import clock, text
+from jobtrack.base import clock, text
 from jobtrack.ledger.records import Scope
-from jobtrack.processes import label
+from jobtrack.linux import label
 from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
-from jobtrack.recording import Recorded
-from jobtrack.report.model import short
+from jobtrack.record.runs import Recorded
+from jobtrack.results import short
 from jobtrack.tracker import never_raising
 
 Wrapper = Generator[None, Any, None]

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from jobtrack import codec
-from jobtrack.report.model import Report
-from jobtrack.text import inert
+from jobtrack.base import codec
+from jobtrack.base.text import inert
+from jobtrack.results import Report
 
 VERSION = 1
 

@@ -3,10 +3,10 @@
 import os
 from xml.etree import ElementTree
 
+from jobtrack.base.text import inert
 from jobtrack.ledger import files
 from jobtrack.report import plain
-from jobtrack.report.model import Item, Outcome, Report
-from jobtrack.text import inert
+from jobtrack.results import Item, Outcome, Report
 
 
 def write(report: Report, path: str) -> None:

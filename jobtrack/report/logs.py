@@ -4,10 +4,10 @@ import os
 import time
 from typing import TextIO
 
-from jobtrack.errors import cause
-from jobtrack.log import warn
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
 from jobtrack.report import plain
-from jobtrack.report.model import Report
+from jobtrack.results import Report
 
 _LARGEST_SUMMARY = 200
 

@@ -4,9 +4,9 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from jobtrack import ci, clock, text
-from jobtrack.processes.mark import is_run_id
-from jobtrack.report.model import GpuUse, Item, Kind, Outcome, Report, RunSummary, short
+from jobtrack.base import ci, clock, text
+from jobtrack.linux.mark import is_run_id
+from jobtrack.results import GpuUse, Item, Kind, Outcome, Report, RunSummary, short
 
 _MOST_LINES = 1000
 _MOST_MENTIONED = 20

@@ -1,1 +1,1 @@
-"""Finding and cancelling the Slurm jobs of a run."""
+"""Talks to Slurm. It knows nothing of runs."""

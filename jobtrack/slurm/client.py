@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from jobtrack.deadline import Deadline
+from jobtrack.base.deadline import Deadline
 from jobtrack.slurm import config
 from jobtrack.slurm.ids import JobId, Tasks
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtrack.errors import WrongCall
+from jobtrack.base.errors import WrongCall
 
 # Slurm's tools wrap at 2**32, and the top values are markers. Federated IDs use all the bits below.
 _LARGEST = 0xFFFFFFF0

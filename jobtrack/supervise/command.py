@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from jobtrack.errors import cause
-from jobtrack.processes import procfs
-from jobtrack.text import inert
+from jobtrack.base.errors import cause
+from jobtrack.base.text import inert
+from jobtrack.linux import procfs
 
 
 def on_terminal() -> bool:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from jobtrack import bare, choice
-from jobtrack.deadline import Deadline
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.reap import reap
-from jobtrack.report.model import Report
-from jobtrack.settings import Options
-from jobtrack.viewpoint import Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.reap import choose, unrecorded_runs
+from jobtrack.reap.steps import reap
+from jobtrack.results import Report
 
 
 def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], object]) -> Report:
@@ -18,5 +18,5 @@ def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], o
     ledger = Ledger.read(Directories(None, state), deadline)
     local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
     inside = [run for run in local if run.opened.slurm_job == job]
-    chosen = choice.exactly(ledger, view, [])._replace(taken=[*inside, bare.from_slurm_job(job, view)])
+    chosen = choose.exactly(ledger, view, [])._replace(taken=[*inside, unrecorded_runs.from_slurm_job(job, view)])
     return reap(chosen, options, deadline, by="epilog", deliver=deliver, this_host_only=True)

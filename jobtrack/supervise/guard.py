@@ -7,19 +7,19 @@ import contextlib
 import importlib
 import os
 import signal
+from types import ModuleType
 
-import jobtrack
-from jobtrack import choice, clock
-from jobtrack.deadline import Deadline
-from jobtrack.errand import Errand
-from jobtrack.gpu import devices
+from jobtrack.base import clock
+from jobtrack.base.deadline import Deadline
+from jobtrack.ledger.handover import Errand
 from jobtrack.ledger.records import Seen
-from jobtrack.processes import procfs, signals
-from jobtrack.processes.turns import turn
-from jobtrack.reap import reap
-from jobtrack.supervise.launch import ERRAND_VARIABLE
+from jobtrack.linux import gpu_files, procfs, signals
+from jobtrack.linux.lock import turn
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.record.start_guard import ERRAND_VARIABLE
 
-_NOT_NEEDED = ("jobtrack.cli", "jobtrack.pytest_", "jobtrack.who", "jobtrack.doctor", "jobtrack.report.terminal")
+_PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "linux", "base")
 _FOR_EVER = float("inf")
 _WRAPPER_OVERTIME = 10.0
 
@@ -36,15 +36,20 @@ def main() -> None:
 
 def _load_ahead() -> None:
     """Whole packages, since any of their modules may import another only when it is needed."""
-    for folder, _, names in os.walk(jobtrack.__path__[0]):
-        package = os.path.relpath(folder, os.path.dirname(jobtrack.__path__[0])).replace(os.sep, ".")
-        modules = [f"{package}.{name.removesuffix('.py')}" for name in names if name.endswith(".py")]
-        for module in modules:
-            if "__" not in module and not module.startswith(_NOT_NEEDED):
-                importlib.import_module(module)
-    if devices.nvidia_present():
+    for package in _PACKAGES_OF_A_REAP:
+        _load_package(importlib.import_module(f"jobtrack.{package}"))
+    if gpu_files.nvidia_present():
         with contextlib.suppress(ImportError):
             importlib.import_module("pynvml")
+
+
+def _load_package(package: ModuleType) -> None:
+    for name in os.listdir(package.__path__[0]):
+        module = name.removesuffix(".py")
+        if module.isidentifier() and not module.startswith("__"):
+            loaded = importlib.import_module(f"{package.__name__}.{module}")
+            if hasattr(loaded, "__path__"):
+                _load_package(loaded)
 
 
 def _guard(errand: Errand) -> None:
@@ -53,4 +58,4 @@ def _guard(errand: Errand) -> None:
     if errand.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
         signals.wait_for_any([errand.wrapper], Deadline(errand.options.deadline + _WRAPPER_OVERTIME))
     deadline = Deadline(errand.options.deadline)
-    reap(choice.handed_over(errand, deadline, [seen]), errand.options, deadline, by="guard")
+    reap(choose.handed_over(errand, deadline, [seen]), errand.options, deadline, by="guard")

@@ -10,8 +10,8 @@ import sys
 import termios
 import threading
 
-from jobtrack import isolation
-from jobtrack.deadline import Deadline
+from jobtrack.base import helper_process
+from jobtrack.base.deadline import Deadline
 
 _CHUNK = 1 << 20
 
@@ -82,7 +82,7 @@ def _leave_a_reader(source: int) -> None:
     """What was spared would die of SIGPIPE at its next write. The reader ends with the last writer."""
     null = subprocess.DEVNULL
     reader = ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"]
-    isolation.start_command(reader, stdin=source, stdout=null, stderr=null, cwd="/").wait()
+    helper_process.start_command(reader, stdin=source, stdout=null, stderr=null, cwd="/").wait()
 
 
 def _move(source: int, log: int, most: int) -> int:

@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 
-from jobtrack import choice, codec, isolation
-from jobtrack.deadline import Deadline
-from jobtrack.errand import STARTED, Errand
-from jobtrack.reap import reap
+from jobtrack.base import codec, helper_process
+from jobtrack.base.deadline import Deadline
+from jobtrack.ledger.handover import STARTED, Errand
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
 
 
 def main() -> None:
@@ -17,14 +18,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.write(1, STARTED)
     answer, writer = os.pipe()
-    if (child := isolation.fork()) == 0:
+    if (child := helper_process.fork()) == 0:
         try:
             os.setsid()
-            if isolation.fork() == 0:
-                writer = isolation.keep_only(writer)
+            if helper_process.fork() == 0:
+                writer = helper_process.keep_only(writer)
                 deadline = Deadline(errand.options.deadline)
                 report = reap(
-                    choice.handed_over(errand, deadline), errand.options, deadline, by="visit", this_host_only=True
+                    choose.handed_over(errand, deadline), errand.options, deadline, by="visit", this_host_only=True
                 )
                 with open(writer, "w") as pipe:
                     print(json.dumps(codec.encode(report.items)), file=pipe)
@@ -32,7 +33,7 @@ def main() -> None:
             os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
-    sys.stdout.buffer.write(isolation.read_to_end(answer, Deadline(errand.options.deadline + 5)) or b"")
+    sys.stdout.buffer.write(helper_process.read_to_end(answer, Deadline(errand.options.deadline + 5)) or b"")
 
 
 if __name__ == "__main__":

@@ -9,20 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from jobtrack import background, clock, isolation, recording, settings
-from jobtrack.deadline import Deadline
+from jobtrack.base import clock, helper_process, settings, thread
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.log import warn
+from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Seen, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.log import warn
-from jobtrack.processes import procfs, programs, signals
-from jobtrack.processes.procfs import Identity
-from jobtrack.recording import Recorded
-from jobtrack.report.model import Report, short
-from jobtrack.settings import Options
-from jobtrack.slurm import capture
+from jobtrack.linux import procfs, programs, signals
+from jobtrack.linux.procfs import Identity
+from jobtrack.record import capture, runs, start_guard
+from jobtrack.record.runs import Recorded
+from jobtrack.results import Report, short
 from jobtrack.supervise import command as commands
-from jobtrack.supervise import launch
 from jobtrack.supervise.relay import Relay
 from jobtrack.tracker import never_raising
 
@@ -100,7 +99,7 @@ def _while_the_log_is_read(
             last_words()
         signal.pthread_kill(main_thread, _ALL_WRITTEN)
 
-    background.start(write)
+    thread.start(write)
     patience = max(options.grace, _LAST_WORDS_SECONDS)
     deadline = Deadline(patience if cancelled else _FOR_EVER)
     while not deadline.over:
@@ -119,7 +118,7 @@ class HeldChild:
         self.own_session = not commands.on_terminal()
         gate, self._gate = os.pipe()
         placed, placer = os.pipe()
-        self.pid = isolation.fork()
+        self.pid = helper_process.fork()
         if self.pid == 0:
             try:
                 if self.own_session:
@@ -130,7 +129,7 @@ class HeldChild:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 os.close(self._gate)
                 os.close(placer)
-                if variables := isolation.read_to_end(gate, Deadline(_FOR_EVER)):
+                if variables := helper_process.read_to_end(gate, Deadline(_FOR_EVER)):
                     environ = commands.callers_environ() | marshal.loads(variables)
                     environ.pop("JOBTRACK_SUPERSEDE", None)  # Else the runs nested in this one would end each other.
                     commands.become(command, environ)
@@ -164,15 +163,13 @@ def _start(child: HeldChild, directories: Directories, options: Options, wishes:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
-        recorded = recording.record_process(
-            child.pid, directories, exported=True, becomes=child.name, key=wishes.supersede
-        )
+        recorded = runs.record_process(child.pid, directories, exported=True, becomes=child.name, key=wishes.supersede)
         variables = {settings.RUN_VARIABLE: recorded.run_id}
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_VARIABLE] = directories.output
         started = Started(recorded, variables, None)
         own = procfs.process(os.getpid())
-        guard = launch.start_guard(recorded, options, watch_shell=wishes.watch_shell, wrapper=own and own.identity)
+        guard = start_guard.start_guard(recorded, options, watch_shell=wishes.watch_shell, wrapper=own and own.identity)
         started = started._replace(guard=guard)
         if not wishes.capture:
             variables |= {"JOBTRACK_NO_CAPTURE": "1"}
@@ -217,8 +214,8 @@ def _wait(child: HeldChild, heard: Sequence[int]) -> int | None:
 def _clean_up(
     started: Started, child: HeldChild, cancel: int | None, options: Options, deliver: Callable[[Report], object]
 ) -> None:
-    from jobtrack import choice
-    from jobtrack.reap import reap
+    from jobtrack.reap import choose
+    from jobtrack.reap.steps import reap
 
     root = procfs.living(started.recorded.opened.root)
     # The reap itself sends SIGTERM, or SIGINT to a pytest.
@@ -226,7 +223,7 @@ def _clean_up(
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    chosen = choice.handed_over(launch.errand_for(started.recorded, options), deadline, [seen])
+    chosen = choose.handed_over(start_guard.errand_for(started.recorded, options), deadline, [seen])
     successor = next((one.by for run in chosen.taken[:1] for one in run.all(Superseded)), "")
     reap(chosen, options, deadline, by="run", deliver=lambda report: deliver(report._replace(superseded_by=successor)))
     if started.guard:

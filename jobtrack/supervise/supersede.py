@@ -1,17 +1,18 @@
 """`run --supersede KEY`: a new run replaces this user's earlier ones with the same key, project and host."""
 
-from jobtrack import choice, clock
-from jobtrack.deadline import Deadline
+from jobtrack.base import clock
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.processes.place import Sight
-from jobtrack.reap import reap
-from jobtrack.recording import Recorded
-from jobtrack.report.model import Report
-from jobtrack.settings import Options
-from jobtrack.viewpoint import Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.linux.place import Sight
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.record.runs import Recorded
+from jobtrack.results import Report
 
 
 def supersede(own: Recorded, options: Options) -> Report | Run:
@@ -36,7 +37,7 @@ def supersede(own: Recorded, options: Options) -> Report | Run:
     if not earlier:
         return Report()
     updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
-    return reap(choice.exactly(ledger, view, earlier), options, deadline)
+    return reap(choose.exactly(ledger, view, earlier), options, deadline)
 
 
 def _slot(run: Run) -> tuple[object, ...]:

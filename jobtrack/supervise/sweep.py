@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 
-from jobtrack import choice, clock
-from jobtrack.deadline import Deadline
+from jobtrack.base import clock
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.reap import reap
-from jobtrack.report.model import UNSETTLED, Report
-from jobtrack.settings import Options
-from jobtrack.viewpoint import State, Viewpoint
+from jobtrack.ledger.run_state import State, Viewpoint
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.results import UNSETTLED, Report
 
 
 def sweep(
@@ -34,7 +35,7 @@ def sweep(
         return "" if run.ci or by_hand_too or run.finished else "recorded by hand"
 
     objections = {run: objection(run) for run in own if run.place.host == view.here.host}
-    chosen = choice.exactly(ledger, view, [run for run, reason in objections.items() if not reason])
+    chosen = choose.exactly(ledger, view, [run for run, reason in objections.items() if not reason])
     taken = {run.key for run in chosen.taken}
     left = {run: reason for run, reason in objections.items() if run.key not in taken and not run.finished}
     unidentified = [item for item in ledger.problems_of_unidentified(view.uid) if item not in chosen.items]
@@ -44,13 +45,13 @@ def sweep(
         by_hand = [run for run, reason in left.items() if reason == "recorded by hand"]
         elsewhere = [run.id for run in own if run not in objections and run.finished and run.last_record <= cutoff]
         updates.retire(
-            ledger, [*_empty(choice.exactly(ledger, view, by_hand), options, deadline), *elsewhere], deadline
+            ledger, [*_empty(choose.exactly(ledger, view, by_hand), options, deadline), *elsewhere], deadline
         )
         updates.remove_strays(ledger, cutoff, deadline)
     return report
 
 
-def _empty(runs: choice.Choice, options: Options, deadline: Deadline) -> list[str]:
+def _empty(runs: choose.Choice, options: Options, deadline: Deadline) -> list[str]:
     """Of the runs that a sweep may not end, those that hold nothing."""
     if not runs.taken:
         return []

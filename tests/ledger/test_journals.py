@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack.deadline import Deadline
+from jobtrack.base.deadline import Deadline
 from jobtrack.ledger import records
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Scope, Session, Spared
 from jobtrack.ledger.run import Run
-from jobtrack.processes.place import Place
-from jobtrack.processes.procfs import Identity
-from jobtrack.slurm import stand_in
+from jobtrack.linux.place import Place
+from jobtrack.linux.procfs import Identity
+from jobtrack.record import stand_in
 from tests.support.sandbox import gitlab
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack.errors import WrongCall
-from jobtrack.ledger import plain
+from jobtrack.base.errors import WrongCall
+from jobtrack.ledger import plain_files
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
 
@@ -59,7 +59,7 @@ def members(some):
     ],
 )
 def test_every_form_reads_as_meant(content, meant):
-    found, refused = plain.read_jobs(content)
+    found, refused = plain_files.read_jobs(content)
     assert (" ".join(map(str, found)), refused) == (meant, [])
 
 
@@ -71,7 +71,7 @@ def test_every_form_reads_as_meant(content, meant):
     ],
 )
 def test_any_other_line_is_named_and_gives_no_number(line):
-    found, refused = plain.read_jobs(f"7\n{line}\n8\n".encode())
+    found, refused = plain_files.read_jobs(f"7\n{line}\n8\n".encode())
     assert ([job.number for job in found], [number for number, _ in refused]) == ([7, 8], [2])
 
 
@@ -81,7 +81,7 @@ def test_any_other_line_is_named_and_gives_no_number(line):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_what_is_written_is_read_back(jobs, separator, encoding):
-    found, refused = plain.read_jobs(separator.join(map(str, jobs)).encode(encoding))
+    found, refused = plain_files.read_jobs(separator.join(map(str, jobs)).encode(encoding))
     assert ([str(job) for job in found], refused) == (list(dict.fromkeys(map(str, jobs))), [])
 
 
@@ -103,7 +103,7 @@ def test_ranges_meet_and_part_as_their_members_do(some, others):
 def test_no_range_is_expanded():
     tracemalloc.start()
     try:
-        (job,), _ = plain.read_jobs(b"12_[0-4000000000]")
+        (job,), _ = plain_files.read_jobs(b"12_[0-4000000000]")
         both = ids.common(job.tasks, ids.parse_tasks("5-3999999999:5"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jobtrack.slurm import stand_in
+from jobtrack.record import stand_in
 
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
 COMMAND = "sys.argv[1:] = {}; from jobtrack.cli import main; main()"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack import text
+from jobtrack.base import text
 from tests.support.sandbox import gitlab
 
 HOSTILE = "\x1b[31m\n::error::x\r##[error]y </failure><a b='&'>]]> \udcff \u202e"

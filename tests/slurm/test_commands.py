@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from jobtrack.slurm import matching
+from jobtrack.kinds.slurm_jobs import matching
 from jobtrack.slurm.client import QueuedJob
 from jobtrack.slurm.ids import JobId
 from tests.support.sandbox import WITHOUT_SLURM

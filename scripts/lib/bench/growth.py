@@ -9,11 +9,11 @@ from tests.support.sandbox import gitlab
 
 MANY_RUNS = """
     import subprocess
-    from jobtrack import recording
+    from jobtrack.record import runs
     from jobtrack.ledger.journal import Directories
     for _ in range({count}):
         child = subprocess.Popen(["sleep", "600"])
-        recording.record_process(child.pid, Directories.from_settings(), becomes="sleep")
+        runs.record_process(child.pid, Directories.from_settings(), becomes="sleep")
 """
 
 

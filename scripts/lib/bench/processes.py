@@ -9,8 +9,8 @@ import time
 
 import psutil
 
-from jobtrack.deadline import Deadline
-from jobtrack.processes import procfs, signals
+from jobtrack.base.deadline import Deadline
+from jobtrack.linux import procfs, signals
 from scripts.lib.bench.measure import compare, cost, crowd, report, sandbox, side_by_side, start_sleepers
 from tests.support.sandbox import HARD_WORKERS, gitlab
 
@@ -46,7 +46,8 @@ def gpu_overhead():
     """What looking for GPUs, ports and segments costs where there are none."""
     timed = """
 import sys, time
-from jobtrack import cli, resources
+from jobtrack import cli
+from jobtrack.kinds.processes import held
 spent = 0
 def timed(method):
     def call(*arguments, **named):
@@ -56,7 +57,7 @@ def timed(method):
         finally: spent += time.perf_counter() - begin
     return call
 for name in ("note", "with_ports", "release", "untracked_holders"):
-    setattr(resources.Resources, name, timed(getattr(resources.Resources, name)))
+    setattr(held.Resources, name, timed(getattr(held.Resources, name)))
 try: cli.main()
 finally: open("spent", "w").write(str(spent))
 """

@@ -1,0 +1,1 @@
+"""What any program needs: time, errors, text, settings, threads and helper processes."""

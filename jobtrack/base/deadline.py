@@ -1,0 +1,44 @@
+"""A moment by which something must be over."""
+
+import select
+import time
+from collections.abc import Iterator
+
+from jobtrack.base import clock
+
+_LONGEST_POLL = 86400.0  # poll() takes its milliseconds as a C int.
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._end = clock.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._end - clock.monotonic())
+
+    @property
+    def over(self) -> bool:
+        return clock.monotonic() >= self._end
+
+    def within(self, seconds: float, at_least: float = 0.0) -> "Deadline":
+        """An earlier deadline. `at_least` is for the steps that are still worth doing when time has run out."""
+        return Deadline(max(at_least, min(seconds, self.left)))
+
+    def readable(self, *fds: int) -> list[int]:
+        """Waits until some of the descriptors are readable or closed. Empty when time ran out."""
+        poller = select.poll()
+        for fd in fds:
+            poller.register(fd, select.POLLIN)
+        while not (events := poller.poll(min(self.left, _LONGEST_POLL) * 1000)) and not self.over:
+            pass
+        return [fd for fd, _ in events]
+
+    def polls(self, first: float, longest: float) -> Iterator[None]:
+        """Yields at once and then ever more slowly, for the things that offer no event to wait on."""
+        yield
+        pause = first
+        while not self.over:
+            time.sleep(min(pause, self.left))
+            yield
+            pause = min(pause * 1.5, longest)

@@ -1,0 +1,163 @@
+"""Starts and lists the children that jobtrack makes for its own work. Any other child of a reaper may be a run's.
+
+Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in a helper that can be left behind.
+"""
+
+import contextlib
+import marshal
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+
+if TYPE_CHECKING:
+    import subprocess
+
+T = TypeVar("T")
+_START_TIMEOUT = 1.0
+# A helper stays listed after its end, since a scan may have seen it a moment before.
+_started: set[int] = set()
+_starts_under_way: set[threading.Event] = set()
+
+
+class HelperFailed(Exception):
+    """The work raised, or its process died."""
+
+
+class HelperHung(HelperFailed):
+    """The work did not end in time."""
+
+
+class NoRoomForHelper(HelperFailed):
+    """No process can be started now, as at the user's limit on processes."""
+
+
+def pids() -> frozenset[int]:
+    """Of every helper that has been born so far. Another thread may just be starting one, so this waits for that."""
+    for start in list(_starts_under_way):
+        start.wait(_START_TIMEOUT)
+    return frozenset(_started)
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    start = threading.Event()
+    _starts_under_way.add(start)
+    try:
+        yield
+    finally:
+        _starts_under_way.remove(start)
+        start.set()
+
+
+def start_command(argv: Sequence[str], **how: Any) -> "subprocess.Popen[bytes]":
+    """Starts a program in a session of its own. `how` goes to Popen."""
+    import subprocess
+
+    with _starting():
+        command = subprocess.Popen(argv, start_new_session=True, **how)
+        _started.add(command.pid)
+    return command
+
+
+class Helper(Generic[T]):
+    """Starts at once. The result may hold only what `marshal` can: plain tuples, lists, dicts, bytes and scalars.
+
+    Where no process can be started, `result` does the work in line. That is never done with work that is `unsafe`
+    for this process, such as calling a library that may hang or exit.
+    """
+
+    def __init__(self, work: Callable[[], T], *, unsafe: bool = False) -> None:
+        self._work = work
+        self._pid = 0
+        try:
+            self._start()
+        except OSError as error:
+            if unsafe:
+                raise NoRoomForHelper(f"cannot start a helper process: {cause(error)}") from None
+
+    def _start(self) -> None:
+        self._pipe, writer = os.pipe()
+        try:
+            with _starting():
+                self._pid = fork()
+                if self._pid == 0:
+                    _serve(self._work, writer)
+                _started.add(self._pid)
+        except OSError:
+            os.close(self._pipe)
+            raise
+        finally:
+            os.close(writer)
+
+    def result(self, deadline: Deadline) -> T:
+        worked, value = self._wait(deadline) if self._pid else _attempt(self._work)
+        if not worked:
+            raise HelperFailed(value)
+        return cast(T, value)
+
+    def _wait(self, deadline: Deadline) -> tuple[bool, object]:
+        try:
+            data = read_to_end(self._pipe, deadline)
+        finally:
+            os.close(self._pipe)
+        if data is None:
+            from signal import SIGKILL
+
+            os.kill(self._pid, SIGKILL)
+            raise HelperHung("no answer in time")
+        with contextlib.suppress(ChildProcessError):  # The host program ignores SIGCHLD.
+            os.waitpid(self._pid, 0)
+        try:
+            return cast(tuple[bool, object], marshal.loads(data))
+        except (EOFError, ValueError):
+            raise HelperFailed("the helper process died") from None
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python warns of forking beside threads. These children take no lock that jobtrack's threads hold.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def read_to_end(fd: int, deadline: Deadline) -> bytes | None:
+    chunks: list[bytes] = []
+    while deadline.readable(fd):
+        if not (chunk := os.read(fd, 1 << 20)):
+            return b"".join(chunks)
+        chunks.append(chunk)
+    return None
+
+
+def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
+    """Whether it worked, and its result or the cause of its failure."""
+    try:
+        return True, work()
+    except Exception as error:
+        return False, cause(error)
+
+
+def _serve(work: Callable[[], object], writer: int) -> NoReturn:
+    try:
+        with open(keep_only(writer), "wb") as pipe:
+            pipe.write(marshal.dumps(_attempt(work)))  # type: ignore[arg-type]
+    finally:
+        os._exit(0)
+
+
+def keep_only(fd: int) -> int:
+    """Closes all but this descriptor and returns its new number: a child left behind must not hold the job's log."""
+    os.dup2(fd, 3)
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 3:
+            with contextlib.suppress(OSError):
+                os.close(int(name))
+    return 3

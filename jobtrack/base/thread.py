@@ -1,0 +1,44 @@
+"""Threads that never keep the program from exiting.
+
+A leak may have used up the user's limit on processes, which counts threads too. The work is then done in line.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from jobtrack.base.deadline import Deadline
+
+T = TypeVar("T")
+
+
+def start(work: Callable[[], object]) -> None:
+    try:
+        threading.Thread(target=work, daemon=True).start()
+    except RuntimeError:
+        work()
+
+
+class Task(Generic[T]):
+    """Work that starts at once, and has a result."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self._value: T | None = None
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        start(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._value = self._work()
+        except Exception as error:  # Raised again by result().
+            self._error = error
+        self._done.set()
+
+    def result(self, deadline: Deadline) -> T | None:
+        """None when time ran out."""
+        self._done.wait(deadline.left)
+        if self._error:
+            raise self._error
+        return self._value

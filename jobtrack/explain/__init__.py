@@ -1,0 +1,1 @@
+"""The commands that only answer a question."""

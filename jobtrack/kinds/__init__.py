@@ -1,0 +1,1 @@
+"""The sorts of thing that a run can own. Each can look, end and confirm."""

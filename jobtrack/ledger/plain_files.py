@@ -1,0 +1,40 @@
+"""Reads pytest.pid and jobs.txt, which people and other trackers write too."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from jobtrack.base.errors import WrongCall
+from jobtrack.ledger import files
+from jobtrack.slurm import ids
+from jobtrack.slurm.ids import JobId
+
+_LARGEST_PID = 1 << 22
+
+
+def lines(data: bytes) -> Iterator[str]:
+    text = data.decode(files.encoding_of(data), errors="replace").removeprefix("\ufeff")
+    return (line.rstrip("\n") for line in io.StringIO(text.removesuffix("\x1a"), newline=None))
+
+
+def read_jobs(data: bytes) -> tuple[list[JobId], list[tuple[int, str]]]:
+    """The IDs, each once, and the lines that were not understood, with their numbers."""
+    found: dict[JobId, None] = {}
+    refused = []
+    for number, line in enumerate(lines(data), 1):
+        try:
+            found.update(dict.fromkeys(ids.parse_line(line)))
+        except WrongCall as error:
+            refused.append((number, str(error)))
+    return list(found), refused
+
+
+def read_pid(data: bytes) -> int | None:
+    """None for a file with nothing in it."""
+    words = {word for line in lines(data) for word in line.partition("#")[0].split()}
+    if not words:
+        return None
+    match = re.fullmatch(r"""(["']?)([0-9]{1,9})\1""", min(words)) if len(words) == 1 else None
+    if not match or not 1 < int(match[2]) <= _LARGEST_PID:
+        raise WrongCall("it does not hold one PID above 1")
+    return int(match[2])

@@ -1,0 +1,1 @@
+"""Processes as the kernel shows them. It knows nothing of runs."""

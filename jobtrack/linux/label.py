@@ -1,0 +1,52 @@
+"""The label: which test and fixture a process was started under. It names; it never proves ownership.
+
+It is kept in the soft RLIMIT_RTTIME, where a value of a hundred thousand years limits nothing, and in a variable, which
+crosses into Slurm jobs.
+
+    bits 61-38  the PID of the pytest process     bits 37-14  the test     bits 13-0  the fixture
+"""
+
+import os
+import resource
+
+from jobtrack.linux.mark import set_soft_limit, soft_limit
+
+VARIABLE = "JOBTRACK_LABEL"
+_TAG = 1 << 62
+_FIXTURE_BITS, _TEST_BITS = 14, 24
+_FIXTURE_MASK = (1 << _FIXTURE_BITS) - 1
+_TEST_MASK = (1 << _TEST_BITS) - 1 << _FIXTURE_BITS
+
+
+def make(pid: int, test: int = 0, fixture: int = 0) -> int:
+    """A number too large for its field counts as none."""
+    test, fixture = (0 if test >> _TEST_BITS else test), (0 if fixture >> _FIXTURE_BITS else fixture)
+    return (pid << _TEST_BITS | test) << _FIXTURE_BITS | fixture
+
+
+def maker(label: int) -> int:
+    """The pytest process that hands this label on. In that process itself it tells only what is running now."""
+    return label >> _TEST_BITS + _FIXTURE_BITS
+
+
+def test_part(label: int) -> int:
+    return label & ~_FIXTURE_MASK
+
+
+def fixture_part(label: int) -> int:
+    return label & ~_TEST_MASK
+
+
+def read(pid: int, variable: str = "") -> int:
+    soft = soft_limit(pid, resource.RLIMIT_RTTIME, b"Max realtime timeout")
+    if soft >> 62 == 1:
+        return soft - _TAG
+    return int(variable) if variable.isdecimal() and len(variable) < 20 else 0
+
+
+def own() -> int:
+    return read(0, os.environ.get(VARIABLE, ""))
+
+
+def write(pid: int, label: int) -> bool:
+    return set_soft_limit(pid, resource.RLIMIT_RTTIME, _TAG | label)

@@ -1,0 +1,53 @@
+"""What a process has open or mapped. It can be read only while the process lives."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jobtrack.linux import gpu_files, procfs
+from jobtrack.linux.procfs import Process
+
+SHM = "/dev/shm"
+_LISTENING = {"tcp": b"0A", "tcp6": b"0A", "udp": b"07", "udp6": b"07"}
+
+
+class Holdings(NamedTuple):
+    # None when its descriptors may not be read, as with a process that is not dumpable.
+    devices: frozenset[str] | None = frozenset()
+    sockets: frozenset[int] = frozenset()
+    # Device and inode, not name: a semaphore is mapped under a temporary name.
+    segments: frozenset[tuple[int, int]] = frozenset()
+
+
+def of(process: Process, *, with_segments: bool = False) -> Holdings:
+    folder = procfs.directory(process)
+    if (fds := procfs.listing(f"{folder}/fd")) is None:
+        return Holdings(None if procfs.living(process.identity) else frozenset())
+    held, sockets, segments = set(), set(), set()
+    for fd in fds:
+        target = procfs.link(path := f"{folder}/fd/{fd}")
+        if target.startswith("socket:["):
+            sockets.add(int(target[8:-1]))
+        elif device := gpu_files.name_of(target):
+            held.add(device)
+        elif with_segments and target.startswith(f"{SHM}/"):
+            with contextlib.suppress(OSError):
+                info = os.stat(path)
+                segments.add((info.st_dev, info.st_ino))
+    if with_segments and SHM.encode() in (maps := procfs.read_memory(process, "maps")):
+        for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +/dev/shm/", maps):
+            segments.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
+    return Holdings(frozenset(held), frozenset(sockets), frozenset(segments))
+
+
+def listening_ports(sockets: Collection[int] | None = None) -> dict[int, int]:
+    """The port of each listening socket of this network namespace, by the socket's inode."""
+    ports = {}
+    for table, listening in _LISTENING.items():
+        for line in procfs.read(f"/proc/net/{table}").splitlines()[1:]:
+            fields = line.split()
+            if fields[3] == listening and (sockets is None or int(fields[9]) in sockets):
+                ports[int(fields[9])] = int(fields[1].rpartition(b":")[2], 16)
+    return ports

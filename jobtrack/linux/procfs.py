@@ -1,0 +1,210 @@
+"""Direct reads of /proc.
+
+psutil is not used on this path: its start times move with the clock, it calls a process with live threads a zombie,
+and importing it and asking it about every process would take longer than the rest of a reap.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+TICKS = os.sysconf("SC_CLK_TCK")
+# Anything else, such as running out of descriptors, must not pass for "no such process".
+_GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
+_CHUNK = 1 << 16
+_MEMORY_PATIENCE = 2.0
+_locked: set["Identity"] = set()
+
+
+class Identity(NamedTuple):
+    """Names one process for as long as the machine stays up."""
+
+    pid: int
+    start: int
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    state: str
+    threads: int
+    start: int
+    name: str
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.pid, self.start)
+
+    @property
+    def dead(self) -> bool:
+        # A process whose main thread ended shows Z while its other threads run.
+        return self.state in "ZX" and self.threads <= 1
+
+
+class Status(NamedTuple):
+    uid: int
+    is_thread: bool
+    ignored_signals: int
+
+    def ignores(self, signum: int) -> bool:
+        return bool(self.ignored_signals >> (signum - 1) & 1)
+
+
+def read(path: str, *, whole: bool = True) -> bytes:
+    """Empty when the process is gone or may not be looked at."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            if not whole:
+                return os.read(fd, 4096)
+            chunks = []
+            while chunk := os.read(fd, _CHUNK):
+                chunks.append(chunk)
+            return b"".join(chunks)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if error.errno in _GONE_OR_HIDDEN:
+            return b""
+        raise
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def process(pid: int) -> Process | None:
+    return parse(pid, stat(pid))
+
+
+def stat(pid: int) -> bytes:
+    return read(f"/proc/{pid}/stat", whole=False)
+
+
+def start_in(line: bytes) -> int:
+    """All that a scan needs of most processes."""
+    return int(line.rpartition(b") ")[2].split(b" ", 20)[19])
+
+
+def parse(pid: int, line: bytes) -> Process | None:
+    head, _, tail = line.rpartition(b") ")
+    if not head:
+        return None
+    fields = tail.split(b" ", 20)
+    name = head.partition(b" (")[2].decode(errors="surrogateescape")
+    state = fields[0].decode()
+    return Process(pid, int(fields[1]), int(fields[2]), int(fields[3]), state, int(fields[17]), int(fields[19]), name)
+
+
+def living(identity: Identity | None) -> Process | None:
+    found = process(identity.pid) if identity else None
+    return found if found and found.identity == identity and not found.dead else None
+
+
+def ancestors(pid: int) -> Iterator[Process]:
+    """From the parent upwards."""
+    found = process(pid)
+    while found and (found := process(found.parent)):
+        yield found
+
+
+def descendants(pid: int) -> list[Process]:
+    """Parents before their children."""
+    children: dict[int, list[Process]] = {}
+    for found in filter(None, map(process, pids())):
+        children.setdefault(found.parent, []).append(found)
+    tree = children.pop(pid, [])
+    for member in tree:
+        tree.extend(children.pop(member.pid, ()))
+    return tree
+
+
+def status(pid: int) -> Status | None:
+    text = read(f"/proc/{pid}/status")
+
+    def field(name: bytes) -> bytes:
+        return text.partition(b"\n" + name + b":\t")[2][:32].split()[0]
+
+    if not text:
+        return None
+    ignored = int(field(b"SigIgn"), 16) if b"\nSigIgn:" in text else 0
+    return Status(int(field(b"Uid")), int(field(b"Tgid")) != pid, ignored)
+
+
+def directory(found: Process) -> str:
+    """Where the memory and the open files show: under a thread that lives, once the main thread has ended."""
+    path = f"/proc/{found.pid}"
+    if found.state == "Z" and found.threads > 1:
+        for thread in listing(f"{path}/task") or ():
+            if thread != str(found.pid):
+                return f"{path}/task/{thread}"
+    return path
+
+
+def listing(path: str) -> list[str] | None:
+    try:
+        return os.listdir(path)
+    except OSError as error:
+        if error.errno in _GONE_OR_HIDDEN:
+            return None
+        raise
+
+
+def link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def read_memory(found: Process, name: str, *, whole: bool = True) -> bytes:
+    """cmdline, environ or maps. These wait for the process's memory lock, which a thread stuck in a driver keeps."""
+    path = f"{directory(found)}/{name}"
+    if found.state != "D" and found.threads == 1:
+        return read(path, whole=whole)
+    from jobtrack.base.deadline import Deadline
+    from jobtrack.base.thread import Task
+
+    if found.identity not in _locked:
+        if (data := Task(lambda: read(path, whole=whole)).result(Deadline(_MEMORY_PATIENCE))) is not None:
+            return data
+        _locked.add(found.identity)
+    return b""
+
+
+def argv(found: Process) -> tuple[str, ...]:
+    data = read_memory(found, "cmdline", whole=False).rstrip(b"\0")
+    return tuple(os.fsdecode(data).split("\0")) if data else ()
+
+
+def raw_environ(found: Process) -> bytes:
+    return b"\0" + read_memory(found, "environ")
+
+
+def variable(raw: bytes, name: str) -> str:
+    start = raw.find(b"\0" + name.encode() + b"=")
+    return "" if start < 0 else os.fsdecode(raw[start + len(name) + 2 :].partition(b"\0")[0])
+
+
+def environ(found: Process) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in os.fsdecode(raw_environ(found)).split("\0"))
+    return {name: value for name, equals, value in pairs if equals}
+
+
+def last_pid() -> int:
+    """The PID that this namespace handed out last, or 0 where the kernel does not say."""
+    text = read("/proc/sys/kernel/ns_last_pid", whole=False) or read("/proc/loadavg", whole=False)
+    return int(text.split()[-1]) if text else 0
+
+
+def now() -> int:
+    """In the ticks that start times are counted in."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS)
+
+
+def wall_time(ticks: int) -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / TICKS

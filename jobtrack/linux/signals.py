@@ -1,0 +1,74 @@
+"""Signals and waits that cannot hit a reused PID. No descriptor is kept, so any number of processes fits any limit."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.linux import pidfds, procfs
+from jobtrack.linux.procfs import Identity
+
+_NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: the number is a thread's.
+
+
+@contextmanager
+def pidfd(pid: int) -> Iterator[int | None]:
+    """None where the kernel or a seccomp filter has no pidfds, and for a process that is gone."""
+    fd = None
+    try:
+        fd = pidfds.open_pidfd(pid)
+    except OSError as error:
+        if error.errno not in (*_NO_SUCH_PROCESS, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.ENODEV):
+            raise
+    try:
+        yield fd
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+
+def have_pidfds() -> bool:
+    with pidfd(os.getpid()) as fd:
+        return fd is not None
+
+
+def deliver(pid: int, fd: int | None, signum: int) -> None:
+    if fd is not None:
+        try:
+            return pidfds.send_signal(fd, signum)
+        except OSError as error:
+            # A seccomp filter may allow the one call and not the other. A true EPERM comes again from kill().
+            if error.errno not in (errno.ENOSYS, errno.EPERM):
+                raise
+    return os.kill(pid, signum)
+
+
+def send(identity: Identity, *signums: int) -> bool:
+    """False when the process is gone. Raises PermissionError when it may not be signalled."""
+    with pidfd(identity.pid) as fd:
+        if not procfs.living(identity):
+            return False
+        sent = False
+        try:
+            for signum in signums:
+                deliver(identity.pid, fd, signum)
+                sent = True
+        except ProcessLookupError:
+            pass
+        return sent
+
+
+def wait_for_any(identities: Sequence[Identity], deadline: Deadline) -> bool:
+    """False when time ran out."""
+    with ExitStack() as stack:
+        fds = [stack.enter_context(pidfd(identity.pid)) for identity in identities]
+        if not all(map(procfs.living, identities)):
+            return True
+        if None not in fds:
+            return bool(deadline.readable(*(fd for fd in fds if fd is not None)))
+    return any(not all(map(procfs.living, identities)) for _ in deadline.polls(0.001, 0.2))
+
+
+def wait_for_all(identities: Iterable[Identity], deadline: Deadline) -> bool:
+    return all(wait_for_any([identity], deadline) for identity in identities)

@@ -1,1 +1,0 @@
-"""Finding, describing and ending the processes of a run."""

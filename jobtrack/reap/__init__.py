@@ -1,0 +1,1 @@
+"""Chooses runs, ends what they own, and writes the result down."""

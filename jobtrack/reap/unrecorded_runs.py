@@ -1,0 +1,51 @@
+"""Runs that have no journal: a bare pytest.pid, a PID that the user names, and a Slurm job's leftovers."""
+
+import os
+
+from jobtrack.base import ci, clock
+from jobtrack.base.errors import WrongCall
+from jobtrack.ledger import files
+from jobtrack.ledger.records import Opened
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.snapshot import File
+from jobtrack.linux import procfs, programs
+from jobtrack.linux.procfs import Identity
+from jobtrack.results import Item, Kind, Outcome
+
+
+def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
+    """A run when the PID can only be the one that was written down, else the reason why not."""
+
+    def refusal(outcome: Outcome, detail: str) -> Item:
+        return Item(Kind.PROCESS, str(pid), outcome, files.PID_FILE, files.PID_FILE, view.here.host, detail=detail)
+
+    process, status = procfs.process(pid), procfs.status(pid)
+    if not process or not status or process.dead or status.is_thread:
+        return refusal(Outcome.GONE, "its children could not be traced")
+    if status.uid != file.uid:
+        return refusal(Outcome.NOT_OURS, "it is not a process of the file's owner")
+    grain = 1.0 if file.changed.is_integer() else 0.02  # Some file systems keep whole seconds.
+    if procfs.wall_time(process.start) > file.changed + grain:
+        return refusal(Outcome.NOT_OURS, "the PID now belongs to a newer process")
+    if not programs.is_python(procfs.argv(process), procfs.link(f"/proc/{pid}/exe")):
+        return refusal(Outcome.NOT_OURS, "it is not a Python process")
+    opened = Opened(file.changed, view.here, process.identity, process.name, ci=ci.job_of(procfs.environ(process)))
+    return Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
+
+
+def from_named_pid(pid: int, view: Viewpoint) -> Run:
+    process, status = procfs.process(pid), procfs.status(pid)
+    if not process or not status or process.dead or status.is_thread:
+        raise WrongCall(f"there is no process {pid}")
+    if pid in (1, os.getpid()) or any(ancestor.pid == pid for ancestor in procfs.ancestors(os.getpid())):
+        raise WrongCall(f"process {pid} is one that this command runs under")
+    if view.uid not in (0, status.uid):
+        raise WrongCall(f"process {pid} belongs to another user")
+    return Run(f"pid {pid}", status.uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
+
+
+def from_slurm_job(job: str, view: Viewpoint) -> Run:
+    """Its root stands for the job, and is older than any process."""
+    opened = Opened(clock.now(), view.here, Identity(0, 0), slurm_job=job)
+    return Run(f"job {job}", view.uid, [opened], origin=Origin.SLURM_JOB)

@@ -1,0 +1,68 @@
+"""Puts stand-ins for sbatch, srun and salloc on a run's PATH, so that its jobs are recorded as they are submitted."""
+
+import os
+import shlex
+import sys
+
+from jobtrack.base import clock
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
+from jobtrack.ledger import files
+from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.records import Session
+from jobtrack.linux import place
+from jobtrack.slurm import config
+
+_COMMANDS = ("sbatch", "srun", "salloc")
+# `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
+_SCRIPT = """\
+#!{shell}
+# jobtrack records the job, then this behaves as {name}. On a node without this Python it only does the latter.
+if [ -x {python} ] && [ -r {program} ]; then exec {python} -I -S {program} {folder} {name} "$@"; fi
+rest=$PATH: PATH=
+while [ -n "$rest" ]; do [ "${{rest%%:*}}" = {folder} ] || PATH=$PATH:${{rest%%:*}}; rest=${{rest#*:}}; done
+PATH=${{PATH#:}}
+exec {name} "$@"
+"""
+
+
+def install(journal: Journal) -> str | None:
+    """The new PATH, or None when there is nothing to capture. Only commands that exist get a stand-in."""
+    directories = journal.directories
+    folder = os.path.join(directories.belongings(journal.run_id), files.STAND_INS)
+    names = [name for name in _COMMANDS if config.which(name)]
+    if not names or folder in os.get_exec_path():
+        return None
+    values = {
+        # The interpreter behind a virtual environment outlives the checkout.
+        "python": os.path.realpath(sys.executable),
+        "program": os.path.join(os.path.dirname(__file__), "stand_in.py"),
+        "folder": folder,
+    }
+    quoted = {name: shlex.quote(value) for name, value in values.items()}
+    shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+    target = (journal.run_id, directories.plain_files(journal.run_id), *directories.journals)
+    try:
+        if os.pathsep in folder:
+            raise OSError("PATH cannot hold a directory with a colon in its name")
+        os.makedirs(folder, exist_ok=True)
+        with open(os.path.join(folder, config.CAPTURE_TARGET), "wb") as file:
+            file.write(os.fsencode("\0".join(target)))
+        for name in names:
+            with open(os.path.join(folder, name), "wb") as file:
+                file.write(os.fsencode(_SCRIPT.format(shell=shell, name=name, **quoted)))
+                os.fchmod(file.fileno(), 0o755)
+        if not os.access(os.path.join(folder, names[0]), os.X_OK):
+            raise OSError("its file system is mounted noexec")
+    except OSError as error:
+        warn(f"Slurm jobs are not captured: cannot use {folder}: {cause(error)}")
+        return None
+    return os.pathsep.join((folder, *os.get_exec_path()))
+
+
+def record_session(journal: Journal, leader: int) -> None:
+    """For submissions that go around the stand-ins. Without a Slurm to submit to, a reap has nothing to ask."""
+    if config.configured() and any(map(config.which, _COMMANDS)):
+        here = place.here()
+        directory = "" if here.sees_whole_host else os.getcwd()
+        journal.add(Session(clock.now(), here.host, leader, "run", config.submit_cluster(), 0, directory))

@@ -1,0 +1,263 @@
+"""Stands in for sbatch, srun or salloc: `python -I -S stand_in.py FOLDER NAME ARGUMENT...`.
+
+    the caller -> this process -> the keeper, in a session of its own -> the real command
+
+The keeper writes its session ID down before the command starts, and the job ID as soon as sbatch prints it. It outlives
+a kill of the caller's group, and the session ID finds the job when even the keeper is killed or sbatch times out.
+
+This runs for every submission, so it imports only modules that load at once: no json, re, typing or signal.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import os
+import select
+import sys
+import time
+
+if __name__ == "__main__":
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+
+from jobtrack.ledger import files
+from jobtrack.linux import label, mark
+from jobtrack.slurm import config
+
+_PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
+_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _PASSED_ON]
+_INITIAL_NAMESPACE = "pid:[4026531836]"
+# How long an sbatch whose caller was killed may go on, to learn its job's ID.
+_IN_FLIGHT_SECONDS = 10.0
+
+
+def main(own_folder: str, name: str, arguments: list[str]) -> int:
+    real, targets = _search(own_folder, name)
+    if not real:
+        print(f"{name}: command not found", file=sys.stderr)
+        return 127
+    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(ignored_by_python, _signal.SIG_DFL)
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    command = Command(real, [name, *arguments])
+    if name == "srun" and config.own_job():  # A step in an allocation that is already there.
+        command.replace_this_process()
+    ledger = Ledger([] if mark.read(0)[0] in (mark.SPARED, mark.SHARED) else targets)
+    if name != "sbatch" and os.isatty(0):  # These two need the terminal, and so its session.
+        ledger.session(os.getsid(0), "shared", command.argv)
+        command.replace_this_process()
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
+    lifeline, caller_end = os.pipe()
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+    if (keeper := os.fork()) == 0:
+        os.close(caller_end)
+        os._exit(_end_as(_keep(command, ledger, lifeline, mask)))
+    _pass_signals_to(keeper, mask)
+    return _end_as(os.waitpid(keeper, 0)[1])
+
+
+def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
+    """The real command, and the runs whose stand-ins come before it on PATH."""
+    folders, targets = os.get_exec_path(), []
+    # What comes before this stand-in can only be a wrapper that has just called it.
+    for folder in folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]:
+        try:
+            with open(os.path.join(folder, config.CAPTURE_TARGET), "rb") as file:
+                targets.append(os.fsdecode(file.read()).split("\0"))
+        except OSError:
+            path = os.path.join(folder, name)
+            if folder != own_folder and os.access(path, os.X_OK) and os.path.isfile(path):
+                return path, targets
+    return "", targets
+
+
+class Command:
+    def __init__(self, path: str, argv: list[str]) -> None:
+        self.path, self.argv = path, argv
+        self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
+
+    def replace_this_process(self) -> None:
+        # Python adds LC_CTYPE to os.environ in the C locale, and sbatch would hand that to the job.
+        with open("/proc/self/environ", "rb") as file:
+            pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        environ = {name: value for name, equals, value in pairs if name and equals}
+        _signal.signal(_signal.SIGCHLD, self.on_child_exit)
+        try:
+            os.execve(self.path, self.argv, environ)
+        except OSError as error:
+            print(f"{self.argv[0]}: {error.strerror}", file=sys.stderr)
+            os._exit(126)
+
+
+class Ledger:
+    """Never fails the submission, and never prints: the command's output is the user's."""
+
+    def __init__(self, targets: list[list[str]]) -> None:
+        self._targets = targets
+        self._since = 0.0
+
+    def session(self, sid: int, kind: str, argv: list[str]) -> None:
+        self._since = time.time()
+        try:
+            directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
+        except OSError:
+            directory = "/"
+        fields = {"host": os.uname().nodename, "sid": sid, "kind": kind, "directory": directory, "label": label.own()}
+        clusters = {config.submit_cluster(), *_clusters_in(argv)}
+        self._write("".join(_line("session", self._since, **fields, cluster=cluster) for cluster in clusters))
+
+    def submitted(self, number: str, cluster: str) -> None:
+        usual = config.submit_cluster()
+        call = {"sid": os.getpid(), "since": self._since, "label": label.own()}
+        job = _line("job", time.time(), id=number, cluster=cluster or usual, **call)
+        plain = number if cluster.lower() in ("", config.local_cluster()) else f"{number};{cluster}"
+        self._write(job + self._ending(job=True), plain)
+
+    def succeeded(self) -> None:
+        self._write(self._ending(job=False))
+
+    def _ending(self, *, job: bool) -> str:
+        return _line("session_end", time.time(), sid=os.getpid(), since=self._since, job=job)
+
+    def _write(self, lines: str, plain: str = "") -> None:
+        for run_id, _, *journals in self._targets:
+            for path in journals:
+                try:
+                    folder = files.open_folder(path)
+                    files.append(files.journal_name(run_id), lines, folder)
+                    os.close(folder)
+                except OSError:
+                    continue
+        for path in {target[1] for target in self._targets if plain}:
+            try:
+                files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
+            except OSError:
+                continue
+
+
+def _clusters_in(argv: list[str]) -> list[str]:
+    """Those named with -M, before the user's own script or program and its arguments begin."""
+    named = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    for index, word in enumerate(argv[1:]):
+        previous = argv[index]
+        if previous in ("-M", "--cluster", "--clusters"):
+            named = word
+        elif word.startswith(("-M", "--cluster=", "--clusters=")):
+            named = word[2:] if word.startswith("-M") else word.partition("=")[2]
+        elif not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
+            break
+    return [cluster for cluster in named.split(",") if cluster]
+
+
+def _line(record_type: str, when: float, **fields: object) -> str:
+    def as_json(value: object) -> str:
+        if not isinstance(value, str):
+            return str(value).lower()
+        units = memoryview(value.encode("utf-16", "surrogatepass")).cast("H")[1:]
+        return '"' + "".join(chr(u) if 32 <= u < 127 and chr(u) not in '"\\' else f"\\u{u:04x}" for u in units) + '"'
+
+    pairs = "".join(f',"{name}":{as_json(value)}' for name, value in fields.items())
+    return f'{{"v":1,"type":"{record_type}","time":{when}{pairs}}}\n'
+
+
+def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> int:
+    """Returns the command's wait status."""
+    os.setsid()
+    ledger.session(os.getpid(), "submit", command.argv)
+    is_sbatch = command.argv[0] == "sbatch"
+    output, command_end = os.pipe()
+    if (child := os.fork()) == 0:
+        if is_sbatch:
+            os.dup2(command_end, 1)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        command.replace_this_process()
+    os.close(command_end)
+    ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(wake)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
+    _pass_signals_to(child, mask)
+    watched, text, recorded, give_up = [ended, lifeline, output], b"", False, None
+    while True:
+        # Once it has exited, only what is already in the pipe is its own output.
+        done = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        patience = 0 if done else None if give_up is None else max(0.0, give_up - time.monotonic())
+        ready = select.select(watched, [], [], patience)[0]
+        if output in ready:
+            if not (data := os.read(output, 1 << 16)):
+                watched.remove(output)
+            text = (text + data)[-4096:]
+            if not recorded and (job := _job_in(text, command.argv)):
+                ledger.submitted(*job)
+                recorded = True
+            if not _pass_output_on(data) and recorded:
+                os.kill(child, _signal.SIGTERM)
+        elif done:
+            break
+        if ended in ready:
+            os.read(ended, 1 << 10)
+        if lifeline in ready:  # The caller was killed. SIGTERM makes srun and salloc release their allocation.
+            watched.remove(lifeline)
+            give_up = time.monotonic() + (_IN_FLIGHT_SECONDS if is_sbatch else 0)
+        if give_up is not None and (recorded or time.monotonic() >= give_up):
+            os.kill(child, _signal.SIGTERM)
+            give_up = None
+    status = os.waitpid(child, 0)[1]
+    if status == 0 and not recorded:
+        ledger.succeeded()
+    return status
+
+
+def _job_in(output: bytes, argv: list[str]) -> tuple[str, str] | None:
+    """The number and the cluster. A bare number counts only when it was asked for: wrappers print others."""
+    parsable = any(word.startswith("--pars") for word in argv)
+    for line in output.decode("ascii", "replace").split("\n")[:-1]:
+        words = line.split()
+        if words[:3] == ["Submitted", "batch", "job"] and words[4:6] in ([], ["on", "cluster"]):
+            number, cluster = "".join(words[3:4]), "".join(words[6:7])
+        elif parsable and len(words) == 1:
+            number, _, cluster = words[0].partition(";")
+        else:
+            continue
+        if number.isdigit():
+            return number, cluster
+    return None
+
+
+def _pass_output_on(data: bytes) -> bool:
+    try:
+        while data:
+            try:
+                data = data[os.write(1, data) :]
+            except BlockingIOError:
+                select.select([], [1], [])
+    except OSError:
+        return False
+    return True
+
+
+def _pass_signals_to(child: int, mask: set[int]) -> None:
+    def pass_on(signum: int, _frame: object) -> None:
+        try:
+            # Only while it is an uncollected child is the PID certain to be its own.
+            os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return
+        os.kill(child, signum)
+
+    for signum in _SIGNALS:
+        if _signal.getsignal(signum) != _signal.SIG_IGN:
+            _signal.signal(signum, pass_on)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def _end_as(status: int) -> int:
+    """Dies of the same signal, or returns the same exit code."""
+    if os.WIFSIGNALED(status):
+        if (signum := os.WTERMSIG(status)) != _signal.SIGKILL:
+            _signal.signal(signum, _signal.SIG_DFL)
+        os.kill(os.getpid(), signum)
+        return 128 + signum
+    return os.WEXITSTATUS(status)
+
+
+if __name__ == "__main__":
+    os._exit(main(sys.argv[1], sys.argv[2], sys.argv[3:]))

@@ -1,0 +1,54 @@
+"""Starts a guard: detached, unmarked, and holding none of the job's pipes."""
+
+import os
+import subprocess
+import sys
+
+from jobtrack.base import clock, helper_process, settings
+from jobtrack.base.settings import Options
+from jobtrack.ledger.handover import Errand, Subject
+from jobtrack.ledger.records import Guarded
+from jobtrack.linux import label, mark, procfs
+from jobtrack.linux.procfs import Identity
+from jobtrack.record.runs import Recorded
+
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# In a variable, so that no `pkill -f pytest` finds the guard by what it guards.
+ERRAND_VARIABLE = "JOBTRACK_GUARD_ERRAND"
+# GitHub and Jenkins kill whatever carries their cookie when the job ends, which is when the guard is needed.
+_NOT_PASSED_ON = (
+    *(settings.RUN_VARIABLE, label.VARIABLE, "RUNNER_TRACKING_ID"),
+    *("JENKINS_NODE_COOKIE", "JENKINS_SERVER_COOKIE", "HUDSON_COOKIE", "HUDSON_SERVER_COOKIE", "BUILD_ID"),
+)
+_PROGRAM = "import sys; sys.path += sys.argv[1].split(':'); from jobtrack.supervise.guard import main; main()"
+# The shell waits until it has lost the mark, starts the guard, and leaves it to init.
+_DETACH = 'read _; "$@" </dev/null >/dev/null 2>&1 & echo $!'
+
+
+def errand_for(recorded: Recorded, options: Options) -> Errand:
+    return Errand((Subject(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
+
+
+def start_guard(
+    recorded: Recorded, options: Options | None = None, *, watch_shell: bool = True, wrapper: Identity | None = None
+) -> Identity | None:
+    opened = recorded.opened
+    watch = tuple(filter(None, (opened.root, opened.shell if watch_shell else None, wrapper)))
+    errand = errand_for(recorded, options or settings.options())._replace(watch=watch, wrapper=wrapper)
+    environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
+    # The interpreter behind a virtual environment, which outlives the checkout.
+    guard = [os.path.realpath(sys.executable), "-S", "-c", _PROGRAM, ":".join(libraries)]
+    with helper_process.start_command(
+        ["/bin/sh", "-c", _DETACH, "sh", *guard],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env=environ | {ERRAND_VARIABLE: errand.to_json()},
+    ) as shell:
+        mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
+        process = procfs.process(int(shell.communicate(b"\n")[0]))
+    if process:
+        recorded.journal.add(Guarded(clock.now(), process.identity))
+    return process and process.identity

@@ -1,0 +1,259 @@
+"""Jobs that nobody recorded."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from string import Template
+
+import pytest
+
+from tests.support.sandbox import CHECKOUT, WITHOUT_SLURM, wait_until
+from tests.support.terminal import Terminal
+
+HELD = "--hold --output=/dev/null --wrap true"
+
+
+def under_run(box, script, *flags, **how):
+    return box.jobtrack("run", *flags, "--", "bash", "-c", script, **how)
+
+
+def start_under_run(box, script, **how):
+    return box.start(["jobtrack", "run", "--", "bash", "-c", script], stderr=subprocess.DEVNULL, **how)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize(
+    ("command", "evidence"),
+    [
+        (f"sbatch {HELD}", "captured"),
+        (f"sbatch --parsable {HELD}", "captured"),
+        (f"setsid -w sbatch --quiet {HELD}", "session"),
+        (f"{shutil.which('sbatch')} {HELD}", "session"),
+        ("setsid -w salloc --no-shell", "session"),
+    ],
+    ids=["sbatch", "parsable", "quiet", "absolute path", "salloc"],
+)
+def test_a_job_belongs_to_the_run_however_it_is_submitted(box, slurm, command, evidence):
+    neighbour = box.shell(f"sbatch --parsable {HELD}").out.strip()
+    result = under_run(box, command)
+    assert (result.code, list(slurm.queue())) == (0, [neighbour])
+    assert "cancelled" in result.err and f"[{evidence}]" in result.err
+    assert not any(path.is_file() for path in box.state.rglob("*"))
+
+
+@pytest.mark.parametrize("command", ["srun --hold true", "srun sleep 600", "salloc sleep 600"])
+def test_an_allocation_is_found_after_all_that_knew_of_it_was_killed(box, slurm, command):
+    start_under_run(box, f"setsid -w {command}")
+    wait_until(slurm.queue)
+    everything = [process for process in box.processes() if "SLURM_STEP_ID" not in process.environ()]
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for process in everything:
+            process.send_signal(signum)
+    assert (box.reap().code, slurm.queue()) == (0, {})
+
+
+def test_an_sbatch_that_timed_out_made_its_job_all_the_same(box, own_slurm):
+    with own_slurm.frozen():
+        start_under_run(box, f"sbatch {HELD}; echo $? > code; sleep 600")
+        wait_until((box.path / "code").exists)
+    wait_until(own_slurm.queue)
+    assert (box.path / "code").read_text() != "0\n"
+    assert ([item["evidence"] for item in box.reap().items("job", "ended")], own_slurm.queue()) == (["session"], {})
+
+
+def test_the_jobs_that_a_job_submits_go_too(box, slurm):
+    box.write("driver.sh", "#!/bin/sh\nwhile sbatch --hold --output=/dev/null --wrap true; do sleep 0.02; done\n")
+    wrapper = start_under_run(box, "sbatch driver.sh; sleep 600")
+    wait_until(lambda: len(slurm.queue()) > 5)
+    wrapper.terminate()
+    assert (wrapper.wait(), slurm.queue()) == (143, {})
+
+
+def test_submitit_unmodified(box, slurm):
+    code = """
+        import submitit, time
+        executor = submitit.AutoExecutor(folder="logs", cluster="slurm")
+        executor.update_parameters(timeout_min=10, slurm_array_parallelism=2)
+        executor.map_array(time.sleep, [600] * 6)
+        time.sleep(600)
+    """
+    wrapper = box.start(["jobtrack", "run", "--", sys.executable, box.write("submit.py", code)])
+    wait_until(lambda: list(slurm.queue().values()).count("RUNNING") == 2)
+    neighbour = box.shell("sbatch --parsable --wrap 'sleep 600'").out.strip()
+    slurm.wait_for(neighbour)
+    os.killpg(wrapper.pid, signal.SIGKILL)
+    wait_until(lambda: not box.journals(), 60)
+    assert slurm.queue() == {neighbour: "RUNNING"}
+
+
+@pytest.mark.timeout(900)
+def test_200_kills_at_random_moments_of_a_submit_loop_leak_no_job(box, slurm):
+    chance = random.Random(5)
+    for attempt in range(200):
+        sbatch = chance.choice(["sbatch", shutil.which("sbatch")])
+        wrapper = start_under_run(
+            box, f"echo $$; while :; do {sbatch} {HELD} >> submitted; done", stdout=subprocess.PIPE
+        )
+        root = int(wrapper.stdout.readline())
+        time.sleep(chance.uniform(0, 0.08))  # The random moment.
+        os.killpg(root, signal.SIGKILL)
+        wrapper.communicate()
+        assert slurm.queue() == {}, f"attempt {attempt}"
+        shutil.rmtree(box.output)
+    submitted = len((box.path / "submitted").read_text().splitlines())
+    assert submitted > 50
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sbatch --version",
+        "sbatch --no-such-flag",
+        "sbatch --partition=nowhere --wrap true",
+        "printf '#!/bin/sh\\nexit 7\\n' | sbatch --wait --quiet --output=/dev/null",
+        "echo 'a  b' | srun sh -c 'cat; echo \"$1\" >&2; exit 3' sh '* $x'",
+        "salloc --quiet sh -c 'echo inside; exit 4'",
+        "sbatch --help | head -1",
+    ],
+)
+def test_the_users_commands_behave_as_before(box, slurm, command):
+    before, captured = box.run(["bash", "-c", command]), under_run(box, command)
+    assert (captured.code, captured.out) == (before.code, before.out)
+    assert captured.err.splitlines()[:1] == before.err.splitlines()[:1] or not before.err
+
+
+def test_the_job_keeps_its_name_comment_wckey_and_environment(box, slurm):
+    box.write(
+        "job.sh", "#!/bin/bash\n#SBATCH -J mine --comment=note --wckey=key\nmodule; echo ${LC_CTYPE-unset}; sleep 600\n"
+    )
+    script = "module() { echo loaded; }; export -f module; sbatch --output=log job.sh; sleep 600"
+    start_under_run(box, script, env={"LANG": "C"})
+    wait_until(lambda: (box.path / "log").exists() and (box.path / "log").read_text().count("\n") == 2)
+    assert (box.path / "log").read_text() == "loaded\nunset\n"
+    assert slurm.call("squeue", "-h", "-o", "%j %k %w") == "mine note key"
+
+
+def test_a_signal_reaches_the_real_command_and_a_kill_ends_it(box, slurm):
+    script = f"sbatch --wait {HELD} & echo $! > pid; wait $!; echo $? > code; sleep 600"
+    for signum in (signal.SIGTERM, signal.SIGKILL):
+        wrapper = start_under_run(box, script)
+        wait_until(slurm.queue)
+        os.kill(int((box.path / "pid").read_text()), signum)
+        wait_until(
+            lambda: (
+                not any(line.startswith("sbatch") for line in box.command_lines().values())
+                and (box.path / "code").exists()
+            )
+        )
+        wrapper.terminate()
+        wrapper.wait()
+        assert ((box.path / "code").read_text(), slurm.queue()) == (f"{128 + signum}\n", {})
+        (box.path / "code").unlink()
+
+
+def test_an_srun_inside_an_allocation_never_records_it(box, slurm):
+    job = slurm.submit()
+    slurm.wait_for(job)
+    assert under_run(box, f"srun --jobid={job} --overlap true").code == 0
+    assert under_run(box, "srun --overlap true", env={"SLURM_JOB_ID": job}).code == 0
+    assert slurm.queue() == {job: "RUNNING"}
+
+
+def test_no_capture_and_spare_leave_a_job_alone(box, slurm):
+    under_run(box, f"sbatch {HELD}", "--no-capture")
+    under_run(box, f"jobtrack spare -- sbatch {HELD}")
+    under_run(box, f"jobtrack spare --job $(sbatch --parsable {HELD})")
+    assert len(slurm.queue()) == 3
+
+
+def test_a_terminals_session_is_too_little_so_the_job_is_reported_and_left(box, slurm):
+    with Terminal(box, ["jobtrack", "run", "--", "bash", "-c", f"sbatch {HELD}; salloc --no-shell"]) as terminal:
+        assert terminal.exit_code() == 0
+    assert "untracked" in terminal.screen
+    assert list(slurm.queue().values()) == ["RUNNING"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"host": "127.0.0.77"}, "submitted from"),
+        ({"directory": "/elsewhere"}, "directory"),
+        ({"time": 30}, "submit time"),
+    ],
+)
+def test_a_session_id_counts_only_with_host_place_and_time(box, slurm, change, reason):
+    start_under_run(box, f"{shutil.which('sbatch')} {HELD}; sleep 600")
+    (job,) = wait_until(slurm.queue)
+    for process in box.processes():
+        if process.name() not in ("bash", "sleep"):
+            process.suspend()
+
+    def alter(record):
+        if record["type"] == "session":
+            record.update({name: record["time"] + value if name == "time" else value for name, value in change.items()})
+
+    box.rewrite_journals(alter)
+    item = box.reap().item(job, "job")
+    assert (item["outcome"], reason in item["detail"], list(slurm.queue())) == ("untracked", True, [job])
+
+
+def test_an_outer_run_learns_of_a_nested_runs_jobs_without_its_ledger(box, slurm):
+    nested = f"JOBTRACK_STATE_DIR={box.folder()} pytest --jobtrack-dir={box.folder()} -p jobtrack"
+    box.write("test_it.py", f"import os\ndef test_it(): os.system('sbatch {HELD}')")
+    assert ("cancelled" in under_run(box, nested).err, slurm.queue()) == (True, {})
+
+
+def test_where_the_stand_ins_python_is_missing_the_command_still_runs(box, slurm):
+    script = f'sed -i "s|-x /|-x /nowhere/|" $(which sbatch); sbatch {HELD}'
+    assert under_run(box, script).out.startswith("Submitted batch job")
+
+
+def test_a_stand_in_that_0_1_0_left_on_disk_runs_the_real_command(box, slurm):
+    """It names a program that has moved since."""
+    folder = box.folder("old-stand-ins")
+    values = {"PYTHON": sys.executable, "PACKAGE": CHECKOUT / "jobtrack", "FOLDER": folder}
+    script = Template(Path(__file__).with_name("sbatch-of-0.1.0.sh").read_text()).safe_substitute(values)
+    box.write(folder / "sbatch", script).chmod(0o755)
+    result = box.shell(f"PATH={folder}:$PATH sbatch --parsable {HELD}")
+    assert result.err == ""
+    assert list(slurm.queue()) == result.out.split()
+
+
+@pytest.mark.parametrize("env", [WITHOUT_SLURM, {}], ids=["absent", "unconfigured"])
+def test_without_a_usable_slurm_a_run_that_submitted_nothing_is_not_held_up(box, env):
+    result = box.jobtrack("run", "--", "/bin/true", env=env, timeout=30)
+    assert (result.code, result.err, box.journals()) == (0, "", [])
+
+
+def test_a_caller_that_ignores_sigchld_gets_its_job_and_no_complaint(box, slurm):
+    code = f"import os; from signal import *; signal(SIGCHLD, SIG_IGN); os.execvp('sbatch', 'sbatch {HELD}'.split())"
+    result = box.jobtrack("run", "--", sys.executable, "-c", code)
+    assert (result.code, "Traceback" in result.err, "[captured]" in result.err) == (0, False, True)
+
+
+@pytest.mark.parametrize("words", ["-M far", "-Mfar", "--clusters=far,lab", "-J x --cluster far"])
+def test_a_submission_to_another_cluster_is_looked_for_there(box, slurm, wrapped, words):
+    wrapped("srun", "exit 1")
+    assert "cannot look for them" in under_run(box, f"srun {words} true", env={"JOBTRACK_SLURM_TRIES": "1"}).err
+    assert under_run(box, "srun --hint=x python -M far").err == ""
+
+
+def test_the_number_that_a_mock_sbatch_prints_cancels_no_neighbour(box, slurm, wrapped):
+    neighbour = slurm.submit("--hold")
+    submitted = time.time()
+    wrapped("sbatch", f"echo Submitted batch job {neighbour}")
+    wait_until(lambda: int(time.time()) > submitted)  # Slurm keeps whole seconds.
+    assert ("not ours" in under_run(box, "sbatch job.sh").err, list(slurm.queue())) == (True, [neighbour])
+
+
+def test_a_spared_job_can_still_call_srun_when_its_run_is_over(box, slurm):
+    box.write("job.sh", "#!/bin/bash\nsrun touch first\nuntil [ -e go ]; do sleep 0.05; done\nsrun touch second\n")
+    under_run(box, "jobtrack spare --job $(sbatch --parsable job.sh); until [ -e first ]; do sleep 0.05; done")
+    assert (box.jobtrack("sweep", "--older-than=0").code, box.journals()) == (0, [])
+    (box.path / "go").touch()
+    wait_until((box.path / "second").exists)
