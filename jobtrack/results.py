@@ -1,20 +1,25 @@
-"""The one result that every command renders."""
+"""What a reap found, and the verdict on it. `report/` renders it."""
 
 import enum
 from typing import NamedTuple
 
 from jobtrack.base.ci import CiJob
-from jobtrack.linux.mark import is_run_id
 
 
-class Kind(enum.Enum):
+class Word(str, enum.Enum):
+    """A member that is also the text that reports and journals have for it, as with StrEnum from Python 3.11."""
+
+    __str__ = str.__str__
+
+
+class ItemKind(Word):
     PROCESS = "process"
     JOB = "job"
     GPU = "gpu"
     SHM = "shm"
 
 
-class Outcome(enum.Enum):
+class Outcome(Word):
     ENDED = "ended"
     GONE = "gone"
     REQUESTED = "requested"
@@ -26,8 +31,68 @@ class Outcome(enum.Enum):
     UNKNOWN = "unknown"
 
 
+DEAD = (Outcome.ENDED, Outcome.GONE)
 LEFT_BEHIND = (Outcome.ENDED, Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS)
 UNSETTLED = (Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
+
+
+class Evidence(Word):
+    """Why a thing counts as the run's. docs/ownership.md and docs/slurm.md explain each."""
+
+    RECORDED = "recorded"
+    MARKED = "marked"
+    ENVIRONMENT = "environment"
+    DESCENDANT = "descendant"
+    PID_FILE = "pytest.pid"
+    JOBS_FILE = "jobs.txt"
+    NAMED_PID = "named with --pid"
+    IN_SLURM_JOB = "in the Slurm job"
+    CAPTURED = "captured"
+    SESSION = "session"
+    NVML = "NVML"
+    DEVICE_FILE = "device file"
+    OPEN_OR_MAPPED = "open or mapped"
+    NONE = "none"
+    # The item stands for a file or for a whole run, not for one thing.
+    LEDGER = "ledger"
+
+
+class Caller(Word):
+    """Who asked for a reap."""
+
+    REAP = "reap"
+    RUN = "run"
+    GUARD = "guard"
+    SWEEP = "sweep"
+    EPILOG = "epilog"
+    VISIT = "visit"
+
+    @property
+    def this_host_only(self) -> bool:
+        """Whether it leaves the run's Slurm jobs and other nodes to someone else."""
+        return self in (Caller.EPILOG, Caller.VISIT)
+
+
+# Their reports may reach nobody, so a later reap shows what they did.
+UNATTENDED = (Caller.GUARD, Caller.RUN, Caller.EPILOG)
+
+
+class LeftBecause(Word):
+    """Why a run was not taken."""
+
+    OTHER_CI_JOB = "another CI job's"
+    NOT_THIS_JOB = "not this job's"
+    NEEDS_CHOICE = "needs a choice"
+    UNSEEN = "cannot be seen"
+    STILL_GOING = "still going"
+    TOO_RECENT = "too recent"
+    RECORDED_BY_HAND = "recorded by hand"
+
+
+class Result(Word):
+    CLEAN = "clean"
+    REMAINS = "remains"
+    UNKNOWN = "unknown"
 
 
 class GpuUse(NamedTuple):
@@ -36,7 +101,9 @@ class GpuUse(NamedTuple):
 
 
 class Item(NamedTuple):
-    kind: Kind
+    """One line of a report. Its kind and its evidence are any text, since a later release may have written them."""
+
+    kind: str
     id: str
     outcome: Outcome
     evidence: str
@@ -53,21 +120,42 @@ class Item(NamedTuple):
     pids: tuple[int, ...] = ()
 
 
+class Problem(NamedTuple):
+    """Something that could not be checked, and that is no one thing: a file, a line of it, or a whole run."""
+
+    where: str
+    detail: str
+    # Empty when it may concern any run.
+    run: str = ""
+    # What sort of thing it may hide.
+    kind: str = ItemKind.PROCESS
+
+    def as_item(self) -> Item:
+        return Item(
+            kind=self.kind,
+            id=self.where,
+            outcome=Outcome.UNKNOWN,
+            evidence=Evidence.LEDGER,
+            run=self.run,
+            detail=self.detail,
+        )
+
+
 class RunSummary(NamedTuple):
     id: str
     state: str
     host: str
     ci: CiJob | None = None
     pid: int | None = None
-    # Why it was not taken. Empty for the runs that were.
-    left: str = ""
+    # None for a run that was taken.
+    left: LeftBecause | None = None
 
 
 class Earlier(NamedTuple):
-    """What a guard or `run` did before anyone came to look."""
+    """What an unattended reap did before anyone came to look."""
 
     run: str
-    by: str
+    by: Caller
     time: float
     items: tuple[Item, ...]
 
@@ -78,7 +166,8 @@ class Report(NamedTuple):
     notes: tuple[str, ...] = ()
     earlier: tuple[Earlier, ...] = ()
     dry_run: bool = False
-    needs_choice: bool = False
+    # There was less evidence than usual, so some of a run's processes may not have been found.
+    partly_traced: bool = False
     # The command that would take up what is unfinished.
     retry: str = ""
     superseded_by: str = ""
@@ -87,15 +176,21 @@ class Report(NamedTuple):
         return any(item.outcome in outcomes for item in self.items)
 
     @property
-    def result(self) -> str:
+    def needs_choice(self) -> bool:
+        return any(run.left is LeftBecause.NEEDS_CHOICE for run in self.runs)
+
+    @property
+    def result(self) -> Result:
         if self.has(Outcome.REMAINS, Outcome.PLANNED):
-            return "remains"
-        return "unknown" if self.has(Outcome.UNKNOWN, Outcome.REQUESTED) or self.needs_choice else "clean"
+            return Result.REMAINS
+        if self.has(Outcome.UNKNOWN, Outcome.REQUESTED) or self.needs_choice:
+            return Result.UNKNOWN
+        return Result.CLEAN
 
     @property
     def leaks(self) -> list[Item]:
-        items = [*(item for earlier in self.earlier for item in earlier.items), *self.items]
-        return [item for item in items if item.outcome in LEFT_BEHIND]
+        earlier_items = [item for earlier in self.earlier for item in earlier.items]
+        return [item for item in (*earlier_items, *self.items) if item.outcome in LEFT_BEHIND]
 
     @property
     def exit_code(self) -> int:
@@ -104,8 +199,3 @@ class Report(NamedTuple):
         if self.needs_choice and not self.dry_run:
             return 2
         return 3 if self.has(Outcome.UNKNOWN) else 0
-
-
-def short(run_id: str) -> str:
-    """Enough of an ID to type. What stands for a run without a journal, such as "jobs.txt", stays whole."""
-    return run_id[:8] if is_run_id(run_id) else run_id

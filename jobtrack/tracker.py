@@ -80,7 +80,7 @@ def _in_pytest() -> bool:
 
 
 def _settings() -> tuple[str | None, ...]:
-    names = (settings.OUTPUT_VARIABLE, "OUTPUT_PATH", "JOBTRACK_STATE_DIR", "XDG_STATE_HOME", "HOME")
+    names = (settings.OUTPUT_DIR.variable, "OUTPUT_PATH", settings.STATE_DIR.variable, "XDG_STATE_HOME", "HOME")
     return tuple(map(os.environ.get, names))
 
 

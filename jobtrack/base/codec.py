@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
@@ -25,6 +25,11 @@ def encode(value: Any, *, defaults: bool = False) -> Any:
     if isinstance(value, tuple | list):
         return [encode(member, defaults=defaults) for member in value]
     return value
+
+
+def encode_fields(record: object, names: Iterable[str]) -> dict[str, Any]:
+    """Just these fields, in this order, each in full."""
+    return {name: encode(getattr(record, name), defaults=True) for name in names}
 
 
 def decode(kind: type[T], value: Any) -> T:

@@ -1,81 +1,57 @@
-"""Where things are kept, and how a reap is tuned."""
+"""Every setting, defined once. The command line, the guard and the pytest plugin all read this table."""
 
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jobtrack.base.errors import WrongCall
 
+T = TypeVar("T")
 RUN_VARIABLE = "JOBTRACK_RUN"
-OUTPUT_VARIABLE = "JOBTRACK_OUTPUT_DIR"
-BACKENDS = ("auto", "cli", "pyslurm")
-SHARED_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "tmux", "screen", "sccache", "nvidia-cuda-mps*")
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 _LONGEST_DURATION = 10 * 365 * 86400
 
 
-class Options(NamedTuple):
-    grace: float = 10.0
-    deadline: float = 120.0
-    dry_run: bool = False
-    no_wait: bool = False
-    slurm_backend: str = "auto"
-    slurm_tries: int = 3
-    clock_skew: float = 60.0
-    shared_daemons: tuple[str, ...] = SHARED_DAEMONS
+class Setting(Generic[T]):
+    """The setting "no_wait" is the variable JOBTRACK_NO_WAIT and, where a command has it, the flag --no-wait."""
+
+    def __init__(
+        self, name: str, parse: Callable[[str], T], default: T, help: str = "", choices: tuple[str, ...] = ()
+    ) -> None:
+        self.name = name
+        self.parse = parse
+        self.default = default
+        self.help = help
+        self.choices = choices
+        self.variable = f"JOBTRACK_{name.upper()}"
+        self.flag = f"--{name.replace('_', '-')}"
+
+    @property
+    def text(self) -> str:
+        return os.environ.get(self.variable, "")
+
+    def read(self) -> T:
+        """The value of its variable, else its default."""
+        if not self.text.strip():
+            return self.default
+        try:
+            value = self.parse(self.text)
+        except WrongCall as error:
+            raise WrongCall(f"{self.variable}: {error}") from None
+        if self.choices and value not in self.choices:
+            raise WrongCall(f"{self.variable}: {value!r} is not one of {', '.join(self.choices)}")
+        return value
 
 
-def options(**given: Any) -> Options:
-    """The defaults, as changed by JOBTRACK_* variables and then by what is given."""
-    parsers = {
-        "grace": duration,
-        "deadline": duration,
-        "clock_skew": duration,
-        "slurm_backend": _backend,
-        "slurm_tries": _count,
-    }
-    for name, parse in parsers.items():
-        variable = f"JOBTRACK_{name.upper()}"
-        if name not in given and (text := os.environ.get(variable, "").strip()):
-            try:
-                given[name] = parse(text)
-            except WrongCall as error:
-                raise WrongCall(f"{variable}: {error}") from None
-    return Options(shared_daemons=shared_daemons(), **given)
-
-
-def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
-
-
-def shared_daemons() -> tuple[str, ...]:
-    names = os.environ.get("JOBTRACK_SHARED_DAEMONS")
-    return SHARED_DAEMONS if names is None else tuple(names.replace(",", " ").split())
-
-
-def output_dir(given: str | None = None) -> str | None:
-    path = given or os.environ.get(OUTPUT_VARIABLE) or os.environ.get("OUTPUT_PATH")
-    return _absolute(path) if path else None
-
-
-def state_dir() -> str:
-    if path := os.environ.get("JOBTRACK_STATE_DIR"):
-        return _absolute(path)
-    home = os.environ.get("XDG_STATE_HOME", "")
-    return os.path.join(home, "jobtrack") if os.path.isabs(home) else default_state_dir("")
-
-
-def default_state_dir(user: str) -> str:
-    return _absolute(f"~{user}/.local/state/jobtrack")
-
-
-def _absolute(path: str) -> str:
-    # No shell expands a "~" in a CI variable. Links are not resolved: that would touch a file system that may hang.
-    return os.path.abspath(os.path.expanduser(path))
+def switch(text: str) -> bool:
+    return text.strip().lower() in ("1", "true", "t", "yes", "y", "on")
 
 
 def duration(text: str) -> float:
     text = text.strip().lower()
-    number, unit = (text[:-1], _UNITS[text[-1]]) if text[-1:] in _UNITS else (text, 1)
+    number, unit = text, 1
+    if text[-1:] in _UNITS:
+        number, unit = text[:-1], _UNITS[text[-1]]
     try:
         seconds = float(number) * unit
     except ValueError:
@@ -85,13 +61,85 @@ def duration(text: str) -> float:
     return seconds
 
 
-def _backend(text: str) -> str:
-    if text not in BACKENDS:
-        raise WrongCall(f"{text!r} is not one of {', '.join(BACKENDS)}")
-    return text
-
-
 def _count(text: str) -> int:
+    text = text.strip()
     if not (text.isdecimal() and len(text) < 4 and int(text) > 0):
         raise WrongCall(f"{text!r} is not a whole number from 1 to 999")
     return int(text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+OUTPUT_DIR = Setting("output_dir", str, "", "Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH.")
+STATE_DIR = Setting("state_dir", str, "")
+DEV_DIR = Setting("dev_dir", str, "/dev")
+GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 10s.")
+DEADLINE = Setting("deadline", duration, 120.0, "Time for the whole look or reap. Default: 120s.")
+OLDER_THAN = Setting("older_than", duration, 600.0, "Age of a run's last record. Default: 10m.")
+DRY_RUN = Setting("dry_run", switch, False, "Show what would be ended, and end nothing.")
+NO_WAIT = Setting("no_wait", switch, False, "Do not wait for cancelled jobs to leave the queue.")
+FAIL_ON_LEAK = Setting("fail_on_leak", switch, False, "Exit 1 when there was anything to clean.")
+JSON = Setting("json", switch, False, "Print one JSON object.")
+JUNIT = Setting("junit", str, "", "Write what was left behind as a JUnit report.")
+GUARD = Setting("guard", switch, False, "Reap the run as soon as this process dies.")
+SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run with this key and CI project.")
+NO_CAPTURE = Setting("no_capture", switch, False, "Leave sbatch, srun and salloc unwatched.")
+NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
+LEAKS = Setting("leaks", str.strip, "warn", choices=("off", "warn", "fail"))
+SLURM_BACKEND = Setting("slurm_backend", str.strip, "auto", "Default: auto.", choices=("auto", "cli", "pyslurm"))
+SLURM_TRIES = Setting("slurm_tries", _count, 3)
+CLOCK_SKEW = Setting("clock_skew", duration, 60.0)
+SHARED_DAEMONS = Setting(
+    "shared_daemons", _names, _names("ssh ssh-agent gpg-agent tmux screen sccache nvidia-cuda-mps*")
+)
+
+
+class Options(NamedTuple):
+    """The settings that tune a reap. A guard and a visit are handed those of their caller."""
+
+    grace: float = GRACE.default
+    deadline: float = DEADLINE.default
+    dry_run: bool = DRY_RUN.default
+    no_wait: bool = NO_WAIT.default
+    slurm_backend: str = SLURM_BACKEND.default
+    slurm_tries: int = SLURM_TRIES.default
+    clock_skew: float = CLOCK_SKEW.default
+    shared_daemons: tuple[str, ...] = SHARED_DAEMONS.default
+
+
+def options(**given: Any) -> Options:
+    """What is given, else what the variables say. The two switches count only for a command that has their flag."""
+    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES):
+        if given.get(setting.name) is None:
+            given[setting.name] = setting.read()
+    return Options(shared_daemons=shared_daemons(), **given)
+
+
+def shared_daemons() -> tuple[str, ...]:
+    """An empty variable means that there are none."""
+    if SHARED_DAEMONS.variable in os.environ:
+        return SHARED_DAEMONS.parse(SHARED_DAEMONS.text)
+    return SHARED_DAEMONS.default
+
+
+def output_dir(given: str | None = None) -> str | None:
+    path = given or OUTPUT_DIR.text or os.environ.get("OUTPUT_PATH")
+    return absolute(path) if path else None
+
+
+def state_dir() -> str:
+    if STATE_DIR.text:
+        return absolute(STATE_DIR.text)
+    home = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(home, "jobtrack") if os.path.isabs(home) else default_state_dir("")
+
+
+def default_state_dir(user: str) -> str:
+    return absolute(f"~{user}/.local/state/jobtrack")
+
+
+def absolute(path: str) -> str:
+    # No shell expands a "~" in a CI variable. Links are not resolved: that would touch a file system that may hang.
+    return os.path.abspath(os.path.expanduser(path))

@@ -87,6 +87,11 @@ def _names_a_secret(name: str) -> bool:
     return len(name) < 80 and _has_hint(name) and re.fullmatch(_SECRET_SETTING, name) is not None
 
 
+def columns(*texts: str) -> str:
+    """The facts of one line, without the empty ones."""
+    return "  ".join(filter(None, texts))
+
+
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 

@@ -1,24 +1,27 @@
 import click
 
+from jobtrack.base import settings
+from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
 from jobtrack.cli import options
 from jobtrack.explain import doctor
 from jobtrack.ledger.journal import Directories
-from jobtrack.report import as_json as json_report
+from jobtrack.report import as_json
 
 
 @click.command("doctor")
 @options.output
-@options.as_json
-def command(output: str | None, as_json: bool) -> int:
+@options.of(settings.JSON)
+def command(output: str | None, json: bool) -> int:
     """Check what would make clean-up fail here.
 
     Exit 1: a check failed. Warnings exit 0.
     """
     checks = doctor.examine(Directories.from_settings(output))
-    result = next(status for status in (doctor.FAIL, doctor.WARN, doctor.OK) if any(c.status == status for c in checks))
-    if as_json:
-        print(json_report.render(result, checks=checks))
+    result = doctor.worst(checks)
+    if json:
+        listed = [encode_fields(check, ("name", "status", "detail", "remedy")) for check in checks]
+        print(as_json.render(result, checks=listed))
     else:
         for check in checks:
             status = check.status.upper() if check.status == doctor.FAIL else check.status

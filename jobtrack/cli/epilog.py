@@ -7,16 +7,16 @@ from jobtrack.supervise.epilog import epilog
 
 @click.command("epilog")
 @click.argument("job", type=click.IntRange(1, (1 << 32) - 1))
-@options.grace
-@options.deadline
-@options.dry_run
-@options.as_json
-def command(job: int, as_json: bool, **tuning: object) -> int:
+@options.of(settings.GRACE)
+@options.of(settings.DEADLINE)
+@options.of(settings.DRY_RUN)
+@options.of(settings.JSON)
+def command(job: int, json: bool, **tuning: object) -> int:
     """End what Slurm job JOB has left on this node.
 
     For Slurm's Epilog, as the job's user. It does not ask whether the job is over. It exits as reap does.
     """
     report = epilog(
-        str(job), settings.state_dir(), options.tuning(**tuning), lambda one: printing.show(one, json=as_json)
+        str(job), settings.state_dir(), settings.options(**tuning), lambda one: printing.show(one, json=json)
     )
     return report.exit_code

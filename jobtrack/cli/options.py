@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""Makes click's options from the table of settings."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.settings import Setting
 
 F = TypeVar("F", bound=Callable[..., Any])
 PID = click.IntRange(1, (1 << 31) - 1)
@@ -24,21 +25,16 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-def setting(name: str, *others: str, **attributes: Any) -> Callable[[F], F]:
-    """An option that a JOBTRACK_* variable can set too."""
-    variable = "JOBTRACK_" + name.lstrip("-").replace("-", "_").upper()
-    return click.option(name, *others, envvar=variable, show_envvar=True, **attributes)
+def of(setting: Setting[Any], metavar: str | None = None) -> Callable[[F], F]:
+    """The setting's flag, which its variable can set too."""
+    attributes: dict[str, Any] = {"default": setting.default, "metavar": metavar, "help": setting.help}
+    if setting.parse is settings.switch:
+        attributes["is_flag"] = True
+    elif setting.parse is settings.duration:
+        attributes["type"] = Duration()
+    elif setting.choices:
+        attributes["type"] = click.Choice(setting.choices)
+    return click.option(setting.flag, envvar=setting.variable, show_envvar=True, **attributes)
 
 
-def tuning(**given: Any) -> settings.Options:
-    return settings.options(**{name: value for name, value in given.items() if value is not None})
-
-
-output = click.option(
-    "-o", "--output-dir", "output", metavar="DIR", help="Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH."
-)
-grace = setting("--grace", type=Duration(), help="Time to stop before SIGKILL. Default: 10s.")
-deadline = setting("--deadline", type=Duration(), help="Time for the whole look or reap. Default: 120s.")
-dry_run = setting("--dry-run", is_flag=True, help="Show what would be ended, and end nothing.")
-as_json = setting("--json", "as_json", is_flag=True, help="Print one JSON object.")
-slurm_backend = setting("--slurm-backend", type=click.Choice(settings.BACKENDS), help="Default: auto.")
+output = click.option("-o", settings.OUTPUT_DIR.flag, "output", metavar="DIR", help=settings.OUTPUT_DIR.help)

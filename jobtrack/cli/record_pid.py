@@ -1,19 +1,19 @@
 import click
 
-from jobtrack.base import text
+from jobtrack.base import settings, text
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.cli import options
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux import callers
+from jobtrack.linux.mark import short
 from jobtrack.record import runs
-from jobtrack.results import short
 
 
 @click.command("record-pid")
 @click.argument("pid", type=options.PID, required=False)
 @options.output
-@options.setting("--guard", is_flag=True, help="Reap the run as soon as this process dies.")
+@options.of(settings.GUARD)
 def command(pid: int | None, output: str | None, guard: bool) -> None:
     """Record a process as the root of a run.
 

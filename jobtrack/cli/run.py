@@ -4,25 +4,27 @@ from collections.abc import Sequence
 
 import click
 
+from jobtrack.base import settings
 from jobtrack.base.log import warn
 from jobtrack.cli import options
 from jobtrack.ledger.journal import Directories
-from jobtrack.results import Outcome, Report, short
-from jobtrack.supervise.run import Wishes, run
+from jobtrack.linux.mark import short
+from jobtrack.results import Outcome, Report
+from jobtrack.supervise.run import RunOptions, run
 
 
 @click.command("run", context_settings=options.TAKES_COMMAND)
 @options.output
-@options.grace
-@options.deadline
-@options.setting("--supersede", metavar="KEY", help="First reap this user's earlier run with this key and CI project.")
-@options.setting("--no-capture", is_flag=True, help="Leave sbatch, srun and salloc unwatched.")
-@options.setting("--no-watch-shell", is_flag=True, help="Go on when the CI job's shell dies.")
-@options.slurm_backend
+@options.of(settings.GRACE)
+@options.of(settings.DEADLINE)
+@options.of(settings.SUPERSEDE, metavar="KEY")
+@options.of(settings.NO_CAPTURE)
+@options.of(settings.NO_WATCH_SHELL)
+@options.of(settings.SLURM_BACKEND)
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(
     output: str | None,
-    supersede: str | None,
+    supersede: str,
     no_capture: bool,
     no_watch_shell: bool,
     words: Sequence[str],
@@ -32,8 +34,8 @@ def command(
 
     It exits as the command did. What there was to clean is reported on standard error.
     """
-    wishes = Wishes(supersede or "", not no_capture, not no_watch_shell)
-    run(words, Directories.from_settings(output), options.tuning(**tuning), wishes, _show)
+    run_options = RunOptions(supersede=supersede, capture=not no_capture, watch_shell=not no_watch_shell)
+    run(words, Directories.from_settings(output), settings.options(**tuning), run_options, _show)
 
 
 def _show(report: Report) -> None:

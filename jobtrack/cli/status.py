@@ -1,5 +1,6 @@
 import click
 
+from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options, printing
 from jobtrack.ledger.journal import Directories
@@ -11,18 +12,19 @@ from jobtrack.reap.steps import reap
 
 @click.command("status")
 @options.output
-@options.deadline
-@options.as_json
-@options.slurm_backend
-def command(output: str | None, as_json: bool, **tuning: object) -> int:
+@options.of(settings.DEADLINE)
+@options.of(settings.JSON)
+@options.of(settings.SLURM_BACKEND)
+def command(output: str | None, json: bool, **tuning: object) -> int:
     """Show the runs, their state and what they hold.
 
     It changes nothing. Exit 3: something could not be checked.
     """
-    settings = options.tuning(**tuning, dry_run=True)
-    deadline = Deadline(settings.deadline)
-    chosen = choose.choose(Ledger.read(Directories.from_settings(output), deadline), Viewpoint(), everything=True)
+    tuned = settings.options(**tuning, dry_run=True)
+    deadline = Deadline(tuned.deadline)
+    ledger = Ledger.read(Directories.from_settings(output), deadline)
+    choice = choose.by_rules(ledger, Viewpoint(), everything=True)
     with printing.progress("looking"):
-        report = reap(chosen, settings, deadline)
-    printing.show(report, json=as_json, status=True)
+        report = reap(choice, tuned, deadline)
+    printing.show(report, json=json, status=True)
     return report.exit_code

@@ -6,16 +6,14 @@ from jobtrack.supervise.sweep import sweep
 
 
 @click.command("sweep")
-@options.setting(
-    "--older-than", type=options.Duration(), default="10m", help="Age of a run's last record. Default: 10m."
-)
+@options.of(settings.OLDER_THAN)
 @click.option("--all", "by_hand_too", is_flag=True, help="Also the runs that were recorded outside CI.")
-@options.grace
-@options.deadline
-@options.dry_run
-@options.as_json
-@options.slurm_backend
-def command(older_than: float, by_hand_too: bool, as_json: bool, **tuning: object) -> int:
+@options.of(settings.GRACE)
+@options.of(settings.DEADLINE)
+@options.of(settings.DRY_RUN)
+@options.of(settings.JSON)
+@options.of(settings.SLURM_BACKEND)
+def command(older_than: float, by_hand_too: bool, json: bool, **tuning: object) -> int:
     """Reap this user's abandoned runs on this host.
 
     For a timer, or the start of the next job. It never takes the run of a CI job that is still going.
@@ -23,9 +21,9 @@ def command(older_than: float, by_hand_too: bool, as_json: bool, **tuning: objec
     """
     report = sweep(
         settings.state_dir(),
-        options.tuning(**tuning),
+        settings.options(**tuning),
         older_than,
         by_hand_too=by_hand_too,
-        deliver=lambda report: printing.show(report, json=as_json),
+        deliver=lambda report: printing.show(report, json=json),
     )
     return report.exit_code

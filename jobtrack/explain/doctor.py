@@ -57,6 +57,10 @@ def examine(directories: Directories) -> list[Check]:
     return [Check(name, *(task.result(overtime) or silence)) for name, task in tasks.items()]
 
 
+def worst(checks: list[Check]) -> str:
+    return max((check.status for check in checks), key=(OK, WARN, FAIL).index)
+
+
 def _proc() -> Finding:
     try:
         hidden = not place.here().init_start

@@ -13,16 +13,16 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.gpu import attribution, nvml
 from jobtrack.gpu.nvml import Reading
 from jobtrack.kinds.processes import items
-from jobtrack.kinds.processes.finder import Survey
-from jobtrack.kinds.processes.ownership import Claim, Exemptions, Sought, Verdict
+from jobtrack.kinds.processes.finder import Finder
+from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Verdict
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import gpu_files, mark, open_files, procfs, scan
-from jobtrack.linux.open_files import Holdings
+from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Process
-from jobtrack.results import GpuUse, Kind, Outcome
+from jobtrack.results import GpuUse, ItemKind, Outcome, Result
 
 _PATIENCE = 20.0
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
@@ -32,7 +32,7 @@ class Holder(NamedTuple):
     id: str
     outcome: Outcome
     evidence: str
-    kind: Kind = Kind.PROCESS
+    kind: ItemKind = ItemKind.PROCESS
     command: str = ""
     user: str = ""
     age: float | None = None
@@ -49,6 +49,12 @@ class Answer(NamedTuple):
     holders: Sequence[Holder]
     # What could not be looked at.
     problems: Sequence[str] = ()
+
+    @property
+    def result(self) -> Result:
+        if self.problems:
+            return Result.UNKNOWN
+        return Result.REMAINS if self.holders else Result.CLEAN
 
 
 def about_process(pid: int, directories: Directories) -> Answer:
@@ -75,7 +81,7 @@ def about_gpus(directories: Directories) -> Answer:
     return answer._replace(holders=[*(one for one in answer.holders if one.gpus), *_stray_entries(reading)])
 
 
-def _everything() -> dict[Process, Holdings]:
+def _everything() -> dict[Process, OpenFiles]:
     processes = filter(None, map(procfs.process, procfs.pids()))
     return {process: open_files.of(process) for process in processes if not process.dead and process.pid != os.getpid()}
 
@@ -84,14 +90,14 @@ def _stray_entries(reading: Reading) -> list[Holder]:
     detail = "the driver lists this PID, but no such process holds the card: a dead parent's, or another namespace's"
     unplaced = attribution.strays(reading)
     return [
-        Holder(str(pid), Outcome.UNTRACKED, "NVML", Kind.GPU, gpus=(GpuUse(card.name, memory),), detail=detail)
+        Holder(str(pid), Outcome.UNTRACKED, "NVML", ItemKind.GPU, gpus=(GpuUse(card.name, memory),), detail=detail)
         for card in reading.cards
         for pid, memory in card.clients.items()
         if pid in unplaced
     ]
 
 
-def _describe(held: Mapping[Process, Holdings], directories: Directories, reading: Reading | None = None) -> Answer:
+def _describe(held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None) -> Answer:
     if reading is None:
         needed = any(attribution.needs_nvml(one.devices) for one in held.values())
         reading = nvml.read(Deadline(_PATIENCE)) if needed else Reading()
@@ -135,10 +141,10 @@ def _claims(users: Iterable[str], directories: Directories, view: Viewpoint) -> 
     found: dict[int, tuple[Claim, Ledger]] = {}
     for place in (*(Directories(None, state) for state in sorted(others)), directories):
         ledger = Ledger.read(place, Deadline(_PATIENCE))
-        survey = Survey(Exemptions(shared_daemons=settings.shared_daemons()), lambda claims: None, dry_run=True)
+        survey = Finder(Exemptions(shared_daemons=settings.shared_daemons()), lambda claims: None, dry_run=True)
         runs = [(run, view.sight(run)) for run in ledger.runs.values()]
         here = [run for run, sight in runs if sight is Sight.HERE]
-        survey.seek(Sought(here, [run for run, sight in runs if sight.searchable and sight is not Sight.HERE]))
+        survey.seek(RunIndex(here, [run for run, sight in runs if sight.searchable and sight is not Sight.HERE]))
         survey.look()
         found |= {
             pid: (claim, ledger) for pid, claim in survey.present.items() if claim.verdict is not Verdict.OTHER_USER

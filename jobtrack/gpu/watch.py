@@ -12,7 +12,7 @@ from jobtrack.gpu import attribution, nvml
 from jobtrack.gpu.attribution import Share
 from jobtrack.gpu.nvml import Card, Reading
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, Kind, Outcome
+from jobtrack.results import Item, ItemKind, Outcome
 
 _RELEASE_SECONDS = 5.0
 Holders = Sequence[tuple[Identity, Share]]
@@ -63,7 +63,7 @@ class GpuWatch:
     def look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
         """For memory that an earlier reap could not confirm free. Its holders are dead, so only NVML can tell."""
         reading = self._read()
-        item = Item(Kind.GPU, "?", Outcome.UNKNOWN, "NVML", run, pids=tuple(pids))
+        item = Item(ItemKind.GPU, "?", Outcome.UNKNOWN, "NVML", run, pids=tuple(pids))
         if reading.error:
             return [item._replace(detail=f"memory unknown: {reading.error}")]
         dead = attribution.strays(reading).intersection(pids)
@@ -94,7 +94,7 @@ class GpuWatch:
         gpu, before = holders[0][1].gpu, self._before.get(holders[0][1].gpu)
         sure, left, card = _entries(holders, certain=True), self._left(holders, after), _card_of(holders, after)
         pids = ", ".join(str(identity.pid) for identity, _ in holders[:8]) + (", ..." if len(holders) > 8 else "")
-        item = Item(Kind.GPU, gpu, Outcome.ENDED, "NVML" if sure else "device file", run)
+        item = Item(ItemKind.GPU, gpu, Outcome.ENDED, "NVML" if sure else "device file", run)
         item = item._replace(memory=attribution.total(before, sure | left) if before else None)
         error = next((share.error for _, share in holders if share.error), "")
         if Outcome.REMAINS in fates:

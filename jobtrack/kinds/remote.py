@@ -1,17 +1,16 @@
 """Reaps runs that were recorded on other hosts, through a step in the allocation that they ran in."""
 
-import json
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from jobtrack.base import codec
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
-from jobtrack.ledger.handover import STARTED, Errand, Subject
+from jobtrack.ledger import stored_items, visit_answer
+from jobtrack.ledger.handover import HandedRun, Handover
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
@@ -54,18 +53,18 @@ def _step(
     """The items, or why there are none."""
     if not (job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node)):
         return "its record names no usable job and node"
-    errand = Errand(tuple(Subject(run.id, run.opened) for run in runs), ledger.directories, options)
+    handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
     step = [f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--chdir=/", "--mpi=none"]
     try:
         done = cli_backend.run(
-            ["srun", *step, sys.executable, "-m", "jobtrack.supervise.remote_reap"], limit, errand.to_json().encode()
+            ["srun", *step, sys.executable, "-m", "jobtrack.supervise.remote_reap"], limit, handover.to_json().encode()
         )
     except SlurmError as error:
         return str(error)
-    _, started, answer = done.stdout.partition(STARTED)
-    try:
-        return [codec.decode(Item, item) for item in json.loads(answer.partition(b"\n")[0])]
-    except ValueError:
+    started = visit_answer.STARTED in done.stdout
+    if (items := visit_answer.items_in(done.stdout)) is not None:
+        return items
+    else:
         if not started and b"xpired" in done.stderr:
             return f"its job {job} is over. Reap on that node"
         return (
@@ -81,7 +80,7 @@ def _written_down(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[
         ledger = ledger.again(limit)
         latest = [_new_visit(run, ledger) for run in runs]
         if all(latest):
-            return [item for reaped in latest if reaped for item in reaped.items]
+            return [stored_items.restore(item) for reaped in latest if reaped for item in reaped.items]
     return None
 
 

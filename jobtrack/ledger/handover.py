@@ -1,4 +1,4 @@
-"""A reap that another process is to carry out: a guard, or a visit to a node."""
+"""A reap that another process is to carry out: a guard or a visitor to a node."""
 
 import json
 from typing import NamedTuple
@@ -9,19 +9,16 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Opened
 from jobtrack.linux.procfs import Identity
 
-# The far end of a visit prints this first, so that its silence can be told from a failure to start it.
-STARTED = b"jobtrack visit started\n"
 
-
-class Subject(NamedTuple):
+class HandedRun(NamedTuple):
     """Enough to reap a run's processes when its ledger cannot be read."""
 
-    run: str
+    id: str
     opened: Opened
 
 
-class Errand(NamedTuple):
-    subjects: tuple[Subject, ...]
+class Handover(NamedTuple):
+    runs: tuple[HandedRun, ...]
     directories: Directories
     options: Options
     # For a guard: the deaths that it waits for, and the `run` that has the first right to reap.
@@ -32,5 +29,5 @@ class Errand(NamedTuple):
         return json.dumps(codec.encode(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Errand":
+    def from_json(cls, text: str) -> "Handover":
         return codec.decode(cls, json.loads(text))

@@ -16,7 +16,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
 from jobtrack.linux import label
 from jobtrack.linux.place import Place, hostname
-from jobtrack.results import Item, Kind, Outcome
+from jobtrack.results import ItemKind, Problem
 
 if TYPE_CHECKING:
     from jobtrack.slurm.ids import JobId
@@ -29,8 +29,8 @@ class Ledger:
     def __init__(self, directories: Directories, taken: Snapshot, parsed: dict[bytes, _Parsed] | None = None) -> None:
         self.directories = directories
         self.snapshot = taken
-        # What could not be read. An item that names a run matters only when that run is taken.
-        self.problems: list[Item] = []
+        # What could not be read. One that names a run matters only when that run is taken.
+        self.problems: list[Problem] = []
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
         self._parsed: dict[bytes, _Parsed] = {}
@@ -109,10 +109,10 @@ class Ledger:
             self.runs[run.key] = run
 
     def _problem(self, file: File, what: str, line: int = 0, run_id: str = "") -> None:
-        kind = Kind.JOB if file.name == files.JOBS_FILE else Kind.PROCESS
+        kind = ItemKind.JOB if file.name == files.JOBS_FILE else ItemKind.PROCESS
         where = f"{file.path}:{line}" if line else file.path
         detail = f"line {line} {what}" if line else what
-        self.problems.append(Item(kind, where, Outcome.UNKNOWN, "ledger", run_id, detail=detail))
+        self.problems.append(Problem(where, detail, run_id, kind))
 
     @cached_property
     def _nested(self) -> dict[tuple[int, str], list[Run]]:
@@ -125,7 +125,7 @@ class Ledger:
                     nested[run.key].append(child)
         return nested
 
-    def problems_of_unidentified(self, uid: int) -> list[Item]:
+    def problems_of_unidentified(self, uid: int) -> list[Problem]:
         """They concern whoever looks for this user's runs by their CI job, their directory or their state."""
         unidentified = {run.id for run in self.runs.values() if run.is_unidentified and run.uid == uid}
         return [problem for problem in self.problems if problem.run in unidentified]

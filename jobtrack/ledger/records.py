@@ -1,12 +1,12 @@
 """The records of a journal. docs/ledger.md describes the format; released ledgers must stay readable."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.ci import CiJob
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item
 
 VERSION = 1
 _START = b'{"v":'
@@ -52,8 +52,13 @@ class Job(NamedTuple):
     since: float = 0
 
 
+# The kinds of session: the one that `run` made for its command, one that a stand-in made for a single call, and a
+# terminal's, which others use too.
+RUN_SESSION, SUBMIT_SESSION, SHARED_SESSION = "run", "submit", "shared"
+
+
 class Session(NamedTuple):
-    """A session from which jobs may have been submitted. `kind` is "run", "submit" or "shared"."""
+    """A session from which jobs may have been submitted."""
 
     time: float
     host: str
@@ -107,6 +112,29 @@ class Scope(NamedTuple):
     name: str
 
 
+class StoredGpu(NamedTuple):
+    gpu: str
+    memory: int | None = None
+
+
+class StoredItem(NamedTuple):
+    """An item of a report, as a journal keeps it."""
+
+    kind: str
+    id: str
+    outcome: str
+    evidence: str
+    run: str = ""
+    host: str = ""
+    name: str = ""
+    detail: str = ""
+    test: str = ""
+    gpus: tuple[StoredGpu, ...] = ()
+    ports: tuple[int, ...] = ()
+    memory: int | None = None
+    pids: tuple[int, ...] = ()
+
+
 class Reaped(NamedTuple):
     """`covers` counts the job and session records that the reap knew of: clocks of two hosts cannot be compared."""
 
@@ -115,7 +143,7 @@ class Reaped(NamedTuple):
     processes_gone: bool
     clean: bool
     covers: int = 0
-    items: tuple[Item, ...] = ()
+    items: tuple[StoredItem, ...] = ()
     # Dead processes under whose PIDs GPU memory may still be listed.
     unfreed: tuple[int, ...] = ()
 
@@ -155,17 +183,23 @@ def from_lines(data: bytes) -> tuple[list[Record], list[BadLine]]:
 
     records: list[Record] = []
     bad: list[BadLine] = []
+    for number, text in _pieces(data):
+        try:
+            fields = json.loads(text)
+            if fields["v"] != VERSION:
+                bad.append(BadLine(number, text, newer=True))
+            elif kind := _TYPES.get(fields["type"]):  # A type from a later release is not needed here.
+                records.append(codec.decode(kind, fields))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            bad.append(BadLine(number, text))
+    return records, bad
+
+
+def _pieces(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """All that may be a record, with the number of its line."""
     for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
         # A record can follow a torn one on the same line. Inside a JSON string these quotes would be escaped.
         first, *others = line.split(_START)
         for piece in (first, *(_START + other for other in others)):
             if piece := piece.strip(b"\0\r\t "):
-                try:
-                    value = json.loads(piece)
-                    if value["v"] != VERSION:
-                        bad.append(BadLine(number, piece, newer=True))
-                    elif kind := _TYPES.get(value["type"]):  # A type from a later release is not needed here.
-                        records.append(codec.decode(kind, value))
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    bad.append(BadLine(number, piece))
-    return records, bad
+                yield number, piece

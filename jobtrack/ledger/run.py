@@ -9,6 +9,7 @@ from jobtrack.ledger.records import Job, Members, Opened, Reaped, Record, Scope,
 from jobtrack.linux import mark
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
+from jobtrack.results import Evidence
 
 R = TypeVar("R", bound=Record)
 
@@ -16,11 +17,11 @@ R = TypeVar("R", bound=Record)
 class Origin(enum.Enum):
     """What vouches for a run. The value is the evidence shown for its root."""
 
-    JOURNAL = "recorded"
-    PID_FILE = "pytest.pid"
-    JOBS_FILE = "jobs.txt"
-    NAMED_PID = "named with --pid"
-    SLURM_JOB = "in the Slurm job"
+    JOURNAL = Evidence.RECORDED
+    PID_FILE = Evidence.PID_FILE
+    JOBS_FILE = Evidence.JOBS_FILE
+    NAMED_PID = Evidence.NAMED_PID
+    SLURM_JOB = Evidence.IN_SLURM_JOB
 
 
 class Run:
@@ -44,7 +45,8 @@ class Run:
         # Its journal has lines in a newer format, which may name things that this release cannot look for.
         self.has_newer_lines = has_newer_lines
         # Two named tuples of different types can be equal.
-        self.records = sorted({(type(one), one): one for one in records}.values(), key=lambda one: one.time)
+        unique = {(type(record), record): record for record in records}
+        self.records = sorted(unique.values(), key=lambda record: record.time)
         self._by_type: dict[type, list[Record]] = {}
         for record in self.records:
             self._by_type.setdefault(type(record), []).append(record)
@@ -72,8 +74,13 @@ class Run:
     def key(self) -> tuple[int, str]:
         return self.uid, self.id
 
+    @property
+    def evidence(self) -> Evidence:
+        return self.origin.value
+
     @cached_property
     def family(self) -> str:
+        """The ID of the outermost run that this one is nested in, else its own."""
         return mark.outermost(self.id) if self.origin is Origin.JOURNAL else self.id
 
     @cached_property
@@ -91,6 +98,7 @@ class Run:
 
     @property
     def submissions(self) -> int:
+        """How many of its records may lead to a Slurm job."""
         return len(self.all(Job)) + len(self.all(Session))
 
     @property

@@ -8,10 +8,10 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import place, procfs
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, Kind, Outcome, RunSummary
+from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, RunSummary
 
 
-class State(enum.Enum):
+class RunState(enum.Enum):
     RUNNING = "running"
     ABANDONED = "abandoned"
     FINISHED = "finished"
@@ -19,7 +19,7 @@ class State(enum.Enum):
 
     @property
     def may_be_alive(self) -> bool:
-        return self in (State.RUNNING, State.UNSEEN)
+        return self in (RunState.RUNNING, RunState.UNSEEN)
 
 
 class Viewpoint:
@@ -37,36 +37,41 @@ class Viewpoint:
     def sight(self, run: Run) -> Sight:
         return place.sight(run.place, self.here, same_ci_job=self.in_this_job(run))
 
+    def is_out_of_sight(self, run: Run) -> bool:
+        return self.sight(run) in (Sight.REMOTE, Sight.HIDDEN)
+
     def root_lives(self, run: Run) -> bool:
         return self.sight(run) is Sight.HERE and procfs.living(run.root) is not None
 
-    def state(self, run: Run) -> State:
+    def state(self, run: Run) -> RunState:
         sight = self.sight(run)
         if run.finished and not self.root_lives(run):
-            return State.FINISHED
+            return RunState.FINISHED
         if run.is_unidentified:
-            return State.UNSEEN
+            return RunState.UNSEEN
         if not run.root and not run.ci:
-            return State.ABANDONED
+            return RunState.ABANDONED
         if sight.over and run.place.boot:
-            return State.ABANDONED
+            return RunState.ABANDONED
         # With neither a shell nor a root, nothing tells whether the CI job is still going.
-        if sight is not Sight.HERE or not (witness := run.opened.shell or run.root):
-            return State.UNSEEN
-        return State.RUNNING if procfs.living(witness) else State.ABANDONED
+        witness = run.opened.shell or run.root
+        if sight is not Sight.HERE or not witness:
+            return RunState.UNSEEN
+        return RunState.RUNNING if procfs.living(witness) else RunState.ABANDONED
 
-    def summary(self, run: Run, left: str = "") -> RunSummary:
-        return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, run.root and run.root.pid, left)
+    def summary(self, run: Run, left: LeftBecause | None = None) -> RunSummary:
+        pid = run.root.pid if run.root else None
+        return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, pid, left)
 
     def absent_root(self, run: Run, *, found_inside: bool = False) -> Item:
         """For a root that no scan saw under its own PID. `found_inside` says that one saw some process of the run."""
         assert run.root
         outcome, detail = self._fate_of_absent(run.root, run, found_inside)
         return Item(
-            kind=Kind.PROCESS,
+            kind=ItemKind.PROCESS,
             id=str(run.root.pid),
             outcome=outcome,
-            evidence=run.origin.value,
+            evidence=run.evidence,
             run=run.id,
             host=run.place.host,
             name=text.masked(run.opened.name),

@@ -3,10 +3,12 @@
 import functools
 import os
 
+from jobtrack.base import settings
+
 
 @functools.cache
 def _folder() -> str:
-    return os.environ.get("JOBTRACK_DEV_DIR", "/dev").rstrip("/") + "/"
+    return settings.DEV_DIR.read().rstrip("/") + "/"
 
 
 def name_of(path: str) -> str:

@@ -22,6 +22,11 @@ def is_run_id(text: str) -> bool:
     return len(text) == _ID_DIGITS and not text.strip("0123456789abcdef")
 
 
+def short(run_id: str) -> str:
+    """Enough of an ID to type. What stands for a run without a journal, such as "jobs.txt", stays whole."""
+    return run_id[:8] if is_run_id(run_id) else run_id
+
+
 def _swap(bits: int) -> int:
     """Between the bits of a mark and those of its ID, whose first digits thus differ between nested runs."""
     return bits ^ (bits & _NEST_MASK) << _FAMILY_BITS

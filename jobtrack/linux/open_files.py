@@ -13,7 +13,7 @@ SHM = "/dev/shm"
 _LISTENING = {"tcp": b"0A", "tcp6": b"0A", "udp": b"07", "udp6": b"07"}
 
 
-class Holdings(NamedTuple):
+class OpenFiles(NamedTuple):
     # None when its descriptors may not be read, as with a process that is not dumpable.
     devices: frozenset[str] | None = frozenset()
     sockets: frozenset[int] = frozenset()
@@ -21,10 +21,10 @@ class Holdings(NamedTuple):
     segments: frozenset[tuple[int, int]] = frozenset()
 
 
-def of(process: Process, *, with_segments: bool = False) -> Holdings:
+def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
     folder = procfs.directory(process)
     if (fds := procfs.listing(f"{folder}/fd")) is None:
-        return Holdings(None if procfs.living(process.identity) else frozenset())
+        return OpenFiles(None if procfs.living(process.identity) else frozenset())
     held, sockets, segments = set(), set(), set()
     for fd in fds:
         target = procfs.link(path := f"{folder}/fd/{fd}")
@@ -39,7 +39,7 @@ def of(process: Process, *, with_segments: bool = False) -> Holdings:
     if with_segments and SHM.encode() in (maps := procfs.read_memory(process, "maps")):
         for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +/dev/shm/", maps):
             segments.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
-    return Holdings(frozenset(held), frozenset(sockets), frozenset(segments))
+    return OpenFiles(frozenset(held), frozenset(sockets), frozenset(segments))
 
 
 def listening_ports(sockets: Collection[int] | None = None) -> dict[int, int]:

@@ -12,7 +12,7 @@ from jobtrack.linux.procfs import Process
 _SETTLED_AFTER = procfs.TICKS // 4
 
 
-class Sighting(NamedTuple):
+class SeenProcess(NamedTuple):
     process: Process
     tag: int = 0
     marked: str = ""
@@ -30,27 +30,27 @@ class Details(NamedTuple):
 
 
 class Scan(NamedTuple):
-    sightings: dict[int, Sighting]
+    sightings: dict[int, SeenProcess]
     # No process was born, and none slipped away unseen, while it was taken.
     steady: bool
     listed: Container[int]
 
 
-def sighting_of(process: Process, *, with_environment: bool = False) -> Sighting:
+def sighting_of(process: Process, *, with_environment: bool = False) -> SeenProcess:
     tag, marked = mark.read(process.pid)
     if tag and not with_environment:
-        return Sighting(process, tag, marked)
+        return SeenProcess(process, tag, marked)
     raw = procfs.raw_environ(process)
     if not with_environment and b"\0JOBTRACK_RUN=" not in raw:
-        return Sighting(process)
+        return SeenProcess(process)
     run_id, job = procfs.variable(raw, RUN_VARIABLE), procfs.variable(raw, "SLURM_JOB_ID")
     if job and (cluster := procfs.variable(raw, "SLURM_CLUSTER_NAME")):
         job += f";{cluster}"
     run_id = run_id if mark.is_run_id(run_id) and not tag else ""
-    return Sighting(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE))
+    return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE))
 
 
-def details_of(sighting: Sighting) -> Details | None:
+def details_of(sighting: SeenProcess) -> Details | None:
     process = sighting.process
     if not (status := procfs.status(process.pid)):
         return None
@@ -64,7 +64,7 @@ class Scanner:
         self.oldest = oldest
         self._with_environment = with_environment
         # By PID: the inode of its /proc entry, which is new when the PID is reused, and what was seen.
-        self._settled: dict[int, tuple[int, Sighting | None]] = {}
+        self._settled: dict[int, tuple[int, SeenProcess | None]] = {}
         self._newest_before = 0
 
     def scan(self, refresh: Container[int] = ()) -> Scan:
@@ -88,7 +88,7 @@ class Scanner:
                     elif sighting.process.start < settled_before:
                         self._settled[pid] = entry.inode(), sighting
                     else:
-                        blurred |= sighting == Sighting(sighting.process)
+                        blurred |= sighting == SeenProcess(sighting.process)
                     if stat and not sighting:
                         self._settled[pid] = entry.inode(), None
                 if sighting:
@@ -96,5 +96,5 @@ class Scanner:
         self._newest_before = newest
         return Scan(sightings, not blurred and 0 != newest == procfs.last_pid(), listed)
 
-    def _sighting(self, process: Process | None) -> Sighting | None:
+    def _sighting(self, process: Process | None) -> SeenProcess | None:
         return sighting_of(process, with_environment=self._with_environment) if process and not process.dead else None

@@ -19,9 +19,7 @@ def start(config: pytest.Config, options: object) -> None:
     )
     if (mode := (mode or "warn").strip().lower()) not in ("off", "warn", "fail"):
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
-    guard = (
-        getattr(options, "jobtrack_guard", False) or config.getini("jobtrack_guard") or settings.is_on("JOBTRACK_GUARD")
-    )
+    guard = getattr(options, "jobtrack_guard", False) or config.getini("jobtrack_guard") or settings.GUARD.read()
     # A flag is relative to where pytest was called, and a setting to where it stands.
     output = None
     if given := getattr(options, "jobtrack_dir", None):
@@ -39,9 +37,9 @@ def start(config: pytest.Config, options: object) -> None:
         environ.setenv(settings.RUN_VARIABLE, recorded.run_id)
         environ.setenv(label.VARIABLE, str(label.own()))
         if directories.output:
-            environ.setenv(settings.OUTPUT_VARIABLE, directories.output)
+            environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
-        if not settings.is_on("JOBTRACK_NO_CAPTURE") and (path := capture.install(recorded.journal)):
+        if not settings.NO_CAPTURE.read() and (path := capture.install(recorded.journal)):
             environ.setenv("PATH", path)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
             from jobtrack.record.start_guard import start_guard

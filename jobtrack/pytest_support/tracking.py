@@ -12,9 +12,9 @@ import pytest
 from jobtrack.base import clock, text
 from jobtrack.ledger.records import Scope
 from jobtrack.linux import label
+from jobtrack.linux.mark import short
 from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
 from jobtrack.record.runs import Recorded
-from jobtrack.results import short
 from jobtrack.tracker import never_raising
 
 Wrapper = Generator[None, Any, None]

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Reaped, Record
+from jobtrack.ledger.records import Job, Record
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.run_state import State, Viewpoint
-from jobtrack.results import Earlier, Item, Kind, Outcome, Report, short
+from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.linux.mark import short
+from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem
 
 if TYPE_CHECKING:
-    from jobtrack.ledger.handover import Errand
+    from jobtrack.ledger.handover import Handover
 
-UNATTENDED = ("guard", "run", "epilog")
 _SHORTEST_PREFIX = 4
 
 
@@ -22,48 +22,48 @@ class Choice(NamedTuple):
     ledger: Ledger
     view: Viewpoint
     taken: Sequence[Run] = ()
-    # With the reason. Those that are `undecided` are among them, and a yes would take them.
-    left: Sequence[tuple[Run, str]] = ()
-    undecided: Sequence[Run] = ()
+    left: Sequence[tuple[Run, LeftBecause]] = ()
+    problems: Sequence[Problem] = ()
+    # About lines of the plain files that are not acted on.
     items: Sequence[Item] = ()
+    # The process in a bare pytest.pid is gone, and with it the only way to its children.
+    partly_traced: bool = False
     # Nothing else is alive in the directory, so what turns up there during the reap is these runs' doing.
     whole_directory: bool = False
 
-    def report(self, *, dry_run: bool = False) -> Report:
-        """All that can be said before anything is looked for."""
-        runs = [*map(self.view.summary, self.taken), *(self.view.summary(run, why) for run, why in self.left)]
-        earlier = tuple(one for run in self.taken for one in _earlier(run, only_unshown=not dry_run))
-        return Report(tuple(runs), tuple(self.items), (), earlier, dry_run, bool(self.undecided))
+    @property
+    def undecided(self) -> list[Run]:
+        """The runs that a yes would take."""
+        return [run for run, reason in self.left if reason is LeftBecause.NEEDS_CHOICE]
 
-
-def _earlier(run: Run, *, only_unshown: bool) -> list[Earlier]:
-    found: list[Earlier] = []
-    for reaped in run.all(Reaped):
-        if reaped.by in UNATTENDED and reaped.items:
-            found.append(Earlier(run.id, reaped.by, reaped.time, reaped.items))
-        elif reaped.by == "reap" and only_unshown:
-            found.clear()
-    return found
+    def with_problems(self, more: Iterable[Problem]) -> "Choice":
+        return self._replace(problems=list(dict.fromkeys((*self.problems, *more))))
 
 
 def exactly(ledger: Ledger, view: Viewpoint, runs: Iterable[Run]) -> Choice:
     """These runs and their nested ones."""
-    taken = ledger.with_nested(runs)
-    ids = {run.id for run in taken}
-    problems = [item for item in ledger.problems if item.run in ids or not (item.run or item.kind is Kind.JOB)]
-    refused = [run for run in taken if not view.may_act_on(run) and not run.finished]
-    detail = "its records are another user's: reap as that user"
-    problems += [Item(Kind.PROCESS, short(run.id), Outcome.UNKNOWN, "ledger", run.id, detail=detail) for run in refused]
-    return Choice(ledger, view, list(filter(view.may_act_on, taken)), items=problems)
+    family = ledger.with_nested(runs)
+    ids = {run.id for run in family}
+    problems = [problem for problem in ledger.problems if _concerns(problem, ids)]
+    for run in family:
+        if not view.may_act_on(run) and not run.finished:
+            problems.append(Problem(short(run.id), "its records are another user's: reap as that user", run.id))
+    return Choice(ledger, view, taken=[run for run in family if view.may_act_on(run)], problems=problems)
 
 
-def handed_over(errand: "Errand", deadline: Deadline, known: Sequence[Record] = ()) -> Choice:
+def _concerns(problem: Problem, run_ids: set[str]) -> bool:
+    if problem.run:
+        return problem.run in run_ids
+    return problem.kind != ItemKind.JOB  # The lines of jobs.txt go with the directory, not with any run.
+
+
+def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record] = ()) -> Choice:
     """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
     from jobtrack.ledger import updates
 
     view = Viewpoint()
-    runs = [Run(subject.run, view.uid, [subject.opened, *known]) for subject in errand.subjects]
-    ledger = Ledger.read(errand.directories, deadline)
+    runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
+    ledger = Ledger.read(handover.directories, deadline)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
     return exactly(ledger, view, runs)
 
@@ -72,67 +72,111 @@ def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
     _require_directory(ledger, view)
     prefix = prefix.strip().lower()
     found = [run for run in ledger.runs.values() if len(prefix) >= _SHORTEST_PREFIX and run.id.startswith(prefix)]
-    if not found and not any(not item.run for item in ledger.problems):
+    may_be_unreadable = any(not problem.run for problem in ledger.problems)
+    if not found and not may_be_unreadable:
         raise WrongCall(f"no run has the ID {prefix!r}: it may be finished. `jobtrack status` lists the runs")
     if len({run.id for run in found}) > 1:
         raise WrongCall(f"{prefix!r} begins several IDs: {', '.join(run.id for run in found)}")
-    return exactly(ledger, view, [run for run in found if run.uid == view.uid] or found)
+    own = [run for run in found if run.uid == view.uid]
+    return exactly(ledger, view, own or found)
 
 
-def choose(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirmed: Sequence[Run] = ()) -> Choice:
-    """`confirmed` are undecided runs that the user has said yes to."""
+def by_rules(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirmed: Sequence[Run] = ()) -> Choice:
+    """The rules are in docs/manual-cleanup.md. `confirmed` are undecided runs that the user has said yes to."""
     _require_directory(ledger, view)
-    has_directory = ledger.directories.output is not None
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
-    items = [item for item in ledger.problems if not item.run and item.kind is Kind.JOB]
+    refusals = []
     if ledger.pid_file:
         from jobtrack.reap import unrecorded_runs
 
         found = unrecorded_runs.from_pid_file(*ledger.pid_file, view)
-        runs, items = ([*runs, found], items) if isinstance(found, Run) else (runs, [*items, found])
-    states = {run.key: view.state(run) for run in runs}
-    nested = {inner.key for run in runs for inner in ledger.with_nested([run])[1:] if run.in_output == inner.in_output}
-    agreed = {run.key for run in confirmed}
-
-    taken, undecided, left = [], [], []
-    in_play = [run for run in runs if run.in_output or not has_directory or view.in_this_job(run)]
-    alive = [
-        run for run in in_play if states[run.key].may_be_alive and run.key not in nested and not view.in_this_job(run)
-    ]
-    rivals = [run for run in alive if run.ci and run.in_output and run.key not in agreed and not everything]
-    for run in in_play:
-        if everything or view.in_this_job(run) or run.key in agreed:
-            taken.append(run)
-        elif run.key in nested or (view.ci and (run.ci or not run.in_output) and run.origin is Origin.JOURNAL):
-            left.append((run, "another CI job's" if view.ci and run.ci else "not this job's"))
-        elif run.origin is not Origin.JOURNAL and rivals and (view.ci or rivals != [run]):
-            items += _left_to_rival(run, rivals[0])
-        elif states[run.key] is State.FINISHED or (has_directory and _needs_no_yes(run, alive)):
-            taken.append(run)
+        if isinstance(found, Run):
+            runs.append(found)
         else:
-            undecided.append(run)
-
-    chosen = exactly(ledger, view, taken)
-    kept = {run.key for run in ledger.with_nested(taken)}
-    undecided = [run for run in undecided if run.key not in kept]
-    left = [(run, why) for run, why in left if run.key not in kept and states[run.key] is not State.FINISHED]
-    left += [(run, "needs a choice") for run in undecided]
-    items += [item for item in ledger.problems_of_unidentified(view.uid) if item not in chosen.items]
-    alone = all(run.key in kept for run in alive)
-    return chosen._replace(left=left, undecided=undecided, items=[*chosen.items, *items], whole_directory=alone)
+            refusals.append(found)
+    agreed = runs if everything else confirmed
+    choice = _Rules(ledger, view, runs, agreed).apply()
+    of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
+    choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
+    root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
+    return choice._replace(items=[*refusals, *choice.items], partly_traced=root_is_gone)
 
 
-def _needs_no_yes(run: Run, alive: Sequence[Run]) -> bool:
-    if run.origin is Origin.JOBS_FILE:  # Its lines may be any of the live runs'.
-        return len(alive) <= 1
-    return run not in alive or (len(alive) == 1 and not run.ci)
+class _Rules:
+    def __init__(self, ledger: Ledger, view: Viewpoint, runs: Sequence[Run], agreed: Sequence[Run]) -> None:
+        self._ledger = ledger
+        self._view = view
+        self._has_directory = ledger.directories.output is not None
+        self._agreed = {run.key for run in agreed}
+        self._candidates = [run for run in runs if run.in_output or not self._has_directory or view.in_this_job(run)]
+        self._states = {run.key: view.state(run) for run in self._candidates}
+        self._nested = {inner.key for run in runs for inner in _nested_beside(run, ledger)}
+        self._alive = [run for run in self._candidates if self._is_someone_elses_live_run(run)]
+        # Other CI jobs that are alive in the directory. A line of the plain files may be theirs.
+        self._rivals = [run for run in self._alive if run.ci and run.in_output and run.key not in self._agreed]
+
+    def _is_someone_elses_live_run(self, run: Run) -> bool:
+        return self._states[run.key].may_be_alive and run.key not in self._nested and not self._view.in_this_job(run)
+
+    def apply(self) -> Choice:
+        taken, foreign, undecided = [], [], []
+        items: list[Item] = []
+        for run in self._candidates:
+            if self._view.in_this_job(run) or run.key in self._agreed:
+                taken.append(run)
+            elif reason := self._why_foreign(run):
+                foreign.append((run, reason))
+            elif self._may_be_a_rivals(run):
+                items += _left_to_rival(run, self._rivals[0])
+            elif self._needs_no_yes(run):
+                taken.append(run)
+            else:
+                undecided.append((run, LeftBecause.NEEDS_CHOICE))
+        with_nested = {run.key for run in self._ledger.with_nested(taken)}
+        unfinished = [(run, reason) for run, reason in foreign if self._states[run.key] is not RunState.FINISHED]
+        return exactly(self._ledger, self._view, taken)._replace(
+            left=[(run, reason) for run, reason in (*unfinished, *undecided) if run.key not in with_nested],
+            items=items,
+            whole_directory=all(run.key in with_nested for run in self._alive),
+        )
+
+    def _why_foreign(self, run: Run) -> LeftBecause | None:
+        """A nested run is left too, unless the run around it is taken."""
+        journalled_elsewhere = run.origin is Origin.JOURNAL and (run.ci or not run.in_output)
+        if run.key in self._nested or (self._view.ci and journalled_elsewhere):
+            return LeftBecause.OTHER_CI_JOB if self._view.ci and run.ci else LeftBecause.NOT_THIS_JOB
+        return None
+
+    def _may_be_a_rivals(self, run: Run) -> bool:
+        if run.origin is Origin.JOURNAL or not self._rivals:
+            return False
+        # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
+        return bool(self._view.ci) or self._rivals != [run]
+
+    def _needs_no_yes(self, run: Run) -> bool:
+        if self._states[run.key] is RunState.FINISHED:
+            return True
+        if not self._has_directory:
+            return False
+        if run.origin is Origin.JOBS_FILE:  # Its lines may be any of the live runs'.
+            return len(self._alive) <= 1
+        return run not in self._alive or (len(self._alive) == 1 and not run.ci)
+
+
+def _nested_beside(run: Run, ledger: Ledger) -> list[Run]:
+    """The runs that are nested in this one and have their journal in the same directory."""
+    return [inner for inner in ledger.with_nested([run])[1:] if inner.in_output == run.in_output]
 
 
 def _left_to_rival(run: Run, rival: Run) -> list[Item]:
     assert rival.ci
     detail = f"left: no journal says whose it is, and {rival.ci.title} is alive in this directory"
-    named = [(Kind.PROCESS, str(run.root.pid))] if run.root else [(Kind.JOB, job.id) for job in run.all(Job)]
-    return [Item(kind, name, Outcome.UNKNOWN, run.origin.value, run.id, detail=detail) for kind, name in named]
+    kind = ItemKind.PROCESS if run.root else ItemKind.JOB
+    ids = [str(run.root.pid)] if run.root else [job.id for job in run.all(Job)]
+    return [
+        Item(kind=kind, id=thing, outcome=Outcome.UNKNOWN, evidence=run.evidence, run=run.id, detail=detail)
+        for thing in ids
+    ]
 
 
 def _require_directory(ledger: Ledger, view: Viewpoint) -> None:

@@ -1,7 +1,6 @@
 """A reap: read, find, ask to stop, force, confirm, report."""
 
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -12,19 +11,20 @@ from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
 from jobtrack.kinds.processes import ending
 from jobtrack.kinds.processes import items as outcomes
-from jobtrack.kinds.processes.finder import Survey
-from jobtrack.kinds.processes.held import Resources
-from jobtrack.kinds.processes.ownership import DESCENDANT, Claim, Exemptions, Sought, Verdict
+from jobtrack.kinds.processes.finder import Finder
+from jobtrack.kinds.processes.held import Held
+from jobtrack.kinds.processes.ownership import DESCENDANT, Claim, Exemptions, RunIndex, Verdict
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Guarded, Job, Members, Seen, Session, Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.lock import turn
+from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
-from jobtrack.reap import write_result
+from jobtrack.reap import build_report, write_result
 from jobtrack.reap.choose import Choice
-from jobtrack.results import UNSETTLED, Item, Kind, Outcome, Report, short
+from jobtrack.results import Caller, Item, ItemKind, Outcome, Report
 
 if TYPE_CHECKING:
     from jobtrack.kinds.slurm_jobs.jobs import Jobs
@@ -40,21 +40,19 @@ def reap(
     choice: Choice,
     options: Options,
     deadline: Deadline,
-    *,
-    by: str = "reap",
+    caller: Caller = Caller.REAP,
     deliver: Callable[[Report], object] = lambda report: None,
-    this_host_only: bool = False,
 ) -> Report:
     """`deliver` gets the report before the last step, which may end this process: cancelling its own Slurm job."""
-    reaping = Reaping(choice, options, deadline, by, this_host_only=this_host_only)
+    reaping = Reaping(choice, options, deadline, caller, this_host_only=caller.this_host_only)
     report = Task(reaping.phases).result(Deadline(deadline.left + _OVERTIME)) or reaping.unfinished()
     if not options.dry_run:
-        write_result.close(
-            report, reaping.runs, reaping.ledger, choice.view, deadline, by=by, this_host_only=this_host_only
+        write_result.write_result(
+            caller, choice.view, deadline, reaping.ledger, reaping.runs, reaping.items, report.earlier
         )
     deliver(report)
     if reaping.jobs and not reaping.jobs.cancel_own_job():
-        failed = Item(Kind.JOB, os.environ["SLURM_JOB_ID"], Outcome.UNKNOWN, "recorded")
+        failed = Item(ItemKind.JOB, os.environ["SLURM_JOB_ID"], Outcome.UNKNOWN, "recorded")
         return report._replace(items=(*report.items, failed))
     return report
 
@@ -66,11 +64,12 @@ class Reaping:
         self.jobs: Jobs | None = None
         self._by, self._this_host_only = by, this_host_only
         self._takes_latecomers = choice.whole_directory
-        self._base = choice.report(dry_run=options.dry_run)
+        self._base = build_report.of_choice(choice, dry_run=options.dry_run)
+        self.items: Sequence[Item] = ()
         # Waiting ends a little early, to leave time for the GPUs and the ledger.
         self._waiting = deadline.within(deadline.left - min(1.0, deadline.left / 10))
-        self._resources = Resources(deadline)
-        self._survey = Survey(Exemptions(), self._on_found, dry_run=options.dry_run)
+        self._resources = Held(deadline)
+        self._survey = Finder(Exemptions(), self._on_found, dry_run=options.dry_run)
         self._stuck_since: float | None = None
         self._visited: dict[str, list[Item]] = {}
 
@@ -95,7 +94,9 @@ class Reaping:
     def _find(self) -> None:
         sights = [(run, self.view.sight(run)) for run in self.runs]
         here = [run for run, sight in sights if sight is Sight.HERE]
-        self._survey.seek(Sought(here, [run for run, sight in sights if sight.searchable and sight is not Sight.HERE]))
+        self._survey.seek(
+            RunIndex(here, [run for run, sight in sights if sight.searchable and sight is not Sight.HERE])
+        )
         known = [*self.ledger.runs.values(), *self.runs]
         spared = [(run.uid, one) for run in known for one in run.all(Spared)]
         allocations: set[tuple[int, str]] = set()
@@ -208,7 +209,7 @@ class Reaping:
             if self._read_again():
                 self._end_processes()
                 self._see_jobs_out()
-            self._base = self._base._replace(earlier=Choice(self.ledger, self.view, self.runs).report().earlier)
+            self._base = self._base._replace(earlier=build_report.earlier_reaps(self.runs, dry_run=False))
 
     def _followed(self) -> set[tuple[int, str]]:
         claims = self._survey.present.values()
@@ -249,8 +250,11 @@ class Reaping:
         items += self._resources.untracked_holders(survey)
         if not survey.certain:
             outcome, detail = Outcome.PLANNED if dry_run else Outcome.REMAINS, "a process keeps forking and exiting"
-            items += [Item(Kind.PROCESS, "?", outcome, "marked", run.id, detail=detail) for run in survey.sought.runs]
-        return self._with(items)._replace(notes=tuple(outcomes.notes(survey.sought.runs, survey)))
+            items += [
+                Item(ItemKind.PROCESS, "?", outcome, "marked", run.id, detail=detail) for run in survey.sought.runs
+            ]
+        weak = self._base.partly_traced or any(outcomes.weak_evidence(run) for run in survey.sought.runs)
+        return self._with(items)._replace(notes=tuple(outcomes.notes(survey.sought.runs, survey)), partly_traced=weak)
 
     def _absent_roots(self) -> list[Item]:
         rooted = (run for run in self.runs if run.root and run.origin is not Origin.SLURM_JOB)
@@ -265,26 +269,18 @@ class Reaping:
     def unfinished(self) -> Report:
         detail = "the reap was blocked in the kernel past its deadline"
         return self._with(
-            [Item(Kind.PROCESS, short(run.id), Outcome.UNKNOWN, "ledger", run.id, detail=detail) for run in self.runs]
+            [
+                Item(ItemKind.PROCESS, short(run.id), Outcome.UNKNOWN, "ledger", run.id, detail=detail)
+                for run in self.runs
+            ]
         )
 
     def _with(self, items: Sequence[Item]) -> Report:
         listed = {summary.id for summary in self._base.runs if not summary.left}
         runs = (*self._base.runs, *(self.view.summary(run) for run in self.runs if run.id not in listed))
-        named = {(item.id, item.detail) for item in self._base.items}
-        late = [item for item in self.ledger.problems if not item.run and (item.id, item.detail) not in named]
+        late = [problem.as_item() for problem in self.ledger.problems if not problem.run]
+        late = [item for item in late if item not in self._base.items]
         late = late if self.ledger.snapshot.output.hung or self.ledger.snapshot.state.hung else []
-        return self._base._replace(runs=runs, items=(*items, *self._base.items, *late), retry=self._retry(items))
-
-    def _retry(self, items: Sequence[Item]) -> str:
-        unsettled = {item.run for item in items if item.outcome in UNSETTLED}
-        runs = [run for run in self.runs if run.id in unsettled]
-        if not runs:  # Only the ledger was at fault.
-            return ""
-        if len(runs) == 1 and runs[0].origin is Origin.NAMED_PID:
-            return f"jobtrack reap --{runs[0].id}"
-        output = self.ledger.directories.output
-        words = ["jobtrack", "reap", *(("-o", output) if output else ())]
-        if len(runs) == 1 and runs[0].origin is Origin.JOURNAL:
-            words += ["--run", short(runs[0].id)]
-        return shlex.join(words)
+        self.items = items
+        retry = build_report.retry_command(self.runs, self.ledger, items)
+        return self._base._replace(runs=runs, items=(*items, *self._base.items, *late), retry=retry)

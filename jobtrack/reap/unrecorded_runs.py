@@ -11,14 +11,22 @@ from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, Kind, Outcome
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 
 def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
     """A run when the PID can only be the one that was written down, else the reason why not."""
 
     def refusal(outcome: Outcome, detail: str) -> Item:
-        return Item(Kind.PROCESS, str(pid), outcome, files.PID_FILE, files.PID_FILE, view.here.host, detail=detail)
+        return Item(
+            kind=ItemKind.PROCESS,
+            id=str(pid),
+            outcome=outcome,
+            evidence=Evidence.PID_FILE,
+            run=files.PID_FILE,
+            host=view.here.host,
+            detail=detail,
+        )
 
     process, status = procfs.process(pid), procfs.status(pid)
     if not process or not status or process.dead or status.is_thread:

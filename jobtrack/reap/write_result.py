@@ -1,59 +1,76 @@
-"""The end of a reap: writes its outcome down, and drops the runs that are clean from the state directory."""
+"""The end of a reap: writes each run's verdict down, and drops the runs that are clean from the state directory."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger import updates
+from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Reaped, Spared
+from jobtrack.ledger.records import Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.reap.choose import UNATTENDED
-from jobtrack.results import LEFT_BEHIND, UNSETTLED, Item, Kind, Outcome, Report, short
+from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Outcome
 
 _MOST_ITEMS_KEPT = 2000
 
 
-def close(
-    report: Report,
-    runs: Sequence[Run],
-    ledger: Ledger,
+def write_result(
+    caller: Caller,
     view: Viewpoint,
     deadline: Deadline,
-    *,
-    by: str,
-    this_host_only: bool,
+    ledger: Ledger,
+    runs: Sequence[Run],
+    items: Sequence[Item],
+    shown: Iterable[Earlier],
 ) -> None:
-    items: dict[str, list[Item]] = {run.id: [] for run in runs}
-    for item in report.items:
-        # A torn line has been reported now, and no later reap could make more of it.
-        if item.evidence != "ledger" or item.id == short(item.run):
-            items.get(item.run, []).append(item)
-    entries = [
-        (run, _verdict(run, items[run.id], by, root_lives=view.root_lives(run), jobs_skipped=this_host_only))
-        for run in runs
+    """`items` are what the kinds found. A torn line is not among them: no later reap could make more of it."""
+    items_of: dict[str, list[Item]] = defaultdict(list)
+    for item in items:
+        items_of[item.run].append(item)
+    verdicts = {run: _verdict(run, items_of[run.id], caller, root_lives=view.root_lives(run)) for run in runs}
+
+    # A record by `reap` also says that the earlier reports have been shown.
+    with_earlier = {earlier.run for earlier in shown if caller is Caller.REAP}
+    news = [
+        (run, reaped) for run, reaped in verdicts.items() if not run.finished or reaped.items or run.id in with_earlier
     ]
-    shown = {earlier.run for earlier in report.earlier if by == "reap"}
-    news = [(run, reaped) for run, reaped in entries if not run.finished or reaped.items or run.id in shown]
     in_output = updates.add_to_output(ledger, news, deadline)
-    # A guard's report is kept until someone has seen it.
-    done = {run.id for run, one in entries if one.clean and (run.id in in_output or by != "guard" or not one.items)}
-    updates.add_to_state(ledger, [entry for entry in news if entry[0].id not in done], deadline)
-    staying = {item.run for item in report.items if item.outcome in (Outcome.SPARED, Outcome.UNTRACKED)}
-    families = {run.family for run in runs if run.id in staying or run.all(Spared)}
-    updates.retire(ledger, done, deadline, outlived={run.id for run in runs if run.family in families})
+    done = {run.id for run, reaped in verdicts.items() if _may_be_dropped(reaped, is_in_output=run.id in in_output)}
+    updates.add_to_state(ledger, [(run, reaped) for run, reaped in news if run.id not in done], deadline)
+    updates.retire(ledger, done, deadline, outlived=_outlived(runs, items))
 
 
-def _verdict(run: Run, items: Sequence[Item], by: str, *, root_lives: bool, jobs_skipped: bool) -> Reaped:
+def _verdict(run: Run, items: Sequence[Item], caller: Caller, *, root_lives: bool) -> Reaped:
     unsettled = {item.kind for item in items if item.outcome in UNSETTLED}
-    processes_gone = not (unsettled - {Kind.JOB} or root_lives or run.has_newer_lines)
-    clean = processes_gone and not unsettled and not (jobs_skipped and run.submissions)
-    unfreed = tuple(sorted({pid for item in items for pid in item.pids}))
-    verdict = Reaped(clock.now(), by, processes_gone, clean, run.submissions, unfreed=unfreed)
-    if by not in (*UNATTENDED, "visit"):
-        return verdict
-    notable = [item for item in items if item.outcome in (*LEFT_BEHIND, Outcome.UNKNOWN, Outcome.UNTRACKED)]
-    notable.sort(key=lambda item: item.outcome not in UNSETTLED)
-    # Without their command lines: no masking is good enough for a public artifact.
-    return verdict._replace(items=tuple(item._replace(command="") for item in notable[:_MOST_ITEMS_KEPT]))
+    processes_gone = unsettled <= {ItemKind.JOB} and not root_lives and not run.has_newer_lines
+    jobs_unchecked = caller.this_host_only and run.submissions > 0
+    report_may_be_lost = caller in UNATTENDED or caller is Caller.VISIT
+    return Reaped(
+        time=clock.now(),
+        by=caller,
+        processes_gone=processes_gone,
+        clean=processes_gone and not unsettled and not jobs_unchecked,
+        covers=run.submissions,
+        items=_notable(items) if report_may_be_lost else (),
+        unfreed=tuple(sorted({pid for item in items for pid in item.pids})),
+    )
+
+
+def _notable(items: Sequence[Item]) -> tuple[StoredItem, ...]:
+    unsettled = [item for item in items if item.outcome in UNSETTLED]
+    others = [item for item in items if item.outcome in (Outcome.ENDED, Outcome.UNTRACKED)]
+    return tuple(map(stored_items.store, (unsettled + others)[:_MOST_ITEMS_KEPT]))
+
+
+def _may_be_dropped(reaped: Reaped, *, is_in_output: bool) -> bool:
+    """A guard's report is kept in the state directory if it is nowhere else, until someone has seen it."""
+    is_only_report = reaped.by == Caller.GUARD and bool(reaped.items) and not is_in_output
+    return reaped.clean and not is_only_report
+
+
+def _outlived(runs: Sequence[Run], items: Sequence[Item]) -> Collection[str]:
+    """The runs in whose family something stays alive."""
+    staying = {item.run for item in items if item.outcome in (Outcome.SPARED, Outcome.UNTRACKED)}
+    families = {run.family for run in runs if run.id in staying or run.all(Spared)}
+    return {run.id for run in runs if run.family in families}

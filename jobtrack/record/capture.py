@@ -9,7 +9,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.ledger import files
 from jobtrack.ledger.journal import Journal
-from jobtrack.ledger.records import Session
+from jobtrack.ledger.records import RUN_SESSION, Session
 from jobtrack.linux import place
 from jobtrack.slurm import config
 
@@ -65,4 +65,4 @@ def record_session(journal: Journal, leader: int) -> None:
     if config.configured() and any(map(config.which, _COMMANDS)):
         here = place.here()
         directory = "" if here.sees_whole_host else os.getcwd()
-        journal.add(Session(clock.now(), here.host, leader, "run", config.submit_cluster(), 0, directory))
+        journal.add(Session(clock.now(), here.host, leader, RUN_SESSION, config.submit_cluster(), directory=directory))

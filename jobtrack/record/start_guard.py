@@ -6,7 +6,7 @@ import sys
 
 from jobtrack.base import clock, helper_process, settings
 from jobtrack.base.settings import Options
-from jobtrack.ledger.handover import Errand, Subject
+from jobtrack.ledger.handover import HandedRun, Handover
 from jobtrack.ledger.records import Guarded
 from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Identity
@@ -14,7 +14,7 @@ from jobtrack.record.runs import Recorded
 
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # In a variable, so that no `pkill -f pytest` finds the guard by what it guards.
-ERRAND_VARIABLE = "JOBTRACK_GUARD_ERRAND"
+HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
 # GitHub and Jenkins kill whatever carries their cookie when the job ends, which is when the guard is needed.
 _NOT_PASSED_ON = (
     *(settings.RUN_VARIABLE, label.VARIABLE, "RUNNER_TRACKING_ID"),
@@ -25,8 +25,8 @@ _PROGRAM = "import sys; sys.path += sys.argv[1].split(':'); from jobtrack.superv
 _DETACH = 'read _; "$@" </dev/null >/dev/null 2>&1 & echo $!'
 
 
-def errand_for(recorded: Recorded, options: Options) -> Errand:
-    return Errand((Subject(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
+def handover_for(recorded: Recorded, options: Options) -> Handover:
+    return Handover((HandedRun(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
 
 
 def start_guard(
@@ -34,7 +34,7 @@ def start_guard(
 ) -> Identity | None:
     opened = recorded.opened
     watch = tuple(filter(None, (opened.root, opened.shell if watch_shell else None, wrapper)))
-    errand = errand_for(recorded, options or settings.options())._replace(watch=watch, wrapper=wrapper)
+    handover = handover_for(recorded, options or settings.options())._replace(watch=watch, wrapper=wrapper)
     environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
     # The interpreter behind a virtual environment, which outlives the checkout.
@@ -45,7 +45,7 @@ def start_guard(
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         cwd="/",
-        env=environ | {ERRAND_VARIABLE: errand.to_json()},
+        env=environ | {HANDOVER_VARIABLE: handover.to_json()},
     ) as shell:
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
         process = procfs.process(int(shell.communicate(b"\n")[0]))

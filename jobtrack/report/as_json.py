@@ -1,22 +1,41 @@
-"""Results as one JSON object."""
+"""Results as one JSON object. Programs rely on its keys, so they are listed here and follow no type."""
 
 import json
 from typing import Any
 
-from jobtrack.base import codec
+from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
-from jobtrack.results import Report
+from jobtrack.results import Earlier, Item, Report, RunSummary
 
 VERSION = 1
 
 
 def render(result: str, **fields: object) -> str:
-    encoded = {name: codec.encode(value, defaults=True) for name, value in fields.items()}
-    return json.dumps(_inert({"version": VERSION, "result": result, **encoded}))
+    return json.dumps(_inert({"version": VERSION, "result": result, **fields}))
 
 
 def of_report(report: Report) -> str:
-    return render(report.result, items=report.items, runs=report.runs, earlier=report.earlier, notes=report.notes)
+    return render(
+        report.result,
+        items=[_item(item) for item in report.items],
+        runs=[_run(run) for run in report.runs],
+        earlier=[_earlier(earlier) for earlier in report.earlier],
+        notes=list(report.notes),
+    )
+
+
+def _item(item: Item) -> dict[str, Any]:
+    keys = ("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test")
+    keys_of_holdings = ("gpus", "ports", "memory", "pids")
+    return encode_fields(item, (*keys, *keys_of_holdings))
+
+
+def _run(run: RunSummary) -> dict[str, Any]:
+    return encode_fields(run, ("id", "state", "host", "ci", "pid")) | {"left": run.left or ""}
+
+
+def _earlier(earlier: Earlier) -> dict[str, Any]:
+    return encode_fields(earlier, ("run", "by", "time")) | {"items": [_item(item) for item in earlier.items]}
 
 
 def _inert(value: Any) -> Any:
@@ -25,4 +44,6 @@ def _inert(value: Any) -> Any:
         return inert(value)
     if isinstance(value, dict):
         return {name: _inert(field) for name, field in value.items()}
-    return [_inert(member) for member in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_inert(member) for member in value]
+    return value

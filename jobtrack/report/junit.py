@@ -17,23 +17,25 @@ def write(report: Report, path: str) -> None:
 
 
 def render(report: Report) -> bytes:
-    leaks, unknown = report.leaks, [item for item in report.items if item.outcome is Outcome.UNKNOWN]
-    cases = [*((item, "failure") for item in leaks), *((item, "error") for item in unknown)]
+    leaks = report.leaks
+    unknown = [item for item in report.items if item.outcome is Outcome.UNKNOWN]
     suites = ElementTree.Element("testsuites")
-    counts = {"tests": str(len(cases) or 1), "failures": str(len(leaks)), "errors": str(len(unknown))}
+    counts = {"tests": str(len(leaks) + len(unknown) or 1), "failures": str(len(leaks)), "errors": str(len(unknown))}
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
-    for item, verdict in cases:
-        _add_case(suite, item, verdict)
-    if not cases:
+    for item in leaks:
+        _add_case(suite, item, "failure", "left behind")
+    for item in unknown:
+        _add_case(suite, item, "error", "not checked")
+    if not leaks and not unknown:
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
     ElementTree.indent(suites)
     return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
-def _add_case(suite: ElementTree.Element, item: Item, verdict: str) -> None:
+def _add_case(suite: ElementTree.Element, item: Item, tag: str, title: str) -> None:
     # GitLab shows only the first of several cases with one name, so the name has the ID and the host.
     what = " ".join(filter(None, (plain.subject(item), item.name, item.host and f"on {item.host}")))
-    name = f"left behind: {what}" if verdict == "failure" else f"not checked: {what}"
+    name = f"{title}: {what}"
     case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
     line = inert(plain.item_line(item))
-    ElementTree.SubElement(case, verdict, message=line, type=item.outcome.value).text = line
+    ElementTree.SubElement(case, tag, message=line, type=item.outcome.value).text = line

@@ -7,9 +7,10 @@ from typing import TextIO
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.report import plain
-from jobtrack.results import Report
+from jobtrack.results import Report, Result
 
 _LARGEST_SUMMARY = 200
+_ERASE_LINE = "\x1b[0K"
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
@@ -17,24 +18,27 @@ def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
     if stream.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_lines([*details, summary], stream)
-    else:
-        lines = (
-            _folded(details, collapsed=report.result == "clean") if details and os.environ.get("GITLAB_CI") else details
-        )
-        print(*lines, summary, sep="\n", file=stream, flush=True)
+        terminal.show_lines([*details, plain.Line(summary)], stream)
+        return
+    lines = [line.text for line in details]
+    if lines and os.environ.get("GITLAB_CI"):
+        lines = _folded(lines, collapsed=report.result is Result.CLEAN)
+    print(*lines, summary, sep="\n", file=stream, flush=True)
 
 
 def _folded(lines: list[str], *, collapsed: bool) -> list[str]:
-    now, name, erase = int(time.time()), f"jobtrack_{os.getpid()}", "\x1b[0K"
-    start = f"{erase}section_start:{now}:{name}{'[collapsed=true]' * collapsed}\r{erase}jobtrack: details"
-    return [start, *lines, f"{erase}section_end:{now}:{name}\r{erase}"]
+    section = f"{int(time.time())}:jobtrack_{os.getpid()}"
+    option = "[collapsed=true]" if collapsed else ""
+    start = f"{_ERASE_LINE}section_start:{section}{option}\r{_ERASE_LINE}jobtrack: details"
+    end = f"{_ERASE_LINE}section_end:{section}\r{_ERASE_LINE}"
+    return [start, *lines, end]
 
 
 def add_step_summary(report: Report) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
-        lines = [*plain.details(report)[:_LARGEST_SUMMARY], plain.summary(report)]
+        lines = [line.text for line in plain.details(report)[:_LARGEST_SUMMARY]]
+        lines.append(plain.summary(report))
         try:
             with open(path, "a", encoding="utf-8") as file:
                 print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)

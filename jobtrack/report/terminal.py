@@ -8,20 +8,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_STYLES = {
-    "REMAINS": "bold red",
-    "UNKNOWN": "bold yellow",
-    "FAIL": "bold red",
-    "warn": "yellow",
-    "gone": "dim",
-    "run": "bold",
-}
+from jobtrack.report.plain import Line
+from jobtrack.results import Outcome
+
+_STYLES: dict[Outcome | None, str] = {Outcome.REMAINS: "bold red", Outcome.UNKNOWN: "bold yellow", Outcome.GONE: "dim"}
 
 
-def show_lines(lines: Iterable[str], stream: TextIO) -> None:
+def show_lines(lines: Iterable[Line], stream: TextIO) -> None:
     console = Console(file=stream, soft_wrap=True)
     for line in lines:
-        console.print(Text(line, style=_STYLES.get(line.lstrip().partition(" ")[0], "")))
+        style = "bold" if line.heads_a_run else _STYLES.get(line.outcome, "")
+        console.print(Text(line.text, style=style))
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], stream: TextIO) -> None:

@@ -29,7 +29,7 @@ def connect(backend: str) -> Client:
     raise SlurmAbsent(missing.get(backend) or ", and ".join(missing.values()))
 
 
-class Access:
+class Connection:
     def __init__(self, options: Options, deadline: Deadline) -> None:
         self._options = options
         self._deadline = deadline

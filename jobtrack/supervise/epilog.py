@@ -9,7 +9,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose, unrecorded_runs
 from jobtrack.reap.steps import reap
-from jobtrack.results import Report
+from jobtrack.results import Caller, Report
 
 
 def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], object]) -> Report:
@@ -19,4 +19,4 @@ def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], o
     local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
     inside = [run for run in local if run.opened.slurm_job == job]
     chosen = choose.exactly(ledger, view, [])._replace(taken=[*inside, unrecorded_runs.from_slurm_job(job, view)])
-    return reap(chosen, options, deadline, by="epilog", deliver=deliver, this_host_only=True)
+    return reap(chosen, options, deadline, Caller.EPILOG, deliver)

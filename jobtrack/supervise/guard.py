@@ -11,13 +11,14 @@ from types import ModuleType
 
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger.handover import Errand
+from jobtrack.ledger.handover import Handover
 from jobtrack.ledger.records import Seen
 from jobtrack.linux import gpu_files, procfs, signals
 from jobtrack.linux.lock import turn
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
-from jobtrack.record.start_guard import ERRAND_VARIABLE
+from jobtrack.record.start_guard import HANDOVER_VARIABLE
+from jobtrack.results import Caller
 
 _PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "linux", "base")
 _FOR_EVER = float("inf")
@@ -25,13 +26,13 @@ _WRAPPER_OVERTIME = 10.0
 
 
 def main() -> None:
-    errand = Errand.from_json(os.environ.pop(ERRAND_VARIABLE))
+    handover = Handover.from_json(os.environ.pop(HANDOVER_VARIABLE))
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
-    with turn(f"guard/{errand.subjects[0].run}", Deadline(0)) as first:
-        if first or errand.wrapper:
+    with turn(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
+        if first or handover.wrapper:
             _load_ahead()
-            _guard(errand)
+            _guard(handover)
 
 
 def _load_ahead() -> None:
@@ -52,10 +53,10 @@ def _load_package(package: ModuleType) -> None:
                 _load_package(loaded)
 
 
-def _guard(errand: Errand) -> None:
-    signals.wait_for_any(errand.watch, Deadline(_FOR_EVER))
-    seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(errand.subjects[0].opened.root))
-    if errand.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
-        signals.wait_for_any([errand.wrapper], Deadline(errand.options.deadline + _WRAPPER_OVERTIME))
-    deadline = Deadline(errand.options.deadline)
-    reap(choose.handed_over(errand, deadline, [seen]), errand.options, deadline, by="guard")
+def _guard(handover: Handover) -> None:
+    signals.wait_for_any(handover.watch, Deadline(_FOR_EVER))
+    seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
+    if handover.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
+        signals.wait_for_any([handover.wrapper], Deadline(handover.options.deadline + _WRAPPER_OVERTIME))
+    deadline = Deadline(handover.options.deadline)
+    reap(choose.handed_over(handover, deadline, [seen]), handover.options, deadline, Caller.GUARD)

@@ -1,39 +1,44 @@
 """The far end of a visit to a node: reads a handover on standard input, reaps, and prints the answer."""
 
-import json
 import os
 import signal
 import sys
 
-from jobtrack.base import codec, helper_process
+from jobtrack.base import helper_process
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger.handover import STARTED, Errand
+from jobtrack.ledger import visit_answer
+from jobtrack.ledger.handover import Handover
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
+from jobtrack.results import Caller
+
+_ANSWER_OVERTIME = 5.0
 
 
 def main() -> None:
-    """On the node. The work is done by a grandchild, which outlives the step wherever the run's workers can."""
-    errand = Errand.from_json(sys.stdin.read())
+    """The work is done by a grandchild, which outlives the step wherever the run's workers can."""
+    handover = Handover.from_json(sys.stdin.read())
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.write(1, STARTED)
-    answer, writer = os.pipe()
+    os.write(1, visit_answer.STARTED)
+    reader, writer = os.pipe()
     if (child := helper_process.fork()) == 0:
         try:
             os.setsid()
             if helper_process.fork() == 0:
-                writer = helper_process.keep_only(writer)
-                deadline = Deadline(errand.options.deadline)
-                report = reap(
-                    choose.handed_over(errand, deadline), errand.options, deadline, by="visit", this_host_only=True
-                )
-                with open(writer, "w") as pipe:
-                    print(json.dumps(codec.encode(report.items)), file=pipe)
+                _reap_and_answer(handover, helper_process.keep_only(writer))
         finally:
             os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
-    sys.stdout.buffer.write(helper_process.read_to_end(answer, Deadline(errand.options.deadline + 5)) or b"")
+    answer = helper_process.read_to_end(reader, Deadline(handover.options.deadline + _ANSWER_OVERTIME))
+    sys.stdout.buffer.write(answer or b"")
+
+
+def _reap_and_answer(handover: Handover, writer: int) -> None:
+    deadline = Deadline(handover.options.deadline)
+    report = reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT)
+    with open(writer, "wb") as pipe:
+        pipe.write(visit_answer.to_line(report.items))
 
 
 if __name__ == "__main__":

@@ -17,10 +17,11 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Seen, Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs, signals
+from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Report, short
+from jobtrack.results import Caller, Report
 from jobtrack.supervise import command as commands
 from jobtrack.supervise.relay import Relay
 from jobtrack.tracker import never_raising
@@ -33,7 +34,7 @@ _FROM_THE_TERMINAL = 0x80  # SI_KERNEL
 _FOR_EVER = float("inf")
 
 
-class Wishes(NamedTuple):
+class RunOptions(NamedTuple):
     supersede: str = ""
     capture: bool = True
     watch_shell: bool = True
@@ -46,7 +47,11 @@ class Started(NamedTuple):
 
 
 def run(
-    command: Sequence[str], directories: Directories, options: Options, wishes: Wishes, show: Callable[[Report], object]
+    command: Sequence[str],
+    directories: Directories,
+    options: Options,
+    run_options: RunOptions,
+    show: Callable[[Report], object],
 ) -> NoReturn:
     """Exits as the command did, whatever became of the clean-up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -57,11 +62,11 @@ def run(
     relay = Relay()
     child = HeldChild(command, relay, mask)
     relay.start()
-    started = _start(child, directories, options, wishes)
-    if started and wishes.supersede and _gives_way(started.recorded, options, show):
+    started = _start(child, directories, options, run_options)
+    if started and run_options.supersede and _gives_way(started.recorded, options, show):
         os.kill(child.pid, signal.SIGTERM)
     child.release(started.variables if started else {})
-    if started and wishes.watch_shell and (shell := started.recorded.opened.shell):
+    if started and run_options.watch_shell and (shell := started.recorded.opened.shell):
         threading.Thread(target=_watch, args=(shell, threading.get_ident()), daemon=True).start()
 
     cancel = _wait(child, heard)
@@ -131,7 +136,8 @@ class HeldChild:
                 os.close(placer)
                 if variables := helper_process.read_to_end(gate, Deadline(_FOR_EVER)):
                     environ = commands.callers_environ() | marshal.loads(variables)
-                    environ.pop("JOBTRACK_SUPERSEDE", None)  # Else the runs nested in this one would end each other.
+                    # Else the runs nested in this one would end each other.
+                    environ.pop(settings.SUPERSEDE.variable, None)
                     commands.become(command, environ)
             finally:
                 os._exit(126)
@@ -159,23 +165,27 @@ class HeldChild:
         return 128 - code if code < 0 else code
 
 
-def _start(child: HeldChild, directories: Directories, options: Options, wishes: Wishes) -> Started | None:
+def _start(child: HeldChild, directories: Directories, options: Options, run_options: RunOptions) -> Started | None:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
-        recorded = runs.record_process(child.pid, directories, exported=True, becomes=child.name, key=wishes.supersede)
+        recorded = runs.record_process(
+            child.pid, directories, exported=True, becomes=child.name, key=run_options.supersede
+        )
         variables = {settings.RUN_VARIABLE: recorded.run_id}
         if directories.output and directories.output != settings.output_dir():
-            variables[settings.OUTPUT_VARIABLE] = directories.output
+            variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables, None)
         own = procfs.process(os.getpid())
-        guard = start_guard.start_guard(recorded, options, watch_shell=wishes.watch_shell, wrapper=own and own.identity)
+        guard = start_guard.start_guard(
+            recorded, options, watch_shell=run_options.watch_shell, wrapper=own and own.identity
+        )
         started = started._replace(guard=guard)
-        if not wishes.capture:
-            variables |= {"JOBTRACK_NO_CAPTURE": "1"}
+        if not run_options.capture:
+            variables[settings.NO_CAPTURE.variable] = "1"
         elif path := capture.install(recorded.journal):
             variables["PATH"] = path
-        if wishes.capture and child.own_session:
+        if run_options.capture and child.own_session:
             capture.record_session(recorded.journal, child.pid)
     return started
 
@@ -223,8 +233,8 @@ def _clean_up(
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    chosen = choose.handed_over(start_guard.errand_for(started.recorded, options), deadline, [seen])
+    chosen = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])
     successor = next((one.by for run in chosen.taken[:1] for one in run.all(Superseded)), "")
-    reap(chosen, options, deadline, by="run", deliver=lambda report: deliver(report._replace(superseded_by=successor)))
+    reap(chosen, options, deadline, Caller.RUN, lambda report: deliver(report._replace(superseded_by=successor)))
     if started.guard:
         signals.send(started.guard, signal.SIGKILL)

@@ -1,6 +1,6 @@
 """`jobtrack sweep`: reaps this user's abandoned runs from the state directory, and keeps that directory small."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
@@ -9,10 +9,11 @@ from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import State, Viewpoint
+from jobtrack.ledger.run_state import RunState, Viewpoint
 from jobtrack.reap import choose
+from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
-from jobtrack.results import UNSETTLED, Report
+from jobtrack.results import UNSETTLED, Caller, LeftBecause, Report
 
 
 def sweep(
@@ -21,41 +22,49 @@ def sweep(
     deadline, view = Deadline(options.deadline), Viewpoint()
     ledger = Ledger.read(Directories(None, state), deadline)
     own = [run for run in ledger.runs.values() if run.uid == view.uid]
-    states = {run.key: view.state(run) for run in own}
-    going = {run.ci.key for run in own if run.ci and states[run.key] is State.RUNNING} | (
-        {view.ci.key} if view.ci else set()
-    )
     cutoff = clock.now() - older_than
-
-    def objection(run: Run) -> str:
-        if any(states[outer.key].may_be_alive for outer in ledger.lineage(run)) or (run.ci and run.ci.key in going):
-            return "cannot be seen" if states[run.key] is State.UNSEEN else "still going"
-        if any(inner.last_record > cutoff for inner in ledger.with_nested([run])):
-            return "too recent"
-        return "" if run.ci or by_hand_too or run.finished else "recorded by hand"
-
-    objections = {run: objection(run) for run in own if run.place.host == view.here.host}
-    chosen = choose.exactly(ledger, view, [run for run, reason in objections.items() if not reason])
-    taken = {run.key for run in chosen.taken}
-    left = {run: reason for run, reason in objections.items() if run.key not in taken and not run.finished}
-    unidentified = [item for item in ledger.problems_of_unidentified(view.uid) if item not in chosen.items]
-    chosen = chosen._replace(left=list(left.items()), items=[*chosen.items, *unidentified])
-    report = reap(chosen, options, deadline, by="sweep", deliver=deliver)
+    choice = _choose_abandoned(ledger, view, own, cutoff, by_hand_too=by_hand_too)
+    report = reap(choice, options, deadline, Caller.SWEEP, deliver)
     if not options.dry_run:
-        by_hand = [run for run, reason in left.items() if reason == "recorded by hand"]
-        elsewhere = [run.id for run in own if run not in objections and run.finished and run.last_record <= cutoff]
-        updates.retire(
-            ledger, [*_empty(choose.exactly(ledger, view, by_hand), options, deadline), *elsewhere], deadline
-        )
+        elsewhere = [run for run in own if run.place.host != view.here.host]
+        finished = [run.id for run in elsewhere if run.finished and run.last_record <= cutoff]
+        updates.retire(ledger, [*_empty_runs_by_hand(choice, options, deadline), *finished], deadline)
         updates.remove_strays(ledger, cutoff, deadline)
     return report
 
 
-def _empty(runs: choose.Choice, options: Options, deadline: Deadline) -> list[str]:
-    """Of the runs that a sweep may not end, those that hold nothing."""
-    if not runs.taken:
+def _choose_abandoned(
+    ledger: Ledger, view: Viewpoint, own: Sequence[Run], cutoff: float, *, by_hand_too: bool
+) -> Choice:
+    states = {run.key: view.state(run) for run in own}
+    jobs_going = {run.ci.key for run in own if run.ci and states[run.key] is RunState.RUNNING}
+    if view.ci:
+        jobs_going.add(view.ci.key)
+
+    def reason_to_leave(run: Run) -> LeftBecause | None:
+        may_be_alive = any(states[outer.key].may_be_alive for outer in ledger.lineage(run))
+        if may_be_alive or (run.ci and run.ci.key in jobs_going):
+            return LeftBecause.UNSEEN if states[run.key] is RunState.UNSEEN else LeftBecause.STILL_GOING
+        if any(inner.last_record > cutoff for inner in ledger.with_nested([run])):
+            return LeftBecause.TOO_RECENT
+        if not (run.ci or by_hand_too or run.finished):
+            return LeftBecause.RECORDED_BY_HAND
+        return None
+
+    reasons = {run: reason_to_leave(run) for run in own if run.place.host == view.here.host}
+    choice = choose.exactly(ledger, view, [run for run, reason in reasons.items() if not reason])
+    taken = {run.key for run in choice.taken}
+    left = [(run, reason) for run, reason in reasons.items() if reason and run.key not in taken and not run.finished]
+    return choice._replace(left=left).with_problems(ledger.problems_of_unidentified(view.uid))
+
+
+def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[str]:
+    """A sweep may not end what was recorded outside CI, but it drops those runs that hold nothing."""
+    by_hand = [run for run, reason in swept.left if reason is LeftBecause.RECORDED_BY_HAND]
+    if not by_hand:
         return []
-    looked = reap(runs, options._replace(dry_run=True), deadline, by="sweep")
-    holding = {item.run for item in looked.items if item.outcome in UNSETTLED}
-    families = {run.family for run in runs.taken if run.id in holding}
-    return [run.id for run in runs.taken if run.family not in families]
+    choice = choose.exactly(swept.ledger, swept.view, by_hand)
+    report = reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
+    holding = {item.run for item in report.items if item.outcome in UNSETTLED}
+    families = {run.family for run in choice.taken if run.id in holding}
+    return [run.id for run in choice.taken if run.family not in families]

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from jobtrack import cli
+from jobtrack.base import settings
 from tests.support.sandbox import CHECKOUT
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
@@ -70,7 +71,8 @@ def test_the_reference_has_every_command_flag_and_variable():
         for flag in option.opts
     }
     source = "".join(path.read_text() for path in CHECKOUT.glob("jobtrack/**/*.py"))
-    variables = set(re.findall(r"JOBTRACK_[A-Z_]*[A-Z]", source)) - {"JOBTRACK_GUARD_ERRAND"}
+    variables = set(re.findall(r"JOBTRACK_[A-Z_]*[A-Z]", source)) - {"JOBTRACK_GUARD_HANDOVER"}
+    variables |= {setting.variable for setting in vars(settings).values() if isinstance(setting, settings.Setting)}
     variables |= {option.envvar for command in COMMANDS.values() for option in command.params if option.envvar}
     assert [
         word for word in (*(f"jobtrack {name}" for name in COMMANDS), *flags, *variables) if word not in reference

@@ -2,25 +2,22 @@
 
 import json
 import os
-import subprocess
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import pytest
 
-from tests.support.sandbox import CHECKOUT, Workers, alive, gitlab
+from tests.support.sandbox import CHECKOUT, alive, gitlab
 
 SAMPLE = CHECKOUT / "tests/ledger/samples/v1"
-RUN = "73f2cca94b00000"
-# The soft RLIMIT_LOCKS that 0.1.0 gave that run's processes.
-MARK = 0x573F2CCA94B00000
+SAMPLE_RUN = "73f2cca94b00000"
 IN_THE_JOB = gitlab(8812)
 BY_HAND = {}
 
 
 class Leftovers(NamedTuple):
+    run: str
     pid: int
     port: int
     job: str
@@ -34,33 +31,40 @@ def this_place():
     }
 
 
-def moved_here(record, box, job):
+def moved_here(record, box, job, dead_pid):
     """Changes only what ties a record to the machine, the moment and the cluster that it was written on."""
     record["time"] = time.time()
     if record["type"] == "run":
         record |= {"place": this_place(), "output": str(box.output)}
-        record["root"]["start"] = record["shell"]["start"] = 0
+        record["root"] = record["shell"] = {"pid": dead_pid, "start": 1}
     if record["type"] == "job":
         record |= {"id": job, "since": record["time"] - 60}
     return record
 
 
+def mark_in_0_1_0(outermost_run):
+    return 0b101 << 60 | int(outermost_run, 16)
+
+
 @pytest.fixture
 def leftovers(box, slurm):
-    """The sample's run up to the moment when it was superseded, with a real server and a real job that it left."""
-    job, workers = slurm.submit("--hold"), Workers(box.folder())
-    box.start(["prlimit", f"--locks={MARK}:", *workers.command("listening")], stdout=subprocess.DEVNULL)
-    written = (SAMPLE / f".jobtrack/{RUN}.gpu07.0.jsonl").read_text()
+    """The sample's run up to the moment when it was superseded, with a real server and a real job that it left.
+
+    The run gets a new ID, so that no other test's reap takes the server for its own.
+    """
+    run, job, workers = f"{os.urandom(5).hex()}00000", slurm.submit("--hold"), box.workers()
+    launcher = box.start(["prlimit", f"--locks={mark_in_0_1_0(run)}:", *workers.command("listening")])
+    launcher.wait()
+    written = (SAMPLE / f".jobtrack/{SAMPLE_RUN}.gpu07.0.jsonl").read_text()
     lines = written.partition('{"v":1,"type":"superseded"')[0].splitlines()
-    records = [moved_here(json.loads(line), box, job) for line in lines]
+    records = [moved_here(json.loads(line), box, job, launcher.pid) for line in lines]
     journal = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
     for folder in ("out/.jobtrack", "state/runs"):
-        box.write(f"{folder}/{RUN}.{os.uname().nodename}.{os.getuid()}.jsonl", journal)
-    box.write("out/pytest.pid", (SAMPLE / "pytest.pid").read_text())
+        box.write(f"{folder}/{run}.{os.uname().nodename}.{os.getuid()}.jsonl", journal)
+    box.write("out/pytest.pid", f"{launcher.pid}\n")
     box.write("out/jobs.txt", f"{job}\n")
     pid, port = map(int, workers.ready("listening").split())
-    assert psutil.Process(pid).rlimit(10)[0] == MARK
-    return Leftovers(pid, port, job)
+    return Leftovers(run, pid, port, job)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +74,14 @@ def leftovers(box, slurm):
         ("jobtrack reap --grace 5s --json", IN_THE_JOB, 0),
         ('jobtrack reap --junit "$JOBTRACK_OUTPUT_DIR/leaks.xml"', IN_THE_JOB, 0),
         ("jobtrack reap --junit leaks.xml --fail-on-leak", IN_THE_JOB, 1),
-        ("jobtrack reap --run 73f2cca9", BY_HAND, 0),
+        ("jobtrack reap --run {run:.8}", BY_HAND, 0),
         ("jobtrack reap -o out", {"JOBTRACK_OUTPUT_DIR": None}, 0),
         ("jobtrack sweep --all --older-than 0", BY_HAND, 0),
         ('jobtrack run --supersede "main" -- true', gitlab(8813), 0),
     ],
 )
 def test_what_ended_the_run_still_does(box, slurm, leftovers, command, env, code):
-    result = box.shell(command, env=env)
+    result = box.shell(command.format(**leftovers._asdict()), env=env)
     assert result.code == code, result
     assert not alive(leftovers.pid)
     assert slurm.queue() == {}
@@ -88,8 +92,8 @@ def test_what_ended_the_run_still_does(box, slurm, leftovers, command, env, code
     ("command", "shown"),
     [
         ("jobtrack status", "holds      job {job}"),
-        ("jobtrack reap --run 73f2cca9 --dry-run", "from test_sample.py::test_submits"),
-        ("jobtrack who {pid}", "run 73f2cca9  [marked]  abandoned  https://gitlab.example/a/b/-/jobs/8812"),
+        ("jobtrack reap --run {run:.8} --dry-run", "from test_sample.py::test_submits"),
+        ("jobtrack who {pid}", "run {run:.8}  [marked]  abandoned  https://gitlab.example/a/b/-/jobs/8812"),
         ("jobtrack who --port {port}", "pid {pid}  port {port}"),
         ("jobtrack who", "No process is seen to hold a GPU."),
         ("jobtrack sweep", "not taken: too recent"),
@@ -110,7 +114,7 @@ def test_the_run_can_still_be_added_to_and_spared_from(box, slurm, leftovers):
         jobtrack spare --job "{leftovers.job}"
         jobtrack spare --pid {leftovers.pid}
     """
-    assert box.shell(script, env=IN_THE_JOB | {"JOBTRACK_RUN": RUN}).code == 0
+    assert box.shell(script, env=IN_THE_JOB | {"JOBTRACK_RUN": leftovers.run}).code == 0
     assert box.reap(env=IN_THE_JOB).code == 0
     assert alive(leftovers.pid)
     assert list(slurm.queue()) == [leftovers.job]

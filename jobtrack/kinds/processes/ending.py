@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from jobtrack.base.deadline import Deadline
-from jobtrack.kinds.processes.finder import Survey
+from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.linux import programs, signals
 from jobtrack.linux.procfs import Identity
@@ -14,7 +14,7 @@ _SLOW_TO_DIE = 1.0
 _TRACKER_TIME = 1.0
 
 
-def ask_to_stop(survey: Survey, targets: list[Claim], grace: Deadline) -> list[Claim]:
+def ask_to_stop(survey: Finder, targets: list[Claim], grace: Deadline) -> list[Claim]:
     """Returns what is still there when the grace is over."""
     if not grace.over and _interrupt_pytest(survey, targets, grace.within(grace.left / 2)):
         targets = survey.targets(grace)
@@ -28,7 +28,7 @@ def ask_to_stop(survey: Survey, targets: list[Claim], grace: Deadline) -> list[C
     return targets
 
 
-def _interrupt_pytest(survey: Survey, targets: Sequence[Claim], deadline: Deadline) -> bool:
+def _interrupt_pytest(survey: Finder, targets: Sequence[Claim], deadline: Deadline) -> bool:
     """On SIGINT pytest runs its teardown and writes its JUnit file. On SIGTERM it does neither."""
     under_pytest: set[int] = set()
     controllers: set[int] = set()
@@ -53,7 +53,7 @@ def _interrupt_pytest(survey: Survey, targets: Sequence[Claim], deadline: Deadli
     return bool(interrupted)
 
 
-def force(survey: Survey, targets: list[Claim], deadline: Deadline) -> list[Claim]:
+def force(survey: Finder, targets: list[Claim], deadline: Deadline) -> list[Claim]:
     """Stop, kill, look again. Returns what has had its SIGKILL and is still there."""
     while fresh := _unkilled(survey, targets):
         trackers = [claim for claim in fresh if programs.is_resource_tracker(claim.details.argv)]
@@ -72,7 +72,7 @@ def force(survey: Survey, targets: list[Claim], deadline: Deadline) -> list[Clai
     return targets
 
 
-def _freeze(survey: Survey, targets: Sequence[Claim], deadline: Deadline) -> list[Claim]:
+def _freeze(survey: Finder, targets: Sequence[Claim], deadline: Deadline) -> list[Claim]:
     """Stops all but the resource trackers, so that none starts another when its neighbour dies."""
     frozen: dict[Identity, Claim] = {}
     while new := [
@@ -90,15 +90,15 @@ def _freeze(survey: Survey, targets: Sequence[Claim], deadline: Deadline) -> lis
     return list(frozen.values())
 
 
-def confirm(survey: Survey, deadline: Deadline) -> None:
+def confirm(survey: Finder, deadline: Deadline) -> None:
     """Waits for what is slow to die, until the deadline."""
     while (stuck := force(survey, survey.targets(deadline), deadline)) and not deadline.over:
         signals.wait_for_all(_identities(survey, stuck), deadline)
 
 
-def _unkilled(survey: Survey, targets: Sequence[Claim]) -> list[Claim]:
+def _unkilled(survey: Finder, targets: Sequence[Claim]) -> list[Claim]:
     return [claim for claim in targets if survey.signalled.get(claim.process.identity) != signal.SIGKILL]
 
 
-def _identities(survey: Survey, claims: Sequence[Claim]) -> list[Identity]:
+def _identities(survey: Finder, claims: Sequence[Claim]) -> list[Identity]:
     return [claim.process.identity for claim in claims if claim.process.identity not in survey.refused]

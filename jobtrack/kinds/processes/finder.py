@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from jobtrack.base import helper_process
 from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.processes import bystanders, fork_loops, ownership
-from jobtrack.kinds.processes.ownership import Claim, Exemptions, Sought, Trace, Verdict
+from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Trace, Verdict
 from jobtrack.ledger.run import Origin
 from jobtrack.linux import mark, procfs, scan, signals
 from jobtrack.linux.procfs import Identity
@@ -19,11 +19,11 @@ _QUIET_ROUNDS_AFTER_A_SIGHTING = 30
 _CHASE_SECONDS = 0.006
 
 
-class Survey:
+class Finder:
     def __init__(self, rules: Exemptions, on_found: Callable[[Sequence[Claim]], None], *, dry_run: bool) -> None:
         """`on_found` gets each process once, before any signal goes to it."""
         self.rules = rules
-        self.sought = Sought(())
+        self.sought = RunIndex(())
         # Every process that was ever found, as it was last seen, and those that were there at the last look.
         self.claims: dict[Identity, Claim] = {}
         self.present: dict[int, Claim] = {}
@@ -40,7 +40,7 @@ class Survey:
         self._known: dict[Identity, Trace] = {}
         self._trusted: set[Identity] = set()
 
-    def seek(self, sought: Sought) -> None:
+    def seek(self, sought: RunIndex) -> None:
         self.sought = sought
         oldest = min((run.root.start for run in sought.runs if run.root), default=None)
         if oldest is not None and not (self._scanner and self._scanner.oldest <= oldest):
@@ -69,7 +69,7 @@ class Survey:
         owned = (claim for claim in self.present.values() if claim.verdict is Verdict.OWNED)
         return [claim for claim in owned if claim.process.identity not in self.refused]
 
-    def _details(self, sighting: scan.Sighting) -> Details | None:
+    def _details(self, sighting: scan.SeenProcess) -> Details | None:
         before = self.claims.get(sighting.process.identity)
         # Memory is not read again: once a process is dying, that can block.
         if before and (before.process.name == sighting.process.name or before.process.identity in self.signalled):

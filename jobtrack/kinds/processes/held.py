@@ -6,16 +6,16 @@ from jobtrack.base import helper_process, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.gpu.watch import GpuWatch
 from jobtrack.kinds.processes import bystanders, shm
-from jobtrack.kinds.processes.finder import Survey
+from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import gpu_files, mark, open_files, procfs
 from jobtrack.linux.procfs import Identity
-from jobtrack.linux.scan import Sighting
-from jobtrack.results import GpuUse, Item, Kind, Outcome
+from jobtrack.linux.scan import SeenProcess
+from jobtrack.results import GpuUse, Item, ItemKind, Outcome
 
 
-class Resources:
+class Held:
     def __init__(self, deadline: Deadline) -> None:
         self._gpus = GpuWatch(deadline)
         self._ports: dict[Identity, dict[int, int]] = {}
@@ -58,7 +58,7 @@ class Resources:
                 gpus += self._gpus.look_again(run.id, run.unfreed)
         return gpus + shm.release(self._segments, doomed, dry_run=dry_run)
 
-    def untracked_holders(self, survey: Survey) -> list[Item]:
+    def untracked_holders(self, survey: Finder) -> list[Item]:
         """GPU holders of a run's user that were born during it and belong to no run."""
         if not gpu_files.any_present():
             return []
@@ -76,7 +76,7 @@ class Resources:
         self._gpus.note({process.identity: held for process, _, held in found})
         return [
             Item(
-                Kind.PROCESS,
+                ItemKind.PROCESS,
                 str(process.pid),
                 Outcome.UNTRACKED,
                 "none",
@@ -91,7 +91,7 @@ class Resources:
         ]
 
 
-def _has_a_run(sighting: Sighting) -> bool:
+def _has_a_run(sighting: SeenProcess) -> bool:
     return bool(sighting.variable or sighting.marked not in ("", mark.NO_RUN))
 
 

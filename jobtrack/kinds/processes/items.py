@@ -4,12 +4,13 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobtrack.base import text
-from jobtrack.kinds.processes.finder import Survey
+from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, signals
-from jobtrack.results import GpuUse, Item, Kind, Outcome, short
+from jobtrack.linux.mark import short
+from jobtrack.results import GpuUse, Item, ItemKind, Outcome
 
 _LEFT_ALIVE = {
     Verdict.SPARED: Outcome.SPARED,
@@ -27,7 +28,7 @@ def test_of(claim: Claim, ledger: Ledger) -> str:
 
 class Describer:
     def __init__(
-        self, survey: Survey, ledger: Ledger, followed: Mapping[str, Outcome], host: str, *, dry_run: bool
+        self, survey: Finder, ledger: Ledger, followed: Mapping[str, Outcome], host: str, *, dry_run: bool
     ) -> None:
         self._survey = survey
         self._ledger = ledger
@@ -45,7 +46,7 @@ class Describer:
         name, command = self._shown[process.name, argv]
         run, evidence, test = claim.trace.run.id, claim.trace.evidence, test_of(claim, self._ledger)
         return Item(
-            Kind.PROCESS, str(process.pid), outcome, evidence, run, self._host, name, command, detail, test, gpus
+            ItemKind.PROCESS, str(process.pid), outcome, evidence, run, self._host, name, command, detail, test, gpus
         )
 
     def _fate(self, claim: Claim, gpus: tuple[GpuUse, ...], waited: float) -> tuple[Outcome, str]:
@@ -78,12 +79,17 @@ class Describer:
         return Outcome.REMAINS, f"in state {now.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
 
 
-def notes(runs: Sequence[Run], survey: Survey) -> Iterator[str]:
-    for run in runs:
-        if run.origin is Origin.JOURNAL and not run.opened.marked:
-            evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
-            yield f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
-        elif run.origin is Origin.PID_FILE:
-            yield "pytest.pid has no journal, so there was only the process tree to go on: orphans could not be traced"
+def weak_evidence(run: Run) -> str:
+    """A note for a run with less evidence than usual. Empty for any other."""
+    if run.origin is Origin.PID_FILE:
+        return "pytest.pid has no journal, so there was only the process tree to go on: orphans could not be traced"
+    if run.origin is Origin.JOURNAL and not run.opened.marked:
+        evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
+        return f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
+    return ""
+
+
+def notes(runs: Sequence[Run], survey: Finder) -> Iterator[str]:
+    yield from filter(None, map(weak_evidence, runs))
     if survey.signalled and not signals.have_pidfds():
         yield "pidfds are not available here, so each signal was a kill() right after a check of the start time"

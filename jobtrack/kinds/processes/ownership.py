@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import mark, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Details, Sighting
+from jobtrack.linux.scan import Details, SeenProcess
 
 MARKED, ENVIRONMENT, DESCENDANT = "marked", "environment", "descendant"
 
@@ -55,7 +55,7 @@ class Exemptions(NamedTuple):
     trusted: Collection[Identity] = ()
 
 
-class Sought:
+class RunIndex:
     """The runs whose processes are looked for. Only in those `here` does a recorded PID mean anything."""
 
     def __init__(self, here: Sequence[Run], elsewhere_on_host: Sequence[Run] = ()) -> None:
@@ -65,13 +65,13 @@ class Sought:
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, DESCENDANT) for run in local for member in run.members}
-        self._recorded |= {run.root: Trace(run, run.origin.value) for run in local if run.root}
+        self._recorded |= {run.root: Trace(run, run.evidence) for run in local if run.root}
 
     def named(self, run_id: str) -> Run | None:
         """An outermost run knows its nested runs' processes without their ledger."""
         return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
 
-    def evidence(self, sighting: Sighting) -> Trace | None:
+    def evidence(self, sighting: SeenProcess) -> Trace | None:
         process = sighting.process
         recorded = self._recorded.get(process.identity)
         if recorded and recorded.evidence != DESCENDANT:
@@ -83,13 +83,13 @@ class Sought:
                 return Trace(run, MARKED)
             return Trace(run, ENVIRONMENT, "" if job == run.opened.slurm_job else sighting.slurm_job)
         if job and (run := self._by_job.get(job)):
-            return Trace(run, run.origin.value)
+            return Trace(run, run.evidence)
         return recorded
 
 
 def trace(
-    sought: Sought,
-    sightings: Mapping[int, Sighting],
+    sought: RunIndex,
+    sightings: Mapping[int, SeenProcess],
     known: Mapping[Identity, Trace],
     reaper: int,
     helpers: Collection[int] = (),
@@ -126,7 +126,7 @@ def trace(
 
 
 def judge(
-    traces: Mapping[int, Trace], sightings: Mapping[int, Sighting], details: Mapping[int, Details], rules: Exemptions
+    traces: Mapping[int, Trace], sightings: Mapping[int, SeenProcess], details: Mapping[int, Details], rules: Exemptions
 ) -> dict[int, Claim]:
     claims = _judge_all(traces, sightings, details, rules, {})
     daemons = defaultdict(list)
@@ -139,7 +139,7 @@ def judge(
 
 def _judge_all(
     traces: Mapping[int, Trace],
-    sightings: Mapping[int, Sighting],
+    sightings: Mapping[int, SeenProcess],
     details: Mapping[int, Details],
     rules: Exemptions,
     daemons: Mapping[str, Sequence[Process]],
@@ -157,7 +157,9 @@ def _judge_all(
     return claims
 
 
-def _verdict(sighting: Sighting, details: Details, traced: Trace, parent: Claim | None, rules: Exemptions) -> Verdict:
+def _verdict(
+    sighting: SeenProcess, details: Details, traced: Trace, parent: Claim | None, rules: Exemptions
+) -> Verdict:
     process, run = sighting.process, traced.run
     if process.pid in rules.bystanders:
         return Verdict.BYSTANDER
@@ -176,7 +178,7 @@ def _verdict(sighting: Sighting, details: Details, traced: Trace, parent: Claim 
     return Verdict.FOLLOWS_JOB if traced.job and traced.job not in rules.released_jobs else Verdict.OWNED
 
 
-def _may_come_from(daemon: Process, orphan: Process, traced: Trace, sightings: Mapping[int, Sighting]) -> bool:
+def _may_come_from(daemon: Process, orphan: Process, traced: Trace, sightings: Mapping[int, SeenProcess]) -> bool:
     run = traced.run
     assert run.root
     root = sightings.get(run.root.pid)

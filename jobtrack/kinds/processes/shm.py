@@ -10,7 +10,7 @@ from jobtrack.base.errors import cause
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import SHM
-from jobtrack.results import Item, Kind, Outcome
+from jobtrack.results import Item, ItemKind, Outcome
 
 _IPC_NAMES = ("nccl-*", "torch_*", "psm_*", "sem.mp-*")
 _EVIDENCE = "open or mapped"
@@ -38,7 +38,9 @@ def release(held: Mapping[Key, Run], doomed: Collection[int], *, dry_run: bool) 
             outcome, detail = Outcome.SPARED, f"kept: {reason}"
         else:
             outcome, detail = (Outcome.PLANNED, "") if dry_run else _remove(path, info)
-        items.append(Item(Kind.SHM, path, outcome, _EVIDENCE, held[_key(info)].id, detail=detail, memory=info.st_size))
+        items.append(
+            Item(ItemKind.SHM, path, outcome, _EVIDENCE, held[_key(info)].id, detail=detail, memory=info.st_size)
+        )
     return items
 
 

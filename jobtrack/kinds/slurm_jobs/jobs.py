@@ -9,14 +9,14 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
-from jobtrack.kinds.slurm_jobs.matching import Part, Queue, Want
+from jobtrack.kinds.slurm_jobs.matching import Part, Queue, RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.results import Item, Kind, Outcome
+from jobtrack.results import Item, ItemKind, Outcome
 from jobtrack.slurm import config
 from jobtrack.slurm.client import SlurmAbsent, SlurmError
-from jobtrack.slurm.connect import Access
+from jobtrack.slurm.connect import Connection
 from jobtrack.slurm.ids import JobId
 
 _LEAVING = ("COMPLETING", "STAGE_OUT")
@@ -33,8 +33,8 @@ class Jobs:
         # The fate of the jobs that some of the runs' processes are inside.
         self.followed: dict[str, Outcome] = {}
         self._options = options
-        self._access = Access(options, deadline)
-        self._wants: dict[Key, Want] = {}
+        self._access = Connection(options, deadline)
+        self._wants: dict[Key, RecordedJob] = {}
         self._runs_read: list[tuple[tuple[int, str], int]] = []
         self._first_state: dict[Key, str] = {}
         self._cancelled: set[Key] = set()
@@ -82,7 +82,7 @@ class Jobs:
                 leaving = row is None or row.state in _LEAVING
                 self.followed[name] = Outcome.GONE if leaving else fates.get(job.number, Outcome.REMAINS)
 
-    def _key(self, want: Want) -> Key:
+    def _key(self, want: RecordedJob) -> Key:
         return want.run.uid, want.id._replace(cluster=self._access.target(want.id.cluster))
 
     def _add_recorded(self, runs: Sequence[Run]) -> None:
@@ -98,7 +98,7 @@ class Jobs:
                 want = known._replace(recorded=max(known.recorded, want.recorded), sid=known.sid and want.sid)
             self._wants[key] = want
         for run, job in malformed:
-            item = Item(Kind.JOB, job, Outcome.UNKNOWN, "recorded", run.id, detail="not a job ID")
+            item = Item(ItemKind.JOB, job, Outcome.UNKNOWN, "recorded", run.id, detail="not a job ID")
             self.items[run.uid, JobId(0, cluster=job)] = item
 
     def _list(self, cluster: str, uids: set[int], keys: Sequence[Key], *, glance: bool) -> Queue:
@@ -117,7 +117,7 @@ class Jobs:
             # Where the run itself had no Slurm configuration, nothing can have been submitted.
             if window.session.cluster or not isinstance(error, SlurmAbsent):
                 detail = f"cannot look for them: {text.masked(str(error))}"
-                item = Item(Kind.JOB, "unrecorded", Outcome.UNKNOWN, "session", window.run.id, detail=detail)
+                item = Item(ItemKind.JOB, "unrecorded", Outcome.UNKNOWN, "session", window.run.id, detail=detail)
                 self.items[window.run.uid, JobId(0, cluster=window.run.id)] = item
 
     def _add_unrecorded(
@@ -135,10 +135,10 @@ class Jobs:
             if lead.doubt:
                 name = text.masked(row.name)
                 self.items[key] = Item(
-                    Kind.JOB, str(key[1]), Outcome.UNTRACKED, "session", run.id, "", name, "", lead.doubt
+                    ItemKind.JOB, str(key[1]), Outcome.UNTRACKED, "session", run.id, "", name, "", lead.doubt
                 )
             else:
-                self._wants[key] = Want(run, key[1], row.submitted, "session", lead.window.session.label)
+                self._wants[key] = RecordedJob(run, key[1], row.submitted, "session", lead.window.session.label)
                 added.append(key)
         return added
 
@@ -259,7 +259,9 @@ class Jobs:
         want = self._wants[key]
         test = ledger.test_name(want.run, want.label)
         name = _shown(name or "")
-        self.items[key] = Item(Kind.JOB, str(key[1]), outcome, want.evidence, want.run.id, "", name, "", detail, test)
+        self.items[key] = Item(
+            ItemKind.JOB, str(key[1]), outcome, want.evidence, want.run.id, "", name, "", detail, test
+        )
 
     def label_of(self, key: Key) -> int:
         return self._wants[key].label

@@ -12,7 +12,7 @@ from jobtrack.slurm.ids import JobId
 _MOST_WAVES = 256
 
 
-class Want(NamedTuple):
+class RecordedJob(NamedTuple):
     """A job that a run lays claim to."""
 
     run: Run
@@ -58,7 +58,7 @@ class Queue:
         return Part(row, row.id._replace(tasks=tasks))
 
 
-def objection(want: Want, row: QueuedJob, skew: float) -> str:
+def objection(want: RecordedJob, row: QueuedJob, skew: float) -> str:
     """Why the job that now has this ID is not the recorded one. A requeue resets the submit time."""
     if row.uid != want.run.uid:
         return "it is another user's job"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from jobtrack.base.errors import WrongCall
-from jobtrack.kinds.slurm_jobs.matching import Want
+from jobtrack.kinds.slurm_jobs.matching import RecordedJob
 from jobtrack.ledger.records import Job, Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.slurm import ids
@@ -21,15 +21,15 @@ def parsed(text: str, cluster: str = "") -> JobId | None:
     return job._replace(cluster=cluster) if cluster else job
 
 
-def recorded(runs: Iterable[Run]) -> tuple[list[Want], list[tuple[Run, str]]]:
+def recorded(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[tuple[Run, str]]]:
     """The jobs of these runs, and the IDs among their records that cannot be read."""
     wants, malformed = [], []
     for run in runs:
         for job in run.all(Job):
             if job_id := parsed(job.id, job.cluster):
                 plain = run.origin is Origin.JOBS_FILE
-                evidence = run.origin.value if plain else "captured" if job.sid else "recorded"
-                wants.append(Want(run, job_id, job.time, evidence, job.label, job.sid, job.since))
+                evidence = run.evidence if plain else "captured" if job.sid else "recorded"
+                wants.append(RecordedJob(run, job_id, job.time, evidence, job.label, job.sid, job.since))
             else:
                 malformed.append((run, job.id[:60]))
     return wants, malformed

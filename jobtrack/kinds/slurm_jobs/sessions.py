@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.ledger.records import Job, Seen, Session, SessionEnd, Spared
+from jobtrack.ledger.records import RUN_SESSION, SHARED_SESSION, SUBMIT_SESSION, Job, Seen, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.slurm.client import QueuedJob
 
@@ -40,7 +40,7 @@ def windows(run: Run) -> Iterator[Window]:
     ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
     for session in run.all(Session):
         end = ends.get((session.sid, session.time))
-        if session.kind == "run":
+        if session.kind == RUN_SESSION:
             if any(spared.process and spared.process == run.root for spared in run.all(Spared)):
                 continue
             seen = [record.time for record in run.all(Seen)]
@@ -81,14 +81,14 @@ def _by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
 def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
     if str(row.whole) == window.run.opened.slurm_job or str(row.number) == window.run.opened.slurm_job:
         return False
-    lead_in = _TOLERANCE if window.session.kind == "shared" else skew
+    lead_in = _TOLERANCE if window.session.kind == SHARED_SESSION else skew
     in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + skew
     return in_time and row.submitted >= window.session.time - lead_in
 
 
 def _doubt(window: Window, row: QueuedJob, same_host: Callable[[str, str], bool]) -> str:
     session = window.session
-    if session.kind not in ("run", "submit"):
+    if session.kind not in (RUN_SESSION, SUBMIT_SESSION):
         return "it came from a terminal's session, which is not the run's alone"
     if not session.time - _TOLERANCE <= row.submitted <= window.until + _TOLERANCE:
         return "its submit time is outside the time that the session is known to have lasted"

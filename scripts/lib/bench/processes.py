@@ -57,7 +57,7 @@ def timed(method):
         finally: spent += time.perf_counter() - begin
     return call
 for name in ("note", "with_ports", "release", "untracked_holders"):
-    setattr(held.Resources, name, timed(getattr(held.Resources, name)))
+    setattr(held.Held, name, timed(getattr(held.Held, name)))
 try: cli.main()
 finally: open("spent", "w").write(str(spent))
 """

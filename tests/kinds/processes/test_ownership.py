@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.kinds.processes import ownership
-from jobtrack.kinds.processes.ownership import Exemptions, Sought, Verdict
+from jobtrack.kinds.processes.ownership import Exemptions, RunIndex, Verdict
 from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Details, Sighting
+from jobtrack.linux.scan import Details, SeenProcess
 
 OURS, THEIRS = mark.new_id(111 << 20), mark.new_id(222 << 20)
 NESTED = mark.new_id(5, OURS)
@@ -23,9 +23,9 @@ TWISTS = ("none", "none", "orphaned", "env -i", "unmarked", "spared", "other use
 def worlds(draw):
     """Each process with what it carries, its user, and whose it really is."""
     world = {
-        10: (Sighting(Process(10, 1, 10, 10, "S", 1, 100, "pytest"), mark.RUN, OURS), USER, "ours"),
-        11: (Sighting(Process(11, 1, 10, 10, "S", 1, 101, "pytest"), mark.RUN, THEIRS), USER, "theirs"),
-        12: (Sighting(Process(12, 1, 10, 10, "S", 1, 102, "pytest")), USER, "theirs"),
+        10: (SeenProcess(Process(10, 1, 10, 10, "S", 1, 100, "pytest"), mark.RUN, OURS), USER, "ours"),
+        11: (SeenProcess(Process(11, 1, 10, 10, "S", 1, 101, "pytest"), mark.RUN, THEIRS), USER, "theirs"),
+        12: (SeenProcess(Process(12, 1, 10, 10, "S", 1, 102, "pytest")), USER, "theirs"),
     }
     for pid in range(13, 13 + draw(st.integers(0, 15))):
         parent = draw(st.sampled_from(sorted(world)))
@@ -44,13 +44,13 @@ def worlds(draw):
             sighting = sighting._replace(tag=mark.RUN, marked=NESTED, variable="")
         world[pid] = sighting, USER + 1 if twist == "other user" else user, owner
     if draw(st.booleans()):  # The root has died, and a stranger has its PID.
-        world[10] = Sighting(Process(10, 1, 10, 10, "S", 1, 500, "pytest")), USER, "theirs"
+        world[10] = SeenProcess(Process(10, 1, 10, 10, "S", 1, 500, "pytest")), USER, "theirs"
     return world
 
 
 def decide(world, order):
     sightings = {pid: world[pid][0] for pid in order}
-    traces = ownership.trace(Sought([RUN]), sightings, {}, REAPER)
+    traces = ownership.trace(RunIndex([RUN]), sightings, {}, REAPER)
     claims = ownership.judge(traces, sightings, {pid: Details(world[pid][1]) for pid in traces}, Exemptions())
     return {pid for pid, claim in claims.items() if claim.verdict is Verdict.OWNED}
 

@@ -1,0 +1,59 @@
+"""Puts together what the choice and the kinds have found."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+from jobtrack.ledger import stored_items
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Reaped
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.linux.mark import short
+from jobtrack.reap.choose import Choice
+from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, Report
+
+
+def of_choice(choice: Choice, *, dry_run: bool) -> Report:
+    """All that can be said before anything is looked for."""
+    taken = [choice.view.summary(run) for run in choice.taken]
+    left = [choice.view.summary(run, reason) for run, reason in choice.left]
+    problems = [problem.as_item() for problem in choice.problems]
+    return Report(
+        runs=(*taken, *left),
+        items=(*problems, *choice.items),
+        earlier=earlier_reaps(choice.taken, dry_run=dry_run),
+        dry_run=dry_run,
+        partly_traced=choice.partly_traced,
+    )
+
+
+def earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:
+    """A reap shows each of them once. A dry run shows all."""
+    return tuple(earlier for run in runs for earlier in _earlier_reaps_of(run, only_unshown=not dry_run))
+
+
+def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
+    found: list[Earlier] = []
+    for reaped in run.all(Reaped):
+        if reaped.by in UNATTENDED and reaped.items:
+            items = tuple(map(stored_items.restore, reaped.items))
+            found.append(Earlier(run.id, Caller(reaped.by), reaped.time, items))
+        elif reaped.by == Caller.REAP and only_unshown:
+            found.clear()
+    return found
+
+
+def retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -> str:
+    """Empty when none of the runs has anything unsettled."""
+    ids = {item.run for item in items if item.outcome in UNSETTLED}
+    unsettled = [run for run in runs if run.id in ids]
+    if not unsettled:
+        return ""
+    only = unsettled[0] if len(unsettled) == 1 else None
+    if only and only.root and only.origin is Origin.NAMED_PID:
+        return f"jobtrack reap --pid {only.root.pid}"
+    words = ["jobtrack", "reap"]
+    if ledger.directories.output:
+        words += ["-o", ledger.directories.output]
+    if only and only.origin is Origin.JOURNAL:
+        words += ["--run", short(only.id)]
+    return shlex.join(words)
