@@ -5,6 +5,7 @@ from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
 from jobtrack.cli import options
 from jobtrack.explain import doctor
+from jobtrack.kinds.health import Health, Status
 from jobtrack.ledger.journal import Directories
 from jobtrack.report import as_json
 
@@ -18,14 +19,19 @@ def command(output: str | None, json: bool) -> int:
     Exit 1: a check failed. Warnings exit 0.
     """
     checks = doctor.examine(Directories.from_settings(output))
-    result = doctor.worst(checks)
+    worst = max((health.status for health in checks.values()), key=list(Status).index)
     if json:
-        listed = [encode_fields(check, ("name", "status", "detail", "remedy")) for check in checks]
-        print(as_json.render(result, checks=listed))
+        keys = ("status", "detail", "remedy")
+        listed = [{"name": name} | encode_fields(health, keys) for name, health in checks.items()]
+        print(as_json.render(worst, checks=listed))
     else:
-        for check in checks:
-            status = check.status.upper() if check.status == doctor.FAIL else check.status
-            print(inert(f"{status:<5} {check.name:<17} {check.detail}"))
-            if check.remedy:
-                print(inert(f"{'':<23} remedy: {check.remedy}"))
-    return int(result == doctor.FAIL)
+        for name, health in checks.items():
+            _print_check(name, health)
+    return 1 if worst is Status.FAIL else 0
+
+
+def _print_check(name: str, health: Health) -> None:
+    status = health.status.upper() if health.status is Status.FAIL else health.status.value
+    print(inert(f"{status:<5} {name:<17} {health.detail}"))
+    if health.remedy:
+        print(inert(f"{'':<23} remedy: {health.remedy}"))

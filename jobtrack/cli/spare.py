@@ -15,6 +15,8 @@ from jobtrack.record import runs
 from jobtrack.slurm import config, ids
 from jobtrack.supervise import command as commands
 
+_LEDGER_TIMEOUT = 20.0
+
 
 @click.command("spare", context_settings=options.TAKES_COMMAND)
 @options.output
@@ -40,10 +42,10 @@ def command(output: str | None, pid: int | None, job: str | None, words: Sequenc
 
 def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
     """Also in the journals that record them, so that the sparing lasts as long as the claim."""
-    deadline = Deadline(20)
+    deadline = Deadline(_LEDGER_TIMEOUT)
     ledger = Ledger.read(directories, deadline)
-    claims = recorded.recorded(ledger.runs.values())[0]
-    entries = [(want.run, runs.sparing(job)) for job in job_ids for want in claims if want.id.number == job.number]
+    claims, _ = recorded.jobs_of(ledger.runs.values())
+    entries = [(claim.run, runs.sparing(job)) for job in job_ids for claim in claims if claim.id.number == job.number]
     updates.add(ledger, entries, deadline)
     return runs.spare_jobs(job_ids, directories)
 

@@ -7,7 +7,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 
-_PATIENCE = 3.0
+_ANSWER_TIMEOUT = 3.0
 
 
 class Card(NamedTuple):
@@ -25,13 +25,19 @@ class Reading(NamedTuple):
     cards: tuple[Card, ...] = ()
     error: str = ""
 
+    @property
+    def errors(self) -> list[str]:
+        """Its own, and those of its cards."""
+        of_cards = [f"GPU {card.name}: {card.error}" for card in self.cards if card.error]
+        return [self.error, *of_cards] if self.error else of_cards
+
 
 def read(deadline: Deadline) -> Reading:
     try:
         import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
 
-        patience = deadline.within(min(_PATIENCE, deadline.left / 3), at_least=0.5)
-        cards = Helper(lambda: _cards(pynvml), unsafe=True).result(patience)
+        timeout = deadline.within(min(_ANSWER_TIMEOUT, deadline.left / 3), at_least=0.5)
+        cards = Helper(lambda: _cards(pynvml), unsafe=True).result(timeout)
         return Reading(tuple(map(Card._make, cards)))
     except (ImportError, OSError, HelperFailed) as error:
         return Reading(error=f"NVML: {cause(error)}")

@@ -1,89 +1,149 @@
-"""Reaps runs that were recorded on other hosts, through a step in the allocation that they ran in."""
+"""Runs that were recorded on other hosts, reached through a step in the allocation that they ran in.
+
+The far end is jobtrack itself, which proves ownership there.
+"""
 
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
-from jobtrack.ledger import stored_items, visit_answer
+from jobtrack.kinds.health import Check
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.ledger import spared_jobs, stored_items, visit_answer
 from jobtrack.ledger.handover import HandedRun, Handover
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.results import Item, Outcome
-from jobtrack.slurm import cli_backend
+from jobtrack.results import Caller, Item, Outcome
+from jobtrack.slurm import call
+from jobtrack.slurm.call import Complaint
 from jobtrack.slurm.client import SlurmError
 
-_TRAVEL_SECONDS = 15.0
-_WRITING_SECONDS = 5.0
+_FAR_END = "jobtrack.supervise.remote_reap"
+# The time that srun may take to get there, and again to get back.
+_TRAVEL_TIMEOUT = 15.0
+_LEDGER_ANSWER_TIMEOUT = 5.0
 
 
-def visit(
-    runs: Sequence[Run], ledger: Ledger, view: Viewpoint, options: Options, deadline: Deadline
-) -> dict[str, list[Item]]:
-    """All hosts at once. A third of the time is kept back for the jobs, which are cancelled only afterwards."""
-    limit = deadline.within(min(options.grace + 2 * _TRAVEL_SECONDS, deadline.left * 2 / 3))
-    there = options._replace(deadline=limit.left - min(_TRAVEL_SECONDS, limit.left / 4))
-    stops = defaultdict(list)
-    for run in runs:
-        stops[run.opened.slurm_job, run.opened.node or run.place.host].append(run)
-    tasks = [(some, Task(partial(_step, *stop, some, ledger, there, limit))) for stop, some in stops.items()]
-    found: dict[str, list[Item]] = {}
-    for some, task in tasks:
-        answer = task.result(Deadline(limit.left + 1))
-        for run in some:
-            if isinstance(answer, list):
-                found[run.id] = [item for item in answer if item.run == run.id]
-            else:
-                detail = f"{run.place.host} cannot be reached: {answer or 'no answer in time'}"
-                found[run.id] = [view.absent_root(run)._replace(outcome=Outcome.UNKNOWN, detail=detail)]
-        if isinstance(answer, list):  # Of runs nested in these, which only the node knows.
-            found[some[0].id] += [item for item in answer if item.run not in {run.id for run in runs}]
-    return found
+class Node(NamedTuple):
+    job: str
+    name: str
 
 
-def _step(
-    job: str, node: str, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline
-) -> list[Item] | str:
-    """The items, or why there are none."""
-    if not (job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node)):
-        return "its record names no usable job and node"
+class Unreachable(Exception):
+    """A visit brought no answer."""
+
+
+class Remote:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._answers: dict[str, list[Item]] = {}
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._ledger = scene.ledger
+        things = [Thing(item, State.SETTLED) for items in self._answers.values() for item in items]
+        for run in self._unvisited(scene):
+            things.append(Thing(self._unknown(run, "time ran out"), State.LIVE, handle=run))
+        return Look(things)
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._visit_all([thing.handle for thing in things], deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        if self._request.options.dry_run:
+            self._visit_all(self._unvisited(scene), deadline)
+        return Findings([thing.item for thing in self.look(scene, deadline).things])
+
+    def _unvisited(self, scene: Scene) -> list[Run]:
+        view = self._request.view
+        elsewhere = [run for run in scene.runs if run.root and run.opened.slurm_job and view.is_out_of_sight(run)]
+        own = [run for run in elsewhere if run.uid == view.uid and not run.processes_gone]
+        spared = spared_jobs.allocations([*scene.ledger.runs.values(), *scene.runs])
+        return [run for run in own if run.id not in self._answers and not spared_jobs.shelter(spared, run)]
+
+    def _visit_all(self, runs: Sequence[Run], deadline: Deadline) -> None:
+        """All nodes at once. A third of the time is kept back for the jobs, which are cancelled only afterwards."""
+        options = self._request.options
+        limit = deadline.within(min(options.grace + 2 * _TRAVEL_TIMEOUT, deadline.left * 2 / 3))
+        options_there = options._replace(deadline=limit.left - min(_TRAVEL_TIMEOUT, limit.left / 4))
+        runs_on = defaultdict(list)
+        for run in runs:
+            runs_on[Node(run.opened.slurm_job, run.opened.node or run.place.host)].append(run)
+        visits = {
+            node: Task(partial(_visit, node, runs_on[node], self._ledger, options_there, limit)) for node in runs_on
+        }
+        overtime = Deadline(limit.left + 1)
+        for node, visit in visits.items():
+            try:
+                if (items := visit.result(overtime)) is None:
+                    raise Unreachable("no answer in time")
+                self._keep_answer(runs_on[node], items)
+            except (Unreachable, SlurmError) as error:
+                self._answers |= {run.id: [self._unknown(run, str(error))] for run in runs_on[node]}
+
+    def _keep_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
+        """The node may also answer for runs that are nested in these, which only it knows."""
+        answers: dict[str, list[Item]] = {run.id: [] for run in runs}
+        for item in items:
+            answers.setdefault(item.run, []).append(item)
+        for run in runs:
+            confirmed = self._request.view.absent_root(run)
+            confirmed = confirmed._replace(outcome=Outcome.GONE, detail=f"confirmed on {run.place.host}")
+            self._answers[run.id] = answers.pop(run.id) or [confirmed]
+        for run_id, of_run in answers.items():
+            self._answers.setdefault(run_id, of_run)
+
+    def _unknown(self, run: Run, reason: str) -> Item:
+        detail = f"{run.place.host} cannot be reached: {reason}"
+        return self._request.view.absent_root(run)._replace(outcome=Outcome.UNKNOWN, detail=detail)
+
+
+def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
+    if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
+        raise Unreachable("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
-    step = [f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--chdir=/", "--mpi=none"]
-    try:
-        done = cli_backend.run(
-            ["srun", *step, sys.executable, "-m", "jobtrack.supervise.remote_reap"], limit, handover.to_json().encode()
-        )
-    except SlurmError as error:
-        return str(error)
-    started = visit_answer.STARTED in done.stdout
-    if (items := visit_answer.items_in(done.stdout)) is not None:
+    where = [f"--jobid={node.job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node.name}"]
+    step = ["srun", *where, "--chdir=/", "--mpi=none", sys.executable, "-m", _FAR_END]
+    reply = call.run(step, limit, handover.to_json().encode())
+    if (items := visit_answer.items_in(reply.output)) is not None:
         return items
-    else:
-        if not started and b"xpired" in done.stderr:
-            return f"its job {job} is over. Reap on that node"
-        return (
-            _written_down(runs, ledger, limit.within(options.grace + _WRITING_SECONDS))
-            if started and not options.dry_run
-            else None
-        ) or cli_backend.complaint(done)
+    started = visit_answer.STARTED in reply.output
+    if not started and Complaint.JOB_IS_OVER in reply.complaints:
+        raise Unreachable(f"its job {node.job} is over. Reap on that node")
+    if started and not options.dry_run:
+        items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
+    if items is None:
+        raise Unreachable(reply.reason)
+    return items
 
 
-def _written_down(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
+def _answer_in_ledger(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
     """Ending a job's last process ends the job, and with it the step. The visitor then reports in the ledger."""
     for _ in limit.polls(0.05, 0.5):
         ledger = ledger.again(limit)
-        latest = [_new_visit(run, ledger) for run in runs]
-        if all(latest):
-            return [stored_items.restore(item) for reaped in latest if reaped for item in reaped.items]
+        visits = [visit for run in runs if (visit := _new_visit(run, ledger))]
+        if len(visits) == len(runs):
+            return [stored_items.restore(item) for visit in visits for item in visit.items]
     return None
 
 
 def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
-    records = ledger.runs.get(run.key, run).all(Reaped)
-    return next((one for one in records if one.by == "visit" and one not in run.all(Reaped)), None)
+    for reaped in ledger.runs.get(run.key, run).all(Reaped):
+        if reaped.by == Caller.VISIT and reaped not in run.all(Reaped):
+            return reaped
+    return None
+
+
+def open_kind(request: Request) -> Remote:
+    return Remote(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    """A visit can be tried only inside an allocation."""
+    return {}

@@ -1,6 +1,6 @@
-"""Lets one reaper or guard at a time act on a run, so that pytest is not interrupted again in its teardown.
+"""A lock between the processes of one host.
 
-A turn is a name among the abstract Unix sockets: it needs no file system, and the kernel frees it when its holder dies.
+It is a name among the abstract Unix sockets: it needs no file system, and the kernel frees it when its holder dies.
 Correctness never rests on it, and nobody waits for one beyond their grace.
 """
 
@@ -13,8 +13,8 @@ from jobtrack.base.deadline import Deadline
 
 
 @contextmanager
-def turn(name: str, deadline: Deadline) -> Iterator[bool]:
-    """False when someone else still has the turn at the deadline."""
+def lock(name: str, deadline: Deadline) -> Iterator[bool]:
+    """False when someone else still has the lock at the deadline."""
     address = f"\0jobtrack/{name}"
     with closing(socket(AF_UNIX, SOCK_STREAM)) as holder:
         for _ in deadline.polls(0.001, 0.1):

@@ -10,7 +10,7 @@ The captured sbatch imports this file, so it keeps to modules that load at once.
 import resource
 
 LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
-RUN, SPARED, SHARED = 0b101, 0b110, 0b100
+NONE, RUN, SPARED, SHARED = 0, 0b101, 0b110, 0b100
 _NEST_BITS, _FAMILY_BITS = 20, 40
 _NEST_MASK = (1 << _NEST_BITS) - 1
 _TAG_SHIFT = _NEST_BITS + _FAMILY_BITS
@@ -51,11 +51,11 @@ def value(tag: int, run_id: str) -> int:
 
 
 def read(pid: int) -> tuple[int, str]:
-    """The tag and the run of a process (0 for this one), or (0, "") when it has no mark."""
+    """The tag and the run of a process (0 for this one), or (NONE, "") when it has no mark."""
     soft = soft_limit(pid, LIMIT, b"Max file locks")
     if soft >> _TAG_SHIFT in (RUN, SPARED, SHARED):
         return soft >> _TAG_SHIFT, _run_id(soft & (1 << _TAG_SHIFT) - 1)
-    return 0, ""
+    return NONE, ""
 
 
 def write(pid: int, tag: int, run_id: str) -> bool:

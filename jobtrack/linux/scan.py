@@ -8,18 +8,25 @@ from jobtrack.base.settings import RUN_VARIABLE
 from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Process
 
-# A process that is in the middle of exec shows no environment, so a new one is looked at again.
-_SETTLED_AFTER = procfs.TICKS // 4
+# A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
+_EXEC_TICKS = procfs.TICKS // 4
+_SIGINT = 2
 
 
 class SeenProcess(NamedTuple):
     process: Process
-    tag: int = 0
+    # Its mark's tag and run, and without a mark the run in its environment.
+    tag: int = mark.NONE
     marked: str = ""
     variable: str = ""
     # "12;cluster" when its environment says that it runs inside a Slurm job.
     slurm_job: str = ""
     label: str = ""
+
+    @property
+    def run(self) -> str:
+        """The run that it names, if any."""
+        return "" if self.marked == mark.NO_RUN else self.marked or self.variable
 
 
 class Details(NamedTuple):
@@ -30,31 +37,33 @@ class Details(NamedTuple):
 
 
 class Scan(NamedTuple):
-    sightings: dict[int, SeenProcess]
+    processes: dict[int, SeenProcess]
     # No process was born, and none slipped away unseen, while it was taken.
     steady: bool
     listed: Container[int]
 
 
-def sighting_of(process: Process, *, with_environment: bool = False) -> SeenProcess:
+def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
     tag, marked = mark.read(process.pid)
     if tag and not with_environment:
         return SeenProcess(process, tag, marked)
     raw = procfs.raw_environ(process)
-    if not with_environment and b"\0JOBTRACK_RUN=" not in raw:
+    run_id = procfs.variable(raw, RUN_VARIABLE)
+    if not run_id and not with_environment:
         return SeenProcess(process)
-    run_id, job = procfs.variable(raw, RUN_VARIABLE), procfs.variable(raw, "SLURM_JOB_ID")
+    if tag or not mark.is_run_id(run_id):
+        run_id = ""
+    job = procfs.variable(raw, "SLURM_JOB_ID")
     if job and (cluster := procfs.variable(raw, "SLURM_CLUSTER_NAME")):
         job += f";{cluster}"
-    run_id = run_id if mark.is_run_id(run_id) and not tag else ""
     return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE))
 
 
-def details_of(sighting: SeenProcess) -> Details | None:
-    process = sighting.process
+def details_of(seen: SeenProcess) -> Details | None:
+    process = seen.process
     if not (status := procfs.status(process.pid)):
         return None
-    return Details(status.uid, procfs.argv(process), status.ignores(2), label.read(process.pid, sighting.label))
+    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), label.read(process.pid, seen.label))
 
 
 class Scanner:
@@ -63,38 +72,45 @@ class Scanner:
     def __init__(self, oldest: int, *, with_environment: bool = False) -> None:
         self.oldest = oldest
         self._with_environment = with_environment
-        # By PID: the inode of its /proc entry, which is new when the PID is reused, and what was seen.
-        self._settled: dict[int, tuple[int, SeenProcess | None]] = {}
-        self._newest_before = 0
+        # By PID: the inode of its /proc entry, which is new when the PID is reused, and what was seen there.
+        self._inodes: dict[int, int] = {}
+        self._remembered: dict[int, SeenProcess] = {}
+        self._last_pid_before = 0
 
     def scan(self, refresh: Container[int] = ()) -> Scan:
-        newest, settled_before = procfs.last_pid(), procfs.now() - _SETTLED_AFTER
-        sightings, listed, blurred = {}, set(), False
+        last_pid = procfs.last_pid()
+        self._any_born = last_pid != self._last_pid_before
+        self._may_have_missed = False
+        self._past_exec = procfs.now() - _EXEC_TICKS
+        self._last_pid_before = last_pid
         with os.scandir("/proc") as entries:
-            for entry in entries:
-                if not entry.name.isdigit():
-                    continue
-                listed.add(pid := int(entry.name))
-                inode, sighting = self._settled.get(pid, (None, None))
-                if inode != entry.inode() or pid in refresh:
-                    stat = procfs.stat(pid)
-                    if stat and procfs.start_in(stat) < self.oldest:
-                        self._settled[pid] = entry.inode(), None
-                        continue
-                    sighting = self._sighting(procfs.parse(pid, stat))
-                    if not sighting:
-                        # It may have forked after the listing, unless nothing at all has since the scan before.
-                        blurred |= newest != self._newest_before
-                    elif sighting.process.start < settled_before:
-                        self._settled[pid] = entry.inode(), sighting
-                    else:
-                        blurred |= sighting == SeenProcess(sighting.process)
-                    if stat and not sighting:
-                        self._settled[pid] = entry.inode(), None
-                if sighting:
-                    sightings[pid] = sighting
-        self._newest_before = newest
-        return Scan(sightings, not blurred and 0 != newest == procfs.last_pid(), listed)
+            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        found = {}
+        for pid, inode in inodes.items():
+            is_known = self._inodes.get(pid) == inode and pid not in refresh
+            if seen := self._remembered.get(pid) if is_known else self._read(pid, inode):
+                found[pid] = seen
+        none_born_meanwhile = last_pid != 0 and last_pid == procfs.last_pid()
+        return Scan(found, none_born_meanwhile and not self._may_have_missed, inodes)
 
-    def _sighting(self, process: Process | None) -> SeenProcess | None:
-        return sighting_of(process, with_environment=self._with_environment) if process and not process.dead else None
+    def _read(self, pid: int, inode: int) -> SeenProcess | None:
+        """None for a process that is too old or is dead."""
+        self._remembered.pop(pid, None)
+        self._inodes[pid] = inode
+        stat = procfs.stat(pid)
+        if stat and procfs.start_in(stat) < self.oldest:
+            return None
+        process = procfs.parse(pid, stat)
+        if not process:
+            del self._inodes[pid]
+        if not process or process.dead:
+            # It may have forked after the listing, unless nothing at all has since the scan before.
+            self._may_have_missed |= self._any_born
+            return None
+        seen = look_at(process, with_environment=self._with_environment)
+        if process.start < self._past_exec:
+            self._remembered[pid] = seen
+        else:
+            del self._inodes[pid]
+            self._may_have_missed |= seen == SeenProcess(process)
+        return seen

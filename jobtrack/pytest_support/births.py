@@ -51,7 +51,7 @@ class Births:
     def _from_variable(self, pid: int) -> int:
         process = procfs.process(pid)
         return (
-            label.read(pid, scan.sighting_of(process, with_environment=True).label)
+            label.read(pid, scan.look_at(process, with_environment=True).label)
             if process and process.start >= self._started
             else 0
         )

@@ -105,7 +105,7 @@ class Leaks:
         if programs.is_fork_server(argv) and not (parent and programs.is_fork_server(procfs.argv(parent))):
             self._fork_servers.add(process.identity)
             return True
-        if programs.is_resource_tracker(argv) or scan.sighting_of(process).tag in (mark.SPARED, mark.SHARED):
+        if programs.is_resource_tracker(argv) or scan.look_at(process).tag in (mark.SPARED, mark.SHARED):
             return True
         started_by_test = [
             process,

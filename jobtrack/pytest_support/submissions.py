@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
@@ -10,8 +11,18 @@ from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Job, Record, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.record.runs import Recorded
+from jobtrack.results import Caller, Outcome
 
-_PATIENCE = 10.0
+if TYPE_CHECKING:
+    from jobtrack.kinds.interface import Thing
+
+_QUEUE_TIMEOUT = 10.0
+
+
+class QueuedSubmission(NamedTuple):
+    id: str
+    description: str
+    label: int
 
 
 class Submissions:
@@ -20,10 +31,8 @@ class Submissions:
         self.spared: list[Spared] = []
         self._recorded = recorded
         self._ends: list[Record] = []
-        paths = [
-            os.path.join(folder, files.journal_name(recorded.run_id))
-            for folder in recorded.journal.directories.journals
-        ]
+        name = files.journal_name(recorded.run_id)
+        paths = [os.path.join(folder, name) for folder in recorded.journal.directories.journals]
         self._path = next(filter(os.path.isfile, paths), paths[0])
         self._offset = 0
         self._slurm_failed = False
@@ -39,9 +48,10 @@ class Submissions:
             os.close(fd)
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        for record in records.from_lines(
-            b"\n".join(line for line in data.split(b"\n") if b'"type":"scope"' not in line)
-        )[0]:
+        # Most lines name a test, and are not worth parsing here.
+        lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
+        found, _ = records.from_lines(b"\n".join(lines))
+        for record in found:
             if isinstance(record, Job | Session) and record.label:
                 self.pending.append(record)
             elif isinstance(record, Spared):
@@ -49,25 +59,34 @@ class Submissions:
             elif isinstance(record, SessionEnd):
                 self._ends.append(record)
 
-    def queued(self, submitted: Sequence[Job | Session]) -> list[tuple[str, str, int]]:
-        """The ID, a description and the label of each that has not ended. Slurm may fail only once."""
-        from jobtrack.kinds.slurm_jobs.jobs import Jobs
-        from jobtrack.ledger.reader import Ledger
-        from jobtrack.ledger.snapshot import Snapshot
-        from jobtrack.results import Outcome
+    def queued(self, submitted: Sequence[Job | Session]) -> list[QueuedSubmission]:
+        """Those that have not ended, and are not ending. Slurm may fail only once."""
+        from jobtrack.kinds.interface import State
 
         if self._slurm_failed:
             return []
+        queued = []
+        for thing in self._look(submitted):
+            item = thing.item
+            if thing.state is State.LIVE:
+                description = f"job {item.id}  {item.name}  {item.detail}"
+                queued.append(QueuedSubmission(item.id, description, thing.handle.job.recorded.label))
+            elif item.outcome is Outcome.UNKNOWN and not self._slurm_failed:
+                self._slurm_failed = True
+                warn(f"leaked Slurm jobs are not looked for in the rest of this run: {item.detail}")
+        return queued
+
+    def _look(self, submitted: Sequence[Job | Session]) -> "Sequence[Thing]":
+        """At a run that has only these submissions. Most test runs never get here, so they need not load this."""
+        from jobtrack.kinds.interface import Request, Scene
+        from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
+        from jobtrack.ledger.reader import Ledger
+        from jobtrack.ledger.run_state import Viewpoint
+        from jobtrack.ledger.snapshot import Snapshot
+
         run = Run(self._recorded.run_id, os.geteuid(), [self._recorded.opened, *submitted, *self.spared, *self._ends])
         ledger = Ledger(self._recorded.journal.directories, Snapshot())
         ledger.runs[run.key] = run
-        jobs = Jobs(settings.options(dry_run=True, slurm_tries=1), Deadline(_PATIENCE))
-        jobs.round(ledger, [run], by_session=True)
-        if unknown := next((item for item in jobs.items.values() if item.outcome is Outcome.UNKNOWN), None):
-            self._slurm_failed = True
-            warn(f"leaked Slurm jobs are not looked for in the rest of this run: {unknown.detail}")
-        return [
-            (item.id, f"job {item.id}  {item.name}  {item.detail}", jobs.label_of(key))
-            for key, item in jobs.items.items()
-            if item.outcome is Outcome.PLANNED and "COMPLETING" not in item.detail
-        ]
+        deadline = Deadline(_QUEUE_TIMEOUT)
+        request = Request(Caller.REAP, settings.options(dry_run=True, slurm_tries=1), Viewpoint(), deadline)
+        return SlurmJobs(request).look(Scene([run], ledger), deadline).things

@@ -2,14 +2,20 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from jobtrack.ledger import stored_items
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
 from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, Report
+
+if TYPE_CHECKING:  # A reap that takes no run loads neither.
+    from jobtrack.kinds.interface import Findings
+    from jobtrack.reap.taken_runs import TakenRuns
 
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
@@ -20,13 +26,35 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     return Report(
         runs=(*taken, *left),
         items=(*problems, *choice.items),
-        earlier=earlier_reaps(choice.taken, dry_run=dry_run),
+        earlier=_earlier_reaps(choice.taken, dry_run=dry_run),
         dry_run=dry_run,
         partly_traced=choice.partly_traced,
     )
 
 
-def earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:
+def of_reap(before: Report, taken: "TakenRuns", view: Viewpoint, findings: "Findings") -> Report:
+    """`before` is the report of the choice. It has the runs' states from before anything was ended."""
+    listed = {summary.id for summary in before.runs if not summary.left}
+    latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
+    late_problems = [item for item in _problems_of_hung(taken.ledger) if item not in before.items]
+    return before._replace(
+        runs=(*before.runs, *latecomers),
+        items=(*findings.items, *before.items, *late_problems),
+        notes=tuple(findings.notes),
+        earlier=_earlier_reaps(taken.runs, dry_run=before.dry_run),
+        partly_traced=before.partly_traced or findings.partly_traced,
+        retry=_retry_command(taken.runs, taken.ledger, findings.items),
+    )
+
+
+def _problems_of_hung(ledger: Ledger) -> list[Item]:
+    """A directory that stopped answering during the reap may have got records that nobody has read."""
+    if not (ledger.snapshot.output.hung or ledger.snapshot.state.hung):
+        return []
+    return [problem.as_item() for problem in ledger.problems if not problem.run]
+
+
+def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:
     """A reap shows each of them once. A dry run shows all."""
     return tuple(earlier for run in runs for earlier in _earlier_reaps_of(run, only_unshown=not dry_run))
 
@@ -42,7 +70,7 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     return found
 
 
-def retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -> str:
+def _retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -> str:
     """Empty when none of the runs has anything unsettled."""
     ids = {item.run for item in items if item.outcome in UNSETTLED}
     unsettled = [run for run in runs if run.id in ids]

@@ -4,27 +4,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from jobtrack.base import clock
-from jobtrack.base.deadline import Deadline
+from jobtrack.kinds.interface import Request
 from jobtrack.ledger import stored_items, updates
-from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.reap.taken_runs import TakenRuns
 from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Outcome
 
 _MOST_ITEMS_KEPT = 2000
 
 
-def write_result(
-    caller: Caller,
-    view: Viewpoint,
-    deadline: Deadline,
-    ledger: Ledger,
-    runs: Sequence[Run],
-    items: Sequence[Item],
-    shown: Iterable[Earlier],
-) -> None:
+def write_result(request: Request, taken: TakenRuns, items: Sequence[Item], shown: Iterable[Earlier]) -> None:
     """`items` are what the kinds found. A torn line is not among them: no later reap could make more of it."""
+    caller, _, view, deadline = request
+    ledger, runs = taken.ledger, taken.runs
     items_of: dict[str, list[Item]] = defaultdict(list)
     for item in items:
         items_of[item.run].append(item)

@@ -45,6 +45,10 @@ class QueuedJob(NamedTuple):
         return self.array or self.leader or self.number
 
     @property
+    def is_leaving(self) -> bool:
+        return self.state in ("COMPLETING", "STAGE_OUT")
+
+    @property
     def id(self) -> JobId:
         return JobId(self.whole, self.tasks, self.component)
 

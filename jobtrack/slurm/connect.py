@@ -1,16 +1,18 @@
 """Chooses a backend, and calls it for one reap: a failed call is tried again, and then its cluster is given up."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError, SlurmNotCalled
+from jobtrack.slurm.client import Client, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled
+from jobtrack.slurm.ids import JobId
 
 T = TypeVar("T")
-_GLANCE_SECONDS = 5.0
+_GLANCE_TIMEOUT = 5.0
 _RETRY_PAUSE = 0.3
 
 
@@ -31,44 +33,55 @@ def connect(backend: str) -> Client:
 
 class Connection:
     def __init__(self, options: Options, deadline: Deadline) -> None:
+        self.deadline = deadline
         self._options = options
-        self._deadline = deadline
         self._client: Client | None = None
-        self._local: str | None = None
+        self._local_cluster: str | None = None
         self._given_up: dict[str, SlurmError] = {}
 
     def target(self, cluster: str) -> str:
         """Empty for the local cluster: naming even that one fails where there is no slurmdbd."""
-        if cluster and self._local is None:
+        if cluster and self._local_cluster is None:
             try:
-                self._local = config.local_cluster() or self.ask("", lambda slurm, by: slurm.cluster_name(by))
+                self._local_cluster = config.local_cluster() or self._ask("", lambda slurm, by: slurm.cluster_name(by))
             except SlurmError:
                 return ""  # Whatever is asked next fails with the same error.
-        return "" if cluster.lower() == self._local else cluster
+        return "" if cluster.lower() == self._local_cluster else cluster
 
-    def once(self, call: Callable[[Client, Deadline], T], seconds: float = float("inf")) -> T:
-        self._client = self._client or connect(self._options.slurm_backend)
-        return call(self._client, self._deadline.within(seconds, at_least=0.5))
-
-    def ask(self, cluster: str, call: Callable[[Client, Deadline], T], *, glance: bool = False) -> T:
+    def jobs_of(self, uids: Collection[int], cluster: str, *, glance: bool) -> list[QueuedJob]:
         """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
+        return self._ask(cluster, lambda slurm, by: slurm.jobs_of(uids, cluster, by), glance=glance)
+
+    def steps_of(self, uids: Collection[int], cluster: str) -> set[tuple[int, int]]:
+        return self._ask(cluster, lambda slurm, by: slurm.steps_of(uids, cluster, by))
+
+    def owners(self, numbers: Collection[int], cluster: str) -> dict[int, int]:
+        return self._once(lambda slurm, by: slurm.owners(numbers, cluster, by), _GLANCE_TIMEOUT)
+
+    def cancel(self, job_ids: Sequence[JobId], cluster: str) -> None:
+        self._ask(cluster, lambda slurm, by: slurm.cancel(job_ids, cluster, by))
+
+    def cancel_once(self, job_ids: Sequence[JobId], cluster: str) -> None:
+        self._once(lambda slurm, by: slurm.cancel(job_ids, cluster, by))
+
+    def _once(self, call: Callable[[Client, Deadline], T], timeout: float = math.inf) -> T:
+        self._client = self._client or connect(self._options.slurm_backend)
+        return call(self._client, self.deadline.within(timeout, at_least=0.5))
+
+    def _ask(self, cluster: str, call: Callable[[Client, Deadline], T], *, glance: bool = False) -> T:
         if cluster and not ids.is_cluster(cluster):
             raise SlurmAbsent(f"{cluster[:60]!r} is not the name of one cluster")
-        for attempt in range(1, self._options.slurm_tries + 1):
-            if cluster in self._given_up:
-                break
+        tries = 1 if glance else self._options.slurm_tries
+        attempt = 0
+        while cluster not in self._given_up:
+            attempt += 1
             try:
-                return self.once(call, _GLANCE_SECONDS) if glance else self.once(call)
+                return self._once(call, _GLANCE_TIMEOUT if glance else math.inf)
             except SlurmNotCalled:
                 raise
             except SlurmError as error:
-                if (
-                    glance
-                    or isinstance(error, SlurmAbsent)
-                    or attempt == self._options.slurm_tries
-                    or self._deadline.over
-                ):
+                if attempt == tries or self.deadline.over or isinstance(error, SlurmAbsent):
                     self._given_up[cluster] = error
                 else:
-                    time.sleep(min(_RETRY_PAUSE * attempt, self._deadline.left))
+                    time.sleep(min(_RETRY_PAUSE * attempt, self.deadline.left))
         raise self._given_up[cluster]

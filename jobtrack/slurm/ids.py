@@ -57,6 +57,17 @@ def parse(text: str) -> JobId:
     return JobId(int(number), tasks, int(component) if component else None, int(step) if step else None, cluster or "")
 
 
+def from_record(text: str, cluster: str = "") -> JobId | None:
+    """None for what no release would have written."""
+    try:
+        job = parse(text)
+    except WrongCall:
+        return None
+    if not cluster:
+        return job
+    return job._replace(cluster=cluster) if is_cluster(cluster) else None
+
+
 @functools.lru_cache(64)
 def is_cluster(name: str) -> bool:
     return bool(re.fullmatch(_CLUSTER, name, re.ASCII))

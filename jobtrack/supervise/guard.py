@@ -14,7 +14,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.handover import Handover
 from jobtrack.ledger.records import Seen
 from jobtrack.linux import gpu_files, procfs, signals
-from jobtrack.linux.lock import turn
+from jobtrack.linux.lock import lock
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
 from jobtrack.record.start_guard import HANDOVER_VARIABLE
@@ -29,7 +29,7 @@ def main() -> None:
     handover = Handover.from_json(os.environ.pop(HANDOVER_VARIABLE))
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
-    with turn(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
+    with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
         if first or handover.wrapper:
             _load_ahead()
             _guard(handover)

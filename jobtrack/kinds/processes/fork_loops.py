@@ -20,7 +20,7 @@ class Catch(NamedTuple):
     stopped: Identity | None = None
 
 
-def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, *, stop: bool) -> Catch:
+def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, stop: bool) -> Catch:
     """The seconds are CPU time: on a loaded machine as many on the clock can pass without a single look."""
     seen, floor, end = False, 0, time.thread_time() + seconds
     while time.thread_time() < end:

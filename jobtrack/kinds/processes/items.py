@@ -1,82 +1,120 @@
 """Says what became of each process of a reap, and when there was less evidence than usual to go on."""
 
-import signal
-from collections.abc import Iterator, Mapping, Sequence
-
-from jobtrack.base import text
-from jobtrack.kinds.processes.finder import Finder
+from jobtrack.base import clock, text
+from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.processes.ownership import Claim, Verdict
-from jobtrack.ledger.reader import Ledger
+from jobtrack.kinds.processes.sender import Sender
+from jobtrack.kinds.table import SLURM_JOBS
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import label, procfs, signals
+from jobtrack.linux import label, procfs
 from jobtrack.linux.mark import short
-from jobtrack.results import GpuUse, Item, ItemKind, Outcome
+from jobtrack.linux.procfs import Process
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 
-_LEFT_ALIVE = {
-    Verdict.SPARED: Outcome.SPARED,
-    Verdict.BYSTANDER: Outcome.SPARED,
-    Verdict.SHARED: Outcome.SPARED,
-    Verdict.DOUBTFUL: Outcome.UNKNOWN,
-    Verdict.OTHER_USER: Outcome.REMAINS,
-}
-
-
-def test_of(claim: Claim, ledger: Ledger) -> str:
-    own = label.maker(claim.details.label) == claim.process.pid
-    return "" if own else ledger.test_name(claim.trace.run, claim.details.label)
+# An outcome, and the detail that explains it.
+Fate = tuple[Outcome, str]
 
 
 class Describer:
-    def __init__(
-        self, survey: Finder, ledger: Ledger, followed: Mapping[str, Outcome], host: str, *, dry_run: bool
-    ) -> None:
-        self._survey = survey
-        self._ledger = ledger
-        self._followed = followed
-        self._host = host
-        self._dry_run = dry_run
+    def __init__(self, request: Request, sender: Sender) -> None:
+        self._sender = sender
+        self._host = request.view.here.host
+        self._dry_run = request.options.dry_run
         self._secrets = text.secret_values()
-        self._shown: dict[tuple[str, tuple[str, ...]], tuple[str, str]] = {}
+        # Masking is slow, and workers are often alike.
+        self._masked: dict[tuple[str, tuple[str, ...]], tuple[str, str]] = {}
 
-    def item(self, claim: Claim, gpus: tuple[GpuUse, ...], waited: float) -> Item:
-        process, argv = claim.process, claim.details.argv
-        outcome, detail = self._fate(claim, gpus, waited)
-        if (process.name, argv) not in self._shown:
-            self._shown[process.name, argv] = text.masked(process.name), text.command_line(argv, self._secrets)
-        name, command = self._shown[process.name, argv]
-        run, evidence, test = claim.trace.run.id, claim.trace.evidence, test_of(claim, self._ledger)
+    def item(self, claim: Claim, now: Process | None, gpus: tuple[GpuUse, ...], scene: Scene) -> Item:
+        """`now` is the process as it is, or None when it is dead."""
+        outcome, detail = self._fate(claim, now, bool(gpus), scene)
+        name, command = self._name_and_command(claim.process, claim.details.argv)
+        # In pytest itself the label tells only which test is running now.
+        is_labeller = label.maker(claim.details.label) == claim.process.pid
         return Item(
-            ItemKind.PROCESS, str(process.pid), outcome, evidence, run, self._host, name, command, detail, test, gpus
+            kind=ItemKind.PROCESS,
+            id=str(claim.process.pid),
+            outcome=outcome,
+            evidence=claim.trace.evidence,
+            run=claim.trace.run.id,
+            host=self._host,
+            name=name,
+            command=command,
+            detail=detail,
+            test="" if is_labeller else scene.ledger.test_name(claim.trace.run, claim.details.label),
+            gpus=gpus,
         )
 
-    def _fate(self, claim: Claim, gpus: tuple[GpuUse, ...], waited: float) -> tuple[Outcome, str]:
-        identity, verdict = claim.process.identity, claim.verdict
-        last_signal = self._survey.signalled.get(identity)
-        if self._dry_run and verdict is Verdict.OWNED:
+    def untracked(self, process: Process, run: Run, gpus: tuple[GpuUse, ...]) -> Item:
+        name, command = self._name_and_command(process, procfs.argv(process))
+        return Item(
+            kind=ItemKind.PROCESS,
+            id=str(process.pid),
+            outcome=Outcome.UNTRACKED,
+            evidence=Evidence.NONE,
+            run=run.id,
+            name=name,
+            command=command,
+            detail="born during the run, but nothing ties it to the run",
+            gpus=gpus,
+        )
+
+    def fork_loop(self, run: Run) -> Item:
+        return Item(
+            kind=ItemKind.PROCESS,
+            id="?",
+            outcome=Outcome.PLANNED if self._dry_run else Outcome.REMAINS,
+            evidence=Evidence.MARKED,
+            run=run.id,
+            detail="a process keeps forking and exiting",
+        )
+
+    def _name_and_command(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str]:
+        if (process.name, argv) not in self._masked:
+            self._masked[process.name, argv] = text.masked(process.name), text.command_line(argv, self._secrets)
+        return self._masked[process.name, argv]
+
+    def _fate(self, claim: Claim, now: Process | None, holds_gpu: bool, scene: Scene) -> Fate:
+        if self._dry_run and claim.verdict is Verdict.OWNED:
             return Outcome.PLANNED, ""
-        if not (now := procfs.living(identity)):
-            if last_signal:
-                return Outcome.ENDED, signal.Signals(last_signal).name
-            return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
-        if verdict is Verdict.SHARED and gpus:
-            return Outcome.REMAINS, f"{verdict.value}, but it holds a GPU: jobtrack reap --pid {now.pid}"
-        if verdict is Verdict.DOUBTFUL:
-            return Outcome.UNKNOWN, f"left: {verdict.value}. To end it: jobtrack reap --pid {now.pid}"
-        if verdict is Verdict.OTHER_USER and identity == claim.trace.run.root:
-            return Outcome.NOT_OURS, "it is not a process of the ledger's owner"
-        if verdict in _LEFT_ALIVE:
-            return _LEFT_ALIVE[verdict], verdict.value
-        if verdict is Verdict.FOLLOWS_JOB:
-            fate = self._followed.get(claim.trace.job, Outcome.UNKNOWN)
-            if fate in (Outcome.GONE, Outcome.PLANNED) and self._dry_run:
-                return Outcome.PLANNED, f"goes with Slurm job {claim.trace.job}"
-            known = fate in (Outcome.SPARED, Outcome.REQUESTED, Outcome.UNKNOWN)
-            return fate if known else Outcome.REMAINS, f"inside Slurm job {claim.trace.job}, which has not ended"
-        if identity in self._survey.refused:
-            return Outcome.REMAINS, "it may not be signalled by this user"
-        if last_signal != signal.SIGKILL:
-            return Outcome.REMAINS, "time ran out"
-        return Outcome.REMAINS, f"in state {now.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
+        if not now:
+            return self._fate_of_dead(claim)
+        if claim.verdict is Verdict.OWNED:
+            return Outcome.REMAINS, self._why_still_alive(now)
+        if claim.verdict is Verdict.FOLLOWS_JOB:
+            return self._fate_inside_job(claim.trace.job, scene.outcome_of_host(SLURM_JOBS, claim.trace.job))
+        return _fate_of_exempt(claim, holds_gpu)
+
+    def _fate_of_dead(self, claim: Claim) -> Fate:
+        if last_signal := self._sender.last_signal.get(claim.process.identity):
+            return Outcome.ENDED, last_signal.name
+        return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
+
+    def _why_still_alive(self, process: Process) -> str:
+        if process.identity in self._sender.refused:
+            return "it may not be signalled by this user"
+        if process.identity not in self._sender.killed_at:
+            return "time ran out"
+        waited = clock.monotonic() - self._sender.killed_at[process.identity]
+        return f"in state {process.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
+
+    def _fate_inside_job(self, job: str, of_job: Outcome) -> Fate:
+        if self._dry_run and of_job in (Outcome.GONE, Outcome.PLANNED):
+            return Outcome.PLANNED, f"goes with Slurm job {job}"
+        outcome = of_job if of_job in (Outcome.SPARED, Outcome.REQUESTED, Outcome.UNKNOWN) else Outcome.REMAINS
+        return outcome, f"inside Slurm job {job}, which has not ended"
+
+
+def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:
+    reason, remedy = claim.verdict.value, f"jobtrack reap --pid {claim.process.pid}"
+    if claim.verdict is Verdict.SHARED and holds_gpu:
+        return Outcome.REMAINS, f"{reason}, but it holds a GPU: {remedy}"
+    if claim.verdict is Verdict.DOUBTFUL:
+        return Outcome.UNKNOWN, f"left: {reason}. To end it: {remedy}"
+    if claim.verdict is Verdict.OTHER_USER and claim.process.identity == claim.trace.run.root:
+        return Outcome.NOT_OURS, "it is not a process of the ledger's owner"
+    if claim.verdict is Verdict.OTHER_USER:
+        return Outcome.REMAINS, reason
+    return Outcome.SPARED, reason
 
 
 def weak_evidence(run: Run) -> str:
@@ -87,9 +125,3 @@ def weak_evidence(run: Run) -> str:
         evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
         return f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
     return ""
-
-
-def notes(runs: Sequence[Run], survey: Finder) -> Iterator[str]:
-    yield from filter(None, map(weak_evidence, runs))
-    if survey.signalled and not signals.have_pidfds():
-        yield "pidfds are not available here, so each signal was a kill() right after a check of the start time"

@@ -10,10 +10,9 @@ from jobtrack.base.errors import cause
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import SHM
-from jobtrack.results import Item, ItemKind, Outcome
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 _IPC_NAMES = ("nccl-*", "torch_*", "psm_*", "sem.mp-*")
-_EVIDENCE = "open or mapped"
 _CLOCK_GRAIN = 0.01
 Key = tuple[int, int]
 
@@ -28,19 +27,23 @@ def any_exist() -> bool:
 
 def release(held: Mapping[Key, Run], doomed: Collection[int], *, dry_run: bool) -> list[Item]:
     """`doomed` are the processes that a dry run would end."""
-    found = _named(held) if held else {}
+    if not held:
+        return []
+    found = _named(held)
     reasons = {path: _reason_to_keep(path, info, held[_key(info)]) for path, info in found.items()}
-    users = _users(doomed) if "" in reasons.values() else {}
+    users = {} if all(reasons.values()) else _users(doomed)
     items = []
     for path, info in found.items():
-        reason = reasons[path] or (f"pid {users[_key(info)]} uses it" if _key(info) in users else "")
-        if reason:
-            outcome, detail = Outcome.SPARED, f"kept: {reason}"
+        if reasons[path]:
+            outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
+        elif _key(info) in users:
+            outcome, detail = Outcome.SPARED, f"kept: pid {users[_key(info)]} uses it"
+        elif dry_run:
+            outcome, detail = Outcome.PLANNED, ""
         else:
-            outcome, detail = (Outcome.PLANNED, "") if dry_run else _remove(path, info)
-        items.append(
-            Item(ItemKind.SHM, path, outcome, _EVIDENCE, held[_key(info)].id, detail=detail, memory=info.st_size)
-        )
+            outcome, detail = _remove(path, info)
+        item = Item(kind=ItemKind.SHM, id=path, outcome=outcome, evidence=Evidence.OPEN_OR_MAPPED)
+        items.append(item._replace(run=held[_key(info)].id, detail=detail, memory=info.st_size))
     return items
 
 

@@ -1,53 +1,53 @@
-"""Reads from the ledger which jobs to look for, and which to leave."""
+"""Reads from the ledger which jobs to look for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from jobtrack.base.errors import WrongCall
-from jobtrack.kinds.slurm_jobs.matching import RecordedJob
-from jobtrack.ledger.records import Job, Spared
+from jobtrack.ledger.records import Job
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
 
 
-def parsed(text: str, cluster: str = "") -> JobId | None:
-    """None for what no release would have written."""
-    try:
-        job = ids.parse(text)
-    except WrongCall:
-        return None
-    if cluster and not ids.is_cluster(cluster):
-        return None
-    return job._replace(cluster=cluster) if cluster else job
+class RecordedJob(NamedTuple):
+    """A job that a run lays claim to."""
+
+    run: Run
+    id: JobId
+    time: float
+    evidence: Evidence
+    label: int = 0
+    # The session and the start of the sbatch that printed the ID.
+    sid: int = 0
+    since: float = 0
+
+    def merged_with(self, again: "RecordedJob") -> "RecordedJob":
+        """The latest record of an ID dates it, but the earliest knows best which test submitted it.
+
+        An ID that someone has also recorded by hand no longer has to come from the sbatch that printed it.
+        """
+        return self._replace(time=max(self.time, again.time), sid=again.sid if self.sid else 0)
 
 
-def recorded(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[tuple[Run, str]]]:
-    """The jobs of these runs, and the IDs among their records that cannot be read."""
-    wants, malformed = [], []
+def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
+    """The jobs of these runs, and an unknown item for each record whose ID cannot be read."""
+    jobs, malformed = [], []
     for run in runs:
-        for job in run.all(Job):
-            if job_id := parsed(job.id, job.cluster):
-                plain = run.origin is Origin.JOBS_FILE
-                evidence = run.evidence if plain else "captured" if job.sid else "recorded"
-                wants.append(RecordedJob(run, job_id, job.time, evidence, job.label, job.sid, job.since))
+        for record in run.all(Job):
+            if job_id := ids.from_record(record.id, record.cluster):
+                evidence = _evidence(run, record)
+                jobs.append(RecordedJob(run, job_id, record.time, evidence, record.label, record.sid, record.since))
             else:
-                malformed.append((run, job.id[:60]))
-    return wants, malformed
+                malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
+    return jobs, malformed
 
 
-def spared(runs: Iterable[Run]) -> list[tuple[int, JobId]]:
-    """With the user whose record says so."""
-    return [(run.uid, job) for run in runs for one in run.all(Spared) if one.job and (job := parsed(one.job))]
+def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:
+    return Item(kind=ItemKind.JOB, id=job, outcome=Outcome.UNKNOWN, evidence=evidence, run=run.id, detail=detail)
 
 
-def spared_allocations(runs: Collection[Run]) -> set[tuple[int, str]]:
-    """The users and the SLURM_JOB_IDs of the spared jobs that some of these runs were recorded in."""
-    asked = spared(runs)
-    return {
-        (run.uid, run.opened.slurm_job)
-        for run in runs
-        for inside in (parsed(run.opened.slurm_job), parsed(run.opened.slurm_alias))
-        for uid, job in (asked if inside else ())
-        if inside and uid == run.uid and job.number == inside.number and job.step is None
-        if not job.tasks or ids.common(job.tasks, inside.tasks)
-    }
+def _evidence(run: Run, record: Job) -> Evidence:
+    if run.origin is Origin.JOBS_FILE:
+        return Evidence.JOBS_FILE
+    return Evidence.CAPTURED if record.sid else Evidence.RECORDED

@@ -49,9 +49,9 @@ def worlds(draw):
 
 
 def decide(world, order):
-    sightings = {pid: world[pid][0] for pid in order}
-    traces = ownership.trace(RunIndex([RUN]), sightings, {}, REAPER)
-    claims = ownership.judge(traces, sightings, {pid: Details(world[pid][1]) for pid in traces}, Exemptions())
+    seen = {pid: world[pid][0] for pid in order}
+    traces = ownership.trace(RunIndex([RUN]), seen, {}, REAPER)
+    claims = ownership.judge(traces, seen, {pid: Details(world[pid][1]) for pid in traces}, Exemptions())
     return {pid for pid, claim in claims.items() if claim.verdict is Verdict.OWNED}
 
 

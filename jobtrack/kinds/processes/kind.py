@@ -1,0 +1,174 @@
+"""Processes as a kind."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from jobtrack.base import clock
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.processes.ending import Ending
+from jobtrack.kinds.processes.finder import Finder
+from jobtrack.kinds.processes.held import Held
+from jobtrack.kinds.processes.items import Describer, weak_evidence
+from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.sender import Sender
+from jobtrack.kinds.table import REMOTE, SLURM_JOBS
+from jobtrack.ledger import spared_jobs
+from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.linux import procfs, signals
+from jobtrack.linux.lock import lock
+from jobtrack.linux.place import Sight
+from jobtrack.results import Evidence, Item, Outcome
+
+if TYPE_CHECKING:
+    from jobtrack.kinds.health import Check
+
+_MOST_LOCKS = 64
+# The grace is cut short to leave this much of the deadline for SIGKILL.
+_TIME_TO_FORCE = 2.0
+_NO_PIDFDS = "pidfds are not available here, so each signal was a kill() right after a check of the start time"
+
+
+class Processes:
+    def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
+        self._request = request
+        self._sender = Sender()
+        self._finder = Finder(request, self._sender, self._before_any_signal)
+        self._ending = Ending(self._finder, self._sender)
+        self._describer = Describer(request, self._sender)
+        self._held = Held(request.deadline)
+        self._notes_holdings = note_holdings
+        self._locks: ExitStack | None = None
+        self._grace: Deadline | None = None
+        self._has_noted_sessions = False
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._follow(scene)
+        if self._locks is None:
+            self._locks = self._wait_for_other_reaps(deadline)
+        targets = self._finder.targets(Deadline(0), stop_fork_loops=False)
+        after = (REMOTE,) if self._hold_an_allocation(targets) else ()
+        things = [self._thing(claim, after) for claim in self._finder.present.values()]
+        things += [Thing(item, State.LIVE, after) for item in self._fork_loops()]
+        if not any(map(scene.is_due, things)):
+            self._locks.close()
+            self._grace = None
+        if self._request.options.dry_run or not any(map(scene.is_due, things)):
+            self._note_live_sessions()
+        return Look(things, again=any(thing.state is State.LEAVING for thing in things))
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        """What the processes start meanwhile is ended with them, and shares their grace."""
+        targets = [thing.handle for thing in things if thing.handle]
+        if not targets:  # All that the look saw was a fork loop.
+            targets = self._finder.targets(deadline)
+        self._grace = self._grace or self._new_grace(deadline)
+        self._ending.force(self._ending.ask_to_stop(targets, self._grace), deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        """The last look has proved that no other process is left. This checks on each, and on what they held."""
+        runs = self._finder.index.runs
+        processes = {
+            identity: self._describer.item(claim, procfs.living(identity), self._held.gpus_of(identity), scene)
+            for identity, claim in self._finder.claims.items()
+        }
+        processes = self._held.with_ports(processes)
+        items = [*self._absent_roots(scene), *processes.values()]
+        items += self._held.release(processes, runs, dry_run=self._request.options.dry_run)
+        items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
+        items += self._fork_loops()
+        weaknesses = [note for note in map(weak_evidence, runs) if note]
+        lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
+        return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses))
+
+    def _follow(self, scene: Scene) -> None:
+        self._scene = scene
+        released = {job for job, outcome in scene.look_of(SLURM_JOBS).hosts.items() if outcome is Outcome.GONE}
+        if not released.issubset(self._finder.exemptions.released_jobs):
+            self._grace = None  # The processes inside those jobs have not had theirs.
+        self._finder.follow(scene.runs, scene.ledger, released)
+
+    def _new_grace(self, deadline: Deadline) -> Deadline:
+        time_to_force = min(_TIME_TO_FORCE, deadline.left / 2)
+        return Deadline(min(self._request.options.grace, deadline.left - time_to_force))
+
+    def _wait_for_other_reaps(self, deadline: Deadline) -> ExitStack:
+        """One reap at a time acts on a run, so that pytest is not interrupted again in its teardown."""
+        locks = ExitStack()
+        if not self._request.options.dry_run:
+            timeout = self._new_grace(deadline)
+            for run_id in sorted({run.id for run in self._finder.index.runs})[:_MOST_LOCKS]:
+                locks.enter_context(lock(f"reap/{run_id}", timeout))
+        return locks
+
+    def _hold_an_allocation(self, targets: Sequence[Claim]) -> bool:
+        """Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them."""
+        return any(claim.process.name in ("srun", "salloc") for claim in targets)
+
+    def _thing(self, claim: Claim, after: tuple[str, ...]) -> Thing:
+        identity = claim.process.identity
+        item = self._describer.item(claim, claim.process, self._held.gpus_of(identity), self._scene)
+        if not claim.is_to_be_ended or identity in self._sender.refused:
+            return Thing(item, State.SETTLED, handle=claim)
+        if identity in self._sender.killed_at:
+            return Thing(item, State.LEAVING, handle=claim)
+        inside = (SLURM_JOBS, claim.trace.job) if claim.trace.job else None
+        return Thing(item, State.LIVE, after, inside, handle=claim)
+
+    def _fork_loops(self) -> list[Item]:
+        """It is not known which run's it is, so each gets an item."""
+        return [self._describer.fork_loop(run) for run in self._finder.index.runs if self._finder.sees_fork_loop]
+
+    def _before_any_signal(self, claims: Sequence[Claim]) -> None:
+        if self._notes_holdings:
+            self._held.note(claims)
+        # Only its parent ties a descendant to the run. The next reap needs more, if this one is killed half way.
+        descendants = defaultdict(list)
+        for claim in claims:
+            if claim.trace.evidence is Evidence.DESCENDANT and claim.verdict is Verdict.OWNED and not claim.trace.job:
+                descendants[claim.trace.run].append(claim.process.identity)
+        self._scene.record([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
+
+    def _note_live_sessions(self) -> None:
+        """While a process of a session lived, its ID cannot have been anyone else's. That dates the session's jobs."""
+        if self._has_noted_sessions:
+            return
+        self._has_noted_sessions = True
+        alive = {(claim.trace.run.family, claim.process.session) for claim in self._finder.claims.values()}
+        runs = [run for run in self._scene.runs if any((run.family, sid) in alive for sid in _own_sessions(run))]
+        seen = Seen(clock.now(), procfs.now(), session_only=True)
+        self._scene.record([(run, seen) for run in runs], in_output_too=False)
+
+    def _absent_roots(self, scene: Scene) -> list[Item]:
+        """For the roots that no scan has seen, apart from those that a visit answers for."""
+        view, claims = self._request.view, self._finder.claims
+        visited = {thing.item.run for thing in scene.look_of(REMOTE).things}
+        with_processes = {claim.trace.run.key for claim in claims.values()}
+        items = []
+        for run in scene.runs:
+            was_seen = run.root in claims and view.sight(run) is Sight.HERE
+            if not run.root or was_seen or run.id in visited or run.origin is Origin.SLURM_JOB:
+                continue
+            item = view.absent_root(run, found_inside=run.key in with_processes)
+            if item.outcome is Outcome.UNKNOWN and spared_jobs.shelter(self._finder.exemptions.spared_jobs, run):
+                item = item._replace(outcome=Outcome.SPARED, detail="its Slurm job is spared")
+            items.append(item)
+        return items
+
+
+def _own_sessions(run: Run) -> list[int]:
+    return [session.sid for session in run.all(Session) if session.kind == RUN_SESSION]
+
+
+def open_kind(request: Request) -> Processes:
+    return Processes(request)
+
+
+def checks(options: Options, deadline: Deadline) -> "Mapping[str, Check]":
+    from jobtrack.kinds.processes import kernel_checks
+
+    return {"proc": kernel_checks.proc, "mark": lambda: kernel_checks.marking(deadline), "pidfd": kernel_checks.pidfds}

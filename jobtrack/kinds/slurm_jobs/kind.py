@@ -1,0 +1,264 @@
+"""Slurm jobs as a kind: lists the queue, matches it with the ledger, cancels, and watches the jobs leave."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from jobtrack.base import text
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.settings import Options
+from jobtrack.kinds.health import Check, Health, Status
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
+from jobtrack.kinds.slurm_jobs.jobs import Exceptions, Portion, TrackedJob, shown_name
+from jobtrack.kinds.slurm_jobs.matching import Queue
+from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
+from jobtrack.kinds.slurm_jobs.sessions import Lead, Window
+from jobtrack.kinds.table import PROCESSES, SLURM_JOBS
+from jobtrack.ledger import spared_jobs
+from jobtrack.ledger.records import RUN_SESSION, Session
+from jobtrack.ledger.run import Run
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.slurm import config, ids
+from jobtrack.slurm.client import SlurmAbsent, SlurmError
+from jobtrack.slurm.connect import Connection, connect
+from jobtrack.slurm.ids import JobId
+
+_MOST_OWNERS_ASKED = 1000
+
+
+class Query:
+    """What one look wants to know of one cluster."""
+
+    def __init__(self) -> None:
+        self.uids: set[int] = set()
+        self.jobs: list[TrackedJob] = []
+        # Sessions that may have submitted a job which nobody recorded.
+        self.windows: list[Window] = []
+        # Jobs that other kinds' things are inside, by the name that those give them.
+        self.hosts: dict[str, JobId] = {}
+
+    @property
+    def is_precaution(self) -> bool:
+        """No run is known to have submitted anything there."""
+        return not self.jobs and not self.hosts and all(window.session.kind == RUN_SESSION for window in self.windows)
+
+
+class SlurmJobs:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._options = request.options
+        self._slurm = Connection(request.options, request.deadline)
+        # Both by user and ID. The ID's cluster is empty for the local one.
+        self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
+        self._untracked: dict[tuple[int, JobId], Item] = {}
+        self._malformed: list[Item] = []
+        self._unsearched: list[Item] = []
+        self._hosts: dict[str, Outcome] = {}
+        self._records_read: list[tuple[tuple[int, str], int]] = []
+        self._searches = 0
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._slurm.deadline = deadline
+        self._unsearched = []
+        runs = () if self._request.caller.this_host_only else scene.runs
+        self._track_recorded(runs, scene)
+        # While a run's processes live, they may go on submitting from their sessions.
+        searched = [] if PROCESSES in scene.in_turn else [run for run in runs if run.all(Session) and not run.finished]
+        for cluster, query in self._queries(scene, searched).items():
+            self._look_at(cluster, query, scene)
+        things = [thing for job in self._jobs.values() for thing in job.things()]
+        things += [Thing(item, State.SETTLED) for item in self._other_items()]
+        self._searches += bool(searched)
+        # An sbatch that was killed in flight may land after the first search.
+        may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
+        again = may_land_late or any(thing.state is State.LEAVING for thing in things)
+        return Look(things, again, dict(self._hosts))
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._slurm.deadline = deadline
+        by_cluster: dict[str, dict[TrackedJob, list[Portion]]] = defaultdict(dict)
+        for portion in (thing.handle for thing in things if not thing.last):
+            by_cluster[portion.job.recorded.id.cluster].setdefault(portion.job, []).append(portion)
+        for cluster, due in by_cluster.items():
+            self._cancel(cluster, due)
+        if own := [part.id for thing in things if thing.last for part in thing.handle.parts]:
+            self._cancel_own_job(own)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        """Only the queue proves that a job is gone, and the last look has read it."""
+        return Findings([*(job.item for job in self._jobs.values()), *self._other_items()])
+
+    def _other_items(self) -> list[Item]:
+        return [*self._malformed, *self._untracked.values(), *self._unsearched]
+
+    def _track_recorded(self, runs: Sequence[Run], scene: Scene) -> None:
+        records = [(run.key, run.submissions) for run in runs]
+        if records != self._records_read:
+            self._records_read = records
+            jobs, self._malformed = recorded.jobs_of(runs)
+            for job in jobs:
+                self._track(job._replace(id=self._addressed(job.id)), scene)
+
+    def _addressed(self, job: JobId) -> JobId:
+        return job._replace(cluster=self._slurm.target(job.cluster))
+
+    def _track(self, job: RecordedJob, scene: Scene) -> TrackedJob:
+        key = job.run.uid, job.id
+        if key in self._jobs:
+            self._jobs[key].recorded = self._jobs[key].recorded.merged_with(job)
+        else:
+            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._options)
+            self._untracked.pop(key, None)
+        return self._jobs[key]
+
+    def _queries(self, scene: Scene, searched: Sequence[Run]) -> dict[str, Query]:
+        queries: dict[str, Query] = defaultdict(Query)
+        for (uid, job_id), job in self._jobs.items():
+            queries[job_id.cluster].uids.add(uid)
+            queries[job_id.cluster].jobs.append(job)
+        for window in (window for run in searched for window in sessions.windows(run)):
+            query = queries[self._slurm.target(window.session.cluster)]
+            query.uids.add(window.run.uid)
+            query.windows.append(window)
+        for run_id, name in {
+            (guest.item.run, guest.inside[1]) for guest in scene.guests_of(SLURM_JOBS) if guest.inside
+        }:
+            if self._hosts.get(name) is not Outcome.GONE and (host := ids.from_record(name)):
+                query = queries[self._slurm.target(host.cluster)]
+                query.uids.update(run.uid for run in scene.runs if run.id == run_id)
+                query.hosts[name] = host
+        return queries
+
+    def _look_at(self, cluster: str, query: Query, scene: Scene) -> None:
+        with_steps = any(job.recorded.id.step is not None for job in query.jobs)
+        try:
+            rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
+            queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
+        except SlurmError as error:
+            self._could_not_look(query, error)
+            return
+        unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
+        jobs = [*query.jobs, *self._track_unrecorded(cluster, query.windows, queue, scene)]
+        exceptions = {uid: self._exceptions(uid, cluster, queue, scene) for uid in query.uids}
+        for job in jobs:
+            job.look_in(queue, exceptions[job.recorded.run.uid])
+        self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
+        if query.hosts:
+            outcomes = {part.row.number: Outcome.SPARED for some in exceptions.values() for part in some.spared}
+            outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
+            for name, host in query.hosts.items():
+                is_gone = queue.is_leaving_or_gone(host.number)
+                self._hosts[name] = Outcome.GONE if is_gone else outcomes.get(host.number, Outcome.REMAINS)
+
+    def _could_not_look(self, query: Query, error: SlurmError) -> None:
+        reason = text.masked(str(error))
+        for job in query.jobs:
+            job.could_not_look(reason)
+        # Where the run itself had no Slurm configuration, nothing can have been submitted.
+        windows = [window for window in query.windows if window.session.cluster or not isinstance(error, SlurmAbsent)]
+        for run in dict.fromkeys(window.run for window in windows):
+            if not any(item.run == run.id for item in self._unsearched):
+                detail = f"cannot look for them: {reason}"
+                self._unsearched.append(recorded.unknown(run, "unrecorded", Evidence.SESSION, detail))
+
+    def _track_unrecorded(
+        self, cluster: str, windows: Sequence[Window], queue: Queue, scene: Scene
+    ) -> list[TrackedJob]:
+        if not windows:
+            return []
+        taken = {run.key for run in scene.runs}
+        other_runs = [run for run in scene.ledger.runs.values() if run.key not in taken]
+        found = []
+        for lead in sessions.leads(queue.rows, windows, other_runs, sessions.same_host, self._options.clock_skew):
+            run, job_id = lead.window.run, JobId(lead.row.whole, cluster=cluster)
+            if (run.uid, job_id) in self._jobs:
+                continue
+            if lead.doubt:
+                self._untracked[run.uid, job_id] = _untracked(lead, job_id)
+            else:
+                job = RecordedJob(run, job_id, lead.row.submitted, Evidence.SESSION, lead.window.session.label)
+                found.append(self._track(job, scene))
+        return found
+
+    def _exceptions(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> Exceptions:
+        spared = [job for owner, job in spared_jobs.of(scene.ledger.runs.values()) if owner == uid]
+        return Exceptions(
+            spared=[part for job in spared if self._slurm.target(job.cluster) == cluster for part in queue.parts(job)],
+            own=[] if cluster else queue.allocations([config.own_job()]),
+            hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
+        )
+
+    def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
+        """A job that is not among its user's is not the run's either way, so this only makes the report exact."""
+        if not 0 < len(missing) <= _MOST_OWNERS_ASKED:
+            return
+        try:
+            owners = self._slurm.owners({job.recorded.id.number for job in missing}, cluster)
+        except SlurmError:
+            return
+        for job in missing:
+            uid = job.recorded.run.uid
+            if owners.get(job.recorded.id.number, uid) != uid:
+                job.set_outcome(Outcome.NOT_OURS, "it is another user's job")
+
+    def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[Portion]]) -> None:
+        parts = [part for job, portions in due.items() for part in job.begin_cancel(portions)]
+        has_tries_left = max(job.attempts for job in due) < self._options.slurm_tries
+        error = ""
+        for wave in matching.waves(parts):
+            # A failed wave is tried again before its parents go, but not for ever: the parents hold the nodes.
+            if error and has_tries_left:
+                break
+            try:
+                self._slurm.cancel_once(wave, cluster)
+            except SlurmError as failure:
+                error = text.masked(str(failure))
+        for job, portions in due.items():
+            job.finish_cancel(portions, error)
+
+    def _cancel_own_job(self, own: Sequence[JobId]) -> None:
+        """No look can follow, so this one is tried again at once, and its failure is raised."""
+        try:
+            self._slurm.cancel(own, "")
+        except SlurmError as error:
+            raise SlurmError(f"cannot cancel job {own[0]}, which this reap runs in: {error}") from None
+
+
+def _untracked(lead: Lead, job: JobId) -> Item:
+    return Item(
+        kind=ItemKind.JOB,
+        id=str(job),
+        outcome=Outcome.UNTRACKED,
+        evidence=Evidence.SESSION,
+        run=lead.window.run.id,
+        name=shown_name(lead.row.name),
+        detail=lead.doubt,
+    )
+
+
+def open_kind(request: Request) -> SlurmJobs:
+    return SlurmJobs(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    return {"slurm": partial(_check_slurm, options.slurm_backend, deadline)}
+
+
+def _check_slurm(backend: str, deadline: Deadline) -> Health:
+    try:
+        slurm = connect(backend)
+    except SlurmAbsent as error:
+        if config.which("sbatch") or backend != "auto":
+            return Health(Status.FAIL, str(error), "put Slurm's commands on PATH, or install jobtrack[pyslurm]")
+        return Health(Status.OK, "not installed; needed only by runs that submit jobs")
+    if not config.configured() and not config.missing_file():
+        remedy = "if jobs are submitted from here, set SLURM_CONF or SLURM_CONF_SERVER"
+        return Health(Status.WARN, "installed, but no configuration was found", remedy)
+    try:
+        jobs = slurm.jobs_of([os.getuid()], "", deadline)
+    except SlurmError as error:
+        return Health(Status.FAIL, cause(error), "check SLURM_CONF and `scontrol ping`")
+    return Health(Status.OK, f"the controller answers; this user has {len(jobs)} in the queue")

@@ -1,0 +1,56 @@
+"""The kinds that this release knows. A kind's module is loaded only when a reap has a use for it."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.kinds.interface import Kind, Request
+from jobtrack.ledger.run import Run
+from jobtrack.results import ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.kinds.health import Check
+
+REMOTE, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"
+
+
+class KindModule(Protocol):
+    def open_kind(self, request: Request) -> Kind: ...
+
+    def checks(self, options: Options, deadline: Deadline) -> "Mapping[str, Check]":
+        """For `doctor`, by name."""
+
+
+class Row(NamedTuple):
+    name: str
+    module: str
+    # What its things are called in a report.
+    item_kind: str
+    # Whether a run may own something of this kind. The kind is also opened when a thing is inside one of its own.
+    concerns: Callable[[Run, Request], bool]
+
+    def load(self) -> KindModule:
+        return cast(KindModule, importlib.import_module(self.module))
+
+
+def _ran_in_a_job_elsewhere(run: Run, request: Request) -> bool:
+    in_a_job = bool(run.root and run.opened.slurm_job)
+    return in_a_job and request.view.is_out_of_sight(run) and not request.caller.this_host_only
+
+
+def _has_a_root(run: Run, request: Request) -> bool:
+    return run.root is not None
+
+
+def _may_have_submitted(run: Run, request: Request) -> bool:
+    return run.submissions > 0 and not request.caller.this_host_only
+
+
+# A thing can come `after` only the kinds above its own.
+KINDS = (
+    Row(REMOTE, "jobtrack.kinds.remote", ItemKind.PROCESS, _ran_in_a_job_elsewhere),
+    Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_a_root),
+    Row(SLURM_JOBS, "jobtrack.kinds.slurm_jobs.kind", ItemKind.JOB, _may_have_submitted),
+)

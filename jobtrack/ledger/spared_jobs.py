@@ -1,0 +1,38 @@
+"""Reads from the ledger which Slurm jobs are to be left."""
+
+from collections.abc import Collection, Iterable
+
+from jobtrack.ledger.records import Spared
+from jobtrack.ledger.run import Run
+from jobtrack.slurm import ids
+from jobtrack.slurm.ids import JobId
+
+# A user, and the SLURM_JOB_ID of one of their jobs.
+Allocation = tuple[int, str]
+
+
+def of(runs: Iterable[Run]) -> list[tuple[int, JobId]]:
+    """With the user whose record says so."""
+    texts = [(run.uid, spared.job) for run in runs for spared in run.all(Spared) if spared.job]
+    return [(uid, job) for uid, text in texts if (job := ids.from_record(text))]
+
+
+def allocations(runs: Collection[Run]) -> set[Allocation]:
+    """The spared jobs that some of these runs were recorded in."""
+    spared = of(runs)
+    return {(uid, run.opened.slurm_job) for uid, job in spared for run in runs if run.uid == uid and _ran_in(run, job)}
+
+
+def shelter(spared: Collection[Allocation], run: Run) -> bool:
+    """Whether the run was started by another, inside one of these jobs. It is then spared with its job."""
+    return bool(run.opened.parent) and (run.uid, run.opened.slurm_job) in spared
+
+
+def _ran_in(run: Run, job: JobId) -> bool:
+    if job.step is not None or not run.opened.slurm_job:
+        return False
+    for name in (run.opened.slurm_job, run.opened.slurm_alias):
+        own = ids.from_record(name)
+        if own and own.number == job.number and (not job.tasks or ids.common(job.tasks, own.tasks)):
+            return True
+    return False

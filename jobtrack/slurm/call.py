@@ -1,0 +1,62 @@
+"""Runs one of Slurm's commands, unaffected by the user's own settings for it."""
+
+import enum
+import os
+import subprocess
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jobtrack.base import helper_process
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.slurm import config
+from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
+
+# The users' own variables turn scancel into a no-op or a prompt, hide rows from squeue and reshape an srun.
+_STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
+_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+_LONGEST_WAIT = 86400.0
+
+
+class Complaint(enum.Enum):
+    """Causes that Slurm's exit codes do not tell apart. Each value is a part of what Slurm prints for it."""
+
+    ANY_ERROR = b"error"
+    NO_CONFIGURATION = b"configuration source"
+    UNKNOWN_USER = b"Invalid user"
+    UNKNOWN_JOB = b"Invalid job id"
+    JOB_IS_OVER = b"xpired"
+
+
+class Reply(NamedTuple):
+    code: int
+    output: bytes
+    complaints: frozenset[Complaint]
+    # What to tell the user if it failed.
+    reason: str
+
+
+def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
+    command = _start(argv)
+    try:
+        output, errors = command.communicate(stdin, timeout=min(deadline.left, _LONGEST_WAIT))
+    except subprocess.TimeoutExpired:
+        command.kill()  # And no wait: it may be in state D.
+        raise SlurmError(f"{argv[0]} did not answer in time") from None
+    complaints = frozenset(complaint for complaint in Complaint if complaint.value in errors)
+    lines = os.fsdecode(errors).strip().splitlines()
+    reason = lines[-1][:300] if lines else f"{argv[0]} exited with {command.returncode}"
+    return Reply(command.returncode, output, complaints, reason)
+
+
+def _start(argv: Sequence[str]) -> subprocess.Popen[bytes]:
+    require_config_file()
+    environ = {name: value for name, value in os.environ.items() if name in _NEEDED or not name.startswith(_STEERING)}
+    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": config.path_without_stand_ins()}
+    pipe = subprocess.PIPE
+    try:
+        return helper_process.start_command(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ)
+    except BlockingIOError as error:
+        raise SlurmNotCalled(f"cannot run {argv[0]}: {cause(error)}") from None
+    except OSError as error:
+        raise SlurmAbsent(f"cannot run {argv[0]}: {cause(error)}") from None

@@ -1,0 +1,183 @@
+"""What the driver relies on in every kind. A new kind joins with one class in WORLDS."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jobtrack.kinds.table import KINDS
+from jobtrack.results import UNSETTLED
+from tests.support.sandbox import PROGRAMS, gitlab, wait_until
+from tests.support.three_nodes import ThreeNodes
+
+OURS, THEIRS = gitlab(1), gitlab(2)
+
+
+class World:
+    """Makes real things of one kind. `via` leads to where the reap runs, and `there` to where the things are."""
+
+    via = there = ()
+
+    def __init__(self, request):
+        self.box = request.getfixturevalue("box")
+
+
+class Processes(World):
+    def make(self, job):
+        return self.box.start_run("double_fork", env=job)
+
+    def exists(self, workers):
+        return bool(workers.left())
+
+    def spare(self, workers):
+        self.box.jobtrack("spare", "--pid", workers.pid("double_fork"), via=self.there, env=OURS)
+
+    def remove(self, workers):
+        self.box.run([*self.there, "bash", "-c", f"kill -KILL {workers.pid('root')} {workers.pid('double_fork')}"])
+        wait_until(lambda: not workers.left())
+
+
+class SlurmJobs(World):
+    def __init__(self, request):
+        super().__init__(request)
+        self.slurm = request.getfixturevalue("slurm")
+
+    def make(self, job):
+        job_id = self.slurm.submit()
+        self.slurm.wait_for(job_id)
+        self.box.jobtrack("record-job", job_id, env=job)
+        return job_id
+
+    def exists(self, job_id):
+        return job_id in self.slurm.queue()
+
+    def spare(self, job_id):
+        self.box.jobtrack("spare", "--job", job_id, env=OURS)
+
+    def remove(self, job_id):
+        self.slurm.call("scancel", job_id)
+        self.slurm.wait_for(job_id, None)
+
+
+class Remote(Processes):
+    def __init__(self, request):
+        super().__init__(request)
+        request.getfixturevalue("slurm_installed")
+        nodes = ThreeNodes().__enter__()
+        request.addfinalizer(nodes.__exit__)
+        self.box.env["SLURM_CONF"] = nodes.env["SLURM_CONF"]
+        self.via, self.there = nodes.on("login"), nodes.on("node2")
+
+    def make(self, job):
+        workers = self.box.workers()
+        script = f"{' '.join(workers.root_command('api', 'double_fork'))}; sleep 600"
+        self.box.run([*self.via, "sbatch", "--nodelist=node2", "--wrap", script], job)
+        workers.ready("root"), workers.ready("double_fork")
+        return workers
+
+
+WORLDS = {"remote": Remote, "processes": Processes, "slurm_jobs": SlurmJobs}
+MARKS = {"remote": [pytest.mark.root, pytest.mark.slurm], "slurm_jobs": [pytest.mark.slurm]}
+
+
+class OpenKind:
+    def __init__(self, world, *flags):
+        command = [*world.via, sys.executable, PROGRAMS / "one_kind.py", world.name, *flags]
+        self._process = world.box.start(command, OURS, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def call(self, command):
+        print(command, file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def live_things(self):
+        return [thing for thing in self.call("look")["things"] if thing["state"] == "LIVE"]
+
+    def settle(self):
+        def is_settled():
+            look = self.call("look")
+            if any(thing["state"] == "LIVE" for thing in look["things"]):
+                self.call("end")
+                return False
+            return not look["again"]
+
+        wait_until(is_settled)
+
+    def outcomes(self):
+        return {item["outcome"] for item in self.call("confirm")}
+
+
+@pytest.fixture(params=[pytest.param(row.name, marks=MARKS.get(row.name, ())) for row in KINDS])
+def world(request):
+    made = WORLDS[request.param](request)
+    made.name = request.param
+    return made
+
+
+def test_a_look_finds_what_the_run_owns_says_why_and_ends_nothing(world):
+    thing, kind = world.make(OURS), OpenKind(world)
+    look = kind.call("look")
+    live = [found for found in look["things"] if found["state"] == "LIVE"]
+    assert live
+    assert {found["run"] for found in live} == set(look["concerned"])
+    assert all(found["evidence"] for found in live)
+    assert all(found["outcome"] in UNSETTLED for found in live)
+    assert kind.live_things() == live
+    assert world.exists(thing)
+
+
+def test_what_is_ended_is_confirmed_gone_and_a_neighbour_stays(world):
+    ours, theirs, kind = world.make(OURS), world.make(THEIRS), OpenKind(world)
+    kind.settle()
+    assert kind.outcomes() == {"ended"}
+    assert not world.exists(ours)
+    assert world.exists(theirs)
+
+
+def test_what_was_never_ended_is_not_confirmed(world):
+    thing, kind = world.make(OURS), OpenKind(world)
+    kind.call("look")
+    assert kind.outcomes() <= {"remains", "unknown"}
+    assert world.exists(thing)
+
+
+def test_a_dry_run_says_what_would_be_ended(world):
+    thing, kind = world.make(OURS), OpenKind(world, "--dry-run")
+    assert kind.live_things()
+    assert kind.outcomes() == {"planned"}
+    assert world.exists(thing)
+
+
+def test_what_was_gone_before_is_not_called_ended(world):
+    world.remove(world.make(OURS))
+    kind = OpenKind(world)
+    kind.settle()
+    assert kind.outcomes() == {"gone"}
+
+
+def test_what_goes_between_the_look_and_the_end_is_no_failure(world):
+    thing, kind = world.make(OURS), OpenKind(world)
+    kind.call("look")
+    world.remove(thing)
+    kind.call("end")
+    kind.settle()
+    assert kind.outcomes() in ({"gone"}, {"ended"})
+
+
+def test_what_is_spared_stays(world):
+    thing = world.make(OURS)
+    world.spare(thing)
+    kind = OpenKind(world)
+    kind.settle()
+    assert "spared" in kind.outcomes()
+    assert world.exists(thing)
+
+
+def test_what_a_later_scene_adds_is_ended_too(world):
+    first, kind = world.make(OURS), OpenKind(world)
+    kind.settle()
+    second = world.make(OURS)
+    kind.settle()
+    assert kind.outcomes() == {"ended"}
+    assert not world.exists(first)
+    assert not world.exists(second)
