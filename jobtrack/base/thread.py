@@ -5,6 +5,7 @@ A leak may have used up the user's limit on processes, which counts threads too.
 
 import threading
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from jobtrack.base.deadline import Deadline
@@ -42,3 +43,32 @@ class Task(Generic[T]):
         if self._error:
             raise self._error
         return self._value
+
+
+class Mailbox:
+    """Lets other threads have work done by the thread that made it, which thus needs no locks."""
+
+    def __init__(self) -> None:
+        self._owner = threading.get_ident()
+        self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
+
+    def post(self, work: Callable[[], object]) -> None:
+        self._queue.put(work)
+
+    def post_and_wait(self, work: Callable[[], object]) -> None:
+        if threading.get_ident() == self._owner:
+            work()
+            return
+        done = threading.Event()
+        self.post(work)
+        self.post(done.set)
+        done.wait()
+
+    def do_next(self, deadline: Deadline) -> bool:
+        """For the owner. False when nothing came in time."""
+        try:
+            work = self._queue.get(timeout=deadline.left)
+        except Empty:
+            return False
+        work()
+        return True

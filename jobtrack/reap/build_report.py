@@ -32,11 +32,11 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     )
 
 
-def of_reap(before: Report, taken: "TakenRuns", view: Viewpoint, findings: "Findings") -> Report:
+def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view: Viewpoint) -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
-    late_problems = [item for item in _problems_of_hung(taken.ledger) if item not in before.items]
+    late_problems = [item for item in _lasting_problems(taken.runs, taken.ledger) if item not in before.items]
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*findings.items, *before.items, *late_problems),
@@ -47,11 +47,12 @@ def of_reap(before: Report, taken: "TakenRuns", view: Viewpoint, findings: "Find
     )
 
 
-def _problems_of_hung(ledger: Ledger) -> list[Item]:
-    """A directory that stopped answering during the reap may have got records that nobody has read."""
-    if not (ledger.snapshot.output.hung or ledger.snapshot.state.hung):
-        return []
-    return [problem.as_item() for problem in ledger.problems if not problem.run]
+def _lasting_problems(runs: Sequence[Run], ledger: Ledger) -> list[Item]:
+    """Those that count also when they arise during the reap: a directory that hangs, and a line in a newer format."""
+    concerned = {run.id for run in runs if run.has_newer_lines}
+    if ledger.snapshot.output.hung or ledger.snapshot.state.hung:
+        concerned.add("")
+    return [problem.as_item() for problem in ledger.problems if problem.run in concerned]
 
 
 def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:

@@ -1,22 +1,21 @@
-"""A reap: the three kinds, in a fixed order."""
+"""A reap, step by step."""
 
 from collections.abc import Callable
 
 from jobtrack.base.deadline import Deadline
-from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
-from jobtrack.base.thread import Task
-from jobtrack.kinds.interface import Findings, Look, Request, Scene
-from jobtrack.kinds.table import KINDS, PROCESSES, REMOTE, SLURM_JOBS
+from jobtrack.kinds.interface import Request
+from jobtrack.kinds.table import KINDS
 from jobtrack.ledger.records import Guarded
 from jobtrack.linux import mark, signals
 from jobtrack.linux.place import Sight
+from jobtrack.linux.procfs import Identity
 from jobtrack.reap import build_report
 from jobtrack.reap.choose import Choice
+from jobtrack.reap.driver import Driver
 from jobtrack.reap.taken_runs import TakenRuns
 from jobtrack.reap.write_result import write_result
-from jobtrack.results import Caller, Outcome, Report
+from jobtrack.results import Caller, Report
 
 _GUARD_TIMEOUT = 5.0
 
@@ -28,27 +27,25 @@ def reap(
     caller: Caller = Caller.REAP,
     deliver: Callable[[Report], object] = lambda report: None,
 ) -> Report:
-    """`deliver` gets the report before the last step, which may end this process: cancelling its own Slurm job."""
+    """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job."""
     request = Request(caller, options, choice.view, deadline)
-    before = build_report.of_choice(choice, dry_run=options.dry_run)
     taken = TakenRuns(choice, request)
+    report = build_report.of_choice(choice, dry_run=options.dry_run)
     _leave_own_run(taken)
-    reaping = Reaping(request, taken)
-    reaping.phases()
-    if _waited_for_guards(request, taken):
-        reaping.see_jobs_out()
-    findings = reaping.confirm()
-    report = build_report.of_reap(before, taken, request.view, findings)
+
+    driver = Driver(KINDS, request, taken)
+    driver.end_until_settled()  # A dry run only looks.
+    if guards := _guards_at_work(request, taken):
+        signals.wait_for_all(guards, driver.waiting.within(_GUARD_TIMEOUT))
+        driver.end_until_settled()
+    findings = driver.confirm()
+
+    report = build_report.with_findings(report, findings, taken, request.view)
     if not options.dry_run:
         write_result(request, taken, findings.items, report.earlier)
     deliver(report)
-    if (own := [thing for thing in reaping.looks[SLURM_JOBS].things if thing.last]) and not options.dry_run:
-        try:
-            reaping.kinds[SLURM_JOBS].end(own, deadline)
-        except Exception as error:
-            warn(cause(error))
-            return report._replace(items=(*report.items, own[0].item._replace(outcome=Outcome.UNKNOWN)))
-    return report
+    failures = driver.end_last_things()
+    return report._replace(items=(*report.items, *failures))
 
 
 def _leave_own_run(taken: TakenRuns) -> None:
@@ -58,66 +55,10 @@ def _leave_own_run(taken: TakenRuns) -> None:
         mark.write(0, mark.SPARED, mark.NO_RUN)
 
 
-def _waited_for_guards(request: Request, taken: TakenRuns) -> bool:
+def _guards_at_work(request: Request, taken: TakenRuns) -> list[Identity]:
     """A guard that was reaping at the same time may have done most of it, and is about to write down what."""
     if request.caller is not Caller.REAP or request.options.dry_run:
-        return False
+        return []
     view = request.view
     over = [run for run in taken.runs if view.sight(run) is Sight.HERE and not view.root_lives(run)]
-    guards = [record.guard for run in over for record in run.all(Guarded)]
-    signals.wait_for_all(guards, request.deadline.within(min(_GUARD_TIMEOUT, request.deadline.left / 2)))
-    return bool(guards)
-
-
-class Reaping:
-    def __init__(self, request: Request, taken: TakenRuns) -> None:
-        self.kinds = {row.name: row.load().open_kind(request) for row in KINDS}
-        self.looks = dict.fromkeys(self.kinds, Look())
-        self._request, self._taken = request, taken
-        self._in_turn = {REMOTE, PROCESSES}
-        self._have_ended: set[str] = set()
-        self._waiting = request.deadline.within(request.deadline.left - min(1.0, request.deadline.left / 10))
-
-    def _scene(self) -> Scene:
-        runs, ledger = self._taken.runs, self._taken.ledger
-        return Scene(runs, ledger, dict(self.looks), set(self._in_turn), set(self._have_ended), self._taken.record)
-
-    def _turn(self, name: str) -> bool:
-        """Looks and ends until nothing may be ended now."""
-        may_end = not self._request.options.dry_run
-        while name != REMOTE or not self._request.caller.this_host_only:
-            scene = self._scene()
-            self.looks[name] = self.kinds[name].look(scene, self._waiting)
-            if not (may_end and (due := list(filter(scene.may_end_now, self.looks[name].things)))):
-                break
-            may_end = not self._waiting.over
-            self._have_ended.add(name)
-            self.kinds[name].end(due, self._waiting)
-        return True
-
-    def phases(self) -> None:
-        first_jobs, visits = Task(lambda: self._turn(SLURM_JOBS)), Task(lambda: self._turn(REMOTE))
-        self._turn(PROCESSES)
-        visits.result(self._request.deadline)
-        self._in_turn.remove(REMOTE)
-        self._turn(PROCESSES)
-        first_jobs.result(Deadline(self._request.deadline.left + 2))
-        self._in_turn.remove(PROCESSES)
-        self.see_jobs_out()
-
-    def see_jobs_out(self) -> None:
-        self._taken.read_again(self._waiting)
-        for _ in self._waiting.polls(0.02, 1.0):
-            size = [run.submissions for run in self._taken.runs]
-            for name in (REMOTE, PROCESSES, SLURM_JOBS, PROCESSES):
-                self._turn(name)
-            self._taken.read_again(self._waiting)
-            again = any(look.again for look in self.looks.values()) and not self._request.options.dry_run
-            if not again and size == [run.submissions for run in self._taken.runs]:
-                return
-
-    def confirm(self) -> Findings:
-        names = [name for name in reversed(self.kinds) if name != REMOTE or self.looks[REMOTE].things]
-        found = [self.kinds[name].confirm(self._scene(), self._waiting) for name in names]
-        items, notes = [item for one in found for item in one.items], [note for one in found for note in one.notes]
-        return Findings(items, notes, any(one.partly_traced for one in found))
+    return [record.guard for run in over for record in run.all(Guarded)]

@@ -1,0 +1,230 @@
+"""Orders the kinds of one reap, and knows none by name.
+
+Each kind goes through look, end, look again, at its own pace. Its calls run on other threads, so that one which hangs
+holds up no other. All decisions are made on the driver's thread, which alone changes state or touches the ledger.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from jobtrack.base import text, thread
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, Thing
+from jobtrack.kinds.table import Row
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.updates import Entry
+from jobtrack.reap.lane import Lane
+from jobtrack.reap.taken_runs import TakenRuns
+from jobtrack.results import Item, Outcome
+
+T = TypeVar("T")
+# Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
+_TIME_TO_CONFIRM = 1.0
+# This much before that, all turns are over, so that what waits for a stuck kind is still ended.
+_TIME_AFTER_TURNS = 1.5
+# Every call keeps to its deadline, unless the kernel blocks it. It is left behind this much later.
+_OVERTIME = 2.0
+# No look begins later than this after the deadline, so that it can end within the overtime.
+_LAST_LOOK = 1.0
+# A reading of the ledger that is no older than this still counts as the latest when the reap ends.
+_LEDGER_STAYS_FRESH = 0.1
+
+
+class Driver:
+    def __init__(self, table: Sequence[Row], request: Request, taken: TakenRuns) -> None:
+        self._table = table
+        self._request = request
+        self._taken = taken
+        self._lanes: list[Lane] = []
+        self._mailbox = thread.Mailbox()
+        seconds = request.deadline.left
+        self.waiting = Deadline(seconds - min(_TIME_TO_CONFIRM, seconds / 10))
+        self._turns = Deadline(self.waiting.left - min(_TIME_AFTER_TURNS, seconds / 4))
+        self._last_look = Deadline(seconds + _LAST_LOOK)
+        self._overtime = Deadline(seconds + _OVERTIME)
+        self._ledger_is_fresh = Deadline(0)
+        self._has_looked_since_reading = False
+        self._open_kinds()
+
+    def end_until_settled(self) -> None:
+        """Until every kind has looked at the newest ledger, and has nothing to end or to wait for."""
+        self._has_looked_since_reading = True
+        while not self._overtime.over:
+            if self._mailbox.do_next(Deadline(0)):
+                continue
+            self._act_on_timers()
+            behind = [lane for lane in self._lanes if lane.is_behind and not lane.is_busy]
+            if behind and not self._last_look.over:
+                self._look(behind[0])
+            elif any(lane.is_busy for lane in self._lanes):
+                self._mailbox.do_next(self._next_timer())
+            elif self._has_looked_since_reading:
+                self._read_ledger()
+            elif any(lane.next_poll for lane in self._lanes):
+                self._mailbox.do_next(self._next_timer())
+            else:
+                return
+
+    def confirm(self) -> Findings:
+        self._give_up_on_busy_kinds()
+        scene = self._scene()
+        for lane in self._lanes:
+            if not lane.failure:
+                self._call(lane, partial(lane.kind.confirm, scene, self.waiting), partial(setattr, lane, "findings"))
+        timeout = Deadline(max(self._overtime.left, _TIME_TO_CONFIRM))
+        while any(lane.is_busy for lane in self._lanes) and self._mailbox.do_next(timeout):
+            pass
+        self._give_up_on_busy_kinds()
+        if self._ledger_is_fresh.over:
+            self._read_ledger()
+        lanes = self._lanes[::-1]  # A report names a host before what was inside it.
+        return Findings(
+            items=[item for lane in lanes for item in lane.items(self._runs_of(lane.row))],
+            notes=[note for lane in lanes for note in lane.findings.notes],
+            partly_traced=any(lane.findings.partly_traced for lane in lanes),
+        )
+
+    def end_last_things(self) -> list[Item]:
+        """This may end the reaper itself. Returns an unknown item for each thing whose kind failed at it."""
+        failed = []
+        for lane in self._lanes:
+            last = [thing for thing in lane.look.things if thing.last]
+            if last and not lane.failure and not self._request.options.dry_run:
+                try:
+                    lane.kind.end(last, self.waiting)
+                except Exception as error:
+                    warn(cause(error))
+                    failed += [thing.item._replace(outcome=Outcome.UNKNOWN) for thing in last]
+        return failed
+
+    def _look(self, lane: Lane, *, after_ending: bool = False) -> None:
+        lane.is_behind, lane.next_poll = False, None
+        scene = self._scene()
+        look = partial(lane.kind.look, scene, self.waiting)
+        self._call(lane, look, partial(self._after_look, lane, scene, after_ending))
+
+    def _after_look(self, lane: Lane, scene: Scene, after_ending: bool, look: Look) -> None:
+        lane.look = look
+        self._has_looked_since_reading = True
+        self._open_kinds()
+        due = [thing for thing in look.things if lane.may_end and scene.is_due(thing)]
+        if ready := [thing for thing in due if scene.may_end_now(thing)]:
+            self._end(lane, ready)
+            return
+        if not due and not lane.is_behind:
+            lane.in_turn = False
+        if look.again and not self._request.options.dry_run:
+            lane.poll_later(self.waiting)
+        if after_ending:  # What was ended may have recorded or spared something, which the next in turn must know.
+            self._read_ledger()
+
+    def _end(self, lane: Lane, things: Sequence[Thing]) -> None:
+        """Even when time has run out, each kind gets one more go."""
+        lane.may_end = not self.waiting.over
+        lane.has_ended = True
+        end = partial(lane.kind.end, things, self.waiting)
+        self._call(lane, end, lambda _: self._look(lane, after_ending=True))
+
+    def _call(self, lane: Lane, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Has the work done on a thread, and `then` on this one."""
+
+        def on_thread() -> None:
+            try:
+                next_step = partial(then, work())
+            except Exception as error:
+                next_step = partial(lane.fail, _reason_for(error))
+            self._mailbox.post(partial(self._finish_call, lane, next_step))
+
+        lane.is_busy = True
+        thread.start(on_thread)
+
+    def _finish_call(self, lane: Lane, next_step: Callable[[], None]) -> None:
+        if not lane.failure:  # Else it was given up while it was at work.
+            lane.is_busy = False
+            self._change(lane, next_step)
+
+    def _change(self, lane: Lane, change: Callable[[], None]) -> None:
+        before = lane.news_for_others()
+        change()
+        if lane.news_for_others() != before:
+            self._have_look_again([other for other in self._lanes if other is not lane])
+
+    def _have_look_again(self, lanes: Sequence[Lane]) -> None:
+        for lane in lanes:
+            lane.is_behind = not lane.failure
+
+    def _act_on_timers(self) -> None:
+        for lane in self._lanes:
+            if lane.next_poll and lane.next_poll.over:
+                lane.is_behind, lane.next_poll = True, None
+            if lane.in_turn and self._turns.over:
+                self._change(lane, partial(setattr, lane, "in_turn", False))
+
+    def _next_timer(self) -> Deadline:
+        timers = [self._overtime, *(lane.next_poll for lane in self._lanes if lane.next_poll)]
+        if any(lane.in_turn for lane in self._lanes):
+            timers.append(self._turns)
+        return min(timers, key=lambda timer: timer.left)
+
+    def _give_up_on_busy_kinds(self) -> None:
+        for lane in self._lanes:
+            if lane.is_busy:
+                lane.fail("the reap was blocked in the kernel past its deadline")
+
+    def _read_ledger(self) -> None:
+        """A dry run keeps to what it read first: a live run may go on recording for ever."""
+        self._has_looked_since_reading = False
+        if self._request.options.dry_run:
+            return
+        before = self._taken.sizes()
+        self._taken.read_again(self.waiting)
+        self._ledger_is_fresh = Deadline(_LEDGER_STAYS_FRESH)
+        after = self._taken.sizes()
+        if after.keys() != before.keys():  # A new run has its things ended in the same order as the others.
+            for lane in self._lanes:
+                lane.in_turn = not lane.failure
+        if after != before:
+            self._have_look_again(self._lanes)
+            self._open_kinds()
+
+    def _open_kinds(self) -> None:
+        """Those that a run may own something of, and those that a thing is inside."""
+        scene = self._scene()
+        for row in self._table:
+            if any(lane.row is row for lane in self._lanes) or not (self._runs_of(row) or scene.guests_of(row.name)):
+                continue
+            lane = Lane(row, may_end=not self._request.options.dry_run)
+            try:
+                lane.kind = row.load().open_kind(self._request)
+            except Exception as error:
+                lane.fail(_reason_for(error))
+            self._lanes = sorted([*self._lanes, lane], key=lambda lane: self._table.index(lane.row))
+
+    def _runs_of(self, row: Row) -> list[Run]:
+        return [run for run in self._taken.runs if row.concerns(run, self._request)]
+
+    def _scene(self) -> Scene:
+        return Scene(
+            runs=self._taken.runs,
+            ledger=self._taken.ledger,
+            looks={lane.row.name: lane.look for lane in self._lanes},
+            in_turn={lane.row.name for lane in self._lanes if lane.in_turn},
+            have_ended={lane.row.name for lane in self._lanes if lane.has_ended},
+            write=self._write,
+        )
+
+    def _write(self, entries: Sequence[Entry], in_output_too: bool) -> None:
+        """Called by the kinds, on their threads."""
+        self._mailbox.post_and_wait(partial(self._taken.record, entries, in_output_too))
+
+
+def _reason_for(error: Exception) -> str:
+    """Anything but the system's refusal is a bug, and gets its traceback."""
+    if isinstance(error, OSError):
+        return f"not checked: {text.masked(cause(error))}"
+    sys.excepthook(type(error), error, error.__traceback__)
+    return f"not checked: a bug in jobtrack raised {type(error).__name__}"

@@ -1,0 +1,75 @@
+"""One kind, and how far it has got in one reap."""
+
+from collections.abc import Iterable, Sequence
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.kinds.interface import Findings, Kind, Look, State
+from jobtrack.kinds.table import Row
+from jobtrack.ledger.run import Run
+from jobtrack.linux.mark import short
+from jobtrack.results import Item, Outcome, Problem
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class Lane:
+    kind: Kind
+
+    def __init__(self, row: Row, *, may_end: bool) -> None:
+        self.row = row
+        self.look = Look()
+        self.findings = Findings()
+        # One of its calls is under way.
+        self.is_busy = False
+        # Something has happened since its last look began.
+        self.is_behind = True
+        self.in_turn = True
+        self.may_end = may_end
+        self.has_ended = False
+        self.next_poll: Deadline | None = None
+        # Why it gets no more calls.
+        self.failure = ""
+        self._pause = _FIRST_PAUSE
+
+    def news_for_others(self) -> object:
+        """Other kinds look again whenever this changes.
+
+        They have to hear of guests and of hosts. They also have to hear when something has been ended, because it may
+        have started one of their things in its last moments.
+        """
+        things = self.look.things
+        hosts_named = {thing.inside for thing in things if thing.inside}
+        unsettled = {thing.item.id for thing in things if thing.state is not State.SETTLED} if self.has_ended else None
+        return hosts_named, self.look.hosts, unsettled, self.in_turn, self.failure
+
+    def poll_later(self, deadline: Deadline) -> None:
+        """Ever more slowly, and for the last time at the deadline."""
+        if not deadline.over:
+            self.next_poll = deadline.within(self._pause)
+            self._pause = min(self._pause * 1.5, _LONGEST_PAUSE)
+
+    def fail(self, reason: str) -> None:
+        self.failure = reason
+        self.is_busy = self.is_behind = self.in_turn = False
+        self.next_poll = None
+        gone = {host: outcome for host, outcome in self.look.hosts.items() if outcome is Outcome.GONE}
+        self.look = self.look._replace(hosts=gone)
+
+    def items(self, concerned: Sequence[Run]) -> list[Item]:
+        """What it confirmed, and an unknown item for all that it did not get to. `concerned` are its runs."""
+        if self.failure:
+            return [*self._items_of_last_look(), *self._unknown(concerned, self.failure)]
+        if self.is_behind:
+            return [*self.findings.items, *self._unknown(concerned, "the reap ended before it had looked at all of it")]
+        return list(self.findings.items)
+
+    def _items_of_last_look(self) -> Iterable[Item]:
+        """What that look saw to be gone or left still is."""
+        items = {thing.item: thing.item for thing in self.look.things}
+        for thing in self.look.things:
+            if thing.state is not State.SETTLED:
+                items[thing.item] = thing.item._replace(outcome=Outcome.UNKNOWN, detail=self.failure)
+        return items.values()
+
+    def _unknown(self, runs: Sequence[Run], detail: str) -> list[Item]:
+        return [Problem(short(run.id), detail, run.id, self.row.item_kind).as_item() for run in runs]
