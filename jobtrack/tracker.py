@@ -1,13 +1,11 @@
 """JobTracker: recording from inside a test run, which it must never harm."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 
 from jobtrack.base import settings
-from jobtrack.base.errors import WrongCall, cause
-from jobtrack.base.log import warn
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.log import never_raising
 from jobtrack.ledger import files
 from jobtrack.ledger.journal import Directories
 from jobtrack.record import runs
@@ -60,15 +58,6 @@ class JobTracker:
     def get_jobs_file() -> str:
         """The path of jobs.txt."""
         return _plain_path(files.JOBS_FILE)
-
-
-@contextlib.contextmanager
-def never_raising(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        with contextlib.suppress(Exception):  # The host program's log sink may fail too.
-            warn(f"cannot {action}: {cause(error)}")
 
 
 def _in_pytest() -> bool:

@@ -1,6 +1,10 @@
 """Diagnostics through loguru, which is imported only when there is something to say."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
+
+from jobtrack.base.errors import cause
 
 _own_sink_wanted = False
 
@@ -26,3 +30,12 @@ def warn(message: str) -> None:
         logger.remove()
         logger.add(lambda text: print(text, end="", file=sys.stderr), format="{message}", diagnose=False)
     logger.opt(depth=1).warning("{}", line)
+
+
+@contextlib.contextmanager
+def never_raising(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(Exception):  # The host program's log sink may fail too.
+            warn(f"cannot {action}: {cause(error)}")

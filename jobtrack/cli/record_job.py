@@ -27,9 +27,11 @@ def command(job_ids: Sequence[str], output: str | None) -> None:
     directories = Directories.from_settings(output)
     found: list[JobId] = []
     refusals = []
-    for line in (line for word in job_ids if word != "-" for line in word.strip().splitlines() or [""]):
+    words = [word.strip() for word in job_ids if word != "-"]
+    lines = [line for word in words for line in word.splitlines() or [""]]
+    for line in lines:
         try:
-            found += ids.parse_line(line) or [ids.parse(line)]
+            found += ids.parse_given(line)
         except WrongCall as error:
             refusals.append(str(error))
     _record(found, directories)  # The good ones, whatever stands beside them.

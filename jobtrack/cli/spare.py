@@ -33,7 +33,7 @@ def command(output: str | None, pid: int | None, job: str | None, words: Sequenc
     if pid is not None:
         done, what = runs.spare_process(pid, directories), f"pid {pid} and its subtree"
     else:
-        job_ids = ids.parse_line(str(job)) or [ids.parse(str(job))]
+        job_ids = ids.parse_given(str(job))
         done, what = _spare_jobs(job_ids, directories), f"job {', '.join(map(str, job_ids))}"
     if done:
         print(f"spared {what}")
@@ -58,4 +58,6 @@ def _become_spared(words: Sequence[str], directories: Directories) -> None:
             os.setsid()
     environ = commands.callers_environ()
     environ.pop(settings.RUN_VARIABLE, None)
-    commands.become(words, environ | ({"PATH": config.path_without_stand_ins()} if "PATH" in environ else {}))
+    if "PATH" in environ:
+        environ["PATH"] = config.path_without_stand_ins()
+    commands.become(words, environ)

@@ -39,16 +39,22 @@ def needs_nvml(held: frozenset[str] | None) -> bool:
 
 
 def shares(
-    pid: int, held: frozenset[str] | None, reading: Reading, unplaced: Collection[int], forebears: Collection[int] = ()
+    pid: int,
+    held: frozenset[str] | None,
+    reading: Reading,
+    stray_pids: Collection[int],
+    forebears: Collection[int] = (),
 ) -> list[Share]:
-    """`unplaced` are the strays. `forebears` are the PIDs of processes known to have come before this one."""
-    found = _nvidia_shares(pid, held, reading, unplaced, forebears) if needs_nvml(held) else []
+    """`forebears` are the PIDs of processes known to have come before this one."""
+    found = _nvidia_shares(pid, held, reading, stray_pids, forebears) if needs_nvml(held) else []
     others = sorted(name for name in held or () if not gpu_files.is_nvidia(name))
-    return found + [Share(name.removeprefix("dri/")) for name in others if name != "kfd" or len(others) == 1]
+    if len(others) > 1 and "kfd" in others:  # It is one file for all AMD cards, and the others say which.
+        others.remove("kfd")
+    return found + [Share(name.removeprefix("dri/")) for name in others]
 
 
 def _nvidia_shares(
-    pid: int, held: frozenset[str] | None, reading: Reading, unplaced: Collection[int], forebears: Collection[int]
+    pid: int, held: frozenset[str] | None, reading: Reading, stray_pids: Collection[int], forebears: Collection[int]
 ) -> list[Share]:
     minors = {minor for name in held or () if (minor := gpu_files.minor_of(name)) is not None}
     healthy = [card for card in reading.cards if not card.error]
@@ -61,7 +67,7 @@ def _nvidia_shares(
         return [Share("?", error=reading.error)]
     # CUDA opens every card that it can see, so an open file alone says little about which is in use.
     opened = [card for card in healthy if card.minor in minors]
-    pinned = [share for card in opened if (share := _pinned(card, unplaced, forebears))]
+    pinned = [share for card in opened if (share := _pinned(card, stray_pids, forebears))]
     return (pinned or [Share(card.name) for card in opened]) + unread
 
 
@@ -69,8 +75,8 @@ def _name_of(minor: int, reading: Reading) -> str:
     return next((card.name for card in reading.cards if card.minor == minor), f"nvidia{minor}")
 
 
-def _pinned(card: Card, unplaced: Collection[int], forebears: Collection[int]) -> Share | None:
-    entries = frozenset(pid for pid in card.clients if pid in unplaced)
+def _pinned(card: Card, stray_pids: Collection[int], forebears: Collection[int]) -> Share | None:
+    entries = frozenset(pid for pid in card.clients if pid in stray_pids)
     if inherited := frozenset(pid for pid in entries if pid in forebears):
         return Share(card.name, total(card, inherited), inherited)
     return Share(card.name, None, entries, certain=False) if entries else None

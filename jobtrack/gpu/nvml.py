@@ -82,8 +82,11 @@ def _card(nvml: Any, name: str, minor: int | None, handle: object) -> Card:
 
 def _clients(nvml: Any, kind: str, handle: object) -> Any:
     """None where the card has no such list. An older driver has only the second version of the call."""
-    calls = (getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v{version}", None) for version in (3, 2))
-    return next((found for call in calls if call and (found := _optional(nvml, call, handle)) is not None), None)
+    for version in (3, 2):
+        call = getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v{version}", None)
+        if call and (found := _optional(nvml, call, handle)) is not None:
+            return found
+    return None
 
 
 def _optional(nvml: Any, call: Callable[..., Any], *arguments: object) -> Any:

@@ -13,6 +13,7 @@ JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 # In the state directory: the folder of a run's stand-ins for Slurm's commands.
 STAND_INS = "bin"
 _PAGE = 4096
+_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 
 
@@ -37,7 +38,8 @@ def open_folder(path: str, *, create: bool = False) -> int:
     except FileExistsError:
         return os.open(path, flags)
     folder = os.open(path, flags)
-    if public and (mode := os.stat(parent).st_mode) & 0o022:
+    mode = os.stat(parent).st_mode
+    if public and mode & _OTHERS_MAY_WRITE:
         try:  # noqa: SIM105
             # Whoever may record in the directory may add a journal, but remove only their own.
             os.fchmod(folder, stat.S_IMODE(mode) | stat.S_ISVTX)
@@ -60,7 +62,7 @@ def open_regular(path: str, flags: int, folder: int | None = None) -> tuple[int,
     try:
         info = os.fstat(fd)
         _check(info, link_owner)
-        if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & 0o022:
+        if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & _OTHERS_MAY_WRITE:
             raise OSError("it is a hard link in a directory that others can write")
     except OSError:
         os.close(fd)
@@ -95,17 +97,24 @@ def _size_between_writes(fd: int, size: int) -> int:
             os.lseek(fd, 0, os.SEEK_SET)
         except OSError:
             break
-        if size == (size := os.fstat(fd).st_size):
+        before, size = size, os.fstat(fd).st_size
+        if size == before:
             break
     return size
 
 
-def encoding_of(head: bytes) -> str:
-    if head.startswith(b"\xff\xfe") or (head[1:2] == b"\0" and head[:1] != b"\0"):
-        return "utf-16-le"
-    if head.startswith(b"\xfe\xff") or (head[:1] == b"\0" and head[1:2] not in (b"", b"\0")):
-        return "utf-16-be"
-    return "utf-8"
+def text_encoding(start: bytes) -> str:
+    """Of a file that begins like this. Zeros there are a hole that a crash has left, and say nothing."""
+    import json
+
+    return json.detect_encoding(start[:2] if any(start[:2]) else b"")
+
+
+def _encoding_to_append_in(start: bytes) -> str:
+    if start.isascii() and all(start):  # Nearly every file, and the captured sbatch has no time to import json.
+        return "utf-8"
+    # The codec "utf-16" would add a second byte order mark, and in this machine's order.
+    return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start) or text_encoding(start)
 
 
 def append(path: str, lines: str, folder: int | None = None, *, create: bool = True) -> None:
@@ -114,7 +123,7 @@ def append(path: str, lines: str, folder: int | None = None, *, create: bool = T
     try:
         if info.st_uid != os.geteuid():
             raise OSError("it belongs to another user")
-        encoding = encoding_of(os.pread(fd, 2, 0)) if info.st_size else "utf-8"
+        encoding = _encoding_to_append_in(os.pread(fd, 2, 0))
         newline = "\n".encode(encoding)
         data = lines.encode(encoding)
         size = _size_between_writes(fd, info.st_size)
@@ -122,7 +131,8 @@ def append(path: str, lines: str, folder: int | None = None, *, create: bool = T
             data = newline + data
         if (written := os.write(fd, data)) < len(data):
             # What is left of "1234" must not be read as job 12.
-            if os.fstat(fd).st_size == (end := os.lseek(fd, 0, os.SEEK_CUR)):
+            end = os.lseek(fd, 0, os.SEEK_CUR)
+            if os.fstat(fd).st_size == end:
                 os.ftruncate(fd, end - written)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:

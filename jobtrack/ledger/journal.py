@@ -35,12 +35,12 @@ class Directories(NamedTuple):
         """The state directory first: it outlives the checkout."""
         return [folder for folder in (self.state_journals, self.output_journals) if folder]
 
-    def belongings(self, run_id: str) -> str:
+    def files_of(self, run_id: str) -> str:
         """Holds the run's stand-ins for Slurm's commands, and its plain files when there is no output directory."""
         return os.path.join(self.state, "files", run_id)
 
     def plain_files(self, run_id: str) -> str:
-        return self.output or self.belongings(run_id)
+        return self.output or self.files_of(run_id)
 
 
 @contextmanager
@@ -86,11 +86,11 @@ class Journal:
         """The record that named the run's root in one copy."""
         try:
             with opened_folder(path) as folder:
-                data = files.read(files.journal_name(self.run_id), LARGEST_JOURNAL, folder)[2]
+                _, _, data = files.read(files.journal_name(self.run_id), LARGEST_JOURNAL, folder)
         except OSError:
             return None
         openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)
-        found = records.from_lines(openings)[0]
+        found = records.from_lines(openings).records
         return next((record for record in found if isinstance(record, Opened) and record.root), None)
 
     def add_plain_jobs(self, ids: Sequence[str]) -> None:

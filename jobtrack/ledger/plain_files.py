@@ -13,7 +13,7 @@ _LARGEST_PID = 1 << 22
 
 
 def lines(data: bytes) -> Iterator[str]:
-    text = data.decode(files.encoding_of(data), errors="replace").removeprefix("\ufeff")
+    text = data.decode(files.text_encoding(data), errors="replace").removeprefix("\ufeff")
     return (line.rstrip("\n") for line in io.StringIO(text.removesuffix("\x1a"), newline=None))
 
 
@@ -34,7 +34,7 @@ def read_pid(data: bytes) -> int | None:
     words = {word for line in lines(data) for word in line.partition("#")[0].split()}
     if not words:
         return None
-    match = re.fullmatch(r"""(["']?)([0-9]{1,9})\1""", min(words)) if len(words) == 1 else None
-    if not match or not 1 < int(match[2]) <= _LARGEST_PID:
+    match = re.fullmatch(r"""(["']?)([0-9]{1,9})\1""", words.pop())
+    if words or not match or not 1 < int(match[2]) <= _LARGEST_PID:
         raise WrongCall("it does not hold one PID above 1")
     return int(match[2])

@@ -11,7 +11,7 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.base.text import masked
 from jobtrack.ledger import files, records, snapshot
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import BadLine, Job, Members, Opened, Record
+from jobtrack.ledger.records import Content, Job, Opened
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
 from jobtrack.linux import label
@@ -22,18 +22,17 @@ if TYPE_CHECKING:
     from jobtrack.slurm.ids import JobId
 
 _MOST_LINES_NAMED = 100
-_Parsed = tuple[list[Record], list[BadLine]]
 
 
 class Ledger:
-    def __init__(self, directories: Directories, taken: Snapshot, parsed: dict[bytes, _Parsed] | None = None) -> None:
+    def __init__(self, directories: Directories, taken: Snapshot, parsed: dict[bytes, Content] | None = None) -> None:
         self.directories = directories
         self.snapshot = taken
         # What could not be read. One that names a run matters only when that run is taken.
         self.problems: list[Problem] = []
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
-        self._parsed: dict[bytes, _Parsed] = {}
+        self._parsed: dict[bytes, Content] = {}
         self._merge_journals(parsed or {})
         if taken.output.files:
             self._read_plain_files()
@@ -46,37 +45,43 @@ class Ledger:
         taken = snapshot.take(self.directories, deadline, self.snapshot)
         return self if taken == self.snapshot else Ledger(self.directories, taken, self._parsed)
 
-    def _merge_journals(self, parsed: dict[bytes, _Parsed]) -> None:
+    def _merge_journals(self, parsed_before: dict[bytes, Content]) -> None:
         copies: dict[tuple[int, str], list[File]] = defaultdict(list)
         for file in (*self.snapshot.state.files, *self.snapshot.output.files):
-            run_id = file.name.partition(".")[0] if file.name.endswith(".jsonl") else ""
             if file.error:
                 self._problem(file, f"cannot be read: {file.error}")
-            elif run_id:
-                copies[file.uid, run_id].append(file)
+            elif file.run_id:
+                copies[file.uid, file.run_id].append(file)
                 if file.data not in self._parsed:
-                    self._parsed[file.data] = parsed.get(file.data) or records.from_lines(file.data)
+                    self._parsed[file.data] = parsed_before.get(file.data) or records.from_lines(file.data)
         for (uid, run_id), journals in copies.items():
-            found = [record for data in {file.data for file in journals} for record in self._parsed[data][0]]
-            in_output = self.directories.output is not None and (
-                any(file.path.startswith(f"{self.directories.output_journals}/") for file in journals)
-                or any(isinstance(record, Opened) and record.output == self.directories.output for record in found)
-            )
-            host = journals[0].name.partition(".")[2].rsplit(".", 2)[0]
-            newer = any(line.newer for file in journals for line in self._parsed[file.data][1])
-            self.runs[uid, run_id] = Run(run_id, uid, found, in_output=in_output, host=host, has_newer_lines=newer)
-            self._name_bad_lines(run_id, journals)
+            self.runs[uid, run_id] = self._run_of(journals)
+            self._name_bad_lines(journals)
 
-    def _name_bad_lines(self, run_id: str, journals: list[File]) -> None:
+    def _run_of(self, journals: list[File]) -> Run:
+        contents = [self._parsed[data] for data in {file.data for file in journals}]
+        found = [record for content in contents for record in content.records]
+        output = self.directories.output
+        lies_in_output = any(file.path.startswith(f"{self.directories.output_journals}/") for file in journals)
+        names_output = any(isinstance(record, Opened) and record.output == output for record in found)
+        first = journals[0]
+        return Run(
+            first.run_id,
+            first.uid,
+            found,
+            in_output=output is not None and (lies_in_output or names_output),
+            host=first.name.partition(".")[2].rsplit(".", 2)[0],  # Of RUN.HOST.UID.jsonl.
+            has_newer_lines=any(line.newer for content in contents for line in content.bad_lines),
+        )
+
+    def _name_bad_lines(self, journals: list[File]) -> None:
+        whole_copies = [file for file in journals if not self._parsed[file.data].bad_lines]
         for file in journals:
-            for line in self._parsed[file.data][1][:_MOST_LINES_NAMED]:
+            for line in self._parsed[file.data].bad_lines[:_MOST_LINES_NAMED]:
                 if line.newer:
-                    self._problem(file, "is in a newer format: upgrade jobtrack", line.number, run_id)
-                elif not any(self._has_whole(other, line) for other in journals if other is not file):
-                    self._problem(file, "is torn or damaged, and no other copy has it", line.number, run_id)
-
-    def _has_whole(self, file: File, torn: BadLine) -> bool:
-        return torn.text in file.data and not self._parsed[file.data][1]
+                    self._problem(file, "is in a newer format: upgrade jobtrack", line.number, file.run_id)
+                elif not any(line.text in copy.data for copy in whole_copies):
+                    self._problem(file, "is torn or damaged, and no other copy has it", line.number, file.run_id)
 
     def _read_plain_files(self) -> None:
         from jobtrack.ledger import plain_files
@@ -103,7 +108,8 @@ class Ledger:
             self._problem(file, f"has {len(refused) - _MOST_LINES_NAMED} more lines that are not understood")
         jobs = [job for run in known for job in run.all(Job)]
         journalled = {text for job in jobs for text in (job.id, f"{job.id};{job.cluster}")}
-        if bare := [Job(file.changed, str(one.local), one.cluster) for one in found if str(one) not in journalled]:
+        bare = [Job(file.changed, str(job.local), job.cluster) for job in found if str(job) not in journalled]
+        if bare:
             opened = Opened(file.changed, Place(hostname()))
             run = Run(files.JOBS_FILE, file.uid, [opened, *bare], origin=Origin.JOBS_FILE, in_output=True)
             self.runs[run.key] = run
@@ -120,7 +126,7 @@ class Ledger:
         for run in self.runs.values():
             for parent in {run.opened.parent, run.family} - {"", run.id}:
                 nested[run.uid, parent].append(run)
-            for adopted in (run_id for members in run.all(Members) for run_id in members.runs):
+            for adopted in run.adopted:
                 if child := self.runs.get((run.uid, adopted)):
                     nested[run.key].append(child)
         return nested
@@ -152,11 +158,12 @@ class Ledger:
             current = self.runs.get((run.uid, current.opened.parent)) or self.runs.get((run.uid, current.family))
 
     def test_name(self, run: Run, value: int) -> str:
-        """Empty where it cannot be known."""
-        if value:
-            adopters = (other for other in self.runs.values() if any(run.id in one.runs for one in other.all(Members)))
-            for known in chain(self.lineage(run), adopters):
-                test, fixture = known.scopes.get(label.test_part(value)), known.scopes.get(label.fixture_part(value))
-                if test or fixture:
-                    return " of ".join(filter(None, (fixture, test)))
+        """What a label stands for. Empty where that cannot be known."""
+        if not value:
+            return ""
+        adopters = (other for other in self.runs.values() if run.id in other.adopted)
+        for known in chain(self.lineage(run), adopters):
+            names = known.scopes.get(label.fixture_part(value)), known.scopes.get(label.test_part(value))
+            if any(names):
+                return " of ".join(filter(None, names))
         return ""

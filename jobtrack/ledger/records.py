@@ -118,7 +118,7 @@ class StoredGpu(NamedTuple):
 
 
 class StoredItem(NamedTuple):
-    """An item of a report, as a journal keeps it."""
+    """An item as a journal keeps it. It has no command line: no masking is good enough for a public artifact."""
 
     kind: str
     id: str
@@ -171,6 +171,11 @@ class BadLine(NamedTuple):
     newer: bool = False
 
 
+class Content(NamedTuple):
+    records: list[Record]
+    bad_lines: list[BadLine]
+
+
 def to_line(record: Record) -> str:
     import json  # Here and below, since a reap that finds no journal has no use for it.
 
@@ -178,7 +183,7 @@ def to_line(record: Record) -> str:
     return json.dumps(fields, separators=(",", ":")) + "\n"
 
 
-def from_lines(data: bytes) -> tuple[list[Record], list[BadLine]]:
+def from_lines(data: bytes) -> Content:
     import json
 
     records: list[Record] = []
@@ -192,7 +197,7 @@ def from_lines(data: bytes) -> tuple[list[Record], list[BadLine]]:
                 records.append(codec.decode(kind, fields))
         except (ValueError, KeyError, TypeError, RecursionError):
             bad.append(BadLine(number, text))
-    return records, bad
+    return Content(records, bad)
 
 
 def _pieces(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -88,6 +88,11 @@ class Run:
         return frozenset(process for members in self.all(Members) for process in members.processes)
 
     @cached_property
+    def adopted(self) -> list[str]:
+        """The IDs of runs that began without this one, and go with it."""
+        return [run_id for members in self.all(Members) for run_id in members.runs]
+
+    @cached_property
     def scopes(self) -> dict[int, str]:
         return {scope.label: scope.name for scope in self.all(Scope)}
 

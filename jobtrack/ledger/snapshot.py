@@ -1,6 +1,5 @@
-"""The raw files of a ledger. Each directory is read in a child, so that a hung file system costs only itself."""
+"""The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,8 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.linux import mark
 
 _LARGEST_PLAIN_FILE = 16 << 20
+_READ_TIMEOUT = 15.0
+# The fields of a File, as a helper can return them.
 _Raw = tuple[str, int, float, bytes, str]
 
 
@@ -27,6 +28,11 @@ class File(NamedTuple):
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
+
+    @property
+    def run_id(self) -> str:
+        """Empty unless it is a journal."""
+        return self.name.partition(".")[0] if self.name.endswith(".jsonl") else ""
 
 
 class Folder(NamedTuple):
@@ -43,24 +49,26 @@ class Snapshot(NamedTuple):
 def take(directories: Directories, deadline: Deadline, before: Snapshot | None = None) -> Snapshot:
     """A directory that hung before is not waited for again."""
     before = before or Snapshot()
-    patience = deadline.within(min(deadline.left / 4, 15), at_least=1)
-    state = _start(directories.state, partial(_read_state, directories), before.state, patience)
-    output = _start(directories.output, partial(_read_output, directories), before.output, patience)
+    timeout = deadline.within(min(deadline.left / 4, _READ_TIMEOUT), at_least=1)
+    state = _start(directories.state, partial(_read_state, directories), before.state, timeout)
+    output = _start(directories.output, partial(_read_output, directories), before.output, timeout)
     return Snapshot(state(), output())
 
 
 def _start(
     path: str | None, read: Callable[[], list[_Raw] | None], before: Folder, deadline: Deadline
 ) -> Callable[[], Folder]:
+    """Begins to read a directory. The function that it returns waits for the result."""
     if path is None or before.hung:
         return lambda: before
-    child = Helper(read)
+    helper = Helper(read)
 
     def finish() -> Folder:
         try:
-            raw = child.result(deadline)
+            raw = helper.result(deadline)
         except HelperFailed as error:
-            return Folder((*before.files, File(path, -1, 0, b"", str(error))), True, isinstance(error, HelperHung))
+            failure = File(*_unreadable(path, str(error)))
+            return Folder((*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
         return Folder() if raw is None else Folder(tuple(map(File._make, raw)), exists=True)
 
     return finish
@@ -90,7 +98,7 @@ def _read_journals(path: str) -> list[_Raw]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        return [(path, -1, 0, b"", "it is a link" if os.path.islink(path) else cause(error))]
+        return [_unreadable(path, "it is a link" if os.path.islink(path) else cause(error))]
 
 
 def _is_journal(name: str) -> bool:
@@ -98,9 +106,15 @@ def _is_journal(name: str) -> bool:
 
 
 def _read(path: str, limit: int, folder: int | None = None) -> list[_Raw]:
+    """Empty when there is no such file."""
     try:
-        with contextlib.suppress(FileNotFoundError):
-            return [(path, *files.read(path if folder is None else os.path.basename(path), limit, folder), "")]
+        uid, changed, data = files.read(path if folder is None else os.path.basename(path), limit, folder)
+    except FileNotFoundError:
+        return []
     except OSError as error:
-        return [(path, -1, 0, b"", cause(error))]
-    return []
+        return [_unreadable(path, cause(error))]
+    return [(path, uid, changed, data, "")]
+
+
+def _unreadable(path: str, reason: str) -> _Raw:
+    return path, -1, 0, b"", reason

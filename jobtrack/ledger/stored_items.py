@@ -1,32 +1,15 @@
-"""Items on their way into a journal and back. The journal's format does not change when `Item` does."""
+"""Items on their way into a journal and back. `StoredItem` lists what is kept, whatever else `Item` may have."""
 
-from jobtrack.ledger.records import StoredGpu, StoredItem
-from jobtrack.results import GpuUse, Item, Outcome
-
-_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+from jobtrack.base import codec
+from jobtrack.ledger.records import StoredItem
+from jobtrack.results import Item, Outcome
 
 
 def store(item: Item) -> StoredItem:
-    """Without its command line: no masking is good enough for a public artifact."""
-    return StoredItem(
-        kind=item.kind,
-        id=item.id,
-        outcome=item.outcome,
-        evidence=item.evidence,
-        run=item.run,
-        host=item.host,
-        name=item.name,
-        detail=item.detail,
-        test=item.test,
-        gpus=tuple(StoredGpu(use.gpu, use.memory) for use in item.gpus),
-        ports=item.ports,
-        memory=item.memory,
-        pids=item.pids,
-    )
+    return codec.decode(StoredItem, codec.encode(item))
 
 
 def restore(stored: StoredItem) -> Item:
-    fields = stored._asdict()
-    fields["outcome"] = _OUTCOMES.get(stored.outcome, Outcome.UNKNOWN)
-    fields["gpus"] = tuple(GpuUse(use.gpu, use.memory) for use in stored.gpus)
-    return Item(**fields)
+    """An outcome that only a later release knows is unknown."""
+    outcome = stored.outcome if stored.outcome in list(Outcome) else Outcome.UNKNOWN
+    return codec.decode(Item, codec.encode(stored._replace(outcome=outcome)))

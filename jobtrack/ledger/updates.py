@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -16,13 +17,13 @@ from jobtrack.linux import mark
 from jobtrack.slurm import config
 
 Entry = tuple[Run, Record]
-_PATIENCE = 5.0
-_OUTLIVING_SECONDS = 30 * 86400
+_WRITE_TIMEOUT = 5.0
+_STAND_INS_KEPT_FOR = 30 * 86400
 
 
 def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
     try:
-        Helper(work).result(deadline.within(_PATIENCE, at_least=0.5))
+        Helper(work).result(deadline.within(_WRITE_TIMEOUT, at_least=0.5))
     except HelperFailed:
         return False
     return True
@@ -30,7 +31,11 @@ def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
 
 def _append(folder: str, entries: Sequence[Entry]) -> None:
     for run, record in entries:
-        journal.append(folder, run.id, lambda run=run: run.opened, records.to_line(record), create_folder=False)  # type: ignore[misc]
+        _append_one(folder, run, record)
+
+
+def _append_one(folder: str, run: Run, record: Record) -> None:
+    journal.append(folder, run.id, lambda: run.opened, records.to_line(record), create_folder=False)
 
 
 def _own(entries: Sequence[Entry]) -> list[Entry]:
@@ -39,24 +44,26 @@ def _own(entries: Sequence[Entry]) -> list[Entry]:
 
 def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
     """The runs whose output directory took the record. A sweep finds that directory in the run's first record."""
-    by_folder: dict[str, list[Entry]] = {}
+    hung = ledger.directories.output if ledger.snapshot.output.hung else None
+    by_folder = defaultdict(list)
     for run, record in _own(entries):
         output = ledger.directories.output if run.in_output else run.opened.output
-        if output and not (ledger.snapshot.output.hung and output == ledger.directories.output):
-            by_folder.setdefault(ledger.directories._replace(output=output).journals[-1], []).append((run, record))
-    patience = deadline.within(_PATIENCE, at_least=0.5)
-    written = (
-        some
-        for folder, some in by_folder.items()
-        if not patience.over and _attempt(partial(_append, folder, some), patience)
-    )
-    return {run.id for some in written for run, _ in some}
+        if output and output != hung:
+            by_folder[os.path.join(output, files.JOURNALS)].append((run, record))
+    timeout = deadline.within(_WRITE_TIMEOUT, at_least=0.5)
+    written: set[str] = set()
+    for folder, its_entries in by_folder.items():
+        if not timeout.over and _attempt(partial(_append, folder, its_entries), timeout):
+            written.update(run.id for run, _ in its_entries)
+    return written
 
 
 def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
-    kept = {file.name.partition(".")[0] for file in ledger.snapshot.state.files}
-    if (own := [entry for entry in _own(entries) if entry[0].id in kept]) and not ledger.snapshot.state.hung:
-        _attempt(partial(_append, ledger.directories.state_journals, own), deadline)
+    """Only for the runs that still have a journal there."""
+    kept = {file.run_id for file in ledger.snapshot.state.files}
+    wanted = [(run, record) for run, record in _own(entries) if run.id in kept]
+    if wanted and not ledger.snapshot.state.hung:
+        _attempt(partial(_append, ledger.directories.state_journals, wanted), deadline)
 
 
 def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
@@ -69,9 +76,9 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
 
     A run that is `outlived` keeps its stand-ins, switched off: a shell that lives on remembers where it found srun.
     """
-    own = [file for file in ledger.snapshot.state.files if file.uid == os.geteuid()]
     removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
-    if journals := [file for file in own if file.name.partition(".")[0] in removable]:
+    journals = [file for file in ledger.snapshot.state.files if file.uid == os.geteuid() and file.run_id in removable]
+    if journals:
         _attempt(partial(_remove, ledger, journals, outlived), deadline)
 
 
@@ -81,25 +88,32 @@ def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> 
             with contextlib.suppress(FileNotFoundError):
                 # One that has grown since it was read names something that nobody has looked for.
                 if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-                    belongings = ledger.directories.belongings(run_id := file.name.partition(".")[0])
-                    if run_id in outlived and os.path.isdir(stand_ins := os.path.join(belongings, files.STAND_INS)):
-                        with contextlib.suppress(FileNotFoundError):
-                            os.unlink(os.path.join(stand_ins, config.CAPTURE_TARGET))
-                    else:
-                        _remove_tree(belongings)
+                    _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=file.run_id in outlived)
                     os.unlink(file.name, dir_fd=folder)
+
+
+def _remove_files(path: str, *, keep_stand_ins: bool = False) -> None:
+    stand_ins = os.path.join(path, files.STAND_INS)
+    if keep_stand_ins and os.path.isdir(stand_ins):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(stand_ins, config.CAPTURE_TARGET))
+    elif os.path.exists(path):
+        import shutil  # Most runs have no such files, and this loads three compression libraries.
+
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
     """Removes old stand-ins and plain files that no journal goes with."""
 
     def remove() -> None:
-        known = {name.partition(".")[0] for name in _names_in(ledger.directories.state_journals)}
-        for run_id in set(filter(mark.is_run_id, _names_in(ledger.directories.belongings("")))) - known:
-            info = os.lstat(path := ledger.directories.belongings(run_id))
-            kept_for = _OUTLIVING_SECONDS if os.path.isdir(os.path.join(path, files.STAND_INS)) else 0
+        with_journal = {name.partition(".")[0] for name in _names_in(ledger.directories.state_journals)}
+        with_files = set(filter(mark.is_run_id, _names_in(ledger.directories.files_of(""))))
+        for path in map(ledger.directories.files_of, with_files - with_journal):
+            info = os.lstat(path)
+            kept_for = _STAND_INS_KEPT_FOR if os.path.isdir(os.path.join(path, files.STAND_INS)) else 0
             if info.st_uid == os.geteuid() and info.st_mtime <= cutoff - kept_for:
-                _remove_tree(path)
+                _remove_files(path)
 
     if not ledger.snapshot.state.hung:
         _attempt(remove, deadline)
@@ -107,14 +121,3 @@ def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
 
 def _names_in(path: str) -> list[str]:
     return os.listdir(path) if os.path.exists(path) else []
-
-
-def _remove_tree(path: str) -> None:
-    with contextlib.suppress(OSError), journal.opened_folder(os.path.dirname(path)) as parent:
-        name = os.path.basename(path)
-        for _, folders, names, fd in os.fwalk(name, topdown=False, dir_fd=parent):
-            for entry in names:
-                os.unlink(entry, dir_fd=fd)
-            for entry in folders:
-                os.rmdir(entry, dir_fd=fd)
-        os.rmdir(name, dir_fd=parent)

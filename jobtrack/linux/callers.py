@@ -1,6 +1,7 @@
 """Looks up the process tree: for the pytest that called, and for the shell that spans a CI job."""
 
 import os
+from itertools import takewhile
 
 from jobtrack.base import ci
 from jobtrack.linux import procfs, programs
@@ -60,20 +61,29 @@ def _gitlab_shell(job: ci.CiJob, chain: list[Process]) -> Process | None:
     """
     carriers = [index for index, process in enumerate(chain) if ci.same_job(ci.job_of(procfs.environ(process)), job)]
     boundary = carriers[-1] + 1 if carriers else 0
-    inside = [process for process in chain[:boundary] if programs.is_shell(procfs.argv(process))]
-    leaders = [process for process in inside if process.pid == process.group]
-    for process in chain[boundary:]:
-        argv = procfs.argv(process)
-        if not programs.is_shell(argv):
-            break
-        if process.pid == process.group:
-            fed_by_runner = not programs.shell_flags(argv)[1] and not is_interactive_shell(process)
-            if fed_by_runner or not leaders:
-                return process
-            break
-    if not inside:
+    in_the_job, above_the_job = chain[:boundary], chain[boundary:]
+    shells = list(filter(_is_shell, in_the_job))
+    leading_shells = list(filter(_leads_its_group, shells))
+    outer = next(filter(_leads_its_group, takewhile(_is_shell, above_the_job)), None)
+    if outer and (_reads_a_script_from_its_input(outer) or not leading_shells):
+        return outer
+    if not shells:
         return None
     # A shell that was detached, or that Slurm or ssh started, has the job's variables too but may end much sooner.
-    shell, starter = (leaders or inside)[-1], chain[boundary : boundary + 1]
-    started_by_runner = any(one.pid != 1 and not one.name.startswith(_NO_RUNNERS) for one in starter)
+    shell = (leading_shells or shells)[-1]
+    starter = above_the_job[0] if above_the_job else None
+    started_by_runner = starter and starter.pid != 1 and not starter.name.startswith(_NO_RUNNERS)
     return shell if started_by_runner or shell.pid == 1 else None
+
+
+def _is_shell(process: Process) -> bool:
+    return programs.is_shell(procfs.argv(process))
+
+
+def _leads_its_group(process: Process) -> bool:
+    return process.pid == process.group
+
+
+def _reads_a_script_from_its_input(shell: Process) -> bool:
+    _, has_script = programs.shell_flags(procfs.argv(shell))
+    return not has_script and not is_interactive_shell(shell)

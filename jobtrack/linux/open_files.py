@@ -27,7 +27,8 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
         return OpenFiles(None if procfs.living(process.identity) else frozenset())
     held, sockets, segments = set(), set(), set()
     for fd in fds:
-        target = procfs.link(path := f"{folder}/fd/{fd}")
+        path = f"{folder}/fd/{fd}"
+        target = procfs.link(path)
         if target.startswith("socket:["):
             sockets.add(int(target[8:-1]))
         elif device := gpu_files.name_of(target):
@@ -48,6 +49,7 @@ def listening_ports(sockets: Collection[int] | None = None) -> dict[int, int]:
     for table, listening in _LISTENING.items():
         for line in procfs.read(f"/proc/net/{table}").splitlines()[1:]:
             fields = line.split()
-            if fields[3] == listening and (sockets is None or int(fields[9]) in sockets):
-                ports[int(fields[9])] = int(fields[1].rpartition(b":")[2], 16)
+            address, state, inode = fields[1], fields[3], int(fields[9])
+            if state == listening and (sockets is None or inode in sockets):
+                ports[inode] = int(address.rpartition(b":")[2], 16)
     return ports

@@ -14,7 +14,8 @@ TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CHUNK = 1 << 16
-_MEMORY_PATIENCE = 2.0
+_MEMORY_LOCK_TIMEOUT = 2.0
+# Processes whose memory could not be read in time. Each further try would leave another thread behind.
 _locked: set["Identity"] = set()
 
 
@@ -97,7 +98,9 @@ def parse(pid: int, line: bytes) -> Process | None:
     fields = tail.split(b" ", 20)
     name = head.partition(b" (")[2].decode(errors="surrogateescape")
     state = fields[0].decode()
-    return Process(pid, int(fields[1]), int(fields[2]), int(fields[3]), state, int(fields[17]), int(fields[19]), name)
+    parent, group, session = int(fields[1]), int(fields[2]), int(fields[3])
+    threads, start = int(fields[17]), int(fields[19])
+    return Process(pid, parent, group, session, state, threads, start, name)
 
 
 def living(identity: Identity | None) -> Process | None:
@@ -110,6 +113,11 @@ def ancestors(pid: int) -> Iterator[Process]:
     found = process(pid)
     while found and (found := process(found.parent)):
         yield found
+
+
+def own_lineage() -> set[int]:
+    """The PIDs of this process and of all that it runs under."""
+    return {1, os.getpid(), *(ancestor.pid for ancestor in ancestors(os.getpid()))}
 
 
 def descendants(pid: int) -> list[Process]:
@@ -133,6 +141,14 @@ def status(pid: int) -> Status | None:
         return None
     ignored = int(field(b"SigIgn"), 16) if b"\nSigIgn:" in text else 0
     return Status(int(field(b"Uid")), int(field(b"Tgid")) != pid, ignored)
+
+
+def with_user(pid: int) -> tuple[Process, int] | None:
+    """For a PID that someone has named. None unless it is a living process, and not one of its threads."""
+    found, its_status = process(pid), status(pid)
+    if not found or not its_status or found.dead or its_status.is_thread:
+        return None
+    return found, its_status.uid
 
 
 def directory(found: Process) -> str:
@@ -170,7 +186,7 @@ def read_memory(found: Process, name: str, *, whole: bool = True) -> bytes:
     from jobtrack.base.thread import Task
 
     if found.identity not in _locked:
-        if (data := Task(lambda: read(path, whole=whole)).result(Deadline(_MEMORY_PATIENCE))) is not None:
+        if (data := Task(lambda: read(path, whole=whole)).result(Deadline(_MEMORY_LOCK_TIMEOUT))) is not None:
             return data
         _locked.add(found.identity)
     return b""

@@ -56,9 +56,10 @@ def shell_flags(argv: Sequence[str]) -> tuple[str, bool]:
     """The one-letter options of a shell, and whether a script or a command follows them."""
     letters = ""
     for previous, word in pairwise(argv):
+        follows_set_option = previous.startswith(("-", "+")) and previous.endswith(("o", "O"))
         if word.startswith(("-", "+")):
             letters += "" if word.startswith("--") else word[1:]
-        elif not (previous in ("--rcfile", "--init-file") or (previous[:1] in "-+" and previous.endswith(("o", "O")))):
+        elif not follows_set_option and previous not in ("--rcfile", "--init-file"):
             return letters, True
     return letters, False
 

@@ -43,15 +43,13 @@ class Births:
         for pid in pids:
             value = label.read(pid) if self._by_limit else self._from_variable(pid)
             if label.maker(value) == self._pid and pid not in (0, self._pid, os.getpid()):
-                process, status = procfs.process(pid), procfs.status(pid)
-                if process and status and not (status.is_thread or process.dead or process.identity in self._seen):
+                process, _ = procfs.with_user(pid) or (None, None)
+                if process and process.identity not in self._seen:
                     self._seen.add(process.identity)
                     self.labelled[process.identity] = value
 
     def _from_variable(self, pid: int) -> int:
         process = procfs.process(pid)
-        return (
-            label.read(pid, scan.look_at(process, with_environment=True).label)
-            if process and process.start >= self._started
-            else 0
-        )
+        if not process or process.start < self._started:
+            return 0
+        return label.read(pid, scan.look_at(process, with_environment=True).label)

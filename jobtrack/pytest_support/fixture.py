@@ -2,9 +2,10 @@
 
 from typing import Protocol
 
+from jobtrack.base.log import never_raising
 from jobtrack.record import runs
 from jobtrack.slurm import ids
-from jobtrack.tracker import JobTracker, current_directories, never_raising
+from jobtrack.tracker import JobTracker, current_directories
 
 
 class HasPid(Protocol):
@@ -25,7 +26,7 @@ class Jobtrack:
 
     def spare_job(self, job_id: int | str) -> None:
         with never_raising("spare a job"):
-            runs.spare_jobs(ids.parse_line(str(job_id)) or [ids.parse(str(job_id))], current_directories())
+            runs.spare_jobs(ids.parse_given(str(job_id)), current_directories())
 
     def spare_pid(self, process: int | HasPid) -> None:
         """The process and its subtree are then no leak, and no reap ends them."""

@@ -3,6 +3,8 @@
 import gc
 import re
 import types
+from collections.abc import Sequence
+from typing import cast
 
 _MOST_OBJECTS = 20_000
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
@@ -21,12 +23,18 @@ def numbers_in(value: object) -> set[str]:
             numbers.add(str(current))
         elif kind in (str, bytes):  # Such as what sbatch printed.
             numbers.update(re.findall(r"\d+", repr(current[:80])))  # type: ignore[index]
-        elif not issubclass(kind, _NOT_ENTERED) and not str(kind.__module__).startswith(
-            ("_pytest", "pluggy", "logging")
-        ):
-            inner = (current.__closure__ or ()) if kind is types.FunctionType else gc.get_referents(current)  # type: ignore[attr-defined]
-            for member in inner:
+        else:
+            for member in _members_of(current):
                 if id(member) not in seen and len(queue) < _MOST_OBJECTS:
                     seen.add(id(member))
                     queue.append(member)
     return numbers
+
+
+def _members_of(value: object) -> Sequence[object]:
+    kind = type(value)
+    if issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(("_pytest", "pluggy", "logging")):
+        return ()
+    if kind is types.FunctionType:  # Its globals would lead to everything.
+        return cast(types.FunctionType, value).__closure__ or ()
+    return gc.get_referents(value)

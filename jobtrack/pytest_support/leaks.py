@@ -17,6 +17,8 @@ from jobtrack.report import plain
 
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
+_GPU_TIMEOUT = 10.0
+# The scope and the value of each wider fixture that is still set up.
 Holders = Sequence[tuple[int, object]]
 
 
@@ -57,13 +59,13 @@ class Leaks:
         return Suspects(scope, self._due_processes(scope), due)
 
     def examine(self, suspects: Suspects, holders: Holders) -> list[Leak]:
-        """`holders` are the scope and the value of each wider fixture that is still set up."""
         return [*self._processes(suspects, holders), *self._jobs(suspects.submissions, holders)]
 
     def _is_due(self, thing: Identity | Job | Session, value: int, scope: int) -> bool:
         if thing in self._handed_to:
             return self._handed_to[thing] == scope
-        return scope == value or (scope == label.test_part(scope) == label.test_part(value))
+        scope_is_a_test = scope == label.test_part(scope)
+        return scope == value or (scope_is_a_test and scope == label.test_part(value))
 
     def _due_processes(self, scope: int) -> dict[Process, int]:
         due = {one: value for one, value in self._births.labelled.items() if self._is_due(one, value, scope)}
@@ -84,18 +86,19 @@ class Leaks:
         gpus = _gpus_of(alive)
         for process, value in alive.items():
             command = text.command_line(procfs.argv(process), text.secret_values()) or text.masked(process.name)
-            yield Leak(value, "  ".join(filter(None, (f"pid {process.pid}", command, gpus.get(process.identity)))))
+            yield Leak(value, text.columns(f"pid {process.pid}", command, gpus.get(process.identity, "")))
 
     def _hand_over(self, found: dict[Process, int], holders: Holders) -> dict[Process, int]:
         """Returns those that no wider fixture holds, itself or by way of an ancestor or a session."""
-        for scope, value in holders if found else ():
-            numbers = held.numbers_in(value) - {
-                str(pid) for pid in (1, os.getpid(), os.getsid(0), *_pids(procfs.ancestors(os.getpid())))
-            }
+        if not found:
+            return found
+        everyones = {*procfs.own_lineage(), os.getsid(0)}
+        for scope, value in holders:
+            numbers = held.numbers_in(value)
             for process in list(found):
-                if numbers & {
-                    str(pid) for pid in (process.pid, process.session, *_pids(procfs.ancestors(process.pid)))
-                }:
+                ancestors = {ancestor.pid for ancestor in procfs.ancestors(process.pid)}
+                relatives = {process.pid, process.session, *ancestors}
+                if any(str(pid) in numbers for pid in relatives - everyones):
                     self._births.labelled[process.identity] = found.pop(process)
                     self._handed_to[process.identity] = scope
         return found
@@ -107,34 +110,29 @@ class Leaks:
             return True
         if programs.is_resource_tracker(argv) or scan.look_at(process).tag in (mark.SPARED, mark.SHARED):
             return True
-        started_by_test = [
-            process,
-            *(one for one in procfs.ancestors(process.pid) if label.read(one.pid) and one.pid != os.getpid()),
-        ]
-        spared, daemons = {one.process for one in self._submissions.spared}, settings.shared_daemons()
-        return any(
-            one.identity in spared or programs.is_shared_daemon(one.name, procfs.argv(one), daemons)
-            for one in started_by_test
-        )
+        ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
+        started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
+        return any(map(self._is_spared_or_shared, started_by_tests))
+
+    def _is_spared_or_shared(self, process: Process) -> bool:
+        is_spared = any(spared.process == process.identity for spared in self._submissions.spared)
+        return is_spared or programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
 
     def _jobs(self, due: Sequence[Job | Session], holders: Holders) -> Iterator[Leak]:
         queued = self._submissions.queued(due) if due else []
         numbers = [(holder, held.numbers_in(value)) for holder, value in holders if queued]
         for job_id, description, value in queued:
             if holder := next((holder for holder, known in numbers if job_id in known), None):
-                self._submissions.pending.append(record := Job(clock.now(), job_id, label=value))
+                record = Job(clock.now(), job_id, label=value)
+                self._submissions.pending.append(record)
                 self._handed_to[record] = holder
             else:
                 yield Leak(value, description)
 
 
-def _pids(processes: Iterator[Process]) -> list[int]:
-    return [process.pid for process in processes]
-
-
 def _gpus_of(processes: Collection[Process]) -> dict[Identity, str]:
     from jobtrack.gpu.watch import GpuWatch
 
-    watch = GpuWatch(Deadline(10))
+    watch = GpuWatch(Deadline(_GPU_TIMEOUT))
     watch.note({process.identity: open_files.of(process).devices for process in processes})
     return {identity: plain.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}

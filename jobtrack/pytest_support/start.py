@@ -1,34 +1,24 @@
 """Starts tracking a pytest run."""
 
 import os
+from typing import Any
 
 import pytest
 
 from jobtrack.base import settings
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising, warn
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux import label
 from jobtrack.pytest_support.tracking import Tracking
 from jobtrack.record import capture, runs
-from jobtrack.tracker import never_raising
 
 
 def start(config: pytest.Config, options: object) -> None:
-    mode = (
-        getattr(options, "jobtrack_leaks", None) or config.getini("jobtrack_leaks") or os.environ.get("JOBTRACK_LEAKS")
-    )
-    if (mode := (mode or "warn").strip().lower()) not in ("off", "warn", "fail"):
+    mode = (_asked(config, options, "jobtrack_leaks") or settings.LEAKS.text or settings.LEAKS.default).strip().lower()
+    if mode not in settings.LEAKS.choices:
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
-    guard = getattr(options, "jobtrack_guard", False) or config.getini("jobtrack_guard") or settings.GUARD.read()
-    # A flag is relative to where pytest was called, and a setting to where it stands.
-    output = None
-    if given := getattr(options, "jobtrack_dir", None):
-        output = os.path.join(config.invocation_params.dir, os.path.expanduser(given))
-        if "--jobtrack-dir" in config.invocation_params.args and os.path.exists(output) and not config.inipath:
-            warn("write --jobtrack-dir=DIR: pytest takes a separate DIR for a test path, and may miss its ini file")
-    elif given := config.getini("jobtrack_dir"):
-        output = os.path.join(config.inipath.parent if config.inipath else config.rootpath, os.path.expanduser(given))
-
+    guard = _asked(config, options, "jobtrack_guard") or settings.GUARD.read()
+    output = _output_dir(config, options)
     with never_raising("track this run"):
         directories = Directories.from_settings(output)
         recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=True)
@@ -45,3 +35,21 @@ def start(config: pytest.Config, options: object) -> None:
             from jobtrack.record.start_guard import start_guard
 
             start_guard(recorded)
+
+
+def _asked(config: pytest.Config, options: object, name: str) -> Any:
+    """By its flag, else in the ini file."""
+    return getattr(options, name, None) or config.getini(name)
+
+
+def _output_dir(config: pytest.Config, options: object) -> str | None:
+    """A flag is relative to where pytest was called, and an ini setting to its file."""
+    if given := getattr(options, "jobtrack_dir", None):
+        output = os.path.join(config.invocation_params.dir, os.path.expanduser(str(given)))
+        if "--jobtrack-dir" in config.invocation_params.args and os.path.exists(output) and not config.inipath:
+            warn("write --jobtrack-dir=DIR: pytest takes a separate DIR for a test path, and may miss its ini file")
+        return output
+    if given := config.getini("jobtrack_dir"):
+        folder = config.inipath.parent if config.inipath else config.rootpath
+        return os.path.join(folder, os.path.expanduser(str(given)))
+    return None

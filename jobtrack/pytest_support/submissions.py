@@ -50,8 +50,7 @@ class Submissions:
         self._offset += len(data)
         # Most lines name a test, and are not worth parsing here.
         lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
-        found, _ = records.from_lines(b"\n".join(lines))
-        for record in found:
+        for record in records.from_lines(b"\n".join(lines)).records:
             if isinstance(record, Job | Session) and record.label:
                 self.pending.append(record)
             elif isinstance(record, Spared):

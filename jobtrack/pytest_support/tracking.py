@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import pytest
 
 from jobtrack.base import clock, text
+from jobtrack.base.log import never_raising
 from jobtrack.ledger.records import Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
 from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
 from jobtrack.record.runs import Recorded
-from jobtrack.tracker import never_raising
 
 Wrapper = Generator[None, Any, None]
 _ATTRIBUTE = "jobtrack_leaks"
@@ -24,7 +24,7 @@ _LONGEST_NAME = 300
 _test_numbers, _fixture_numbers = count(1), count(1)
 
 
-class Wide(NamedTuple):
+class WideFixture(NamedTuple):
     """A fixture of more than function scope that is set up now."""
 
     label: int
@@ -42,13 +42,13 @@ class Tracking:
         self._leaks = Leaks(recorded) if mode != "off" else None
         self._idle = self._label = label.make(self._pid)
         self._outer_label = label.own()
-        self._tests = 0
+        self._test_number = 0
         self._item: pytest.Item | None = None
         self._unchecked = False
         self._fixtures: dict[tuple[str, int], int] = {}
         self._ended: list[tuple[Suspects, Sequence[str]]] = []
         self._names: dict[int, str] = {}
-        self._wide: dict[pytest.FixtureDef[object], Wide] = {}
+        self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
         self._unreported: list[str] = []
         self._reported: list[str] = []
@@ -67,8 +67,10 @@ class Tracking:
     def _name(self, value: int, name: str) -> None:
         for secret in self._secrets:
             name = name.replace(secret, text.MASK)
-        self._names[value] = name = text.shortened(text.masked(name) if "[" in name else name, _LONGEST_NAME)
-        self._recorded.journal.add(Scope(clock.now(), value, name))
+        if "[" in name:  # Its parameters may hold anything.
+            name = text.masked(name)
+        self._names[value] = text.shortened(name, _LONGEST_NAME)
+        self._recorded.journal.add(Scope(clock.now(), value, self._names[value]))
 
     def pytest_report_header(self) -> str:
         where = self._recorded.journal.directories
@@ -77,10 +79,10 @@ class Tracking:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
-        self._tests = next(_test_numbers)
+        self._test_number = next(_test_numbers)
         self._item, self._unchecked = item, True
         with never_raising("label a test"):
-            if (value := label.make(self._pid, self._tests)) != self._idle:
+            if (value := label.make(self._pid, self._test_number)) != self._idle:
                 self._name(value, item.nodeid)
             for name in getattr(item, "fixturenames", ()):  # Now, before any of them can mock the file system.
                 self._fixture_number(name)
@@ -94,7 +96,7 @@ class Tracking:
         before = value = self._label
         narrow = fixturedef.scope == "function"
         with never_raising("label a fixture"):
-            value = self._fixture_label(fixturedef, self._tests if narrow else 0)
+            value = self._fixture_label(fixturedef, self._test_number if narrow else 0)
             self._set_label(value)
         outcome = yield
         with never_raising("label a fixture"):
@@ -102,9 +104,8 @@ class Tracking:
             # Finalizers run last to first, so this one comes before the fixture's own teardown.
             fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
             if not narrow:
-                self._wide[fixturedef] = Wide(
-                    value, None if outcome.excinfo else outcome.get_result(), self._allowed(), os.getpid()
-                )
+                result = None if outcome.excinfo else outcome.get_result()
+                self._wide[fixturedef] = WideFixture(value, result, self._allowed(), os.getpid())
 
     def _fixture_label(self, fixturedef: "pytest.FixtureDef[object]", test: int) -> int:
         overridden = sum(other.argname == fixturedef.argname for other in self._wide)
@@ -135,7 +136,7 @@ class Tracking:
         if call.when != "teardown" or outcome.excinfo:
             return
         with never_raising("look for leaks"):
-            if (value := label.make(self._pid, self._tests)) != self._idle:
+            if (value := label.make(self._pid, self._test_number)) != self._idle:
                 self._close(value, self._allowed())
             if self._ended:
                 # The test is over, and the waiting that follows is not its own.
@@ -144,7 +145,8 @@ class Tracking:
                 self._examine()
         if self._unreported:
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
-            report, lines, self._unreported = outcome.get_result(), self._unreported, []
+            report = outcome.get_result()
+            lines, self._unreported = self._unreported, []
             setattr(report, _ATTRIBUTE, lines)
             if self._mode == "fail" and report.failed:
                 report.sections.append(("jobtrack", "\n".join(lines)))
@@ -152,9 +154,13 @@ class Tracking:
                 report.outcome, report.longrepr = "failed", "\n".join(lines)
 
     def _allowed(self) -> list[str]:
-        markers = self._item.iter_markers("jobtrack_allow_leaks") if self._item else ()
-        given = (one for marker in markers for one in (*marker.args, *marker.kwargs.values()) or ("*",))
-        return [str(pattern) for one in given for pattern in (one if isinstance(one, list | tuple) else [one])]
+        """The patterns of the running test's markers."""
+        patterns: list[object] = []
+        for marker in self._item.iter_markers("jobtrack_allow_leaks") if self._item else ():
+            arguments = [*marker.args, *marker.kwargs.values()]
+            for argument in arguments or ["*"]:
+                patterns += argument if isinstance(argument, list | tuple) else [argument]
+        return list(map(str, patterns))
 
     def _close(self, scope: int, allowed: Sequence[str]) -> None:
         suspects = self._leaks.close(scope) if self._leaks else None
@@ -175,14 +181,15 @@ class Tracking:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported += getattr(report, _ATTRIBUTE, ())
-        self._unchecked &= report.when != "teardown"
+        if report.when == "teardown":
+            self._unchecked = False
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """An interrupted run tears its test and its fixtures down only now."""
         with never_raising("look for leaks"):
             if self._unchecked:
-                self._close(label.make(self._pid, self._tests), self._allowed())
+                self._close(label.make(self._pid, self._test_number), self._allowed())
             self._examine()
         self._reported += self._unreported
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported

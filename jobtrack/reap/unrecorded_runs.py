@@ -1,7 +1,5 @@
 """Runs that have no journal: a bare pytest.pid, a PID that the user names, and a Slurm job's leftovers."""
 
-import os
-
 from jobtrack.base import ci, clock
 from jobtrack.base.errors import WrongCall
 from jobtrack.ledger import files
@@ -18,20 +16,13 @@ def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
     """A run when the PID can only be the one that was written down, else the reason why not."""
 
     def refusal(outcome: Outcome, detail: str) -> Item:
-        return Item(
-            kind=ItemKind.PROCESS,
-            id=str(pid),
-            outcome=outcome,
-            evidence=Evidence.PID_FILE,
-            run=files.PID_FILE,
-            host=view.here.host,
-            detail=detail,
-        )
+        item = Item(kind=ItemKind.PROCESS, id=str(pid), outcome=outcome, evidence=Evidence.PID_FILE)
+        return item._replace(run=files.PID_FILE, host=view.here.host, detail=detail)
 
-    process, status = procfs.process(pid), procfs.status(pid)
-    if not process or not status or process.dead or status.is_thread:
+    if not (found := procfs.with_user(pid)):
         return refusal(Outcome.GONE, "its children could not be traced")
-    if status.uid != file.uid:
+    process, uid = found
+    if uid != file.uid:
         return refusal(Outcome.NOT_OURS, "it is not a process of the file's owner")
     grain = 1.0 if file.changed.is_integer() else 0.02  # Some file systems keep whole seconds.
     if procfs.wall_time(process.start) > file.changed + grain:
@@ -43,14 +34,14 @@ def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
 
 
 def from_named_pid(pid: int, view: Viewpoint) -> Run:
-    process, status = procfs.process(pid), procfs.status(pid)
-    if not process or not status or process.dead or status.is_thread:
+    if not (found := procfs.with_user(pid)):
         raise WrongCall(f"there is no process {pid}")
-    if pid in (1, os.getpid()) or any(ancestor.pid == pid for ancestor in procfs.ancestors(os.getpid())):
+    process, uid = found
+    if pid in procfs.own_lineage():
         raise WrongCall(f"process {pid} is one that this command runs under")
-    if view.uid not in (0, status.uid):
+    if view.uid not in (0, uid):
         raise WrongCall(f"process {pid} belongs to another user")
-    return Run(f"pid {pid}", status.uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
+    return Run(f"pid {pid}", uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
 
 
 def from_slurm_job(job: str, view: Viewpoint) -> Run:

@@ -29,7 +29,7 @@ exec {name} "$@"
 def install(journal: Journal) -> str | None:
     """The new PATH, or None when there is nothing to capture. Only commands that exist get a stand-in."""
     directories = journal.directories
-    folder = os.path.join(directories.belongings(journal.run_id), files.STAND_INS)
+    folder = os.path.join(directories.files_of(journal.run_id), files.STAND_INS)
     names = [name for name in _COMMANDS if config.which(name)]
     if not names or folder in os.get_exec_path():
         return None

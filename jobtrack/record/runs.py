@@ -29,12 +29,12 @@ class Recorded(NamedTuple):
 
 def own_process(pid: int) -> Process:
     """Raises WrongCall unless it is a process that this user may call a run's."""
-    process, status = (procfs.process(pid), procfs.status(pid)) if 0 < pid < 1 << 31 else (None, None)
-    if not process or not status or status.is_thread or process.dead:
+    if not (found := procfs.with_user(pid)):
         raise WrongCall(f"there is no process {pid}")
+    process, uid = found
     if pid == 1:
         raise WrongCall("PID 1 cannot belong to a run: everything would. If the caller has exited, name the PID")
-    if status.uid != os.getuid():
+    if uid != os.getuid():
         raise WrongCall(f"process {pid} belongs to another user")
     return process
 
@@ -59,19 +59,17 @@ def record_process(
     now, here = clock.now(), place.here()
     environ = os.environ if root.pid == os.getpid() else procfs.environ(root)
     enclosing = _enclosing_run(root, environ)
-    journal, known = _journal_of(root, here, enclosing, directories)
-    marked = mark.write(root.pid, mark.RUN, journal.run_id)
+    run_id, openings = _run_id_of(root, here, enclosing, directories)
+    marked = mark.write(root.pid, mark.RUN, run_id)
     job = ci.job_of(os.environ) or ci.job_of(environ)
-    shell = callers.job_shell(job) if job else None
-    family = mark.outermost(journal.run_id)
-    opened = next(filter(None, known.values()), None) or Opened(
+    opened = next(filter(None, openings.values()), None) or Opened(
         now,
         here,
         root.identity,
         name=becomes or root.name,
-        parent="" if family == journal.run_id else family if enclosing == journal.run_id else enclosing,
+        parent=_parent_of(run_id, enclosing),
         ci=job,
-        shell=shell and shell.identity,
+        shell=_shell_of(job),
         output=directories.output or "",
         marked=marked,
         exported=exported,
@@ -82,14 +80,29 @@ def record_process(
         node=environ.get("SLURMD_NODENAME", ""),
         key=key,
     )
-    journal = Journal(directories, journal.run_id, lambda: opened)
-    lacking = [folder for folder, opening in known.items() if not opening]
-    written = journal.add(opened, folders=lacking) or len(lacking) < len(known)
-    if len(lacking) == len(known) and not becomes and (members := _take_children(root, journal.run_id, enclosing)):
+    journal = Journal(directories, run_id, lambda: opened)
+    was_recorded = any(openings.values())
+    lacking = [folder for folder, opening in openings.items() if not opening]
+    written = journal.add(opened, folders=lacking) or was_recorded
+    if not was_recorded and not becomes and (members := _take_children(root, run_id, enclosing)):
         journal.add(members)
-    if (lacking or not journal.plain_pid()) and not (keep_pid_file or _inside_named_pytest(root, journal)):
+    pid_file_is_due = lacking or not journal.plain_pid()
+    if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
         journal.set_plain_pid(root.pid)
     return Recorded(journal, opened, written)
+
+
+def _parent_of(run_id: str, enclosing: str) -> str:
+    outermost = mark.outermost(run_id)
+    if outermost == run_id:
+        return ""
+    # A root that was recorded before carries its own mark, which names only the outermost run around it.
+    return outermost if enclosing == run_id else enclosing
+
+
+def _shell_of(job: ci.CiJob | None) -> procfs.Identity | None:
+    shell = callers.job_shell(job) if job else None
+    return shell.identity if shell else None
 
 
 def _digest(*parts: object) -> int:
@@ -98,10 +111,10 @@ def _digest(*parts: object) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest(), "big")
 
 
-def _journal_of(
+def _run_id_of(
     root: Process, here: place.Place, enclosing: str, directories: Directories
-) -> tuple[Journal, dict[str, Opened | None]]:
-    """The run's journal, and the opening that each copy already has.
+) -> tuple[str, dict[str, Opened | None]]:
+    """The run's ID, and the opening that each copy of its journal already has.
 
     The ID is a hash over the random boot ID and the root, so all who record one process at once agree without a lock.
     """
@@ -113,7 +126,7 @@ def _journal_of(
         journal = Journal(directories, run_id, lambda: Opened(clock.now(), here))
         known = {folder: journal.opening_in(folder) for folder in directories.journals}
         if all(opening.root == root.identity for opening in known.values() if opening):
-            return journal, known
+            return run_id, known
     raise AssertionError
 
 
@@ -150,7 +163,7 @@ def _take_children(root: Process, run_id: str, enclosing: str) -> Members | None
             tag, carried = mark.read(child.pid)
             if tag == mark.RUN and carried not in (run_id, enclosing):
                 adopted.add(carried)
-            elif tag in (0, mark.RUN) and carried != run_id and child.pid != os.getpid():
+            elif tag in (mark.NONE, mark.RUN) and carried != run_id and child.pid != os.getpid():
                 changed = True
                 if procfs.living(child.identity) and not mark.write(child.pid, mark.RUN, run_id):
                     unmarked.append(child.identity)
@@ -162,15 +175,13 @@ def _take_children(root: Process, run_id: str, enclosing: str) -> Members | None
 def _inside_named_pytest(root: Process, journal: Journal) -> bool:
     """A pytest that a test starts does not take pytest.pid from the one that runs the test."""
     named = journal.plain_pid().strip()
-    return any(
-        b"%d" % ancestor.pid == named and programs.is_pytest(procfs.argv(ancestor))
-        for ancestor in (procfs.ancestors(root.pid) if named else ())
-    )
+    ancestors = procfs.ancestors(root.pid) if named else ()
+    return any(b"%d" % ancestor.pid == named and programs.is_pytest(procfs.argv(ancestor)) for ancestor in ancestors)
 
 
 def adopt_process(pid: int, directories: Directories) -> None:
     """Makes a process, which may be older than this run, a run of its own that goes with this one."""
-    if pid == os.getpid() or any(ancestor.pid == pid for ancestor in procfs.ancestors(os.getpid())):
+    if pid in procfs.own_lineage():
         raise WrongCall(f"process {pid} is this one, or one that it runs under")
     adopted = record_process(pid, directories, keep_pid_file=True)
     label.write(pid, label.own())
@@ -182,13 +193,12 @@ def current_journal(directories: Directories) -> Journal:
     run_id = _carried(0, os.environ)
     if not run_id:
         job = ci.job_of(os.environ)
-        run_id = mark.new_id(_digest(job.key if job else directories.output or place.hostname(), os.geteuid()))
+        owner = job.key if job else directories.output or place.hostname()
+        run_id = mark.new_id(_digest(owner, os.geteuid()))
 
     def header() -> Opened:
         job = ci.job_of(os.environ)
-        shell = callers.job_shell(job) if job else None
-        output = directories.output or ""
-        return Opened(clock.now(), place.here(), ci=job, shell=shell and shell.identity, output=output)
+        return Opened(clock.now(), place.here(), ci=job, shell=_shell_of(job), output=directories.output or "")
 
     return Journal(directories, run_id, header)
 
@@ -197,9 +207,7 @@ def record_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
     journal = current_journal(directories)
     now, usual, scope = clock.now(), config.submit_cluster(), label.own()
     written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
-    # scancel refuses "12;lab", so older scripts get the bare number wherever that means the same.
-    local = config.local_cluster()
-    journal.add_plain_jobs([str(job.local if job.cluster.lower() == local else job) for job in job_ids])
+    journal.add_plain_jobs([config.plain_id(str(job.local), job.cluster) for job in job_ids])
     return written
 
 
@@ -219,9 +227,9 @@ def spare_process(pid: int, directories: Directories) -> bool:
     if owner and owner != journal.run_id:
         journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here()))
     owner = owner or mark.NO_RUN
-    unmarked = mark.write(pid, mark.SPARED, owner)
+    is_marked = mark.write(pid, mark.SPARED, owner)
     tree = [process, *procfs.descendants(pid)]
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    return journal.add(*(Spared(clock.now(), member.identity) for member in tree)) or unmarked
+    return journal.add(*(Spared(clock.now(), member.identity) for member in tree)) or is_marked

@@ -25,7 +25,7 @@ _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CO
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _PASSED_ON]
 _INITIAL_NAMESPACE = "pid:[4026531836]"
 # How long an sbatch whose caller was killed may go on, to learn its job's ID.
-_IN_FLIGHT_SECONDS = 10.0
+_IN_FLIGHT_TIMEOUT = 10.0
 
 
 def main(own_folder: str, name: str, arguments: list[str]) -> int:
@@ -40,8 +40,9 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
     command = Command(real, [name, *arguments])
     if name == "srun" and config.own_job():  # A step in an allocation that is already there.
         command.replace_this_process()
-    ledger = Ledger([] if mark.read(0)[0] in (mark.SPARED, mark.SHARED) else targets)
-    if name != "sbatch" and os.isatty(0):  # These two need the terminal, and so its session.
+    tag, _ = mark.read(0)
+    ledger = Ledger([] if tag in (mark.SPARED, mark.SHARED) else targets)
+    if not command.is_sbatch and os.isatty(0):  # These two need the terminal, and so its session.
         ledger.session(os.getsid(0), "shared", command.argv)
         command.replace_this_process()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
@@ -55,7 +56,10 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
 
 
 def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
-    """The real command, and the runs whose stand-ins come before it on PATH."""
+    """The real command, and a target for each run whose stand-ins come before it on PATH.
+
+    A target is the run's ID, the folder of its plain files, and the folders of its journals.
+    """
     folders, targets = os.get_exec_path(), []
     # What comes before this stand-in can only be a wrapper that has just called it.
     for folder in folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]:
@@ -72,6 +76,7 @@ def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
 class Command:
     def __init__(self, path: str, argv: list[str]) -> None:
         self.path, self.argv = path, argv
+        self.is_sbatch = argv[0] == "sbatch"
         self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
     def replace_this_process(self) -> None:
@@ -108,8 +113,7 @@ class Ledger:
         usual = config.submit_cluster()
         call = {"sid": os.getpid(), "since": self._since, "label": label.own()}
         job = _line("job", time.time(), id=number, cluster=cluster or usual, **call)
-        plain = number if cluster.lower() in ("", config.local_cluster()) else f"{number};{cluster}"
-        self._write(job + self._ending(job=True), plain)
+        self._write(job + self._ending(job=True), config.plain_id(number, cluster))
 
     def succeeded(self) -> None:
         self._write(self._ending(job=False))
@@ -126,7 +130,7 @@ class Ledger:
                     os.close(folder)
                 except OSError:
                     continue
-        for path in {target[1] for target in self._targets if plain}:
+        for path in {plain_files for _, plain_files, *_ in self._targets if plain}:
             try:
                 files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
             except OSError:
@@ -135,7 +139,7 @@ class Ledger:
 
 def _clusters_in(argv: list[str]) -> list[str]:
     """Those named with -M, before the user's own script or program and its arguments begin."""
-    named = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    named = config.named_clusters()
     for index, word in enumerate(argv[1:]):
         previous = argv[index]
         if previous in ("-M", "--cluster", "--clusters"):
@@ -162,10 +166,9 @@ def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> in
     """Returns the command's wait status."""
     os.setsid()
     ledger.session(os.getpid(), "submit", command.argv)
-    is_sbatch = command.argv[0] == "sbatch"
     output, command_end = os.pipe()
     if (child := os.fork()) == 0:
-        if is_sbatch:
+        if command.is_sbatch:
             os.dup2(command_end, 1)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         command.replace_this_process()
@@ -175,12 +178,25 @@ def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> in
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
     _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
     _pass_signals_to(child, mask)
-    watched, text, recorded, give_up = [ended, lifeline, output], b"", False, None
+    recorded = _follow(child, command, ledger, output, lifeline, ended)
+    status = os.waitpid(child, 0)[1]
+    if status == 0 and not recorded:
+        ledger.succeeded()
+    return status
+
+
+def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline: int, ended: int) -> bool:
+    """Passes the command's output on until it exits. Returns whether a job ID in it was recorded.
+
+    `lifeline` closes when the caller is killed, and `ended` can be read after a SIGCHLD.
+    """
+    watched, text, recorded = [ended, lifeline, output], b"", False
+    give_up = None
     while True:
         # Once it has exited, only what is already in the pipe is its own output.
         done = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        patience = 0 if done else None if give_up is None else max(0.0, give_up - time.monotonic())
-        ready = select.select(watched, [], [], patience)[0]
+        timeout = None if give_up is None else max(0.0, give_up - time.monotonic())
+        ready, _, _ = select.select(watched, [], [], 0 if done else timeout)
         if output in ready:
             if not (data := os.read(output, 1 << 16)):
                 watched.remove(output)
@@ -191,19 +207,15 @@ def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> in
             if not _pass_output_on(data) and recorded:
                 os.kill(child, _signal.SIGTERM)
         elif done:
-            break
+            return recorded
         if ended in ready:
             os.read(ended, 1 << 10)
         if lifeline in ready:  # The caller was killed. SIGTERM makes srun and salloc release their allocation.
             watched.remove(lifeline)
-            give_up = time.monotonic() + (_IN_FLIGHT_SECONDS if is_sbatch else 0)
+            give_up = time.monotonic() + (_IN_FLIGHT_TIMEOUT if command.is_sbatch else 0)
         if give_up is not None and (recorded or time.monotonic() >= give_up):
             os.kill(child, _signal.SIGTERM)
             give_up = None
-    status = os.waitpid(child, 0)[1]
-    if status == 0 and not recorded:
-        ledger.succeeded()
-    return status
 
 
 def _job_in(output: bytes, argv: list[str]) -> tuple[str, str] | None:

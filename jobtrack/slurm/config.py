@@ -69,10 +69,18 @@ def _cluster_in(path: str) -> str:
     return ""
 
 
+def plain_id(job: str, cluster: str) -> str:
+    """For jobs.txt. scancel refuses "12;lab", so older scripts get the bare number wherever that means the same."""
+    return job if cluster.lower() in ("", local_cluster()) else f"{job};{cluster}"
+
+
+def named_clusters() -> str:
+    return os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+
+
 def submit_cluster() -> str:
     """Where a plain sbatch goes from this environment."""
-    named = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
-    if named:
+    if named := named_clusters():
         return "" if "," in named or named == "all" else named
     return local_cluster()
 

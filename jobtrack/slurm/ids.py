@@ -78,8 +78,9 @@ def parse_tasks(text: str) -> Tasks:
     tasks = []
     for part in re.sub(r"%\d+$", "", text).split(","):
         match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10})(?::(\d{1,10}))?)?", part)
-        first, last, stride = (int(match[1]), int(match[2] or match[1]), int(match[3] or 1)) if match else (1, 0, 0)
-        if not (first <= last < _LARGEST and stride):
+        if match:
+            first, last, stride = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+        if not (match and first <= last < _LARGEST and stride):
             raise WrongCall(f"{part[:60]!r} is not a range of array tasks")
         tasks.append(range(first, last + 1, stride))
     return tuple(tasks)
@@ -100,6 +101,11 @@ def parse_line(line: str) -> list[JobId]:
     return [parse(word) for word in map(_unquoted, words) if word]
 
 
+def parse_given(text: str) -> list[JobId]:
+    """As `parse_line`, where something has to be named."""
+    return parse_line(text) or [parse(text)]
+
+
 def _unquoted(text: str) -> str:
     wholly = len(text) > 1 and text[0] in _QUOTES and text[-1] in _QUOTES
     return text[1:-1].strip() if wholly and not any(quote in text[1:-1] for quote in _QUOTES) else text
@@ -116,6 +122,7 @@ def common(some: Tasks, others: Tasks) -> Tasks:
 
 
 def _common_range(one: range, other: range) -> range:
+    """By the Chinese remainder theorem, since an array can have billions of tasks."""
     divisor = math.gcd(one.step, other.step)
     turns, remainder = divmod(other.start - one.start, divisor)
     if remainder:

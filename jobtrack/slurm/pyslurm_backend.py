@@ -13,17 +13,8 @@ from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, SlurmNotCa
 from jobtrack.slurm.ids import JobId
 
 T = TypeVar("T")
-_ENDED = (
-    "COMPLETED",
-    "CANCELLED",
-    "FAILED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "OUT_OF_MEMORY",
-)
+_ENDED_BY_ITSELF = ("COMPLETED", "FAILED", "OUT_OF_MEMORY")
+_ENDED = (*_ENDED_BY_ITSELF, "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE")
 _ALREADY_GONE = (2017, 2021)  # ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE
 
 

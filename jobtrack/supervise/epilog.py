@@ -18,5 +18,5 @@ def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], o
     ledger = Ledger.read(Directories(None, state), deadline)
     local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
     inside = [run for run in local if run.opened.slurm_job == job]
-    chosen = choose.exactly(ledger, view, [])._replace(taken=[*inside, unrecorded_runs.from_slurm_job(job, view)])
-    return reap(chosen, options, deadline, Caller.EPILOG, deliver)
+    choice = choose.exactly(ledger, view, [])._replace(taken=[*inside, unrecorded_runs.from_slurm_job(job, view)])
+    return reap(choice, options, deadline, Caller.EPILOG, deliver)

@@ -5,6 +5,7 @@ All that a reap needs is imported before the wait, since by then the virtual env
 
 import contextlib
 import importlib
+import math
 import os
 import signal
 from types import ModuleType
@@ -21,7 +22,6 @@ from jobtrack.record.start_guard import HANDOVER_VARIABLE
 from jobtrack.results import Caller
 
 _PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "linux", "base")
-_FOR_EVER = float("inf")
 _WRAPPER_OVERTIME = 10.0
 
 
@@ -54,7 +54,7 @@ def _load_package(package: ModuleType) -> None:
 
 
 def _guard(handover: Handover) -> None:
-    signals.wait_for_any(handover.watch, Deadline(_FOR_EVER))
+    signals.wait_for_any(handover.watch, Deadline(math.inf))
     seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
     if handover.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
         signals.wait_for_any([handover.wrapper], Deadline(handover.options.deadline + _WRAPPER_OVERTIME))

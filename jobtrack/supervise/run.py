@@ -1,17 +1,16 @@
 """`jobtrack run`: records a command before it starts, and reaps it when it ends or is cancelled."""
 
-import contextlib
-import marshal
+import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from jobtrack.base import clock, helper_process, settings, thread
+from jobtrack.base import clock, settings, thread
 from jobtrack.base.deadline import Deadline
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Seen, Superseded
@@ -22,16 +21,14 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, Report
-from jobtrack.supervise import command as commands
+from jobtrack.supervise.command import HeldChild
 from jobtrack.supervise.relay import Relay
-from jobtrack.tracker import never_raising
 
 _CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SHELL_DIED, _ALL_WRITTEN = signal.SIGRTMIN, signal.SIGRTMIN + 1
-_LAST_WORDS_SECONDS = 1.0
+_LAST_WORDS_TIMEOUT = 1.0
 _FROM_THE_TERMINAL = 0x80  # SI_KERNEL
-_FOR_EVER = float("inf")
 
 
 class RunOptions(NamedTuple):
@@ -50,7 +47,7 @@ def run(
     command: Sequence[str],
     directories: Directories,
     options: Options,
-    run_options: RunOptions,
+    asked: RunOptions,
     show: Callable[[Report], object],
 ) -> NoReturn:
     """Exits as the command did, whatever became of the clean-up."""
@@ -60,14 +57,14 @@ def run(
     heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, heard)
     relay = Relay()
-    child = HeldChild(command, relay, mask)
+    child = HeldChild(command, relay.connect_command, mask)
     relay.start()
-    started = _start(child, directories, options, run_options)
-    if started and run_options.supersede and _gives_way(started.recorded, options, show):
+    started = _start(child, directories, options, asked)
+    if started and asked.supersede and _gives_way(started.recorded, options, show):
         os.kill(child.pid, signal.SIGTERM)
-    child.release(started.variables if started else {})
-    if started and run_options.watch_shell and (shell := started.recorded.opened.shell):
+    if started and asked.watch_shell and (shell := started.recorded.opened.shell):
         threading.Thread(target=_watch, args=(shell, threading.get_ident()), daemon=True).start()
+    child.release(started.variables if started else {})
 
     cancel = _wait(child, heard)
 
@@ -76,7 +73,7 @@ def run(
 
     if started:
         if cancel is None:
-            relay.wait_for_writers(Deadline(min(options.grace, _LAST_WORDS_SECONDS)))
+            relay.wait_for_writers(Deadline(min(options.grace, _LAST_WORDS_TIMEOUT)))
         with never_raising("clean up"):
             _clean_up(started, child, cancel, options, deliver)
     elif cancel:
@@ -84,7 +81,11 @@ def run(
     code = child.collect(Deadline(0 if started else options.grace))
     if not relay.finishing:
         _while_the_log_is_read(relay, lambda: None, heard, options, cancelled=cancel is not None)
-    if code == 128 + signal.SIGINT and not child.own_session:
+    _exit_with(code, on_terminal=not child.own_session)
+
+
+def _exit_with(code: int, *, on_terminal: bool) -> NoReturn:
+    if on_terminal and code == 128 + signal.SIGINT:
         # A shell script stops at Ctrl-C only if its command died of it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -105,87 +106,33 @@ def _while_the_log_is_read(
         signal.pthread_kill(main_thread, _ALL_WRITTEN)
 
     thread.start(write)
-    patience = max(options.grace, _LAST_WORDS_SECONDS)
-    deadline = Deadline(patience if cancelled else _FOR_EVER)
+    after_a_cancel = max(options.grace, _LAST_WORDS_TIMEOUT)
+    deadline = Deadline(after_a_cancel if cancelled else math.inf)
     while not deadline.over:
         if info := signal.sigtimedwait(heard, min(deadline.left, 86400)):
             if info.si_signo == _ALL_WRITTEN:
                 return
             if info.si_signo in (*_CANCELS, _SHELL_DIED):
-                deadline = deadline.within(patience)
+                deadline = deadline.within(after_a_cancel)
 
 
-class HeldChild:
-    """The command's process, kept from starting until it has been recorded and marked."""
-
-    def __init__(self, command: Sequence[str], relay: Relay, mask: Iterable[int]) -> None:
-        self.name = os.path.basename(command[0])[:15] or "?"
-        self.own_session = not commands.on_terminal()
-        gate, self._gate = os.pipe()
-        placed, placer = os.pipe()
-        self.pid = helper_process.fork()
-        if self.pid == 0:
-            try:
-                if self.own_session:
-                    os.setsid()
-                relay.connect_command()
-                if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                    signal.signal(signal.SIGINT, signal.SIG_DFL)
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                os.close(self._gate)
-                os.close(placer)
-                if variables := helper_process.read_to_end(gate, Deadline(_FOR_EVER)):
-                    environ = commands.callers_environ() | marshal.loads(variables)
-                    # Else the runs nested in this one would end each other.
-                    environ.pop(settings.SUPERSEDE.variable, None)
-                    commands.become(command, environ)
-            finally:
-                os._exit(126)
-        os.close(gate)
-        os.close(placer)
-        os.read(placed, 1)
-        os.close(placed)
-
-    def release(self, variables: dict[str, str]) -> None:
-        with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
-            gate.write(marshal.dumps(variables))
-
-    @property
-    def ended(self) -> bool:
-        """It is not collected yet: as a zombie it keeps its PID, which is also the run's session ID."""
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-
-    def collect(self, patience: Deadline) -> int:
-        if not self.ended and (process := procfs.process(self.pid)):
-            if not signals.wait_for_any([process.identity], patience):
-                os.kill(self.pid, signal.SIGKILL)
-            if not signals.wait_for_any([process.identity], Deadline(1)):
-                return 128 + signal.SIGKILL
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return 128 - code if code < 0 else code
-
-
-def _start(child: HeldChild, directories: Directories, options: Options, run_options: RunOptions) -> Started | None:
+def _start(child: HeldChild, directories: Directories, options: Options, asked: RunOptions) -> Started | None:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
-        recorded = runs.record_process(
-            child.pid, directories, exported=True, becomes=child.name, key=run_options.supersede
-        )
+        recorded = runs.record_process(child.pid, directories, exported=True, becomes=child.name, key=asked.supersede)
         variables = {settings.RUN_VARIABLE: recorded.run_id}
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables, None)
         own = procfs.process(os.getpid())
-        guard = start_guard.start_guard(
-            recorded, options, watch_shell=run_options.watch_shell, wrapper=own and own.identity
-        )
+        guard = start_guard.start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=own and own.identity)
         started = started._replace(guard=guard)
-        if not run_options.capture:
+        if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
         elif path := capture.install(recorded.journal):
             variables["PATH"] = path
-        if run_options.capture and child.own_session:
+        if asked.capture and child.own_session:
             capture.record_session(recorded.journal, child.pid)
     return started
 
@@ -203,7 +150,7 @@ def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], ob
 
 
 def _watch(shell: Identity, main_thread: int) -> None:
-    signals.wait_for_any([shell], Deadline(_FOR_EVER))
+    signals.wait_for_any([shell], Deadline(math.inf))
     signal.pthread_kill(main_thread, _SHELL_DIED)
 
 
@@ -233,8 +180,9 @@ def _clean_up(
         os.kill(child.pid, cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    chosen = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])
-    successor = next((one.by for run in chosen.taken[:1] for one in run.all(Superseded)), "")
-    reap(chosen, options, deadline, Caller.RUN, lambda report: deliver(report._replace(superseded_by=successor)))
+    choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])
+    superseded = choice.taken[0].all(Superseded)
+    successor = superseded[0].by if superseded else ""
+    reap(choice, options, deadline, Caller.RUN, lambda report: deliver(report._replace(superseded_by=successor)))
     if started.guard:
         signals.send(started.guard, signal.SIGKILL)

@@ -25,11 +25,8 @@ def supersede(own: Recorded, options: Options) -> Report | Run:
     ledger = Ledger.read(own.journal.directories, deadline)
     this = Run(own.run_id, view.uid, [own.opened])
     enclosing = {run.id for run in ledger.lineage(this)}
-    rivals = [
-        run
-        for run in ledger.runs.values()
-        if run.root and run.id not in enclosing and _slot(run) == _slot(this) and not run.finished
-    ]
+    others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing]
+    rivals = [run for run in others if _slot(run) == _slot(this) and not run.finished]
     later = [run for run in rivals if view.sight(run) is Sight.HERE and _birth(run) > _birth(this)]
     if winner := next(filter(view.root_lives, later), None):
         return winner
@@ -41,6 +38,7 @@ def supersede(own: Recorded, options: Options) -> Report | Run:
 
 
 def _slot(run: Run) -> tuple[object, ...]:
+    """What two runs must have in common for one to replace the other."""
     project = run.ci and (run.ci.provider, run.ci.server, run.ci.project)
     return run.uid, run.place.host, run.opened.key, project
 

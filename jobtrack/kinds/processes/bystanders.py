@@ -1,14 +1,10 @@
-"""The processes that a reap must leave for its own sake: its ancestors and its pipeline."""
+"""The processes that a reap must leave for its own sake: those in its pipeline."""
 
 import os
 from collections.abc import Collection
 
 from jobtrack.linux import procfs
 from jobtrack.linux.procfs import Process
-
-
-def ancestors() -> set[int]:
-    return {1, os.getpid(), *(ancestor.pid for ancestor in procfs.ancestors(os.getpid()))}
 
 
 def pipeline(candidates: Collection[Process]) -> set[int]:

@@ -41,7 +41,7 @@ class Finder:
         self._on_found = on_found
         self._quiet_rounds = _QUIET_ROUNDS
         self._scanner: Scanner | None = None
-        self._bystanders = bystanders.ancestors()
+        self._bystanders = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
 
     def follow(self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from jobtrack.base import helper_process
 from jobtrack.base.deadline import Deadline
 from jobtrack.gpu.watch import GpuWatch
-from jobtrack.kinds.processes import bystanders, shm
+from jobtrack.kinds.processes import shm
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.ledger.run import Origin, Run
@@ -66,7 +66,7 @@ class Held:
         """GPU holders of a run's user that were born during it and belong to no run."""
         if not gpu_files.any_present():
             return []
-        explained = {*finder.present, *bystanders.ancestors(), *helper_process.pids()}
+        explained = {*finder.present, *procfs.own_lineage(), *helper_process.pids()}
         seen = finder.last_scan.processes
         strangers = [seen[pid].process for pid in seen if pid not in explained and not seen[pid].run]
         runs = {process: run for process in strangers if (run := _run_at_birth(process, finder.index.runs))}

@@ -172,7 +172,7 @@ class SlurmJobs:
         taken = {run.key for run in scene.runs}
         other_runs = [run for run in scene.ledger.runs.values() if run.key not in taken]
         found = []
-        for lead in sessions.leads(queue.rows, windows, other_runs, sessions.same_host, self._options.clock_skew):
+        for lead in sessions.leads(queue.rows, windows, other_runs, self._options.clock_skew):
             run, job_id = lead.window.run, JobId(lead.row.whole, cluster=cluster)
             if (run.uid, job_id) in self._jobs:
                 continue
