@@ -1,5 +1,6 @@
 """The command line. Each command is a module that is imported only when it is called."""
 
+import contextlib
 import gc
 import importlib
 import io
@@ -34,14 +35,21 @@ def group() -> None:
 
 
 def main() -> NoReturn:
-    # Nearly all objects live to the end, so collecting, also at the exit, is a tenth of a short command's time lost.
+    """Ends without Python's own clean-up, which costs a short command several milliseconds for nothing."""
+    code = run_command()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
+def run_command() -> int:
+    # Nearly all objects live to the end, so collecting is time lost.
     gc.freeze()
     gc.set_threshold(100_000)
     log.use_own_sink()
     _prepare_streams()
-    code = _exit_code()
-    gc.freeze()
-    sys.exit(code)
+    return _exit_code()
 
 
 def _prepare_streams() -> None:

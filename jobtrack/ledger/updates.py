@@ -8,6 +8,7 @@ from functools import partial
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Record
@@ -67,8 +68,10 @@ def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -
 
 
 def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
-    add_to_state(ledger, entries, deadline)
+    """To both directories at once."""
+    in_state = Task(partial(add_to_state, ledger, entries, deadline))
     add_to_output(ledger, entries, deadline)
+    in_state.result(Deadline(_WRITE_TIMEOUT))
 
 
 def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outlived: Collection[str] = ()) -> None:

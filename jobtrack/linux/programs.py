@@ -1,5 +1,6 @@
 """Tells kinds of program apart by name and arguments. None of this is ever evidence of ownership."""
 
+import functools
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -80,7 +81,8 @@ def is_fork_server(argv: Sequence[str]) -> bool:
     return _runs_code(argv, "from multiprocessing.forkserver import main")
 
 
-def is_shared_daemon(name: str, argv: Sequence[str], patterns: Sequence[str]) -> bool:
+@functools.lru_cache(256)  # Workers are often alike, and matching the patterns is slow.
+def is_shared_daemon(name: str, argv: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
     # tmux is "tmux: server" or "tmux: client". An ssh that is no master is an ordinary child.
     program, _, role = name.partition(": ")
     if role == "client" or (program == "ssh" and not _is_ssh_master(argv)):

@@ -38,7 +38,8 @@ class Details(NamedTuple):
 
 class Scan(NamedTuple):
     processes: dict[int, SeenProcess]
-    # No process was born, and none slipped away unseen, while it was taken.
+    # No process was born while it was taken. If it is also steady, none slipped away unseen.
+    calm: bool
     steady: bool
     listed: Container[int]
 
@@ -90,8 +91,8 @@ class Scanner:
             is_known = self._inodes.get(pid) == inode and pid not in refresh
             if seen := self._remembered.get(pid) if is_known else self._read(pid, inode):
                 found[pid] = seen
-        none_born_meanwhile = last_pid != 0 and last_pid == procfs.last_pid()
-        return Scan(found, none_born_meanwhile and not self._may_have_missed, inodes)
+        calm = last_pid != 0 and last_pid == procfs.last_pid()
+        return Scan(found, calm, calm and not self._may_have_missed, inodes)
 
     def _read(self, pid: int, inode: int) -> SeenProcess | None:
         """None for a process that is too old or is dead."""

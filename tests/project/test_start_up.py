@@ -7,7 +7,7 @@ import pytest
 from jobtrack.record import stand_in
 
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
-COMMAND = "sys.argv[1:] = {}; from jobtrack.cli import main; main()"
+COMMAND = "sys.argv[1:] = {}; from jobtrack.cli import run_command; run_command()"
 PROGRAMS = {
     "tracker": "from jobtrack import JobTracker; JobTracker.record_pid(); JobTracker.record_job(1)",
     "record-job": COMMAND.format(["record-job", "12"]),

@@ -33,7 +33,7 @@ class Finder:
         # Every process that was ever found, as it was last seen, and those that were there at the last scan.
         self.claims: dict[Identity, Claim] = {}
         self.present: dict[int, Claim] = {}
-        self.last_scan = Scan({}, True, ())
+        self.last_scan = Scan({}, calm=True, steady=True, listed=())
         # Something of a run was seen to fork and exit faster than a scan can list it.
         self.sees_fork_loop = False
         self._request = request
@@ -98,8 +98,10 @@ class Finder:
     def targets(self, deadline: Deadline, *, stop_fork_loops: bool = True) -> list[Claim]:
         """Empty only once that is proved, or when time ran out with a fork loop at large."""
         quiet_rounds, catch = 0, fork_loops.Catch()
+        found = self.scan()
+        if not found and self.last_scan.calm and not self.last_scan.steady:
+            found = self.scan()  # On an idle machine the second is steady, and much quicker than a chase.
         while True:
-            found = self.scan()
             if catch.stopped and all(claim.process.identity != catch.stopped for claim in found):
                 signals.send(catch.stopped, signal.SIGCONT)
             if found or self.last_scan.steady or quiet_rounds >= self._quiet_rounds:
@@ -112,6 +114,7 @@ class Finder:
             quiet_rounds = 0 if catch.seen else quiet_rounds + 1
             if catch.seen:
                 self._quiet_rounds = _QUIET_ROUNDS_AFTER_A_FORK_LOOP
+            found = self.scan()
 
     def _is_newborn_target(self, pid: int) -> bool:
         """A quick and cautious form of the ownership decision, for the chase."""

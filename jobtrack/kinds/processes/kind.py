@@ -54,10 +54,9 @@ class Processes:
         after = (REMOTE,) if self._hold_an_allocation(targets) else ()
         things = [self._thing(claim, after) for claim in self._finder.present.values()]
         things += [Thing(item, State.LIVE, after) for item in self._fork_loops()]
-        if not any(map(scene.is_due, things)):
+        if self._request.options.dry_run or not any(map(scene.is_due, things)):
             self._locks.close()
             self._grace = None
-        if self._request.options.dry_run or not any(map(scene.is_due, things)):
             self._note_live_sessions()
         return Look(things, again=any(thing.state is State.LEAVING for thing in things))
 

@@ -52,7 +52,7 @@ class Claim(NamedTuple):
 
 class Exemptions(NamedTuple):
     bystanders: Collection[int] = ()
-    shared_daemons: Sequence[str] = ()
+    shared_daemons: tuple[str, ...] = ()
     # With the user whose record says so.
     spared: Collection[tuple[int, Identity]] = ()
     spared_jobs: Collection[tuple[int, str]] = ()

@@ -58,8 +58,9 @@ def timed(method):
     return call
 for name in ("note", "with_ports", "release", "untracked_holders"):
     setattr(held.Held, name, timed(getattr(held.Held, name)))
-try: cli.main()
-finally: open("spent", "w").write(str(spent))
+code = cli.run_command()
+open("spent", "w").write(str(spent))
+sys.exit(code)
 """
     shares = []
     with crowd(5000), sandbox() as box:
