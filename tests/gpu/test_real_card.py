@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
 
 def freed(result):
-    assert (result.code, {item["outcome"] for item in result.items("gpu")}) == (0, {"ended"}), result
+    assert result.code == 0, result
+    assert {item["outcome"] for item in result.items("gpu")} == {"ended"}, result
     return sum(item["memory"] or 0 for item in result.items("gpu"))
 
 
@@ -27,7 +28,8 @@ def test_four_ranks_whose_launcher_is_killed(box):
 
     result = box.reap()
 
-    assert freed(result) >= 4 * GIB and real_gpu.used_memory() < idle + SLACK
+    assert freed(result) >= 4 * GIB
+    assert real_gpu.used_memory() < idle + SLACK
     assert all(result.item(pid, "process")["gpus"] for pid in real_gpu.workers_of(torchrun))
 
 
@@ -42,7 +44,8 @@ def test_a_forked_child_that_pins_its_dead_parents_memory(box):
 
     result = box.reap()
 
-    assert freed(result) >= GIB and real_gpu.used_memory() < idle + SLACK
+    assert freed(result) >= GIB
+    assert real_gpu.used_memory() < idle + SLACK
     assert result.item(child, "process")["gpus"]
 
 

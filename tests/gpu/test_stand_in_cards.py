@@ -29,8 +29,12 @@ def test_memory_is_named_and_confirmed_back_on_a_shared_card(box, gpus, listed_a
 
     assert result.item(run.pid("retitled"))["gpus"] == [{"gpu": "1", "memory": 71 * GIB}]
     (gpu,) = result.items("gpu")
-    assert (result.code, gpu["id"], gpu["outcome"], gpu["memory"]) == (0, "1", "ended", 71 * GIB)
-    assert (gpu["detail"], neighbour.left()) == ("card in use: 73.5 GiB before, 2.5 GiB now", {"retitled"})
+    assert result.code == 0
+    assert gpu["id"] == "1"
+    assert gpu["outcome"] == "ended"
+    assert gpu["memory"] == 71 * GIB
+    assert gpu["detail"] == "card in use: 73.5 GiB before, 2.5 GiB now"
+    assert neighbour.left() == {"retitled"}
 
 
 def test_a_forked_child_that_pins_its_dead_parents_memory_is_named(box, gpus):
@@ -40,7 +44,9 @@ def test_a_forked_child_that_pins_its_dead_parents_memory_is_named(box, gpus):
     assert box.jobtrack("who", "--json").item(child)["gpus"] == [{"gpu": "0", "memory": 5 * GIB}]
     result = box.reap()
     assert result.item(child)["gpus"] == [{"gpu": "0", "memory": 5 * GIB}]
-    assert (result.code, result.item(0, "gpu")["outcome"], result.item(0, "gpu")["memory"]) == (0, "ended", 5 * GIB)
+    assert result.code == 0
+    assert result.item(0, "gpu")["outcome"] == "ended"
+    assert result.item(0, "gpu")["memory"] == 5 * GIB
 
 
 def test_the_hosts_pids_in_a_container_give_a_true_report_and_no_signal(box, gpus):
@@ -50,7 +56,9 @@ def test_the_hosts_pids_in_a_container_give_a_true_report_and_no_signal(box, gpu
     gpus.add_client(run, "double_fork", 7 * GIB, pid=namesake.pid)
     gpus.add_client(neighbour, "double_fork", 2 * GIB, pid=4_000_000)
     result = box.reap()
-    assert (result.code, result.item(0, "gpu")["memory"], alive(namesake.pid)) == (0, 7 * GIB, True)
+    assert result.code == 0
+    assert result.item(0, "gpu")["memory"] == 7 * GIB
+    assert alive(namesake.pid)
     assert result.item(run.pid("double_fork"))["gpus"] == [{"gpu": "0", "memory": None}]
     assert str(namesake.pid) not in result.outcomes("process")
 
@@ -80,7 +88,8 @@ def test_when_nvml_fails_or_hangs_all_is_ended_and_the_gpu_is_unknown(box, gpus,
         box.env["LD_LIBRARY_PATH"] = box.path / "broken"
     reaper = box.start(["jobtrack", "reap", "--deadline", "3"], stdout=subprocess.PIPE)
     report = reaper.communicate(timeout=30)[0].decode()
-    assert (reaper.returncode, run.left()) == (3, set())
+    assert reaper.returncode == 3
+    assert run.left() == set()
     assert "UNKNOWN    GPU nvidia0  memory unknown: NVML" in report
     assert box.reap("--deadline", "3").code == 3, "it stays unknown for as long as NVML does not answer"
     assert "FAIL  nvml" in box.jobtrack("doctor", timeout=30).out
@@ -90,22 +99,29 @@ def test_memory_that_something_outside_the_run_still_pins_remains(box, gpus):
     run, outsider = box.start_run("double_fork", env=gpus.add_card()), box.start_run("double_fork", how="none")
     gpus.add_client(outsider, "double_fork", 3 * GIB, pid=run.pid("double_fork"))
     result = box.reap("--deadline", "3")
-    assert (result.code, result.item(0, "gpu")["outcome"], len(box.journals())) == (1, "remains", 1)
-    assert (box.reap().item(0, "gpu")["memory"], box.reap().code) == (3 * GIB, 1), "the next reap looks again"
+    assert result.code == 1
+    assert result.item(0, "gpu")["outcome"] == "remains"
+    assert len(box.journals()) == 1
+    assert box.reap().item(0, "gpu")["memory"] == 3 * GIB, "the next reap looks again"
+    assert box.reap().code == 1, "the next reap looks again"
     box.reap("--pid", outsider.pid("double_fork"), "--yes")
-    assert (box.reap().code, box.journals()) == (0, [])
+    assert box.reap().code == 0
+    assert box.journals() == []
 
 
 def test_with_no_gpu_nothing_is_loaded_and_nothing_is_said(box, gpus):
     box.start_run("double_fork", "non_dumpable")
-    assert ("GPU" in box.jobtrack("reap").out, gpus.nvml_was_loaded) == (False, False)
+    assert "GPU" not in box.jobtrack("reap").out
+    assert not gpus.nvml_was_loaded
 
 
 def test_amd_holders_are_named(box, gpus):
     run = box.start_run("double_fork", env={"WORKER_OPENS": f"{gpus.device('kfd')}:{gpus.device('dri/renderD129')}"})
     assert f"pid {run.pid('double_fork')}  GPU renderD129" in box.jobtrack("who").out
     result = box.reap()
-    assert (result.code, result.outcomes("gpu"), gpus.nvml_was_loaded) == (0, {"renderD129": "ended"}, False)
+    assert result.code == 0
+    assert result.outcomes("gpu") == {"renderD129": "ended"}
+    assert not gpus.nvml_was_loaded
 
 
 def test_only_holders_born_during_the_run_and_of_no_run_are_untracked(box, gpus):
@@ -119,10 +135,8 @@ def test_only_holders_born_during_the_run_and_of_no_run_are_untracked(box, gpus)
     for workers in (older, loose, tracked):
         gpus.add_client(workers, "double_fork", GIB)
     result = box.reap()
-    assert ([item["id"] for item in result.items(outcome="untracked")], result.code) == (
-        [str(loose.pid("double_fork"))],
-        0,
-    )
+    assert [item["id"] for item in result.items(outcome="untracked")] == [str(loose.pid("double_fork"))]
+    assert result.code == 0
     assert all(workers.left() for workers in (older, loose, tracked))
 
 
@@ -130,7 +144,9 @@ def test_a_holder_that_is_spared_only_by_default_remains(box, gpus):
     run = box.start_run("retitled", env=gpus.add_card() | {"WORKER_TITLE": "sccache"})
     gpus.add_client(run, "retitled", GIB)
     result = box.reap()
-    assert (result.code, result.item(run.pid("retitled"))["outcome"], run.left()) == (1, "remains", {"retitled"})
+    assert result.code == 1
+    assert result.item(run.pid("retitled"))["outcome"] == "remains"
+    assert run.left() == {"retitled"}
     box.jobtrack("spare", "--pid", run.pid("retitled"))
     assert box.reap().code == 0
 
@@ -146,7 +162,8 @@ def test_a_process_that_outlives_sigkill_is_reported_with_state_gpu_and_host_and
 
     result = box.jobtrack("reap", "--deadline", "4")
 
-    assert (result.code, slurm.queue()) == (1, {})
+    assert result.code == 1
+    assert slurm.queue() == {}
     (line,) = [line for line in result.out.splitlines() if f"REMAINS    pid {pid}" in line]
     assert all(word in line for word in ("in state D", "GPU 0", f"drain {os.uname().nodename}"))
     assert "Try again: jobtrack reap" in result.out
@@ -164,22 +181,30 @@ def test_who_lists_every_holder_and_an_untracked_one_can_be_ended(box, gpus):
     tracked, untracked = (
         box.jobtrack("who", "--json").item(pid) for pid in (run.pid("retitled"), loose.pid("plain_child"))
     )
-    assert (tracked["ci"]["url"], tracked["orphaned"]) == (gitlab(8812)["CI_JOB_URL"], True)
-    assert (untracked["run"], untracked["orphaned"], 0 <= untracked["age"] < 120) == ("", False, True)
-    assert "GPU 0, 1 GiB" in (line := box.jobtrack("who", loose.pid("plain_child")).out) and "not tracked" in line
+    assert tracked["ci"]["url"] == gitlab(8812)["CI_JOB_URL"]
+    assert tracked["orphaned"] is True
+    assert untracked["run"] == ""
+    assert untracked["orphaned"] is False
+    assert 0 <= untracked["age"] < 120
+    assert "GPU 0, 1 GiB" in (line := box.jobtrack("who", loose.pid("plain_child")).out)
+    assert "not tracked" in line
     with Terminal(box, ["jobtrack", "who"]) as terminal:
         assert terminal.exit_code() == 0
         assert all(word in terminal.screen for word in ("\x1b[1m", "orphaned", "[red]engine", "70 GiB", "jobs/8812"))
 
     result = box.reap("--pid", loose.process.pid, "--yes")
-    assert (result.code, result.item(0, "gpu")["memory"], bool(run.left())) == (0, GIB, True)
+    assert result.code == 0
+    assert result.item(0, "gpu")["memory"] == GIB
+    assert run.left()
 
 
 def test_who_answers_for_a_port(box):
     run = box.start_run("listening")
     pid, port = map(int, run.ready("listening").split())
     (holder,) = box.jobtrack("who", "--port", port, "--json").items()
-    assert (holder["id"], holder["evidence"], holder["ports"]) == (str(pid), "marked", [port])
+    assert holder["id"] == str(pid)
+    assert holder["evidence"] == "marked"
+    assert holder["ports"] == [port]
     box.reap()
     assert box.jobtrack("who", "--port", port).out == f"Nothing listens on port {port}.\n"
     assert box.jobtrack("who", pid).code == 2
@@ -189,7 +214,8 @@ def test_an_older_driver_answers_and_a_card_that_is_fenced_off_is_no_fault(box, 
     run = box.start_run("double_fork", env=gpus.add_card(state="old"))
     gpus.add_card(minor=1, state="fenced")
     gpus.add_client(run, "double_fork", GIB)
-    assert (box.jobtrack("who").code, box.reap().item(0, "gpu")["memory"]) == (0, GIB)
+    assert box.jobtrack("who").code == 0
+    assert box.reap().item(0, "gpu")["memory"] == GIB
 
 
 def test_the_wait_for_a_hung_nvml_is_not_taken_out_of_the_grace(box, gpus):

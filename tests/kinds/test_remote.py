@@ -53,7 +53,9 @@ def test_of_two_runs_that_span_the_nodes_one_is_reaped_and_the_other_is_whole(bo
     assert {item["host"] for item in planned.items("process", "planned")} == {"login", *NODES}
     result = box.reap(via=cluster.on("login"), env=gitlab(1))
 
-    assert (result.code, left(runs[1]), left(runs[2])) == (0, dict.fromkeys(NODES, 0), dict.fromkeys(NODES, 3)), result
+    assert result.code == 0, result
+    assert left(runs[1]) == dict.fromkeys(NODES, 0), result
+    assert left(runs[2]) == dict.fromkeys(NODES, 3), result
     assert len(cluster.queue()) == 1
 
 
@@ -65,7 +67,9 @@ def test_after_script_on_the_login_node_reaps_a_pytest_that_is_all_of_its_job(bo
 
     result = box.reap(via=cluster.on("login"), env=gitlab(1))
 
-    assert (result.code, workers["node2"].left(), cluster.queue()) == (0, set(), []), result
+    assert result.code == 0, result
+    assert workers["node2"].left() == set(), result
+    assert cluster.queue() == [], result
     assert {item["host"] for item in result.items("process", "ended")} == {"node2"}
     assert box.journals() == []
 
@@ -77,7 +81,9 @@ def test_only_the_recording_node_is_visited_and_the_allocation_stays(box, cluste
     wrapped("srun", f'echo "$@" >> {box.path}/visits; exec $real "$@"')
     result = box.reap(via=cluster.on("login"), env=gitlab(1))
     (visit,) = (box.path / "visits").read_text().splitlines()
-    assert (result.code, workers["node1"].left(), len(cluster.queue())) == (0, set(), 1)
+    assert result.code == 0
+    assert workers["node1"].left() == set()
+    assert len(cluster.queue()) == 1
     assert "--nodelist=node1" in visit
 
 
@@ -91,8 +97,11 @@ def test_a_node_whose_job_is_over_is_unknown_by_name(box, cluster):
     result = box.reap(via=cluster.on("login"), env=gitlab(1))
 
     (item,) = result.items(outcome="unknown")
-    assert (result.code, "node3 cannot be reached" in item["detail"], bool(workers["node3"].left())) == (3, True, True)
-    assert (box.reap(via=cluster.on("node3"), env=gitlab(1)).code, workers["node3"].left()) == (0, set())
+    assert result.code == 3
+    assert "node3 cannot be reached" in item["detail"]
+    assert workers["node3"].left()
+    assert box.reap(via=cluster.on("node3"), env=gitlab(1)).code == 0
+    assert workers["node3"].left() == set()
     assert box.reap(via=cluster.on("login"), env=gitlab(1)).code == 0
 
 
@@ -103,7 +112,8 @@ def test_a_frozen_node_holds_up_neither_the_others_nor_the_deadline(box, cluster
     node2 = box.run([*cluster.on("node2"), "cat", cluster.folder / "node2.pid"]).out.strip()
     box.run([*cluster.on("node2"), "bash", "-c", f"kill -{int(signal.SIGSTOP)} {node2}"])
     result = box.reap("--deadline", "9", via=cluster.on("login"), env=gitlab(1), timeout=30)
-    assert (result.code, left(workers)) == (3, {"node1": 0, "node2": 3, "node3": 0})
+    assert result.code == 3
+    assert left(workers) == {"node1": 0, "node2": 3, "node3": 0}
     assert [item["host"] for item in result.items(outcome="unknown")] == ["node2"]
 
 
@@ -126,5 +136,6 @@ def test_the_epilog_recipe_ends_just_that_jobs_leftovers_on_each_node(box, slurm
         cluster.call("scancel", "--name=tracked"), cluster.call("scancel", "--name=untracked")
         wait_until(lambda: len(cluster.queue()) == 1, 60)
 
-        assert (left(runs["tracked"]), left(runs["neighbour"])) == (dict.fromkeys(NODES, 0), dict.fromkeys(NODES, 3))
+        assert left(runs["tracked"]) == dict.fromkeys(NODES, 0)
+        assert left(runs["neighbour"]) == dict.fromkeys(NODES, 3)
         assert [one.left() for one in runs["untracked"].values()] == [{"emptied_environment"}] * 3

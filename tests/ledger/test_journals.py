@@ -49,7 +49,8 @@ def test_a_torn_line_costs_only_itself(before, torn, after, data):
     found, bad = records.from_lines(
         as_bytes(before) + line[: data.draw(st.integers(1, len(line) - 2))] + as_bytes(after)
     )
-    assert (found, len(bad)) == ([*before, *after], 1)
+    assert found == [*before, *after]
+    assert len(bad) == 1
 
 
 @given(st.binary(max_size=60), any_record)
@@ -80,7 +81,8 @@ def test_the_stand_in_writes_what_the_reader_reads(directory):
 def test_a_line_torn_in_one_copy_is_read_from_the_other(box):
     run = box.start_run("double_fork")
     os.truncate(box.journals()[0], 40)
-    assert (box.reap().code, run.left()) == (0, set())
+    assert box.reap().code == 0
+    assert run.left() == set()
 
 
 def test_a_line_torn_in_both_copies_is_named_and_hides_nothing(box):
@@ -88,7 +90,8 @@ def test_a_line_torn_in_both_copies_is_named_and_hides_nothing(box):
     for path in (*box.journals(), *box.journals(box.output / ".jobtrack")):
         path.write_bytes(b'{"v":1,"type":"job","ti' + path.read_bytes())
     result = box.reap()
-    assert (result.code, run.left()) == (3, set())
+    assert result.code == 3
+    assert run.left() == set()
     assert result.items(outcome="unknown")[0]["id"].endswith(".jsonl:1")
 
 
@@ -97,7 +100,8 @@ def test_a_newer_format_is_unknown_and_is_kept(box):
     with box.journals()[0].open("a") as journal:
         journal.write('{"v":1,"type":"from the future","time":1}\n{"v":2,"type":"job"}\n')
     result = box.reap()
-    assert (result.code, len(box.journals())) == (3, 1)
+    assert result.code == 3
+    assert len(box.journals()) == 1
     assert [item["detail"] for item in result.items(outcome="unknown")] == [
         "line 3 is in a newer format: upgrade jobtrack"
     ]
@@ -135,8 +139,11 @@ def test_the_sample_of_version_1_opens_whole(box):
     ledger = Ledger.read(Directories(str(box.output), str(box.state)), Deadline(30))
     found = [record for run in ledger.runs.values() for record in run.records]
     lines = {line for path in box.journals(box.output / ".jobtrack") for line in path.read_text().splitlines()}
-    assert (ledger.problems, ledger.pid_file, len(found)) == ([], None, len(lines))
+    assert ledger.problems == []
+    assert ledger.pid_file is None
+    assert len(found) == len(lines)
     assert {type(record) for record in found} == set(records.Record.__args__)
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
-    assert (run.ci.job, run.root.pid) == ("8812", int((box.output / "pytest.pid").read_text()))
+    assert run.ci.job == "8812"
+    assert run.root.pid == int((box.output / "pytest.pid").read_text())
     assert ledger.test_name(run, run.all(Job)[0].label) == "test_sample.py::test_submits"

@@ -60,7 +60,8 @@ def members(some):
 )
 def test_every_form_reads_as_meant(content, meant):
     found, refused = plain_files.read_jobs(content)
-    assert (" ".join(map(str, found)), refused) == (meant, [])
+    assert " ".join(map(str, found)) == meant
+    assert refused == []
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,8 @@ def test_every_form_reads_as_meant(content, meant):
 )
 def test_any_other_line_is_named_and_gives_no_number(line):
     found, refused = plain_files.read_jobs(f"7\n{line}\n8\n".encode())
-    assert ([job.number for job in found], [number for number, _ in refused]) == ([7, 8], [2])
+    assert [job.number for job in found] == [7, 8]
+    assert [number for number, _ in refused] == [2]
 
 
 @given(
@@ -82,7 +84,8 @@ def test_any_other_line_is_named_and_gives_no_number(line):
 )
 def test_what_is_written_is_read_back(jobs, separator, encoding):
     found, refused = plain_files.read_jobs(separator.join(map(str, jobs)).encode(encoding))
-    assert ([str(job) for job in found], refused) == (list(dict.fromkeys(map(str, jobs))), [])
+    assert [str(job) for job in found] == list(dict.fromkeys(map(str, jobs)))
+    assert refused == []
 
 
 @given(st.text('0123456789_[]-,:%+.; #"ab', max_size=20))
@@ -108,7 +111,8 @@ def test_no_range_is_expanded():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (len(both[0]), peak < 1 << 20) == (799_999_999, True)
+    assert len(both[0]) == 799_999_999
+    assert peak < 1 << 20
 
 
 @pytest.mark.parametrize("name", ["jobs.txt", "pytest.pid"])
@@ -127,6 +131,7 @@ def test_a_file_that_is_no_plain_file_is_refused_by_name_and_the_rest_is_reaped(
 
     result = box.reap()
 
-    assert (result.code, run.left()) == (3, set())
+    assert result.code == 3
+    assert run.left() == set()
     assert what in result.item(path)["detail"]
     assert box.jobtrack("record-job", "12").code == 0

@@ -25,7 +25,8 @@ def test_nothing_is_written_through_a_link(box, name, link):
     path = box.output / (f".jobtrack/{box.journals()[0].name}" if name == "journal" else name)
     plant_link(path, precious) if link == "symbolic" else os.link(precious, path)
 
-    assert (box.jobtrack("record-pid", child.pid).code, box.jobtrack("record-job", "12").code) == (0, 0)
+    assert box.jobtrack("record-pid", child.pid).code == 0
+    assert box.jobtrack("record-job", "12").code == 0
     box.reap("--junit", box.output / "junit.xml")
 
     assert precious.read_text() == "precious\n"
@@ -35,7 +36,8 @@ def test_a_link_in_place_of_the_journals_is_neither_read_nor_written(box):
     run = box.start_run("double_fork", env={"JOBTRACK_OUTPUT_DIR": box.folder("elsewhere")})
     plant_link(box.folder("out") / ".jobtrack", box.path / "elsewhere/.jobtrack")
     box.jobtrack("record-job", "12", env=gitlab(1))
-    assert (box.reap("--all").code, run.left()) == (3, {"double_fork"})
+    assert box.reap("--all").code == 3
+    assert run.left() == {"double_fork"}
     assert len(box.journals(box.path / "elsewhere/.jobtrack")) == 1
 
 
@@ -46,7 +48,9 @@ def test_a_link_to_the_users_own_records_does_not_put_a_run_up_for_reaping(box, 
     (journal,) = box.journals(box.path / "elsewhere/.jobtrack")
     for path, target in [(f".jobtrack/{journal.name}", journal), ("pytest.pid", box.path / "elsewhere/pytest.pid")]:
         plant_link(box.output / path, target) if link == "symbolic" else os.link(target, box.output / path)
-    assert (box.reap("--all").code, run.left(), alive(run.process.pid)) == (3, {"double_fork"}, True)
+    assert box.reap("--all").code == 3
+    assert run.left() == {"double_fork"}
+    assert alive(run.process.pid)
 
 
 def test_another_users_record_can_neither_spare_nor_finish_a_run(box):
@@ -66,11 +70,9 @@ def test_two_users_record_in_one_directory_and_each_reaps_their_own(box):
     users = {user: gitlab(user, JOBTRACK_STATE_DIR=box.folder()) for user in (NOBODY, 12345)}
     runs = {user: box.start_run("double_fork", user=user, env=env) for user, env in users.items()}
     assert len(box.journals(box.output / ".jobtrack")) == 2
-    assert (box.reap(user=NOBODY, env=users[NOBODY]).code, runs[NOBODY].left(), bool(runs[12345].left())) == (
-        0,
-        set(),
-        True,
-    )
+    assert box.reap(user=NOBODY, env=users[NOBODY]).code == 0
+    assert runs[NOBODY].left() == set()
+    assert runs[12345].left()
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason="needs FUSE")
@@ -81,5 +83,6 @@ def test_a_hung_output_directory_does_not_hold_reap_past_its_deadline(box):
         [*hung, "jobtrack", "reap", "--deadline", "4", "--junit", "out/junit.xml"], gitlab(1), stdout=subprocess.PIPE
     )
     report = reaper.communicate(timeout=60)[0].decode()
-    assert (reaper.returncode, run.left()) == (3, set())
+    assert reaper.returncode == 3
+    assert run.left() == set()
     assert f"{box.output}  cannot be read: no answer in time" in report

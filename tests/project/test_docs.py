@@ -42,7 +42,8 @@ def test_the_examples_run(box, slurm, page):
             result = box.run(["bash", "-eo", "pipefail", "-c", text])
         else:
             result = box.run(["pytest", "-q", "-W", "error", box.write("example.py", text), "test_nothing.py"])
-        assert (result.code, "jobtrack: cannot" in result.err) == (0, False), (text, result)
+        assert result.code == 0, (text, result)
+        assert "jobtrack: cannot" not in result.err, (text, result)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml", "groovy")])
@@ -90,4 +91,5 @@ def test_links_and_scripts_exist(page):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(box, command):
     result = box.jobtrack(command, "--help")
-    assert (result.code, result.out.startswith(f"Usage: jobtrack {command}")) == (0, True)
+    assert result.code == 0
+    assert result.out.startswith(f"Usage: jobtrack {command}")

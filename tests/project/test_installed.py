@@ -31,12 +31,15 @@ def test_the_main_job_runs(box, slurm, source):
         rm -rf project
         venv/bin/python -c 'import jobtrack; print(jobtrack.__file__)'
     """)
-    assert (installed.code, installed.out.startswith(str(venv))) == (0, True), installed
+    assert installed.code == 0, installed
+    assert installed.out.startswith(str(venv)), installed
     box.env["PATH"] = f"{venv}/bin:{box.env['PATH']}"
     assert box.run([venv / "bin/python", "-m", "jobtrack", "--version"]).out == f"jobtrack {jobtrack.__version__}\n"
 
     script = "sbatch --hold --wrap true | jobtrack record-job -"
     run = box.start_run("double_fork", how="command", env={"ROOT_SCRIPT": script})
     run.kill_root()
-    assert (box.reap().code, run.left(), slurm.queue()) == (0, set(), {})
+    assert box.reap().code == 0
+    assert run.left() == set()
+    assert slurm.queue() == {}
     assert "[captured]" in box.jobtrack("run", "--", "sbatch", "--hold", "--wrap", "true").err

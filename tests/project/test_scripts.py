@@ -11,11 +11,14 @@ pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm_installed")]
 
 def test_the_demo_shows_leftovers_and_then_none(box):
     result = box.run([sys.executable, "-m", "scripts.lib.demo"], cwd=CHECKOUT)
-    assert (result.code, "5 ended. Clean." in result.out, result.out.endswith("nothing\n")) == (0, True, True), result
+    assert result.code == 0, result
+    assert "5 ended. Clean." in result.out, result
+    assert result.out.endswith("nothing\n"), result
 
 
 @pytest.mark.root
 @pytest.mark.timeout(600)
 def test_a_short_soak_breaks_no_promise(box):
     result = box.run([sys.executable, "-m", "scripts.lib.soak", "--runs=40", "--at-once=5"], cwd=CHECKOUT, timeout=550)
-    assert (result.code, result.out.endswith(" 0 violations\n")) == (0, True), result
+    assert result.code == 0, result
+    assert result.out.endswith(" 0 violations\n"), result

@@ -44,14 +44,18 @@ CULPRITS = [f"test_it.py::test_{name}" for name in ("detached", "job", "retitled
 @pytest.mark.parametrize("flags", [("-p", "xdist", "-n", "2"), ()], ids=["xdist", "alone"])
 def test_of_twenty_tests_the_three_that_leak_are_named_and_nothing_is_ended(suite, slurm, flags):
     result = suite.run(TWENTY, "--jobtrack", *flags)
-    assert (result.code, "20 passed" in result.out, result.culprits) == (0, True, CULPRITS)
-    assert (suite.workers.left(), len(slurm.queue())) == ({"double_fork", "retitled"}, 1)
+    assert result.code == 0
+    assert "20 passed" in result.out
+    assert result.culprits == CULPRITS
+    assert suite.workers.left() == {"double_fork", "retitled"}
+    assert len(slurm.queue()) == 1
 
 
 def test_fail_makes_each_leak_an_error_of_its_test(suite, slurm):
     result = suite.run(TWENTY, "--jobtrack-leaks=fail", "-p", "xdist", "-n", "2", "-rE", "--junitxml=junit.xml")
     errors = sorted(line.split()[1] for line in result.out.splitlines() if line.startswith("ERROR "))
-    assert (result.code, errors) == (1, CULPRITS)
+    assert result.code == 1
+    assert errors == CULPRITS
 
 
 @pytest.mark.parametrize(
@@ -63,7 +67,8 @@ def test_it_works_with_other_plugins(box, suite, flags):
     result = suite.run(
         "def test_tidy(): pass\ndef test_it(): leave('retitled')\ndef test_later(): pass", "--jobtrack", *flags
     )
-    assert (result.code, result.culprits) == (0, ["test_it.py::test_it"]), result
+    assert result.code == 0, result
+    assert result.culprits == ["test_it.py::test_it"], result
 
 
 def test_off_looks_for_nothing(suite):
@@ -154,7 +159,8 @@ def test_the_wait_for_a_leak_is_not_counted_against_the_tests_timeout(suite, met
             time.sleep(1.6)
     """
     result = suite.run(test, "--jobtrack", "-p", "timeout", f"--timeout-method={method}")
-    assert (result.code, result.culprits) == (0, ["test_it.py::test_it"])
+    assert result.code == 0
+    assert result.culprits == ["test_it.py::test_it"]
 
 
 def test_each_instance_of_a_parametrised_fixture_answers_for_its_own(suite):
@@ -194,4 +200,5 @@ def test_a_forked_test_does_not_answer_for_its_parents_fixture(box, suite):
         def test_last(server): pass
     """
     result = suite.run(test, "--jobtrack-leaks=fail", "-p", "pytest_forked")
-    assert (result.code, result.leaks) == (0, [])
+    assert result.code == 0
+    assert result.leaks == []

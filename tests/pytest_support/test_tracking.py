@@ -17,7 +17,9 @@ def test_unless_asked_for_it_does_nothing_and_imports_nothing(box, suite):
             loaded = {name for name in sys.modules if name.startswith(ours)}
             assert loaded == {"jobtrack", "jobtrack.pytest_plugin"} and "JOBTRACK_RUN" not in os.environ
     """
-    assert (suite.run(test).code, box.output.exists(), box.state.exists()) == (0, False, False)
+    assert suite.run(test).code == 0
+    assert not box.output.exists()
+    assert not box.state.exists()
 
 
 @pytest.mark.parametrize(
@@ -34,9 +36,12 @@ def test_it_records_before_a_conftest_can_start_a_process(box, suite, flags, ini
     box.write("pytest.ini", f"[pytest]\n{ini}")
     box.write("conftest.py", "from helpers import *\nleave('emptied_environment')\nos.system('jobtrack record-pid')")
     result = suite.run("def test_it(): pass", *flags)
-    assert (result.code, result.leaks, len(box.journals())) == (0, [], 1)
+    assert result.code == 0
+    assert result.leaks == []
+    assert len(box.journals()) == 1
     reaped = box.reap("-o", folder)
-    assert (suite.workers.left(), {item["test"] for item in reaped.items()}) == (set(), {""})
+    assert suite.workers.left() == set()
+    assert {item["test"] for item in reaped.items()} == {""}
 
 
 @pytest.mark.parametrize("flags", [(), XDIST], ids=["alone", "xdist"])
@@ -84,7 +89,8 @@ def test_a_nested_pytest_is_a_run_of_its_own_and_names_its_own_tests(box, suite)
         def test_tracked(): subprocess.run("pytest -p jobtrack --jobtrack inner.py".split(), check=True)
         def test_untracked(): subprocess.run("pytest -p jobtrack untracked.py".split(), check=True)
     """
-    assert (suite.run(test, "--jobtrack", *XDIST).code, len(box.journals())) == (0, 2)
+    assert suite.run(test, "--jobtrack", *XDIST).code == 0
+    assert len(box.journals()) == 2
     result = box.reap()
     names = [result.item(suite.workers.pid(kind))["test"] for kind in ("retitled", "double_fork")]
     assert names == ["inner.py::test_inner", "test_it.py::test_untracked"]
@@ -100,7 +106,8 @@ def test_where_limits_are_refused_the_variable_names_the_test(box, suite):
 def test_a_ledger_that_cannot_be_written_changes_no_result(suite):
     env = {"JOBTRACK_OUTPUT_DIR": "/dev/null/x", "JOBTRACK_STATE_DIR": "/dev/null/y"}
     result = suite.run("def test_it(): pass", "--jobtrack", "-W", "error", env=env)
-    assert (result.code, "could not be recorded" in result.out) == (0, True)
+    assert result.code == 0
+    assert "could not be recorded" in result.out
 
 
 def test_the_fixture_records_and_spares(box, suite, slurm):
@@ -112,9 +119,13 @@ def test_the_fixture_records_and_spares(box, suite, slurm):
             jobtrack.record_pid({outsider.process.pid})
     """
     result = suite.run(test, "--jobtrack-leaks=fail")
-    assert (result.code, result.leaks) == (0, [])
+    assert result.code == 0
+    assert result.leaks == []
     result = box.reap()
-    assert (result.code, suite.workers.left(), outsider.left(), len(slurm.queue())) == (0, {"setsid"}, set(), 1)
+    assert result.code == 0
+    assert suite.workers.left() == {"setsid"}
+    assert outsider.left() == set()
+    assert len(slurm.queue()) == 1
     assert result.item(outsider.process.pid, "process")["test"] == "test_it.py::test_it"
 
 

@@ -17,57 +17,77 @@ def test_by_hand_abandoned_runs_go_and_two_live_ones_need_a_choice(box):
     abandoned.kill_root()
 
     result = box.jobtrack("reap")
-    assert (result.code, abandoned.left(), bool(first.left()), bool(second.left())) == (2, set(), True, True)
-    assert "--run" in result.out and run_id(box, first)[:8] in result.out
+    assert result.code == 2
+    assert abandoned.left() == set()
+    assert first.left()
+    assert second.left()
+    assert "--run" in result.out
+    assert run_id(box, first)[:8] in result.out
 
-    assert (box.reap("--run", run_id(box, first)[:8]).code, first.left(), bool(second.left())) == (0, set(), True)
-    assert (box.reap().code, second.left()) == (0, set())
+    assert box.reap("--run", run_id(box, first)[:8]).code == 0
+    assert first.left() == set()
+    assert second.left()
+    assert box.reap().code == 0
+    assert second.left() == set()
 
 
 def test_all_takes_every_run_of_the_directory_and_no_other(box):
     runs = [box.start_run("double_fork"), box.start_run("double_fork", env=gitlab(1))]
     elsewhere = box.start_run("double_fork", env={"JOBTRACK_OUTPUT_DIR": box.folder()})
-    assert (box.reap("--all").code, [run.left() for run in runs], bool(elsewhere.left())) == (0, [set(), set()], True)
+    assert box.reap("--all").code == 0
+    assert [run.left() for run in runs] == [set(), set()]
+    assert elsewhere.left()
 
 
 def test_by_hand_a_ci_jobs_run_goes_only_once_its_shell_is_gone(box):
     run = box.start_run("double_fork", via=JOB_SHELL, env=gitlab(1))
-    assert (box.reap().code, bool(run.left())) == (2, True)
+    assert box.reap().code == 2
+    assert run.left()
     run.kill_root()  # That is the job's shell. The recorded root lives on.
-    assert (box.reap().code, run.left(), alive(run.pid("root"))) == (0, set(), False)
+    assert box.reap().code == 0
+    assert run.left() == set()
+    assert not alive(run.pid("root"))
 
 
 def test_without_a_directory_everything_needs_a_choice(box):
     box.env["JOBTRACK_OUTPUT_DIR"] = None
     run = box.start_run("double_fork")
     run.kill_root()
-    assert (box.reap().code, bool(run.left())) == (2, True)
+    assert box.reap().code == 2
+    assert run.left()
     with Terminal(box, ["jobtrack", "reap"]) as terminal:
         terminal.answer("Reap these runs?", "n\n")
-        assert (terminal.exit_code(), bool(run.left())) == (2, True)
+        assert terminal.exit_code() == 2
+        assert run.left()
     with Terminal(box, ["jobtrack", "reap"]) as terminal:
         terminal.answer("Reap these runs?", "y\n")
-        assert (terminal.exit_code(), run.left()) == (0, set())
+        assert terminal.exit_code() == 0
+        assert run.left() == set()
     assert not any(path.is_file() for path in box.state.rglob("*"))
 
 
 def test_in_ci_the_state_directory_serves_when_the_checkout_is_erased(box):
     run = box.start_run("double_fork", env=gitlab(1))
     shutil.rmtree(box.output)
-    assert (box.reap(env=gitlab(1)).code, run.left(), box.output.exists()) == (0, set(), False)
+    assert box.reap(env=gitlab(1)).code == 0
+    assert run.left() == set()
+    assert not box.output.exists()
 
 
 def test_in_ci_a_run_that_names_no_job_is_chosen_as_by_hand(box):
     stripped = box.start_run("double_fork")
     elsewhere = box.start_run("double_fork", env={"JOBTRACK_OUTPUT_DIR": box.folder()})
-    assert (box.reap(env=gitlab(1)).code, stripped.left(), bool(elsewhere.left())) == (0, set(), True)
+    assert box.reap(env=gitlab(1)).code == 0
+    assert stripped.left() == set()
+    assert elsewhere.left()
 
 
 def test_a_missing_directory_is_an_error_by_hand_and_nothing_recorded_in_ci(box):
     assert "does not exist" in box.jobtrack("reap").err
     assert box.jobtrack("reap").code == 2
     result = box.jobtrack("reap", env=gitlab(1))
-    assert (result.code, result.out) == (0, "Nothing was recorded.\n")
+    assert result.code == 0
+    assert result.out == "Nothing was recorded.\n"
 
 
 def test_bare_lines_are_left_while_another_ci_job_is_alive_in_the_directory(box):
@@ -76,15 +96,19 @@ def test_bare_lines_are_left_while_another_ci_job_is_alive_in_the_directory(box)
     box.write("out/pytest.pid", f"{bare.process.pid}\n")
     box.write("out/jobs.txt", "12\n")
     result = box.reap(env=gitlab(1))
-    assert (result.code, alive(bare.process.pid)) == (3, True)
+    assert result.code == 3
+    assert alive(bare.process.pid)
     assert "GitLab job 2 is alive" in result.item(12, "job")["detail"]
 
 
 def test_a_bare_pid_of_another_ci_job_is_left_and_this_jobs_is_taken(box):
     bare = box.start_run(how="none", env=gitlab(2))
     box.write("out/pytest.pid", f"{bare.process.pid}\n")
-    assert (box.reap(env=gitlab(1)).code, box.reap().code, alive(bare.process.pid)) == (3, 2, True)
-    assert (box.reap(env=gitlab(2)).code, alive(bare.process.pid)) == (0, False)
+    assert box.reap(env=gitlab(1)).code == 3
+    assert box.reap().code == 2
+    assert alive(bare.process.pid)
+    assert box.reap(env=gitlab(2)).code == 0
+    assert not alive(bare.process.pid)
 
 
 def nested_runs(box, count, env=""):
@@ -99,25 +123,35 @@ def nested_runs(box, count, env=""):
 def test_an_outer_run_takes_its_nested_runs_without_their_ledger(box):
     outer, (inner,) = nested_runs(box, 1, f"JOBTRACK_OUTPUT_DIR={box.folder()} JOBTRACK_STATE_DIR={box.folder()}")
     outer.kill_root()
-    assert (box.reap().code, outer.left(), inner.left()) == (0, set(), set())
+    assert box.reap().code == 0
+    assert outer.left() == set()
+    assert inner.left() == set()
 
 
 def test_a_nested_run_goes_without_its_parent_and_its_sibling(box):
     outer, (one, other) = nested_runs(box, 2)
     assert box.reap("--run", run_id(box, one)).code == 0
-    assert (one.left(), bool(other.left()), bool(outer.left())) == (set(), True, True)
-    assert (box.reap().code, other.left(), outer.left()) == (0, set(), set())
+    assert one.left() == set()
+    assert other.left()
+    assert outer.left()
+    assert box.reap().code == 0
+    assert other.left() == set()
+    assert outer.left() == set()
 
 
 def test_an_untracked_tree_is_ended_only_after_a_yes(box):
     tree = box.start_run("plain_child", "setsid", "double_fork", how="none")
     refused = box.jobtrack("reap", "--pid", tree.process.pid)
-    assert (refused.code, len(tree.left())) == (2, 3)
-    assert f"pid {tree.pid('setsid')}" in refused.err and "--yes" in refused.err
+    assert refused.code == 2
+    assert len(tree.left()) == 3
+    assert f"pid {tree.pid('setsid')}" in refused.err
+    assert "--yes" in refused.err
     with Terminal(box, ["jobtrack", "reap", "--pid", tree.pid("setsid")]) as terminal:
         terminal.answer("End these processes?", "y\n")
-        assert (terminal.exit_code(), tree.left()) == (0, {"plain_child", "double_fork"})
-    assert (box.reap("--pid", tree.process.pid, "--yes").code, tree.left()) == (0, {"double_fork"})
+        assert terminal.exit_code() == 0
+        assert tree.left() == {"plain_child", "double_fork"}
+    assert box.reap("--pid", tree.process.pid, "--yes").code == 0
+    assert tree.left() == {"double_fork"}
 
 
 def test_wrong_calls_exit_2_and_name_the_cause(box):
@@ -132,6 +166,8 @@ def test_wrong_calls_exit_2_and_name_the_cause(box):
         (("--pid", "4194303", "--yes"), "no process"),
     ]:
         result = box.jobtrack("reap", *words)
-        assert (result.code, cause in result.err) == (2, True), result
+        assert result.code == 2, result
+        assert cause in result.err, result
     result = box.jobtrack("reap", env={"JOBTRACK_SLURM_TRIES": "many"})
-    assert (result.code, "JOBTRACK_SLURM_TRIES" in result.err) == (2, True)
+    assert result.code == 2
+    assert "JOBTRACK_SLURM_TRIES" in result.err

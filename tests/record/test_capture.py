@@ -41,8 +41,10 @@ def start_under_run(box, script, **how):
 def test_a_job_belongs_to_the_run_however_it_is_submitted(box, slurm, command, evidence):
     neighbour = box.shell(f"sbatch --parsable {HELD}").out.strip()
     result = under_run(box, command)
-    assert (result.code, list(slurm.queue())) == (0, [neighbour])
-    assert "cancelled" in result.err and f"[{evidence}]" in result.err
+    assert result.code == 0
+    assert list(slurm.queue()) == [neighbour]
+    assert "cancelled" in result.err
+    assert f"[{evidence}]" in result.err
     assert not any(path.is_file() for path in box.state.rglob("*"))
 
 
@@ -54,7 +56,8 @@ def test_an_allocation_is_found_after_all_that_knew_of_it_was_killed(box, slurm,
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in everything:
             process.send_signal(signum)
-    assert (box.reap().code, slurm.queue()) == (0, {})
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
 
 
 def test_an_sbatch_that_timed_out_made_its_job_all_the_same(box, own_slurm):
@@ -63,7 +66,8 @@ def test_an_sbatch_that_timed_out_made_its_job_all_the_same(box, own_slurm):
         wait_until((box.path / "code").exists)
     wait_until(own_slurm.queue)
     assert (box.path / "code").read_text() != "0\n"
-    assert ([item["evidence"] for item in box.reap().items("job", "ended")], own_slurm.queue()) == (["session"], {})
+    assert [item["evidence"] for item in box.reap().items("job", "ended")] == ["session"]
+    assert own_slurm.queue() == {}
 
 
 def test_the_jobs_that_a_job_submits_go_too(box, slurm):
@@ -71,7 +75,8 @@ def test_the_jobs_that_a_job_submits_go_too(box, slurm):
     wrapper = start_under_run(box, "sbatch driver.sh; sleep 600")
     wait_until(lambda: len(slurm.queue()) > 5)
     wrapper.terminate()
-    assert (wrapper.wait(), slurm.queue()) == (143, {})
+    assert wrapper.wait() == 143
+    assert slurm.queue() == {}
 
 
 def test_submitit_unmodified(box, slurm):
@@ -123,7 +128,8 @@ def test_200_kills_at_random_moments_of_a_submit_loop_leak_no_job(box, slurm):
 )
 def test_the_users_commands_behave_as_before(box, slurm, command):
     before, captured = box.run(["bash", "-c", command]), under_run(box, command)
-    assert (captured.code, captured.out) == (before.code, before.out)
+    assert captured.code == before.code
+    assert captured.out == before.out
     assert captured.err.splitlines()[:1] == before.err.splitlines()[:1] or not before.err
 
 
@@ -152,7 +158,8 @@ def test_a_signal_reaches_the_real_command_and_a_kill_ends_it(box, slurm):
         )
         wrapper.terminate()
         wrapper.wait()
-        assert ((box.path / "code").read_text(), slurm.queue()) == (f"{128 + signum}\n", {})
+        assert (box.path / "code").read_text() == f"{128 + signum}\n"
+        assert slurm.queue() == {}
         (box.path / "code").unlink()
 
 
@@ -199,13 +206,16 @@ def test_a_session_id_counts_only_with_host_place_and_time(box, slurm, change, r
 
     box.rewrite_journals(alter)
     item = box.reap().item(job, "job")
-    assert (item["outcome"], reason in item["detail"], list(slurm.queue())) == ("untracked", True, [job])
+    assert item["outcome"] == "untracked"
+    assert reason in item["detail"]
+    assert list(slurm.queue()) == [job]
 
 
 def test_an_outer_run_learns_of_a_nested_runs_jobs_without_its_ledger(box, slurm):
     nested = f"JOBTRACK_STATE_DIR={box.folder()} pytest --jobtrack-dir={box.folder()} -p jobtrack"
     box.write("test_it.py", f"import os\ndef test_it(): os.system('sbatch {HELD}')")
-    assert ("cancelled" in under_run(box, nested).err, slurm.queue()) == (True, {})
+    assert "cancelled" in under_run(box, nested).err
+    assert slurm.queue() == {}
 
 
 def test_where_the_stand_ins_python_is_missing_the_command_still_runs(box, slurm):
@@ -227,13 +237,17 @@ def test_a_stand_in_that_0_1_0_left_on_disk_runs_the_real_command(box, slurm):
 @pytest.mark.parametrize("env", [WITHOUT_SLURM, {}], ids=["absent", "unconfigured"])
 def test_without_a_usable_slurm_a_run_that_submitted_nothing_is_not_held_up(box, env):
     result = box.jobtrack("run", "--", "/bin/true", env=env, timeout=30)
-    assert (result.code, result.err, box.journals()) == (0, "", [])
+    assert result.code == 0
+    assert result.err == ""
+    assert box.journals() == []
 
 
 def test_a_caller_that_ignores_sigchld_gets_its_job_and_no_complaint(box, slurm):
     code = f"import os; from signal import *; signal(SIGCHLD, SIG_IGN); os.execvp('sbatch', 'sbatch {HELD}'.split())"
     result = box.jobtrack("run", "--", sys.executable, "-c", code)
-    assert (result.code, "Traceback" in result.err, "[captured]" in result.err) == (0, False, True)
+    assert result.code == 0
+    assert "Traceback" not in result.err
+    assert "[captured]" in result.err
 
 
 @pytest.mark.parametrize("words", ["-M far", "-Mfar", "--clusters=far,lab", "-J x --cluster far"])
@@ -248,12 +262,14 @@ def test_the_number_that_a_mock_sbatch_prints_cancels_no_neighbour(box, slurm, w
     submitted = time.time()
     wrapped("sbatch", f"echo Submitted batch job {neighbour}")
     wait_until(lambda: int(time.time()) > submitted)  # Slurm keeps whole seconds.
-    assert ("not ours" in under_run(box, "sbatch job.sh").err, list(slurm.queue())) == (True, [neighbour])
+    assert "not ours" in under_run(box, "sbatch job.sh").err
+    assert list(slurm.queue()) == [neighbour]
 
 
 def test_a_spared_job_can_still_call_srun_when_its_run_is_over(box, slurm):
     box.write("job.sh", "#!/bin/bash\nsrun touch first\nuntil [ -e go ]; do sleep 0.05; done\nsrun touch second\n")
     under_run(box, "jobtrack spare --job $(sbatch --parsable job.sh); until [ -e first ]; do sleep 0.05; done")
-    assert (box.jobtrack("sweep", "--older-than=0").code, box.journals()) == (0, [])
+    assert box.jobtrack("sweep", "--older-than=0").code == 0
+    assert box.journals() == []
     (box.path / "go").touch()
     wait_until((box.path / "second").exists)

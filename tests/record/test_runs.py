@@ -96,13 +96,15 @@ def test_recording_twice_changes_nothing(box):
 
 @pytest.mark.parametrize("pid", ["1", "0", "-1", "abc", "4194303"])
 def test_record_pid_refuses(box, pid):
-    assert (box.jobtrack("record-pid", "--", pid).code, box.journals()) == (2, [])
+    assert box.jobtrack("record-pid", "--", pid).code == 2
+    assert box.journals() == []
 
 
 def test_record_pid_refuses_an_interactive_shell(box):
     with Terminal(box, ["bash", "--norc"], {"PS1": "ready> "}) as terminal:
         terminal.answer("ready> ", "jobtrack record-pid; exit $?\n")
-        assert (terminal.exit_code(), box.journals()) == (2, [])
+        assert terminal.exit_code() == 2
+        assert box.journals() == []
         assert "interactive shell" in terminal.screen
 
 
@@ -119,7 +121,8 @@ def test_record_job_joins_the_run_it_is_called_from(box):
 def test_record_job_reads_sbatchs_output_and_passes_it_on(box):
     printed = b"quota: 80 of 100 used\nSubmitted batch job 12 on cluster far\n\xff13\n14"
     result = box.jobtrack("record-job", "-", stdin=printed)
-    assert (result.code, os.fsencode(result.out)) == (0, printed)
+    assert result.code == 0
+    assert os.fsencode(result.out) == printed
     assert (box.output / "jobs.txt").read_text() == "12;far\n14\n"
     assert box.jobtrack("record-job", "-", stdin=b"sbatch: error: limit 12 reached\n").code == 2
 
@@ -178,7 +181,8 @@ def test_the_tracker_warns_through_the_hosts_loguru_and_never_raises(box):
         for bad in (None, "{x}", "", -3, 1.5, Awkward()):
             JobTracker.record_job(bad)
     """)
-    assert (result.code, result.err) == (0, "")
+    assert result.code == 0
+    assert result.err == ""
     assert [line.split()[0] for line in result.out.splitlines()] == ["WARNING"] * 6
 
 
@@ -199,9 +203,11 @@ def test_one_read_only_directory_is_a_warning_and_the_other_serves(box, broken):
         broken: box.folder(mode=0o555)
     }
     recorded = box.jobtrack("record-job", "12", env=env | gitlab(2), user=user)
-    assert (recorded.code, "cannot write" in recorded.err) == (0, True)
+    assert recorded.code == 0
+    assert "cannot write" in recorded.err
     run = box.start_run("double_fork", env=env, user=user)
-    assert (box.reap(env=env, user=user).code, run.left()) == (0, set())
+    assert box.reap(env=env, user=user).code == 0
+    assert run.left() == set()
 
 
 @pytest.mark.root
@@ -214,7 +220,8 @@ def test_a_full_disk_fails_no_test_run_and_tears_no_id(box):
     script = "mkdir out; mount -t tmpfs -o size=16k none out; pytest -q >&2; cat out/jobs.txt"
     result = box.run(["unshare", "--mount", "bash", "-ec", script])
     assert result.code == 0
-    assert 0 < len(result.out.split()) < 3000 and all(len(word) == 6 for word in result.out.split())
+    assert 0 < len(result.out.split()) < 3000
+    assert all(len(word) == 6 for word in result.out.split())
     assert len(box.records("job")) == 3000
 
 
@@ -223,4 +230,5 @@ def test_the_ledger_holds_no_environment_and_no_command_line(box):
     env = gitlab(1, CI_JOB_TOKEN=secret, CI_JOB_URL=f"https://ci:{secret}@gitlab.example/1")
     box.jobtrack("run", "--", "sh", "-c", f"setsid -f sh -c 'sleep 600; :' {secret}; jobtrack record-job 12", env=env)
     written = b"".join(path.read_bytes() for path in box.path.rglob("*") if path.is_file())
-    assert b'"type":"reaped"' in written and b"s3cr3t" not in written
+    assert b'"type":"reaped"' in written
+    assert b"s3cr3t" not in written

@@ -17,7 +17,10 @@ HOSTILE = "\x1b[31m\n::error::x\r##[error]y </failure><a b='&'>]]> \udcff \u202e
 def test_the_json_object_has_the_promised_shape(box):
     box.start_run("double_fork", env=gitlab(1))
     result = box.reap(env=gitlab(1, GITLAB_CI="true"))
-    assert (result.json["version"], result.json["result"], result.out.count("\n"), result.err) == (1, "clean", 1, "")
+    assert result.json["version"] == 1
+    assert result.json["result"] == "clean"
+    assert result.out.count("\n") == 1
+    assert result.err == ""
     assert all({"kind", "id", "evidence", "outcome"} <= set(item) for item in result.items())
 
 
@@ -37,15 +40,18 @@ def test_hostile_titles_and_names_stay_inert_and_tokens_are_masked_everywhere(bo
     for shown in (log.replace("\n", "\t"), in_json, in_junit):
         assert shown.replace("\t", "").isprintable()
         assert not any(danger in shown for danger in ("::error::", "##[", "hunter2", "hf_aaa", "correct-horse"))
-        assert "--api-key ***" in shown and shown.count("</failure><a b='&'>") >= 2
+        assert "--api-key ***" in shown
+        assert shown.count("</failure><a b='&'>") >= 2
 
 
 def test_junit_has_a_failure_for_each_leak_and_fail_on_leak_exits_1(box):
     run = box.start_run("retitled")
     run.kill_root()
-    assert (box.reap("--junit", "reports/leaks.xml", "--fail-on-leak").code, run.left()) == (1, set())
+    assert box.reap("--junit", "reports/leaks.xml", "--fail-on-leak").code == 1
+    assert run.left() == set()
     (case,) = ElementTree.parse(box.path / "reports/leaks.xml").iter("testcase")
-    assert f"pid {run.pid('retitled')}" in case.get("name") and "VLLM::Worker" in case.find("failure").text
+    assert f"pid {run.pid('retitled')}" in case.get("name")
+    assert "VLLM::Worker" in case.find("failure").text
 
     assert box.reap("--junit", "reports/leaks.xml", "--fail-on-leak").code == 0
     assert ElementTree.parse(box.path / "reports/leaks.xml").find("testsuite").get("failures") == "0"
@@ -54,13 +60,16 @@ def test_junit_has_a_failure_for_each_leak_and_fail_on_leak_exits_1(box):
 def test_a_junit_file_that_cannot_be_written_stops_no_clean_up(box):
     run = box.start_run("double_fork")
     result = box.reap("--junit", "/dev/null/x.xml")
-    assert (result.code, run.left(), "cannot write" in result.err) == (3, set(), True)
+    assert result.code == 3
+    assert run.left() == set()
+    assert "cannot write" in result.err
 
 
 @pytest.mark.parametrize("log", ["| true", ">&-", ">/dev/full", "<&- >&- 2>&-"])
 def test_a_log_that_takes_nothing_stops_no_clean_up(box, log):
     run = box.start_run("double_fork")
-    assert (box.shell(f"jobtrack reap {log}; echo ${{PIPESTATUS[0]}}").out, run.left()) == ("0\n", set())
+    assert box.shell(f"jobtrack reap {log}; echo ${{PIPESTATUS[0]}}").out == "0\n"
+    assert run.left() == set()
 
 
 @pytest.mark.parametrize(
@@ -88,4 +97,5 @@ def test_masking(argv, shown):
 @given(st.text(st.characters(), max_size=30))
 def test_any_text_becomes_one_printable_line_once_and_for_all(words):
     shown = text.inert(words)
-    assert shown.isprintable() and text.inert(shown) == shown
+    assert shown.isprintable()
+    assert text.inert(shown) == shown

@@ -15,33 +15,39 @@ def test_jobs_are_cancelled_in_bulk_and_in_one_request_where_slurm_can(box, slur
     jobs = [slurm.submit("--hold") for _ in range(100)]
     wrapped("scancel", f'echo "$@" >> {box.path}/calls; exec $real "$@"')
     box.jobtrack("record-job", *jobs)
-    assert (box.reap().code, slurm.queue()) == (0, {})
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
     (call,) = [line.split() for line in (box.path / "calls").read_text().splitlines() if line != "--version"]
-    assert (call[-100:], "--ctld" in call) == (jobs[::-1], slurm.version >= (24, 5))
+    assert call[-100:] == jobs[::-1]
+    assert ("--ctld" in call) == (slurm.version >= (24, 5))
 
 
 def test_a_failed_call_is_tried_again(box, slurm, wrapped):
     box.jobtrack("record-job", slurm.submit("--hold"))
     for name in ("squeue", "scancel"):
         wrapped(name, f'echo >> {box.path}/{name}; [ $(wc -l < {box.path}/{name}) -gt 2 ] || exit 1; exec $real "$@"')
-    assert (box.reap().code, slurm.queue()) == (0, {})
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
 
 
 def test_a_scancel_that_keeps_failing_gives_3_and_the_record_is_kept(box, slurm, wrapped):
     box.jobtrack("record-job", job := slurm.submit("--hold"))
     wrapped("scancel", "echo 'scancel: error: Unable to contact slurm controller' >&2; exit 8")
     result = box.reap()
-    assert (result.code, len(box.journals())) == (3, 1)
+    assert result.code == 3
+    assert len(box.journals()) == 1
     assert "Unable to contact" in result.item(job)["detail"]
     shutil.rmtree(box.path / "bin")
-    assert (box.reap().code, slurm.queue()) == (0, {})
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
 
 
 def test_an_exit_code_of_0_from_scancel_proves_nothing(box, slurm, wrapped):
     box.jobtrack("record-job", job := slurm.submit("--hold"))
     wrapped("scancel", "exit 0")
     result = box.reap("--deadline", "2")
-    assert (result.code, result.item(job)["detail"]) == (1, "still PENDING")
+    assert result.code == 1
+    assert result.item(job)["detail"] == "still PENDING"
 
 
 def test_output_that_is_not_squeues_is_not_an_empty_queue(box, slurm, wrapped):
@@ -54,17 +60,16 @@ def test_with_no_job_to_look_for_slurm_is_not_called(box, slurm, wrapped):
     box.start_run("double_fork")
     for name in ("squeue", "scancel", "scontrol"):
         wrapped(name, f"touch {box.path}/called")
-    assert (box.reap().code, (box.path / "called").exists()) == (0, False)
+    assert box.reap().code == 0
+    assert not (box.path / "called").exists()
 
 
 def test_without_slurm_jobs_are_unknown_and_processes_still_end(box):
     run = box.start_run("double_fork", env={"ROOT_SCRIPT": "jobtrack record-job 12"})
     result = box.reap(env=WITHOUT_SLURM)
-    assert (result.code, run.left(), result.item(12, "job")["detail"]) == (
-        3,
-        set(),
-        "squeue and scancel are not on PATH",
-    )
+    assert result.code == 3
+    assert run.left() == set()
+    assert result.item(12, "job")["detail"] == "squeue and scancel are not on PATH"
 
 
 def test_dependents_are_a_wave_ahead_of_what_they_wait_for():
@@ -90,4 +95,5 @@ def test_a_user_that_squeue_cannot_look_up_is_not_a_user_with_no_jobs(box, slurm
 def test_a_job_is_spared_on_the_cluster_that_it_was_recorded_on(box):
     for words in (("record-job", "15"), ("spare", "--job", "15")):
         box.jobtrack(*words, env={"SBATCH_CLUSTERS": "far"})
-    assert (box.records("job")[0]["cluster"], box.records("spared")[0]["job"]) == ("far", "15;far")
+    assert box.records("job")[0]["cluster"] == "far"
+    assert box.records("spared")[0]["job"] == "15;far"

@@ -26,10 +26,12 @@ def test_running_pending_held_hidden_and_finished_jobs(box, slurm):
 
     result = reap_jobs(box, *jobs, finished, "9999999")
 
-    assert (result.code, slurm.queue()) == (0, {neighbour: "RUNNING"})
+    assert result.code == 0
+    assert slurm.queue() == {neighbour: "RUNNING"}
     assert result.outcomes("job") == dict.fromkeys(jobs, "ended") | {finished: "gone", "9999999": "gone"}
     assert [result.item(job)["detail"] for job in jobs[:2]] == ["was RUNNING", "was PENDING"]
-    assert (box.journals(), box.reap().code) == ([], 0)
+    assert box.journals() == []
+    assert box.reap().code == 0
 
 
 def test_a_single_unknown_job_is_gone(box, slurm):
@@ -40,7 +42,9 @@ def test_when_nothing_recorded_is_in_the_queue_nothing_is_cancelled(box, slurm):
     neighbour = slurm.submit("--hold")
     box.write("out/jobs.txt", f"9999999\n{int(neighbour) + 2**32}\nerror: limit {neighbour} reached\n")
     result = box.reap(env={"SCANCEL_USER": str(os.getuid())})
-    assert (result.code, list(slurm.queue()), len(result.items(outcome="unknown"))) == (3, [neighbour], 2)
+    assert result.code == 3
+    assert list(slurm.queue()) == [neighbour]
+    assert len(result.items(outcome="unknown")) == 2
 
 
 def test_a_bare_jobs_txt_with_a_bad_line_is_reaped_in_every_form(box, slurm):
@@ -51,14 +55,17 @@ def test_a_bare_jobs_txt_with_a_bad_line_is_reaped_in_every_form(box, slurm):
     )
     box.write("out/jobs.txt", lines.encode("utf-16"))
     result = box.reap()
-    assert (result.code, slurm.queue(), result.item(jobs[0])["evidence"]) == (3, {}, "jobs.txt")
+    assert result.code == 3
+    assert slurm.queue() == {}
+    assert result.item(jobs[0])["evidence"] == "jobs.txt"
     assert result.items(outcome="unknown")[0]["id"].endswith("jobs.txt:2")
 
 
 def test_a_whole_array_goes_with_its_running_and_waiting_tasks(box, slurm):
     array = slurm.submit("--array=0-19999%2")
     slurm.wait_for(f"{array}_1")
-    assert (reap_jobs(box, array).outcomes("job"), slurm.queue()) == ({array: "ended"}, {})
+    assert reap_jobs(box, array).outcomes("job") == {array: "ended"}
+    assert slurm.queue() == {}
 
 
 @pytest.mark.parametrize(
@@ -84,13 +91,15 @@ def test_an_array_tasks_own_number_names_only_that_task(box, slurm):
     array = slurm.submit("--array=0-2")
     slurm.wait_for(f"{array}_2")
     own_number = slurm.call("squeue", "-h", "-j", f"{array}_0", "-O", "JobID")
-    assert (reap_jobs(box, own_number).code, sorted(slurm.queue())) == (0, [f"{array}_1", f"{array}_2"])
+    assert reap_jobs(box, own_number).code == 0
+    assert sorted(slurm.queue()) == [f"{array}_1", f"{array}_2"]
 
 
 @pytest.mark.parametrize("suffix", ["", "+1"])
 def test_a_waiting_heterogeneous_job_goes_by_its_leader(box, slurm, suffix):
     job = heterogeneous(slurm, "--hold")
-    assert (reap_jobs(box, job + suffix).outcomes("job"), slurm.queue()) == ({job + suffix: "ended"}, {})
+    assert reap_jobs(box, job + suffix).outcomes("job") == {job + suffix: "ended"}
+    assert slurm.queue() == {}
 
 
 def test_a_step_goes_and_its_job_stays(box, slurm):
@@ -101,7 +110,8 @@ def test_a_step_goes_and_its_job_stays(box, slurm):
 
     wait_until(lambda: len(steps()) == 2)
     assert reap_jobs(box, f"{job}.0", f"{job}.7").outcomes("job") == {f"{job}.0": "ended", f"{job}.7": "gone"}
-    assert (steps(), slurm.queue()) == ({f"{job}.1"}, {job: "RUNNING"})
+    assert steps() == {f"{job}.1"}
+    assert slurm.queue() == {job: "RUNNING"}
 
 
 def test_dependents_never_start(box, slurm):
@@ -112,9 +122,11 @@ def test_dependents_never_start(box, slurm):
     slurm.call("scontrol", "update", f"job={early}", f"dependency=afterany:{jobs[0]}")
     slurm.call("scontrol", "release", early)
     slurm.wait_for(jobs[0])
-    assert (reap_jobs(box, early, *jobs).code, slurm.queue()) == (0, {})
+    assert reap_jobs(box, early, *jobs).code == 0
+    assert slurm.queue() == {}
     nodes = slurm.call("squeue", "-h", "-t", "all", "-j", ",".join([early, *jobs[1:]]), "-o", "%N")
-    assert (nodes, (box.path / "started").exists()) == ("", False)
+    assert nodes == ""
+    assert not (box.path / "started").exists()
 
 
 @pytest.mark.root
@@ -126,7 +138,8 @@ def test_another_users_job_is_untouched_when_root_reaps(box, slurm):
     assert box.reap().outcomes("job") == {roots: "not_ours"}
     assert set(slurm.queue()) == {theirs, roots}
     (box.output / "jobs.txt").write_text(f"{theirs}\n")
-    assert (box.reap().code, list(slurm.queue())) == (0, [roots])
+    assert box.reap().code == 0
+    assert list(slurm.queue()) == [roots]
 
 
 def backdate(box, seconds):
@@ -141,7 +154,9 @@ def test_an_id_that_a_restarted_slurm_has_reused_is_not_ours(box, own_slurm):
         pass
     assert own_slurm.submit("--hold") == job
     result = box.reap()
-    assert (result.code, result.outcomes("job"), list(own_slurm.queue())) == (0, {job: "not_ours"}, [job])
+    assert result.code == 0
+    assert result.outcomes("job") == {job: "not_ours"}
+    assert list(own_slurm.queue()) == [job]
 
 
 def test_a_little_clock_skew_and_a_requeue_do_not_disown_a_job(box, slurm):
@@ -153,13 +168,16 @@ def test_a_little_clock_skew_and_a_requeue_do_not_disown_a_job(box, slurm):
     slurm.wait_for(requeued, "PENDING")
     box.jobtrack("record-job", slurm.submit("--hold"))
     backdate(box, 30)
-    assert (box.reap().code, slurm.queue()) == (0, {})
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
 
 
 def test_the_same_number_on_another_cluster_is_not_cancelled_here(box, slurm):
     job = slurm.submit("--hold")
     result = reap_jobs(box, f"{job};far", env={"JOBTRACK_SLURM_TRIES": "1"})
-    assert (result.code, result.outcomes("job"), list(slurm.queue())) == (3, {f"{job};far": "unknown"}, [job])
+    assert result.code == 3
+    assert result.outcomes("job") == {f"{job};far": "unknown"}
+    assert list(slurm.queue()) == [job]
 
 
 def test_the_users_own_slurm_variables_change_nothing(box, slurm):
@@ -177,15 +195,19 @@ def test_the_users_own_slurm_variables_change_nothing(box, slurm):
         "SLURM_TIME_FORMAT": "relative",
     }
     result = reap_jobs(box, job, env=steering)
-    assert (result.code, slurm.queue(), result.item(job)["name"]) == (0, {}, "a|b\\nc,d\\xff")
+    assert result.code == 0
+    assert slurm.queue() == {}
+    assert result.item(job)["name"] == "a|b\\nc,d\\xff"
 
 
 def test_a_dry_run_and_a_spared_job_cancel_nothing(box, slurm):
     job, kept, array = slurm.submit("--hold"), slurm.submit("--hold"), slurm.submit("--hold", "--array=0-9")
     box.jobtrack("spare", "--job", kept), box.jobtrack("spare", "--job", f"{array}_4")
     planned = reap_jobs(box, job, kept, array, flags=["--dry-run"]).outcomes("job")
-    assert (planned, len(slurm.queue())) == ({job: "planned", kept: "spared", array: "planned"}, 12)
-    assert (box.reap().code, set(slurm.queue())) == (0, {kept, f"{array}_4"})
+    assert planned == {job: "planned", kept: "spared", array: "planned"}
+    assert len(slurm.queue()) == 12
+    assert box.reap().code == 0
+    assert set(slurm.queue()) == {kept, f"{array}_4"}
 
 
 @pytest.mark.parametrize("own_slurm", [{"KillWait": 600}], indirect=True)
@@ -195,9 +217,12 @@ def test_a_job_that_stays_completing_remains_with_its_node(box, own_slurm):
     wait_until((box.path / "up").exists)
 
     requested = reap_jobs(box, job, flags=["--no-wait"])
-    assert (requested.code, requested.outcomes("job"), len(box.journals())) == (0, {job: "requested"}, 1)
+    assert requested.code == 0
+    assert requested.outcomes("job") == {job: "requested"}
+    assert len(box.journals()) == 1
     result = box.reap("--deadline", "2")
-    assert (result.code, result.item(job)["detail"]) == (1, "still COMPLETING on n1")
+    assert result.code == 1
+    assert result.item(job)["detail"] == "still COMPLETING on n1"
 
     (box.path / "down").touch()
     assert box.reap().code == 0
@@ -213,13 +238,18 @@ def test_an_unwell_controller_gives_3_holds_up_no_process_and_the_next_reap_fini
         assert reaper.poll() is None
         reaper.kill()
         result = box.reap("--deadline", "2")
-    assert (result.code, result.outcomes("job"), len(box.journals())) == (3, {job: "unknown"}, 1)
-    assert (box.reap().code, own_slurm.queue(), box.journals()) == (0, {}, [])
+    assert result.code == 3
+    assert result.outcomes("job") == {job: "unknown"}
+    assert len(box.journals()) == 1
+    assert box.reap().code == 0
+    assert own_slurm.queue() == {}
+    assert box.journals() == []
 
 
 def test_a_slurm_conf_that_names_no_file_is_refused_at_once(box, slurm):
     result = reap_jobs(box, "12", env={"SLURM_CONF": "/nowhere/slurm.conf"}, timeout=30)
-    assert (result.code, "/nowhere/slurm.conf" in result.item(12)["detail"]) == (3, True)
+    assert result.code == 3
+    assert "/nowhere/slurm.conf" in result.item(12)["detail"]
 
 
 def test_reaps_own_job_goes_last_and_after_the_report(box, slurm):
@@ -228,7 +258,8 @@ def test_reaps_own_job_goes_last_and_after_the_report(box, slurm):
     box.run(["sbatch", "--output=report", "--wrap", script])
     wait_until(lambda: not slurm.queue(), 60)
     report = (box.path / "report").read_text()
-    assert "40 ended, 1 requested" in report and "cancelled last" in report
+    assert "40 ended, 1 requested" in report
+    assert "cancelled last" in report
 
 
 def test_the_allocation_that_a_run_merely_ran_in_stays(box, slurm):
@@ -237,7 +268,9 @@ def test_the_allocation_that_a_run_merely_ran_in_stays(box, slurm):
     script = f"{root} & until [ -e {workers.folder}/double_fork.ready ]; do sleep 0.02; done"
     job = box.run(["sbatch", "--parsable", "--wrap", f"{script}; jobtrack reap; echo $? > code; sleep 600"]).out.strip()
     wait_until(lambda: (box.path / "code").exists() and (box.path / "code").read_text())
-    assert ((box.path / "code").read_text(), workers.left(), slurm.queue()) == ("0\n", set(), {job: "RUNNING"})
+    assert (box.path / "code").read_text() == "0\n"
+    assert workers.left() == set()
+    assert slurm.queue() == {job: "RUNNING"}
 
 
 def test_workers_that_outlive_their_job_are_ended_but_not_those_of_a_job_that_stays(box, slurm):
@@ -255,11 +288,9 @@ def test_workers_that_outlive_their_job_are_ended_but_not_those_of_a_job_that_st
 
     outcomes = {name: result.item(pid, "process")["outcome"] for name, pid in pids.items()}
     assert outcomes == {"recorded": "ended", "spared": "spared", "unrecorded": "remains"}
-    assert ([bool(one.left()) for one in inside.values()], len(slurm.queue()), result.code) == (
-        [False, True, True],
-        2,
-        1,
-    )
+    assert [bool(one.left()) for one in inside.values()] == [False, True, True]
+    assert len(slurm.queue()) == 2
+    assert result.code == 1
 
 
 def test_a_job_that_is_recorded_during_the_teardown_is_cancelled_too(box, slurm):
@@ -267,7 +298,8 @@ def test_a_job_that_is_recorded_during_the_teardown_is_cancelled_too(box, slurm)
     box.start(["bash", "-c", f"jobtrack record-pid $$; trap '{late}' TERM; touch up; sleep 600 & wait"])
     wait_until((box.path / "up").exists)
     result = box.reap("--grace", "30")
-    assert (list(result.outcomes("job").values()), slurm.queue()) == (["ended"], {})
+    assert list(result.outcomes("job").values()) == ["ended"]
+    assert slurm.queue() == {}
 
 
 @pytest.mark.parametrize("spared", ["", "_1"], ids=["the array", "one task"])
@@ -278,13 +310,16 @@ def test_a_run_inside_a_task_of_a_spared_array_stays(box, slurm, spared):
     workers.ready("root"), workers.ready("double_fork")
     array = (box.path / "id").read_text().strip()
     box.jobtrack("spare", "--job", array + spared)
-    assert (box.reap().code, workers.left(), slurm.queue()) == (0, {"double_fork"}, {f"{array}_1": "RUNNING"})
+    assert box.reap().code == 0
+    assert workers.left() == {"double_fork"}
+    assert slurm.queue() == {f"{array}_1": "RUNNING"}
 
 
 def test_sparing_one_component_spares_the_heterogeneous_job(box, slurm):
     job = heterogeneous(slurm, "--hold")
     box.jobtrack("spare", "--job", f"{job}+1")
-    assert (reap_jobs(box, job).outcomes("job"), len(slurm.queue())) == ({job: "spared"}, 2)
+    assert reap_jobs(box, job).outcomes("job") == {job: "spared"}
+    assert len(slurm.queue()) == 2
 
 
 def test_no_wait_cancels_a_job_that_is_being_requeued(box, slurm):
@@ -299,4 +334,5 @@ def test_no_wait_cancels_a_job_that_is_being_requeued(box, slurm):
 def test_a_job_that_is_recorded_under_a_frozen_clock_is_still_the_runs(box, slurm):
     job = slurm.submit("--hold")
     box.python(f"import time; time.time = lambda: 0.0; from jobtrack import JobTracker; JobTracker.record_job({job})")
-    assert (box.reap().outcomes("job"), slurm.queue()) == ({job: "ended"}, {})
+    assert box.reap().outcomes("job") == {job: "ended"}
+    assert slurm.queue() == {}

@@ -42,7 +42,8 @@ def test_it_reaps_after_a_sigkill_to_the_whole_group_and_ends_with_its_run(box, 
     neighbour, run = box.start_run("double_fork"), box.start_run(*HARD_WORKERS, how=how)
     os.killpg(run.process.pid, signal.SIGKILL)
     wait_until(lambda: not run.left() and not guards(box))
-    assert (run.left(), neighbour.left()) == (set(), {"double_fork"})
+    assert run.left() == set()
+    assert neighbour.left() == {"double_fork"}
 
 
 @pytest.mark.parametrize("with_output", [True, False])
@@ -53,12 +54,11 @@ def test_its_report_is_shown_by_status_and_once_by_reap(box, with_output):
     wait_until(lambda: not box.processes())
     for command in ("status", "reap"):
         result = box.jobtrack(command, env=env)
-        assert (result.code, "reaped by its guard" in result.out, f"pid {run.pid('retitled')}" in result.out) == (
-            0,
-            True,
-            True,
-        )
-    assert ("guard" in box.jobtrack("reap", env=env).out, box.journals()) == (False, [])
+        assert result.code == 0
+        assert "reaped by its guard" in result.out
+        assert f"pid {run.pid('retitled')}" in result.out
+    assert "guard" not in box.jobtrack("reap", env=env).out
+    assert box.journals() == []
 
 
 def test_it_holds_no_pipe_no_directory_and_no_mark_and_there_is_only_one(box):
@@ -87,7 +87,8 @@ def test_it_survives_the_deletion_of_the_checkout_and_its_environment(box, slurm
     workers.kill_root()
 
     wait_until(lambda: not box.processes())
-    assert (slurm.queue(), checkout.exists()) == ({}, False)
+    assert slurm.queue() == {}
+    assert not checkout.exists()
 
 
 def test_a_reap_that_comes_while_it_is_at_work_still_reports_the_leak(box):
@@ -96,7 +97,8 @@ def test_a_reap_that_comes_while_it_is_at_work_still_reports_the_leak(box):
     run.kill_root()
     wait_until(lambda: run.left() == {"ignores_sigterm"})
     result = box.reap("--grace", "30", "--fail-on-leak")
-    assert (result.code, [earlier["by"] for earlier in result.json["earlier"]]) == (1, ["guard"])
+    assert result.code == 1
+    assert [earlier["by"] for earlier in result.json["earlier"]] == ["guard"]
 
 
 def test_it_reaps_from_the_output_directory_after_its_package_was_deleted(box, slurm):

@@ -27,7 +27,9 @@ RUN = ["jobtrack", "run", "--"]
 )
 def test_it_exits_as_the_command_did_and_leaves_nothing_of_its_own(box, command, code):
     result = box.run([*RUN, *command])
-    assert (result.code, result.out, box.journals()) == (code, "", [])
+    assert result.code == code
+    assert result.out == ""
+    assert box.journals() == []
     assert bool(result.err) == (code in (126, 127))
     wait_until(lambda: not box.processes())
 
@@ -47,13 +49,16 @@ def test_the_command_starts_as_it_would_without_it(box):
 
 def test_trouble_with_the_clean_up_or_the_ledger_changes_no_exit_code(box):
     result = box.run([*RUN, "sh", "-c", "jobtrack record-job 12; exit 4"])
-    assert (result.code, "UNKNOWN" in result.err) == (4, True)
+    assert result.code == 4
+    assert "UNKNOWN" in result.err
     workers = box.workers()
     script = workers.script("double_fork")
     result = box.run(
         [*RUN, "sh", "-c", script], {"JOBTRACK_OUTPUT_DIR": "/dev/null/x", "JOBTRACK_STATE_DIR": "/dev/null/y"}
     )
-    assert (result.code, "cannot write" in result.err, workers.left()) == (0, True, set())
+    assert result.code == 0
+    assert "cannot write" in result.err
+    assert workers.left() == set()
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
@@ -62,7 +67,9 @@ def test_a_signal_to_the_wrapper_reaps_once(box, signum):
     for _ in range(3):
         run.process.send_signal(signum)
     report = run.process.communicate()[1].decode()
-    assert (run.process.returncode, run.left(), report.count("Clean.")) == (128 + signum, set(), 1)
+    assert run.process.returncode == 128 + signum
+    assert run.left() == set()
+    assert report.count("Clean.") == 1
     assert [record["by"] for record in box.records("reaped", box.output / ".jobtrack")] == ["run"]
     wait_until(lambda: not box.processes())
 
@@ -159,7 +166,8 @@ def test_a_new_run_supersedes_only_the_one_with_its_key_and_project(box):
     ]
     lock = f"{earlier.folder}/double_fork.lock"
     assert box.run([*superseding("main"), "flock", "--nonblock", lock, "true"], gitlab(4)).code == 0
-    assert (earlier.process.wait(), [bool(run.left()) for run in others]) == (143, [True, True])
+    assert earlier.process.wait() == 143
+    assert [bool(run.left()) for run in others] == [True, True]
 
 
 @pytest.mark.parametrize("attempt", range(5))
@@ -183,12 +191,14 @@ def test_the_superseded_run_is_told_so_and_its_nested_runs_do_not_compete(box):
 def test_ctrl_c_stops_the_script_that_called_it(box):
     with Terminal(box, ["bash", "-c", "jobtrack run -- sh -c 'echo ready; exec sleep 600'; echo went on"]) as terminal:
         terminal.answer("ready", "\x03")
-        assert (terminal.exit_code(), "went on" in terminal.screen) == (-signal.SIGINT, False)
+        assert terminal.exit_code() == -signal.SIGINT
+        assert "went on" not in terminal.screen
 
 
 def test_with_all_streams_redirected_the_command_keeps_its_terminal(box):
     with Terminal(box, ["sh", "-c", "jobtrack run -- sh -c 'echo hello >/dev/tty' </dev/null 2>&1 | cat"]) as terminal:
-        assert (terminal.exit_code(), terminal.screen.strip()) == (0, "hello")
+        assert terminal.exit_code() == 0
+        assert terminal.screen.strip() == "hello"
 
 
 def test_a_log_that_nobody_reads_does_not_hold_up_a_cancel(box):

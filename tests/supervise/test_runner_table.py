@@ -60,7 +60,8 @@ class Pipeline:
             return not self.workers.left() and set(self.slurm.queue()) == self.neighbours_jobs
 
         assert wait_until(clean) if eventually else clean(), self.job.log.decode()
-        assert self.neighbours_workers.left() == set(KINDS) and self.neighbour.shell.poll() is None
+        assert self.neighbours_workers.left() == set(KINDS)
+        assert self.neighbour.shell.poll() is None
 
 
 @pytest.fixture
@@ -148,4 +149,5 @@ def test_doctor_sees_su_and_a_missing_script_timeout(box, su):
     box.env["JOBTRACK_STATE_DIR"] = box.folder("state")
     job.start("jobtrack doctor")
     assert job.wait()
-    assert (b"jobs run through su" in job.log, b"RUNNER_SCRIPT_TIMEOUT is not set" in job.log) == (su, True)
+    assert (b"jobs run through su" in job.log) == su
+    assert b"RUNNER_SCRIPT_TIMEOUT is not set" in job.log

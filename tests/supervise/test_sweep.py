@@ -27,15 +27,21 @@ def test_it_takes_an_abandoned_run_after_its_directory_is_gone_and_drops_it(box)
     run = box.start_run("double_fork", via=JOB_SHELL, env=gitlab(1))
     run.kill_root()
     shutil.rmtree(box.output)
-    assert (box.jobtrack("sweep").code, bool(run.left())) == (0, True), "it is not ten minutes old"
-    assert (sweep(box, "--dry-run").json["result"], bool(run.left())) == ("remains", True)
-    assert (sweep(box).code, run.left(), box.journals(), box.output.exists()) == (0, set(), [], False)
+    assert box.jobtrack("sweep").code == 0, "it is not ten minutes old"
+    assert run.left(), "it is not ten minutes old"
+    assert sweep(box, "--dry-run").json["result"] == "remains"
+    assert run.left()
+    assert sweep(box).code == 0
+    assert run.left() == set()
+    assert box.journals() == []
+    assert not box.output.exists()
 
 
 def test_it_never_takes_the_run_of_a_job_that_is_still_going(box):
     run = box.start_run("double_fork", via=JOB_SHELL, env=gitlab(1))
     os.kill(run.pid("root"), signal.SIGKILL)
-    assert (sweep(box, "--all").json["runs"][0]["left"], bool(run.left())) == ("still going", True)
+    assert sweep(box, "--all").json["runs"][0]["left"] == "still going"
+    assert run.left()
 
 
 @pytest.mark.parametrize("place", [{"host": "gpu07"}, {"namespace": 5}], ids=["another host", "another namespace"])
@@ -43,14 +49,21 @@ def test_it_passes_over_what_it_cannot_see(box, place):
     run = box.start_run("double_fork", env=gitlab(1))
     run.kill_root()
     box.rewrite_journals(lambda record: record["place"].update(place))
-    assert (sweep(box, "--all").code, bool(run.left()), len(box.journals())) == (0, True, 1)
+    assert sweep(box, "--all").code == 0
+    assert run.left()
+    assert len(box.journals()) == 1
 
 
 def test_runs_recorded_by_hand_go_with_all_and_empty_ones_are_dropped(box):
     empty, holding, live = box.start_run(), box.start_run("double_fork"), box.start_run("double_fork")
     empty.kill_root(), holding.kill_root()
-    assert (sweep(box).code, bool(holding.left()), len(box.journals())) == (0, True, 2)
-    assert (sweep(box, "--all").code, holding.left(), bool(live.left()), len(box.journals())) == (0, set(), True, 1)
+    assert sweep(box).code == 0
+    assert holding.left()
+    assert len(box.journals()) == 2
+    assert sweep(box, "--all").code == 0
+    assert holding.left() == set()
+    assert live.left()
+    assert len(box.journals()) == 1
 
 
 def test_jobs_that_a_ci_job_with_no_shell_and_no_root_recorded_are_left(box):
@@ -70,17 +83,22 @@ def test_jobs_that_a_ci_job_with_no_shell_and_no_root_recorded_are_left(box):
 def test_other_ci_systems_jobs_are_told_apart_linked_and_swept(box, common, differs, link):
     ours, theirs = (box.start_run("double_fork", env=common | {differs: number}) for number in "12")
     result = box.reap(env=common | {differs: "1"})
-    assert (ours.left(), bool(theirs.left()), result.json["runs"][0]["ci"]["url"]) == (set(), True, link)
-    assert (sweep(box).code, bool(theirs.left())) == (0, True)
+    assert ours.left() == set()
+    assert theirs.left()
+    assert result.json["runs"][0]["ci"]["url"] == link
+    assert sweep(box).code == 0
+    assert theirs.left()
     theirs.kill_root()
-    assert (sweep(box).code, theirs.left()) == (0, set())
+    assert sweep(box).code == 0
+    assert theirs.left() == set()
 
 
 def test_on_github_the_result_goes_to_the_step_summary(box):
     run = box.start_run("double_fork", env=GITHUB)
     box.reap(env=GITHUB | {"GITHUB_STEP_SUMMARY": box.path / "summary.md"})
     summary = (box.path / "summary.md").read_text()
-    assert "### jobtrack: clean" in summary and f"pid {run.pid('double_fork')}" in summary
+    assert "### jobtrack: clean" in summary
+    assert f"pid {run.pid('double_fork')}" in summary
 
 
 def test_a_short_lived_detached_shell_is_not_taken_for_the_jobs(box):

@@ -32,7 +32,9 @@ def test_no_hard_worker_is_left(box, how, root_killed, via):
 
     result = box.reap(via=via)
 
-    assert (result.code, run.left(), alive(run.process.pid)) == (0, set(), False), result
+    assert result.code == 0, result
+    assert run.left() == set(), result
+    assert not alive(run.process.pid), result
     assert result.item(run.process.pid)["outcome"] == ("gone" if root_killed else "ended")
     assert result.item(run.pid("retitled"))["evidence"] == "marked"
     assert any("pidfds" in note for note in result.json["notes"]) == bool(via)
@@ -44,7 +46,8 @@ def test_each_is_ended_when_it_is_all_that_is_left(box, kind):
     run = box.start_run(kind)
     run.kill_root()
     assert run.left() == {kind}
-    assert (box.reap("--grace", "0").code, run.left()) == (0, set())
+    assert box.reap("--grace", "0").code == 0
+    assert run.left() == set()
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -55,7 +58,8 @@ def test_a_compiled_process_that_forks_and_exits_is_caught(box, grace):
     files = f"{workers.folder}/forking_and_exiting"
     box.start_run(env={"ROOT_SCRIPT": f"./hopper {files}.lock {files}.ready"}).kill_root()
     assert workers.left()
-    assert (box.reap("--grace", grace).code, workers.left()) == (0, set())
+    assert box.reap("--grace", grace).code == 0
+    assert workers.left() == set()
 
 
 def test_without_the_mark_the_variable_and_the_tree_still_reach(box):
@@ -83,7 +87,9 @@ def test_workers_that_a_subreaper_adopted_are_found(box):
     script = " ".join(inner.root_command("api", "double_fork", "plain_child")) + " &"
     outer = box.start_run(how="none", env={"ROOT_IS_SUBREAPER": "1", "ROOT_SCRIPT": script})
     inner.ready("double_fork"), inner.ready("plain_child")
-    assert (box.reap().code, inner.left(), alive(outer.process.pid)) == (0, set(), True)
+    assert box.reap().code == 0
+    assert inner.left() == set()
+    assert alive(outer.process.pid)
 
 
 def test_the_port_of_a_detached_server_is_free_and_named(box):
@@ -103,14 +109,17 @@ def test_a_worker_is_asked_before_it_is_forced(box):
 
 def test_a_grace_longer_than_the_deadline_still_ends_in_a_kill(box):
     run = box.start_run("ignores_sigterm")
-    assert (box.reap("--grace", "1h", "--deadline", "3").code, run.left()) == (0, set())
+    assert box.reap("--grace", "1h", "--deadline", "3").code == 0
+    assert run.left() == set()
 
 
 def test_a_dry_run_and_status_end_nothing(box):
     run = box.start_run("double_fork")
     before = [path.read_bytes() for path in box.journals()]
     for result in (box.reap("--dry-run"), box.jobtrack("status", "--json")):
-        assert (result.code, result.json["result"], result.json["runs"][0]["state"]) == (0, "remains", "running")
+        assert result.code == 0
+        assert result.json["result"] == "remains"
+        assert result.json["runs"][0]["state"] == "running"
         assert result.outcomes("process") == {str(run.process.pid): "planned", str(run.pid("double_fork")): "planned"}
     assert run.left() == {"double_fork"}
     assert [path.read_bytes() for path in box.journals()] == before
@@ -119,9 +128,11 @@ def test_a_dry_run_and_status_end_nothing(box):
 def test_reap_is_safe_twice_and_twice_at_once(box):
     run = box.start_run("double_fork", "ignores_sigterm", "respawning")
     reapers = [box.start(["jobtrack", "reap"], stdout=subprocess.DEVNULL) for _ in range(2)]
-    assert ([reaper.wait() for reaper in reapers], run.left()) == ([0, 0], set())
+    assert [reaper.wait() for reaper in reapers] == [0, 0]
+    assert run.left() == set()
     again = box.reap()
-    assert (again.code, again.items(outcome="ended")) == (0, [])
+    assert again.code == 0
+    assert again.items(outcome="ended") == []
 
 
 @pytest.mark.parametrize("via", [(), refusing("mark")], ids=["marked", "tree only"])
@@ -134,7 +145,8 @@ def test_reap_finishes_what_a_killed_reap_began(box, via):
     root.wait()
     reaper.kill()
     assert stubborn.left()
-    assert (box.reap().code, stubborn.left()) == (0, set())
+    assert box.reap().code == 0
+    assert stubborn.left() == set()
 
 
 def test_5000_processes_are_reaped_with_256_open_files(box):
@@ -146,7 +158,9 @@ def test_5000_processes_are_reaped_with_256_open_files(box):
 
     result = box.reap("--grace", "10", via=["prlimit", "--nofile=256"])
 
-    assert (result.code, len(result.items(outcome="ended")), box.processes()) == (0, 5001, [])
+    assert result.code == 0
+    assert len(result.items(outcome="ended")) == 5001
+    assert box.processes() == []
 
 
 def test_the_resource_tracker_is_ended_last_and_cleans_up(box):
@@ -193,13 +207,15 @@ def test_a_process_whose_memory_is_locked_holds_up_no_other(box):
         cli.main()
     """
     result = box.run([sys.executable, box.write("reap.py", reap_with_a_blocked_read), "reap"], timeout=60)
-    assert (result.code, run.left()) == (0, set())
+    assert result.code == 0
+    assert run.left() == set()
 
 
 def test_a_dry_run_does_not_call_a_process_that_keeps_forking_clean(box):
     run = box.start_run("forking_and_exiting")
     run.kill_root()
-    assert ([box.reap("--dry-run").json["result"] for _ in range(5)], bool(run.left())) == (["remains"] * 5, True)
+    assert [box.reap("--dry-run").json["result"] for _ in range(5)] == ["remains"] * 5
+    assert run.left()
 
 
 def test_a_python_that_was_built_without_pidfds_uses_them_all_the_same(box):
@@ -211,4 +227,6 @@ def test_a_python_that_was_built_without_pidfds_uses_them_all_the_same(box):
         cli.main()
     """
     result = box.run([sys.executable, box.write("reap.py", code), "reap", "--json"])
-    assert (result.code, run.left(), result.json["notes"]) == (0, set(), [])
+    assert result.code == 0
+    assert run.left() == set()
+    assert result.json["notes"] == []

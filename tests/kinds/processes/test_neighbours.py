@@ -22,7 +22,9 @@ def sleeping_python(box, **how):
 
 def test_an_identical_run_in_another_directory_is_untouched(box):
     ours, theirs = box.start_run(*KINDS), box.start_run(*KINDS, env={"JOBTRACK_OUTPUT_DIR": box.folder()})
-    assert (box.reap().code, ours.left(), theirs.left()) == (0, set(), set(KINDS))
+    assert box.reap().code == 0
+    assert ours.left() == set()
+    assert theirs.left() == set(KINDS)
     assert alive(theirs.process.pid)
 
 
@@ -30,13 +32,17 @@ def test_an_identical_run_of_another_ci_job_in_the_same_directory_is_only_mentio
     ours, theirs = box.start_run(*KINDS, env=gitlab(1)), box.start_run(*KINDS, env=gitlab(2))
     theirs.kill_root()
     result = box.jobtrack("reap", env=gitlab(1))
-    assert (result.code, ours.left(), theirs.left()) == (0, set(), set(KINDS))
-    assert "GitLab job 2" in result.out and "not taken" in result.out
+    assert result.code == 0
+    assert ours.left() == set()
+    assert theirs.left() == set(KINDS)
+    assert "GitLab job 2" in result.out
+    assert "not taken" in result.out
 
 
 def test_the_same_job_number_on_another_server_is_another_job(box):
     theirs = box.start_run("double_fork", env=gitlab(1, CI_SERVER_HOST="other.example"))
-    assert (box.reap(env=gitlab(1)).code, theirs.left()) == (0, {"double_fork"})
+    assert box.reap(env=gitlab(1)).code == 0
+    assert theirs.left() == {"double_fork"}
 
 
 def test_a_lookalike_in_the_same_session_is_untouched(box):
@@ -45,7 +51,9 @@ def test_a_lookalike_in_the_same_session_is_untouched(box):
     box.start(["bash", "-c", " & ".join(map(" ".join, commands)) + "; wait"])
     for workers in (ours, theirs):
         workers.ready("retitled"), workers.ready("root")
-    assert (box.reap().code, ours.left(), theirs.left()) == (0, set(), {"retitled"})
+    assert box.reap().code == 0
+    assert ours.left() == set()
+    assert theirs.left() == {"retitled"}
 
 
 def test_the_variable_in_a_process_older_than_the_run_is_no_evidence(box):
@@ -54,7 +62,8 @@ def test_the_variable_in_a_process_older_than_the_run_is_no_evidence(box):
     box.start_run()
     older.stdin.write(box.journals()[0].name[:15].encode() + b"\n")
     older.stdout.readline()
-    assert (box.reap().code, alive(older.pid)) == (0, True)
+    assert box.reap().code == 0
+    assert alive(older.pid)
 
 
 @pytest.mark.root
@@ -68,7 +77,9 @@ def test_a_reused_pid_is_skipped_and_said_so(box):
         ]
     )
     (item,) = result.items()
-    assert (result.code, item["outcome"], item["detail"]) == (0, "not_ours", "the PID now belongs to a newer process")
+    assert result.code == 0
+    assert item["outcome"] == "not_ours"
+    assert item["detail"] == "the PID now belongs to a newer process"
 
 
 def test_a_record_with_another_start_time_names_no_process(box):
@@ -76,7 +87,8 @@ def test_a_record_with_another_start_time_names_no_process(box):
     box.jobtrack("record-pid", child.pid, via=())
     box.rewrite_journals(lambda record: record["root"].update(start=1))
     subprocess.run(["prlimit", f"--pid={child.pid}", "--locks=unlimited"], check=True)
-    assert (box.reap().item(child.pid)["outcome"], alive(child.pid)) == ("not_ours", True)
+    assert box.reap().item(child.pid)["outcome"] == "not_ours"
+    assert alive(child.pid)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +98,8 @@ def test_rubbish_in_pytest_pid_signals_nothing(box, content):
     bystander = sleeping_python(box)
     box.write("out/pytest.pid", content.format(pid=bystander.pid) + "\n")
     result = box.reap()
-    assert (result.code, alive(bystander.pid)) == (3, True)
+    assert result.code == 3
+    assert alive(bystander.pid)
     assert result.items(outcome="unknown")[0]["id"].endswith("pytest.pid")
 
 
@@ -95,7 +108,9 @@ def test_a_bare_pytest_pid_is_reaped_with_its_tree(box, form):
     run = box.start_run("plain_child", "setsid", how="none")
     box.write("out/pytest.pid", form.format(run.process.pid).encode())
     result = box.reap()
-    assert (result.code, run.left(), result.item(run.process.pid)["evidence"]) == (0, set(), "pytest.pid")
+    assert result.code == 0
+    assert run.left() == set()
+    assert result.item(run.process.pid)["evidence"] == "pytest.pid"
     assert "could not be traced" in box.jobtrack("reap").out
 
 
@@ -106,7 +121,8 @@ def test_a_bare_pytest_pid_does_not_count_for_a_newer_process_or_another_program
     assert box.reap().item(python.pid)["outcome"] == "not_ours"
     path.write_text(f"{sleep.pid}\n")
     assert box.reap().item(sleep.pid)["outcome"] == "not_ours"
-    assert alive(python.pid) and alive(sleep.pid)
+    assert alive(python.pid)
+    assert alive(sleep.pid)
 
 
 @pytest.mark.root
@@ -118,7 +134,8 @@ def test_records_speak_only_for_their_owner_when_root_reaps(box):
     assert box.reap("--all").item(roots.process.pid)["outcome"] == "not_ours"
     shutil.rmtree(box.output / ".jobtrack")
     assert box.reap("--all").item(roots.process.pid)["outcome"] == "not_ours"
-    assert (roots.left(), alive(roots.process.pid)) == ({"double_fork"}, True)
+    assert roots.left() == {"double_fork"}
+    assert alive(roots.process.pid)
 
 
 @pytest.mark.root
@@ -126,8 +143,10 @@ def test_root_reaps_a_users_run_and_another_user_is_told_to_leave_it(box):
     box.folder("out")
     run = box.start_run("non_dumpable", user=NOBODY, env={"JOBTRACK_STATE_DIR": box.folder() / "state"})
     stranger = box.reap(user=12345, env={"JOBTRACK_STATE_DIR": box.folder()})
-    assert (stranger.code, run.left()) == (3, {"non_dumpable"})
-    assert (box.reap().code, run.left()) == (0, set())
+    assert stranger.code == 3
+    assert run.left() == {"non_dumpable"}
+    assert box.reap().code == 0
+    assert run.left() == set()
 
 
 @pytest.mark.root
@@ -136,11 +155,9 @@ def test_a_child_that_became_another_user_is_reported_and_not_signalled(box):
     drop = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups {' '.join(other.command('double_fork'))}"
     box.start_run(env={"ROOT_SCRIPT": drop})
     result = box.reap() if other.ready("double_fork") else None
-    assert (result.code, result.item(other.pid("double_fork"))["outcome"], other.left()) == (
-        1,
-        "remains",
-        {"double_fork"},
-    )
+    assert result.code == 1
+    assert result.item(other.pid("double_fork"))["outcome"] == "remains"
+    assert other.left() == {"double_fork"}
 
 
 def test_the_reaper_spares_its_ancestors_and_its_pipeline(box):
@@ -151,8 +168,10 @@ def test_the_reaper_spares_its_ancestors_and_its_pipeline(box):
         jobtrack reap --json | cat | cat
         echo survived >&2
     """)
-    assert (result.code, workers.left()) == (0, set())
-    assert "survived" in result.err and len(result.items(outcome="spared")) == 3
+    assert result.code == 0
+    assert workers.left() == set()
+    assert "survived" in result.err
+    assert len(result.items(outcome="spared")) == 3
     assert box.journals(), "the root lives on, so the run is not finished"
 
 
@@ -160,14 +179,17 @@ def test_a_run_from_before_a_reboot_has_no_processes(box):
     run = box.start_run("double_fork")
     box.rewrite_journals(lambda record: record["place"].update(boot="an earlier boot"))
     result = box.reap()
-    assert (result.code, result.item(run.process.pid)["outcome"], run.left()) == (0, "gone", {"double_fork"})
+    assert result.code == 0
+    assert result.item(run.process.pid)["outcome"] == "gone"
+    assert run.left() == {"double_fork"}
 
 
 def test_a_run_on_another_host_is_unknown_by_name(box):
     run = box.start_run("double_fork")
     box.rewrite_journals(lambda record: record["place"].update(host="gpu07"))
     result = box.reap()
-    assert (result.code, run.left()) == (3, {"double_fork"})
+    assert result.code == 3
+    assert run.left() == {"double_fork"}
     assert "gpu07" in result.item(run.process.pid)["detail"]
 
 
@@ -175,18 +197,21 @@ def test_a_run_on_another_host_is_unknown_by_name(box):
 def test_a_restarted_container_has_no_processes_and_a_neighbouring_one_is_unknown(box):
     container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@"; exit $?', "bash"]
     run = box.start_run("double_fork", via=container, env=gitlab(1))
-    assert (box.reap("--all", via=container).code, run.left()) == (3, {"double_fork"})
+    assert box.reap("--all", via=container).code == 3
+    assert run.left() == {"double_fork"}
     run.kill_root()
     wait_until(lambda: not run.left())
     result = box.reap(via=container, env=gitlab(1))
-    assert (result.code, result.items()[0]["detail"]) == (0, "its container has been restarted since")
+    assert result.code == 0
+    assert result.items()[0]["detail"] == "its container has been restarted since"
 
 
 @pytest.mark.root
 def test_a_proc_of_another_namespace_is_refused(box):
     run = box.start_run("double_fork")
     result = box.jobtrack("reap", via=["unshare", "--pid", "--fork"])
-    assert (result.code, run.left()) == (3, {"double_fork"})
+    assert result.code == 3
+    assert run.left() == {"double_fork"}
     assert "/proc is not mounted for this PID namespace" in result.err
 
 
@@ -194,4 +219,6 @@ def test_a_proc_of_another_namespace_is_refused(box):
 def test_a_run_in_a_pid_namespace_inside_this_one_is_reaped_by_its_mark(box):
     container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@"; sleep 600', "bash"]
     run = box.start_run("double_fork", via=container)
-    assert (box.reap().code, run.left(), alive(run.process.pid)) == (0, set(), True)
+    assert box.reap().code == 0
+    assert run.left() == set()
+    assert alive(run.process.pid)

@@ -79,4 +79,5 @@ def test_a_nested_id_names_its_outermost_run_and_fits_a_limit(one, other):
     outer = mark.new_id(one)
     nested = mark.new_id(other, outer)
     assert mark.outermost(mark.new_id(one, nested)) == mark.outermost(nested) == outer != nested
-    assert mark.is_run_id(nested) and 2**62 <= mark.value(mark.RUN, nested) < 2**63 - 1
+    assert mark.is_run_id(nested)
+    assert 2**62 <= mark.value(mark.RUN, nested) < 2**63 - 1

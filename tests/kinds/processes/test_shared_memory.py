@@ -37,13 +37,16 @@ def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
     older.write_bytes(older.read_bytes() + b"written during the run")
     unrelated.touch()
     box.start_run("plain_child", how="none", env=opening(shared))
-    assert len(box.reap("--dry-run").items("shm", "planned")) == 4 and all(map(Path.exists, leaked))
+    assert len(box.reap("--dry-run").items("shm", "planned")) == 4
+    assert all(map(Path.exists, leaked))
 
     result = box.reap()
 
     kept = dict.fromkeys(map(str, (older, shared, weights)), "spared")
-    assert (result.code, result.outcomes("shm")) == (0, dict.fromkeys(map(str, leaked), "ended") | kept)
-    assert not any(map(Path.exists, leaked)) and all(map(Path.exists, (older, shared, weights, unrelated)))
+    assert result.code == 0
+    assert result.outcomes("shm") == dict.fromkeys(map(str, leaked), "ended") | kept
+    assert not any(map(Path.exists, leaked))
+    assert all(map(Path.exists, (older, shared, weights, unrelated)))
 
 
 def test_a_segment_that_is_only_mapped_under_another_name_is_found(box, segment):
@@ -58,7 +61,8 @@ def test_a_segment_that_is_only_mapped_under_another_name_is_found(box, segment)
     """
     box.start([sys.executable, box.write("job.py", code)], stdout=subprocess.PIPE).stdout.readline()
     assert semaphore.exists()
-    assert (box.reap().outcomes("shm"), semaphore.exists()) == ({str(semaphore): "ended"}, False)
+    assert box.reap().outcomes("shm") == {str(semaphore): "ended"}
+    assert not semaphore.exists()
 
 
 @pytest.mark.root
@@ -66,4 +70,5 @@ def test_another_users_segment_stays(box, segment):
     theirs = segment("nccl-")
     box.start_run("double_fork", env=opening(theirs))
     os.chown(theirs, NOBODY, NOBODY)
-    assert (box.reap().outcomes("shm"), theirs.exists()) == ({str(theirs): "spared"}, True)
+    assert box.reap().outcomes("shm") == {str(theirs): "spared"}
+    assert theirs.exists()

@@ -23,7 +23,8 @@ def test_a_spared_process_stays_with_its_subtree(box, via):
     run = box.start_run("double_fork", "respawning", via=via)
     assert box.jobtrack("spare", "--pid", run.pid("respawning")).code == 0
     result = box.reap()
-    assert (result.code, run.left()) == (0, {"respawning"})
+    assert result.code == 0
+    assert run.left() == {"respawning"}
     assert len(result.items(outcome="spared")) == 2
 
 
@@ -33,7 +34,9 @@ def test_a_spared_command_stays_with_the_orphans_it_makes(box):
         "plain_child", env={"ROOT_SCRIPT": "jobtrack spare -- " + " ".join(kept.command("double_fork"))}
     )
     kept.ready("double_fork")
-    assert (box.reap().code, run.left(), kept.left()) == (0, set(), {"double_fork"})
+    assert box.reap().code == 0
+    assert run.left() == set()
+    assert kept.left() == {"double_fork"}
 
 
 def test_spare_passes_on_the_commands_exit_code(box):
@@ -49,14 +52,17 @@ def test_shared_daemons_are_spared_by_default_and_workers_still_end(box, name, a
     run = box.start_run("double_fork", env={"ROOT_SCRIPT": daemon(box, name, *arguments)})
     run.kill_root()
     result = box.reap()
-    assert (result.code, run.left(), alive(pid_in(box, name))) == (0, set(), spared)
+    assert result.code == 0
+    assert run.left() == set()
+    assert alive(pid_in(box, name)) == spared
     assert result.item(pid_in(box, name))["outcome"] == ("spared" if spared else "ended")
 
 
 def test_the_list_of_daemons_is_a_setting(box):
     box.start_run(env={"ROOT_SCRIPT": f"{daemon(box, 'ssh-agent')}; {daemon(box, 'redis-server')}"})
     box.reap(env={"JOBTRACK_SHARED_DAEMONS": "redis-*"})
-    assert (alive(pid_in(box, "ssh-agent")), alive(pid_in(box, "redis-server"))) == (False, True)
+    assert not alive(pid_in(box, "ssh-agent"))
+    assert alive(pid_in(box, "redis-server"))
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
@@ -73,11 +79,13 @@ def test_what_a_stranger_starts_through_the_runs_tmux_is_left(box):
 
     for _ in range(2):
         result = box.reap()
-        assert (result.code, run.left()) == (3, set())
+        assert result.code == 3
+        assert run.left() == set()
         assert stranger.left() == their_run.left() == {"double_fork"}
         assert "someone else may have started" in result.item(stranger.pid("double_fork"))["detail"]
 
     later = box.workers()
     box.run([*tmux, "new-window", "nohup", *later.command("double_fork")])
     pid = later.pid("double_fork")
-    assert (box.reap().item(pid)["outcome"], alive(pid)) == ("spared", True), "the server has lost its mark"
+    assert box.reap().item(pid)["outcome"] == "spared", "the server has lost its mark"
+    assert alive(pid), "the server has lost its mark"
