@@ -107,6 +107,11 @@ class Run:
         return len(self.all(Job)) + len(self.all(Session))
 
     @property
+    def claims(self) -> int:
+        """How many of its records name something to look for. A reap covers the run only as far as it knew them."""
+        return self.submissions
+
+    @property
     def is_unidentified(self) -> bool:
         """Even the record that says whose run it is has a newer format, so it may be any job's."""
         return self.has_newer_lines and not self.all(Opened)
@@ -115,7 +120,7 @@ class Run:
     def finished(self) -> bool:
         if self.has_newer_lines:
             return False
-        return any(reaped.clean and reaped.covers >= self.submissions for reaped in self.all(Reaped))
+        return any(reaped.clean and reaped.covers >= self.claims for reaped in self.all(Reaped))
 
     @property
     def processes_gone(self) -> bool:

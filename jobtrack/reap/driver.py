@@ -48,6 +48,7 @@ class Driver:
         self._overtime = Deadline(seconds + _OVERTIME)
         self._ledger_is_fresh = Deadline(0)
         self._has_looked_since_reading = False
+        self._is_confirming = False
         self._open_kinds()
 
     def end_until_settled(self) -> None:
@@ -70,6 +71,7 @@ class Driver:
                 return
 
     def confirm(self) -> Findings:
+        self._is_confirming = True
         self._give_up_on_busy_kinds()
         scene = self._scene()
         for lane in self._lanes:
@@ -150,7 +152,7 @@ class Driver:
     def _change(self, lane: Lane, change: Callable[[], None]) -> None:
         before = lane.news_for_others()
         change()
-        if lane.news_for_others() != before:
+        if lane.news_for_others() != before and not self._is_confirming:
             self._have_look_again([other for other in self._lanes if other is not lane])
 
     def _have_look_again(self, lanes: Sequence[Lane]) -> None:
@@ -180,10 +182,10 @@ class Driver:
         self._has_looked_since_reading = False
         if self._request.options.dry_run:
             return
-        before = self._taken.sizes()
+        before = self._taken.claims()
         self._taken.read_again(self.waiting)
         self._ledger_is_fresh = Deadline(_LEDGER_STAYS_FRESH)
-        after = self._taken.sizes()
+        after = self._taken.claims()
         if after.keys() != before.keys():  # A new run has its things ended in the same order as the others.
             for lane in self._lanes:
                 lane.in_turn = not lane.failure

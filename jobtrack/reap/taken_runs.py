@@ -19,9 +19,8 @@ class TakenRuns:
         self._request = request
         self._takes_latecomers = choice.whole_directory
 
-    def sizes(self) -> dict[tuple[int, str], int]:
-        """For each run, how many of its records name something to look for."""
-        return {run.key: run.submissions for run in self.runs}
+    def claims(self) -> dict[tuple[int, str], int]:
+        return {run.key: run.claims for run in self.runs}
 
     def read_again(self, deadline: Deadline) -> None:
         ledger = self.ledger.again(deadline)

@@ -18,7 +18,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 from jobtrack.record import stand_in
-from tests.support.sandbox import gitlab
+from tests.support.sandbox import gitlab, wait_until
 
 SAMPLES = Path(__file__).parent / "samples"
 times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
@@ -147,3 +147,34 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert run.ci.job == "8812"
     assert run.root.pid == int((box.output / "pytest.pid").read_text())
     assert ledger.test_name(run, run.all(Job)[0].label) == "test_sample.py::test_submits"
+
+
+def test_a_newer_line_that_arrives_during_the_reap_is_unknown_too(box):
+    late = 'echo {\\"v\\":2} | tee -a state/runs/*; exit'
+    box.start(["bash", "-c", f"jobtrack record-pid $$; trap '{late}' TERM; touch up; sleep 600 & wait"])
+    wait_until((box.path / "up").exists)
+    result = box.reap("--grace", "30")
+    assert result.code == 3
+    assert "newer format" in result.items(outcome="unknown")[0]["detail"]
+
+
+def test_a_stored_item_of_a_later_release_is_still_shown(box):
+    box.start_run().kill_root()
+    item = {"kind": "container", "id": "web", "outcome": "ended", "evidence": "label", "image": "nginx"}
+    reaped = {"v": 1, "type": "reaped", "time": 1, "by": "guard", "processes_gone": True, "clean": False}
+    with box.journals()[0].open("a") as journal:
+        print(json.dumps(reaped | {"items": [item, item | {"id": "db", "outcome": "paused"}]}), file=journal)
+    shown = box.jobtrack("status").out
+    assert "ended      container web  [label]" in shown
+    assert "UNKNOWN    container db  [label]" in shown
+
+
+def test_a_runs_files_are_removed_without_following_a_link(box):
+    box.env["JOBTRACK_OUTPUT_DIR"] = None
+    box.start_run(env=gitlab(1)).kill_root()
+    (folder,) = (box.state / "files").iterdir()
+    precious = box.write("elsewhere/precious", "kept")
+    (folder / "link").symlink_to(precious.parent)
+    assert box.reap(env=gitlab(1)).code == 0
+    assert not folder.exists()
+    assert precious.read_text() == "kept"

@@ -1,40 +1,13 @@
 """jobs.txt as people and shells write it."""
 
 import os
-import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack.base.errors import WrongCall
-from jobtrack.ledger import plain_files
-from jobtrack.slurm import ids
-from jobtrack.slurm.ids import JobId
-
-ranges = st.builds(
-    lambda first, length, step: range(first, first + length, step),
-    st.integers(0, 40),
-    st.integers(1, 40),
-    st.integers(1, 7),
-)
-tasks = st.lists(ranges, min_size=1, max_size=3).map(tuple)
-job_ids = st.builds(
-    lambda number, cluster: JobId(number, cluster=cluster),
-    st.integers(1, 2**32 - 17),
-    st.sampled_from(["", "lab", "b-2"]),
-).flatmap(
-    lambda job: st.one_of(
-        st.just(job),
-        tasks.map(lambda some: job._replace(tasks=some)),
-        st.integers(0, 9).map(lambda part: job._replace(component=part)),
-        st.integers(0, 9).map(lambda step: job._replace(step=step)),
-    )
-)
-
-
-def members(some):
-    return {task for one in some for task in one}
+from jobtrack.ledger import files, plain_files
+from tests.support.job_ids import job_ids
 
 
 @pytest.mark.parametrize(
@@ -46,6 +19,10 @@ def members(some):
         ("12\r\n13".encode("utf-16"), "12 13"),
         ("12\n13\n".encode("utf-16-be"), "12 13"),
         ("12\n13\n".encode("utf-16-le"), "12 13"),
+        (b"\xfe\xff" + "12\n13\n".encode("utf-16-be"), "12 13"),
+        ("7".encode("utf-16-le"), "7"),
+        (b"7", "7"),
+        (b"\xff\xfe", ""),
         (b"\n\n  12  \n\t\n", "12"),
         (b"# 99 is not ours\n12  # nor is 98\n# caf\xe9\n", "12"),
         (b'"12"\n\'13\'\n"14" "15"\n"16 17"', "12 13 14 15 16 17"),
@@ -88,33 +65,6 @@ def test_what_is_written_is_read_back(jobs, separator, encoding):
     assert refused == []
 
 
-@given(st.text('0123456789_[]-,:%+.; #"ab', max_size=20))
-def test_any_text_gives_ids_that_scancel_can_take_or_a_refusal(text):
-    try:
-        found = ids.parse_line(text)
-    except WrongCall:
-        return
-    assert all(0 < job.number < 2**32 and ids.parse(str(job)) == job for job in found)
-
-
-@given(tasks, tasks)
-def test_ranges_meet_and_part_as_their_members_do(some, others):
-    assert members(ids.common(some, others)) == members(some) & members(others)
-    assert members(ids.without(some, others)) == members(some) - members(others)
-
-
-def test_no_range_is_expanded():
-    tracemalloc.start()
-    try:
-        (job,), _ = plain_files.read_jobs(b"12_[0-4000000000]")
-        both = ids.common(job.tasks, ids.parse_tasks("5-3999999999:5"))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert len(both[0]) == 799_999_999
-    assert peak < 1 << 20
-
-
 @pytest.mark.parametrize("name", ["jobs.txt", "pytest.pid"])
 @pytest.mark.parametrize("what", ["16 MiB", "a pipe", "a device", "a directory"])
 def test_a_file_that_is_no_plain_file_is_refused_by_name_and_the_rest_is_reaped(box, name, what):
@@ -135,3 +85,19 @@ def test_a_file_that_is_no_plain_file_is_refused_by_name_and_the_rest_is_reaped(
     assert run.left() == set()
     assert what in result.item(path)["detail"]
     assert box.jobtrack("record-job", "12").code == 0
+
+
+@pytest.mark.parametrize("zeros", [2, 3, 4, 4096])
+def test_zeros_that_a_crash_left_at_the_start_cost_only_their_line(zeros):
+    found, refused = plain_files.read_jobs(bytes(zeros) + b"12\n13\n")
+    assert [job.number for job in found] == [13]
+    assert [number for number, _ in refused] == [1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["\ufeff", "\ufeff7\r\n", "\ufeff# \u4e2d", "7", "# \xe9"])
+def test_what_is_appended_is_in_the_files_own_encoding(tmp_path, start, encoding):
+    path = tmp_path / "jobs.txt"
+    path.write_bytes(start.encode(encoding))
+    files.append(str(path), "9\n")
+    assert path.read_bytes().decode(encoding) == start.removesuffix("\n") + "\n9\n"

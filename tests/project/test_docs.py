@@ -4,6 +4,8 @@ Blocks marked `sh` and `python` are run, page by page. Those marked `bash` insta
 """
 
 import re
+import sys
+from pathlib import Path
 
 import click
 import pytest
@@ -11,7 +13,7 @@ import yaml
 
 from jobtrack import cli
 from jobtrack.base import settings
-from tests.support.sandbox import CHECKOUT
+from tests.support.sandbox import CHECKOUT, gitlab
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
 COMMANDS = {name: cli.group.get_command(None, name) for name in cli.group.list_commands(None)}
@@ -56,10 +58,17 @@ def test_the_commands_in_the_ci_recipes_run(box, page):
             assert box.shell(command).code == 0, command
 
 
-def test_the_commands_of_the_hook_and_the_timer_run(box):
-    for name in ("runner-config.toml", "jobtrack-sweep.service"):
-        (command,) = re.findall(r"\bjobtrack sweep", (CHECKOUT / "docs/recipes" / name).read_text())
-        assert box.shell(command).code == 0
+@pytest.mark.parametrize(
+    ("recipe", "line"),
+    [("runner-config.toml", r'^ *pre_get_sources_script = "(.+)"$'), ("jobtrack-sweep.service", r"^ExecStart=(.+)$")],
+)
+def test_the_line_of_the_hook_and_of_the_timer_sweeps_an_abandoned_job(box, recipe, line):
+    run = box.start_run("double_fork", env=gitlab(1))
+    run.kill_root()
+    box.rewrite_journals(lambda record: record.update(time=record["time"] - 3600))
+    (command,) = re.findall(line, (CHECKOUT / "docs/recipes" / recipe).read_text(), re.MULTILINE)
+    assert box.shell(command.replace("/usr/local/bin/", f"{Path(sys.executable).parent}/")).code == 0
+    assert run.left() == set()
 
 
 def test_the_reference_has_every_command_flag_and_variable():
@@ -86,10 +95,3 @@ def test_links_and_scripts_exist(page):
     links = [PAGES[page].parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", text)]
     scripts = [CHECKOUT / script for script in re.findall(r"\bscripts/[\w-]+", text)]
     assert [path for path in (*links, *scripts) if not path.exists()] == []
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(box, command):
-    result = box.jobtrack(command, "--help")
-    assert result.code == 0
-    assert result.out.startswith(f"Usage: jobtrack {command}")

@@ -142,7 +142,8 @@ def test_it_uses_none_of_a_tests_mocks(suite):
         def later(mocks): pass
 
         def test_it(mocks, later):
-            assert (time.time(), time.time(), mocks.called) == (1, 2, False)
+            assert [time.time(), time.time()] == [1, 2]
+            assert not mocks.called
     """
     assert suite.run(test, "--jobtrack").code == 0
 

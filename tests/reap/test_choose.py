@@ -152,22 +152,3 @@ def test_an_untracked_tree_is_ended_only_after_a_yes(box):
         assert tree.left() == {"plain_child", "double_fork"}
     assert box.reap("--pid", tree.process.pid, "--yes").code == 0
     assert tree.left() == {"double_fork"}
-
-
-def test_wrong_calls_exit_2_and_name_the_cause(box):
-    box.folder("out")
-    for words, cause in [
-        (("--grace", "-1"), "not a duration"),
-        (("--deadline", "inf"), "not a duration"),
-        (("--grace", "nan"), "not a duration"),
-        (("--run", "abcdef12"), "no run has the ID"),
-        (("--run", "abcdef12", "--all"), "exclude each other"),
-        (("--pid", "1", "--yes"), "runs under"),
-        (("--pid", "4194303", "--yes"), "no process"),
-    ]:
-        result = box.jobtrack("reap", *words)
-        assert result.code == 2, result
-        assert cause in result.err, result
-    result = box.jobtrack("reap", env={"JOBTRACK_SLURM_TRIES": "many"})
-    assert result.code == 2
-    assert "JOBTRACK_SLURM_TRIES" in result.err

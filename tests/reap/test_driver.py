@@ -8,10 +8,12 @@ import pytest
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Findings, Look, Request, State, Thing
+from jobtrack.kinds.table import KINDS
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Job, Seen
 from jobtrack.ledger.run import Run
 from jobtrack.reap import driver as driver_module
+from jobtrack.reap import lane
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver
 from jobtrack.reap.taken_runs import TakenRuns
@@ -159,9 +161,6 @@ def signal_of(kind, hook):
 
 
 def test_the_driver_names_no_kind():
-    from jobtrack.kinds.table import KINDS
-    from jobtrack.reap import lane
-
     for module in (driver_module, lane):
         with open(module.__file__) as file:
             source = file.read().lower()
@@ -264,7 +263,7 @@ def test_an_exception_makes_its_kind_unknown_and_the_others_finish(world, either
     setattr(world.a, hook, crash)
     outcomes = world.reap()
     assert outcomes["a"] == "unknown"
-    assert outcomes["b:1"] == outcomes["c:1"] == "ended"
+    assert {name: outcomes[name] for name in outcomes if name[0] != "a"} == {"b:1": "ended", "c:1": "ended"}
     assert "KeyError: 'a bug'" in capsys.readouterr().err
 
 

@@ -115,22 +115,26 @@ def test_200_kills_at_random_moments_of_a_submit_loop_leak_no_job(box, slurm):
 
 
 @pytest.mark.parametrize(
-    "command",
+    ("command", "complaint"),
     [
-        "sbatch --version",
-        "sbatch --no-such-flag",
-        "sbatch --partition=nowhere --wrap true",
-        "printf '#!/bin/sh\\nexit 7\\n' | sbatch --wait --quiet --output=/dev/null",
-        "echo 'a  b' | srun sh -c 'cat; echo \"$1\" >&2; exit 3' sh '* $x'",
-        "salloc --quiet sh -c 'echo inside; exit 4'",
-        "sbatch --help | head -1",
+        ("sbatch --version", ""),
+        ("sbatch --no-such-flag", "unrecognized option"),
+        ("sbatch --partition=nowhere --wrap true", "invalid partition"),
+        ("printf '#!/bin/sh\\nexit 7\\n' | sbatch --wait --quiet --output=/dev/null", ""),
+        ("echo 'a  b' | srun --quiet sh -c 'cat; echo \"$1\" >&2; exit 3' sh '* $x'", "* $x"),
+        ("salloc --quiet sh -c 'echo inside; exit 4'", ""),
+        ("sbatch --help | head -1", ""),
     ],
 )
-def test_the_users_commands_behave_as_before(box, slurm, command):
-    before, captured = box.run(["bash", "-c", command]), under_run(box, command)
+def test_the_users_commands_behave_as_before(box, slurm, command, complaint):
+    """Their errors go to a file, apart from the report of `run`. srun's own lines and its task's come in any order."""
+    before = box.run(["bash", "-c", f"exec 2>before; {command}"])
+    captured = under_run(box, f"exec 2>captured; {command}")
+    errors_before, errors_captured = ((box.path / name).read_text() for name in ("before", "captured"))
     assert captured.code == before.code
     assert captured.out == before.out
-    assert captured.err.splitlines()[:1] == before.err.splitlines()[:1] or not before.err
+    assert complaint in errors_before
+    assert sorted(errors_captured.splitlines()) == sorted(errors_before.splitlines())
 
 
 def test_the_job_keeps_its_name_comment_wckey_and_environment(box, slurm):

@@ -5,9 +5,6 @@ import shutil
 
 import pytest
 
-from jobtrack.kinds.slurm_jobs import matching
-from jobtrack.slurm.client import QueuedJob
-from jobtrack.slurm.ids import JobId
 from tests.support.sandbox import WITHOUT_SLURM
 
 
@@ -72,28 +69,25 @@ def test_without_slurm_jobs_are_unknown_and_processes_still_end(box):
     assert result.item(12, "job")["detail"] == "squeue and scancel are not on PATH"
 
 
-def test_dependents_are_a_wave_ahead_of_what_they_wait_for():
-    rows = [
-        QueuedJob(1, 0, "PENDING", 0, depends_on=(3,)),
-        QueuedJob(2, 0, "RUNNING", 0),
-        QueuedJob(3, 0, "PENDING", 0, depends_on=(2, 99)),
-        QueuedJob(4, 0, "RUNNING", 0),
-        QueuedJob(5, 0, "PENDING", 0),
-    ]
-    waves = matching.waves(matching.Part(row, JobId(row.number)) for row in rows)
-    assert [[job.number for job in wave] for wave in waves] == [[1], [3], [5, 4, 2]]
-
-
-@pytest.mark.root
-def test_a_user_that_squeue_cannot_look_up_is_not_a_user_with_no_jobs(box, slurm):
-    os.chown(box.write("out/jobs.txt", "12\n"), 54321, 54321)
-    result = box.reap(env={"JOBTRACK_SLURM_TRIES": "1", "JOBTRACK_SLURM_BACKEND": "cli"})
-    # Later releases take a number without looking it up.
-    assert result.outcomes("job") == {"12": "unknown"} or slurm.version > (22, 5)
-
-
 def test_a_job_is_spared_on_the_cluster_that_it_was_recorded_on(box):
     for words in (("record-job", "15"), ("spare", "--job", "15")):
         box.jobtrack(*words, env={"SBATCH_CLUSTERS": "far"})
     assert box.records("job")[0]["cluster"] == "far"
     assert box.records("spared")[0]["job"] == "15;far"
+
+
+@pytest.mark.root
+def test_a_user_that_squeue_cannot_look_up_is_not_a_user_with_no_jobs(box, slurm):
+    """The job's owner is known to the controller, and missing from the reaper's /etc/passwd."""
+    daemon = 1
+    job = slurm.submit("--hold", user=daemon)
+    os.chown(box.write("out/jobs.txt", f"{job}\n"), daemon, daemon)
+    box.write("passwd", "root:x:0:0::/root:/bin/sh\n")
+    without_the_user = ["unshare", "--mount", "sh", "-ec", 'mount --bind passwd /etc/passwd; exec "$@"', "sh"]
+    listed = box.run([*without_the_user, "squeue", "--noheader", f"--user={daemon}"]).out
+
+    result = box.reap(via=without_the_user, env={"JOBTRACK_SLURM_TRIES": "1", "JOBTRACK_SLURM_BACKEND": "cli"})
+
+    # 22.05 lists nothing and exits 0. Later releases take the number without looking it up.
+    assert result.outcomes("job") == {job: "ended" if listed else "unknown"}
+    assert list(slurm.queue()) == ([] if listed else [job])

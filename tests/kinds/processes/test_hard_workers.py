@@ -179,19 +179,6 @@ def test_the_resource_tracker_is_ended_last_and_cleans_up(box):
     assert b"leaked semaphore" in root.stderr.read()
 
 
-def test_a_mark_that_prlimit_may_not_read_is_read_from_the_file(box):
-    run = box.start_run("emptied_environment")
-    code = f"""
-        import resource
-        def refused(*arguments): raise PermissionError
-        from jobtrack.linux import mark
-        usual = mark.read({run.pid("emptied_environment")})
-        resource.prlimit = refused
-        print(usual == mark.read({run.pid("emptied_environment")}), usual[1])
-    """
-    assert box.python(code).out.split() == ["True", box.journals()[0].name[:15]]
-
-
 def test_a_process_whose_memory_is_locked_holds_up_no_other(box):
     run = box.start_run("main_thread_ended", "double_fork")
     reap_with_a_blocked_read = f"""

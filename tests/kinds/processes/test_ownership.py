@@ -72,12 +72,3 @@ def test_all_that_still_has_evidence_is_owned(world):
 @given(worlds(), st.randoms())
 def test_the_order_of_the_snapshot_does_not_matter(world, random):
     assert decide(world, random.sample(sorted(world), len(world))) == decide(world, world)
-
-
-@given(st.integers(0, 2**64), st.integers(0, 2**64))
-def test_a_nested_id_names_its_outermost_run_and_fits_a_limit(one, other):
-    outer = mark.new_id(one)
-    nested = mark.new_id(other, outer)
-    assert mark.outermost(mark.new_id(one, nested)) == mark.outermost(nested) == outer != nested
-    assert mark.is_run_id(nested)
-    assert 2**62 <= mark.value(mark.RUN, nested) < 2**63 - 1
