@@ -168,6 +168,8 @@ class Report(NamedTuple):
     dry_run: bool = False
     # There was less evidence than usual, so some of a run's processes may not have been found.
     partly_traced: bool = False
+    # A kind raised or hung, so the reap could not finish.
+    broke_off: bool = False
     # The command that would take up what is unfinished.
     retry: str = ""
     superseded_by: str = ""

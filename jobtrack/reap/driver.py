@@ -90,6 +90,10 @@ class Driver:
             partly_traced=any(lane.findings.partly_traced for lane in lanes),
         )
 
+    @property
+    def has_failed_kind(self) -> bool:
+        return any(lane.failure for lane in self._lanes)
+
     def end_last_things(self) -> list[Item]:
         """This may end the reaper itself. Returns an unknown item for each thing whose kind failed at it."""
         failed = []

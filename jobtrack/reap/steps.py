@@ -45,7 +45,7 @@ def reap(
         write_result(request, taken, findings.items, report.earlier)
     deliver(report)
     failures = driver.end_last_things()
-    return report._replace(items=(*report.items, *failures))
+    return report._replace(items=(*report.items, *failures), broke_off=driver.has_failed_kind)
 
 
 def _leave_own_run(taken: TakenRuns) -> None:

@@ -16,25 +16,25 @@ _MOST_ITEMS_KEPT = 2000
 
 def write_result(request: Request, taken: TakenRuns, items: Sequence[Item], shown: Iterable[Earlier]) -> None:
     """`items` are what the kinds found. A torn line is not among them: no later reap could make more of it."""
-    caller, _, view, deadline = request
+    caller, deadline = request.caller, request.deadline
     ledger, runs = taken.ledger, taken.runs
     items_of: dict[str, list[Item]] = defaultdict(list)
     for item in items:
         items_of[item.run].append(item)
-    verdicts = {run: _verdict(run, items_of[run.id], caller, root_lives=view.root_lives(run)) for run in runs}
+    verdicts = {run: _verdict(run, items_of[run.id], request) for run in runs}
 
     # A record by `reap` also says that the earlier reports have been shown.
     with_earlier = {earlier.run for earlier in shown if caller is Caller.REAP}
-    news = [
-        (run, reaped) for run, reaped in verdicts.items() if not run.finished or reaped.items or run.id in with_earlier
-    ]
+    with_news = [run for run in runs if not run.finished or verdicts[run].items or run.id in with_earlier]
+    news = [(run, verdicts[run]) for run in with_news]
     in_output = updates.add_to_output(ledger, news, deadline)
     done = {run.id for run, reaped in verdicts.items() if _may_be_dropped(reaped, is_in_output=run.id in in_output)}
     updates.add_to_state(ledger, [(run, reaped) for run, reaped in news if run.id not in done], deadline)
     updates.retire(ledger, done, deadline, outlived=_outlived(runs, items))
 
 
-def _verdict(run: Run, items: Sequence[Item], caller: Caller, *, root_lives: bool) -> Reaped:
+def _verdict(run: Run, items: Sequence[Item], request: Request) -> Reaped:
+    caller, root_lives = request.caller, request.view.root_lives(run)
     unsettled = {item.kind for item in items if item.outcome in UNSETTLED}
     processes_gone = unsettled <= {ItemKind.JOB} and not root_lives and not run.has_newer_lines
     jobs_unchecked = caller.this_host_only and run.submissions > 0

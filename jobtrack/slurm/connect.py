@@ -44,8 +44,9 @@ class Connection:
         if cluster and self._local_cluster is None:
             try:
                 self._local_cluster = config.local_cluster() or self._ask("", lambda slurm, by: slurm.cluster_name(by))
-            except SlurmError:
-                return ""  # Whatever is asked next fails with the same error.
+            except SlurmError as error:
+                self._given_up[""] = error  # So that no job of another cluster is looked for on this one.
+                return ""
         return "" if cluster.lower() == self._local_cluster else cluster
 
     def jobs_of(self, uids: Collection[int], cluster: str, *, glance: bool) -> list[QueuedJob]:

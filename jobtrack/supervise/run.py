@@ -183,6 +183,7 @@ def _clean_up(
     choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])
     superseded = choice.taken[0].all(Superseded)
     successor = superseded[0].by if superseded else ""
-    reap(choice, options, deadline, Caller.RUN, lambda report: deliver(report._replace(superseded_by=successor)))
-    if started.guard:
+    report = reap(choice, options, deadline, Caller.RUN, lambda one: deliver(one._replace(superseded_by=successor)))
+    # The guard has all its code loaded, so it may succeed where this reap broke off.
+    if started.guard and not report.broke_off:
         signals.send(started.guard, signal.SIGKILL)

@@ -8,27 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
+from tests.support.guards import guards, waiting_guard
 from tests.support.sandbox import CHECKOUT, HARD_WORKERS, gitlab, wait_until
-
-
-def guards(box):
-    return [process for process, command in box.command_lines().items() if "jobtrack.supervise.guard" in command]
-
-
-def waiting_guard(box):
-    def is_waiting(guard):
-        return any("pidfd" in os.readlink(f"/proc/{guard.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{guard.pid}/fd"))
-
-    def found():
-        try:
-            return next(filter(is_waiting, guards(box)), None)
-        except (OSError, psutil.Error):
-            return None
-
-    return wait_until(found)
 
 
 def waits_for(waiter, pid):

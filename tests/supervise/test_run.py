@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.sandbox import HARD_WORKERS, alive, gitlab, refusing, wait_until
+from tests.support.guards import waiting_guard
+from tests.support.sandbox import CHECKOUT, HARD_WORKERS, alive, gitlab, refusing, wait_until
 from tests.support.terminal import Terminal
 
 RUN = ["jobtrack", "run", "--"]
@@ -221,3 +223,14 @@ def test_a_spared_process_survives_writing_after_the_run_is_over(box):
     (box.path / "go").touch()
     wait_until(lambda: not box.processes())
     assert (box.path / "survived").exists()
+
+
+@pytest.mark.parametrize("via", [RUN, superseding("main")], ids=["plain", "part of the reap loaded"])
+def test_when_the_command_deletes_jobtrack_the_guard_reaps(box, via):
+    shutil.copytree(CHECKOUT / "jobtrack", box.path / "lib/jobtrack")
+    run = box.start_run("double_fork", how="none", via=via, env={"PYTHONPATH": box.path / "lib"})
+    waiting_guard(box)
+    shutil.rmtree(box.path / "lib")
+    os.kill(run.pid("root"), signal.SIGKILL)
+    wait_until(lambda: not box.processes())
+    assert "guard" in [earlier["by"] for earlier in box.reap().json["earlier"]]

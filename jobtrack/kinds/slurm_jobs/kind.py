@@ -1,6 +1,7 @@
 """Slurm jobs as a kind: lists the queue, matches it with the ledger, cancels, and watches the jobs leave."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -27,6 +28,7 @@ from jobtrack.slurm.connect import Connection, connect
 from jobtrack.slurm.ids import JobId
 
 _MOST_OWNERS_ASKED = 1000
+_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 1.0
 
 
 class Query:
@@ -206,11 +208,12 @@ class SlurmJobs:
 
     def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[Portion]]) -> None:
         parts = [part for job, portions in due.items() for part in job.begin_cancel(portions)]
-        has_tries_left = max(job.attempts for job in due) < self._options.slurm_tries
+        attempt = max(job.attempts for job in due)
+        time.sleep(min(_RETRY_PAUSE * (attempt - 1), _LONGEST_RETRY_PAUSE, self._slurm.deadline.left))
         error = ""
         for wave in matching.waves(parts):
             # A failed wave is tried again before its parents go, but not for ever: the parents hold the nodes.
-            if error and has_tries_left:
+            if error and attempt < self._options.slurm_tries:
                 break
             try:
                 self._slurm.cancel_once(wave, cluster)
