@@ -11,7 +11,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
-from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, Report
+from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Report
 
 if TYPE_CHECKING:  # A reap that takes no run loads neither.
     from jobtrack.kinds.interface import Findings
@@ -36,7 +36,7 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
-    late_problems = [item for item in _lasting_problems(taken.runs, taken.ledger) if item not in before.items]
+    late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*findings.items, *before.items, *late_problems),
@@ -47,12 +47,16 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     )
 
 
-def _lasting_problems(runs: Sequence[Run], ledger: Ledger) -> list[Item]:
-    """Those that count also when they arise during the reap: a directory that hangs, and a line in a newer format."""
-    concerned = {run.id for run in runs if run.has_newer_lines}
+def _lasting_problems(taken: "TakenRuns") -> list[Item]:
+    """Those that count also when they arise during the reap, since each may hide something of the runs."""
+    ledger = taken.ledger
+    with_newer_lines = {run.id for run in taken.runs if run.has_newer_lines}
+    problems = [problem for problem in ledger.problems if problem.run in with_newer_lines]
     if ledger.snapshot.output.hung or ledger.snapshot.state.hung:
-        concerned.add("")
-    return [problem.as_item() for problem in ledger.problems if problem.run in concerned]
+        problems += [problem for problem in ledger.problems if not problem.run]
+    elif taken.takes_latecomers:
+        problems += [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
+    return [problem.as_item() for problem in problems]
 
 
 def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:

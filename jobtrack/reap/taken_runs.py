@@ -17,7 +17,7 @@ class TakenRuns:
         self.ledger = choice.ledger
         self.runs = list(choice.taken)
         self._request = request
-        self._takes_latecomers = choice.whole_directory
+        self.takes_latecomers = choice.whole_directory
 
     def claims(self) -> dict[tuple[int, str], int]:
         return {run.key: run.claims for run in self.runs}
@@ -30,7 +30,7 @@ class TakenRuns:
 
     def _latecomers(self, ledger: Ledger) -> list[Run]:
         """The rootless run and the bare lines that a submitter added while it was being ended."""
-        if not self._takes_latecomers:
+        if not self.takes_latecomers:
             return []
         view = self._request.view
         new = [run for key, run in ledger.runs.items() if key not in self.ledger.runs]

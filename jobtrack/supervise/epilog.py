@@ -19,4 +19,5 @@ def epilog(job: str, state: str, options: Options, deliver: Callable[[Report], o
     local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
     inside = [run for run in local if run.opened.slurm_job == job]
     choice = choose.exactly(ledger, view, [])._replace(taken=[*inside, unrecorded_runs.from_slurm_job(job, view)])
+    choice = choice.with_problems(ledger.problems_of_unidentified(view.uid))
     return reap(choice, options, deadline, Caller.EPILOG, deliver)

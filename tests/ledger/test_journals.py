@@ -178,3 +178,11 @@ def test_a_runs_files_are_removed_without_following_a_link(box):
     assert box.reap(env=gitlab(1)).code == 0
     assert not folder.exists()
     assert precious.read_text() == "kept"
+
+
+def test_the_epilog_does_not_call_a_job_clean_whose_journal_is_newer(box):
+    box.start_run("emptied_environment", env={"SLURM_JOB_ID": "52"}).kill_root()
+    box.rewrite_journals(lambda record: record.update(v=2))
+    result = box.jobtrack("epilog", "52")
+    assert result.code == 3
+    assert "upgrade jobtrack" in result.out

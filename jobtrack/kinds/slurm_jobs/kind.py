@@ -23,7 +23,7 @@ from jobtrack.ledger.records import RUN_SESSION, Session
 from jobtrack.ledger.run import Run
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import SlurmAbsent, SlurmError
+from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.slurm.connect import Connection, connect
 from jobtrack.slurm.ids import JobId
 
@@ -262,6 +262,8 @@ def _check_slurm(backend: str, deadline: Deadline) -> Health:
         return Health(Status.WARN, "installed, but no configuration was found", remedy)
     try:
         jobs = slurm.jobs_of([os.getuid()], "", deadline)
+    except SlurmNotCalled as error:
+        return Health(Status.FAIL, cause(error), "reap what has used up this user's limit on processes, `ulimit -u`")
     except SlurmError as error:
         return Health(Status.FAIL, cause(error), "check SLURM_CONF and `scontrol ping`")
     return Health(Status.OK, f"the controller answers; this user has {len(jobs)} in the queue")
