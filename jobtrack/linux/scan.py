@@ -73,7 +73,8 @@ class Scanner:
     def __init__(self, oldest: int, *, with_environment: bool = False) -> None:
         self.oldest = oldest
         self._with_environment = with_environment
-        # By PID: the inode of its /proc entry, which is new when the PID is reused, and what was seen there.
+        # For each PID that need not be read again: the inode of its /proc entry, which is new when the PID is reused,
+        # and what was seen there.
         self._inodes: dict[int, int] = {}
         self._remembered: dict[int, SeenProcess] = {}
         self._last_pid_before = 0
@@ -89,7 +90,8 @@ class Scanner:
         found = {}
         for pid, inode in inodes.items():
             is_known = self._inodes.get(pid) == inode and pid not in refresh
-            if seen := self._remembered.get(pid) if is_known else self._read(pid, inode):
+            seen = self._remembered.get(pid) if is_known else self._read(pid, inode)
+            if seen:
                 found[pid] = seen
         calm = last_pid != 0 and last_pid == procfs.last_pid()
         return Scan(found, calm, calm and not self._may_have_missed, inodes)

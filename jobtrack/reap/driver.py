@@ -42,6 +42,7 @@ class Driver:
         self._lanes: list[Lane] = []
         self._mailbox = thread.Mailbox()
         seconds = request.deadline.left
+        # The deadline that the kinds are given.
         self.waiting = Deadline(seconds - min(_TIME_TO_CONFIRM, seconds / 10))
         self._turns = Deadline(self.waiting.left - min(_TIME_AFTER_TURNS, seconds / 4))
         self._last_look = Deadline(seconds + _LAST_LOOK)
