@@ -5,7 +5,7 @@ A leak may have used up the user's limit on processes, which counts threads too.
 
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Generic, TypeVar
 
 from jobtrack.base.deadline import Deadline
@@ -50,7 +50,8 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._owner = threading.get_ident()
-        self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.10 its get() can wait for ever when the timeout is zero.
+        self._queue: Queue[Callable[[], object]] = Queue()
 
     def post(self, work: Callable[[], object]) -> None:
         self._queue.put(work)
