@@ -35,7 +35,14 @@ def group() -> None:
 
 
 def main() -> NoReturn:
-    """Ends without Python's own clean-up, which costs a short command several milliseconds for nothing."""
+    """For `python -m jobtrack`, and for a program that calls it and catches SystemExit."""
+    code = run_command()
+    gc.freeze()  # Else Python's exit collects all that the command has made.
+    sys.exit(code)
+
+
+def script() -> NoReturn:
+    """The installed command. It skips Python's own clean-up, which costs a short command several milliseconds."""
     code = run_command()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):

@@ -120,3 +120,19 @@ def test_the_run_can_still_be_added_to_and_spared_from(box, slurm, leftovers):
     assert list(slurm.queue()) == [leftovers.job]
     assert box.shell(f"jobtrack reap --pid {leftovers.pid} --yes").code == 0
     assert not alive(leftovers.pid)
+
+
+def test_a_program_that_calls_main_gets_the_exit_code_and_goes_on(box):
+    program = """
+import sys
+from jobtrack.cli import main
+sys.argv[1:] = ["record-job", "no-such-id"]
+try:
+    main()
+except SystemExit as exit:
+    print("the code is", exit.code)
+"""
+    result = box.python(program)
+
+    assert result.out == "the code is 2\n"
+    assert result.code == 0
