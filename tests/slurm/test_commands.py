@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.sandbox import WITHOUT_SLURM
+from tests.support.sandbox import WITHOUT_SLURM, wait_until
 
 
 def test_jobs_are_cancelled_in_bulk_and_in_one_request_where_slurm_can(box, slurm, wrapped):
@@ -25,6 +25,48 @@ def test_a_failed_call_is_tried_again(box, slurm, wrapped):
         wrapped(name, f'echo >> {box.path}/{name}; [ $(wc -l < {box.path}/{name}) -gt 2 ] || exit 1; exec $real "$@"')
     assert box.reap().code == 0
     assert slurm.queue() == {}
+
+
+@pytest.fixture
+def during_the_grace(box):
+    """Records a process that lasts the whole grace. Returns a shell condition that holds for as long as it lives."""
+    stubborn = box.start(["sh", "-c", "trap '' TERM; touch up; exec sleep 600"])
+    wait_until((box.path / "up").exists)
+    box.jobtrack("record-pid", stubborn.pid)
+    return f"grep -q '^State:.[^ZX]' /proc/{stubborn.pid}/status"
+
+
+def test_a_failed_cancel_keeps_its_other_tries_for_after_the_grace(box, slurm, wrapped, during_the_grace):
+    box.jobtrack("record-job", slurm.submit("--hold"))
+    wrapped("scancel", f'{during_the_grace} && exit 1; exec $real "$@"')
+
+    result = box.reap("--grace", "2")
+
+    assert result.code == 0, result
+    assert slurm.queue() == {}
+
+
+def test_a_job_that_is_leaving_is_not_polled_during_the_grace(box, slurm, wrapped, during_the_grace):
+    submitted = box.run(["sbatch", "--parsable", "--wrap", "trap '' TERM; touch started; sleep 600"])
+    box.jobtrack("record-job", submitted.out)
+    wait_until((box.path / "started").exists)
+    wrapped("squeue", f'{during_the_grace} && echo >> {box.path}/calls; exec $real "$@"')
+
+    result = box.reap("--grace", "2")
+
+    assert result.code == 0, result
+    assert len((box.path / "calls").read_text().splitlines()) <= 4
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-wait",)], ids=["waiting", "no wait"])
+def test_a_scancel_that_hangs_until_the_deadline_gives_3_and_the_cause(box, slurm, wrapped, flags):
+    box.jobtrack("record-job", job := slurm.submit("--hold"))
+    wrapped("scancel", '[ "$1" = --version ] && exec $real "$@"; exec sleep 600')
+
+    result = box.reap("--deadline", "3", *flags)
+
+    assert result.code == 3
+    assert result.item(job)["detail"] == "cannot cancel it: scancel did not answer in time"
 
 
 def test_a_scancel_that_keeps_failing_gives_3_and_the_record_is_kept(box, slurm, wrapped):

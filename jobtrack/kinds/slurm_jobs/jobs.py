@@ -73,7 +73,9 @@ class TrackedJob:
     def things(self) -> list[Thing]:
         things = []
         for portion in self._due:
-            after = (REMOTE, PROCESSES) if portion.hosts_a_run else ()
+            # The reap has to wait for the others anyway, and by then a controller that failed may answer again.
+            is_retry = self._attempts[portion.hosts_a_run] > 0
+            after = (REMOTE, PROCESSES) if portion.hosts_a_run or is_retry else ()
             things.append(Thing(self.item, State.LIVE, after, handle=portion))
         if self._own:
             things.append(Thing(self.item, State.LIVE, last=True, handle=Portion(self, self._own)))
@@ -141,8 +143,10 @@ class TrackedJob:
         due = self._portions(hosting)
         if self._options.no_wait and (self._is_cancelled or not self._active):
             self.set_outcome(Outcome.REQUESTED, f"was {self._first_state}", row.name)
-        elif self._active and not due and self._error:
-            self.set_outcome(Outcome.UNKNOWN, f"still {row.state}: {self._error}", row.name)
+        elif self._active and self._error:
+            situation = "cannot cancel it" if due else f"still {row.state}"
+            self.set_outcome(Outcome.UNKNOWN, f"{situation}: {self._error}", row.name)
+            self._due = due
         else:
             where = f" on {row.nodes}" if row.nodes else ""
             self.set_outcome(Outcome.REMAINS, f"still {row.state}{where}", row.name)

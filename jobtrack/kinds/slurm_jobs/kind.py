@@ -76,8 +76,9 @@ class SlurmJobs:
         self._searches += bool(searched)
         # An sbatch that was killed in flight may land after the first search.
         may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
-        again = may_land_late or any(thing.state is State.LEAVING for thing in things)
-        return Look(things, again, dict(self._hosts))
+        # The end of the processes' turn brings another look. Polling before that would only load the controller.
+        awaits_a_job = PROCESSES not in scene.in_turn and any(thing.state is State.LEAVING for thing in things)
+        return Look(things, again=may_land_late or awaits_a_job, hosts=dict(self._hosts))
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
         self._slurm.deadline = deadline
