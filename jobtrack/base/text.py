@@ -83,6 +83,11 @@ def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 
     return shortened(masked(" ".join(words).strip()), width)
 
 
+def command_or_name(argv: Sequence[str], name: str) -> str:
+    """A process whose command line cannot be read still has a name."""
+    return command_line(argv, secret_values()) or masked(name)
+
+
 def _names_a_secret(name: str) -> bool:
     return len(name) < 80 and _has_hint(name) and re.fullmatch(_SECRET_SETTING, name) is not None
 

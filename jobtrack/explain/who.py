@@ -130,7 +130,7 @@ def _facts(process: Process) -> Holder | None:
             str(process.pid),
             Outcome.UNTRACKED,
             Evidence.NONE,
-            command=text.command_line(procfs.argv(process), text.secret_values()) or text.masked(process.name),
+            command=text.command_or_name(procfs.argv(process), process.name),
             user=known.username(),
             age=round(clock.now() - known.create_time(), 1),
             orphaned=parent is not None and (parent.pid == 1 or parent.name() in _ADOPTERS),

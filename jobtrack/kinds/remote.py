@@ -62,7 +62,7 @@ class Remote:
 
     def _unvisited(self, scene: Scene) -> list[Run]:
         view = self._request.view
-        elsewhere = [run for run in scene.runs if run.root and run.opened.slurm_job and view.is_out_of_sight(run)]
+        elsewhere = [run for run in scene.runs if view.needs_a_visit(run)]
         own = [run for run in elsewhere if run.uid == view.uid and not run.processes_gone]
         spared = spared_jobs.allocations([*scene.ledger.runs.values(), *scene.runs])
         return [run for run in own if run.id not in self._answers and not spared_jobs.shelter(spared, run)]

@@ -36,8 +36,7 @@ class Row(NamedTuple):
 
 
 def _ran_in_a_job_elsewhere(run: Run, request: Request) -> bool:
-    in_a_job = bool(run.root and run.opened.slurm_job)
-    return in_a_job and request.view.is_out_of_sight(run) and not request.caller.this_host_only
+    return request.view.needs_a_visit(run) and not request.caller.this_host_only
 
 
 def _has_a_root(run: Run, request: Request) -> bool:

@@ -37,8 +37,10 @@ class Viewpoint:
     def sight(self, run: Run) -> Sight:
         return place.sight(run.place, self.here, same_ci_job=self.in_this_job(run))
 
-    def is_out_of_sight(self, run: Run) -> bool:
-        return self.sight(run) in (Sight.REMOTE, Sight.HIDDEN)
+    def needs_a_visit(self, run: Run) -> bool:
+        """Its processes cannot be seen from here, but a step in the Slurm job that it ran in may reach them."""
+        ran_in_a_job = bool(run.root and run.opened.slurm_job)
+        return ran_in_a_job and self.sight(run) in (Sight.REMOTE, Sight.HIDDEN)
 
     def root_lives(self, run: Run) -> bool:
         return self.sight(run) is Sight.HERE and procfs.living(run.root) is not None

@@ -85,7 +85,7 @@ class Leaks:
         alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
         gpus = _gpus_of(alive)
         for process, value in alive.items():
-            command = text.command_line(procfs.argv(process), text.secret_values()) or text.masked(process.name)
+            command = text.command_or_name(procfs.argv(process), process.name)
             yield Leak(value, text.columns(f"pid {process.pid}", command, gpus.get(process.identity, "")))
 
     def _hand_over(self, found: dict[Process, int], holders: Holders) -> dict[Process, int]:

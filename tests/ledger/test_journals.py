@@ -18,7 +18,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 from jobtrack.record import stand_in
-from tests.support.sandbox import gitlab, wait_until
+from tests.support.sandbox import gitlab
 
 SAMPLES = Path(__file__).parent / "samples"
 times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
@@ -150,9 +150,7 @@ def test_the_sample_of_version_1_opens_whole(box):
 
 
 def test_a_newer_line_that_arrives_during_the_reap_is_unknown_too(box):
-    late = 'echo {\\"v\\":2} | tee -a state/runs/*; exit'
-    box.start(["bash", "-c", f"jobtrack record-pid $$; trap '{late}' TERM; touch up; sleep 600 & wait"])
-    wait_until((box.path / "up").exists)
+    box.start_run_with_trap('echo {\\"v\\":2} | tee -a state/runs/*; exit')
     result = box.reap("--grace", "30")
     assert result.code == 3
     assert "newer format" in result.items(outcome="unknown")[0]["detail"]

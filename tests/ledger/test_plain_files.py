@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from jobtrack.ledger import files, plain_files
 from tests.support.job_ids import job_ids
-from tests.support.sandbox import wait_until
 
 
 @pytest.mark.parametrize(
@@ -105,9 +104,7 @@ def test_what_is_appended_is_in_the_files_own_encoding(tmp_path, start, encoding
 
 
 def test_a_line_that_arrives_during_the_reap_and_is_not_understood_is_unknown(box):
-    late = "echo Submitted job 12 >> out/jobs.txt; exit"
-    box.start(["bash", "-c", f"jobtrack record-pid $$; trap '{late}' TERM; touch up; sleep 600 & wait"])
-    wait_until((box.path / "up").exists)
+    box.start_run_with_trap("echo Submitted job 12 >> out/jobs.txt; exit")
     result = box.reap("--grace", "30")
     assert result.code == 3
     assert result.items(outcome="unknown")[0]["id"].endswith("jobs.txt:1")

@@ -1,7 +1,6 @@
 """A reap that starts from an awkward place: with children of its own, or with no room for another process."""
 
 import os
-import shutil
 import sys
 
 import pytest
@@ -21,18 +20,16 @@ def test_a_child_that_the_reaper_inherited_is_ended(box, via):
     assert workers.left() == set()
 
 
-def test_the_reapers_own_helpers_are_not_taken_for_the_runs(box, slurm):
+def test_the_reapers_own_helpers_are_not_taken_for_the_runs(box, slurm, wrapped):
     """Without the mark, only their being listed as helpers tells them from inherited children."""
-    real = shutil.which("squeue", path=box.env["PATH"])
-    slow_squeue = f'#!/bin/sh\ntouch asked; until [ -e answer ]; do sleep 0.02; done; exec {real} "$@"\n'
-    box.write("bin/squeue", slow_squeue).chmod(0o755)
+    wrapped("squeue", 'touch asked; until [ -e answer ]; do sleep 0.02; done; exec $real "$@"')
     worker = "trap 'until [ -e asked ]; do sleep 0.02; done' TERM; touch up; while :; do sleep 0.02; done"
     script = f"""
         jobtrack record-pid $$ >&2; jobtrack record-job {slurm.submit("--hold")}
         mkfifo alive; (exec 3>alive; {worker}) &
         setsid -f sh -c 'cat alive; touch answer' >&2
         until [ -e up ]; do sleep 0.02; done
-        PATH=$PWD/bin:$PATH exec jobtrack reap --json
+        exec jobtrack reap --json
     """
     result = box.run([*refusing("mark"), "bash", "-c", script], {"JOBTRACK_SLURM_TRIES": "1"})
     assert result.code == 0, result

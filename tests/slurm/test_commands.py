@@ -30,9 +30,7 @@ def test_a_failed_call_is_tried_again(box, slurm, wrapped):
 @pytest.fixture
 def during_the_grace(box):
     """Records a process that lasts the whole grace. Returns a shell condition that holds for as long as it lives."""
-    stubborn = box.start(["sh", "-c", "trap '' TERM; touch up; exec sleep 600"])
-    wait_until((box.path / "up").exists)
-    box.jobtrack("record-pid", stubborn.pid)
+    stubborn = box.start_run_with_trap("")
     return f"grep -q '^State:.[^ZX]' /proc/{stubborn.pid}/status"
 
 

@@ -214,6 +214,14 @@ class Sandbox:
             workers.ready(kind)
         return workers
 
+    def start_run_with_trap(self, on_sigterm):
+        """A recorded shell that runs this line when it gets SIGTERM. With an empty line it ignores the signal."""
+        root = self.start(
+            ["bash", "-c", f"jobtrack record-pid $$; trap '{on_sigterm}' TERM; touch up; sleep 600 & wait"]
+        )
+        wait_until((self.path / "up").exists)
+        return root
+
     def journals(self, where=None):
         return sorted((where or self.state / "runs").glob("*.jsonl"))
 
