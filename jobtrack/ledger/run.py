@@ -107,7 +107,7 @@ class Run:
         return len(self.all(Job)) + len(self.all(Session))
 
     @property
-    def claims(self) -> int:
+    def things_recorded(self) -> int:
         """How many of its records name something to look for. A reap covers the run only as far as it knew them."""
         return self.submissions
 
@@ -120,7 +120,7 @@ class Run:
     def finished(self) -> bool:
         if self.has_newer_lines:
             return False
-        return any(reaped.clean and reaped.covers >= self.claims for reaped in self.all(Reaped))
+        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.all(Reaped))
 
     @property
     def processes_gone(self) -> bool:

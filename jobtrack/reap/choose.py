@@ -126,7 +126,7 @@ class _Rules:
                 taken.append(run)
             elif reason := self._why_foreign(run):
                 foreign.append((run, reason))
-            elif self._may_be_a_rivals(run):
+            elif self._may_belong_to_a_rival(run):
                 items += _left_to_rival(run, self._rivals[0])
             elif self._needs_no_yes(run):
                 taken.append(run)
@@ -147,7 +147,7 @@ class _Rules:
             return LeftBecause.OTHER_CI_JOB if self._view.ci and run.ci else LeftBecause.NOT_THIS_JOB
         return None
 
-    def _may_be_a_rivals(self, run: Run) -> bool:
+    def _may_belong_to_a_rival(self, run: Run) -> bool:
         if run.origin is Origin.JOURNAL or not self._rivals:
             return False
         # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.

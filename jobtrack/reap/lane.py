@@ -64,7 +64,7 @@ class Lane:
         return list(self.findings.items)
 
     def _items_of_last_look(self) -> Iterable[Item]:
-        """What that look saw to be gone or left still is."""
+        """Several things may share one item. It keeps its outcome only if that look saw all of them settled."""
         items = {thing.item: thing.item for thing in self.look.things}
         for thing in self.look.things:
             if thing.state is not State.SETTLED:

@@ -19,8 +19,8 @@ class TakenRuns:
         self._request = request
         self.takes_latecomers = choice.whole_directory
 
-    def claims(self) -> dict[tuple[int, str], int]:
-        return {run.key: run.claims for run in self.runs}
+    def things_recorded(self) -> dict[tuple[int, str], int]:
+        return {run.key: run.things_recorded for run in self.runs}
 
     def read_again(self, deadline: Deadline) -> None:
         ledger = self.ledger.again(deadline)

@@ -44,7 +44,7 @@ def _verdict(run: Run, items: Sequence[Item], request: Request) -> Reaped:
         by=caller,
         processes_gone=processes_gone,
         clean=processes_gone and not unsettled and not jobs_unchecked,
-        covers=run.claims,
+        covers=run.things_recorded,
         items=_notable(items) if report_may_be_lost else (),
         unfreed=tuple(sorted({pid for item in items for pid in item.pids})),
     )

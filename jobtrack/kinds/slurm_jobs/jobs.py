@@ -14,7 +14,7 @@ from jobtrack.kinds.table import PROCESSES, REMOTE
 from jobtrack.results import Item, ItemKind, Outcome
 
 
-class Exceptions(NamedTuple):
+class SpecialParts(NamedTuple):
     """The parts of one queue that are not simply cancelled."""
 
     spared: Sequence[Part]
@@ -54,14 +54,14 @@ class TrackedJob:
         self._is_awaited = False
         self._options = options
         self._first_state = ""
-        # For the parts that host no run, and for those that do.
-        self._attempts = [0, 0]
+        # By `Portion.hosts_a_run`: the two portions are cancelled at different times, and each has its own tries.
+        self._attempts = {False: 0, True: 0}
         self._is_cancelled = False
         self._error = ""
 
     @property
     def attempts(self) -> int:
-        return max(self._attempts)
+        return max(self._attempts.values())
 
     @property
     def outcome_for_guests(self) -> Outcome:
@@ -73,7 +73,7 @@ class TrackedJob:
     def things(self) -> list[Thing]:
         things = []
         for portion in self._due:
-            # The reap has to wait for the others anyway, and by then a controller that failed may answer again.
+            # A retry waits until the processes are ended, so that the controller has time to recover.
             is_retry = self._attempts[portion.hosts_a_run] > 0
             after = (REMOTE, PROCESSES) if portion.hosts_a_run or is_retry else ()
             things.append(Thing(self.item, State.LIVE, after, handle=portion))
@@ -89,15 +89,15 @@ class TrackedJob:
         if self.item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
             self.set_outcome(Outcome.UNKNOWN, reason)
 
-    def look_in(self, queue: Queue, exceptions: Exceptions) -> None:
+    def look_in(self, queue: Queue, special: SpecialParts) -> None:
         listed = queue.parts(self.recorded.id)
         objections = [matching.objection(self.recorded, part.row, self._options.clock_skew) for part in listed]
         ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
-        self.wanted = matching.without(ours, exceptions.spared)
+        self.wanted = matching.without(ours, special.spared)
         self._own = self._active = self._under_id = self._due = ()
         self._is_awaited = False
         if self.wanted:
-            self._found(listed, exceptions)
+            self._found(listed, special)
         else:
             self._not_found(ours, objections)
 
@@ -112,7 +112,7 @@ class TrackedJob:
         elif self.item.outcome is not Outcome.NOT_OURS:
             self.set_outcome(Outcome.GONE, "not in the queue")
 
-    def _found(self, listed: Sequence[Part], exceptions: Exceptions) -> None:
+    def _found(self, listed: Sequence[Part], special: SpecialParts) -> None:
         row = self.wanted[0].row
         self._first_state = self._first_state or self._state_in_words()
         if self._options.dry_run:
@@ -120,11 +120,11 @@ class TrackedJob:
             self._is_awaited = row.is_leaving
             self._due = () if row.is_leaving else [Portion(self, self.wanted)]
             return
-        others = matching.without(self.wanted, exceptions.own)
+        others = matching.without(self.wanted, special.own)
         if others != self.wanted:
             self._own = [part for part in self.wanted if part not in others]
         if others:
-            self._plan(listed, others, exceptions.hosting)
+            self._plan(listed, others, special.hosting)
         else:
             self.set_outcome(Outcome.REQUESTED, "this reap runs in it, so it is cancelled last", row.name)
 

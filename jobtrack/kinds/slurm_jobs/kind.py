@@ -13,7 +13,7 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
-from jobtrack.kinds.slurm_jobs.jobs import Exceptions, Portion, TrackedJob, shown_name
+from jobtrack.kinds.slurm_jobs.jobs import Portion, SpecialParts, TrackedJob, shown_name
 from jobtrack.kinds.slurm_jobs.matching import Queue
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Lead, Window
@@ -145,12 +145,12 @@ class SlurmJobs:
             return
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
         jobs = [*query.jobs, *self._track_unrecorded(cluster, query.windows, queue, scene)]
-        exceptions = {uid: self._exceptions(uid, cluster, queue, scene) for uid in query.uids}
+        special = {uid: self._special_parts(uid, cluster, queue, scene) for uid in query.uids}
         for job in jobs:
-            job.look_in(queue, exceptions[job.recorded.run.uid])
+            job.look_in(queue, special[job.recorded.run.uid])
         self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
         if query.hosts:
-            outcomes = {part.row.number: Outcome.SPARED for some in exceptions.values() for part in some.spared}
+            outcomes = {part.row.number: Outcome.SPARED for some in special.values() for part in some.spared}
             outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
             for name, host in query.hosts.items():
                 is_gone = queue.is_leaving_or_gone(host.number)
@@ -186,9 +186,9 @@ class SlurmJobs:
                 found.append(self._track(job, scene))
         return found
 
-    def _exceptions(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> Exceptions:
+    def _special_parts(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> SpecialParts:
         spared = [job for owner, job in spared_jobs.of(scene.ledger.runs.values()) if owner == uid]
-        return Exceptions(
+        return SpecialParts(
             spared=[part for job in spared if self._slurm.target(job.cluster) == cluster for part in queue.parts(job)],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
