@@ -26,6 +26,18 @@ def same_job(one: CiJob | None, other: CiJob | None) -> bool:
     return one is not None and other is not None and one.key == other.key
 
 
+def same_build(one: CiJob | None, other: CiJob | None) -> bool:
+    """As `same_job`, but a Jenkins build stays the same when a stage gets another executor."""
+    if one and other and one.provider == other.provider == JENKINS:
+        return one.server == other.server and one.job.partition("/")[0] == other.job.partition("/")[0]
+    return same_job(one, other)
+
+
+def other_job(one: CiJob | None, other: CiJob | None) -> bool:
+    """Both are known, and they differ."""
+    return one is not None and other is not None and one.key != other.key
+
+
 def job_of(environ: Mapping[str, str]) -> CiJob | None:
     def get(*names: str) -> str:
         return "/".join(filter(None, map(environ.get, names)))

@@ -8,6 +8,8 @@ from jobtrack.base.errors import WrongCall
 
 T = TypeVar("T")
 RUN_VARIABLE = "JOBTRACK_RUN"
+# Stands in for the mark of a spared command, where the kernel refuses that.
+SPARED_VARIABLE = "JOBTRACK_SPARED"
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 _LONGEST_DURATION = 10 * 365 * 86400
 
@@ -83,6 +85,7 @@ NO_WAIT = Setting("no_wait", switch, False, "Do not wait for cancelled jobs to l
 FAIL_ON_LEAK = Setting("fail_on_leak", switch, False, "Exit 1 when there was anything to clean.")
 JSON = Setting("json", switch, False, "Print one JSON object.")
 JUNIT = Setting("junit", str, "", "Write what was left behind as a JUnit report.")
+SUDO = Setting("sudo", switch, False, "End the run's processes of other users through `sudo -n kill`.")
 GUARD = Setting("guard", switch, False, "Reap the run as soon as this process dies.")
 SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run with this key and CI project.")
 NO_CAPTURE = Setting("no_capture", switch, False, "Leave sbatch, srun and salloc unwatched.")
@@ -107,11 +110,12 @@ class Options(NamedTuple):
     slurm_tries: int = SLURM_TRIES.default
     clock_skew: float = CLOCK_SKEW.default
     shared_daemons: tuple[str, ...] = SHARED_DAEMONS.default
+    sudo: bool = SUDO.default
 
 
 def options(**given: Any) -> Options:
-    """What is given, else what the variables say. The two switches count only for a command that has their flag."""
-    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES):
+    """What is given, else what the variables say. --dry-run and --no-wait count only where they are flags."""
+    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES, SUDO):
         if given.get(setting.name) is None:
             given[setting.name] = setting.read()
     return Options(shared_daemons=shared_daemons(), **given)

@@ -39,6 +39,7 @@ _JUNIT_TIMEOUT = 5.0
 @options.of(settings.JSON)
 @options.of(settings.JUNIT, metavar="FILE")
 @options.of(settings.SLURM_BACKEND)
+@options.of(settings.SUDO)
 def command(
     output: str | None,
     run_id: str | None,
@@ -66,8 +67,9 @@ def command(
     elif run_id is not None:
         choice = choose.by_id(Ledger.read(directories, deadline), Viewpoint(), run_id)
     else:
-        choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=everything)
-        if choice.undecided and not tuned.dry_run and (yes or _confirm_runs(choice)):
+        asks = _can_ask() and not tuned.dry_run
+        choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=everything, can_ask=asks)
+        if choice.undecided and not tuned.dry_run and (yes or (not choice.view.ci and _confirm_runs(choice))):
             choice = choose.by_rules(choice.ledger, choice.view, confirmed=choice.undecided)
     if _can_ask():  # The time that a person took to answer is not the reap's.
         deadline = Deadline(tuned.deadline)

@@ -21,6 +21,7 @@ from jobtrack.supervise.run import RunOptions, run
 @options.of(settings.NO_CAPTURE)
 @options.of(settings.NO_WATCH_SHELL)
 @options.of(settings.SLURM_BACKEND)
+@options.of(settings.SUDO)
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(
     output: str | None,

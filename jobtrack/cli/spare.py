@@ -11,6 +11,7 @@ from jobtrack.kinds.slurm_jobs import recorded
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
+from jobtrack.linux import mark
 from jobtrack.record import runs
 from jobtrack.slurm import config, ids
 from jobtrack.supervise import command as commands
@@ -58,6 +59,8 @@ def _become_spared(words: Sequence[str], directories: Directories) -> None:
             os.setsid()
     environ = commands.callers_environ()
     environ.pop(settings.RUN_VARIABLE, None)
+    if mark.read(0)[0] != mark.SPARED:
+        environ[settings.SPARED_VARIABLE] = "1"
     if "PATH" in environ:
         environ["PATH"] = config.path_without_stand_ins()
     commands.become(words, environ)

@@ -2,6 +2,7 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.cli import options, printing
+from jobtrack.ledger.journal import Directories
 from jobtrack.supervise.sweep import sweep
 
 
@@ -13,6 +14,7 @@ from jobtrack.supervise.sweep import sweep
 @options.of(settings.DRY_RUN)
 @options.of(settings.JSON)
 @options.of(settings.SLURM_BACKEND)
+@options.of(settings.SUDO)
 def command(older_than: float, by_hand_too: bool, json: bool, **tuning: object) -> int:
     """Reap this user's abandoned runs on this host.
 
@@ -20,7 +22,7 @@ def command(older_than: float, by_hand_too: bool, json: bool, **tuning: object) 
     It exits as reap does.
     """
     report = sweep(
-        settings.state_dir(),
+        Directories.from_settings()._replace(output=None),
         settings.options(**tuning),
         older_than,
         by_hand_too=by_hand_too,

@@ -26,6 +26,7 @@ from jobtrack.linux.procfs import Process
 from jobtrack.results import Caller, Evidence, GpuUse, ItemKind, Outcome, Result
 
 _LOOK_TIMEOUT = 20.0
+_UNPROVED = (Verdict.OTHER_USER, Verdict.RIVALS, Verdict.MARKED_ELSEWHERE)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 
 
@@ -150,7 +151,7 @@ def _tracked(users: Iterable[str], directories: Directories, view: Viewpoint) ->
         ledger = Ledger.read(place, deadline)
         processes = Processes(Request(Caller.REAP, options, view, deadline), note_holdings=False)
         for thing in processes.look(Scene(list(ledger.runs.values()), ledger), deadline).things:
-            if thing.handle and thing.handle.verdict is not Verdict.OTHER_USER:
+            if thing.handle and thing.handle.verdict not in _UNPROVED:
                 found[thing.handle.process.pid] = thing
     return found
 
@@ -158,7 +159,7 @@ def _tracked(users: Iterable[str], directories: Directories, view: Viewpoint) ->
 def _with_run(holder: Holder, thing: Thing, view: Viewpoint) -> Holder:
     claim: Claim = thing.handle
     run = claim.trace.run
-    is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED)
+    is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
     root_died = view.sight(run) is Sight.HERE and not view.root_lives(run)
     return holder._replace(
         outcome=Outcome.SPARED if is_spared else Outcome.PLANNED,

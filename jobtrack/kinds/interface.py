@@ -55,6 +55,8 @@ class Findings(NamedTuple):
     notes: Sequence[str] = ()
     # There was less evidence than usual, so something may not have been found.
     partly_traced: bool = False
+    # The IDs of runs of which something was spared only for now. They stay in the ledger for a later sweep.
+    postponed: Collection[str] = ()
 
 
 def _write_nothing(entries: Sequence[Entry], in_output_too: bool) -> None:
@@ -77,6 +79,11 @@ class Scene(NamedTuple):
         """Returns once the records are in the ledger. Later scenes have them, also in a dry run."""
         if entries:
             self.write(entries, in_output_too)
+
+    def other_runs(self) -> list[Run]:
+        """Those in the ledger that this reap has not taken."""
+        taken = {run.key for run in self.runs}
+        return [run for run in self.ledger.runs.values() if run.key not in taken]
 
     def look_of(self, kind: str) -> Look:
         return self.looks.get(kind, Look())

@@ -108,8 +108,7 @@ def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, li
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
         raise Unreachable("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
-    where = [f"--jobid={node.job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node.name}"]
-    step = ["srun", *where, "--chdir=/", "--mpi=none", sys.executable, "-m", _FAR_END]
+    step = [*call.step_on(node.job, node.name), sys.executable, "-m", _FAR_END]
     reply = call.run(step, limit, handover.to_json().encode())
     if (items := visit_answer.items_in(reply.output)) is not None:
         return items

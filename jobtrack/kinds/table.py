@@ -39,17 +39,17 @@ def _ran_in_a_job_elsewhere(run: Run, request: Request) -> bool:
     return request.view.needs_a_visit(run) and not request.caller.this_host_only
 
 
-def _has_a_root(run: Run, request: Request) -> bool:
-    return run.root is not None
+def _has_processes(run: Run, request: Request) -> bool:
+    return run.has_processes
 
 
 def _may_have_submitted(run: Run, request: Request) -> bool:
-    return run.submissions > 0 and not request.caller.this_host_only
+    return run.may_have_jobs and not request.caller.this_host_only
 
 
 # A thing can come `after` only the kinds above its own.
 KINDS = (
     Row(REMOTE, "jobtrack.kinds.remote", ItemKind.PROCESS, _ran_in_a_job_elsewhere),
-    Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_a_root),
+    Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_processes),
     Row(SLURM_JOBS, "jobtrack.kinds.slurm_jobs.kind", ItemKind.JOB, _may_have_submitted),
 )

@@ -8,8 +8,16 @@ import errno
 import os
 import stat
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
+# Beside jobs.txt and in the state directory: the jobs that a bare line of jobs.txt must not cancel.
+SPARED_FILE = "spared.txt"
+# Ends the name of an empty file that says: a job could not be written to this journal.
+LOST = ".lost.jsonl"
 # In the state directory: the folder of a run's stand-ins for Slurm's commands.
 STAND_INS = "bin"
 _PAGE = 4096
@@ -46,6 +54,10 @@ def open_folder(path: str, *, create: bool = False) -> int:
         except OSError:  # Some file systems have no modes.
             pass
     return folder
+
+
+def names_in(path: str) -> list[str]:
+    return os.listdir(path) if os.access(path, os.R_OK) and os.path.isdir(path) else []
 
 
 def open_regular(path: str, flags: int, folder: int | None = None) -> tuple[int, os.stat_result]:
@@ -117,12 +129,14 @@ def _encoding_to_append_in(start: bytes) -> str:
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start) or text_encoding(start)
 
 
-def append(path: str, lines: str, folder: int | None = None, *, create: bool = True) -> None:
-    """Adds whole lines with one write, in the encoding that the file already has."""
-    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), folder)
+def append(path: str, lines: str, folder: int | None = None, header: "Callable[[], str]" = str) -> None:
+    """Adds whole lines with one write, in the encoding that the file already has. An empty file gets a header first."""
+    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, folder)
     try:
         if info.st_uid != os.geteuid():
             raise OSError("it belongs to another user")
+        if not info.st_size and not lines.startswith(first := header()):
+            lines = first + lines
         encoding = _encoding_to_append_in(os.pread(fd, 2, 0))
         newline = "\n".encode(encoding)
         data = lines.encode(encoding)
@@ -137,6 +151,15 @@ def append(path: str, lines: str, folder: int | None = None, *, create: bool = T
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
         os.close(fd)
+
+
+def note_loss(run_id: str, path: str) -> None:
+    """An empty file needs no room on a full disk."""
+    folder = open_folder(path)
+    try:
+        os.close(open_regular(journal_name(run_id).removesuffix(".jsonl") + LOST, os.O_WRONLY | os.O_CREAT, folder)[0])
+    finally:
+        os.close(folder)
 
 
 def replace(path: str, data: bytes) -> None:

@@ -10,6 +10,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Opened, Record
+from jobtrack.linux import callers
 
 LARGEST_JOURNAL = 128 << 20
 
@@ -17,10 +18,14 @@ LARGEST_JOURNAL = 128 << 20
 class Directories(NamedTuple):
     output: str | None
     state: str
+    # In a GitLab job: a folder beside the checkout. It outlives the job's container, which the home directory may not.
+    builds: str | None = None
 
     @classmethod
     def from_settings(cls, output: str | None = None) -> "Directories":
-        return cls(settings.output_dir(output), settings.state_dir())
+        beside_checkout = callers.ci_environ().get("RUNNER_TEMP_PROJECT_DIR", "")
+        builds = os.path.join(beside_checkout, f"jobtrack-{os.geteuid()}") if os.path.isabs(beside_checkout) else None
+        return cls(settings.output_dir(output), settings.state_dir(), builds)
 
     @property
     def state_journals(self) -> str:
@@ -31,9 +36,14 @@ class Directories(NamedTuple):
         return self.output and os.path.join(self.output, files.JOURNALS)
 
     @property
+    def copy(self) -> str:
+        """Where there is no output directory, the second copy of a journal goes here."""
+        return "" if self.output else self.builds or ""
+
+    @property
     def journals(self) -> list[str]:
         """The state directory first: it outlives the checkout."""
-        return [folder for folder in (self.state_journals, self.output_journals) if folder]
+        return [folder for folder in (self.state_journals, self.output_journals, self.copy) if folder]
 
     def files_of(self, run_id: str) -> str:
         """Holds the run's stand-ins for Slurm's commands, and its plain files when there is no output directory."""
@@ -53,14 +63,9 @@ def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
 
 
 def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, create_folder: bool = True) -> None:
-    """`header` is called only when the journal is new."""
-    name = files.journal_name(run_id)
+    """`header` is called only when the journal is new, or no write to it has succeeded yet."""
     with opened_folder(path, create=create_folder) as folder:
-        try:
-            files.append(name, lines, folder, create=False)
-        except FileNotFoundError:
-            first = records.to_line(header())
-            files.append(name, lines if lines.startswith(first) else first + lines, folder)
+        files.append(files.journal_name(run_id), lines, folder, lambda: records.to_line(header()))
 
 
 class Journal:
@@ -82,6 +87,12 @@ class Journal:
                 written = True
         return written
 
+    def note_loss(self) -> None:
+        """Tells the reap that the run has a job which its journal does not name."""
+        for path in self.directories.journals:
+            with self._warning(path):
+                files.note_loss(self.run_id, path)
+
     def opening_in(self, path: str) -> Opened | None:
         """The record that named the run's root in one copy."""
         try:
@@ -96,6 +107,12 @@ class Journal:
     def add_plain_jobs(self, ids: Sequence[str]) -> None:
         with self._plain_file(files.JOBS_FILE) as path:
             files.append(path, "".join(f"{job_id}\n" for job_id in ids))
+
+    def add_plain_spares(self, ids: Sequence[str]) -> None:
+        """jobs.txt may be handed on without the journals, and may outlive them."""
+        for folder in filter(None, (self.directories.state, self.directories.output)):
+            with self._warning(path := os.path.join(folder, files.SPARED_FILE)):
+                files.append(path, "".join(f"{job_id}\n" for job_id in ids))
 
     def set_plain_pid(self, pid: int) -> None:
         with self._plain_file(files.PID_FILE) as path:

@@ -6,19 +6,21 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from jobtrack.base import ci
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.text import masked
-from jobtrack.ledger import files, records, snapshot
+from jobtrack.ledger import files, records, run_ids, snapshot
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import Content, Job, Opened
-from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.records import Content, Job, Opened, Reaped, Record
+from jobtrack.ledger.run import Condition, Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
-from jobtrack.linux import label
+from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
 
 if TYPE_CHECKING:
+    from jobtrack.ledger.witnesses import Witnesses
     from jobtrack.slurm.ids import JobId
 
 _MOST_LINES_NAMED = 100
@@ -54,34 +56,73 @@ class Ledger:
                 copies[file.uid, file.run_id].append(file)
                 if file.data not in self._parsed:
                     self._parsed[file.data] = parsed_before.get(file.data) or records.from_lines(file.data)
+        jobs_files = {file.folder: file for file in self.snapshot.state.files if file.name == files.JOBS_FILE}
         for (uid, run_id), journals in copies.items():
-            self.runs[uid, run_id] = self._run_of(journals)
-            self._name_bad_lines(journals)
+            self.runs[uid, run_id] = self._run_of(journals, jobs_files.get(self.directories.files_of(run_id)))
 
-    def _run_of(self, journals: list[File]) -> Run:
+    def _run_of(self, journals: list[File], own_jobs_file: File | None) -> Run:
         contents = [self._parsed[data] for data in {file.data for file in journals}]
         found = [record for content in contents for record in content.records]
-        output = self.directories.output
-        lies_in_output = any(file.path.startswith(f"{self.directories.output_journals}/") for file in journals)
-        names_output = any(isinstance(record, Opened) and record.output == output for record in found)
-        first = journals[0]
+        openings = [record for record in found if isinstance(record, Opened)]
+        first, output = journals[0], self.directories.output
+        lies_in_output = any(file.folder == self.directories.output_journals for file in journals)
+        names_output = any(opening.output == output for opening in openings)
+        has_root = any(opening.root for opening in openings)
+        is_rootless = not has_root and any(_opens_rootless_run(opening, first) for opening in openings)
+        condition = self._condition_of(journals, found, is_named=has_root or is_rootless)
+        if own_jobs_file and own_jobs_file.uid == first.uid:
+            found += _unjournalled(own_jobs_file, [record for record in found if isinstance(record, Job)])
         return Run(
             first.run_id,
             first.uid,
             found,
             in_output=output is not None and (lies_in_output or names_output),
-            host=first.name.partition(".")[2].rsplit(".", 2)[0],  # Of RUN.HOST.UID.jsonl.
-            has_newer_lines=any(line.newer for content in contents for line in content.bad_lines),
+            is_rootless=is_rootless,
+            condition=condition,
+            presumed=None if has_root or is_rootless else self._presumed_opening(journals, openings, condition),
         )
 
-    def _name_bad_lines(self, journals: list[File]) -> None:
+    def _condition_of(self, journals: list[File], found: list[Record], *, is_named: bool) -> Condition:
+        """Also names the lines that cannot be read. A torn one is named until a reap has reported it."""
         whole_copies = [file for file in journals if not self._parsed[file.data].bad_lines]
-        for file in journals:
-            for line in self._parsed[file.data].bad_lines[:_MOST_LINES_NAMED]:
-                if line.newer:
-                    self._problem(file, "is in a newer format: upgrade jobtrack", line.number, file.run_id)
-                elif not any(line.text in copy.data for copy in whole_copies):
-                    self._problem(file, "is torn or damaged, and no other copy has it", line.number, file.run_id)
+        bad = [(file, line) for file in journals for line in self._parsed[file.data].bad_lines]
+        newer = [(file, line) for file, line in bad if line.newer]
+        torn = [(file, line) for file, line in bad if not line.newer and not _is_in_any(line.text, whole_copies)]
+        torn_lines = len({line.text for _, line in torn})
+        for file, line in newer[:_MOST_LINES_NAMED]:
+            self._problem(file, "is in a newer format: upgrade jobtrack", line.number, file.run_id)
+        if not any(isinstance(record, Reaped) and record.torn >= torn_lines for record in found):
+            for file, line in torn[:_MOST_LINES_NAMED]:
+                self._problem(file, "is torn or damaged, and no other copy has it", line.number, file.run_id)
+        lost_a_job = any(file.name.endswith(files.LOST) for file in journals)
+        lost_its_start = not is_named and not newer and not all(map(self._begins_with_opening, journals))
+        return Condition(bool(newer), torn_lines, has_lost_records=lost_a_job or lost_its_start)
+
+    def _begins_with_opening(self, journal: File) -> bool:
+        return any(isinstance(record, Opened) for record in self._parsed[journal.data].records[:1])
+
+    def _presumed_opening(self, journals: list[File], openings: list[Opened], condition: Condition) -> Opened:
+        """Whoever joined the run has written down where they were. Else the file's name gives at least the host."""
+        host, _ = journals[0].host_and_user
+        last_change = max(file.changed for file in journals)
+        known = min(openings, key=lambda opening: opening.time, default=Opened(last_change, Place(host)))
+        return known if condition.has_newer_lines else self.witnesses.opening_of(journals[0].run_id, known)
+
+    @cached_property
+    def witnesses(self) -> "Witnesses":
+        from jobtrack.ledger.witnesses import Witnesses
+
+        return Witnesses()
+
+    @cached_property
+    def plainly_spared(self) -> "list[tuple[int, JobId]]":
+        """The jobs in either spared.txt, with the user who owns the file."""
+        from jobtrack.ledger import plain_files
+
+        lists = [
+            file for file in (*self.snapshot.state.files, *self.snapshot.output.files) if file.name == files.SPARED_FILE
+        ]
+        return [(file.uid, job) for file in lists for job in plain_files.read_jobs(file.data)[0]]
 
     def _read_plain_files(self) -> None:
         from jobtrack.ledger import plain_files
@@ -106,16 +147,13 @@ class Ledger:
             self._problem(file, f"is not understood: {masked(reason)}", number)
         if len(refused) > _MOST_LINES_NAMED:
             self._problem(file, f"has {len(refused) - _MOST_LINES_NAMED} more lines that are not understood")
-        jobs = [job for run in known for job in run.all(Job)]
-        journalled = {text for job in jobs for text in (job.id, f"{job.id};{job.cluster}")}
-        bare = [Job(file.changed, str(job.local), job.cluster) for job in found if str(job) not in journalled]
-        if bare:
+        if bare := _bare_jobs(file, found, [job for run in known for job in run.all(Job)]):
             opened = Opened(file.changed, Place(hostname()))
             run = Run(files.JOBS_FILE, file.uid, [opened, *bare], origin=Origin.JOBS_FILE, in_output=True)
             self.runs[run.key] = run
 
     def _problem(self, file: File, what: str, line: int = 0, run_id: str = "") -> None:
-        kind = ItemKind.JOB if file.name == files.JOBS_FILE else ItemKind.PROCESS
+        kind = ItemKind.JOB if file.name in (files.JOBS_FILE, files.SPARED_FILE) else ItemKind.PROCESS
         where = f"{file.path}:{line}" if line else file.path
         detail = f"line {line} {what}" if line else what
         self.problems.append(Problem(where, detail, run_id, kind))
@@ -127,9 +165,24 @@ class Ledger:
             for parent in {run.opened.parent, run.family} - {"", run.id}:
                 nested[run.uid, parent].append(run)
             for adopted in run.adopted:
-                if child := self.runs.get((run.uid, adopted)):
+                child = self.runs.get((run.uid, adopted))
+                if child and not ci.other_job(child.ci, run.ci):
                     nested[run.key].append(child)
         return nested
+
+    @cached_property
+    def _by_id(self) -> dict[str, Run]:
+        return {run.id: run for run in self.runs.values()}
+
+    def named(self, run_id: str) -> Run | None:
+        """The run that a mark names, else the outermost one around it."""
+        return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
+
+    def may_hide_more_of(self, run: Run) -> bool:
+        """Whether a copy of its journal could not be read."""
+        folders = (self.snapshot.state, self.snapshot.output)
+        unread = (file for folder in folders for file in folder.files if file.error)
+        return any(folder.hung for folder in folders) or any(file.run_id == run.id for file in unread)
 
     def problems_of_unidentified(self, uid: int) -> list[Problem]:
         """They concern whoever looks for this user's runs by their CI job, their directory or their state."""
@@ -167,3 +220,29 @@ class Ledger:
             if any(names):
                 return " of ".join(filter(None, names))
         return ""
+
+
+def _is_in_any(text: bytes, journals: list[File]) -> bool:
+    return any(text in journal.data for journal in journals)
+
+
+def _opens_rootless_run(opening: Opened, journal: File) -> bool:
+    """A record without a root may also be one by someone who joined a run whose own record is lost."""
+    _, uid = journal.host_and_user
+    return (
+        uid.isdecimal() and run_ids.rootless(opening.ci, opening.output, opening.place.host, int(uid)) == journal.run_id
+    )
+
+
+def _unjournalled(jobs_file: File, journalled: list[Job]) -> list[Job]:
+    """A run's own jobs.txt in the state directory is one more copy of its job records."""
+    from jobtrack.ledger import plain_files
+
+    return _bare_jobs(jobs_file, plain_files.read_jobs(jobs_file.data)[0], journalled)
+
+
+def _bare_jobs(jobs_file: File, listed: "list[JobId]", journalled: list[Job]) -> list[Job]:
+    known = {text for job in journalled for text in (job.id, f"{job.id};{job.cluster}")}
+    # `since` tells them from the IDs that somebody has named to record-job.
+    when = jobs_file.changed
+    return [Job(when, str(job.local), job.cluster, since=when) for job in listed if str(job) not in known]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.ci import CiJob
+from jobtrack.base.opt_out import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 
@@ -32,14 +33,38 @@ class Opened(NamedTuple):
     slurm_alias: str = ""
     node: str = ""
     key: str = ""
+    # The subreaper that all the run's processes stay below.
+    anchor: Identity | None = None
+    # On Jenkins: the stage, and the process that lives as long as the step.
+    stage: str = ""
+    step: Identity | None = None
+    cookies: tuple[Cookie, ...] = ()
+    # The PIDs of the tmux and screen servers in whose window the root was started.
+    servers: tuple[int, ...] = ()
+    # A further folder with a copy of this journal, which outlives a GitLab job's container.
+    copy: str = ""
+
+
+class Daemon(NamedTuple):
+    """A process that a reap has left for the sake of others."""
+
+    process: Identity
+    name: str
+    session: int
+    # In ticks. What it started from then on may be someone else's, and carries the run's mark until it lost that.
+    serves_from: int
+    unmarked_at: int = 0
+    # It was left only because another run was connected, and is to be ended later.
+    in_use: bool = False
 
 
 class Members(NamedTuple):
-    """Processes that would lose their evidence with their parent, and runs that were there before this one."""
+    """Processes that would lose their evidence with their parent, runs that go with this one, and its daemons."""
 
     time: float
     processes: tuple[Identity, ...] = ()
     runs: tuple[str, ...] = ()
+    daemons: tuple[Daemon, ...] = ()
 
 
 class Job(NamedTuple):
@@ -50,11 +75,19 @@ class Job(NamedTuple):
     # For an ID that a stand-in read from sbatch: that call's session, and when it began.
     sid: int = 0
     since: float = 0
+    # The newest PID when the ID was read. A session that a wrapper made for the call lies between `sid` and this.
+    last_pid: int = 0
 
 
-# The kinds of session: the one that `run` made for its command, one that a stand-in made for a single call, and a
-# terminal's, which others use too.
-RUN_SESSION, SUBMIT_SESSION, SHARED_SESSION = "run", "submit", "shared"
+# The kinds of session: the one that `run` made for its command, one that a stand-in made for a single call, a CI
+# job's terminal, a person's terminal, and that of one of the run's Slurm jobs on its node.
+RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, SHARED_SESSION, JOB_SESSION = (
+    "run",
+    "submit",
+    "terminal",
+    "shared",
+    "job",
+)
 
 
 class Session(NamedTuple):
@@ -68,6 +101,11 @@ class Session(NamedTuple):
     label: int = 0
     # Set inside a PID namespace, where equal session IDs on one host are common.
     directory: str = ""
+    # Of a CI job's terminal: the jobs that it had submitted before the run.
+    before: tuple[int, ...] = ()
+    # Of a Slurm job's session: that job, and when it started.
+    job: int = 0
+    since: float = 0
 
 
 class SessionEnd(NamedTuple):
@@ -146,6 +184,17 @@ class Reaped(NamedTuple):
     items: tuple[StoredItem, ...] = ()
     # Dead processes under whose PIDs GPU memory may still be listed.
     unfreed: tuple[int, ...] = ()
+    # One more than that of the latest reap that it knew of. 0.1.0 numbered none.
+    number: int = 0
+    # What it found remaining on the run's host, or knew to remain.
+    remaining: tuple[StoredItem, ...] = ()
+    # It has seen every covered job gone or not the run's, apart from those in `open_jobs`.
+    jobs_seen: bool = False
+    open_jobs: tuple[str, ...] = ()
+    # It left something that another run was using, for a later sweep.
+    postponed: bool = False
+    # How many torn lines it has reported.
+    torn: int = 0
 
 
 Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Superseded | Guarded | Scope | Reaped

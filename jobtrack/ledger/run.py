@@ -3,9 +3,23 @@
 import enum
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TypeVar
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
 
-from jobtrack.ledger.records import Job, Members, Opened, Reaped, Record, Scope, Seen, Session
+from jobtrack.ledger.records import (
+    Daemon,
+    Job,
+    Members,
+    Opened,
+    Reaped,
+    Record,
+    Scope,
+    Seen,
+    Session,
+    Spared,
+    StoredItem,
+    Superseded,
+)
 from jobtrack.linux import mark
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
@@ -24,6 +38,24 @@ class Origin(enum.Enum):
     SLURM_JOB = Evidence.IN_SLURM_JOB
 
 
+class Condition(NamedTuple):
+    """How whole a run's journals are."""
+
+    # Lines in a newer format may name things that this release cannot look for.
+    has_newer_lines: bool = False
+    # Lines that no copy has whole.
+    torn_lines: int = 0
+    # The record that names the root is gone, or a job could not be written down.
+    has_lost_records: bool = False
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.torn_lines > 0 or self.has_lost_records
+
+
+_WHOLE = Condition()
+
+
 class Run:
     """Records speak only for the user who owns their file, so one ID in two users' files is two runs."""
 
@@ -35,23 +67,27 @@ class Run:
         *,
         origin: Origin = Origin.JOURNAL,
         in_output: bool = False,
-        host: str = "",
-        has_newer_lines: bool = False,
+        is_rootless: bool = False,
+        condition: Condition = _WHOLE,
+        presumed: Opened | None = None,
     ) -> None:
+        """`presumed` is what could be found out about a run whose journal does not name its root."""
         self.id = run_id
         self.uid = uid
         self.origin = origin
         self.in_output = in_output
-        # Its journal has lines in a newer format, which may name things that this release cannot look for.
-        self.has_newer_lines = has_newer_lines
+        # It has only jobs, and never had a root.
+        self.is_rootless = is_rootless or origin is Origin.JOBS_FILE
+        self.condition = condition
+        self._presumed = presumed
         # Two named tuples of different types can be equal.
         unique = {(type(record), record): record for record in records}
         self.records = sorted(unique.values(), key=lambda record: record.time)
         self._by_type: dict[type, list[Record]] = {}
         for record in self.records:
             self._by_type.setdefault(type(record), []).append(record)
-        openings = self.all(Opened) or [Opened(self.records[0].time if self.records else 0, Place(host))]
-        self.opened = next((opening for opening in openings if opening.root), openings[0])
+        openings = self.all(Opened) or [Opened(0, Place(""))]
+        self.opened = next((opening for opening in openings if opening.root), presumed or openings[0])
         self.root = self.opened.root
         self.place = self.opened.place
         self.ci = self.opened.ci
@@ -66,9 +102,28 @@ class Run:
             [*self.records, *added],
             origin=self.origin,
             in_output=self.in_output,
-            host=self.place.host,
-            has_newer_lines=self.has_newer_lines,
+            is_rootless=self.is_rootless,
+            condition=self.condition,
+            presumed=self._presumed,
         )
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.origin is Origin.JOURNAL
+
+    @property
+    def has_newer_lines(self) -> bool:
+        return self.condition.has_newer_lines
+
+    @property
+    def has_processes(self) -> bool:
+        """Also when its root is not known: the ID is the mark."""
+        return not self.is_rootless and not self.is_unidentified
+
+    @property
+    def began(self) -> int:
+        """In ticks. None of its processes is older."""
+        return self.root.start if self.root else 0
 
     @property
     def key(self) -> tuple[int, str]:
@@ -96,15 +151,24 @@ class Run:
     def scopes(self) -> dict[int, str]:
         return {scope.label: scope.name for scope in self.all(Scope)}
 
-    @property
+    @cached_property
+    def daemons(self) -> list[Daemon]:
+        return [daemon for members in self.all(Members) for daemon in members.daemons]
+
+    @cached_property
     def last_record(self) -> float:
-        """A reap that did not finish does not make a run any younger."""
-        return max((record.time for record in self.records if not isinstance(record, Reaped)), default=0)
+        """What others write about a run does not make it any younger."""
+        own = (record for record in self.records if not isinstance(record, Reaped | Superseded | Spared))
+        return max([self.opened.time, *(record.time for record in own)])
 
     @property
     def submissions(self) -> int:
         """How many of its records may lead to a Slurm job."""
         return len(self.all(Job)) + len(self.all(Session))
+
+    @property
+    def may_have_jobs(self) -> bool:
+        return self.submissions > 0 or self.condition.is_damaged
 
     @property
     def things_recorded(self) -> int:
@@ -116,26 +180,60 @@ class Run:
         """Even the record that says whose run it is has a newer format, so it may be any job's."""
         return self.has_newer_lines and not self.all(Opened)
 
+    @cached_property
+    def latest_reaps(self) -> list[Reaped]:
+        """Those that no other reap came after. Each has taken over what the ones before it left open."""
+        newest = max((reaped.number for reaped in self.all(Reaped)), default=0)
+        return [reaped for reaped in self.all(Reaped) if reaped.number == newest]
+
     @property
     def finished(self) -> bool:
         if self.has_newer_lines:
             return False
-        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.all(Reaped))
+        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.latest_reaps)
 
     @property
     def processes_gone(self) -> bool:
-        return any(reaped.processes_gone for reaped in self.all(Reaped))
+        return any(reaped.processes_gone for reaped in self.latest_reaps)
 
     @property
     def unfreed(self) -> tuple[int, ...]:
-        return self.all(Reaped)[-1].unfreed if self.all(Reaped) else ()
+        reaps = [] if self.processes_gone else self.latest_reaps
+        return tuple(sorted({pid for reaped in reaps for pid in reaped.unfreed}))
+
+    @property
+    def remaining(self) -> list[StoredItem]:
+        """What was seen to remain on the run's host, and has not been seen gone."""
+        reaps = [] if self.processes_gone else self.latest_reaps
+        return list({(item.kind, item.id): item for reaped in reaps for item in reaped.remaining}.values())
+
+    @property
+    def is_postponed(self) -> bool:
+        return any(reaped.postponed for reaped in self.latest_reaps)
+
+    @cached_property
+    def jobs_seen_gone(self) -> frozenset[Job]:
+        """Their IDs may be other jobs' by now."""
+        gone: set[Job] = set()
+        for reaped in self.all(Reaped):
+            if reaped.clean or reaped.jobs_seen:
+                still_open = set(map(_number_in, reaped.open_jobs))
+                gone.update(job for job in self._jobs_covered_by(reaped) if _number_in(job.id) not in still_open)
+        return frozenset(gone)
+
+    def _jobs_covered_by(self, reaped: Reaped) -> list[Job]:
+        """Clocks of two hosts cannot be compared, so the times count only if they agree with the reap's own count."""
+        if reaped.covers >= self.things_recorded:
+            return self.all(Job)
+        submissions: list[Job | Session] = [*self.all(Job), *self.all(Session)]
+        earlier = [record for record in submissions if record.time <= reaped.time]
+        return [record for record in earlier if isinstance(record, Job)] if len(earlier) == reaped.covers else []
 
     @property
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
 
-    @property
-    def root_last_seen(self) -> int:
-        ticks = [seen.ticks for seen in self.all(Seen) if not seen.session_only]
-        return max([self.root.start if self.root else 0, *ticks])
+
+def _number_in(job_id: str) -> str:
+    return "".join(takewhile(str.isdigit, job_id)).lstrip("0")

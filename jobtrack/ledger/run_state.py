@@ -2,13 +2,20 @@
 
 import enum
 import os
+from collections.abc import Collection
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from jobtrack.base import ci, text
+from jobtrack.base import ci, clock, settings, text
 from jobtrack.ledger.run import Run
-from jobtrack.linux import place, procfs
+from jobtrack.linux import callers, place, procfs
+from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, RunSummary
+from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunSummary
+
+if TYPE_CHECKING:
+    from jobtrack.ledger.witnesses import Witnesses
 
 
 class RunState(enum.Enum):
@@ -23,10 +30,20 @@ class RunState(enum.Enum):
 
 
 class Viewpoint:
-    def __init__(self) -> None:
+    def __init__(self, *, older_than: float | None = None, own_runs: Collection[str] = ()) -> None:
+        """`own_runs` are those that this process has recorded itself, or was started to guard."""
         self.here = place.here()
-        self.ci = ci.job_of(os.environ)
+        self.ci = callers.ci_job()
         self.uid = os.geteuid()
+        self._booted = procfs.wall_time(0)
+        self._older_than = older_than
+        self._own_runs = own_runs
+
+    @cached_property
+    def _witnesses(self) -> "Witnesses":
+        from jobtrack.ledger.witnesses import Witnesses
+
+        return Witnesses()
 
     def in_this_job(self, run: Run) -> bool:
         return ci.same_job(run.ci, self.ci)
@@ -35,7 +52,8 @@ class Viewpoint:
         return self.uid in (0, run.uid)
 
     def sight(self, run: Run) -> Sight:
-        return place.sight(run.place, self.here, same_ci_job=self.in_this_job(run))
+        is_own = bool(run.place.namespace) and (run.id in self._own_runs or self.in_this_job(run))
+        return place.sight(run.place, self.here, is_own=is_own, booted_since=self._booted > run.last_record)
 
     def needs_a_visit(self, run: Run) -> bool:
         """Its processes cannot be seen from here, but a step in the Slurm job that it ran in may reach them."""
@@ -46,20 +64,73 @@ class Viewpoint:
         return self.sight(run) is Sight.HERE and procfs.living(run.root) is not None
 
     def state(self, run: Run) -> RunState:
-        sight = self.sight(run)
         if run.finished and not self.root_lives(run):
             return RunState.FINISHED
+        return self.state_of_owner(run)
+
+    def state_of_owner(self, run: Run) -> RunState:
+        """Of its CI job, else of its root, whatever has been reaped. Only what is seen makes a run abandoned."""
+        sight = self.sight(run)
         if run.is_unidentified:
             return RunState.UNSEEN
-        if not run.root and not run.ci:
+        if sight.over or (run.is_rootless and not run.ci) or self._is_empty_everywhere(run):
             return RunState.ABANDONED
-        if sight.over and run.place.boot:
-            return RunState.ABANDONED
-        # With neither a shell nor a root, nothing tells whether the CI job is still going.
-        witness = run.opened.shell or run.root
-        if sight is not Sight.HERE or not witness:
+        if not sight.in_view:
             return RunState.UNSEEN
-        return RunState.RUNNING if procfs.living(witness) else RunState.ABANDONED
+        if run.opened.shell:
+            return RunState.RUNNING if self._lives(run.opened.shell, sight) else RunState.ABANDONED
+        if run.root and self._lives(run.root, sight):
+            return RunState.RUNNING
+        return self._state_without_witness(run)
+
+    def _lives(self, process: Identity, sight: Sight) -> bool:
+        if sight is Sight.HERE:
+            return procfs.living(process) is not None
+        return process.start in self._witnesses.start_ticks or not self.here.init_start  # hidepid may hide it.
+
+    def _state_without_witness(self, run: Run) -> RunState:
+        """No shell is known to span its job, and no root is seen."""
+        root_is_gone = run.root is not None or run.opened.marked
+        is_jenkins = run.ci is not None and run.ci.provider == ci.JENKINS
+        if not root_is_gone and not is_jenkins:
+            return RunState.UNSEEN
+        if not run.ci or (run.root and not is_jenkins):
+            return RunState.ABANDONED
+        # No process spans a Jenkins build, and a journal that lost its start no longer names the shell.
+        if ci.same_build(run.ci, self.ci) or self._witnesses.show_at_work(run.ci):
+            return RunState.RUNNING
+        return RunState.ABANDONED if self._has_been_quiet(run) else RunState.UNSEEN
+
+    def _has_been_quiet(self, run: Run) -> bool:
+        older_than = settings.OLDER_THAN.read() if self._older_than is None else self._older_than
+        return run.last_record <= clock.now() - older_than
+
+    def _is_empty_everywhere(self, run: Run) -> bool:
+        """Its journal names nothing, and no process of the whole host has its mark."""
+        if run.place.namespace or run.submissions or not self._sees_host_of(run):
+            return False
+        return self._has_been_quiet(run) and not self._witnesses.carriers_of(run.id)
+
+    def _sees_host_of(self, run: Run) -> bool:
+        return self.here.sees_whole_host and run.place.host == self.here.host
+
+    def is_rival(self, other: Run, own: Run) -> bool:
+        """Whether the other run's claim on a thing wins over weak evidence for this one."""
+        if (
+            other.family == own.family
+            or self.in_this_job(other)
+            or ci.same_job(other.ci, own.ci if own.is_recorded else None)
+        ):
+            return False
+        return self.state(other).may_be_alive
+
+    def in_a_parallel_stage(self, run: Run, output: str | None) -> bool:
+        """Jenkins stages that run side by side can have one executor, and then count as one job."""
+        opened = run.opened
+        if not opened.step or self.sight(run) is not Sight.HERE or opened.step.pid in procfs.own_lineage():
+            return False
+        is_elsewhere = opened.stage != callers.ci_environ().get("STAGE_NAME", "") or opened.output != (output or "")
+        return is_elsewhere and procfs.living(opened.step) is not None
 
     def summary(self, run: Run, left: LeftBecause | None = None) -> RunSummary:
         pid = run.root.pid if run.root else None
@@ -82,18 +153,31 @@ class Viewpoint:
 
     def _fate_of_absent(self, root: Identity, run: Run, found_inside: bool) -> tuple[Outcome, str]:
         sight = self.sight(run)
-        if sight is Sight.HIDDEN and found_inside:
+        if sight in (Sight.HIDDEN, Sight.SUCCEEDED, Sight.NO_BOOT_ID) and found_inside:
             sight = Sight.INSIDE
         if sight is Sight.HERE:
             return _fate_of_local(root)
         if sight.over:
             return Outcome.GONE, sight.value
+        if sight is Sight.SUCCEEDED:
+            return Outcome.GONE, Sight.REPLACED.value
         if sight is Sight.INSIDE and run.opened.marked:
             return Outcome.GONE, f"{sight.value}, and was looked for by its mark"
         if run.processes_gone:
             return Outcome.GONE, f"confirmed on {run.place.host}"
-        where = f"on {run.place.host}" if sight is Sight.REMOTE else "inside that container"
+        is_in_container = sight in (Sight.HIDDEN, Sight.INSIDE) and not run.place.sees_whole_host
+        where = "inside that container" if is_in_container else f"on {run.place.host}"
         return Outcome.UNKNOWN, f"not checked: {sight.value}. Reap {where}"
+
+    def unplaced(self, run: Run) -> Problem | None:
+        """For a run without a root, of which no process was found. Its journal may not say where to look."""
+        if not run.condition.has_lost_records or run.processes_gone:
+            return None
+        sight = self.sight(run)
+        if sight.in_view or sight.over or (not run.place.namespace and self._sees_host_of(run)):
+            return None
+        detail = f"its journal has lost its start, and no process here has its mark. Reap on {run.place.host} itself"
+        return Problem(short(run.id), f"{detail}, or delete the journal", run.id)
 
 
 def _fate_of_local(root: Identity) -> tuple[Outcome, str]:

@@ -30,6 +30,16 @@ class File(NamedTuple):
         return os.path.basename(self.path)
 
     @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+    @property
+    def host_and_user(self) -> tuple[str, str]:
+        """Those who wrote a journal, by its name: RUN.HOST.UID.jsonl."""
+        host, _, uid = self.name.removesuffix(files.LOST).removesuffix(".jsonl").partition(".")[2].rpartition(".")
+        return host, uid
+
+    @property
     def run_id(self) -> str:
         """Empty unless it is a journal."""
         return self.name.partition(".")[0] if self.name.endswith(".jsonl") else ""
@@ -75,7 +85,15 @@ def _start(
 
 
 def _read_state(directories: Directories) -> list[_Raw]:
-    return _read_journals(directories.state_journals)
+    """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
+    with_files = filter(mark.is_run_id, files.names_in(directories.files_of("")))
+    plain = [os.path.join(directories.files_of(run_id), files.JOBS_FILE) for run_id in with_files]
+    if directories.output:
+        plain.append(os.path.join(directories.state, files.SPARED_FILE))
+    found = [raw for path in plain if os.path.isfile(path) for raw in _read(path, _LARGEST_PLAIN_FILE)]
+    for folder in filter(None, (directories.state_journals, directories.builds)):
+        found += _read_journals(folder)
+    return found
 
 
 def _read_output(directories: Directories) -> list[_Raw] | None:
@@ -85,7 +103,7 @@ def _read_output(directories: Directories) -> list[_Raw] | None:
     except FileNotFoundError:
         return None
     # Writers do it in the other order, so no plain line is seen without its record.
-    paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE))
+    paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))
     found = [raw for path in paths for raw in _read(path, _LARGEST_PLAIN_FILE)]
     return found + _read_journals(directories.output_journals)
 

@@ -1,6 +1,7 @@
 """Reads from the ledger which Slurm jobs are to be left."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from jobtrack.ledger.records import Spared
 from jobtrack.ledger.run import Run
@@ -11,16 +12,22 @@ from jobtrack.slurm.ids import JobId
 Allocation = tuple[int, str]
 
 
-def of(runs: Iterable[Run]) -> list[tuple[int, JobId]]:
-    """With the user whose record says so."""
-    texts = [(run.uid, spared.job) for run in runs for spared in run.all(Spared) if spared.job]
-    return [(uid, job) for uid, text in texts if (job := ids.from_record(text))]
+class Spare(NamedTuple):
+    # The run whose journal says so. It speaks for its own user.
+    run: Run
+    job: JobId
+    time: float
+
+
+def of(runs: Iterable[Run]) -> list[Spare]:
+    records = [(run, spared) for run in runs for spared in run.all(Spared) if spared.job]
+    return [Spare(run, job, spared.time) for run, spared in records if (job := ids.from_record(spared.job))]
 
 
 def allocations(runs: Collection[Run]) -> set[Allocation]:
     """The spared jobs that some of these runs were recorded in."""
-    spared = of(runs)
-    return {(uid, run.opened.slurm_job) for uid, job in spared for run in runs if run.uid == uid and _ran_in(run, job)}
+    pairs = ((run, spare) for spare in of(runs) for run in runs if run.uid == spare.run.uid)
+    return {(run.uid, run.opened.slurm_job) for run, spare in pairs if _ran_in(run, spare.job)}
 
 
 def shelter(spared: Collection[Allocation], run: Run) -> bool:

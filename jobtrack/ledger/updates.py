@@ -1,4 +1,4 @@
-"""What a reap writes to the ledger. It makes no directory, and does not wait for one that hangs."""
+"""What a reap writes to the ledger. It makes no output directory, and does not wait for one that hangs."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Record
+from jobtrack.ledger.records import Opened, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import mark
@@ -36,7 +36,12 @@ def _append(folder: str, entries: Sequence[Entry]) -> None:
 
 
 def _append_one(folder: str, run: Run, record: Record) -> None:
-    journal.append(folder, run.id, lambda: run.opened, records.to_line(record), create_folder=False)
+    lines = records.to_line(record)
+    if run.condition.has_lost_records:
+        # What was found out about the run is kept. So is the loss, which a new first record would hide.
+        files.note_loss(run.id, folder)
+        lines = lines if run.opened in run.all(Opened) else records.to_line(run.opened) + lines
+    journal.append(folder, run.id, lambda: run.opened, lines, create_folder=False)
 
 
 def _own(entries: Sequence[Entry]) -> list[Entry]:
@@ -60,11 +65,18 @@ def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) 
 
 
 def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
-    """Only for the runs that still have a journal there."""
-    kept = {file.run_id for file in ledger.snapshot.state.files}
-    wanted = [(run, record) for run, record in _own(entries) if run.id in kept]
-    if wanted and not ledger.snapshot.state.hung:
-        _attempt(partial(_append, ledger.directories.state_journals, wanted), deadline)
+    """Only for the runs that still have a journal there, or beside the checkout."""
+    kept = {(file.folder, file.run_id) for file in ledger.snapshot.state.files}
+    for folder in filter(None, (ledger.directories.state_journals, ledger.directories.builds)):
+        wanted = [(run, record) for run, record in _own(entries) if (folder, run.id) in kept]
+        if wanted and not ledger.snapshot.state.hung:
+            _attempt(partial(_append, folder, wanted), deadline)
+
+
+def begin_in_state(ledger: Ledger, run: Run, deadline: Deadline) -> None:
+    """Gives a journal to a run that had none."""
+    lines = "".join(map(records.to_line, run.records))
+    _attempt(partial(journal.append, ledger.directories.state_journals, run.id, lambda: run.opened, lines), deadline)
 
 
 def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
@@ -86,20 +98,29 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
 
 
 def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> None:
-    with journal.opened_folder(ledger.directories.state_journals) as folder:
-        for file in journals:
-            with contextlib.suppress(FileNotFoundError):
-                # One that has grown since it was read names something that nobody has looked for.
-                if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-                    _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=file.run_id in outlived)
-                    os.unlink(file.name, dir_fd=folder)
+    for file in journals:
+        with contextlib.suppress(FileNotFoundError), journal.opened_folder(file.folder) as folder:
+            # One that has grown since it was read names something that nobody has looked for.
+            if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
+                _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=file.run_id in outlived)
+                os.unlink(file.name, dir_fd=folder)
+                _remove_unread_copy(ledger, file)
+
+
+def _remove_unread_copy(ledger: Ledger, file: File) -> None:
+    """A sweep outside the job finds the copy beside the checkout in the run's first record."""
+    copy = ledger.runs[file.uid, file.run_id].opened.copy
+    if copy and copy != ledger.directories.builds:
+        with contextlib.suppress(OSError), journal.opened_folder(copy) as folder:
+            os.unlink(file.name, dir_fd=folder)
 
 
 def _remove_files(path: str, *, keep_stand_ins: bool = False) -> None:
     stand_ins = os.path.join(path, files.STAND_INS)
     if keep_stand_ins and os.path.isdir(stand_ins):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(stand_ins, config.CAPTURE_TARGET))
+        for file in (os.path.join(stand_ins, config.CAPTURE_TARGET), os.path.join(path, files.JOBS_FILE)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(file)
     elif os.path.exists(path):
         import shutil  # Most runs have no such files, and this loads three compression libraries.
 
@@ -110,8 +131,8 @@ def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
     """Removes old stand-ins and plain files that no journal goes with."""
 
     def remove() -> None:
-        with_journal = {name.partition(".")[0] for name in _names_in(ledger.directories.state_journals)}
-        with_files = set(filter(mark.is_run_id, _names_in(ledger.directories.files_of(""))))
+        with_journal = {name.partition(".")[0] for name in files.names_in(ledger.directories.state_journals)}
+        with_files = set(filter(mark.is_run_id, files.names_in(ledger.directories.files_of(""))))
         for path in map(ledger.directories.files_of, with_files - with_journal):
             info = os.lstat(path)
             kept_for = _STAND_INS_KEPT_FOR if os.path.isdir(os.path.join(path, files.STAND_INS)) else 0
@@ -120,7 +141,3 @@ def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
 
     if not ledger.snapshot.state.hung:
         _attempt(remove, deadline)
-
-
-def _names_in(path: str) -> list[str]:
-    return os.listdir(path) if os.path.exists(path) else []

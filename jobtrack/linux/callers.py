@@ -1,13 +1,16 @@
-"""Looks up the process tree: for the pytest that called, and for the shell that spans a CI job."""
+"""Looks up the process tree: for the pytest that called, for the CI job, and for the shell that spans that job."""
 
+import functools
 import os
+from collections.abc import Mapping
 from itertools import takewhile
 
-from jobtrack.base import ci
+from jobtrack.base import ci, settings
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Process
 
-_NO_RUNNERS = ("slurmstepd", "sshd", "systemd", "tini", "dumb-init", "tmux", "screen")
+_SERVERS = ("slurmstepd", "sshd", "systemd", "tmux", "screen")
+_NO_RUNNERS = (*_SERVERS, "tini", "dumb-init")
 
 
 def caller() -> Process | None:
@@ -40,9 +43,68 @@ def is_interactive_shell(process: Process) -> bool:
     return not has_script and ("i" in letters or on_terminal)
 
 
-def job_shell(job: ci.CiJob) -> Process | None:
-    """The ancestor that lives exactly as long as the CI job's script, if there is one."""
-    chain = list(procfs.ancestors(os.getpid()))
+def ci_environ() -> Mapping[str, str]:
+    """The environment that names this process's CI job: its own or, as under tox, an ancestor's."""
+    return os.environ if _answers_for_ci(os.environ) else _inherited_ci_environ(os.getpid())
+
+
+def ci_job() -> ci.CiJob | None:
+    return ci.job_of(ci_environ())
+
+
+def ci_job_of(process: Process) -> ci.CiJob | None:
+    environ = procfs.environ(process)
+    return ci.job_of(environ if _answers_for_ci(environ) else _ci_environ_above(process.pid))
+
+
+def _answers_for_ci(environ: Mapping[str, str]) -> bool:
+    """An empty CI_JOB_ID is the way to say that a process belongs to no CI job."""
+    return "CI_JOB_ID" in environ or ci.job_of(environ) is not None
+
+
+def _ci_environ_above(pid: int) -> Mapping[str, str]:
+    """A server that a CI job once started keeps the job's variables, but what it starts is not the job's."""
+    for ancestor in takewhile(lambda process: not _serves_others(process), procfs.ancestors(pid)):
+        if _answers_for_ci(environ := procfs.environ(ancestor)):
+            return environ
+    return {}
+
+
+_inherited_ci_environ = functools.cache(_ci_environ_above)
+
+
+def _serves_others(process: Process) -> bool:
+    if process.name.startswith(_SERVERS):
+        return True
+    return programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
+
+
+def is_ci_agent(process: Process) -> bool:
+    """By its name, or because it has handed this process a CI job that it does not belong to itself."""
+    argv = procfs.argv(process)
+    if programs.is_ci_agent(argv):
+        return True
+    job = ci.job_of(os.environ)
+    is_ancestor = process.pid != os.getpid() and process.pid in procfs.own_lineage()
+    # A job's shell exports the variables, and a retitled process has lost its own. Neither shows them in /proc.
+    if not job or not is_ancestor or programs.is_shell(argv) or programs.is_pytest(argv):
+        return False
+    return "PATH" in procfs.environ(process) and not ci.same_job(ci_job_of(process), job)
+
+
+def outermost_in_job(job: ci.CiJob, process: Process) -> Process:
+    """The highest ancestor that has the job's variables, else the process itself. On Jenkins that is the step."""
+    chain = takewhile(lambda ancestor: not _serves_others(ancestor), procfs.ancestors(process.pid))
+    return [process, *(ancestor for ancestor in chain if _has_variables_of(job, ancestor))][-1]
+
+
+def _has_variables_of(job: ci.CiJob, process: Process) -> bool:
+    return ci.same_job(ci.job_of(procfs.environ(process)), job)
+
+
+def job_shell(job: ci.CiJob, pid: int) -> Process | None:
+    """The ancestor of a process that lives exactly as long as the CI job's script, if there is one."""
+    chain = list(procfs.ancestors(pid))
     if job.provider == ci.GITLAB:
         return _gitlab_shell(job, chain)
     # Here each step has a shell of its own, but the runner starts one process for the job.
@@ -59,7 +121,7 @@ def _gitlab_shell(job: ci.CiJob, chain: list[Process]) -> Process | None:
     The shell executor pipes a script into it that exports the job's variables, so they show only in the environment
     of what it starts. Other executors put them in the shell's own.
     """
-    carriers = [index for index, process in enumerate(chain) if ci.same_job(ci.job_of(procfs.environ(process)), job)]
+    carriers = [index for index, process in enumerate(chain) if _has_variables_of(job, process)]
     boundary = carriers[-1] + 1 if carriers else 0
     in_the_job, above_the_job = chain[:boundary], chain[boundary:]
     shells = list(filter(_is_shell, in_the_job))

@@ -1,6 +1,6 @@
 """The mark: a run's ID, kept in the soft RLIMIT_LOCKS, which Linux does not enforce and every child inherits.
 
-    bits 62-60  tag      RUN, or one of the two ways to be spared
+    bits 62-60  tag      RUN, one of the two ways to be spared, or ANCHOR
     bits 59-20  family   shared by an outermost run and all runs nested in it
     bits 19-0   nest     0 for the outermost run
 
@@ -10,7 +10,7 @@ The captured sbatch imports this file, so it keeps to modules that load at once.
 import resource
 
 LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
-NONE, RUN, SPARED, SHARED = 0, 0b101, 0b110, 0b100
+NONE, RUN, SPARED, SHARED, ANCHOR = 0, 0b101, 0b110, 0b100, 0b111
 _NEST_BITS, _FAMILY_BITS = 20, 40
 _NEST_MASK = (1 << _NEST_BITS) - 1
 _TAG_SHIFT = _NEST_BITS + _FAMILY_BITS
@@ -46,6 +46,10 @@ def outermost(run_id: str) -> str:
     return _run_id(_swap(int(run_id, 16)) & ~_NEST_MASK)
 
 
+def same_family(one: str, other: str) -> bool:
+    return is_run_id(one) and is_run_id(other) and outermost(one) == outermost(other)
+
+
 def value(tag: int, run_id: str) -> int:
     return tag << _TAG_SHIFT | _swap(int(run_id, 16))
 
@@ -53,7 +57,7 @@ def value(tag: int, run_id: str) -> int:
 def read(pid: int) -> tuple[int, str]:
     """The tag and the run of a process (0 for this one), or (NONE, "") when it has no mark."""
     soft = soft_limit(pid, LIMIT, b"Max file locks")
-    if soft >> _TAG_SHIFT in (RUN, SPARED, SHARED):
+    if soft >> _TAG_SHIFT in (RUN, SPARED, SHARED, ANCHOR):
         return soft >> _TAG_SHIFT, _run_id(soft & (1 << _TAG_SHIFT) - 1)
     return NONE, ""
 

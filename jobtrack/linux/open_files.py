@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -53,3 +54,13 @@ def listening_ports(sockets: Collection[int] | None = None) -> dict[int, int]:
             if state == listening and (sockets is None or inode in sockets):
                 ports[inode] = int(address.rpartition(b":")[2], 16)
     return ports
+
+
+def pipe_ends(process: Process) -> set[tuple[str, bool]]:
+    """The name of each pipe that it has open, and whether that is the end for writing."""
+    folder, ends = f"{procfs.directory(process)}/fd", set()
+    for fd in procfs.listing(folder) or ():
+        if (target := procfs.link(f"{folder}/{fd}")).startswith("pipe:"):
+            with contextlib.suppress(OSError):
+                ends.add((target, bool(os.lstat(f"{folder}/{fd}").st_mode & stat.S_IWUSR)))
+    return ends

@@ -4,9 +4,11 @@ import enum
 import os
 from typing import NamedTuple
 
+from jobtrack.base.digest import digest
 from jobtrack.linux import procfs
 
 _INITIAL_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+_MACHINE_ID_LENGTH = 32
 
 
 class Place(NamedTuple):
@@ -15,6 +17,8 @@ class Place(NamedTuple):
     namespace: int = 0
     # A new namespace takes a dead one's inode number at once, so the start of its PID 1 is part of its name.
     init_start: int = 0
+    # A hash of the machine ID, which stays the same over a reboot. Host names repeat.
+    machine: int = 0
 
     @property
     def sees_whole_host(self) -> bool:
@@ -27,18 +31,28 @@ class Sight(enum.Enum):
     HERE = "here"
     REBOOTED = "the host has been rebooted since"
     REPLACED = "its container has been restarted since"
+    # The same CI job goes on in a newer container. That is what a restart looks like, but it is no proof of one.
+    SUCCEEDED = "its job has gone on in a newer container"
     INSIDE = "it is in a PID namespace inside this one"
     HIDDEN = "it is in a PID namespace that cannot be seen from here"
+    NO_BOOT_ID = "without a boot ID it is not known whether that is this host"
+    OTHER_BOOT = "it is on another host of this name, or from before a reboot that cannot be proved"
     REMOTE = "it is on another host"
 
     @property
     def over(self) -> bool:
+        """It is proved that no process is left there."""
         return self in (Sight.REBOOTED, Sight.REPLACED)
+
+    @property
+    def in_view(self) -> bool:
+        """A scan here lists all processes of that place."""
+        return self in (Sight.HERE, Sight.INSIDE)
 
     @property
     def searchable(self) -> bool:
         """Marks and start ticks hold across PID namespaces, though PIDs do not."""
-        return self not in (Sight.REBOOTED, Sight.REMOTE)
+        return self not in (Sight.REBOOTED, Sight.OTHER_BOOT, Sight.REMOTE)
 
 
 def hostname() -> str:
@@ -51,17 +65,33 @@ def here() -> Place:
     init = procfs.process(1)  # Hidden under hidepid.
     boot = procfs.read("/proc/sys/kernel/random/boot_id", whole=False).decode().strip()
     namespace = procfs.link("/proc/self/ns/pid").strip("pid:[]")
-    return Place(hostname(), boot, int(namespace or 0), init.start if init else 0)
+    return Place(hostname(), boot, int(namespace or 0), init.start if init else 0, _machine())
 
 
-def sight(there: Place, viewer: Place, *, same_ci_job: bool) -> Sight:
+def _machine() -> int:
+    """The ID itself is confidential, and ledgers become public artifacts. 0 where there is none."""
+    machine_id = procfs.read("/etc/machine-id", whole=False).strip()
+    return digest("jobtrack", machine_id) if len(machine_id) == _MACHINE_ID_LENGTH else 0
+
+
+def sight(there: Place, viewer: Place, *, is_own: bool, booted_since: bool) -> Sight:
+    """`is_own`: the viewer belongs to the same run or CI job. `booted_since`: this boot began after its last record."""
     if there.host != viewer.host:
         return Sight.REMOTE
-    if there.boot != viewer.boot:
-        return Sight.REBOOTED
+    same_machine = there.machine != 0 and there.machine == viewer.machine
+    boots_known = bool(there.boot and viewer.boot)
+    if boots_known and there.boot != viewer.boot:
+        return Sight.REBOOTED if same_machine and booted_since else Sight.OTHER_BOOT
+    if not boots_known and not is_own and (booted_since or not same_machine):
+        return Sight.NO_BOOT_ID
+    return _sight_within_boot(there, viewer, is_own)
+
+
+def _sight_within_boot(there: Place, viewer: Place, is_own: bool) -> Sight:
     if there.namespace == viewer.namespace:
         init_known = there.init_start and viewer.init_start
         return Sight.REPLACED if init_known and there.init_start != viewer.init_start else Sight.HERE
     if viewer.sees_whole_host:
         return Sight.INSIDE
-    return Sight.REPLACED if same_ci_job and viewer.init_start > there.init_start else Sight.HIDDEN
+    is_newer_container = not there.sees_whole_host and viewer.init_start > there.init_start
+    return Sight.SUCCEEDED if is_own and is_newer_container else Sight.HIDDEN

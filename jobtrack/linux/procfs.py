@@ -7,13 +7,14 @@ and importing it and asking it about every process would take longer than the re
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CHUNK = 1 << 16
+_SIGCHLD = 17
 _MEMORY_LOCK_TIMEOUT = 2.0
 # Processes whose memory could not be read in time. Each further try would leave another thread behind.
 _locked: set["Identity"] = set()
@@ -120,6 +121,11 @@ def own_lineage() -> set[int]:
     return {1, os.getpid(), *(ancestor.pid for ancestor in ancestors(os.getpid()))}
 
 
+def everyone() -> Iterator[Process]:
+    """All living processes that this user can see."""
+    return (found for found in map(process, pids()) if found and not found.dead)
+
+
 def descendants(pid: int) -> list[Process]:
     """Parents before their children."""
     children: dict[int, list[Process]] = {}
@@ -209,6 +215,30 @@ def variable(raw: bytes, name: str) -> str:
 def environ(found: Process) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in os.fsdecode(raw_environ(found)).split("\0"))
     return {name: value for name, equals, value in pairs if equals}
+
+
+class Environ(Mapping[str, str]):
+    """A process's environment, for when a few variables are looked up in many of them."""
+
+    def __init__(self, raw: bytes = b"") -> None:
+        self._raw = raw
+
+    def __getitem__(self, name: str) -> str:
+        if b"\0%s=" % name.encode() not in self._raw:
+            raise KeyError(name)
+        return variable(self._raw, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (os.fsdecode(entry.partition(b"=")[0]) for entry in self._raw.split(b"\0") if b"=" in entry)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def has_collected_a_child(pid: int) -> bool:
+    """The kernel adds a child's page faults to its parent's count. One that ignores SIGCHLD may have had any."""
+    fields, its_status = stat(pid).rpartition(b") ")[2].split(), status(pid)
+    return not fields or not its_status or its_status.ignores(_SIGCHLD) or int(fields[8]) > 0
 
 
 def last_pid() -> int:

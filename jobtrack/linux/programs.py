@@ -9,6 +9,10 @@ from itertools import pairwise
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"})
 _WRAPPERS = frozenset({"uv", "uvx", "timeout", "time", "poetry", "pdm", "pipenv", "hatch", "pixi", "xargs", "setsid"})
 _PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
+_CI_AGENTS = frozenset(
+    {"gitlab-runner", "gitlab-ci-multi-runner", "Runner.Listener", "Runner.Worker", "buildkite-agent", "Agent.Worker"}
+)
+_JENKINS_AGENTS = frozenset({"agent.jar", "remoting.jar", "slave.jar", "swarm-client.jar", "jenkins.war"})
 # These start no commands for their clients, so no stranger's orphan can come from them.
 _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
 
@@ -67,6 +71,12 @@ def shell_flags(argv: Sequence[str]) -> tuple[str, bool]:
 
 def is_wrapper(argv: Sequence[str]) -> bool:
     return "c" in shell_flags(argv)[0] if is_shell(argv) else _python_target(argv)[0] in _WRAPPERS
+
+
+def is_ci_agent(argv: Sequence[str]) -> bool:
+    if _program(argv) == "java":
+        return any(os.path.basename(word) in _JENKINS_AGENTS for word in argv)
+    return _program(argv) in _CI_AGENTS
 
 
 def _runs_code(argv: Sequence[str], code: str) -> bool:

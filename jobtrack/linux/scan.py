@@ -1,10 +1,10 @@
 """Takes snapshots of the processes that are young enough to belong to a run, with what each carries."""
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from jobtrack.base.settings import RUN_VARIABLE
+from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
 from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Process
 
@@ -34,6 +34,8 @@ class Details(NamedTuple):
     argv: tuple[str, ...] = ()
     ignores_interrupt: bool = False
     label: int = 0
+    # Empty unless a decision may rest on it.
+    environ: Mapping[str, str] = {}
 
 
 class Scan(NamedTuple):
@@ -42,6 +44,7 @@ class Scan(NamedTuple):
     calm: bool
     steady: bool
     listed: Container[int]
+    too_old: Container[int] = ()
 
 
 def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
@@ -50,8 +53,10 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
         return SeenProcess(process, tag, marked)
     raw = procfs.raw_environ(process)
     run_id = procfs.variable(raw, RUN_VARIABLE)
+    if not tag and not run_id and procfs.variable(raw, SPARED_VARIABLE):
+        tag = mark.SPARED
     if not run_id and not with_environment:
-        return SeenProcess(process)
+        return SeenProcess(process, tag)
     if tag or not mark.is_run_id(run_id):
         run_id = ""
     job = procfs.variable(raw, "SLURM_JOB_ID")
@@ -60,11 +65,13 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
     return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE))
 
 
-def details_of(seen: SeenProcess) -> Details | None:
+def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details | None:
     process = seen.process
     if not (status := procfs.status(process.pid)):
         return None
-    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), label.read(process.pid, seen.label))
+    environ = procfs.Environ(procfs.raw_environ(process)) if with_environment else {}
+    its_label = label.read(process.pid, seen.label)
+    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ)
 
 
 class Scanner:
@@ -77,6 +84,7 @@ class Scanner:
         # and what was seen there.
         self._inodes: dict[int, int] = {}
         self._remembered: dict[int, SeenProcess] = {}
+        self._too_old: set[int] = set()
         self._last_pid_before = 0
 
     def scan(self, refresh: Container[int] = ()) -> Scan:
@@ -94,14 +102,16 @@ class Scanner:
             if seen:
                 found[pid] = seen
         calm = last_pid != 0 and last_pid == procfs.last_pid()
-        return Scan(found, calm, calm and not self._may_have_missed, inodes)
+        return Scan(found, calm, calm and not self._may_have_missed, inodes, self._too_old)
 
     def _read(self, pid: int, inode: int) -> SeenProcess | None:
         """None for a process that is too old or is dead."""
         self._remembered.pop(pid, None)
+        self._too_old.discard(pid)
         self._inodes[pid] = inode
         stat = procfs.stat(pid)
         if stat and procfs.start_in(stat) < self.oldest:
+            self._too_old.add(pid)
             return None
         process = procfs.parse(pid, stat)
         if not process:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import clock, settings, text
+from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.records import Job, Session
 from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
@@ -37,6 +37,7 @@ class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
     def __init__(self, recorded: Recorded) -> None:
+        self._opened = recorded.opened
         self._births = Births()
         self._submissions = Submissions(recorded)
         self._fork_servers: set[Identity] = set()
@@ -110,9 +111,15 @@ class Leaks:
             return True
         if programs.is_resource_tracker(argv) or scan.look_at(process).tag in (mark.SPARED, mark.SHARED):
             return True
+        if self._has_opted_out(process):
+            return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
         started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
         return any(map(self._is_spared_or_shared, started_by_tests))
+
+    def _has_opted_out(self, process: Process) -> bool:
+        job, cookies = self._opened.ci, self._opened.cookies
+        return job is not None and opt_out.is_taken(job, cookies, procfs.environ(process))
 
     def _is_spared_or_shared(self, process: Process) -> bool:
         is_spared = any(spared.process == process.identity for spared in self._submissions.spared)

@@ -29,7 +29,7 @@ def start(config: pytest.Config, options: object) -> None:
         if directories.output:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
-        if not settings.NO_CAPTURE.read() and (path := capture.install(recorded.journal)):
+        if not settings.NO_CAPTURE.read() and (path := capture.install(recorded.journal, recorded.opened)):
             environ.setenv("PATH", path)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
             from jobtrack.record.start_guard import start_guard

@@ -34,24 +34,27 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
 
 def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view: Viewpoint) -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
+    from jobtrack.reap import remembered
+
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
+    items = [*findings.items, *remembered.not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     return before._replace(
         runs=(*before.runs, *latecomers),
-        items=(*findings.items, *before.items, *late_problems),
+        items=(*items, *before.items, *late_problems),
         notes=tuple(findings.notes),
         earlier=_earlier_reaps(taken.runs, dry_run=before.dry_run),
         partly_traced=before.partly_traced or findings.partly_traced,
-        retry=_retry_command(taken.runs, taken.ledger, findings.items),
+        retry=_retry_command(taken.runs, taken.ledger, items),
     )
 
 
 def _lasting_problems(taken: "TakenRuns") -> list[Item]:
     """Those that count also when they arise during the reap, since each may hide something of the runs."""
     ledger = taken.ledger
-    with_newer_lines = {run.id for run in taken.runs if run.has_newer_lines}
-    problems = [problem for problem in ledger.problems if problem.run in with_newer_lines]
+    with_bad_lines = {run.id for run in taken.runs if run.has_newer_lines or run.condition.torn_lines}
+    problems = [problem for problem in ledger.problems if problem.run in with_bad_lines]
     if ledger.snapshot.output.hung or ledger.snapshot.state.hung:
         problems += [problem for problem in ledger.problems if not problem.run]
     elif taken.takes_latecomers:

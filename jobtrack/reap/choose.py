@@ -61,7 +61,7 @@ def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record
     """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
     from jobtrack.ledger import updates
 
-    view = Viewpoint()
+    view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
     ledger = Ledger.read(handover.directories, deadline)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
@@ -81,7 +81,9 @@ def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
     return exactly(ledger, view, own or found)
 
 
-def by_rules(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirmed: Sequence[Run] = ()) -> Choice:
+def by_rules(
+    ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirmed: Sequence[Run] = (), can_ask: bool = False
+) -> Choice:
     """The rules are in docs/manual-cleanup.md. `confirmed` are undecided runs that the user has said yes to."""
     _require_directory(ledger, view)
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
@@ -95,7 +97,7 @@ def by_rules(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confi
         else:
             refusals.append(found)
     agreed = runs if everything else confirmed
-    choice = _Rules(ledger, view, runs, agreed).apply()
+    choice = _Rules(ledger, view, runs, agreed, can_ask).apply()
     of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
     choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
     root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
@@ -103,9 +105,12 @@ def by_rules(ledger: Ledger, view: Viewpoint, *, everything: bool = False, confi
 
 
 class _Rules:
-    def __init__(self, ledger: Ledger, view: Viewpoint, runs: Sequence[Run], agreed: Sequence[Run]) -> None:
+    def __init__(
+        self, ledger: Ledger, view: Viewpoint, runs: Sequence[Run], agreed: Sequence[Run], can_ask: bool
+    ) -> None:
         self._ledger = ledger
         self._view = view
+        self._can_ask = can_ask
         self._has_directory = ledger.directories.output is not None
         self._agreed = {run.key for run in agreed}
         self._candidates = [run for run in runs if run.in_output or not self._has_directory or view.in_this_job(run)]
@@ -116,13 +121,16 @@ class _Rules:
         self._rivals = [run for run in self._alive if run.ci and run.in_output and run.key not in self._agreed]
 
     def _is_someone_elses_live_run(self, run: Run) -> bool:
-        return self._states[run.key].may_be_alive and run.key not in self._nested and not self._view.in_this_job(run)
+        return self._states[run.key].may_be_alive and run.key not in self._nested and not self._is_own(run)
+
+    def _is_own(self, run: Run) -> bool:
+        return self._view.in_this_job(run) and not self._view.in_a_parallel_stage(run, self._ledger.directories.output)
 
     def apply(self) -> Choice:
         taken, foreign, undecided = [], [], []
         items: list[Item] = []
         for run in self._candidates:
-            if self._view.in_this_job(run) or run.key in self._agreed:
+            if self._is_own(run) or run.key in self._agreed:
                 taken.append(run)
             elif reason := self._why_foreign(run):
                 foreign.append((run, reason))
@@ -142,10 +150,18 @@ class _Rules:
 
     def _why_foreign(self, run: Run) -> LeftBecause | None:
         """A nested run is left too, unless the run around it is taken."""
-        journalled_elsewhere = run.origin is Origin.JOURNAL and (run.ci or not run.in_output)
-        if run.key in self._nested or (self._view.ci and journalled_elsewhere):
+        if self._view.in_this_job(run):
+            return LeftBecause.STILL_GOING
+        if run.key in self._nested or (self._view.ci and run.is_recorded and not self._may_be_this_jobs(run)):
             return LeftBecause.OTHER_CI_JOB if self._view.ci and run.ci else LeftBecause.NOT_THIS_JOB
         return None
+
+    def _may_be_this_jobs(self, run: Run) -> bool:
+        """For a run that does not name this job. A journal without its start may be that of a job with no other."""
+        if run.ci or run.is_unidentified or not self._view.may_act_on(run):
+            return False
+        has_own_run = any(map(self._view.in_this_job, self._candidates))
+        return run.in_output or (run.condition.has_lost_records and not run.opened.marked and not has_own_run)
 
     def _may_belong_to_a_rival(self, run: Run) -> bool:
         if run.origin is Origin.JOURNAL or not self._rivals:
@@ -159,8 +175,16 @@ class _Rules:
         if not self._has_directory:
             return False
         if run.origin is Origin.JOBS_FILE:  # Its lines may be any of the live runs'.
-            return len(self._alive) <= 1
-        return run not in self._alive or (len(self._alive) == 1 and not run.ci)
+            return all(map(self._may_end_unasked, self._alive))
+        return run not in self._alive or self._may_end_unasked(run)
+
+    def _may_end_unasked(self, live: Run) -> bool:
+        """Only the one live run of a directory, if no CI job has started it."""
+        if len(self._alive) > 1 or live.ci or not (live.root or live.is_unidentified):
+            return False
+        if self._view.ci:  # A bare pytest.pid goes with the directory. A journal would name this job.
+            return not live.is_recorded
+        return not self._can_ask
 
 
 def _nested_beside(run: Run, ledger: Ledger) -> list[Run]:

@@ -89,6 +89,7 @@ class Driver:
             items=[item for lane in lanes for item in lane.items(self._runs_of(lane.row))],
             notes=[note for lane in lanes for note in lane.findings.notes],
             partly_traced=any(lane.findings.partly_traced for lane in lanes),
+            postponed={run_id for lane in lanes for run_id in lane.findings.postponed},
         )
 
     @property

@@ -40,12 +40,13 @@ def reap(
         driver.end_until_settled()
     findings = driver.confirm()
 
+    report = report._replace(broke_off=driver.has_failed_kind)
     report = build_report.with_findings(report, findings, taken, request.view)
     if not options.dry_run:
-        write_result(request, taken, findings.items, report.earlier)
+        write_result(request, taken, report, findings.postponed)
     deliver(report)
     failures = driver.end_last_things()
-    return report._replace(items=(*report.items, *failures), broke_off=driver.has_failed_kind)
+    return report._replace(items=(*report.items, *failures))
 
 
 def _leave_own_run(taken: TakenRuns) -> None:

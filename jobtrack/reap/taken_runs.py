@@ -34,7 +34,7 @@ class TakenRuns:
             return []
         view = self._request.view
         new = [run for key, run in ledger.runs.items() if key not in self.ledger.runs]
-        rootless = [run for run in new if not run.root and view.may_act_on(run)]
+        rootless = [run for run in new if run.is_rootless and view.may_act_on(run)]
         return [run for run in rootless if view.in_this_job(run) or (run.in_output and not run.ci)]
 
     def record(self, entries: Sequence[Entry], in_output_too: bool) -> None:

@@ -1,13 +1,14 @@
 """Runs that have no journal: a bare pytest.pid, a PID that the user names, and a Slurm job's leftovers."""
 
-from jobtrack.base import ci, clock
+from jobtrack.base import clock
 from jobtrack.base.errors import WrongCall
-from jobtrack.ledger import files
-from jobtrack.ledger.records import Opened
+from jobtrack.ledger import files, run_ids
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.records import Opened, Reaped
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import File
-from jobtrack.linux import procfs, programs
+from jobtrack.linux import callers, procfs, programs
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
@@ -29,8 +30,17 @@ def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
         return refusal(Outcome.NOT_OURS, "the PID now belongs to a newer process")
     if not programs.is_python(procfs.argv(process), procfs.link(f"/proc/{pid}/exe")):
         return refusal(Outcome.NOT_OURS, "it is not a Python process")
-    opened = Opened(file.changed, view.here, process.identity, process.name, ci=ci.job_of(procfs.environ(process)))
+    opened = Opened(file.changed, view.here, process.identity, process.name, ci=callers.ci_job_of(process))
     return Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
+
+
+def with_journal(run: Run, reaped: Reaped, directories: Directories) -> Run:
+    """A bare pytest.pid's run of which something remains. Once its root is dead, only a journal leads there."""
+    assert run.root
+    run_id = run_ids.of_root(run.place, run.root, "")
+    opened = run.opened._replace(output=directories.output or "")
+    reaped = reaped._replace(remaining=tuple(item._replace(run=run_id) for item in reaped.remaining))
+    return Run(run_id, run.uid, [opened, *(record for record in run.records if record != run.opened), reaped])
 
 
 def from_named_pid(pid: int, view: Viewpoint) -> Run:

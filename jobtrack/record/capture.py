@@ -7,9 +7,9 @@ import sys
 from jobtrack.base import clock
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
-from jobtrack.ledger import files
+from jobtrack.ledger import files, records
 from jobtrack.ledger.journal import Journal
-from jobtrack.ledger.records import RUN_SESSION, Session
+from jobtrack.ledger.records import Opened, Session
 from jobtrack.linux import place
 from jobtrack.slurm import config
 
@@ -26,7 +26,7 @@ exec {name} "$@"
 """
 
 
-def install(journal: Journal) -> str | None:
+def install(journal: Journal, opened: Opened) -> str | None:
     """The new PATH, or None when there is nothing to capture. Only commands that exist get a stand-in."""
     directories = journal.directories
     folder = os.path.join(directories.files_of(journal.run_id), files.STAND_INS)
@@ -48,6 +48,8 @@ def install(journal: Journal) -> str | None:
         os.makedirs(folder, exist_ok=True)
         with open(os.path.join(folder, config.CAPTURE_TARGET), "wb") as file:
             file.write(os.fsencode("\0".join(target)))
+        with open(os.path.join(folder, config.CAPTURE_HEADER), "w", encoding="ascii") as header:
+            header.write(records.to_line(opened))
         for name in names:
             with open(os.path.join(folder, name), "wb") as file:
                 file.write(os.fsencode(_SCRIPT.format(shell=shell, name=name, **quoted)))
@@ -60,9 +62,13 @@ def install(journal: Journal) -> str | None:
     return os.pathsep.join((folder, *os.get_exec_path()))
 
 
-def record_session(journal: Journal, leader: int) -> None:
-    """For submissions that go around the stand-ins. Without a Slurm to submit to, a reap has nothing to ask."""
-    if config.configured() and any(map(config.which, _COMMANDS)):
-        here = place.here()
-        directory = "" if here.sees_whole_host else os.getcwd()
-        journal.add(Session(clock.now(), here.host, leader, RUN_SESSION, config.submit_cluster(), directory=directory))
+def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> None:
+    """For submissions that go around the stand-ins."""
+    here = place.here()
+    directory = "" if here.sees_whole_host else os.getcwd()
+    journal.add(Session(clock.now(), here.host, sid, kind, config.submit_cluster(), directory=directory, before=before))
+
+
+def can_submit() -> bool:
+    """Without a Slurm to submit to, a reap has nothing to ask."""
+    return config.configured() and any(map(config.which, _COMMANDS))

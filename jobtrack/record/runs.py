@@ -1,20 +1,20 @@
 """Records processes and jobs. Shared by JobTracker, the commands, `run` and the pytest plugin."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from jobtrack.base import ci, clock, settings
+from jobtrack.base import ci, clock
 from jobtrack.base.errors import WrongCall
+from jobtrack.ledger import run_ids
 from jobtrack.ledger.journal import Directories, Journal
 from jobtrack.ledger.records import Job, Members, Opened, Spared
 from jobtrack.linux import callers, label, mark, place, procfs, programs
-from jobtrack.linux.procfs import Process
+from jobtrack.linux.procfs import Identity, Process
+from jobtrack.record import children, opening
 from jobtrack.slurm import config
 from jobtrack.slurm.ids import JobId
-
-_MARKING_PASSES = 5
 
 
 class Recorded(NamedTuple):
@@ -47,6 +47,7 @@ def record_process(
     pytest: bool = False,
     becomes: str = "",
     key: str = "",
+    anchor: Identity | None = None,
     keep_pid_file: bool = False,
 ) -> Recorded:
     """Makes a process the root of a run.
@@ -54,37 +55,22 @@ def record_process(
     `exported` says that the caller sets JOBTRACK_RUN in it, and `becomes` that it is a fresh fork about to run that.
     """
     root = callers.controller_of(own_process(pid))
-    if callers.is_interactive_shell(own_process(root.pid)):
-        raise WrongCall(f"process {pid} is an interactive shell, and a reap would end it: name the test run's PID")
-    now, here = clock.now(), place.here()
-    environ = os.environ if root.pid == os.getpid() else procfs.environ(root)
-    enclosing = _enclosing_run(root, environ)
-    run_id, openings = _run_id_of(root, here, enclosing, directories)
-    marked = mark.write(root.pid, mark.RUN, run_id)
-    job = ci.job_of(os.environ) or ci.job_of(environ)
-    opened = next(filter(None, openings.values()), None) or Opened(
-        now,
-        here,
-        root.identity,
-        name=becomes or root.name,
-        parent=_parent_of(run_id, enclosing),
-        ci=job,
-        shell=_shell_of(job),
-        output=directories.output or "",
-        marked=marked,
-        exported=exported,
-        pytest=pytest or programs.is_pytest(procfs.argv(root)),
-        session=root.session,
-        slurm_job=environ.get("SLURM_JOB_ID", ""),
-        slurm_alias=config.job_alias(environ),
-        node=environ.get("SLURMD_NODENAME", ""),
-        key=key,
-    )
+    if not becomes:
+        _refuse_unfit_root(own_process(root.pid))
+    enclosing = opening.enclosing_run(root)
+    run_id, openings = _run_id_of(root, enclosing, directories)
+    if not becomes:
+        _refuse_anothers_process(root, enclosing, directories)
+    mark.write(root.pid, mark.RUN, run_id)
+    if not (opened := next(filter(None, openings.values()), None)):
+        opened = opening.of_root(root, run_id, enclosing, directories)
+        opened = opened._replace(name=becomes or root.name, exported=exported, key=key, anchor=anchor)
+        opened = opened._replace(pytest=pytest or opened.pytest)
     journal = Journal(directories, run_id, lambda: opened)
     was_recorded = any(openings.values())
-    lacking = [folder for folder, opening in openings.items() if not opening]
+    lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
-    if not was_recorded and not becomes and (members := _take_children(root, run_id, enclosing)):
+    if not was_recorded and not becomes and (members := children.take(root, run_id, enclosing, opened.ci)):
         journal.add(members)
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
@@ -92,84 +78,49 @@ def record_process(
     return Recorded(journal, opened, written)
 
 
-def _parent_of(run_id: str, enclosing: str) -> str:
-    outermost = mark.outermost(run_id)
-    if outermost == run_id:
-        return ""
-    # A root that was recorded before carries its own mark, which names only the outermost run around it.
-    return outermost if enclosing == run_id else enclosing
+def _refuse_unfit_root(root: Process) -> None:
+    if callers.is_interactive_shell(root):
+        raise WrongCall(f"process {root.pid} is an interactive shell, and a reap would end it: name the test run's PID")
+    if callers.is_ci_agent(root):
+        remedy = "call record-pid from the process that starts the tests, or use `jobtrack run`"
+        raise WrongCall(f"process {root.pid} is the CI agent, and a reap would end its other jobs: {remedy}")
 
 
-def _shell_of(job: ci.CiJob | None) -> procfs.Identity | None:
-    shell = callers.job_shell(job) if job else None
-    return shell.identity if shell else None
+def _refuse_anothers_process(root: Process, its_run: str, directories: Directories) -> None:
+    """A PID that somebody has typed loses to the mark of another run, unless that is seen to be over."""
+    is_related = root.pid in procfs.own_lineage() or mark.same_family(its_run, opening.carried(0, os.environ))
+    if not its_run or is_related:
+        return
+    known = next(filter(None, _openings(its_run, directories).values()), None)
+    job = callers.ci_job()
+    if ci.same_job(known.ci if known else callers.ci_job_of(root), job):
+        return
+    if known:
+        is_same_record = known.root == root.identity and not job and not known.ci
+        is_over = known.place[:4] == place.here()[:4] and not procfs.living(known.shell or known.root)
+        if is_same_record or is_over:
+            return
+    raise WrongCall(f"process {root.pid} belongs to run {mark.short(its_run)}, which is not known to be over")
 
 
-def _digest(*parts: object) -> int:
-    from _blake2 import blake2b  # hashlib loads OpenSSL first, which takes longer than all the recording.
-
-    return int.from_bytes(blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest(), "big")
-
-
-def _run_id_of(
-    root: Process, here: place.Place, enclosing: str, directories: Directories
-) -> tuple[str, dict[str, Opened | None]]:
-    """The run's ID, and the opening that each copy of its journal already has.
-
-    The ID is a hash over the random boot ID and the root, so all who record one process at once agree without a lock.
-    """
+def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple[str, dict[str, Opened | None]]:
+    """The run's ID, and the opening that each copy of its journal already has."""
+    here = place.here()
     for attempt in count():
-        randomness = _digest(tuple(here), root.pid, root.start, attempt)
-        run_id = mark.new_id(randomness)
-        if enclosing and mark.outermost(enclosing) != run_id:
-            run_id = mark.new_id(randomness, enclosing)
-        journal = Journal(directories, run_id, lambda: Opened(clock.now(), here))
-        known = {folder: journal.opening_in(folder) for folder in directories.journals}
-        if all(opening.root == root.identity for opening in known.values() if opening):
+        run_id = run_ids.of_root(here, root.identity, enclosing, attempt)
+        known = _openings(run_id, directories)
+        if all(opened.root == root.identity for opened in known.values() if opened):
             return run_id, known
     raise AssertionError
 
 
-def _carried(pid: int, environ: Mapping[str, str]) -> str:
-    """The run that a process belongs to by its mark or, without one, by its variable."""
-    tag, run_id = mark.read(pid)
-    if tag:
-        return run_id if tag == mark.RUN else ""
-    named = environ.get(settings.RUN_VARIABLE, "")
-    return named if mark.is_run_id(named) else ""
+def _openings(run_id: str, directories: Directories) -> dict[str, Opened | None]:
+    journal = _journal_of(run_id, directories)
+    return {folder: journal.opening_in(folder) for folder in directories.journals}
 
 
-def _enclosing_run(root: Process, environ: Mapping[str, str]) -> str:
-    if run_id := _carried(root.pid, environ):
-        # Every window of a tmux server carries the mark of the run that happened to start the server.
-        daemons = settings.shared_daemons()
-        for ancestor in procfs.ancestors(root.pid):
-            shared = programs.is_shared_daemon(ancestor.name, procfs.argv(ancestor), daemons)
-            if shared and _carried(ancestor.pid, procfs.environ(ancestor)) == run_id:
-                return ""
-    return run_id
-
-
-def _take_children(root: Process, run_id: str, enclosing: str) -> Members | None:
-    """Marks what the root started before it was recorded, again and again while that forks."""
-    seen: set[procfs.Identity] = set()
-    unmarked, adopted = [], set()
-    for _ in range(_MARKING_PASSES):
-        changed = False
-        for child in procfs.descendants(root.pid):
-            if child.identity in seen or child.dead:
-                continue
-            seen.add(child.identity)
-            tag, carried = mark.read(child.pid)
-            if tag == mark.RUN and carried not in (run_id, enclosing):
-                adopted.add(carried)
-            elif tag in (mark.NONE, mark.RUN) and carried != run_id and child.pid != os.getpid():
-                changed = True
-                if procfs.living(child.identity) and not mark.write(child.pid, mark.RUN, run_id):
-                    unmarked.append(child.identity)
-        if not changed:
-            break
-    return Members(clock.now(), tuple(unmarked), tuple(sorted(adopted))) if unmarked or adopted else None
+def _journal_of(run_id: str, directories: Directories) -> Journal:
+    return Journal(directories, run_id, lambda: opening.of_joiner(run_id, directories))
 
 
 def _inside_named_pytest(root: Process, journal: Journal) -> bool:
@@ -190,29 +141,31 @@ def adopt_process(pid: int, directories: Directories) -> None:
 
 def current_journal(directories: Directories) -> Journal:
     """Of the run that this process belongs to, else of a rootless run of this CI job or directory."""
-    run_id = _carried(0, os.environ)
+    run_id = opening.carried(0, os.environ)
     if not run_id:
-        job = ci.job_of(os.environ)
-        owner = job.key if job else directories.output or place.hostname()
-        run_id = mark.new_id(_digest(owner, os.geteuid()))
-
-    def header() -> Opened:
-        job = ci.job_of(os.environ)
-        return Opened(clock.now(), place.here(), ci=job, shell=_shell_of(job), output=directories.output or "")
-
-    return Journal(directories, run_id, header)
+        run_id = run_ids.rootless(callers.ci_job(), directories.output or "", place.hostname(), os.geteuid())
+    return _journal_of(run_id, directories)
 
 
 def record_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
     journal = current_journal(directories)
     now, usual, scope = clock.now(), config.submit_cluster(), label.own()
     written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
-    journal.add_plain_jobs([config.plain_id(str(job.local), job.cluster) for job in job_ids])
+    if not written:
+        journal.note_loss()
+    journal.add_plain_jobs(_plain_ids(job_ids))
     return written
 
 
 def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
-    return current_journal(directories).add(*map(sparing, job_ids))
+    journal = current_journal(directories)
+    written = journal.add(*map(sparing, job_ids))
+    journal.add_plain_spares(_plain_ids(job_ids))
+    return written
+
+
+def _plain_ids(job_ids: Sequence[JobId]) -> list[str]:
+    return [config.plain_id(str(job.local), job.cluster) for job in job_ids]
 
 
 def sparing(job: JobId) -> Spared:
@@ -223,9 +176,9 @@ def spare_process(pid: int, directories: Directories) -> bool:
     """Takes a process and its subtree out of its run."""
     process = own_process(pid)
     journal = current_journal(directories)
-    owner = _carried(pid, procfs.environ(process)) or mark.read(pid)[1]
+    owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
     if owner and owner != journal.run_id:
-        journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here()))
+        journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here(), marked=bool(mark.read(pid)[0])))
     owner = owner or mark.NO_RUN
     is_marked = mark.write(pid, mark.SPARED, owner)
     tree = [process, *procfs.descendants(pid)]

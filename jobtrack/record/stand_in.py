@@ -42,7 +42,7 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
         command.replace_this_process()
     tag, _ = mark.read(0)
     ledger = Ledger([] if tag in (mark.SPARED, mark.SHARED) else targets)
-    if not command.is_sbatch and os.isatty(0):  # These two need the terminal, and so its session.
+    if not command.is_sbatch and os.isatty(0) and "--no-shell" not in arguments:  # It needs the terminal's session.
         ledger.session(os.getsid(0), "shared", command.argv)
         command.replace_this_process()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
@@ -58,14 +58,14 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
 def _search(own_folder: str, name: str) -> tuple[str, list[list[str]]]:
     """The real command, and a target for each run whose stand-ins come before it on PATH.
 
-    A target is the run's ID, the folder of its plain files, and the folders of its journals.
+    A target is the stand-ins' folder, the run's ID, the folder of its plain files, and those of its journals.
     """
     folders, targets = os.get_exec_path(), []
     # What comes before this stand-in can only be a wrapper that has just called it.
     for folder in folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]:
         try:
             with open(os.path.join(folder, config.CAPTURE_TARGET), "rb") as file:
-                targets.append(os.fsdecode(file.read()).split("\0"))
+                targets.append([folder, *os.fsdecode(file.read()).split("\0")])
         except OSError:
             path = os.path.join(folder, name)
             if folder != own_folder and os.access(path, os.X_OK) and os.path.isfile(path):
@@ -111,7 +111,7 @@ class Ledger:
 
     def submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
-        call = {"sid": os.getpid(), "since": self._since, "label": label.own()}
+        call = {"sid": os.getpid(), "since": self._since, "last_pid": _last_pid(), "label": label.own()}
         job = _line("job", time.time(), id=number, cluster=cluster or usual, **call)
         self._write(job + self._ending(job=True), config.plain_id(number, cluster))
 
@@ -122,19 +122,47 @@ class Ledger:
         return _line("session_end", time.time(), sid=os.getpid(), since=self._since, job=job)
 
     def _write(self, lines: str, plain: str = "") -> None:
-        for run_id, _, *journals in self._targets:
-            for path in journals:
-                try:
-                    folder = files.open_folder(path)
-                    files.append(files.journal_name(run_id), lines, folder)
-                    os.close(folder)
-                except OSError:
-                    continue
-        for path in {plain_files for _, plain_files, *_ in self._targets if plain}:
+        for stand_ins, run_id, _, *journals in self._targets:
+            written = [_append(path, run_id, lines, stand_ins) for path in journals]
+            if plain and not any(written):
+                _note_loss(run_id, journals)
+        for path in {plain_files for _, _, plain_files, *_ in self._targets if plain}:
             try:
                 files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
             except OSError:
                 continue
+
+
+def _append(path: str, run_id: str, lines: str, stand_ins: str) -> bool:
+    try:
+        folder = files.open_folder(path)
+        files.append(
+            files.journal_name(run_id), lines, folder, lambda: _text_of(f"{stand_ins}/{config.CAPTURE_HEADER}")
+        )
+        os.close(folder)
+    except OSError:
+        return False
+    return True
+
+
+def _note_loss(run_id: str, journals: list[str]) -> None:
+    for path in journals:
+        try:
+            files.note_loss(run_id, path)
+        except OSError:
+            continue
+
+
+def _text_of(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _last_pid() -> int:
+    return int(_text_of("/proc/loadavg").rpartition(" ")[2] or 0)
 
 
 def _clusters_in(argv: list[str]) -> list[str]:

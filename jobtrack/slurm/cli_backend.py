@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from jobtrack.base.deadline import Deadline
 from jobtrack.slurm import call, ids
 from jobtrack.slurm.call import Complaint, Reply
-from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError
+from jobtrack.slurm.client import ENDED_STATES, QueuedJob, SlurmAbsent, SlurmError
 from jobtrack.slurm.ids import JobId
 
 _FIELDS = (
     *("JobID", "UserID", "State", "SubmitTime", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
     *("RestartCnt", "AllocSID", "AllocNodes", "NodeList", "Dependency", "Name", "WorkDir"),
+    *("BatchHost", "StartTime", "EndTime"),
 )
 _SINGLE_REQUEST_FROM = (24, 5)
 _FIRST_FEDERATED_ID = 1 << 26
@@ -47,11 +48,10 @@ class CommandClient:
         return match[1].lower() if match else ""
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        rows = _table([_of(uids)], _FIELDS, cluster, deadline)
-        try:
-            return [_job(*row) for row in rows]
-        except ValueError as error:
-            raise SlurmError(f"squeue printed something unexpected: {error}") from None
+        return _jobs([_of(uids)], cluster, deadline)
+
+    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        return [job for job in _jobs(["--states=all", _of(uids)], cluster, deadline) if job.state in ENDED_STATES]
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         try:
@@ -127,9 +127,17 @@ def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline
     return rows
 
 
+def _jobs(filters: Sequence[str], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+    rows = _table(filters, _FIELDS, cluster, deadline)
+    try:
+        return [_job(*row) for row in rows]
+    except ValueError as error:
+        raise SlurmError(f"squeue printed something unexpected: {error}") from None
+
+
 def _job(*cells: str) -> QueuedJob:
     number, uid, state, submitted, array, tasks, leader, component, restarts, session, host, nodes, *rest = cells
-    dependency, name, directory = rest
+    dependency, name, directory, batch_host, started, ended = rest
     in_array = tasks != "N/A"
     in_heterogeneous = leader.isdigit() and leader != "0"
     return QueuedJob(
@@ -148,4 +156,7 @@ def _job(*cells: str) -> QueuedJob:
         depends_on=tuple(map(int, re.findall(r":(\d+)", dependency))) if ":" in dependency else (),
         name=name,
         directory=directory,
+        batch_host="" if batch_host == "n/a" else batch_host,
+        started=int(started) if started.isdigit() else 0,
+        ended=int(ended) if ended.isdigit() else 0,
     )

@@ -20,6 +20,12 @@ class SlurmNotCalled(SlurmError):
     """No process could be started for the call. There may be room once the run's processes have been ended."""
 
 
+ENDED_STATES = (
+    *("COMPLETED", "FAILED", "OUT_OF_MEMORY", "CANCELLED", "TIMEOUT"),
+    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
+)
+
+
 class QueuedJob(NamedTuple):
     """A job, a component of a heterogeneous job, a started array task, or all waiting tasks of an array."""
 
@@ -38,6 +44,10 @@ class QueuedJob(NamedTuple):
     depends_on: tuple[int, ...] = ()
     name: str = ""
     directory: str = ""
+    # Once it has started: the node of its batch script, and the times. The end is that of its limit while it runs.
+    batch_host: str = ""
+    started: float = 0
+    ended: float = 0
 
     @property
     def whole(self) -> int:
@@ -60,6 +70,9 @@ class Client(Protocol):
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
         """All that has not left the queue, in hidden partitions too."""
+
+    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        """Those that the controller still remembers: by default, for five minutes."""
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         """The user of each of these jobs that is in the queue."""

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 # Beside a run's stand-ins for Slurm's commands: the file that tells them where to record.
 CAPTURE_TARGET = ".jobtrack-capture"
+# Also there: the run's first record, for a journal that has none yet.
+CAPTURE_HEADER = ".jobtrack-header"
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
 _clusters: dict[tuple[str | None, ...], str] = {}

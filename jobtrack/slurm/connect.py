@@ -53,6 +53,9 @@ class Connection:
         """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
         return self._ask(cluster, lambda slurm, by: slurm.jobs_of(uids, cluster, by), glance=glance)
 
+    def ended_jobs_of(self, uids: Collection[int], cluster: str) -> list[QueuedJob]:
+        return self._ask(cluster, lambda slurm, by: slurm.ended_jobs_of(uids, cluster, by))
+
     def steps_of(self, uids: Collection[int], cluster: str) -> set[tuple[int, int]]:
         return self._ask(cluster, lambda slurm, by: slurm.steps_of(uids, cluster, by))
 

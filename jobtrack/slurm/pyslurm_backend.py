@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed, NoRoomForHelper
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
+from jobtrack.slurm.client import ENDED_STATES, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 from jobtrack.slurm.ids import JobId
 
 T = TypeVar("T")
-_ENDED_BY_ITSELF = ("COMPLETED", "FAILED", "OUT_OF_MEMORY")
-_ENDED = (*_ENDED_BY_ITSELF, "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE")
 _ALREADY_GONE = (2017, 2021)  # ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE
 
 
@@ -23,10 +21,10 @@ class PyslurmClient:
         return _call(lambda slurm: str(slurm.slurmctld.Config.load().cluster_name).lower(), "", deadline)
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        rows = _call(lambda slurm: [_row(job) for job in _queue(slurm) if job.user_id in uids], cluster, deadline)
-        for row in rows:
-            row["tasks"] = ids.parse_tasks(row["tasks"]) if row["tasks"] else ()
-        return [QueuedJob(**row) for row in rows]
+        return _jobs(_queue, uids, cluster, deadline)
+
+    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        return _jobs(_ended, uids, cluster, deadline)
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         everyone = _call(
@@ -69,7 +67,20 @@ def _call(work: Callable[[Any], T], cluster: str, deadline: Deadline) -> T:
 
 
 def _queue(slurm: Any) -> list[Any]:
-    return [job for job in slurm.Jobs.load().values() if job.state not in _ENDED]
+    return [job for job in slurm.Jobs.load().values() if job.state not in ENDED_STATES]
+
+
+def _ended(slurm: Any) -> list[Any]:
+    return [job for job in slurm.Jobs.load().values() if job.state in ENDED_STATES]
+
+
+def _jobs(
+    select: Callable[[Any], list[Any]], uids: Collection[int], cluster: str, deadline: Deadline
+) -> list[QueuedJob]:
+    rows = _call(lambda slurm: [_row(job) for job in select(slurm) if job.user_id in uids], cluster, deadline)
+    for row in rows:
+        row["tasks"] = ids.parse_tasks(row["tasks"]) if row["tasks"] else ()
+    return [QueuedJob(**row) for row in rows]
 
 
 def _row(job: Any) -> dict[str, Any]:
@@ -92,6 +103,9 @@ def _row(job: Any) -> dict[str, Any]:
         "depends_on": tuple(int(match[0]) for one in waits_for if (match := re.match(r"\d+", one))),
         "name": _text(job, "name"),
         "directory": _text(job, "working_directory"),
+        "batch_host": job.batch_host or "",
+        "started": job.start_time or 0,
+        "ended": job.end_time or 0,
     }
 
 

@@ -13,15 +13,15 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import Seen, Superseded
+from jobtrack.ledger.records import RUN_SESSION, Seen, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.linux import procfs, programs, signals
+from jobtrack.linux import mark, procfs, programs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, Report
-from jobtrack.supervise.command import HeldChild
+from jobtrack.supervise.held_child import HeldChild
 from jobtrack.supervise.relay import Relay
 
 _CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -61,7 +61,7 @@ def run(
     relay.start()
     started = _start(child, directories, options, asked)
     if started and asked.supersede and _gives_way(started.recorded, options, show):
-        os.kill(child.pid, signal.SIGTERM)
+        child.send(signal.SIGTERM)
     if started and asked.watch_shell and (shell := started.recorded.opened.shell):
         threading.Thread(target=_watch, args=(shell, threading.get_ident()), daemon=True).start()
     child.release(started.variables if started else {})
@@ -77,7 +77,7 @@ def run(
         with never_raising("clean up"):
             _clean_up(started, child, cancel, options, deliver)
     elif cancel:
-        os.kill(child.pid, cancel)
+        child.send(cancel)
     code = child.collect(Deadline(0 if started else options.grace))
     if not relay.finishing:
         _while_the_log_is_read(relay, lambda: None, heard, options, cancelled=cancel is not None)
@@ -120,7 +120,11 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
-        recorded = runs.record_process(child.pid, directories, exported=True, becomes=child.name, key=asked.supersede)
+        recorded = runs.record_process(
+            child.pid, directories, exported=True, becomes=child.name, key=asked.supersede, anchor=child.anchor
+        )
+        if child.anchor:
+            mark.write(child.anchor.pid, mark.ANCHOR, recorded.run_id)
         variables = {settings.RUN_VARIABLE: recorded.run_id}
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_DIR.variable] = directories.output
@@ -130,11 +134,20 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
         started = started._replace(guard=guard)
         if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
-        elif path := capture.install(recorded.journal):
+        elif path := capture.install(recorded.journal, recorded.opened):
             variables["PATH"] = path
-        if asked.capture and child.own_session:
-            capture.record_session(recorded.journal, child.pid)
+        if asked.capture and capture.can_submit():
+            _record_session(recorded, child, options)
     return started
+
+
+def _record_session(recorded: Recorded, child: HeldChild, options: Options) -> None:
+    if child.own_session:
+        capture.record_session(recorded.journal, child.pid, RUN_SESSION)
+    elif recorded.opened.ci:
+        from jobtrack.supervise import ci_terminal
+
+        ci_terminal.record_session(recorded, options)
 
 
 def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], object]) -> bool:
@@ -162,7 +175,7 @@ def _wait(child: HeldChild, heard: Sequence[int]) -> int | None:
         if typed and not child.own_session:
             continue  # The command got it too, and may be a debugger that lives on.
         if info.si_signo in _PASSED_ON:
-            os.kill(child.pid, info.si_signo)
+            child.send(info.si_signo)
         elif info.si_signo != signal.SIGCHLD:
             return signal.SIGTERM if info.si_signo == _SHELL_DIED else info.si_signo
     return None
@@ -177,7 +190,7 @@ def _clean_up(
     root = procfs.living(started.recorded.opened.root)
     # The reap itself sends SIGTERM, or SIGINT to a pytest.
     if cancel in (signal.SIGINT, signal.SIGHUP) and root and not programs.is_pytest(procfs.argv(root)):
-        os.kill(child.pid, cancel)
+        child.send(cancel)
         signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])

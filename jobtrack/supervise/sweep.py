@@ -17,10 +17,15 @@ from jobtrack.results import UNSETTLED, Caller, LeftBecause, Report
 
 
 def sweep(
-    state: str, options: Options, older_than: float, *, by_hand_too: bool, deliver: Callable[[Report], object]
+    directories: Directories,
+    options: Options,
+    older_than: float,
+    *,
+    by_hand_too: bool,
+    deliver: Callable[[Report], object],
 ) -> Report:
-    deadline, view = Deadline(options.deadline), Viewpoint()
-    ledger = Ledger.read(Directories(None, state), deadline)
+    deadline, view = Deadline(options.deadline), Viewpoint(older_than=older_than)
+    ledger = Ledger.read(directories, deadline)
     own = [run for run in ledger.runs.values() if run.uid == view.uid]
     cutoff = clock.now() - older_than
     choice = _choose_abandoned(ledger, view, own, cutoff, by_hand_too=by_hand_too)
@@ -37,7 +42,8 @@ def _choose_abandoned(
     ledger: Ledger, view: Viewpoint, own: Sequence[Run], cutoff: float, *, by_hand_too: bool
 ) -> Choice:
     states = {run.key: view.state(run) for run in own}
-    jobs_going = {run.ci.key for run in own if run.ci and states[run.key] is RunState.RUNNING}
+    # The job of a finished run may still be going, and is yet to be shown what was ended.
+    jobs_going = {run.ci.key for run in own if run.ci and view.state_of_owner(run) is RunState.RUNNING}
     if view.ci:
         jobs_going.add(view.ci.key)
 
@@ -47,7 +53,7 @@ def _choose_abandoned(
             return LeftBecause.UNSEEN if states[run.key] is RunState.UNSEEN else LeftBecause.STILL_GOING
         if any(inner.last_record > cutoff for inner in ledger.with_nested([run])):
             return LeftBecause.TOO_RECENT
-        if not (run.ci or by_hand_too or run.finished):
+        if not (run.ci or by_hand_too or run.finished or run.is_postponed):
             return LeftBecause.RECORDED_BY_HAND
         return None
 

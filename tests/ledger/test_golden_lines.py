@@ -28,7 +28,9 @@ def varying(box):
         r'"boot":"[^"]+"': '"boot":"BOOT"',
         r'"[0-9a-f]{15}"': '"RUN"',
         r'"id":"\d+"': '"id":"N"',
-        r'"(time|since|ticks|pid|start|sid|session|label|namespace|init_start)":[\d.]+': r'"\1":N',
+        r'"(time|since|ticks|pid|start|sid|session|label|namespace|init_start|last_pid)":[\d.]+': r'"\1":N',
+        # Not every machine has an ID.
+        r',"machine":\d+': "",
         # It is set only inside a PID namespace.
         r',"directory":"[^"]*"': "",
     }

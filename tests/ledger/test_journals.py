@@ -25,7 +25,7 @@ times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
 texts = st.one_of(st.text(max_size=12), st.sampled_from(['{"v":1}', "a\nb", "\udcff"]))
 identities = st.builds(Identity, numbers, numbers)
 any_record = st.one_of(
-    st.builds(Job, times, texts, texts, numbers, numbers, times),
+    st.builds(Job, times, texts, texts, numbers, numbers, times, numbers),
     st.builds(Scope, times, numbers, texts),
     st.builds(Spared, times, st.none() | identities, texts),
     st.tuples(times, st.builds(Place, texts, texts, numbers, numbers), st.none() | identities, texts).map(

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.sandbox import alive, gitlab
 from tests.support.terminal import Terminal
 
@@ -74,12 +76,39 @@ def test_in_ci_the_state_directory_serves_when_the_checkout_is_erased(box):
     assert not box.output.exists()
 
 
-def test_in_ci_a_run_that_names_no_job_is_chosen_as_by_hand(box):
+def test_in_ci_a_run_that_names_no_job_goes_only_once_it_is_seen_to_be_over(box):
     stripped = box.start_run("double_fork")
     elsewhere = box.start_run("double_fork", env={"JOBTRACK_OUTPUT_DIR": box.folder()})
+    assert box.reap(env=gitlab(1)).code == 2
+    assert stripped.left()
+    stripped.kill_root(), elsewhere.kill_root()
     assert box.reap(env=gitlab(1)).code == 0
     assert stripped.left() == set()
     assert elsewhere.left()
+
+
+def test_on_a_terminal_a_live_run_needs_a_yes_and_an_abandoned_one_does_not(box):
+    abandoned, live = box.start_run("double_fork"), box.start_run("double_fork")
+    abandoned.kill_root()
+    with Terminal(box, ["jobtrack", "reap"]) as terminal:
+        terminal.answer("Reap these runs?", "n\n")
+        assert terminal.exit_code() == 2
+    assert abandoned.left() == set()
+    assert live.left()
+    with Terminal(box, ["jobtrack", "reap"]) as terminal:
+        terminal.answer("Reap these runs?", "y\n")
+        assert terminal.exit_code() == 0
+    assert live.left() == set()
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"), [(["--all"], {}), (["--yes"], {}), ([], gitlab(1))], ids=["all", "yes", "CI"]
+)
+def test_on_a_terminal_nothing_is_asked_after_a_choice_or_in_ci(box, flags, env):
+    live = box.start_run("double_fork", env=env)
+    with Terminal(box, ["jobtrack", "reap", *flags], env) as terminal:
+        assert terminal.exit_code() == 0
+    assert live.left() == set()
 
 
 def test_a_missing_directory_is_an_error_by_hand_and_nothing_recorded_in_ci(box):

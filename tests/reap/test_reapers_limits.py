@@ -59,7 +59,7 @@ def test_at_the_process_limit_all_is_ended_and_written_down(box, limited_user):
 def test_at_the_process_limit_a_terminal_does_without_its_spinner(box, limited_user):
     run = box.start_run("double_fork", user=limited_user)
     as_user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if limited_user else []
-    with Terminal(box, [*as_user, *NO_ROOM, "jobtrack", "reap"]) as terminal:
+    with Terminal(box, [*as_user, *NO_ROOM, "jobtrack", "reap", "--yes"]) as terminal:
         assert terminal.exit_code() == 0, terminal.screen
     assert run.left() == set()
 

@@ -183,10 +183,11 @@ def test_no_capture_and_spare_leave_a_job_alone(box, slurm):
 
 
 def test_a_terminals_session_is_too_little_so_the_job_is_reported_and_left(box, slurm):
-    with Terminal(box, ["jobtrack", "run", "--", "bash", "-c", f"sbatch {HELD}; salloc --no-shell"]) as terminal:
+    script = f"sbatch {HELD}; salloc --no-shell; salloc true; {shutil.which('sbatch')} {HELD}"
+    with Terminal(box, ["jobtrack", "run", "--", "bash", "-c", script]) as terminal:
         assert terminal.exit_code() == 0
-    assert "untracked" in terminal.screen
-    assert list(slurm.queue().values()) == ["RUNNING"]
+    assert "UNKNOWN" in terminal.screen
+    assert list(slurm.queue().values()) == ["PENDING"]
 
 
 @pytest.mark.parametrize(
@@ -209,8 +210,10 @@ def test_a_session_id_counts_only_with_host_place_and_time(box, slurm, change, r
             record.update({name: record["time"] + value if name == "time" else value for name, value in change.items()})
 
     box.rewrite_journals(alter)
-    item = box.reap().item(job, "job")
-    assert item["outcome"] == "untracked"
+    result = box.reap()
+    item = result.item(job, "job")
+    assert result.code == 3
+    assert item["outcome"] == "unknown"
     assert reason in item["detail"]
     assert list(slurm.queue()) == [job]
 

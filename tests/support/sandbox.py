@@ -138,6 +138,7 @@ class Sandbox:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.path),
             "LANG": "C.UTF-8",
+            "CI_JOB_ID": "",  # Else the CI job that runs this suite would be found among the ancestors.
             "JOBTRACK_OUTPUT_DIR": str(self.output),
             "JOBTRACK_STATE_DIR": str(self.state),
             "JOBTRACK_DEV_DIR": str(self.path / "dev"),

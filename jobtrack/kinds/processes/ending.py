@@ -27,14 +27,14 @@ class Ending:
         pytests = [] if grace.over else self._pytests_among(targets)
         if pytests:
             # On SIGINT pytest runs its teardown and writes its JUnit file. On SIGTERM it does neither.
-            for claim in pytests:
-                self._sender.send(claim, signal.SIGINT, and_continue=True)
+            self._sender.ask(pytests, signal.SIGINT)
             self._wait_for(pytests, grace.within(grace.left / 2))
             targets = self._finder.targets(grace)
         while targets and not grace.over:
-            for claim in targets:
-                if self._sender.last_signal.get(claim.process.identity) != signal.SIGTERM:
-                    self._sender.send(claim, signal.SIGTERM, and_continue=True)
+            sent = self._sender.last_signal
+            self._sender.ask(
+                [one for one in targets if sent.get(one.process.identity) != signal.SIGTERM], signal.SIGTERM
+            )
             if self._wait_for(targets, grace.within(_RESCAN_INTERVAL)):
                 return []
             targets = self._finder.targets(grace)
@@ -67,8 +67,7 @@ class Ending:
                 self._wait_for(trackers, deadline.within(_RESOURCE_TRACKER_TIMEOUT))
             else:
                 targets = self._freeze(targets, deadline)
-            for claim in targets:
-                self._sender.send(claim, signal.SIGKILL)
+            self._sender.kill(targets)
             self._wait_for(targets, deadline.within(_KILL_TIMEOUT, at_least=0.2))
             if deadline.over and not trackers:
                 return
@@ -81,9 +80,8 @@ class Ending:
             new = [
                 claim for claim in targets if claim.process.identity not in frozen and not _is_resource_tracker(claim)
             ]
-            for claim in new:
-                self._sender.send(claim, signal.SIGSTOP)
-                frozen[claim.process.identity] = claim
+            self._sender.stop(new)
+            frozen |= {claim.process.identity: claim for claim in new}
             # A child born since the scan has its mark for evidence. Without one it needs its parent alive.
             if deadline.over or all(claim.trace.run.opened.marked for claim in new):
                 return list(frozen.values())

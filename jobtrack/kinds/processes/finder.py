@@ -2,19 +2,23 @@
 
 import os
 import signal
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
-from jobtrack.base import helper_process
+from jobtrack.base import helper_process, opt_out
 from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.interface import Request
-from jobtrack.kinds.processes import bystanders, fork_loops, ownership
+from jobtrack.kinds.processes import bystanders, fork_loops, ownership, rivals, shm, starters
 from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Trace, Verdict
 from jobtrack.kinds.processes.sender import Sender
+from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Spared
+from jobtrack.ledger.records import Guarded, Spared
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import mark, procfs, scan, signals
+from jobtrack.ledger.updates import Entry
+from jobtrack.linux import mark, open_files, procfs, scan, signals
+from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
@@ -23,16 +27,23 @@ from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
 _QUIET_ROUNDS = 3
 _QUIET_ROUNDS_AFTER_A_FORK_LOOP = 30
 _CHASE_SECONDS = 0.006
+_MAY_START_FOR_OTHERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT, Verdict.DOUBTFUL)
+# Gets each process once, before any signal goes to it, and the records that a later reap needs of them.
+OnFound = Callable[[Sequence[Claim], Sequence[Entry]], None]
 
 
 class Finder:
-    def __init__(self, request: Request, sender: Sender, on_found: Callable[[Sequence[Claim]], None]) -> None:
-        """`on_found` gets each process once, before any signal goes to it."""
+    def __init__(self, request: Request, sender: Sender, on_found: OnFound) -> None:
         self.index = RunIndex(())
-        self.exemptions = Exemptions(shared_daemons=request.options.shared_daemons)
+        options = request.options
+        sudo_for = request.view.uid if options.sudo else None
+        self.exemptions = Exemptions(shared_daemons=options.shared_daemons, sudo_for=sudo_for)
         # Every process that was ever found, as it was last seen, and those that were there at the last scan.
         self.claims: dict[Identity, Claim] = {}
         self.present: dict[int, Claim] = {}
+        self.anchors: dict[int, Claim] = {}
+        # What each had open when it was found.
+        self.files: dict[Identity, OpenFiles] = {}
         self.last_scan = Scan({}, calm=True, steady=True, listed=())
         # Something of a run was seen to fork and exit faster than a scan can list it.
         self.sees_fork_loop = False
@@ -43,20 +54,28 @@ class Finder:
         self._scanner: Scanner | None = None
         self._bystanders = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
+        self._of_rivals: dict[Identity, Verdict] = {}
+        self._sharing = Sharing(request, self.files)
 
     def follow(self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str]) -> None:
         """Says whose processes the next scans look for."""
         sights = {run: self._request.view.sight(run) for run in runs}
         here = [run for run, sight in sights.items() if sight is Sight.HERE]
-        in_other_namespaces = [run for run, sight in sights.items() if sight.searchable and sight is not Sight.HERE]
-        self.index = RunIndex(here, in_other_namespaces)
+        # Without a root the place is only that of someone who joined the run, so its mark is looked for in any case.
+        elsewhere = [
+            run for run, sight in sights.items() if sight is not Sight.HERE and (sight.searchable or not run.root)
+        ]
+        self.index = RunIndex(here, elsewhere)
+        self._ledger = ledger
         all_runs = [*ledger.runs.values(), *runs]
+        self._guards = {guarded.guard for run in all_runs for guarded in run.all(Guarded)}
         self.exemptions = self.exemptions._replace(
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
             spared_jobs=spared_jobs.allocations(all_runs),
             released_jobs=released_jobs,
         )
-        oldest = min((run.root.start for run in self.index.runs if run.root), default=None)
+        self._spared_starters = starters.spared_in(here)
+        oldest = self.index.oldest
         if oldest is not None and (self._scanner is None or oldest < self._scanner.oldest):
             by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
             self._scanner = Scanner(oldest, with_environment=by_job)
@@ -65,35 +84,69 @@ class Finder:
         """Returns the targets: the processes that may be signalled, and have not had their SIGKILL."""
         if not self._scanner:
             return []
-        self.last_scan = self._scanner.scan(refresh=self.present)
-        seen = self.last_scan.processes
+        self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors})
+        seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
-        details = {pid: found for pid in traces if (found := self._details(seen[pid]))}
-        new = [seen[pid].process for pid in details if seen[pid].process.identity not in self.claims]
-        self._bystanders |= bystanders.pipeline(new)
-        exemptions = self.exemptions._replace(bystanders=self._bystanders, trusted=self._owned_before)
-        self.present = ownership.judge(traces, seen, details, exemptions)
-        for pid, claim in self.present.items():
-            self._remember(claim, seen[pid].tag)
+        details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
+        new = [pid for pid in details if seen[pid].process.identity not in self.files]
+        judge = partial(self._judge, traces, seen, details)
+        records = self._examine(new, traces, judge) if new else []
+        claims = judge()
+        self.anchors = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.ANCHOR}
+        self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
+        for claim in self.present.values():
+            self._remember(claim)
         if new:
-            self._on_found([self.present[process.pid] for process in new])
-        owned = [claim for claim in self.present.values() if claim.verdict is Verdict.OWNED]
-        return [claim for claim in owned if self._sender.has_more_for(claim.process.identity)]
+            self._on_found([self.present[pid] for pid in new if pid in self.present], records)
+        self._sender.note_parents(one.process.parent for one in seen.values())
+        return [
+            claim
+            for claim in self.present.values()
+            if claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
+        ]
 
-    def _details(self, seen: SeenProcess) -> Details | None:
+    def _examine(
+        self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]
+    ) -> list[Entry]:
+        """Looks for others who have a claim on these processes, or depend on them."""
+        seen = self.last_scan.processes
+        processes = [seen[pid].process for pid in new]
+        with_segments = shm.any_exist()
+        self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
+        self._bystanders |= bystanders.pipeline(processes)
+        of_other_runs = (pid for pid in new if seen[pid].run and not self.index.named(seen[pid].run))
+        weak = [(seen[pid], traces[pid]) for pid in of_other_runs if rivals.is_weak(traces[pid])]
+        self._of_rivals |= rivals.claims_on(weak, seen, self._ledger, self._request.view)
+        return self._sharing.examine(new, judge(), judge, self._ledger, self.index.runs)
+
+    def _judge(
+        self, traces: Mapping[int, Trace], seen: Mapping[int, SeenProcess], details: Mapping[int, Details]
+    ) -> dict[int, Claim]:
+        runs = self.index.runs
+        daemons = [(run, daemon) for run in runs for daemon in run.daemons]
+        daemons += [(run, daemon) for run, found in self._sharing.daemons.items() for daemon in found]
+        exemptions = self.exemptions._replace(
+            bystanders=self._bystanders,
+            trusted=self._owned_before,
+            claimed=self._sharing.claimed | self._of_rivals,
+            unshared=self._sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
+            starters=starters.of(daemons, self._spared_starters, self.exemptions.shared_daemons, self.last_scan),
+        )
+        return ownership.judge(traces, seen, details, exemptions)
+
+    def _details(self, seen: SeenProcess, traces: Mapping[int, Trace]) -> Details | None:
         """Memory is read again only after an exec, and never after a signal: in a dying process that can block."""
-        identity = seen.process.identity
-        before = self.claims.get(identity)
-        if before and (before.process.name == seen.process.name or identity in self._sender.last_signal):
+        process, run = seen.process, traces[seen.process.pid].run
+        before = self.claims.get(process.identity)
+        if before and (before.process.name == process.name or process.identity in self._sender.last_signal):
             return before.details
-        return scan.details_of(seen)
+        may_be_from_a_window = process.session != run.opened.session
+        return scan.details_of(seen, with_environment=may_be_from_a_window or opt_out.is_offered(run.ci))
 
-    def _remember(self, claim: Claim, tag: int) -> None:
+    def _remember(self, claim: Claim) -> None:
         self.claims[claim.process.identity] = claim
         if claim.is_to_be_ended:
             self._owned_before[claim.process.identity] = claim.trace
-        elif claim.verdict is Verdict.SHARED and tag in (mark.NONE, mark.RUN) and not self._request.options.dry_run:
-            _mark_as_shared(claim)
 
     def targets(self, deadline: Deadline, *, stop_fork_loops: bool = True) -> list[Claim]:
         """Empty only once that is proved, or when time ran out with a fork loop at large."""
@@ -141,15 +194,8 @@ class Finder:
         if not staying:
             return False
         process = procfs.process(pid)
-        has_daemon = any(claim.verdict is Verdict.SHARED for claim in staying.values())
+        has_daemon = any(claim.verdict in _MAY_START_FOR_OTHERS for claim in staying.values())
         return has_daemon or not process or process.parent in staying
 
     def _is_dying(self, claim: Claim) -> bool:
         return claim.process.identity in self._sender.killed_at
-
-
-def _mark_as_shared(daemon: Claim) -> None:
-    """From now on, what the daemon starts for others does not carry the run's mark."""
-    run = daemon.trace.run
-    if run.origin is Origin.JOURNAL and daemon.details.uid == run.uid and procfs.living(daemon.process.identity):
-        mark.write(daemon.process.pid, mark.SHARED, run.id)

@@ -13,6 +13,7 @@ from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import gpu_files, open_files, procfs
+from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import DEAD, GpuUse, Item, Outcome
 
@@ -24,9 +25,8 @@ class Held:
         self._ports: dict[Identity, dict[int, int]] = {}
         self._segments: dict[shm.Key, Run] = {}
 
-    def note(self, claims: Sequence[Claim]) -> None:
-        with_segments = shm.any_exist()
-        held = {claim.process.identity: open_files.of(claim.process, with_segments=with_segments) for claim in claims}
+    def note(self, claims: Sequence[Claim], files_of: Mapping[Identity, OpenFiles]) -> None:
+        held = {claim.process.identity: files_of[claim.process.identity] for claim in claims}
         sockets = {socket for files in held.values() for socket in files.sockets}
         ports = open_files.listening_ports(sockets) if sockets else {}
         for claim in claims:
@@ -60,13 +60,14 @@ class Held:
             if run.unfreed and not any(item.run == run.id for item in gpus):
                 gpus += self._gpus.look_again(run.id, run.unfreed)
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
-        return gpus + shm.release(self._segments, doomed, dry_run=dry_run)
+        segments = shm.release(self._segments, doomed, dry_run=dry_run)
+        return [*gpus, *segments, *shm.still_there(runs, {item.id for item in segments})]
 
     def untracked_holders(self, finder: Finder) -> list[tuple[Process, Run, tuple[GpuUse, ...]]]:
         """GPU holders of a run's user that were born during it and belong to no run."""
         if not gpu_files.any_present():
             return []
-        explained = {*finder.present, *procfs.own_lineage(), *helper_process.pids()}
+        explained = {*finder.present, *finder.anchors, *procfs.own_lineage(), *helper_process.pids()}
         seen = finder.last_scan.processes
         strangers = [seen[pid].process for pid in seen if pid not in explained and not seen[pid].run]
         runs = {process: run for process in strangers if (run := _run_at_birth(process, finder.index.runs))}

@@ -2,7 +2,7 @@
 
 from jobtrack.base import clock, text
 from jobtrack.kinds.interface import Request, Scene
-from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.ownership import Claim, Verdict, is_foreign_root
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.table import SLURM_JOBS
 from jobtrack.ledger.run import Origin, Run
@@ -68,6 +68,16 @@ class Describer:
             detail="a process keeps forking and exiting",
         )
 
+    def hidden_below(self, anchor: Claim) -> Item:
+        return Item(
+            kind=ItemKind.PROCESS,
+            id="?",
+            outcome=Outcome.UNKNOWN,
+            evidence=Evidence.DESCENDANT,
+            run=anchor.trace.run.id,
+            detail=f"the run's anchor, pid {anchor.process.pid}, still has a child that this user cannot see",
+        )
+
     def _name_and_command(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str]:
         if (process.name, argv) not in self._masked:
             self._masked[process.name, argv] = text.masked(process.name), text.command_line(argv, self._secrets)
@@ -79,7 +89,7 @@ class Describer:
         if not now:
             return self._fate_of_dead(claim)
         if claim.verdict is Verdict.OWNED:
-            return Outcome.REMAINS, self._why_still_alive(now)
+            return Outcome.REMAINS, self._why_still_alive(claim, now)
         if claim.verdict is Verdict.FOLLOWS_JOB:
             return self._fate_inside_job(claim.trace.job, scene.outcome_of_host(SLURM_JOBS, claim.trace.job))
         return _fate_of_exempt(claim, holds_gpu)
@@ -89,9 +99,11 @@ class Describer:
             return Outcome.ENDED, last_signal.name
         return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
 
-    def _why_still_alive(self, process: Process) -> str:
-        if process.identity in self._sender.refused:
-            return "it may not be signalled by this user"
+    def _why_still_alive(self, claim: Claim, process: Process) -> str:
+        if refusal := self._sender.refused.get(process.identity):
+            return refusal
+        if self._sender.waits_for_its_child(claim):
+            return "left, since ending it would orphan its child"
         if process.identity not in self._sender.killed_at:
             return "time ran out"
         waited = clock.monotonic() - self._sender.killed_at[process.identity]
@@ -106,14 +118,16 @@ class Describer:
 
 def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:
     reason, remedy = claim.verdict.value, f"jobtrack reap --pid {claim.process.pid}"
-    if claim.verdict is Verdict.SHARED and holds_gpu:
-        return Outcome.REMAINS, f"{reason}, but it holds a GPU: {remedy}"
-    if claim.verdict is Verdict.DOUBTFUL:
+    if claim.verdict in (Verdict.SHARED, Verdict.IN_USE) and holds_gpu:
+        return Outcome.REMAINS, f"others may depend on it, but it holds a GPU: {remedy}"
+    if claim.verdict is Verdict.RIVALS:
+        return Outcome.NOT_OURS, reason
+    if claim.verdict in (Verdict.DOUBTFUL, Verdict.MARKED_ELSEWHERE):
         return Outcome.UNKNOWN, f"left: {reason}. To end it: {remedy}"
-    if claim.verdict is Verdict.OTHER_USER and claim.process.identity == claim.trace.run.root:
+    if claim.verdict is Verdict.OTHER_USER and is_foreign_root(claim.process, claim.trace.run):
         return Outcome.NOT_OURS, "it is not a process of the ledger's owner"
     if claim.verdict is Verdict.OTHER_USER:
-        return Outcome.REMAINS, reason
+        return Outcome.REMAINS, f"{reason}: --sudo ends it where sudoers allows"
     return Outcome.SPARED, reason
 
 
@@ -121,7 +135,11 @@ def weak_evidence(run: Run) -> str:
     """A note for a run with less evidence than usual. Empty for any other."""
     if run.origin is Origin.PID_FILE:
         return "pytest.pid has no journal, so there was only the process tree to go on: orphans could not be traced"
-    if run.origin is Origin.JOURNAL and not run.opened.marked:
+    if run.condition.has_lost_records:
+        return f"run {short(run.id)}: its journal has lost records, so there was only its mark and the queue to go on"
+    if run.origin is Origin.JOURNAL and run.root and not run.opened.marked:
+        if run.opened.anchor:
+            return ""
         evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
         return f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
     return ""

@@ -19,6 +19,7 @@ from jobtrack.kinds.table import REMOTE, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.updates import Entry
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Sight
@@ -30,13 +31,14 @@ if TYPE_CHECKING:
 _MOST_LOCKS = 64
 # The grace is cut short to leave this much of the deadline for SIGKILL.
 _TIME_TO_FORCE = 2.0
+_ANCHOR_EXIT_TIMEOUT = 2.0
 _NO_PIDFDS = "pidfds are not available here, so each signal was a kill() right after a check of the start time"
 
 
 class Processes:
     def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
         self._request = request
-        self._sender = Sender()
+        self._sender = Sender(request)
         self._finder = Finder(request, self._sender, self._before_any_signal)
         self._ending = Ending(self._finder, self._sender)
         self._describer = Describer(request, self._sender)
@@ -77,12 +79,23 @@ class Processes:
         }
         processes = self._held.with_ports(processes)
         items = [*self._absent_roots(scene), *processes.values()]
-        items += self._held.release(processes, runs, dry_run=self._request.options.dry_run)
+        in_reach = [run for run in runs if self._request.view.sight(run) not in (Sight.HIDDEN, Sight.SUCCEEDED)]
+        items += self._held.release(processes, in_reach, dry_run=self._request.options.dry_run)
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
-        items += self._fork_loops()
+        items += self._fork_loops() or self._hidden_below_anchors(deadline)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
-        return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses))
+        in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
+        return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
+
+    def _hidden_below_anchors(self, deadline: Deadline) -> list[Item]:
+        """An anchor exits with its last child. If it lives on with none in sight, hidepid is hiding one."""
+        parents = {seen.process.parent for seen in self._finder.last_scan.processes.values()}
+        childless = [anchor for pid, anchor in self._finder.anchors.items() if pid not in parents]
+        signals.wait_for_all(
+            [anchor.process.identity for anchor in childless], deadline.within(_ANCHOR_EXIT_TIMEOUT, at_least=0.2)
+        )
+        return [self._describer.hidden_below(anchor) for anchor in childless if procfs.living(anchor.process.identity)]
 
     def _follow(self, scene: Scene) -> None:
         self._scene = scene
@@ -111,7 +124,7 @@ class Processes:
     def _thing(self, claim: Claim, after: tuple[str, ...]) -> Thing:
         identity = claim.process.identity
         item = self._describer.item(claim, claim.process, self._held.gpus_of(identity), self._scene)
-        if not claim.is_to_be_ended or identity in self._sender.refused:
+        if not claim.is_to_be_ended or identity in self._sender.refused or self._sender.waits_for_its_child(claim):
             return Thing(item, State.SETTLED, handle=claim)
         if identity in self._sender.killed_at:
             return Thing(item, State.LEAVING, handle=claim)
@@ -122,15 +135,17 @@ class Processes:
         """It is not known which run's it is, so each gets an item."""
         return [self._describer.fork_loop(run) for run in self._finder.index.runs if self._finder.sees_fork_loop]
 
-    def _before_any_signal(self, claims: Sequence[Claim]) -> None:
+    def _before_any_signal(self, claims: Sequence[Claim], records: Sequence[Entry]) -> None:
         if self._notes_holdings:
-            self._held.note(claims)
+            self._held.note(claims, self._finder.files)
         # Only its parent ties a descendant to the run. The next reap needs more, if this one is killed half way.
         descendants = defaultdict(list)
         for claim in claims:
-            if claim.trace.evidence is Evidence.DESCENDANT and claim.verdict is Verdict.OWNED and not claim.trace.job:
+            is_the_runs = claim.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and not claim.trace.job
+            if is_the_runs and claim.trace.evidence is Evidence.DESCENDANT:
                 descendants[claim.trace.run].append(claim.process.identity)
-        self._scene.record([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
+        members = [(run, Members(clock.now(), tuple(found))) for run, found in descendants.items()]
+        self._scene.record([*members, *records])
 
     def _note_live_sessions(self) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's. That dates the session's jobs."""
@@ -149,6 +164,8 @@ class Processes:
         with_processes = {claim.trace.run.key for claim in claims.values()}
         items = []
         for run in scene.runs:
+            if run.has_processes and not run.root and run.key not in with_processes and (problem := view.unplaced(run)):
+                items.append(problem.as_item())
             was_seen = run.root in claims and view.sight(run) is Sight.HERE
             if not run.root or was_seen or run.id in visited or run.origin is Origin.SLURM_JOB:
                 continue

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from jobtrack.base import opt_out
+from jobtrack.kinds.processes.orphans import Starters
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import mark, programs
@@ -26,14 +28,22 @@ class Verdict(enum.Enum):
     OWNED = "owned"
     SPARED = "spared on request"
     SHARED = "a daemon that later jobs may share"
+    IN_USE = "another run is connected to it. A later sweep ends it"
+    OPTED_OUT = "it has opted out of the CI system's clean-up"
+    RIVALS = "it belongs to another run, which is still going"
+    MARKED_ELSEWHERE = "it has the mark of another run, whose ledger is not in reach"
+    ANCHOR = "jobtrack's own subreaper"
     BYSTANDER = "this reap runs under it or writes to it"
-    DOUBTFUL = "an orphan that someone else may have started through a shared daemon"
+    DOUBTFUL = "an orphan that someone else may have started through a shared daemon or a spared command"
     FOLLOWS_JOB = "inside a Slurm job"
     OTHER_USER = "runs as another user"
 
 
 # What holds for a process holds for its subtree.
-_INHERITED = (Verdict.SPARED, Verdict.SHARED, Verdict.DOUBTFUL)
+_INHERITED = (
+    *(Verdict.SPARED, Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT),
+    *(Verdict.RIVALS, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL),
+)
 
 
 class Claim(NamedTuple):
@@ -60,6 +70,14 @@ class Exemptions(NamedTuple):
     released_jobs: Collection[str] = ()
     # Found owned before, so no later doubt falls on them.
     trusted: Collection[Identity] = ()
+    # What other runs' marks and connections have shown of single processes.
+    claimed: Mapping[Identity, Verdict] = {}
+    # Listed daemons that nobody can reach, and processes that were left only while another run used them.
+    unshared: Collection[Identity] = ()
+    # Those who may have started an orphan for someone else.
+    starters: Starters = Starters()
+    # The user whose runs' processes are ended whoever they run as.
+    sudo_for: int | None = None
 
 
 class RunIndex:
@@ -67,16 +85,24 @@ class RunIndex:
 
     def __init__(self, here: Sequence[Run], elsewhere_on_host: Sequence[Run] = ()) -> None:
         # Root's own runs come last and so win: a user's file cannot hide them by using the same ID.
-        self.runs = sorted((run for run in (*here, *elsewhere_on_host) if run.root), key=lambda run: -run.uid)
+        self.runs = sorted((run for run in (*here, *elsewhere_on_host) if run.has_processes), key=lambda run: -run.uid)
         self._by_id = {run.id: run for run in self.runs if run.origin is Origin.JOURNAL}
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, Evidence.DESCENDANT) for run in local for member in run.members}
+        self.anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
+        self._recorded |= {anchor: Trace(run, Evidence.DESCENDANT) for anchor, run in self.anchors.items()}
         self._recorded |= {run.root: Trace(run, run.evidence) for run in local if run.root}
 
     def named(self, run_id: str) -> Run | None:
         """An outermost run knows its nested runs' processes without their ledger."""
         return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
+
+    @property
+    def oldest(self) -> int | None:
+        """In ticks. No older process has to be looked at."""
+        starts = [*(run.began for run in self.runs), *(anchor.start for anchor in self.anchors)]
+        return min(starts, default=None)
 
     def evidence(self, seen: SeenProcess) -> Trace | None:
         """All but descent from a process that is in the same snapshot."""
@@ -85,7 +111,7 @@ class RunIndex:
             return recorded
         job = _number_of(seen.slurm_job)
         run = self.named(seen.run) if seen.run else None
-        if run and run.root and seen.process.start >= run.root.start:
+        if run and (seen.process.start >= run.began or seen.tag == mark.ANCHOR):
             if seen.tag:
                 return Trace(run, Evidence.MARKED)
             return Trace(run, Evidence.ENVIRONMENT, "" if job == run.opened.slurm_job else seen.slurm_job)
@@ -144,57 +170,71 @@ def judge(
     details: Mapping[int, Details],
     exemptions: Exemptions,
 ) -> dict[int, Claim]:
-    """Twice where there are shared daemons, since they cast doubt on orphans that were judged before them."""
-
-    def judge_all(daemons: Mapping[str, Sequence[Process]]) -> dict[int, Claim]:
-        claims: dict[int, Claim] = {}
-        for pid, traced in traces.items():
-            if pid not in details:
-                continue
-            process = processes[pid].process
-            parent = claims.get(process.parent)
-            verdict = _verdict(processes[pid], details[pid], traced, parent, exemptions)
-            if verdict is Verdict.OWNED and not parent and process.identity not in exemptions.trusted:
-                suspects = daemons.get(traced.run.family, ())
-                if any(_may_come_from(daemon, process, traced, processes) for daemon in suspects):
-                    verdict = Verdict.DOUBTFUL
-            claims[pid] = Claim(process, details[pid], traced, verdict)
-        return claims
-
-    claims = judge_all({})
-    daemons = _shared_daemons(claims)
-    return judge_all(daemons) if daemons else claims
-
-
-def _shared_daemons(claims: Mapping[int, Claim]) -> dict[str, list[Process]]:
-    """By the family of their run, and without their subtrees."""
-    shared = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.SHARED}
-    daemons = defaultdict(list)
-    for claim in shared.values():
-        if claim.process.parent not in shared:
-            daemons[claim.trace.run.family].append(claim.process)
-    return daemons
+    claims: dict[int, Claim] = {}
+    for pid, traced in traces.items():
+        if pid in details:
+            seen = processes[pid]
+            verdict = _verdict(seen, details[pid], traced, claims.get(seen.process.parent), exemptions)
+            claims[pid] = Claim(seen.process, details[pid], traced, verdict)
+    return claims
 
 
 def _verdict(
     seen: SeenProcess, details: Details, traced: Trace, parent: Claim | None, exemptions: Exemptions
 ) -> Verdict:
     process, run = seen.process, traced.run
+    is_anchor = process.identity == run.opened.anchor or (
+        seen.tag == mark.ANCHOR and traced.evidence is Evidence.MARKED
+    )
     if process.pid in exemptions.bystanders:
-        return Verdict.BYSTANDER
+        return Verdict.ANCHOR if is_anchor else Verdict.BYSTANDER
     if run.origin is not Origin.NAMED_PID:  # The user's own word overrules all sparing.
-        if parent and parent.verdict in _INHERITED and parent.trace.run.family == run.family:
-            return parent.verdict
-        if seen.tag == mark.SPARED or _is_spared_in_ledger(process, traced, exemptions):
-            return Verdict.SPARED
-        is_daemon = programs.is_shared_daemon(process.name, details.argv, exemptions.shared_daemons)
-        if seen.tag == mark.SHARED or (is_daemon and process.identity != run.root):
-            return Verdict.SHARED
-    if details.uid != run.uid:
+        if inherited := _inherited(process, run, parent, exemptions):
+            return inherited
+        if is_anchor:
+            return Verdict.ANCHOR
+        if exempt := _exemption(seen, details, traced, exemptions):
+            return exempt
+        is_orphan = parent is None or parent.verdict is Verdict.ANCHOR
+        if is_orphan and _is_doubtful(seen, details, traced, exemptions):
+            return Verdict.DOUBTFUL
+    if details.uid != run.uid and (exemptions.sudo_for != run.uid or is_foreign_root(process, run)):
         return Verdict.OTHER_USER
     if traced.job and traced.job not in exemptions.released_jobs:
         return Verdict.FOLLOWS_JOB
     return Verdict.OWNED
+
+
+def is_foreign_root(process: Process, run: Run) -> bool:
+    """For a process of another user. Only `run`'s command can have been recorded first and have changed user then."""
+    anchor = run.opened.anchor
+    return process.identity == run.root and not (anchor and anchor.pid == process.parent)
+
+
+def _inherited(process: Process, run: Run, parent: Claim | None, exemptions: Exemptions) -> Verdict | None:
+    if not parent or parent.trace.run.family != run.family:
+        return None
+    if parent.verdict in _INHERITED:
+        return parent.verdict
+    was_in_use = any(daemon.in_use and daemon.process == parent.process.identity for daemon in run.daemons)
+    return Verdict.SHARED if was_in_use and process.identity not in exemptions.unshared else None
+
+
+def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> Verdict | None:
+    process, run = seen.process, traced.run
+    if claimed := exemptions.claimed.get(process.identity):
+        return claimed
+    if seen.tag == mark.SPARED or _is_spared_in_ledger(process, traced, exemptions):
+        return Verdict.SPARED
+    if not seen.run and exemptions.starters.is_in_spared_session(process, run):
+        return Verdict.SPARED
+    is_root = process.identity == run.root
+    if run.ci and not is_root and opt_out.is_taken(run.ci, run.opened.cookies, details.environ):
+        return Verdict.OPTED_OUT
+    is_daemon = not is_root and programs.is_shared_daemon(process.name, details.argv, exemptions.shared_daemons)
+    if (seen.tag == mark.SHARED or is_daemon) and process.identity not in exemptions.unshared:
+        return Verdict.SHARED
+    return None
 
 
 def _is_spared_in_ledger(process: Process, traced: Trace, exemptions: Exemptions) -> bool:
@@ -206,20 +246,9 @@ def _is_spared_in_ledger(process: Process, traced: Trace, exemptions: Exemptions
     return spared_jobs.shelter(exemptions.spared_jobs, run)
 
 
-def _may_come_from(daemon: Process, orphan: Process, traced: Trace, processes: Mapping[int, SeenProcess]) -> bool:
-    """Whether the daemon may have started the orphan for someone else."""
-    run = traced.run
-    assert run.root
-    root = processes.get(run.root.pid)
-    root_lives = root is not None and root.process.identity == run.root
-    if root_lives or traced.evidence not in (Evidence.MARKED, Evidence.ENVIRONMENT):
+def _is_doubtful(orphan: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> bool:
+    identity, run = orphan.process.identity, traced.run
+    is_vouched_for = identity == run.root or identity in run.members or identity in exemptions.unshared
+    if is_vouched_for or identity in exemptions.trusted or not run.is_recorded:
         return False
-    # Nothing under a daemon with a session of its own can get back into the root's.
-    if orphan.session == run.opened.session and daemon.session != run.opened.session:
-        return False
-    is_older_than_daemon = (orphan.start, orphan.pid) < (daemon.start, daemon.pid)
-    if is_older_than_daemon or orphan.start < run.root_last_seen:
-        return False
-    if run.root_ended is not None:
-        return orphan.start >= run.root_ended
-    return programs.may_start_commands(daemon.name)
+    return exemptions.starters.may_have_started(orphan, details.environ, run)

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from jobtrack.base.errors import cause
+from jobtrack.ledger import stored_items
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import SHM
@@ -47,6 +48,12 @@ def release(held: Mapping[Key, Run], doomed: Collection[int], *, dry_run: bool) 
     return items
 
 
+def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
+    """The segments that an earlier reap could not remove. Their users are dead, so nothing else leads to them."""
+    segments = (item for run in runs for item in run.remaining if item.kind == ItemKind.SHM)
+    return [stored_items.restore(item) for item in segments if item.id not in looked_at and os.path.lexists(item.id)]
+
+
 def _key(info: os.stat_result) -> Key:
     return info.st_dev, info.st_ino
 
@@ -62,14 +69,13 @@ def _named(held: Collection[Key]) -> dict[str, os.stat_result]:
 
 
 def _reason_to_keep(path: str, info: os.stat_result, run: Run) -> str:
-    assert run.root
     if os.path.dirname(path) != SHM or not any(fnmatchcase(os.path.basename(path), name) for name in _IPC_NAMES):
         return "not a known IPC name"
     if info.st_uid != run.uid:
         return "another user's"
-    if _birth(path, info) < procfs.wall_time(run.root.start) - _CLOCK_GRAIN:
+    if _birth(path, info) < procfs.wall_time(run.began) - _CLOCK_GRAIN:
         return "made before the run"
-    return ""
+    return "" if run.root else "it is not known when the run began"
 
 
 def _birth(path: str, info: os.stat_result) -> float:

@@ -1,7 +1,7 @@
 """One job over the course of a reap: what the queue shows of it, and what has been tried."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import text
@@ -11,17 +11,33 @@ from jobtrack.kinds.slurm_jobs import matching
 from jobtrack.kinds.slurm_jobs.matching import Part, Queue
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.table import PROCESSES, REMOTE
-from jobtrack.results import Item, ItemKind, Outcome
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.spared_jobs import Spare
+from jobtrack.linux.mark import short
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.slurm.client import QueuedJob
+
+_REQUEUED_FROM_ELSEWHERE = (
+    "left: sbatch printed this ID, but it came from another session, and a requeue has reset its time"
+)
 
 
 class SpecialParts(NamedTuple):
     """The parts of one queue that are not simply cancelled."""
 
-    spared: Sequence[Part]
+    # Each with its spare. Those in a spared.txt hold only against a line of jobs.txt.
+    spared: Sequence[tuple[Spare, Part]]
+    plainly_spared: Sequence[Part]
     # This reap runs in them.
     own: Sequence[Part]
     # A run was recorded in them. It gets its teardown, and its node a visit, before they go.
     hosting: Sequence[Part]
+    # The live run that has a better claim on a row than this weak one, if any.
+    rival_for: Callable[[RecordedJob, QueuedJob], Run | None]
+
+    def spared_from(self, job: RecordedJob) -> list[Part]:
+        spared = [part for spare, part in self.spared if not job.overrules(spare)]
+        return [*spared, *self.plainly_spared] if job.evidence is Evidence.JOBS_FILE else spared
 
 
 class Portion(NamedTuple):
@@ -44,6 +60,8 @@ class TrackedJob:
             detail="time ran out",
             test=test,
         )
+        if recorded.seen_gone:
+            self.set_outcome(Outcome.GONE, "seen gone by an earlier reap")
         # As of the last look: all parts that are the run's and not spared, and of those the ones that this reap is in.
         self.wanted: Sequence[Part] = ()
         self._own: Sequence[Part] = ()
@@ -66,6 +84,12 @@ class TrackedJob:
     @property
     def outcome_for_guests(self) -> Outcome:
         return Outcome.GONE if self._is_cancelled and not self._own else self.item.outcome
+
+    def record_again(self, again: RecordedJob) -> None:
+        if self.recorded.seen_gone and not again.seen_gone:
+            self.item = self.item._replace(run=again.run.id, evidence=again.evidence)
+            self.set_outcome(Outcome.UNKNOWN, "time ran out")
+        self.recorded = self.recorded.merged_with(again)
 
     def set_outcome(self, outcome: Outcome, detail: str, name: str = "") -> None:
         self.item = self.item._replace(outcome=outcome, detail=detail, name=self.item.name or shown_name(name))
@@ -91,15 +115,27 @@ class TrackedJob:
 
     def look_in(self, queue: Queue, special: SpecialParts) -> None:
         listed = queue.parts(self.recorded.id)
-        objections = [matching.objection(self.recorded, part.row, self._options.clock_skew) for part in listed]
+        spared = special.spared_from(self.recorded)
+        objections = [self._objection(part.row, special) for part in listed]
         ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
-        self.wanted = matching.without(ours, special.spared)
+        unspared = matching.without(ours, spared)
+        self.wanted = [part for part in unspared if matching.came_from_the_call(self.recorded, part.row)]
         self._own = self._active = self._under_id = self._due = ()
         self._is_awaited = False
         if self.wanted:
             self._found(listed, special)
+        elif unspared:
+            self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name)
+        elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
+            self._not_found(listed, objections)
         else:
             self._not_found(ours, objections)
+
+    def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
+        if objection := matching.objection(self.recorded, row, self._options.clock_skew):
+            return objection
+        rival = special.rival_for(self.recorded, row) if self.recorded.is_weak else None
+        return f"it belongs to run {short(rival.id)}, which is still going" if rival else ""
 
     def _not_found(self, spared: Sequence[Part], objections: Sequence[str]) -> None:
         if self.attempts:

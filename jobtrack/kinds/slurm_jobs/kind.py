@@ -13,15 +13,17 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
-from jobtrack.kinds.slurm_jobs.jobs import Portion, SpecialParts, TrackedJob, shown_name
-from jobtrack.kinds.slurm_jobs.matching import Queue
+from jobtrack.kinds.slurm_jobs.jobs import Portion, SpecialParts, TrackedJob
+from jobtrack.kinds.slurm_jobs.matching import Part, Queue
+from jobtrack.kinds.slurm_jobs.other_claims import OtherClaims
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
-from jobtrack.kinds.slurm_jobs.sessions import Lead, Window
+from jobtrack.kinds.slurm_jobs.sessions import Window
+from jobtrack.kinds.slurm_jobs.unrecorded import Unrecorded
 from jobtrack.kinds.table import PROCESSES, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
-from jobtrack.ledger.records import RUN_SESSION, Session
-from jobtrack.ledger.run import Run
-from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.results import Evidence, Item, Outcome
 from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.slurm.connect import Connection, connect
@@ -39,13 +41,17 @@ class Query:
         self.jobs: list[TrackedJob] = []
         # Sessions that may have submitted a job which nobody recorded.
         self.windows: list[Window] = []
+        # The runs whose unrecorded jobs are looked for here.
+        self.searched: list[Run] = []
         # Jobs that other kinds' things are inside, by the name that those give them.
         self.hosts: dict[str, JobId] = {}
 
     @property
     def is_precaution(self) -> bool:
         """No run is known to have submitted anything there."""
-        return not self.jobs and not self.hosts and all(window.session.kind == RUN_SESSION for window in self.windows)
+        if self.jobs or self.hosts or any(run.condition.is_damaged for run in self.searched):
+            return False
+        return all(window.session.kind in (RUN_SESSION, TERMINAL_SESSION) for window in self.windows)
 
 
 class SlurmJobs:
@@ -55,7 +61,7 @@ class SlurmJobs:
         self._slurm = Connection(request.options, request.deadline)
         # Both by user and ID. The ID's cluster is empty for the local one.
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
-        self._untracked: dict[tuple[int, JobId], Item] = {}
+        self._unrecorded: dict[str, Unrecorded] = {}
         self._malformed: list[Item] = []
         self._unsearched: list[Item] = []
         self._hosts: dict[str, Outcome] = {}
@@ -68,7 +74,7 @@ class SlurmJobs:
         runs = () if self._request.caller.this_host_only else scene.runs
         self._track_recorded(runs, scene)
         # While a run's processes live, they may go on submitting from their sessions.
-        searched = [] if PROCESSES in scene.in_turn else [run for run in runs if run.all(Session) and not run.finished]
+        searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
         for cluster, query in self._queries(scene, searched).items():
             self._look_at(cluster, query, scene)
         things = [thing for job in self._jobs.values() for thing in job.things()]
@@ -95,7 +101,8 @@ class SlurmJobs:
         return Findings([*(job.item for job in self._jobs.values()), *self._other_items()])
 
     def _other_items(self) -> list[Item]:
-        return [*self._malformed, *self._untracked.values(), *self._unsearched]
+        doubtful = (item for unrecorded in self._unrecorded.values() for item in unrecorded.doubtful.values())
+        return [*self._malformed, *doubtful, *self._unsearched]
 
     def _track_recorded(self, runs: Sequence[Run], scene: Scene) -> None:
         records = [(run.key, run.submissions) for run in runs]
@@ -108,13 +115,15 @@ class SlurmJobs:
     def _addressed(self, job: JobId) -> JobId:
         return job._replace(cluster=self._slurm.target(job.cluster))
 
+    def _is_tracked(self, job: RecordedJob) -> bool:
+        return (job.run.uid, job.id) in self._jobs
+
     def _track(self, job: RecordedJob, scene: Scene) -> TrackedJob:
         key = job.run.uid, job.id
         if key in self._jobs:
-            self._jobs[key].recorded = self._jobs[key].recorded.merged_with(job)
+            self._jobs[key].record_again(job)
         else:
             self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._options)
-            self._untracked.pop(key, None)
         return self._jobs[key]
 
     def _queries(self, scene: Scene, searched: Sequence[Run]) -> dict[str, Query]:
@@ -126,6 +135,11 @@ class SlurmJobs:
             query = queries[self._slurm.target(window.session.cluster)]
             query.uids.add(window.run.uid)
             query.windows.append(window)
+        for run in searched:
+            if run.condition.is_damaged:
+                queries[""].uids.add(run.uid)
+        for query in queries.values():
+            query.searched = [run for run in searched if run.uid in query.uids]
         for run_id, name in {
             (guest.item.run, guest.inside[1]) for guest in scene.guests_of(SLURM_JOBS) if guest.inside
         }:
@@ -140,17 +154,25 @@ class SlurmJobs:
         try:
             rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
             queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
+            self._match(cluster, query, queue, scene)
         except SlurmError as error:
             self._could_not_look(query, error)
-            return
+
+    def _match(self, cluster: str, query: Query, queue: Queue, scene: Scene) -> None:
+        unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._options))
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
-        jobs = [*query.jobs, *self._track_unrecorded(cluster, query.windows, queue, scene)]
+        found = unrecorded.by_session(queue.rows, query.windows, scene)
+        jobs = [*query.jobs, *(self._track(job, scene) for job in found if not self._is_tracked(job))]
         special = {uid: self._special_parts(uid, cluster, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
         self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
+        spared = [part.row for some in special.values() for _, part in some.spared]
+        unrecorded.note_sessions(jobs, queue.rows, scene)
+        unrecorded.find_suspects(query.searched, jobs, queue.rows, scene)
+        unrecorded.without_spared(spared, self._jobs)
         if query.hosts:
-            outcomes = {part.row.number: Outcome.SPARED for some in special.values() for part in some.spared}
+            outcomes = {row.number: Outcome.SPARED for row in spared}
             outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
             for name, host in query.hosts.items():
                 is_gone = queue.is_leaving_or_gone(host.number)
@@ -162,36 +184,28 @@ class SlurmJobs:
             job.could_not_look(reason)
         # Where the run itself had no Slurm configuration, nothing can have been submitted.
         windows = [window for window in query.windows if window.session.cluster or not isinstance(error, SlurmAbsent)]
-        for run in dict.fromkeys(window.run for window in windows):
+        damaged = [run for run in query.searched if run.condition.is_damaged and not isinstance(error, SlurmAbsent)]
+        for run in dict.fromkeys((*(window.run for window in windows), *damaged)):
             if not any(item.run == run.id for item in self._unsearched):
                 detail = f"cannot look for them: {reason}"
                 self._unsearched.append(recorded.unknown(run, "unrecorded", Evidence.SESSION, detail))
 
-    def _track_unrecorded(
-        self, cluster: str, windows: Sequence[Window], queue: Queue, scene: Scene
-    ) -> list[TrackedJob]:
-        if not windows:
-            return []
-        taken = {run.key for run in scene.runs}
-        other_runs = [run for run in scene.ledger.runs.values() if run.key not in taken]
-        found = []
-        for lead in sessions.leads(queue.rows, windows, other_runs, self._options.clock_skew):
-            run, job_id = lead.window.run, JobId(lead.row.whole, cluster=cluster)
-            if (run.uid, job_id) in self._jobs:
-                continue
-            if lead.doubt:
-                self._untracked[run.uid, job_id] = _untracked(lead, job_id)
-            else:
-                job = RecordedJob(run, job_id, lead.row.submitted, Evidence.SESSION, lead.window.session.label)
-                found.append(self._track(job, scene))
-        return found
-
     def _special_parts(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> SpecialParts:
-        spared = [job for owner, job in spared_jobs.of(scene.ledger.runs.values()) if owner == uid]
+        def is_on_cluster(name: str) -> bool:
+            return self._slurm.target(name) == cluster
+
+        def parts_of(owner: int, job: JobId) -> list[Part]:
+            return queue.parts(job) if owner == uid and is_on_cluster(job.cluster) else []
+
+        spares = spared_jobs.of(scene.ledger.runs.values())
+        has_bare_lines = any(run.origin is Origin.JOBS_FILE for run in scene.runs)
+        plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
         return SpecialParts(
-            spared=[part for job in spared if self._slurm.target(job.cluster) == cluster for part in queue.parts(job)],
+            spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
+            plainly_spared=[part for owner, job in plain_spares for part in parts_of(owner, job)],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
+            rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,
         )
 
     def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
@@ -231,16 +245,8 @@ class SlurmJobs:
             raise SlurmError(f"cannot cancel job {own[0]}, which this reap runs in: {error}") from None
 
 
-def _untracked(lead: Lead, job: JobId) -> Item:
-    return Item(
-        kind=ItemKind.JOB,
-        id=str(job),
-        outcome=Outcome.UNTRACKED,
-        evidence=Evidence.SESSION,
-        run=lead.window.run.id,
-        name=shown_name(lead.row.name),
-        detail=lead.doubt,
-    )
+def _may_have_unrecorded_jobs(run: Run) -> bool:
+    return not run.finished and bool(run.all(Session) or run.condition.is_damaged)
 
 
 def open_kind(request: Request) -> SlurmJobs:

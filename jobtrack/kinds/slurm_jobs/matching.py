@@ -65,13 +65,20 @@ def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
     """Why the job that now has this ID is not the recorded one. A requeue resets the submit time."""
     if row.uid != job.run.uid:
         return "it is another user's job"
+    if job.seen_gone:
+        return "an earlier reap has seen the run's job gone, so the ID now belongs to another"
     if row.submitted > job.time + skew and not row.restarts:
         return f"the ID now belongs to a job submitted {row.submitted - job.time:.0f} s after the record"
-    # A test's mock sbatch prints any number. A site's wrapper may submit from another session, but not at another time.
-    during_the_call = int(job.since) <= row.submitted <= job.time + 1
-    if job.sid and row.session != job.sid and not during_the_call:
+    if not row.restarts and not came_from_the_call(job, row):
         return "sbatch printed this ID, but the job came from another session at another time"
     return ""
+
+
+def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
+    """A test's mock sbatch prints any number. A site's wrapper submits during the call, maybe from a new session."""
+    if not job.sid or job.sid <= row.session <= max(job.sid, job.last_pid):
+        return True
+    return int(job.since) <= row.submitted <= job.time + 1
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:

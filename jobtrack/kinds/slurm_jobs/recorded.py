@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.ledger.records import Job
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.spared_jobs import Spare
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
@@ -21,13 +22,40 @@ class RecordedJob(NamedTuple):
     # The session and the start of the sbatch that printed the ID.
     sid: int = 0
     since: float = 0
+    last_pid: int = 0
+    # When it was first recorded, and when somebody last named it to record-job.
+    first: float = 0
+    typed: float = 0
+    # An earlier reap has settled it.
+    seen_gone: bool = False
+
+    @property
+    def is_weak(self) -> bool:
+        """Anyone can write down any ID."""
+        return self.evidence in (Evidence.RECORDED, Evidence.JOBS_FILE)
+
+    def overrules(self, spare: Spare) -> bool:
+        """A later record-job does. But a run may spare a job before it records it, and still means the spare."""
+        is_spared_ahead = spare.run.family == self.run.family and spare.time < self.first
+        return self.typed > spare.time and not is_spared_ahead
 
     def merged_with(self, again: "RecordedJob") -> "RecordedJob":
         """The latest record of an ID dates it, but the earliest knows best which test submitted it.
 
         An ID that someone has also recorded by hand no longer has to come from the sbatch that printed it.
         """
-        return self._replace(time=max(self.time, again.time), sid=again.sid if self.sid else 0)
+        if self.seen_gone != again.seen_gone:
+            return again if self.seen_gone else self
+        call = again if self.sid else self
+        return self._replace(
+            time=max(self.time, again.time),
+            evidence=again.evidence if self.is_weak and not again.is_weak else self.evidence,
+            sid=call.sid,
+            since=call.since,
+            last_pid=call.last_pid,
+            first=min(self.first, again.first),
+            typed=max(self.typed, again.typed),
+        )
 
 
 def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
@@ -36,11 +64,17 @@ def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
     for run in runs:
         for record in run.all(Job):
             if job_id := ids.from_record(record.id, record.cluster):
-                evidence = _evidence(run, record)
-                jobs.append(RecordedJob(run, job_id, record.time, evidence, record.label, record.sid, record.since))
+                jobs.append(_recorded(run, job_id, record))
             else:
                 malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
     return jobs, malformed
+
+
+def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
+    evidence = _evidence(run, record)
+    job = RecordedJob(run, job_id, record.time, evidence, record.label, record.sid, record.since, record.last_pid)
+    is_typed = evidence is Evidence.RECORDED and not record.since
+    return job._replace(first=record.time, typed=record.time if is_typed else 0, seen_gone=record in run.jobs_seen_gone)
 
 
 def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:

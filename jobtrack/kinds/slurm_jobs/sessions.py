@@ -10,7 +10,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.ledger.records import RUN_SESSION, SHARED_SESSION, SUBMIT_SESSION, Job, Seen, Session, SessionEnd, Spared
+from jobtrack.ledger.records import (
+    JOB_SESSION,
+    RUN_SESSION,
+    SHARED_SESSION,
+    SUBMIT_SESSION,
+    TERMINAL_SESSION,
+    Job,
+    Seen,
+    Session,
+    SessionEnd,
+    Spared,
+)
 from jobtrack.ledger.run import Run
 from jobtrack.slurm.client import QueuedJob
 
@@ -35,8 +46,8 @@ class Lead(NamedTuple):
 
     window: Window
     row: QueuedJob
-    # Why the job is only reported. Empty when it is the run's.
-    doubt: str
+    # What speaks against it. With nothing it is the run's, and with one thing it probably is.
+    doubts: Sequence[str]
 
 
 def windows(run: Run) -> Iterator[Window]:
@@ -44,7 +55,7 @@ def windows(run: Run) -> Iterator[Window]:
     ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
     for session in run.all(Session):
         end = ends.get((session.sid, session.time))
-        if session.kind == RUN_SESSION:
+        if session.kind in (RUN_SESSION, TERMINAL_SESSION):
             if any(spared.process and spared.process == run.root for spared in run.all(Spared)):
                 continue
             seen = [record.time for record in run.all(Seen)]
@@ -55,23 +66,23 @@ def windows(run: Run) -> Iterator[Window]:
 
 
 def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
-    by_session, rivals = _by_session(ours), _by_session(window for run in other_runs for window in windows(run))
+    own, rivals = by_session(ours), by_session(window for run in other_runs for window in windows(run))
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
         if (row.uid, str(row.whole)) in taken:
             continue
-        near = [window for window in by_session.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
+        near = [window for window in own.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
         if not near:
             continue
-        found = [Lead(window, row, _doubt(window, row)) for window in near]
-        lead = next((lead for lead in found if not lead.doubt), found[0])
-        its_rivals = rivals.get((row.uid, row.session), ())
-        if not lead.doubt and not all(_doubt(rival, row) for rival in its_rivals):
-            lead = lead._replace(doubt="another run had a session with the same ID")
-        yield lead
+        lead = min((Lead(window, row, doubts(window, row)) for window in near), key=lambda lead: len(lead.doubts))
+        is_rivals_too = any(not doubts(rival, row) for rival in rivals.get((row.uid, row.session), ()))
+        if not is_rivals_too:
+            yield lead
+        elif not lead.doubts:
+            yield lead._replace(doubts=["another run had a session with the same ID"])
 
 
-def _by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
+def by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
     index = defaultdict(list)
     for window in found:
         index[window.run.uid, window.session.sid].append(window)
@@ -79,27 +90,37 @@ def _by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
 
 
 def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
-    if window.run.opened.slurm_job in (str(row.whole), str(row.number)):
-        return False
-    lead_in = _TOLERANCE if window.session.kind == SHARED_SESSION else skew
-    in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + skew
-    return in_time and row.submitted >= window.session.time - lead_in
-
-
-def _doubt(window: Window, row: QueuedJob) -> str:
     session = window.session
-    if session.kind not in (RUN_SESSION, SUBMIT_SESSION):
-        return "it came from a terminal's session, which is not the run's alone"
-    if not session.time - _TOLERANCE <= row.submitted <= window.until + _TOLERANCE:
-        return "its submit time is outside the time that the session is known to have lasted"
-    if not _same_host(row.submit_host, session.host):
-        return f"it was submitted from {row.submit_host}, and the session was on {session.host}"
-    if session.directory and not os.path.join(row.directory, "").startswith(os.path.join(session.directory, "")):
-        return "its directory is outside the run's, and another container may have the same session ID"
-    return ""
+    if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
+        return False
+    # A terminal's session goes on after the run, and was there before it.
+    margin = _TOLERANCE if session.kind in (SHARED_SESSION, TERMINAL_SESSION) else skew
+    in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + margin
+    return in_time and row.submitted >= (session.since or session.time) - margin
 
 
-def _same_host(one: str, other: str) -> bool:
+def doubts(window: Window, row: QueuedJob) -> list[str]:
+    session, found = window.session, []
+    is_terminal = session.kind == TERMINAL_SESSION
+    if session.kind not in (RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, JOB_SESSION) or row.whole in session.before:
+        found.append("it came from a terminal's session, which is not the run's alone")
+    elif is_terminal and any(spared.process for spared in window.run.all(Spared)):
+        found.append("it came from the terminal's session, which a spared process is in too")
+    latest = window.until - _TOLERANCE if is_terminal else window.until + _TOLERANCE
+    if not (session.since or session.time) - _TOLERANCE <= row.submitted <= latest:
+        found.append("its submit time is outside the time that the session is known to have lasted")
+    if not same_host(row.submit_host, session.host):
+        found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
+    if session.directory and not is_within(row.directory, session.directory):
+        found.append("its directory is outside the run's, and another container may have the same session ID")
+    return found
+
+
+def is_within(directory: str, top: str) -> bool:
+    return os.path.join(directory, "").startswith(os.path.join(top, ""))
+
+
+def same_host(one: str, other: str) -> bool:
     """The controller names a host after its address, which need not give the host's own name."""
     if one.lower() == other.lower() or other.lower().startswith(f"{one.lower()}."):
         return True

@@ -175,15 +175,6 @@ def test_the_reaper_spares_its_ancestors_and_its_pipeline(box):
     assert box.journals(), "the root lives on, so the run is not finished"
 
 
-def test_a_run_from_before_a_reboot_has_no_processes(box):
-    run = box.start_run("double_fork")
-    box.rewrite_journals(lambda record: record["place"].update(boot="an earlier boot"))
-    result = box.reap()
-    assert result.code == 0
-    assert result.item(run.process.pid)["outcome"] == "gone"
-    assert run.left() == {"double_fork"}
-
-
 def test_a_run_on_another_host_is_unknown_by_name(box):
     run = box.start_run("double_fork")
     box.rewrite_journals(lambda record: record["place"].update(host="gpu07"))

@@ -1,0 +1,47 @@
+"""The claims of other live runs, which win over a job ID that somebody has typed or written into jobs.txt."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from jobtrack.kinds.interface import Request
+from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
+from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
+from jobtrack.ledger import spared_jobs
+from jobtrack.ledger.run import Run
+from jobtrack.results import Evidence
+from jobtrack.slurm.client import QueuedJob
+
+
+class OtherClaims:
+    def __init__(self, other_runs: Sequence[Run], is_on_cluster: Callable[[str], bool], request: Request) -> None:
+        self._runs = [run for run in other_runs if run.is_recorded and run.submissions and not run.finished]
+        self._is_on_cluster = is_on_cluster
+        self._request = request
+
+    @cached_property
+    def _jobs(self) -> dict[int, list[RecordedJob]]:
+        by_number = defaultdict(list)
+        for job in recorded.jobs_of(self._runs)[0]:
+            by_number[job.id.number].append(job)
+        return by_number
+
+    @cached_property
+    def _windows(self) -> dict[tuple[int, int], list[sessions.Window]]:
+        return sessions.by_session(window for run in self._runs for window in sessions.windows(run))
+
+    def rival_for(self, weak: RecordedJob, row: QueuedJob) -> Run | None:
+        """A capture wins over both. A line of jobs.txt also loses to another run's record-job."""
+        if not self._runs:
+            return None
+        skew = self._request.options.clock_skew
+        jobs = (job for job in self._jobs.get(row.whole, ()) if not job.is_weak or weak.evidence is Evidence.JOBS_FILE)
+        claimants = [
+            job.run for job in jobs if self._is_on_cluster(job.id.cluster) and not matching.objection(job, row, skew)
+        ]
+        windows = (
+            window for window in self._windows.get((row.uid, row.session), ()) if not sessions.doubts(window, row)
+        )
+        claimants += [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
+        keeping = (run for run in claimants if all(spare.job.number != row.whole for spare in spared_jobs.of([run])))
+        return next((run for run in keeping if self._request.view.is_rival(run, weak.run)), None)

@@ -1,0 +1,61 @@
+"""What the living processes say of runs, where the ledger does not say enough. Most reaps never need to ask."""
+
+from collections import defaultdict
+from functools import cached_property
+
+from jobtrack.base import ci
+from jobtrack.ledger import run_ids
+from jobtrack.ledger.records import Opened
+from jobtrack.linux import callers, mark, place, procfs
+from jobtrack.linux.procfs import Process
+
+
+class Witnesses:
+    """One listing of the processes, taken when it is first needed."""
+
+    @cached_property
+    def _by_run(self) -> dict[str, list[Process]]:
+        """By the run in their mark. Those without one are under the empty ID."""
+        found = defaultdict(list)
+        for process in procfs.everyone():
+            found[mark.read(process.pid)[1]].append(process)
+        return found
+
+    @cached_property
+    def start_ticks(self) -> frozenset[int]:
+        """They are the same in every PID namespace, so they tell whether a container's process still lives."""
+        return frozenset(process.start for processes in self._by_run.values() for process in processes)
+
+    @cached_property
+    def _jobs_outside_runs(self) -> set[ci.CiJob | None]:
+        return {ci.job_of(procfs.environ(process)) for process in self._by_run.get("", ())}
+
+    def carriers_of(self, run_id: str) -> list[Process]:
+        return self._by_run.get(run_id, [])
+
+    def show_at_work(self, job: ci.CiJob) -> bool:
+        """Whether a process that belongs to no run has the job's variables."""
+        return any(ci.same_build(job, seen) for seen in self._jobs_outside_runs)
+
+    def opening_of(self, run_id: str, known: Opened) -> Opened:
+        """Fills in what a journal lacks. The ID is a hash over the root, so it shows which process that is, if any."""
+        if not (carriers := self.carriers_of(run_id)):
+            return known
+        here = place.here()
+        root = next((process for process in carriers if run_ids.is_root(run_id, here, process.identity)), None)
+        jobs = (callers.ci_job_of(process) for process in ([root] if root else carriers))
+        job = known.ci or next(filter(None, jobs), None)
+        if root:
+            shell = callers.job_shell(job, root.pid) if job else None
+            found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)
+            return found._replace(shell=shell.identity) if shell else found
+        # `marked` without a root says that the root was looked for, and is gone.
+        if here.init_start and all(map(_shows_whole_run, carriers)):
+            return known._replace(place=here, ci=job, marked=True)
+        return known._replace(ci=job, marked=False)
+
+
+def _shows_whole_run(carrier: Process) -> bool:
+    """Not when the run reaches into another PID namespace, where its root may have another PID or be out of sight."""
+    namespace = procfs.link(f"/proc/{carrier.pid}/ns/pid")
+    return carrier.pid != 1 and namespace in ("", procfs.link("/proc/self/ns/pid"))

@@ -1,0 +1,123 @@
+"""The process of `run`'s command, below its anchor."""
+
+import contextlib
+import marshal
+import math
+import os
+import signal
+from collections.abc import Callable, Iterable, Sequence
+
+from jobtrack.base import helper_process, settings
+from jobtrack.base.deadline import Deadline
+from jobtrack.linux import procfs, signals
+from jobtrack.linux.procfs import Identity
+from jobtrack.supervise import anchor
+from jobtrack.supervise.command import become, callers_environ, on_terminal
+
+_KILL_TIMEOUT = 1.0
+
+
+class HeldChild:
+    """It is kept from starting until it has been recorded and marked.
+
+    This process is a subreaper too. So the command becomes its child if the anchor is killed, and no exit code is lost.
+    """
+
+    def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
+        self.name = os.path.basename(command[0])[:15] or "?"
+        self.own_session = not on_terminal()
+        self._code: int | None = None
+        gate, self._gate = os.pipe()
+        self._news, news = os.pipe()
+        is_prepared, prepared = os.pipe()
+        can_anchor = anchor.become_subreaper()
+        self._child = helper_process.fork()
+        if self._child == 0:
+            try:
+                if can_anchor:
+                    self._fork_from_anchor(news)
+                self._prepare(connect_output, mask)
+                os.write(prepared, b"%d" % os.getpid())
+                os.close(prepared)
+                _become_when_released(command, gate)
+            finally:
+                os._exit(126)
+        for fd in (gate, news, prepared):
+            os.close(fd)
+        self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
+        os.close(is_prepared)
+        self.identity = _identity_of(self.pid)
+        self.anchor = _identity_of(self._child) if self._child != self.pid else None
+
+    def _fork_from_anchor(self, news: int) -> None:
+        """Returns in the command's process. Where there is no room for another process, that is this one."""
+        anchor.become_subreaper()
+        try:
+            command = helper_process.fork()
+        except OSError:
+            return
+        if command:
+            # On a terminal it stays in the session, or the command's process group would count as orphaned.
+            os.setsid() if self.own_session else os.setpgid(0, 0)
+            anchor.serve(command, news)
+
+    def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
+        if self.own_session:
+            os.setsid()
+        connect_output()
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(self._gate)
+
+    def release(self, variables: dict[str, str]) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
+            gate.write(marshal.dumps(variables))
+
+    def send(self, signum: int) -> None:
+        with contextlib.suppress(PermissionError):  # It has become another user.
+            if self.identity:
+                signals.send(self.identity, signum)
+
+    @property
+    def ended(self) -> bool:
+        """A SIGCHLD comes whenever this may have changed."""
+        if self._code is None:
+            self._code = self._code_from_anchor() if self.anchor else self._code_of_own_child()
+        return self._code is not None
+
+    def _code_from_anchor(self) -> int | None:
+        if not Deadline(0).readable(self._news):
+            return None
+        if news := os.read(self._news, 1):
+            return news[0]
+        os.waitpid(self._child, 0)
+        self.anchor = None
+        return self._code_of_own_child()
+
+    def _code_of_own_child(self) -> int | None:
+        """Orphans are this process's too now, and are collected on the way."""
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
+            if ended.si_pid == self.pid:
+                return anchor.exit_code(ended)
+        return None
+
+    def collect(self, timeout: Deadline) -> int:
+        if not self.ended and self.identity and not signals.wait_for_any([self.identity], timeout):
+            self.send(signal.SIGKILL)
+        for _ in Deadline(_KILL_TIMEOUT).polls(0.001, 0.05):
+            if self.ended:
+                break
+        return 128 + signal.SIGKILL if self._code is None else self._code
+
+
+def _identity_of(pid: int) -> Identity | None:
+    process = procfs.process(pid)
+    return process.identity if process else None
+
+
+def _become_when_released(command: Sequence[str], gate: int) -> None:
+    if variables := helper_process.read_to_end(gate, Deadline(math.inf)):
+        environ = callers_environ() | marshal.loads(variables)
+        environ.pop(settings.SUPERSEDE.variable, None)  # Else the runs nested in this one would end each other.
+        become(command, environ)
