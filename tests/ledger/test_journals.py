@@ -28,7 +28,7 @@ any_record = st.one_of(
     st.builds(Job, times, texts, texts, numbers, numbers, times, numbers),
     st.builds(Scope, times, numbers, texts),
     st.builds(Spared, times, st.none() | identities, texts),
-    st.tuples(times, st.builds(Place, texts, texts, numbers, numbers), st.none() | identities, texts).map(
+    st.tuples(times, st.builds(Place, texts, texts, numbers, numbers, numbers), st.none() | identities, texts).map(
         lambda fields: Opened(*fields)
     ),
 )
