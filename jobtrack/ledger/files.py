@@ -16,7 +16,7 @@ JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 # Beside jobs.txt and in the state directory: the jobs that a bare line of jobs.txt must not cancel.
 SPARED_FILE = "spared.txt"
-# Ends the name of an empty file that says: a job could not be written to this journal.
+# Ends the name of an empty file that says: this journal has lost a record.
 LOST = ".lost.jsonl"
 # In the state directory: the folder of a run's stand-ins for Slurm's commands.
 STAND_INS = "bin"
@@ -129,37 +129,61 @@ def _encoding_to_append_in(start: bytes) -> str:
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start) or text_encoding(start)
 
 
-def append(path: str, lines: str, folder: int | None = None, header: "Callable[[], str]" = str) -> None:
-    """Adds whole lines with one write, in the encoding that the file already has. An empty file gets a header first."""
-    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, folder)
+def append(path: str, lines: str, folder: int | None = None) -> None:
+    fd, size = _open_to_append(path, folder)
     try:
-        if info.st_uid != os.geteuid():
-            raise OSError("it belongs to another user")
-        if not info.st_size and not lines.startswith(first := header()):
-            lines = first + lines
-        encoding = _encoding_to_append_in(os.pread(fd, 2, 0))
-        newline = "\n".encode(encoding)
-        data = lines.encode(encoding)
-        size = _size_between_writes(fd, info.st_size)
-        if size >= len(newline) and os.pread(fd, len(newline), size - len(newline)) != newline:
-            data = newline + data
-        if (written := os.write(fd, data)) < len(data):
-            # What is left of "1234" must not be read as job 12.
-            end = os.lseek(fd, 0, os.SEEK_CUR)
-            if os.fstat(fd).st_size == end:
-                os.ftruncate(fd, end - written)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        _write_lines(fd, size, lines)
     finally:
         os.close(fd)
 
 
-def note_loss(run_id: str, path: str) -> None:
-    """An empty file needs no room on a full disk."""
-    folder = open_folder(path)
+def append_to_journal(run_id: str, lines: str, folder: int, header: "Callable[[], str]") -> None:
+    """A journal without its first record gets one: it is new, or its first write has failed, or it is damaged."""
+    fd, size = _open_to_append(journal_name(run_id), folder)
     try:
-        os.close(open_regular(journal_name(run_id).removesuffix(".jsonl") + LOST, os.O_WRONLY | os.O_CREAT, folder)[0])
+        if not _has_header(os.pread(fd, _PAGE, 0)) and not _has_header(os.pread(fd, size, 0)):
+            if size:
+                note_loss(run_id, folder)
+            lines = lines if _has_header(lines.encode()) else header() + lines
+        _write_lines(fd, size, lines)
     finally:
-        os.close(folder)
+        os.close(fd)
+
+
+def _has_header(data: bytes) -> bool:
+    lines = (line for line in data.split(b"\n")[:-1] if b'"type":"run"' in line)
+    return any(line.rstrip().endswith(b"}") and line.count(b"{") <= line.count(b"}") for line in lines)
+
+
+def _open_to_append(path: str, folder: int | None) -> tuple[int, int]:
+    """The descriptor, and the file's size."""
+    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, folder)
+    if info.st_uid != os.geteuid():
+        os.close(fd)
+        raise OSError("it belongs to another user")
+    return fd, info.st_size
+
+
+def _write_lines(fd: int, size: int, lines: str) -> None:
+    """Whole lines with one write, in the encoding that the file already has."""
+    encoding = _encoding_to_append_in(os.pread(fd, 2, 0))
+    newline = "\n".encode(encoding)
+    data = lines.encode(encoding)
+    size = _size_between_writes(fd, size)
+    if size >= len(newline) and os.pread(fd, len(newline), size - len(newline)) != newline:
+        data = newline + data
+    if (written := os.write(fd, data)) < len(data):
+        # What is left of "1234" must not be read as job 12.
+        end = os.lseek(fd, 0, os.SEEK_CUR)
+        if os.fstat(fd).st_size == end:
+            os.ftruncate(fd, end - written)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def note_loss(run_id: str, folder: int) -> None:
+    """An empty file needs no room on a full disk."""
+    name = journal_name(run_id).removesuffix(".jsonl") + LOST
+    os.close(open_regular(name, os.O_WRONLY | os.O_CREAT, folder)[0])
 
 
 def replace(path: str, data: bytes) -> None:

@@ -63,9 +63,9 @@ def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
 
 
 def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, create_folder: bool = True) -> None:
-    """`header` is called only when the journal is new, or no write to it has succeeded yet."""
+    """`header` is called only when the journal has none."""
     with opened_folder(path, create=create_folder) as folder:
-        files.append(files.journal_name(run_id), lines, folder, lambda: records.to_line(header()))
+        files.append_to_journal(run_id, lines, folder, lambda: records.to_line(header()))
 
 
 class Journal:
@@ -90,8 +90,8 @@ class Journal:
     def note_loss(self) -> None:
         """Tells the reap that the run has a job which its journal does not name."""
         for path in self.directories.journals:
-            with self._warning(path):
-                files.note_loss(self.run_id, path)
+            with self._warning(path), opened_folder(path) as folder:
+                files.note_loss(self.run_id, folder)
 
     def opening_in(self, path: str) -> Opened | None:
         """The record that named the run's root in one copy."""

@@ -153,7 +153,8 @@ class Run:
 
     @cached_property
     def daemons(self) -> list[Daemon]:
-        return [daemon for members in self.all(Members) for daemon in members.daemons]
+        """The latest record of each."""
+        return list({daemon.process: daemon for members in self.all(Members) for daemon in members.daemons}.values())
 
     @cached_property
     def last_record(self) -> float:

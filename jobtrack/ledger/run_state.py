@@ -94,10 +94,10 @@ class Viewpoint:
         is_jenkins = run.ci is not None and run.ci.provider == ci.JENKINS
         if not root_is_gone and not is_jenkins:
             return RunState.UNSEEN
-        if not run.ci or (run.root and not is_jenkins):
+        if run.root and not is_jenkins:
             return RunState.ABANDONED
         # No process spans a Jenkins build, and a journal that lost its start no longer names the shell.
-        if ci.same_build(run.ci, self.ci) or self._witnesses.show_at_work(run.ci):
+        if run.ci and (ci.same_build(run.ci, self.ci) or self._witnesses.show_at_work(run.ci)):
             return RunState.RUNNING
         return RunState.ABANDONED if self._has_been_quiet(run) else RunState.UNSEEN
 

@@ -11,7 +11,7 @@ from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Opened, Record
+from jobtrack.ledger.records import Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import mark
@@ -36,12 +36,10 @@ def _append(folder: str, entries: Sequence[Entry]) -> None:
 
 
 def _append_one(folder: str, run: Run, record: Record) -> None:
-    lines = records.to_line(record)
-    if run.condition.has_lost_records:
-        # What was found out about the run is kept. So is the loss, which a new first record would hide.
-        files.note_loss(run.id, folder)
-        lines = lines if run.opened in run.all(Opened) else records.to_line(run.opened) + lines
-    journal.append(folder, run.id, lambda: run.opened, lines, create_folder=False)
+    if run.condition.has_lost_records:  # The first record that an empty journal gets now must not hide the loss.
+        with journal.opened_folder(folder) as opened:
+            files.note_loss(run.id, opened)
+    journal.append(folder, run.id, lambda: run.opened, records.to_line(record), create_folder=False)
 
 
 def _own(entries: Sequence[Entry]) -> list[Entry]:

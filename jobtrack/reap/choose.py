@@ -91,7 +91,7 @@ def by_rules(
     if ledger.pid_file:
         from jobtrack.reap import unrecorded_runs
 
-        found = unrecorded_runs.from_pid_file(*ledger.pid_file, view)
+        found = unrecorded_runs.from_pid_file(*ledger.pid_file, ledger, view)
         if isinstance(found, Run):
             runs.append(found)
         else:
@@ -176,6 +176,8 @@ class _Rules:
             return False
         if run.origin is Origin.JOBS_FILE:  # Its lines may be any of the live runs'.
             return all(map(self._may_end_unasked, self._alive))
+        if self._view.ci and run.has_processes and not run.root and run.opened.marked:
+            return False  # Its first record is lost, and with it the name of any CI job that still needs it.
         return run not in self._alive or self._may_end_unasked(run)
 
     def _may_end_unasked(self, live: Run) -> bool:

@@ -20,7 +20,8 @@ class TakenRuns:
         self.takes_latecomers = choice.whole_directory
 
     def things_recorded(self) -> dict[tuple[int, str], int]:
-        return {run.key: run.things_recorded for run in self.runs}
+        """With the daemons, since another reap at the same time may leave one that a later sweep has to end."""
+        return {run.key: run.things_recorded + len(run.daemons) for run in self.runs}
 
     def read_again(self, deadline: Deadline) -> None:
         ledger = self.ledger.again(deadline)

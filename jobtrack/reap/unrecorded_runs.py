@@ -4,16 +4,17 @@ from jobtrack.base import clock
 from jobtrack.base.errors import WrongCall
 from jobtrack.ledger import files, run_ids
 from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Opened, Reaped
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import File
-from jobtrack.linux import callers, procfs, programs
+from jobtrack.linux import callers, mark, procfs, programs, scan
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 
-def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
+def from_pid_file(pid: int, file: File, ledger: Ledger, view: Viewpoint) -> Run | Item:
     """A run when the PID can only be the one that was written down, else the reason why not."""
 
     def refusal(outcome: Outcome, detail: str) -> Item:
@@ -31,7 +32,12 @@ def from_pid_file(pid: int, file: File, view: Viewpoint) -> Run | Item:
     if not programs.is_python(procfs.argv(process), procfs.link(f"/proc/{pid}/exe")):
         return refusal(Outcome.NOT_OURS, "it is not a Python process")
     opened = Opened(file.changed, view.here, process.identity, process.name, ci=callers.ci_job_of(process))
-    return Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
+    run = Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
+    its_run = scan.look_at(process).run
+    other = ledger.named(its_run) if its_run and not mark.same_family(its_run, mark.read(0)[1]) else None
+    if other and view.is_rival(other, run):
+        return refusal(Outcome.NOT_OURS, f"it belongs to run {mark.short(other.id)}, which is still going")
+    return run
 
 
 def with_journal(run: Run, reaped: Reaped, directories: Directories) -> Run:

@@ -136,9 +136,7 @@ class Ledger:
 def _append(path: str, run_id: str, lines: str, stand_ins: str) -> bool:
     try:
         folder = files.open_folder(path)
-        files.append(
-            files.journal_name(run_id), lines, folder, lambda: _text_of(f"{stand_ins}/{config.CAPTURE_HEADER}")
-        )
+        files.append_to_journal(run_id, lines, folder, lambda: _text_of(f"{stand_ins}/{config.CAPTURE_HEADER}"))
         os.close(folder)
     except OSError:
         return False
@@ -148,7 +146,7 @@ def _append(path: str, run_id: str, lines: str, stand_ins: str) -> bool:
 def _note_loss(run_id: str, journals: list[str]) -> None:
     for path in journals:
         try:
-            files.note_loss(run_id, path)
+            files.note_loss(run_id, files.open_folder(path))
         except OSError:
             continue
 

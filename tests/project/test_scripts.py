@@ -18,7 +18,8 @@ def test_the_demo_shows_leftovers_and_then_none(box):
 
 @pytest.mark.root
 @pytest.mark.timeout(600)
-def test_a_short_soak_breaks_no_promise(box):
-    result = box.run([sys.executable, "-m", "scripts.lib.soak", "--runs=40", "--at-once=5"], cwd=CHECKOUT, timeout=550)
+@pytest.mark.parametrize("flags", [["--runs=40"], ["--runs=20", "--no-faults"]], ids=["faults", "no faults"])
+def test_a_short_soak_breaks_no_promise(box, flags):
+    result = box.run([sys.executable, "-m", "scripts.lib.soak", *flags, "--at-once=5"], cwd=CHECKOUT, timeout=550)
     assert result.code == 0, result
     assert result.out.endswith(" 0 violations\n"), result

@@ -4,10 +4,8 @@ import shutil
 
 import pytest
 
-from tests.support.sandbox import alive, gitlab
+from tests.support.sandbox import JOB_SHELL, alive, gitlab
 from tests.support.terminal import Terminal
-
-JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]
 
 
 def run_id(box, run):

@@ -10,10 +10,8 @@ import sys
 import pytest
 
 from tests.support.guards import waiting_guard
-from tests.support.sandbox import CHECKOUT, HARD_WORKERS, alive, gitlab, refusing, wait_until
+from tests.support.sandbox import CHECKOUT, HARD_WORKERS, RUN, alive, gitlab, refusing, wait_until
 from tests.support.terminal import Terminal
-
-RUN = ["jobtrack", "run", "--"]
 
 
 @pytest.mark.parametrize(

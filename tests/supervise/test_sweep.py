@@ -6,16 +6,14 @@ import signal
 
 import pytest
 
-from tests.support.sandbox import gitlab, wait_until
+from tests.support.sandbox import JENKINS, JOB_SHELL, gitlab, wait_until
 
-JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]
 GITHUB = {
     "GITHUB_SERVER_URL": "https://github.com",
     "GITHUB_REPOSITORY": "a/b",
     "GITHUB_RUN_ID": "7",
     "GITHUB_JOB": "test",
 }
-JENKINS = {"JENKINS_URL": "https://ci.example/", "BUILD_TAG": "jenkins-a-7", "BUILD_URL": "https://ci.example/job/a/7/"}
 BUILDKITE = {"BUILDKITE_BUILD_URL": "https://buildkite.com/a/b/builds/7"}
 
 

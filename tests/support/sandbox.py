@@ -22,6 +22,10 @@ PROGRAMS = Path(__file__).parent / "programs"
 CHECKOUT = Path(__file__).parents[2]
 NOBODY = 65534
 WITHOUT_SLURM = {"PATH": Path(sys.executable).parent, "JOBTRACK_SLURM_BACKEND": "cli"}
+# A CI job's shell, which outlives the command that it is given.
+JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]
+RUN = ["jobtrack", "run", "--"]
+JENKINS = {"JENKINS_URL": "https://ci.example/", "BUILD_TAG": "jenkins-a-7", "BUILD_URL": "https://ci.example/job/a/7/"}
 HARD_WORKERS = (
     *("plain_child", "setsid", "double_fork", "emptied_environment", "retitled", "non_dumpable"),
     *("main_thread_ended", "ignores_sigterm", "stopped", "respawning", "forking_and_exiting", "early_child"),
@@ -277,3 +281,9 @@ class Sandbox:
                 pipe.close()
         subprocess.run(["chmod", "-R", "u+rwX", self.path], stderr=subprocess.DEVNULL)
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def over(box, target, text):
+    """The words that run a command in a mount namespace of its own, where a file has another content. Needs root."""
+    source = box.write(f"over/{os.urandom(4).hex()}", text)
+    return ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" "$1" && shift && exec "$@"', source, target]

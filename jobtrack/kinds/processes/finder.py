@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from jobtrack.base import helper_process, opt_out
@@ -28,12 +28,17 @@ _QUIET_ROUNDS = 3
 _QUIET_ROUNDS_AFTER_A_FORK_LOOP = 30
 _CHASE_SECONDS = 0.006
 _MAY_START_FOR_OTHERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT, Verdict.DOUBTFUL)
-# Gets each process once, before any signal goes to it, and the records that a later reap needs of them.
-OnFound = Callable[[Sequence[Claim], Sequence[Entry]], None]
 
 
 class Finder:
-    def __init__(self, request: Request, sender: Sender, on_found: OnFound) -> None:
+    def __init__(
+        self,
+        request: Request,
+        sender: Sender,
+        on_found: Callable[[Sequence[Claim]], None],
+        record: Callable[[Sequence[Entry]], None],
+    ) -> None:
+        """`on_found` gets each process once, before any signal goes to it. `record` adds to the ledger."""
         self.index = RunIndex(())
         options = request.options
         sudo_for = request.view.uid if options.sudo else None
@@ -55,7 +60,8 @@ class Finder:
         self._bystanders = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
         self._of_rivals: dict[Identity, Verdict] = {}
-        self._sharing = Sharing(request, self.files)
+        self._sharing = Sharing(request, self.files, record)
+        self._known_daemons: set[Identity] = set()
 
     def follow(self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str]) -> None:
         """Says whose processes the next scans look for."""
@@ -90,14 +96,15 @@ class Finder:
         details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
         new = [pid for pid in details if seen[pid].process.identity not in self.files]
         judge = partial(self._judge, traces, seen, details)
-        records = self._examine(new, traces, judge) if new else []
+        if unexamined := [*new, *self._left_by_another_reap(details.keys() - new)]:
+            self._examine(unexamined, traces, judge)
         claims = judge()
         self.anchors = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.ANCHOR}
         self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
         for claim in self.present.values():
             self._remember(claim)
         if new:
-            self._on_found([self.present[pid] for pid in new if pid in self.present], records)
+            self._on_found([self.present[pid] for pid in new if pid in self.present])
         self._sender.note_parents(one.process.parent for one in seen.values())
         return [
             claim
@@ -105,9 +112,14 @@ class Finder:
             if claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
         ]
 
-    def _examine(
-        self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]
-    ) -> list[Entry]:
+    def _left_by_another_reap(self, pids: Iterable[int]) -> list[int]:
+        """Daemons that the ledger has come to name since they were examined. They may be due now, or still in use."""
+        named = {daemon.process for run in self.index.runs for daemon in run.daemons}
+        late = named - self._known_daemons - self._sharing.daemons.keys()
+        self._known_daemons = named
+        return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late] if late else []
+
+    def _examine(self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]) -> None:
         """Looks for others who have a claim on these processes, or depend on them."""
         seen = self.last_scan.processes
         processes = [seen[pid].process for pid in new]
@@ -117,14 +129,14 @@ class Finder:
         of_other_runs = (pid for pid in new if seen[pid].run and not self.index.named(seen[pid].run))
         weak = [(seen[pid], traces[pid]) for pid in of_other_runs if rivals.is_weak(traces[pid])]
         self._of_rivals |= rivals.claims_on(weak, seen, self._ledger, self._request.view)
-        return self._sharing.examine(new, judge(), judge, self._ledger, self.index.runs)
+        self._sharing.examine(new, judge(), judge, self._ledger, self.index.runs)
 
     def _judge(
         self, traces: Mapping[int, Trace], seen: Mapping[int, SeenProcess], details: Mapping[int, Details]
     ) -> dict[int, Claim]:
         runs = self.index.runs
         daemons = [(run, daemon) for run in runs for daemon in run.daemons]
-        daemons += [(run, daemon) for run, found in self._sharing.daemons.items() for daemon in found]
+        daemons += self._sharing.daemons.values()
         exemptions = self.exemptions._replace(
             bystanders=self._bystanders,
             trusted=self._owned_before,

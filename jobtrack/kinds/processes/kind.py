@@ -19,7 +19,6 @@ from jobtrack.kinds.table import REMOTE, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.updates import Entry
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Sight
@@ -39,7 +38,9 @@ class Processes:
     def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
         self._request = request
         self._sender = Sender(request)
-        self._finder = Finder(request, self._sender, self._before_any_signal)
+        self._finder = Finder(
+            request, self._sender, self._before_any_signal, lambda entries: self._scene.record(entries)
+        )
         self._ending = Ending(self._finder, self._sender)
         self._describer = Describer(request, self._sender)
         self._held = Held(request.deadline)
@@ -135,7 +136,7 @@ class Processes:
         """It is not known which run's it is, so each gets an item."""
         return [self._describer.fork_loop(run) for run in self._finder.index.runs if self._finder.sees_fork_loop]
 
-    def _before_any_signal(self, claims: Sequence[Claim], records: Sequence[Entry]) -> None:
+    def _before_any_signal(self, claims: Sequence[Claim]) -> None:
         if self._notes_holdings:
             self._held.note(claims, self._finder.files)
         # Only its parent ties a descendant to the run. The next reap needs more, if this one is killed half way.
@@ -144,8 +145,7 @@ class Processes:
             is_the_runs = claim.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and not claim.trace.job
             if is_the_runs and claim.trace.evidence is Evidence.DESCENDANT:
                 descendants[claim.trace.run].append(claim.process.identity)
-        members = [(run, Members(clock.now(), tuple(found))) for run, found in descendants.items()]
-        self._scene.record([*members, *records])
+        self._scene.record([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
 
     def _note_live_sessions(self) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's. That dates the session's jobs."""

@@ -22,20 +22,23 @@ _KEEP_HELPERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_O
 class Sharing:
     """Each process is examined once, when it is first found."""
 
-    def __init__(self, request: Request, files: Mapping[Identity, OpenFiles]) -> None:
+    def __init__(
+        self, request: Request, files: Mapping[Identity, OpenFiles], record: Callable[[Sequence[Entry]], None]
+    ) -> None:
         self.claimed: dict[Identity, Verdict] = {}
         self.unreachable: set[Identity] = set()
-        # Those that this reap has found, by the run that they belong to.
-        self.daemons: dict[Run, list[Daemon]] = defaultdict(list)
+        # Those that this reap has found, each with its run.
+        self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
         self._request = request
         self._files = files
+        self._record = record
         # For each process that is in use: when the oldest run that uses it began.
         self._used_since: dict[Identity, int] = {}
 
     def examine(
         self, new: Collection[int], claims: Claims, judge: Callable[[], Claims], ledger: Ledger, runs: Sequence[Run]
-    ) -> list[Entry]:
-        """`judge` gives the claims again, with what has been found out. Returns the records that later reaps need."""
+    ) -> None:
+        """`judge` gives the claims again, with what has been found out."""
         sockets = Sockets()
         if self._find_unreachable(new, claims, sockets):
             claims = judge()
@@ -43,7 +46,7 @@ class Sharing:
             claims = judge()
         if self._find_helpers(new, claims, sockets):
             claims = judge()
-        return self._leave_to_others([claims[pid] for pid in new], claims)
+        self._leave_to_others([claims[pid] for pid in new], claims)
 
     def _sockets_of(self, claim: Claim) -> frozenset[int]:
         return self._files[claim.process.identity].sockets
@@ -132,17 +135,19 @@ class Sharing:
         if since := self._used_since.get(keeper.process.identity):
             self._used_since[helper.process.identity] = since
 
-    def _leave_to_others(self, new: Iterable[Claim], claims: Claims) -> list[Entry]:
-        found: dict[Run, list[Daemon]] = defaultdict(list)
-        for claim in new:
-            if claim.verdict in (Verdict.SHARED, Verdict.IN_USE):
-                unmarked_at = self._take_mark_off(claim)
-                is_known = any(known.process == claim.process.identity for known in claim.trace.run.daemons)
-                if not is_known and (daemon := self._as_daemon(claim, claims, unmarked_at)):
-                    found[claim.trace.run].append(daemon)
-        for run, daemons in found.items():
-            self.daemons[run] += daemons
-        return [(run, Members(clock.now(), daemons=tuple(daemons))) for run, daemons in found.items()]
+    def _leave_to_others(self, new: Iterable[Claim], claims: Claims) -> None:
+        """They are written down before they lose the mark. Else a reap that is killed here would spare them for ever."""
+        left = [claim for claim in new if claim.verdict in (Verdict.SHARED, Verdict.IN_USE)]
+        known = {daemon.process for claim in left for daemon in claim.trace.run.daemons}
+        unknown = (claim for claim in left if claim.process.identity not in known)
+        daemons = [(claim.trace.run, daemon) for claim in unknown if (daemon := self._as_daemon(claim, claims))]
+        self._write_down(daemons)
+        unmarked_at = {claim.process.identity: self._take_mark_off(claim) for claim in left}
+        self._write_down([(run, daemon._replace(unmarked_at=unmarked_at[daemon.process])) for run, daemon in daemons])
+
+    def _write_down(self, daemons: Sequence[tuple[Run, Daemon]]) -> None:
+        self.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
+        self._record([(run, Members(clock.now(), daemons=(daemon,))) for run, daemon in daemons])
 
     def _take_mark_off(self, claim: Claim) -> int:
         """What it starts from now on does not carry the run's mark. Returns the time in ticks, or 0 on failure."""
@@ -154,10 +159,10 @@ class Sharing:
         is_done = is_own and procfs.living(claim.process.identity) and mark.write(pid, mark.SHARED, run.id)
         return procfs.now() if is_done else 0
 
-    def _as_daemon(self, claim: Claim, claims: Claims, unmarked_at: int) -> Daemon | None:
+    def _as_daemon(self, claim: Claim, claims: Claims) -> Daemon | None:
         """None for a daemon's work, and for a daemon that starts nothing."""
         process = claim.process
-        daemon = Daemon(process.identity, process.name, process.session, process.start, unmarked_at)
+        daemon = Daemon(process.identity, process.name, process.session, process.start)
         if claim.verdict is Verdict.SHARED:
             starts_commands = self._is_listed(claim) and programs.may_start_commands(process.name)
             return daemon if starts_commands and _has_had_children(claim, claims) else None

@@ -1,16 +1,23 @@
-"""random_tree.py FOLDER HOW SEED JOB_NAME: a run of the soak. It grows a random process tree and submits some jobs."""
+"""random_tree.py FOLDER HOW SEED JOB_NAME TWIST: a run of the soak, with a random process tree and some jobs."""
 
+import contextlib
 import ctypes
 import fcntl
+import glob
 import os
 import random
+import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
-folder, how, seed, job_name = sys.argv[1:]
+folder, how, seed, job_name, twist = sys.argv[1:]
 chance = random.Random(seed)
+MARK = 10
+# Only `jobtrack run` promises to find a worker that has lost both the mark and the variable.
+MANNERS = ["plain", "setsid", "daemon", "stubborn", "non-dumpable", "env -i", *["no mark"] * (how == "none")]
 fcntl.flock(lock := os.open(f"{folder}/lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
 os.set_inheritable(lock, True)
 
@@ -30,29 +37,38 @@ def grow(depth):
     """Returns once this process's subtree stands."""
     global stubborn
     for _ in range(chance.randint(0, 3 - depth)):
-        manner, child_seed = (
-            chance.choice(["plain", "setsid", "daemon", "stubborn", "non-dumpable", "env -i"]),
-            chance.random(),
-        )
+        manner, child_seed = chance.choice(MANNERS), chance.random()
         standing, stands = os.pipe()
         if os.fork() == 0:
             chance.seed(child_seed)
             stubborn = manner == "stubborn"
             if manner != "plain":
                 os.setsid()
-            if manner in ("daemon", "env -i") and os.fork():
+            if manner in ("daemon", "env -i", "no mark") and os.fork():
                 os._exit(0)
             if manner == "non-dumpable":
                 ctypes.CDLL(None).prctl(4, 0)
             grow(depth + 1)
+            if manner == "no mark":
+                resource.setrlimit(MARK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
             os.write(stands, b".")
-            if manner == "env -i":
+            if manner in ("env -i", "no mark"):
                 os.execve("/bin/sleep", ["sleep", "3000"], {})
             time.sleep(3000)
         os.close(stands)
         os.read(standing, 1)
     with open("/proc/self/stat") as stat:
         note("born", f"{os.getpid()} {stat.read().rpartition(') ')[2].split()[19]}\n")
+
+
+def damage(journal):
+    if twist == "empty journal":
+        os.truncate(journal, 0)
+    elif twist == "torn journal":
+        os.truncate(journal, min(os.path.getsize(journal), tear))
+    elif twist == "newer line":
+        with contextlib.suppress(OSError), open(journal, "a") as file:  # The disk may be full.
+            file.write('{"v":99,"type":"from the future","time":1}\n')
 
 
 stubborn = False
@@ -64,10 +80,26 @@ elif how != "none":
     from jobtrack import JobTracker
 
     JobTracker.record_pid(guard=how == "api-guard")
+run_id, tear = f"{resource.getrlimit(MARK)[0] & (1 << 60) - 1:015x}", chance.randint(1, 200)
+note("id", run_id)
+for journals in (f"{os.environ['JOBTRACK_STATE_DIR']}/runs", f"{os.environ['JOBTRACK_OUTPUT_DIR']}/.jobtrack"):
+    for journal in glob.glob(f"{journals}/{run_id}.*"):
+        damage(journal)
 grow(0)
+if twist == "shared daemon":
+    protocol = chance.choice([{}, {"DAEMON_TCP": "1"}])
+    daemon = os.path.join(os.path.dirname(__file__), "daemon.py")
+    subprocess.run([sys.executable, daemon, "serve", folder], env=os.environ | protocol, check=True)
 note("jobs", "")
-for _ in range(chance.choice([0, 0, 1, 2])):
-    sbatch = ["sbatch", "--parsable", f"--job-name={job_name}", "--output=/dev/null", *chance.choice([[], ["--hold"]])]
+if twist == "requeue":  # A site's wrapper, behind the stand-ins, that submits from a session of its own.
+    os.mkdir(f"{folder}/bin")
+    note("bin/sbatch", f'#!/bin/sh\nexec setsid -w {shutil.which("sbatch", path=os.defpath)} "$@"\n')
+    os.chmod(f"{folder}/bin/sbatch", 0o755)
+    first, _, rest = os.environ["PATH"].partition(":")
+    os.environ["PATH"] = f"{first}:{folder}/bin:{rest}"
+for _ in range(1 if twist == "requeue" else chance.choice([0, 0, 1, 2])):
+    state = ["--requeue"] if twist == "requeue" else chance.choice([[], ["--hold"]])
+    sbatch = ["sbatch", "--parsable", f"--job-name={job_name}", "--output=/dev/null", *state]
     if how != "none":
         # Without capture, an sbatch that times out makes a job that nobody can record. So these wait for their answer.
         sbatch = ["env", f"SLURM_CONF={os.environ['PATIENT_SLURM_CONF']}", *sbatch]

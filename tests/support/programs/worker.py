@@ -6,6 +6,7 @@ It and all its forks hold a lock on FOLDER/KIND.lock, which shows that one of th
 import ctypes
 import fcntl
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -40,8 +41,10 @@ if kind == "setsid":
     os.setsid()
 elif kind.startswith("double_fork"):
     detach()
-elif kind == "emptied_environment":
+elif kind in ("emptied_environment", "without_evidence"):
     detach()
+    if kind == "without_evidence":  # As pam_limits leaves it.
+        resource.setrlimit(10, (resource.getrlimit(10)[1],) * 2)
     script = 'echo $$ > "$0.tmp"; /bin/mv "$0.tmp" "$0.ready"; exec /bin/sleep 600'
     os.execve("/bin/sh", ["sh", "-c", script, f"{folder}/{kind}"], {})
 elif kind == "retitled":

@@ -1,0 +1,87 @@
+"""Workers that a run has started through a real sudo. Its sudoers is an overlay in a mount namespace of the test's."""
+
+import os
+import shutil
+
+import psutil
+import pytest
+
+from tests.support.sandbox import NOBODY, RUN, alive, gitlab, wait_until
+
+pytestmark = pytest.mark.root
+WORKERS = """
+    sudo setsid -f bash -c 'echo $$ >detached; exec sleep 600'
+    sudo bash -c 'trap "" TERM; echo $$ >deaf; exec sleep 600' &
+    sudo -u daemon bash -c 'sleep 600 & echo $! >grandchild; wait' &
+    until [ -s detached -a -s deaf -a -s grandchild ]; do sleep 0.01; done
+"""
+
+
+@pytest.fixture
+def sudoer(box):
+    """Returns the words that run a command as a user whom sudoers allows these commands."""
+    if not shutil.which("sudo"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs sudo")
+    box.path.chmod(0o777)
+    box.env |= gitlab(1)
+
+    def allowed(commands="ALL"):
+        script = f"""
+            mount -t tmpfs -o mode=755 tmpfs /run; mkdir /run/upper /run/work
+            mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work /etc
+            printf 'Defaults env_reset,!syslog,!fqdn\\nnobody ALL=(ALL) NOPASSWD: {commands}\\n' >/etc/sudoers
+            exec setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups "$@"
+        """
+        return ["unshare", "--mount", "sh", "-ec", script, "sh"]
+
+    yield allowed
+    for pid in filter(alive, pids(box)):
+        os.kill(pid, 9)
+
+
+def pids(box):
+    files = (box.path / name for name in ("detached", "deaf", "grandchild"))
+    return [int(path.read_text()) for path in files if path.exists()]
+
+
+def test_they_are_named_by_every_reap_until_sudo_ends_them(box, sudoer):
+    assert box.run([*sudoer(), *RUN, "bash", "-c", WORKERS]).code == 0
+    for _ in range(2):
+        result = box.reap(via=sudoer())
+        assert result.code == 1
+        assert [result.item(pid)["outcome"] for pid in pids(box)] == ["remains"] * 3
+        assert "--sudo" in result.item(pids(box)[0])["detail"]
+    assert psutil.Process(pids(box)[1]).parent().name() == "sudo"
+
+    assert box.reap("--sudo", via=sudoer()).code == 0
+    assert not any(map(alive, pids(box)))
+    assert box.journals() == []
+
+
+@pytest.mark.parametrize("asked", [["jobtrack", "run", "--sudo"], ["env", "JOBTRACK_SUDO=1", "jobtrack", "run"]])
+def test_run_ends_them_when_it_is_asked_to(box, sudoer, asked):
+    result = box.run([*sudoer(), *asked, "--", "bash", "-c", WORKERS])
+    assert not any(map(alive, pids(box)))
+    assert "Clean." in result.err
+
+
+@pytest.mark.parametrize(("commands", "code"), [("/usr/bin/kill", 0), ("/usr/bin/true", 1)])
+def test_sudoers_decides(box, sudoer, commands, code):
+    box.run([*sudoer(), *RUN, "bash", "-c", WORKERS])
+    outside_ci = {"CI_JOB_ID": ""}
+    result = box.jobtrack("sweep", "--older-than=0", "--sudo", via=sudoer(commands), env=outside_ci)
+    assert result.code == code, result
+    assert all(map(alive, pids(box))) == bool(code)
+    assert ("sudo did not end it" in result.out) == bool(code)
+
+
+def test_without_run_a_child_of_sudo_is_remembered_and_not_orphaned(box, sudoer):
+    script = "jobtrack record-pid $$; sudo bash -c 'trap \"\" TERM; echo $$ >deaf; exec sleep 600'; :"
+    box.start([*sudoer(), "bash", "-c", script])
+    wait_until(lambda: (box.path / "deaf").exists() and (box.path / "deaf").read_text())
+    (deaf,) = pids(box)
+    for _ in range(2):
+        assert box.reap(via=sudoer()).item(deaf)["outcome"] == "remains"
+    assert psutil.Process(deaf).parent().name() == "sudo"
+    assert box.reap("--sudo", via=sudoer()).code == 0
+    assert not alive(deaf)

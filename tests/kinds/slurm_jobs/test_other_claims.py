@@ -1,0 +1,81 @@
+"""A job ID that is only written down loses to other runs, to a spare, and to having been seen gone."""
+
+import shutil
+
+import pytest
+
+from tests.support.sandbox import RUN, gitlab, wait_until
+
+HELD = "--hold --output=/dev/null --wrap true"
+WAYS = {
+    "captured": f"sbatch {HELD}",
+    "session": f"{shutil.which('sbatch')} {HELD}",
+    "typed": f"setsid -w {shutil.which('sbatch')} {HELD} | jobtrack record-job -",
+}
+
+
+def neighbours_job(box, slurm, way):
+    run = box.start_run(how="none", via=RUN, env=gitlab(2, JOBTRACK_OUTPUT_DIR=box.folder(), ROOT_SCRIPT=WAYS[way]))
+    (job,) = slurm.queue()
+    return run, job
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_line_of_jobs_txt_loses_to_another_live_run(box, slurm, way):
+    _, job = neighbours_job(box, slurm, way)
+    box.write("out/jobs.txt", f"{job}\n")
+    result = box.reap(env=gitlab(1))
+    assert result.code == 0
+    assert result.outcomes("job") == {job: "not_ours"}
+    assert list(slurm.queue()) == [job]
+
+
+@pytest.mark.parametrize("way", ["captured", "session"])
+def test_a_typed_id_loses_to_another_live_runs_capture(box, slurm, way):
+    _, job = neighbours_job(box, slurm, way)
+    box.jobtrack("record-job", job, env=gitlab(1))
+    assert box.reap(env=gitlab(1)).outcomes("job") == {job: "not_ours"}
+    assert list(slurm.queue()) == [job]
+
+
+def spared_job(box, slurm):
+    box.run([*RUN, "bash", "-c", f"jobtrack spare --job $(sbatch --parsable {HELD})"], gitlab(1))
+    box.reap(env=gitlab(1))
+    assert box.journals() == []
+    (job,) = slurm.queue()
+    return job
+
+
+@pytest.mark.parametrize("same_state", [True, False], ids=["only jobs.txt", "the plain files, to another runner"])
+def test_a_copied_jobs_txt_loses_to_a_spare(box, slurm, same_state):
+    job, copy = spared_job(box, slurm), box.folder()
+    for path in box.output.glob("jobs.txt" if same_state else "[a-z]*"):
+        shutil.copy(path, copy)
+    env = gitlab(2, JOBTRACK_OUTPUT_DIR=copy, JOBTRACK_STATE_DIR=box.state if same_state else box.folder())
+    assert box.reap(env=env).outcomes("job") == {job: "spared"}
+    assert list(slurm.queue()) == [job]
+
+
+@pytest.mark.parametrize("same_output", [True, False])
+def test_a_later_record_job_overrules_the_spare(box, slurm, same_output):
+    job, env = spared_job(box, slurm), gitlab(2) | ({} if same_output else {"JOBTRACK_OUTPUT_DIR": box.folder()})
+    box.jobtrack("record-job", job, env=env)
+    assert box.reap(env=env).outcomes("job") == {job: "ended"}
+
+
+@pytest.mark.parametrize("with_another", [False, True], ids=["finished", "with a job that is still open"])
+def test_an_id_that_was_seen_gone_cancels_no_later_job(box, own_slurm, with_another):
+    job = own_slurm.submit("--hold")
+    box.jobtrack("record-job", job, *["77;elsewhere"] * with_another)
+    assert box.reap().item(job)["outcome"] == "ended"
+    with own_slurm.down(losing_state=True):
+        pass
+    own_slurm.wait_until_idle()
+    assert own_slurm.submit("--requeue") == job
+    own_slurm.wait_for(job)
+    own_slurm.call("scontrol", "requeue", job)
+
+    assert box.reap().item(job)["outcome"] == "not_ours"
+    assert wait_until(lambda: own_slurm.queue()[job] == "PENDING")
+    box.jobtrack("record-job", job)
+    assert box.reap().item(job)["outcome"] == "ended"

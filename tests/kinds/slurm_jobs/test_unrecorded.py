@@ -1,0 +1,99 @@
+"""Jobs that go around the stand-ins: on a CI job's terminal, behind a wrapper, and from inside a job."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.support.sandbox import RUN, gitlab, wait_until
+from tests.support.terminal import Terminal
+from tests.support.three_nodes import ThreeNodes
+
+SBATCH = shutil.which("sbatch")
+HELD = "--hold --output=/dev/null --wrap true"
+BUILDKITE = {"BUILDKITE_JOB_ID": "a1"}
+
+
+def names(slurm):
+    return sorted(slurm.call("squeue", "-h", "-o", "%j").split())
+
+
+def driver(box, then):
+    """A job that submits another with the PATH that a login shell leaves."""
+    return box.write("driver.sh", f"#!/bin/sh\nPATH=/usr/bin:/bin\n{SBATCH} -J child {HELD}\ntouch submitted\n{then}\n")
+
+
+def test_on_a_ci_jobs_terminal_the_runs_jobs_go_and_those_from_before_and_after_stay(box, slurm):
+    inside = f"salloc --no-shell; {SBATCH} {HELD}; echo kept >/dev/tty"
+    script = f"sbatch -J before {HELD}; jobtrack run -- bash -c '{inside}'; sbatch -J after {HELD}; jobtrack reap"
+    with Terminal(box, ["bash", "-ec", script], BUILDKITE) as terminal:
+        assert terminal.exit_code() == 0
+    assert "kept" in terminal.screen
+    assert names(slurm) == ["after", "before"]
+
+
+def test_on_a_ci_jobs_terminal_a_spared_commands_job_is_not_cancelled(box, slurm):
+    with Terminal(box, ["bash", "-ec", f"jobtrack run -- jobtrack spare -- sbatch {HELD}; :"], BUILDKITE) as terminal:
+        assert terminal.exit_code() == 0
+    with Terminal(
+        box, ["bash", "-ec", f"jobtrack run -- sh -c 'jobtrack spare -- sbatch {HELD}; :'; :"], BUILDKITE
+    ) as terminal:
+        assert terminal.exit_code() == 0
+    assert len(slurm.queue()) == 2
+
+
+def requeue_later(slurm, job):
+    slurm.wait_for(job)
+    time.sleep(2.1)  # Slurm keeps whole seconds, and the new submit time is to lie after the call.
+    slurm.call("scontrol", "requeue", job)
+    slurm.wait_for(job, "PENDING")
+
+
+def test_a_job_that_a_wrapper_submitted_is_the_runs_after_a_requeue(box, slurm, wrapped):
+    wrapped("sbatch", 'exec setsid -w $real "$@"')
+    box.start_run(how="none", via=RUN, env={"ROOT_SCRIPT": "sbatch --requeue -o /dev/null --wrap 'sleep 600'"})
+    requeue_later(slurm, *slurm.queue())
+    assert box.reap().code == 0
+    assert slurm.queue() == {}
+
+
+def test_a_requeued_job_whose_id_a_mock_has_printed_is_left_as_unknown(box, slurm, wrapped):
+    job = slurm.submit("--requeue")
+    wrapped("sbatch", f"echo Submitted batch job {job}")
+    box.start_run(how="none", via=RUN, env={"ROOT_SCRIPT": "sbatch job.sh"})
+    requeue_later(slurm, job)
+    assert box.reap().outcomes("job") == {job: "unknown"}
+    assert list(slurm.queue()) == [job]
+
+
+@pytest.mark.usefixtures("backend")
+def test_what_a_running_job_submits_around_the_stand_ins_goes_with_it(box, slurm):
+    script = f"sbatch -o /dev/null {driver(box, 'sleep 600')}; until [ -e submitted ]; do sleep 0.02; done"
+    box.start_run(how="none", via=RUN, env=gitlab(1, ROOT_SCRIPT=script))
+    box.shell(f"sbatch -J neighbour {HELD}")
+    assert box.reap(env=gitlab(1)).code == 0
+    assert names(slurm) == ["neighbour"]
+
+
+@pytest.mark.usefixtures("backend")
+def test_what_an_ended_job_has_submitted_is_unknown_for_as_long_as_it_is_queued(box, slurm):
+    result = box.run([*RUN, "sbatch", "--wait", "-o", "/dev/null", driver(box, "")], gitlab(1))
+    assert "UNKNOWN" in result.err
+    assert box.reap(env=gitlab(1)).code == 3
+    assert names(slurm) == ["child"]
+    box.jobtrack("spare", "--job", *slurm.queue())
+    assert box.reap(env=gitlab(1)).code == 0
+
+
+@pytest.mark.root
+@pytest.mark.slurm
+def test_a_jobs_session_is_read_on_its_node(box, slurm_installed):
+    with ThreeNodes() as cluster:
+        box.env["SLURM_CONF"] = cluster.env["SLURM_CONF"]
+        script = f"sbatch -w node2 -o /dev/null {driver(box, 'sleep 600')}; until [ -e go ]; do sleep 0.02; done"
+        run = box.start([*cluster.on("login"), *RUN, "sh", "-c", script])
+        wait_until((box.path / "submitted").exists)
+        neighbour = cluster.call("sbatch", "--parsable", *HELD.split())
+        (box.path / "go").touch()
+        assert run.wait() == 0
+        assert cluster.queue() == [neighbour]
