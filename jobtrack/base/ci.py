@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 GITLAB, GITHUB, JENKINS, BUILDKITE = "GitLab", "GitHub", "Jenkins", "Buildkite"
+# The `post` section of a whole pipeline, which begins when all its stages are over.
+LAST_STAGE = "Declarative: Post Actions"
 
 
 class CiJob(NamedTuple):
@@ -59,6 +61,12 @@ def job_of(environ: Mapping[str, str]) -> CiJob | None:
         job = get("BUILD_TAG", "NODE_NAME", "EXECUTOR_NUMBER")
         return CiJob(JENKINS, _public(get("JENKINS_URL")), job, get("JOB_NAME"), _public(get("BUILD_URL")))
     return None
+
+
+def stage_of(environ: Mapping[str, str]) -> str:
+    """Only Jenkins runs several stages in one job."""
+    job = job_of(environ) if "STAGE_NAME" in environ else None
+    return environ["STAGE_NAME"] if job and job.provider == JENKINS else ""
 
 
 def _public(url: str) -> str:

@@ -1,7 +1,7 @@
 """Every setting, defined once. The command line, the guard and the pytest plugin all read this table."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jobtrack.base.errors import WrongCall
@@ -128,15 +128,24 @@ def shared_daemons() -> tuple[str, ...]:
     return SHARED_DAEMONS.default
 
 
-def output_dir(given: str | None = None) -> str | None:
-    path = given or OUTPUT_DIR.text or os.environ.get("OUTPUT_PATH")
+def with_directories_of(job_environ: Mapping[str, str]) -> Mapping[str, str]:
+    """What has stripped a CI job's variables has stripped these too. A relative path was meant from somewhere else."""
+    if job_environ is os.environ:
+        return os.environ
+    names = (OUTPUT_DIR.variable, "OUTPUT_PATH", STATE_DIR.variable, "XDG_STATE_HOME")
+    inherited = {name: job_environ[name] for name in names if os.path.isabs(job_environ.get(name, ""))}
+    return inherited | {name: os.environ[name] for name in names if name in os.environ}
+
+
+def output_dir(given: str | None = None, environ: Mapping[str, str] = os.environ) -> str | None:
+    path = given or environ.get(OUTPUT_DIR.variable) or environ.get("OUTPUT_PATH")
     return absolute(path) if path else None
 
 
-def state_dir() -> str:
-    if STATE_DIR.text:
-        return absolute(STATE_DIR.text)
-    home = os.environ.get("XDG_STATE_HOME", "")
+def state_dir(environ: Mapping[str, str] = os.environ) -> str:
+    if named := environ.get(STATE_DIR.variable):
+        return absolute(named)
+    home = environ.get("XDG_STATE_HOME", "")
     return os.path.join(home, "jobtrack") if os.path.isabs(home) else default_state_dir("")
 
 

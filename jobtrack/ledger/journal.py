@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jobtrack.base import settings
+from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
@@ -23,9 +23,11 @@ class Directories(NamedTuple):
 
     @classmethod
     def from_settings(cls, output: str | None = None) -> "Directories":
-        beside_checkout = callers.ci_environ().get("RUNNER_TEMP_PROJECT_DIR", "")
+        job_environ = callers.ci_environ()
+        environ = settings.with_directories_of(job_environ)
+        beside_checkout = job_environ.get("RUNNER_TEMP_PROJECT_DIR", "")
         builds = os.path.join(beside_checkout, f"jobtrack-{os.geteuid()}") if os.path.isabs(beside_checkout) else None
-        return cls(settings.output_dir(output), settings.state_dir(), builds)
+        return cls(settings.output_dir(output, environ), settings.state_dir(environ), builds)
 
     @property
     def state_journals(self) -> str:
@@ -112,7 +114,7 @@ class Journal:
         """jobs.txt may be handed on without the journals, and may outlive them."""
         for folder in filter(None, (self.directories.state, self.directories.output)):
             with self._warning(path := os.path.join(folder, files.SPARED_FILE)):
-                files.append(path, "".join(f"{job_id}\n" for job_id in ids))
+                files.append(path, "".join(f"{job_id} # {clock.now():.0f}\n" for job_id in ids))
 
     def set_plain_pid(self, pid: int) -> None:
         with self._plain_file(files.PID_FILE) as path:

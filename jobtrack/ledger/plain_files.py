@@ -1,5 +1,6 @@
 """Reads pytest.pid and jobs.txt, which people and other trackers write too."""
 
+import contextlib
 import io
 import re
 from collections.abc import Iterator
@@ -27,6 +28,15 @@ def read_jobs(data: bytes) -> tuple[list[JobId], list[tuple[int, str]]]:
         except WrongCall as error:
             refused.append((number, str(error)))
     return list(found), refused
+
+
+def read_spares(data: bytes, changed: float) -> Iterator[tuple[JobId, float]]:
+    """Each with its time, which a comment may give. IDs start over, and an old line must not spare a new job."""
+    for line in lines(data):
+        comment = line.partition("#")[2].strip()
+        time = min(int(comment), changed) if re.fullmatch(r"[0-9]{1,12}", comment) else changed
+        with contextlib.suppress(WrongCall):
+            yield from ((job, time) for job in ids.parse_line(line))
 
 
 def read_pid(data: bytes) -> int | None:

@@ -115,14 +115,13 @@ class Ledger:
         return Witnesses()
 
     @cached_property
-    def plainly_spared(self) -> "list[tuple[int, JobId]]":
-        """The jobs in either spared.txt, with the user who owns the file."""
+    def plainly_spared(self) -> "list[tuple[int, JobId, float]]":
+        """The jobs in either spared.txt, with the user who owns the file, and the time."""
         from jobtrack.ledger import plain_files
 
-        lists = [
-            file for file in (*self.snapshot.state.files, *self.snapshot.output.files) if file.name == files.SPARED_FILE
-        ]
-        return [(file.uid, job) for file in lists for job in plain_files.read_jobs(file.data)[0]]
+        everything = (*self.snapshot.state.files, *self.snapshot.output.files)
+        lists = (file for file in everything if file.name == files.SPARED_FILE)
+        return [(file.uid, *spare) for file in lists for spare in plain_files.read_spares(file.data, file.changed)]
 
     def _read_plain_files(self) -> None:
         from jobtrack.ledger import plain_files
@@ -229,9 +228,9 @@ def _is_in_any(text: bytes, journals: list[File]) -> bool:
 def _opens_rootless_run(opening: Opened, journal: File) -> bool:
     """A record without a root may also be one by someone who joined a run whose own record is lost."""
     _, uid = journal.host_and_user
-    return (
-        uid.isdecimal() and run_ids.rootless(opening.ci, opening.output, opening.place.host, int(uid)) == journal.run_id
-    )
+    if not uid.isdecimal():
+        return False
+    return run_ids.rootless(opening.ci, opening.output, opening.place.host, int(uid), opening.stage) == journal.run_id
 
 
 def _unjournalled(jobs_file: File, journalled: list[Job]) -> list[Job]:

@@ -20,6 +20,11 @@ def is_root(run_id: str, place: Place, process: Identity) -> bool:
     return of_root(place, process, run_id) == run_id
 
 
-def rootless(job: CiJob | None, output: str, host: str, uid: int) -> str:
-    """For the jobs that are recorded outside any run: one ID for each CI job, else directory, else host."""
+def rootless(job: CiJob | None, output: str, host: str, uid: int, stage: str = "") -> str:
+    """For the jobs that are recorded outside any run: one ID for each CI job, else directory, else host.
+
+    Jenkins stages can run side by side in one job, so each has its own.
+    """
+    if job and stage:
+        return mark.new_id(digest(job.key, uid, stage, output))
     return mark.new_id(digest(job.key if job else output or host, uid))

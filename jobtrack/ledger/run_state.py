@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jobtrack.base import ci, clock, settings, text
 from jobtrack.ledger.run import Run
-from jobtrack.linux import callers, place, procfs
+from jobtrack.linux import callers, place, procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
@@ -124,13 +124,26 @@ class Viewpoint:
             return False
         return self.state(other).may_be_alive
 
-    def in_a_parallel_stage(self, run: Run, output: str | None) -> bool:
-        """Jenkins stages that run side by side can have one executor, and then count as one job."""
-        opened = run.opened
-        if not opened.step or self.sight(run) is not Sight.HERE or opened.step.pid in procfs.own_lineage():
-            return False
-        is_elsewhere = opened.stage != callers.ci_environ().get("STAGE_NAME", "") or opened.output != (output or "")
-        return is_elsewhere and procfs.living(opened.step) is not None
+    def state_of_other_stage(self, run: Run, output: str | None) -> RunState | None:
+        """Jenkins stages that run side by side can have one executor, and then count as one job.
+
+        None unless the run may be such a stage's, and that stage may still be going.
+        """
+        opened, own_stage = run.opened, callers.stage()
+        if not opened.step or (opened.stage and own_stage == ci.LAST_STAGE):
+            return None
+        sight, is_other_stage = self.sight(run), opened.stage != own_stage
+        if sight is not Sight.HERE:
+            may_go_on = not sight.over and not run.finished
+            return RunState.UNSEEN if own_stage and is_other_stage and may_go_on else None
+        if is_other_stage and self._witnesses.show_at_work(run.ci, opened.stage):
+            return RunState.RUNNING
+        step = procfs.living(opened.step)
+        if not step or step.pid in procfs.own_lineage():
+            return None
+        # The cells of a matrix have the same stages. But two steps at a time are always side by side.
+        is_other_cell = bool(own_stage) and programs.is_shell(procfs.argv(step))
+        return RunState.RUNNING if is_other_stage or is_other_cell or opened.output != (output or "") else None
 
     def summary(self, run: Run, left: LeftBecause | None = None) -> RunSummary:
         pid = run.root.pid if run.root else None

@@ -11,7 +11,7 @@ from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Record
+from jobtrack.ledger.records import Reaped, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import mark
@@ -36,7 +36,9 @@ def _append(folder: str, entries: Sequence[Entry]) -> None:
 
 
 def _append_one(folder: str, run: Run, record: Record) -> None:
-    if run.condition.has_lost_records:  # The first record that an empty journal gets now must not hide the loss.
+    is_settled = isinstance(record, Reaped) and record.clean
+    # The first record that an empty journal gets now must not hide the loss.
+    if run.condition.has_lost_records and not is_settled:
         with journal.opened_folder(folder) as opened:
             files.note_loss(run.id, opened)
     journal.append(folder, run.id, lambda: run.opened, records.to_line(record), create_folder=False)
@@ -62,13 +64,15 @@ def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) 
     return written
 
 
-def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
-    """Only for the runs that still have a journal there, or beside the checkout."""
+def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
+    """Only for the runs that still have a journal there, or beside the checkout. Returns those that took it."""
+    written: set[str] = set()
     kept = {(file.folder, file.run_id) for file in ledger.snapshot.state.files}
     for folder in filter(None, (ledger.directories.state_journals, ledger.directories.builds)):
         wanted = [(run, record) for run, record in _own(entries) if (folder, run.id) in kept]
-        if wanted and not ledger.snapshot.state.hung:
-            _attempt(partial(_append, folder, wanted), deadline)
+        if wanted and not ledger.snapshot.state.hung and _attempt(partial(_append, folder, wanted), deadline):
+            written.update(run.id for run, _ in wanted)
+    return written
 
 
 def begin_in_state(ledger: Ledger, run: Run, deadline: Deadline) -> None:
@@ -90,7 +94,12 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
     A run that is `outlived` keeps its stand-ins, switched off: a shell that lives on remembers where it found srun.
     """
     removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
-    journals = [file for file in ledger.snapshot.state.files if file.uid == os.geteuid() and file.run_id in removable]
+    # An empty journal in the output directory could not take the result, and would count as unknown for ever.
+    with_content = {file.run_id for file in ledger.snapshot.output.files if file.data}
+    empty = [file for file in ledger.snapshot.output.files if file.run_id not in with_content]
+    journals = [
+        file for file in (*ledger.snapshot.state.files, *empty) if file.uid == os.geteuid() and file.run_id in removable
+    ]
     if journals:
         _attempt(partial(_remove, ledger, journals, outlived), deadline)
 

@@ -27,15 +27,19 @@ class Witnesses:
         return frozenset(process.start for processes in self._by_run.values() for process in processes)
 
     @cached_property
-    def _jobs_outside_runs(self) -> set[ci.CiJob | None]:
-        return {ci.job_of(procfs.environ(process)) for process in self._by_run.get("", ())}
+    def _jobs_outside_runs(self) -> set[tuple[ci.CiJob | None, str]]:
+        """Each with its stage."""
+        environs = map(procfs.environ, self._by_run.get("", ()))
+        return {(ci.job_of(environ), ci.stage_of(environ)) for environ in environs}
 
     def carriers_of(self, run_id: str) -> list[Process]:
         return self._by_run.get(run_id, [])
 
-    def show_at_work(self, job: ci.CiJob) -> bool:
-        """Whether a process that belongs to no run has the job's variables."""
-        return any(ci.same_build(job, seen) for seen in self._jobs_outside_runs)
+    def show_at_work(self, job: ci.CiJob | None, stage: str | None = None) -> bool:
+        """Whether a process that belongs to no run has the variables of the job, or of one of its stages."""
+        return any(
+            ci.same_build(job, seen) and stage in (None, its_stage) for seen, its_stage in self._jobs_outside_runs
+        )
 
     def opening_of(self, run_id: str, known: Opened) -> Opened:
         """Fills in what a journal lacks. The ID is a hash over the root, so it shows which process that is, if any."""

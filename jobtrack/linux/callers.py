@@ -45,11 +45,16 @@ def is_interactive_shell(process: Process) -> bool:
 
 def ci_environ() -> Mapping[str, str]:
     """The environment that names this process's CI job: its own or, as under tox, an ancestor's."""
-    return os.environ if _answers_for_ci(os.environ) else _inherited_ci_environ(os.getpid())
+    inherited = {} if _answers_for_ci(os.environ) else _inherited_ci_environ(os.getpid())
+    return inherited if ci.job_of(inherited) else os.environ
 
 
 def ci_job() -> ci.CiJob | None:
     return ci.job_of(ci_environ())
+
+
+def stage() -> str:
+    return ci.stage_of(ci_environ())
 
 
 def ci_job_of(process: Process) -> ci.CiJob | None:

@@ -16,7 +16,8 @@ _IPV4_IN_IPV6 = b"0000000000000000FFFF0000"
 # From sock_diag(7). /proc/net/unix does not name a socket's peer.
 _NETLINK, _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _UNIX, _ALL_STATES = 16, 4, 20, 0x301, 1, 0xFFFFFFFF
 _NAME, _FILE, _PEER, _WAITING = range(4)
-_SHOWN = sum(1 << attribute for attribute in (_NAME, _FILE, _PEER, _WAITING))
+_UID = 7
+_SHOWN = 0b1001111  # The name, the file, the peer, the waiting clients and the user.
 _HEADER, _REQUEST, _ANSWER, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BBHIIIII", "BBBBIII", "HH"))
 
 
@@ -30,6 +31,12 @@ class UnixSocket(NamedTuple):
     peer: int
     # The clients of a listener that it has not accepted yet.
     waiting: tuple[int, ...]
+    # None before Linux 5.3.
+    uid: int | None
+
+    @property
+    def path(self) -> str:
+        return "" if self.name.startswith(b"\0") else os.fsdecode(self.name.rstrip(b"\0"))
 
 
 class TcpSocket(NamedTuple):
@@ -37,6 +44,7 @@ class TcpSocket(NamedTuple):
     state: int
     local: bytes
     remote: bytes
+    uid: int
 
     @property
     def port(self) -> bytes:
@@ -103,25 +111,31 @@ class Sockets:
 
     def _has_lost_its_file(self, pid: int, listener: UnixSocket) -> bool:
         """ssh binds its socket under one name and then gives it another, so the whole folder is searched."""
-        path = os.fsdecode(listener.name.rstrip(b"\0"))
-        if not os.path.isabs(path):
+        if not os.path.isabs(listener.path) or (root := _root_of(pid)) is None:
             return False
-        folder = f"/proc/{pid}/root{os.path.dirname(path)}"
+        folder = root + os.path.dirname(listener.path)
         try:
             modes = [os.lstat(f"{folder}/{name}") for name in os.listdir(folder)]
         except FileNotFoundError:
-            return not os.path.exists(folder) and os.path.exists(f"/proc/{pid}/root/")
+            return not os.path.exists(folder)
         except OSError:
             return False
         files = {info.st_ino & 0xFFFFFFFF for info in modes if stat.S_ISSOCK(info.st_mode)}
         # An overlay may show another inode than the one below it. So a socket counts unless it is surely another's.
         of_others = {found.file for found in self.unix.values() if found.listens and found.file != listener.file}
-        return listener.file not in files and (not os.path.exists(f"/proc/{pid}/root{path}") or files <= of_others)
+        return listener.file not in files and (not os.path.exists(root + listener.path) or files <= of_others)
+
+
+def _root_of(pid: int) -> str | None:
+    """Where the process's own paths begin, if that can be seen."""
+    if os.path.exists(f"/proc/{pid}/root/"):
+        return f"/proc/{pid}/root"
+    return "" if procfs.read(f"/proc/{pid}/mountinfo") == procfs.read("/proc/self/mountinfo") else None
 
 
 def _tcp_socket(fields: list[bytes]) -> TcpSocket:
     local, remote = (address.removeprefix(_IPV4_IN_IPV6) for address in fields[1:3])
-    return TcpSocket(int(fields[9]), int(fields[3], 16), local, remote)
+    return TcpSocket(int(fields[9]), int(fields[3], 16), local, remote, int(fields[7]))
 
 
 def _ask_for_unix_sockets() -> Iterator[bytes]:
@@ -149,7 +163,8 @@ def _unix_socket(answer: bytes) -> UnixSocket:
         return tuple(memoryview(attributes.get(kind, b"")).cast("I"))
 
     file, peer = (next(iter(numbers(kind)), 0) for kind in (_FILE, _PEER))
-    return UnixSocket(inode, state == _LISTENING, attributes.get(_NAME, b""), file, peer, numbers(_WAITING))
+    uid = next(iter(numbers(_UID)), None)
+    return UnixSocket(inode, state == _LISTENING, attributes.get(_NAME, b""), file, peer, numbers(_WAITING), uid)
 
 
 def _aligned(length: int) -> int:

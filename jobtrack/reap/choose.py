@@ -115,6 +115,8 @@ class _Rules:
         self._agreed = {run.key for run in agreed}
         self._candidates = [run for run in runs if run.in_output or not self._has_directory or view.in_this_job(run)]
         self._states = {run.key: view.state(run) for run in self._candidates}
+        of_this_job = filter(view.in_this_job, self._candidates)
+        self._other_stages = {run.key: view.state_of_other_stage(run, ledger.directories.output) for run in of_this_job}
         self._nested = {inner.key for run in runs for inner in _nested_beside(run, ledger)}
         self._alive = [run for run in self._candidates if self._is_someone_elses_live_run(run)]
         # Other CI jobs that are alive in the directory. A line of the plain files may be theirs.
@@ -124,7 +126,7 @@ class _Rules:
         return self._states[run.key].may_be_alive and run.key not in self._nested and not self._is_own(run)
 
     def _is_own(self, run: Run) -> bool:
-        return self._view.in_this_job(run) and not self._view.in_a_parallel_stage(run, self._ledger.directories.output)
+        return self._view.in_this_job(run) and not self._other_stages[run.key]
 
     def apply(self) -> Choice:
         taken, foreign, undecided = [], [], []
@@ -136,6 +138,9 @@ class _Rules:
                 foreign.append((run, reason))
             elif self._may_belong_to_a_rival(run):
                 items += _left_to_rival(run, self._rivals[0])
+            elif problem := self._why_unplaced(run):
+                foreign.append((run, LeftBecause.UNSEEN))
+                items.append(problem.as_item())
             elif self._needs_no_yes(run):
                 taken.append(run)
             else:
@@ -150,8 +155,8 @@ class _Rules:
 
     def _why_foreign(self, run: Run) -> LeftBecause | None:
         """A nested run is left too, unless the run around it is taken."""
-        if self._view.in_this_job(run):
-            return LeftBecause.STILL_GOING
+        if other_stage := self._other_stages.get(run.key):
+            return LeftBecause.STILL_GOING if other_stage is RunState.RUNNING else LeftBecause.NEEDS_CHOICE
         if run.key in self._nested or (self._view.ci and run.is_recorded and not self._may_be_this_jobs(run)):
             return LeftBecause.OTHER_CI_JOB if self._view.ci and run.ci else LeftBecause.NOT_THIS_JOB
         return None
@@ -168,6 +173,11 @@ class _Rules:
             return False
         # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
         return bool(self._view.ci) or self._rivals != [run]
+
+    def _why_unplaced(self, run: Run) -> Problem | None:
+        """No yes could help with a run of which neither a record nor a process is left."""
+        is_blank = not run.place.namespace and not run.submissions and self._states[run.key].may_be_alive
+        return self._view.unplaced(run) if is_blank else None
 
     def _needs_no_yes(self, run: Run) -> bool:
         if self._states[run.key] is RunState.FINISHED:

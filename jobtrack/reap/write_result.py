@@ -2,15 +2,17 @@
 
 import signal
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jobtrack.base import clock
+from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Request
 from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
+from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.reap import remembered, unrecorded_runs
 from jobtrack.reap.taken_runs import TakenRuns
@@ -20,32 +22,43 @@ _MOST_ITEMS_KEPT = 2000
 
 
 def write_result(request: Request, taken: TakenRuns, report: Report, postponed: Collection[str]) -> None:
-    caller, deadline = request.caller, request.deadline
-    ledger, runs = taken.ledger, taken.runs
     items_of: dict[str, list[Item]] = defaultdict(list)
     for item in report.items:
         items_of[item.run].append(item)
-    parts = {run: Report(items=tuple(items_of[run.id]), broke_off=report.broke_off) for run in runs}
-    verdicts = {run: _verdict(run, parts[run], request, ledger, is_postponed=run.id in postponed) for run in runs}
+    verdicts = {}
+    for run in taken.runs:
+        part = Report(items=tuple(items_of[run.id]), broke_off=report.broke_off)
+        verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in postponed)
 
-    # A record by `reap` also says that the earlier reports have been shown.
-    with_earlier = {earlier.run for earlier in report.earlier if caller is Caller.REAP}
-    news = [(run, reaped) for run, reaped in verdicts.items() if _is_news(reaped, run) or run.id in with_earlier]
-    in_output = updates.add_to_output(ledger, news, deadline)
-    unshown = {earlier.run for earlier in report.earlier} - with_earlier
-    done = {
-        run.id
-        for run, reaped in verdicts.items()
-        if reaped.clean
-        and not _awaits_a_reader(run, reaped, has_earlier=run.id in unshown, is_in_output=run.id in in_output)
-    }
-    updates.add_to_state(ledger, [(run, reaped) for run, reaped in news if run.id not in done], deadline)
-    updates.retire(ledger, done, deadline, outlived=_outlived(runs, report.items))
+    done = _write_down(verdicts, report, request, taken.ledger)
+    updates.retire(taken.ledger, done, request.deadline, outlived=_outlived(taken.runs, report.items))
     for run, reaped in verdicts.items():
         if run.origin is Origin.PID_FILE and reaped.remaining and run.uid == request.view.uid:
-            updates.begin_in_state(ledger, unrecorded_runs.with_journal(run, reaped, ledger.directories), deadline)
+            with_journal = unrecorded_runs.with_journal(run, reaped, taken.ledger.directories)
+            updates.begin_in_state(taken.ledger, with_journal, request.deadline)
         if reaped.processes_gone and request.view.sight(run) is Sight.HERE:
             _dismiss_anchor(run)
+
+
+def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request, ledger: Ledger) -> set[str]:
+    """Returns the IDs of the runs that the state directory no longer needs."""
+    with_earlier = {earlier.run for earlier in report.earlier}
+    # A record by `reap` also says that the earlier reports have been shown.
+    shown = with_earlier if request.caller is Caller.REAP else set()
+    news = [(run, reaped) for run, reaped in verdicts.items() if _is_news(reaped, run) or run.id in shown]
+    in_output = updates.add_to_output(ledger, news, request.deadline)
+
+    with_items = with_earlier | {run.id for run, reaped in news if reaped.items}
+    unread = with_items if request.caller in UNATTENDED else set()
+    clean = (run for run, reaped in verdicts.items() if reaped.clean)
+    done = {run.id for run in clean if run.id not in unread or _is_found_without_state(run, in_output)}
+    kept = [(run, reaped) for run, reaped in news if run.id not in done]
+    written = in_output | updates.add_to_state(ledger, kept, request.deadline)
+
+    own = ((run, reaped) for run, reaped in kept if run.is_recorded and run.uid == request.view.uid)
+    for run in (run for run, reaped in own if run.id not in written and (reaped.items or reaped.remaining)):
+        warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
+    return done
 
 
 def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_postponed: bool) -> Reaped:
@@ -93,14 +106,9 @@ def _stored(items: Sequence[Item]) -> tuple[StoredItem, ...]:
     return tuple(map(stored_items.store, items[:_MOST_ITEMS_KEPT]))
 
 
-def _awaits_a_reader(run: Run, reaped: Reaped, *, has_earlier: bool, is_in_output: bool) -> bool:
-    """What `run` or a guard has ended stays in the state directory until the job's own reap has shown it, or a sweep.
-
-    Outside CI only the output directory leads a later reap to the run, so there that copy is enough.
-    """
-    if reaped.by not in UNATTENDED or not (reaped.items or has_earlier):
-        return False
-    return run.ci is not None or not is_in_output
+def _is_found_without_state(run: Run, in_output: Collection[str]) -> bool:
+    """By the reap that is to show what `run` or a guard has ended. A CI job's may have no output directory."""
+    return run.ci is None and run.id in in_output
 
 
 def _dismiss_anchor(run: Run) -> None:

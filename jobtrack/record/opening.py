@@ -39,7 +39,6 @@ def enclosing_run(root: Process) -> str:
 def of_root(root: Process, run_id: str, enclosing: str, directories: Directories) -> Opened:
     environ = environ_of(root)
     job = callers.ci_job() or callers.ci_job_of(root)
-    is_jenkins = job is not None and job.provider == ci.JENKINS
     return Opened(
         clock.now(),
         place.here(),
@@ -55,8 +54,8 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         slurm_job=environ.get("SLURM_JOB_ID", ""),
         slurm_alias=config.job_alias(environ),
         node=environ.get("SLURMD_NODENAME", ""),
-        stage=callers.ci_environ().get("STAGE_NAME", "") if is_jenkins else "",
-        step=callers.outermost_in_job(job, root).identity if job and is_jenkins else None,
+        stage=callers.stage(),
+        step=_step_of(job, root),
         cookies=opt_out.cookies(job, {**callers.ci_environ(), **environ}),
         servers=tuple(multiplexers.servers_in(environ).values()),
         copy=directories.copy,
@@ -69,8 +68,17 @@ def of_joiner(run_id: str, directories: Directories) -> Opened:
     lineage = filter(None, (procfs.process(os.getpid()), *procfs.ancestors(os.getpid())))
     if root := next((process for process in lineage if run_ids.is_root(run_id, here, process.identity)), None):
         return of_root(root, run_id, run_id, directories)
-    output, marked = directories.output or "", mark.read(0) == (mark.RUN, run_id)
-    return Opened(clock.now(), here, ci=job, shell=_shell_of(job), output=output, marked=marked, copy=directories.copy)
+    return Opened(
+        clock.now(),
+        here,
+        ci=job,
+        shell=_shell_of(job),
+        output=directories.output or "",
+        marked=mark.read(0) == (mark.RUN, run_id),
+        stage=callers.stage(),
+        step=_step_of(job, procfs.process(os.getpid())),
+        copy=directories.copy,
+    )
 
 
 def _parent_of(run_id: str, enclosing: str) -> str:
@@ -79,6 +87,10 @@ def _parent_of(run_id: str, enclosing: str) -> str:
         return ""
     # A root that was recorded before carries its own mark, which names only the outermost run around it.
     return outermost if enclosing == run_id else enclosing
+
+
+def _step_of(job: ci.CiJob | None, process: Process | None) -> Identity | None:
+    return callers.outermost_in_job(job, process).identity if job and process and job.provider == ci.JENKINS else None
 
 
 def _shell_of(job: ci.CiJob | None) -> Identity | None:

@@ -88,8 +88,10 @@ def _refuse_unfit_root(root: Process) -> None:
 
 def _refuse_anothers_process(root: Process, its_run: str, directories: Directories) -> None:
     """A PID that somebody has typed loses to the mark of another run, unless that is seen to be over."""
-    is_related = root.pid in procfs.own_lineage() or mark.same_family(its_run, opening.carried(0, os.environ))
-    if not its_run or is_related:
+    if root.pid in procfs.own_lineage() or mark.same_family(its_run, opening.carried(0, os.environ)):
+        return
+    if not its_run:
+        _refuse_parent_of_another_run(root)
         return
     known = next(filter(None, _openings(its_run, directories).values()), None)
     job = callers.ci_job()
@@ -101,6 +103,16 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
         if is_same_record or is_over:
             return
     raise WrongCall(f"process {root.pid} belongs to run {mark.short(its_run)}, which is not known to be over")
+
+
+def _refuse_parent_of_another_run(root: Process) -> None:
+    """Another job's shell has no mark, but that job's run would end with it."""
+    job = callers.ci_job()
+    for process in (root, *(procfs.descendants(root.pid) if job else ())):
+        tag, run_id = mark.read(process.pid)
+        is_another_jobs = tag == mark.RUN and ci.other_job(callers.ci_job_of(process), job)
+        if is_another_jobs or (tag == mark.ANCHOR and process is root):
+            raise WrongCall(f"run {mark.short(run_id)}, which is still going, runs under process {root.pid}")
 
 
 def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple[str, dict[str, Opened | None]]:
@@ -143,7 +155,9 @@ def current_journal(directories: Directories) -> Journal:
     """Of the run that this process belongs to, else of a rootless run of this CI job or directory."""
     run_id = opening.carried(0, os.environ)
     if not run_id:
-        run_id = run_ids.rootless(callers.ci_job(), directories.output or "", place.hostname(), os.geteuid())
+        run_id = run_ids.rootless(
+            callers.ci_job(), directories.output or "", place.hostname(), os.geteuid(), callers.stage()
+        )
     return _journal_of(run_id, directories)
 
 
@@ -172,10 +186,17 @@ def sparing(job: JobId) -> Spared:
     return Spared(clock.now(), job=str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
+def _worker_of(run_id: str, pid: int) -> Process | None:
+    """The process, if it is below this run. It may have become another user."""
+    is_below = any(mark.same_family(mark.read(ancestor.pid)[1], run_id) for ancestor in procfs.ancestors(pid))
+    found = procfs.with_user(pid) if is_below else None
+    return found[0] if found else None
+
+
 def spare_process(pid: int, directories: Directories) -> bool:
     """Takes a process and its subtree out of its run."""
-    process = own_process(pid)
     journal = current_journal(directories)
+    process = _worker_of(journal.run_id, pid) or own_process(pid)
     owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
     if owner and owner != journal.run_id:
         journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here(), marked=bool(mark.read(pid)[0])))

@@ -1,6 +1,6 @@
 """The anchor: the parent of `run`'s command, and a subreaper, so that every orphan of the command becomes its child.
 
-It lives in a process group of its own, holds none of the job's files, and exits when its last child has. So whatever
+It lives in a session of its own, holds none of the job's files, and exits when its last child has. So whatever
 is below it is the run's, with or without a mark, and its exit is the kernel's word that nothing is left.
 """
 

@@ -15,6 +15,7 @@ from jobtrack.supervise import anchor
 from jobtrack.supervise.command import become, callers_environ, on_terminal
 
 _KILL_TIMEOUT = 1.0
+_ANCHOR_EXIT_TIMEOUT = 0.05
 
 
 class HeldChild:
@@ -57,8 +58,8 @@ class HeldChild:
         except OSError:
             return
         if command:
-            # On a terminal it stays in the session, or the command's process group would count as orphaned.
-            os.setsid() if self.own_session else os.setpgid(0, 0)
+            # From inside a terminal's session it would keep the job's process group from counting as orphaned.
+            os.setsid()
             anchor.serve(command, news)
 
     def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
@@ -108,6 +109,8 @@ class HeldChild:
         for _ in Deadline(_KILL_TIMEOUT).polls(0.001, 0.05):
             if self.ended:
                 break
+        if self.anchor and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT)):
+            os.waitpid(self._child, 0)  # Only so does the command's CPU time reach `time`.
         return 128 + signal.SIGKILL if self._code is None else self._code
 
 

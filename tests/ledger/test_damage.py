@@ -168,5 +168,15 @@ def test_an_empty_journal_is_kept_where_the_whole_host_cannot_be_seen(box):
     box.start_run().kill_root()
     empty_all_copies(box)
     assert box.reap("--all").code == 3
+    assert box.reap(env=gitlab(1)).code == 3
     box.jobtrack("sweep", "--all", "--older-than=0")
     assert box.journals()
+
+
+@pytest.mark.root
+def test_run_on_a_full_disk_says_what_it_could_not_hand_on_and_leaves_no_unknown_journal(box, small_disk):
+    box.shell("cat /dev/zero > disk/filler || true")
+    assert box.run([*RUN, "true"], gitlab(1)).code == 0
+    assert list(small_disk.rglob("*.jsonl")) == []
+    result = box.run([*RUN, "setsid", "-f", "sleep", "600"], gitlab(2))
+    assert "a later reap may not show it" in result.err

@@ -136,3 +136,42 @@ def test_a_parallel_jenkins_stage_is_left_only_while_its_step_is_going(box, diff
     other.kill_root()  # That is the step's shell.
     assert box.reap(env=JENKINS).code == 0
     assert not alive(other.pid("root"))
+
+
+def stage(name):
+    return JENKINS | {"STAGE_NAME": name, "JOBTRACK_OUTPUT_DIR": None}
+
+
+def test_a_parallel_stage_keeps_what_its_earlier_step_has_left_until_the_pipelines_post_section(box, slurm):
+    job = slurm.submit("--hold")
+    server = box.start_run("double_fork", env=stage("b"))
+    server.kill_root()
+    box.jobtrack("record-job", job, env=stage("b"))
+    box.start(["sleep", "600"], stage("b"))
+    assert box.reap(env=stage("a")).code == 0
+    assert server.left()
+    assert list(slurm.queue()) == [job]
+    assert box.reap(env=stage("Declarative: Post Actions")).code == 0
+    assert server.left() == set()
+    assert slurm.queue() == {}
+
+
+def test_two_cells_of_a_matrix_have_one_stage_name_and_leave_each_other(box):
+    other = box.start_run("double_fork", via=JOB_SHELL, env=stage("test"))
+    assert box.reap(env=stage("test")).code == 0
+    assert other.left()
+
+
+def test_another_stages_run_that_cannot_be_seen_needs_a_choice(box, slurm):
+    job = slurm.submit("--hold")
+    box.start_run(env=stage("b") | {"ROOT_SCRIPT": f"jobtrack record-job {job}"})
+    box.rewrite_journals(lambda record: record.get("place", {}).update(host="container"))
+    assert box.reap(env=stage("a")).code == 2
+    assert list(slurm.queue()) == [job]
+
+
+def test_under_tox_the_directories_are_the_ancestors_too(box):
+    strip = ["bash", "-c", 'env -i PATH="$PATH" HOME="$HOME" "$@"; sleep 600', "bash"]
+    run = box.start_run("double_fork", via=strip, env=gitlab(1))
+    assert box.reap(env=gitlab(1)).code == 0
+    assert run.left() == set()

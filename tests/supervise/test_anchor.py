@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -72,6 +73,29 @@ def test_ctrl_z_and_fg_work(box):
         terminal.answer("exit $code", "")
         terminal.answer("exit $code", "9\nexit\n")
         assert terminal.exit_code() == 9
+
+
+def test_ctrl_z_stops_nothing_where_no_shell_could_continue_it(box):
+    with Terminal(box, [*RUN, "sh", "-c", "echo $((6 * 7)); read code; exit $code"]) as terminal:
+        terminal.answer("42", "\x1a")
+        terminal.answer("^Z", "9\n")
+        assert terminal.exit_code() == 9
+
+
+def test_the_commands_use_of_resources_reaches_the_caller(box):
+    wrapper = box.start([*RUN, sys.executable, "-c", "b'x' * (200 << 20)"])
+    assert os.wait4(wrapper.pid, 0)[2].ru_maxrss > 200 << 10
+
+
+def test_a_reap_says_so_when_the_anchor_was_killed_with_all_the_rest(box):
+    box.start_run(how="none", via=RUN)
+    waiting_guard(box)
+    processes = box.processes()
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            process.send_signal(signum)
+    wait_until(lambda: not box.processes())
+    assert "its anchor was killed" in box.jobtrack("reap").out
 
 
 @pytest.mark.parametrize("via", [(), refusing("mark")], ids=["marked", "mark refused"])

@@ -143,3 +143,7 @@ def weak_evidence(run: Run) -> str:
         evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
         return f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
     return ""
+
+
+def lost_anchor(run: Run) -> str:
+    return f"run {short(run.id)}: its anchor was killed, so a worker that had lost the mark could not be traced"

@@ -12,17 +12,17 @@ from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thin
 from jobtrack.kinds.processes.ending import Ending
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.held import Held
-from jobtrack.kinds.processes.items import Describer, weak_evidence
+from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.table import REMOTE, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
-from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
+from jobtrack.ledger.records import RUN_SESSION, Guarded, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Sight
-from jobtrack.results import Evidence, Item, Outcome
+from jobtrack.results import Caller, Evidence, Item, Outcome
 
 if TYPE_CHECKING:
     from jobtrack.kinds.health import Check
@@ -85,9 +85,18 @@ class Processes:
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
+        weaknesses += [lost_anchor(run) for run in runs if self._has_lost_its_anchor(run)]
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
         in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
         return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
+
+    def _has_lost_its_anchor(self, run: Run) -> bool:
+        """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""
+        anchor, is_later_reap = run.opened.anchor, self._request.caller in (Caller.REAP, Caller.SWEEP)
+        if not anchor or not is_later_reap or self._request.view.sight(run) is not Sight.HERE:
+            return False
+        guards = (guarded.guard for guarded in run.all(Guarded))
+        return anchor not in self._finder.files and not run.latest_reaps and not any(map(procfs.living, guards))
 
     def _hidden_below_anchors(self, deadline: Deadline) -> list[Item]:
         """An anchor exits with its last child. If it lives on with none in sight, hidepid is hiding one."""

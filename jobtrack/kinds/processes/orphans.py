@@ -23,9 +23,11 @@ class Starters(NamedTuple):
     # The PIDs of living processes that are older than the runs.
     older: Container[int] = ()
 
-    def is_in_spared_session(self, process: Process, run: Run) -> bool:
+    def comes_from_the_spared(self, process: Process, run: Run) -> bool:
         """`spare -- COMMAND` makes a session, which outlasts a sudo that drops the mark."""
-        return any(process.session == one.pid and process.start >= one.start for one in self.spared.get(run.family, ()))
+        spared = self.spared.get(run.family, ())
+        is_all_spared = run.root in spared and run.opened.anchor is not None
+        return is_all_spared or any(process.session == one.pid and process.start >= one.start for one in spared)
 
     def may_have_started(self, orphan: SeenProcess, environ: Mapping[str, str], run: Run) -> bool:
         in_roots_session = orphan.process.session == run.opened.session

@@ -27,7 +27,7 @@ class Trace(NamedTuple):
 class Verdict(enum.Enum):
     OWNED = "owned"
     SPARED = "spared on request"
-    SHARED = "a daemon that later jobs may share"
+    SHARED = "a daemon that later jobs may share, or its work"
     IN_USE = "another run is connected to it. A later sweep ends it"
     OPTED_OUT = "it has opted out of the CI system's clean-up"
     RIVALS = "it belongs to another run, which is still going"
@@ -226,7 +226,7 @@ def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: E
         return claimed
     if seen.tag == mark.SPARED or _is_spared_in_ledger(process, traced, exemptions):
         return Verdict.SPARED
-    if not seen.run and exemptions.starters.is_in_spared_session(process, run):
+    if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
         return Verdict.SPARED
     is_root = process.identity == run.root
     if run.ci and not is_root and opt_out.is_taken(run.ci, run.opened.cookies, details.environ):

@@ -1,18 +1,22 @@
 """Finds out which of a run's processes others depend on: by the list of daemons, and by who is connected."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
+from itertools import takewhile
 
 from jobtrack.base import clock
 from jobtrack.kinds.interface import Request
+from jobtrack.kinds.processes import helpers
+from jobtrack.kinds.processes.clients import sockets_of_live_runs
 from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.unreachable import is_unreachable
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, open_files, procfs, programs, scan
+from jobtrack.linux import mark, procfs, programs
 from jobtrack.linux.open_files import OpenFiles
-from jobtrack.linux.procfs import Identity, Process
+from jobtrack.linux.procfs import Identity
 from jobtrack.linux.sockets import Sockets
 
 Claims = Mapping[int, Claim]
@@ -40,34 +44,22 @@ class Sharing:
     ) -> None:
         """`judge` gives the claims again, with what has been found out."""
         sockets = Sockets()
+        clients = cache(partial(sockets_of_live_runs, ledger, runs, self._request.view))
         if self._find_unreachable(new, claims, sockets):
             claims = judge()
-        if self._find_in_use(new, claims, sockets, ledger, runs):
-            claims = judge()
-        if self._find_helpers(new, claims, sockets):
+        # What is kept may itself depend on more.
+        while self._find_in_use(new, claims, sockets, clients) or self._find_helpers(new, claims, sockets):
             claims = judge()
         self._leave_to_others([claims[pid] for pid in new], claims)
 
-    def _sockets_of(self, claim: Claim) -> frozenset[int]:
-        return self._files[claim.process.identity].sockets
+    def _files_of(self, claim: Claim) -> OpenFiles:
+        return self._files[claim.process.identity]
 
     def _find_unreachable(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
-        """Not a daemon that has started something for another run, or since it was spared."""
-        before = len(self.unreachable)
-        for daemon in (claims[pid] for pid in new if self._is_listed(claims[pid])):
-            work = _below(daemon, claims)
-            own = all(
-                mark.read(claim.process.pid) in ((mark.NONE, ""), (mark.RUN, daemon.trace.run.id)) for claim in work
-            )
-            if own and self._is_unreachable(daemon, sockets):
-                self.unreachable.add(daemon.process.identity)
-        return len(self.unreachable) > before
-
-    def _is_unreachable(self, daemon: Claim, sockets: Sockets) -> bool:
-        held = self._sockets_of(daemon)
-        # With ControlMaster=auto, a master's clients have the same arguments as the master.
-        is_ssh_client = daemon.process.name == "ssh" and sockets.is_only_a_client(held)
-        return is_ssh_client or sockets.is_cut_off(daemon.process.pid, held)
+        listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
+        found = [one for one in listed if is_unreachable(one, _below(one, claims), self._files_of(one), sockets)]
+        self.unreachable.update(daemon.process.identity for daemon in found)
+        return bool(found)
 
     def _is_listed(self, claim: Claim) -> bool:
         if claim.verdict is not Verdict.SHARED:
@@ -75,68 +67,58 @@ class Sharing:
         return programs.is_shared_daemon(claim.process.name, claim.details.argv, self._request.options.shared_daemons)
 
     def _find_in_use(
-        self, new: Collection[int], claims: Claims, sockets: Sockets, ledger: Ledger, runs: Sequence[Run]
+        self, new: Collection[int], claims: Claims, sockets: Sockets, clients: Callable[[], Mapping[int, int]]
     ) -> bool:
-        servers = [claims[pid] for pid in new if _may_serve(claims[pid]) and self._sockets_of(claims[pid])]
-        if not servers:
+        """By another live run, or by a process that is itself in use."""
+        servers = [claims[pid] for pid in new if self._may_be_kept(claims[pid]) and self._files_of(claims[pid]).sockets]
+        held = {socket for claim in servers for socket in self._files_of(claim).sockets}
+        connections = sockets.connections_to(held) if held else []
+        if not connections:
             return False
-        own = {socket for claim in claims.values() for socket in self._sockets_of(claim)}
-        held = {socket for claim in servers for socket in self._sockets_of(claim)}
-        connections = [connection for connection in sockets.connections_to(held) if connection.client not in own]
-        clients = self._sockets_of_live_runs(ledger, runs) if connections else {}
-        before = len(self._used_since)
-        for server in servers:
-            its_connections = (one for one in connections if one.server & self._sockets_of(server))
-            since = min((clients[one.client] for one in its_connections if one.client in clients), default=None)
-            if since is not None and not self._holds_a_gpu(server, claims, since):
-                self._used_since[server.process.identity] = since
-                self.claimed[server.process.identity] = Verdict.IN_USE
-        return len(self._used_since) > before
+        own = {socket: claim for claim in claims.values() for socket in self._files_of(claim).sockets}
 
-    def _sockets_of_live_runs(self, ledger: Ledger, taken: Sequence[Run]) -> dict[int, int]:
-        """For each socket, when its run began. A run whose ledger is not in reach may be alive."""
-        by_run: dict[str, list[Process]] = defaultdict(list)
-        for seen in map(scan.look_at, procfs.everyone()):
-            if seen.run and seen.tag in (mark.NONE, mark.RUN):
-                by_run[seen.run].append(seen.process)
-        ids = {run.id for run in taken}
-        found: dict[int, int] = {}
-        for run_id, processes in by_run.items():
-            known = ledger.named(run_id)
-            is_over = known is not None and not self._request.view.state(known).may_be_alive
-            if not is_over and not ids & {run_id, mark.outermost(run_id)} and not _is_around(run_id, taken):
-                began = min(process.start for process in processes)
-                found |= {socket: began for process in processes for socket in open_files.of(process).sockets}
-        return found
+        def used_since(client: int) -> int | None:
+            if client not in own:
+                return clients().get(client)
+            return self._since_when_in_use(own[client], claims) if own[client].verdict is Verdict.IN_USE else None
+
+        before = len(self.claimed)
+        for server in servers:
+            times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
+            since = min((time for time in times if time is not None), default=None)
+            if since is not None and not self._holds_a_gpu(server, claims, since):
+                for claim in (server, *takewhile(self._may_be_kept, helpers.wrappers_of(server, claims))):
+                    self._keep(claim, Verdict.IN_USE, since)
+        return len(self.claimed) > before
 
     def _holds_a_gpu(self, server: Claim, claims: Claims, since: int) -> bool:
         """Itself, or through a worker that it had before the other run began."""
         workers = [claim for claim in _below(server, claims) if claim.process.start < since]
-        return any(self._files[claim.process.identity].devices for claim in (server, *workers))
+        return any(self._files_of(claim).devices for claim in (server, *workers))
 
     def _find_helpers(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
-        """A daemon talks to a helper by writing its input and reading its answers, as ssh does with a ProxyJump."""
-        candidates = [claims[pid] for pid in new if _may_serve(claims[pid]) or claims[pid].verdict is Verdict.DOUBTFUL]
         keepers = [claim for claim in claims.values() if claim.verdict in _KEEP_HELPERS]
-        if not candidates or not keepers:
-            return False
+        candidates = [claims[pid] for pid in new if keepers and self._may_be_kept(claims[pid])]
+        candidates = [claim for claim in candidates if not self._files_of(claim).devices]
         before = len(self.claimed)
-        inputs = [(claim, procfs.link(f"/proc/{claim.process.pid}/fd/0")) for claim in candidates]
-        for keeper in keepers:
-            pipes = open_files.pipe_ends(keeper.process)
-            peers = {f"socket:[{peer}]" for peer in sockets.peers_of(self._sockets_of(keeper))}
-            for helper, its_input in inputs:
-                if its_input in peers or ((its_input, True) in pipes and _answers(helper.process, pipes)):
-                    self._keep_helper(helper, keeper)
+        for keeper in keepers if candidates else ():
+            for helper in helpers.fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
+                self._keep(helper, keeper.verdict, self._since_when_in_use(keeper, claims))
         return len(self.claimed) > before
 
-    def _keep_helper(self, helper: Claim, keeper: Claim) -> None:
-        self.claimed[helper.process.identity] = keeper.verdict
-        if since := self._used_since.get(keeper.process.identity):
-            self._used_since[helper.process.identity] = since
+    def _may_be_kept(self, claim: Claim) -> bool:
+        """A root is ended whoever uses it, and so is a process that a person has named."""
+        run, identity = claim.trace.run, claim.process.identity
+        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self.claimed
+        return is_undecided and run.is_recorded and identity != run.root
+
+    def _keep(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
+        self.claimed[claim.process.identity] = verdict
+        if verdict is Verdict.IN_USE:
+            self._used_since[claim.process.identity] = used_since
 
     def _leave_to_others(self, new: Iterable[Claim], claims: Claims) -> None:
-        """They are written down before they lose the mark. Else a reap that is killed here would spare them for ever."""
+        """They are written down before they lose the mark. Else a reap that is killed here spares them for ever."""
         left = [claim for claim in new if claim.verdict in (Verdict.SHARED, Verdict.IN_USE)]
         known = {daemon.process for claim in left for daemon in claim.trace.run.daemons}
         unknown = (claim for claim in left if claim.process.identity not in known)
@@ -177,17 +159,6 @@ class Sharing:
         return self._used_since.get(claim.process.identity, 0)
 
 
-def _may_serve(claim: Claim) -> bool:
-    """A root is ended whoever uses it, and so is a process that a person has named."""
-    run = claim.trace.run
-    return claim.verdict is Verdict.OWNED and run.is_recorded and claim.process.identity != run.root
-
-
-def _is_around(run_id: str, taken: Sequence[Run]) -> bool:
-    """A run that has started a nested one may well be connected to it, and still wants it ended."""
-    return any(run_id in (run.opened.parent, run.family) for run in taken)
-
-
 def _below(top: Claim, claims: Claims) -> list[Claim]:
     pids = {top.process.pid}
     for pid, claim in claims.items():  # Parents come first.
@@ -197,12 +168,6 @@ def _below(top: Claim, claims: Claims) -> list[Claim]:
 
 
 def _has_had_children(claim: Claim, claims: Claims) -> bool:
-    """If not, no orphan can come from it. A child that it has not collected yet is a zombie, which no scan lists."""
+    """If not, no orphan can come from it. The last look is for zombies, which no scan lists."""
     pid = claim.process.pid
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
-
-
-def _answers(helper: Process, daemons_pipes: Collection[tuple[str, bool]]) -> bool:
-    """Whether it writes to a pipe that the daemon only reads."""
-    written = (pipe for pipe, writes in open_files.pipe_ends(helper) if writes)
-    return any((pipe, False) in daemons_pipes and (pipe, True) not in daemons_pipes for pipe in written)

@@ -202,7 +202,12 @@ class SlurmJobs:
         plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
         return SpecialParts(
             spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
-            plainly_spared=[part for owner, job in plain_spares for part in parts_of(owner, job)],
+            plainly_spared=[
+                part
+                for owner, job, time in plain_spares
+                for part in parts_of(owner, job)
+                if part.row.restarts or part.row.submitted <= time + self._options.clock_skew
+            ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
             rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.thread import Task
-from jobtrack.kinds.slurm_jobs.sessions import is_within, same_host
+from jobtrack.kinds.slurm_jobs.sessions import same_host
 from jobtrack.ledger.records import JOB_SESSION, Session
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
@@ -73,7 +73,7 @@ class Suspicion:
     def _may_have_submitted(self, parent: Parent, row: QueuedJob) -> bool:
         job = parent.row
         in_time = job.started <= row.submitted <= (job.ended or row.submitted)
-        if not job.batch_host or row.whole <= job.whole or not in_time or not is_within(row.directory, job.directory):
+        if not job.batch_host or row.whole <= job.whole or not in_time:
             return False
         read = (session for session in parent.run.all(Session) if session.job == job.number)
         if any(same_host(row.submit_host, session.host) for session in read):

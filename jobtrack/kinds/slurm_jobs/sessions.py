@@ -66,7 +66,10 @@ def windows(run: Run) -> Iterator[Window]:
 
 
 def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
-    own, rivals = by_session(ours), by_session(window for run in other_runs for window in windows(run))
+    own, rivals = (
+        by_session(ours),
+        by_session(window for run in other_runs if not run.finished for window in windows(run)),
+    )
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
         if (row.uid, str(row.whole)) in taken:
@@ -93,7 +96,10 @@ def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
     session = window.session
     if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
         return False
-    # A terminal's session goes on after the run, and was there before it.
+    # A terminal's session goes on after the run, and was there before it. The run's first reap has drawn the line.
+    searches = [reaped for reaped in window.run.latest_reaps if reaped.jobs_seen]
+    if session.kind == TERMINAL_SESSION and searches and not any(str(row.whole) in one.open_jobs for one in searches):
+        return False
     margin = _TOLERANCE if session.kind in (SHARED_SESSION, TERMINAL_SESSION) else skew
     in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + margin
     return in_time and row.submitted >= (session.since or session.time) - margin
@@ -111,12 +117,12 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
         found.append("its submit time is outside the time that the session is known to have lasted")
     if not same_host(row.submit_host, session.host):
         found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
-    if session.directory and not is_within(row.directory, session.directory):
+    if session.directory and not _is_within(row.directory, session.directory):
         found.append("its directory is outside the run's, and another container may have the same session ID")
     return found
 
 
-def is_within(directory: str, top: str) -> bool:
+def _is_within(directory: str, top: str) -> bool:
     return os.path.join(directory, "").startswith(os.path.join(top, ""))
 
 

@@ -58,7 +58,7 @@ class Unrecorded:
         for suspect in (suspect for run in worth_it for suspect in suspects.of_run(run, unclaimed, self._skew)):
             self._doubt(suspect, Outcome.UNKNOWN, Evidence.NONE)
         for parent, row in Suspicion().probable(self._parents(runs, jobs, unclaimed), unclaimed):
-            reason = f"it came from the node and the directory of the run's job {parent.row.id}, while that ran"
+            reason = f"it came from the node of the run's job {parent.row.id}, while that ran"
             self._doubt(Suspect(parent.run, row, reason), Outcome.UNKNOWN, Evidence.NONE)
 
     def without_spared(self, spared: Collection[QueuedJob], tracked: Collection[tuple[int, JobId]]) -> None:

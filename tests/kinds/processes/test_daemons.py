@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -64,6 +65,34 @@ def test_two_reaps_at_once_leave_it_to_the_sweep_all_the_same(box):
     assert not alive(pid_of(box, "daemon"))
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["timeout 1h {} &", "bash -c '{} & trap \"kill $!\" EXIT; wait' &", "{} | tee log &"],
+    ids=["timeout", "trap", "tee"],
+)
+def test_one_that_is_in_use_keeps_its_wrapper_and_the_reader_of_its_log(box, line):
+    script = line.format(" ".join(daemon(box, "serve")))
+    box.start_run(env=gitlab(1, ROOT_SCRIPT=script, DAEMON_STAYS_ATTACHED="1"), stdout=subprocess.DEVNULL)
+    pid_of(box, "daemon")
+    neighbour = start_neighbour(box)
+    assert len(box.reap(env=gitlab(1)).items("process", "ended")) == 1
+    (box.path / "enough").touch()
+    assert neighbour.wait() == 0
+    assert sweep(box).code == 0
+    wait_until(lambda: not box.processes())
+
+
+def test_one_that_is_in_use_keeps_the_server_that_it_is_connected_to(box):
+    front = box.folder("front")
+    client = f"import os, socket; s = socket.socket(1); s.connect('{box.path}/daemon.sock'); s.set_inheritable(True)"
+    serve = f"os.execv('{sys.executable}', {[*daemon(box, 'serve')[:-1], str(front)]})"
+    program = box.write("front.py", f"{client}\n{serve}")
+    box.start_run(env=gitlab(1, ROOT_SCRIPT=f"{' '.join(daemon(box, 'serve'))}; {sys.executable} {program}"))
+    box.start([*RUN, *daemon(box, "use")[:-1], front], gitlab(2))
+    wait_until((front / "work.pid").exists)
+    assert box.reap(env=gitlab(1)).item(pid_of(box, "daemon"))["outcome"] == "spared"
+
+
 def test_a_client_that_is_no_live_runs_does_not_keep_it(box):
     start_run_with_daemon(box), start_neighbour(box, via=())
     assert box.reap(env=gitlab(1)).code == 0
@@ -113,6 +142,19 @@ def test_a_neighbours_orphan_from_the_runs_tmux_stays_and_the_runs_own_goes(box,
     run.process.wait()
     assert neighbour.left()
     assert own.left() == set()
+
+
+@needs_tmux
+@pytest.mark.parametrize("has_guest", [False, True])
+def test_a_tmux_without_its_socket_is_ended_only_if_it_has_no_window_but_its_first(box, has_guest):
+    tmux = ["tmux", "-S", str(box.path / "socket"), "new-session", "-d", "sleep", "600"]
+    box.start_run(env={"ROOT_SCRIPT": " ".join(tmux), "SHELL": "/bin/sh"})
+    if has_guest:
+        box.run(tmux)
+    (box.path / "socket").unlink()
+    wait_until(lambda: list(box.command_lines().values()).count("sleep 600") == 1 + has_guest)
+    assert box.reap().code == 0
+    assert list(box.command_lines().values()).count("sleep 600") == (2 if has_guest else 0)
 
 
 def test_a_run_that_was_itself_started_in_a_window_casts_no_doubt(box):

@@ -2,9 +2,10 @@
 
 import shutil
 
+import psutil
 import pytest
 
-from tests.support.sandbox import RUN, alive, gitlab, wait_until
+from tests.support.sandbox import JOB_SHELL, RUN, alive, gitlab, wait_until
 
 
 def elsewhere(box, job=None, *, same_state=True):
@@ -44,6 +45,12 @@ def test_record_pid_refuses_a_process_of_another_live_run(box, which, same_state
     assert neighbour.left()
 
 
+def test_record_pid_refuses_another_jobs_shell_and_anchor(box):
+    neighbour = box.start_run(how="none", via=[*JOB_SHELL, *RUN], env=gitlab(2))
+    for pid in (neighbour.process.pid, psutil.Process(neighbour.pid("root")).ppid()):
+        assert box.jobtrack("record-pid", pid, env=gitlab(1)).code == 2
+
+
 def test_record_pid_takes_a_process_of_a_run_that_is_over(box):
     earlier = box.start_run("double_fork", env=elsewhere(box, 2))
     earlier.kill_root()
@@ -55,8 +62,9 @@ def test_record_pid_takes_a_process_of_a_run_that_is_over(box):
 @pytest.mark.parametrize(("its_job", "stays"), [("2", True), ("", True), ("1", False)])
 def test_a_run_that_the_root_has_started_before_is_adopted_only_by_its_own_job(box, its_job, stays):
     earlier = box.workers()
+    command = " ".join(earlier.root_command("none", "double_fork"))
     script = f"""
-        CI_JOB_ID={its_job} JOBTRACK_NO_WATCH_SHELL=1 JOBTRACK_OUTPUT_DIR=other {" ".join((*RUN, *earlier.root_command("none", "double_fork")))} &
+        CI_JOB_ID={its_job} jobtrack run --no-watch-shell -o other -- {command} &
         until [ -e {earlier.folder}/root.ready -a -e {earlier.folder}/double_fork.ready ]; do sleep 0.01; done
         jobtrack record-pid $$; touch up; wait
     """

@@ -85,3 +85,18 @@ def test_without_run_a_child_of_sudo_is_remembered_and_not_orphaned(box, sudoer)
     assert psutil.Process(deaf).parent().name() == "sudo"
     assert box.reap("--sudo", via=sudoer()).code == 0
     assert not alive(deaf)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["jobtrack", "spare", "--", "sh", "service.sh"],
+        ["sh", "-c", "sh service.sh; jobtrack spare --pid $(cat detached)"],
+    ],
+    ids=["command", "pid"],
+)
+def test_a_service_of_roots_can_be_spared(box, sudoer, command):
+    box.write("service.sh", WORKERS.splitlines()[1] + "; until [ -s detached ]; do sleep 0.01; done")
+    box.run([*sudoer(), "jobtrack", "run", "--sudo", "--", *command])
+    assert box.reap("--sudo", via=sudoer()).code == 0
+    assert alive(*pids(box))

@@ -79,3 +79,10 @@ def test_an_id_that_was_seen_gone_cancels_no_later_job(box, own_slurm, with_anot
     assert wait_until(lambda: own_slurm.queue()[job] == "PENDING")
     box.jobtrack("record-job", job)
     assert box.reap().item(job)["outcome"] == "ended"
+
+
+def test_an_old_spare_does_not_hold_for_a_new_job_with_its_id(box, slurm):
+    job = slurm.submit("--hold")
+    box.write("state/spared.txt", f"{job} # 1700000000\n")
+    box.write("out/jobs.txt", f"{job}\n")
+    assert box.reap().outcomes("job") == {job: "ended"}

@@ -32,14 +32,18 @@ def test_on_a_ci_jobs_terminal_the_runs_jobs_go_and_those_from_before_and_after_
     assert names(slurm) == ["after", "before"]
 
 
-def test_on_a_ci_jobs_terminal_a_spared_commands_job_is_not_cancelled(box, slurm):
-    with Terminal(box, ["bash", "-ec", f"jobtrack run -- jobtrack spare -- sbatch {HELD}; :"], BUILDKITE) as terminal:
+@pytest.mark.parametrize("command", [f"jobtrack spare -- sbatch {HELD}", f"sh -c 'jobtrack spare -- sbatch {HELD}; :'"])
+def test_on_a_ci_jobs_terminal_a_spared_commands_job_is_not_cancelled(box, slurm, command):
+    with Terminal(box, ["bash", "-ec", f"jobtrack run -- {command}; :"], BUILDKITE) as terminal:
         assert terminal.exit_code() == 0
-    with Terminal(
-        box, ["bash", "-ec", f"jobtrack run -- sh -c 'jobtrack spare -- sbatch {HELD}; :'; :"], BUILDKITE
-    ) as terminal:
+    assert len(slurm.queue()) == 1
+
+
+def test_runs_that_follow_each_other_on_a_ci_jobs_terminal_each_take_their_own(box, slurm):
+    script = f"for _ in 1 2 3; do jobtrack run -- {SBATCH} {HELD}; done; :"
+    with Terminal(box, ["bash", "-ec", script], BUILDKITE) as terminal:
         assert terminal.exit_code() == 0
-    assert len(slurm.queue()) == 2
+    assert slurm.queue() == {}
 
 
 def requeue_later(slurm, job):

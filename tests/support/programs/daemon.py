@@ -20,12 +20,17 @@ def publish(name, text):
     os.rename(f"{folder}/{name}.tmp", f"{folder}/{name}")
 
 
-def serve():
+def detach():
     if os.fork():
         while not os.path.exists(f"{folder}/daemon.pid"):
             time.sleep(0.005)
-        return
+        os._exit(0)
     os.setsid()
+
+
+def serve():
+    if "DAEMON_STAYS_ATTACHED" not in os.environ:
+        detach()
     fcntl.flock(os.open(f"{folder}/daemon.lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
     for path in filter(None, os.environ.get("WORKER_OPENS", "").split(":")):
         os.open(path, os.O_RDWR)
@@ -48,6 +53,7 @@ def work(client):
     while not os.path.exists(f"{folder}/enough"):
         time.sleep(0.02)
     if leaves or worker.wait() == 0:
+        print("built", flush=True)
         client.sendall(b"done")
 
 
