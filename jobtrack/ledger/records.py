@@ -186,7 +186,8 @@ class Reaped(NamedTuple):
     unfreed: tuple[int, ...] = ()
     # One more than that of the latest reap that it knew of. 0.1.0 numbered none.
     number: int = 0
-    # What it found remaining on the run's host, or knew to remain.
+    # It could look where the run's processes are. Else it only hands on what `remaining` and `unfreed` were before.
+    looked: bool = False
     remaining: tuple[StoredItem, ...] = ()
     # It has seen every covered job gone or not the run's, apart from those in `open_jobs`.
     jobs_seen: bool = False

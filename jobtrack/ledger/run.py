@@ -184,33 +184,40 @@ class Run:
     @cached_property
     def latest_reaps(self) -> list[Reaped]:
         """Those that no other reap came after. Each has taken over what the ones before it left open."""
-        newest = max((reaped.number for reaped in self.all(Reaped)), default=0)
-        return [reaped for reaped in self.all(Reaped) if reaped.number == newest]
+        return _latest(self.all(Reaped))
+
+    @cached_property
+    def _latest_looks(self) -> list[Reaped]:
+        """A reap that could not see the run's processes does not outdo one that could, whatever their numbers."""
+        return (
+            _latest([reaped for reaped in self.all(Reaped) if reaped.looked or reaped.processes_gone])
+            or self.latest_reaps
+        )
 
     @property
     def finished(self) -> bool:
-        if self.has_newer_lines:
+        if self.has_newer_lines or not self.processes_gone:
             return False
-        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.latest_reaps)
+        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.all(Reaped))
 
     @property
     def processes_gone(self) -> bool:
-        return any(reaped.processes_gone for reaped in self.latest_reaps)
+        return any(reaped.processes_gone for reaped in self._latest_looks)
 
     @property
     def unfreed(self) -> tuple[int, ...]:
-        reaps = [] if self.processes_gone else self.latest_reaps
+        reaps = [] if self.processes_gone else self._latest_looks
         return tuple(sorted({pid for reaped in reaps for pid in reaped.unfreed}))
 
     @property
     def remaining(self) -> list[StoredItem]:
         """What was seen to remain on the run's host, and has not been seen gone."""
-        reaps = [] if self.processes_gone else self.latest_reaps
+        reaps = [] if self.processes_gone else self._latest_looks
         return list({(item.kind, item.id): item for reaped in reaps for item in reaped.remaining}.values())
 
     @property
     def is_postponed(self) -> bool:
-        return any(reaped.postponed for reaped in self.latest_reaps)
+        return any(reaped.postponed for reaped in self._latest_looks)
 
     @cached_property
     def jobs_seen_gone(self) -> frozenset[Job]:
@@ -234,6 +241,11 @@ class Run:
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
+
+
+def _latest(reaps: list[Reaped]) -> list[Reaped]:
+    newest = max((reaped.number for reaped in reaps), default=0)
+    return [reaped for reaped in reaps if reaped.number == newest]
 
 
 def _number_in(job_id: str) -> str:

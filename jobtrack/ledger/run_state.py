@@ -107,7 +107,7 @@ class Viewpoint:
 
     def _is_empty_everywhere(self, run: Run) -> bool:
         """Its journal names nothing, and no process of the whole host has its mark."""
-        if run.place.namespace or run.submissions or not self._sees_host_of(run):
+        if run.root or run.place.namespace or run.submissions or not self._sees_host_of(run):
             return False
         return self._has_been_quiet(run) and not self._witnesses.carriers_of(run.id)
 

@@ -49,6 +49,8 @@ class Witnesses:
         root = next((process for process in carriers if run_ids.is_root(run_id, here, process.identity)), None)
         jobs = (callers.ci_job_of(process) for process in ([root] if root else carriers))
         job = known.ci or next(filter(None, jobs), None)
+        anchors = (process.identity for process in carriers if mark.read(process.pid)[0] == mark.ANCHOR)
+        known = known._replace(anchor=next(anchors, None))
         if root:
             shell = callers.job_shell(job, root.pid) if job else None
             found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)

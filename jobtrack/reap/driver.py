@@ -188,10 +188,10 @@ class Driver:
         self._has_looked_since_reading = False
         if self._request.options.dry_run:
             return
-        before = self._taken.things_recorded()
+        before = self._taken.what_to_look_for()
         self._taken.read_again(self.waiting)
         self._ledger_is_fresh = Deadline(_LEDGER_STAYS_FRESH)
-        after = self._taken.things_recorded()
+        after = self._taken.what_to_look_for()
         if after.keys() != before.keys():  # A new run has its things ended in the same order as the others.
             for lane in self._lanes:
                 lane.in_turn = not lane.failure

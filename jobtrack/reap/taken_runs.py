@@ -19,9 +19,9 @@ class TakenRuns:
         self._request = request
         self.takes_latecomers = choice.whole_directory
 
-    def things_recorded(self) -> dict[tuple[int, str], int]:
-        """With the daemons, since another reap at the same time may leave one that a later sweep has to end."""
-        return {run.key: run.things_recorded + len(run.daemons) for run in self.runs}
+    def what_to_look_for(self) -> dict[tuple[int, str], object]:
+        """It changes when a run records more, gets its lost first record back, or has a daemon left by another reap."""
+        return {run.key: (run.things_recorded, run.opened, len(run.daemons)) for run in self.runs}
 
     def read_again(self, deadline: Deadline) -> None:
         ledger = self.ledger.again(deadline)

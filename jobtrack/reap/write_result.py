@@ -85,6 +85,7 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
             sorted({*(pid for item in part.items for pid in item.pids), *(() if was_looked_at else run.unfreed)})
         ),
         number=1 + max((reaped.number for reaped in run.latest_reaps), default=0),
+        looked=was_looked_at,
         remaining=_stored([item for item in on_host if item.outcome is Outcome.REMAINS]),
         jobs_seen=run.may_have_jobs and jobs_checked and every_job_named,
         open_jobs=tuple(item.id for item in open_jobs[:_MOST_ITEMS_KEPT]),

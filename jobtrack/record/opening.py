@@ -54,6 +54,7 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         slurm_job=environ.get("SLURM_JOB_ID", ""),
         slurm_alias=config.job_alias(environ),
         node=environ.get("SLURMD_NODENAME", ""),
+        anchor=_anchor_above(root, run_id),
         stage=callers.stage(),
         step=_step_of(job, root),
         cookies=opt_out.cookies(job, {**callers.ci_environ(), **environ}),
@@ -87,6 +88,11 @@ def _parent_of(run_id: str, enclosing: str) -> str:
         return ""
     # A root that was recorded before carries its own mark, which names only the outermost run around it.
     return outermost if enclosing == run_id else enclosing
+
+
+def _anchor_above(root: Process, run_id: str) -> Identity | None:
+    parent = procfs.process(root.parent)
+    return parent.identity if parent and mark.read(parent.pid) == (mark.ANCHOR, run_id) else None
 
 
 def _step_of(job: ci.CiJob | None, process: Process | None) -> Identity | None:

@@ -5,13 +5,17 @@ is below it is the run's, with or without a mark, and its exit is the kernel's w
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 from typing import NoReturn
 
 from jobtrack.base import helper_process
 from jobtrack.linux import procfs
+
+try:
+    import ctypes
+except ImportError:  # Python was built without libffi. The command then runs without an anchor.
+    ctypes = None  # type: ignore[assignment]
 
 _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _TITLE = b"jobtrack anchor"
@@ -21,7 +25,7 @@ _MEMORY_FIELDS = slice(45, 49)
 
 
 def become_subreaper() -> bool:
-    return _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
+    return ctypes is not None and _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
 
 
 def _prctl(option: int, value: object) -> int:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -103,6 +104,14 @@ def test_the_name_of_a_journal_gives_the_mark_and_the_processes_give_the_job(box
     assert run.left() == set()
     assert box.reap(env=gitlab(1)).code == 0
     assert box.journals() == []
+
+
+@pytest.mark.parametrize("script", ["true", "jobtrack record-job 12"], ids=["stays empty", "written again"])
+def test_an_emptied_journal_does_not_lose_the_anchor(box, script):
+    emptied = f"truncate -s 0 state/runs/* out/.jobtrack/*; {script}"
+    run = box.start_run(how="none", via=RUN, env={"ROOT_SCRIPT": emptied})
+    (damaged,) = Ledger.read(Directories(str(box.output), str(box.state)), Deadline(30)).runs.values()
+    assert damaged.opened.anchor.pid == psutil.Process(run.pid("root")).ppid()
 
 
 def test_a_job_whose_record_is_lost_keeps_the_run_unknown_until_it_leaves_the_queue(box, slurm):

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from jobtrack.ledger.records import Reaped, StoredItem
+from jobtrack.ledger.run import Run
 from tests.support.gpus import GIB
 from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, gitlab, wait_until
 
@@ -85,3 +87,12 @@ def test_the_copy_beside_the_checkout_goes_with_the_journal(box, in_the_job):
     result = box.reap(env=env) if in_the_job else box.jobtrack("sweep", "--older-than=0")
     assert result.code == 0
     assert list(box.path.rglob("*.jsonl")) == []
+
+
+def test_a_look_on_the_runs_host_counts_though_it_knew_nothing_of_the_reaps_from_elsewhere():
+    left = StoredItem("process", "7", "remains", "marked")
+    seen_there = Reaped(1, "run", processes_gone=False, clean=False, number=1, looked=True, remaining=(left,))
+    from_elsewhere = seen_there._replace(by="reap", number=5, looked=False)
+    epilog = Reaped(3, "epilog", processes_gone=True, clean=True, number=2, looked=True)
+    assert Run("0" * 15, 0, [seen_there, from_elsewhere]).remaining == [left]
+    assert Run("0" * 15, 0, [seen_there, from_elsewhere, epilog]).finished

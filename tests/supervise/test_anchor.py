@@ -59,6 +59,11 @@ def test_a_signal_to_the_commands_parent_still_cancels_the_run(box):
     assert box.run([*RUN, "sh", "-c", "kill -TERM $PPID; exec sleep 600"]).code == 143
 
 
+def test_a_python_without_ctypes_runs_the_command_all_the_same(box):
+    box.write("lib/ctypes.py", "raise ImportError")
+    assert box.run([*RUN, "sh", "-c", "exit 7"], {"PYTHONPATH": box.path / "lib"}).code == 7
+
+
 def test_orphans_that_end_leave_no_zombies(box):
     run = box.start_run(how="none", via=RUN, env={"ROOT_SCRIPT": "for _ in 1 2 3; do setsid -f true; done"})
     wait_until(lambda: len(anchor_of(run).children()) == 1)

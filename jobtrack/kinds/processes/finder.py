@@ -74,7 +74,8 @@ class Finder:
         self.index = RunIndex(here, elsewhere)
         self._ledger = ledger
         all_runs = [*ledger.runs.values(), *runs]
-        self._guards = {guarded.guard for run in all_runs for guarded in run.all(Guarded)}
+        users = {run.uid for run in runs}
+        self._guards = {guarded.guard for run in all_runs if run.uid in users for guarded in run.all(Guarded)}
         self.exemptions = self.exemptions._replace(
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
             spared_jobs=spared_jobs.allocations(all_runs),

@@ -7,7 +7,7 @@ from collections import Counter
 
 USERS = (1, 65534)  # daemon and nobody: Slurm wants users that exist.
 HOSTS = ("first", "twin")
-# For an exit 3: a part of the detail of an unknown item, and the cause that it shows.
+# For an exit 3: a part of the detail of an unknown item, and the cause that it shows. Of several, the first counts.
 CAUSES = {
     "newer format": "a newer line",
     "is torn or damaged": "a torn line",
@@ -73,7 +73,7 @@ class World:
             self.violation(who, "a reap failed", result)
         elif result.code == 3:
             causes = {_cause_of(item["detail"]) for item in result.items(outcome="unknown")}
-            self.causes[" and ".join(sorted(filter(None, causes)))] += 1
+            self.causes[next((cause for cause in CAUSES.values() if cause in causes), "unknown")] += 1
             if None in causes or not causes:
                 self.violation(who, "exit 3 of no known cause", result)
             elif not self.with_faults:
