@@ -1,5 +1,6 @@
 """Merges the files of both directories into runs."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -35,6 +36,8 @@ class Ledger:
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
         self._parsed: dict[bytes, Content] = {}
+        self._output_journals = directories.output_journals
+        self._unreadable: set[str] = set()
         self._merge_journals(parsed or {})
         if taken.output.files:
             self._read_plain_files()
@@ -51,21 +54,23 @@ class Ledger:
         copies: dict[tuple[int, str], list[File]] = defaultdict(list)
         for file in (*self.snapshot.state.files, *self.snapshot.output.files):
             if file.error:
+                self._unreadable.add(file.run_id)
                 self._problem(file, f"cannot be read: {file.error}")
             elif file.run_id:
                 copies[file.uid, file.run_id].append(file)
                 if file.data not in self._parsed:
                     self._parsed[file.data] = parsed_before.get(file.data) or records.from_lines(file.data)
-        jobs_files = {file.folder: file for file in self.snapshot.state.files if file.name == files.JOBS_FILE}
+        own_jobs_files = (file for file in self.snapshot.state.files if file.name == files.JOBS_FILE)
+        jobs_files = {os.path.basename(file.folder): file for file in own_jobs_files}
         for (uid, run_id), journals in copies.items():
-            self.runs[uid, run_id] = self._run_of(journals, jobs_files.get(self.directories.files_of(run_id)))
+            self.runs[uid, run_id] = self._run_of(journals, jobs_files.get(run_id))
 
     def _run_of(self, journals: list[File], own_jobs_file: File | None) -> Run:
         contents = [self._parsed[data] for data in {file.data for file in journals}]
         found = [record for content in contents for record in content.records]
         openings = [record for record in found if isinstance(record, Opened)]
         first, output = journals[0], self.directories.output
-        lies_in_output = any(file.folder == self.directories.output_journals for file in journals)
+        lies_in_output = any(file.folder == self._output_journals for file in journals)
         names_output = any(opening.output == output for opening in openings)
         has_root = any(opening.root for opening in openings)
         is_rootless = not has_root and any(_opens_rootless_run(opening, first) for opening in openings)
@@ -179,9 +184,7 @@ class Ledger:
 
     def may_hide_more_of(self, run: Run) -> bool:
         """Whether a copy of its journal could not be read."""
-        folders = (self.snapshot.state, self.snapshot.output)
-        unread = (file for folder in folders for file in folder.files if file.error)
-        return any(folder.hung for folder in folders) or any(file.run_id == run.id for file in unread)
+        return self.snapshot.state.hung or self.snapshot.output.hung or run.id in self._unreadable
 
     def problems_of_unidentified(self, uid: int) -> list[Problem]:
         """They concern whoever looks for this user's runs by their CI job, their directory or their state."""

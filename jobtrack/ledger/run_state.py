@@ -35,9 +35,11 @@ class Viewpoint:
         self.here = place.here()
         self.ci = callers.ci_job()
         self.uid = os.geteuid()
+        self._stage = callers.stage()
         self._booted = procfs.wall_time(0)
         self._older_than = older_than
         self._own_runs = own_runs
+        self._sights: dict[Run, Sight] = {}
 
     @cached_property
     def _witnesses(self) -> "Witnesses":
@@ -52,8 +54,11 @@ class Viewpoint:
         return self.uid in (0, run.uid)
 
     def sight(self, run: Run) -> Sight:
-        is_own = bool(run.place.namespace) and (run.id in self._own_runs or self.in_this_job(run))
-        return place.sight(run.place, self.here, is_own=is_own, booted_since=self._booted > run.last_record)
+        if run not in self._sights:
+            is_own = bool(run.place.namespace) and (run.id in self._own_runs or self.in_this_job(run))
+            booted_since = self._booted > run.last_record
+            self._sights[run] = place.sight(run.place, self.here, is_own=is_own, booted_since=booted_since)
+        return self._sights[run]
 
     def needs_a_visit(self, run: Run) -> bool:
         """Its processes cannot be seen from here, but a step in the Slurm job that it ran in may reach them."""
@@ -129,7 +134,7 @@ class Viewpoint:
 
         None unless the run may be such a stage's, and that stage may still be going.
         """
-        opened, own_stage = run.opened, callers.stage()
+        opened, own_stage = run.opened, self._stage
         if not opened.step or (opened.stage and own_stage == ci.LAST_STAGE):
             return None
         sight, is_other_stage = self.sight(run), opened.stage != own_stage

@@ -27,11 +27,11 @@ class File(NamedTuple):
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        return self.path.rpartition("/")[2]
 
     @property
     def folder(self) -> str:
-        return os.path.dirname(self.path)
+        return self.path.rpartition("/")[0]
 
     @property
     def host_and_user(self) -> tuple[str, str]:
@@ -42,7 +42,7 @@ class File(NamedTuple):
     @property
     def run_id(self) -> str:
         """Empty unless it is a journal."""
-        return self.name.partition(".")[0] if self.name.endswith(".jsonl") else ""
+        return self.name.partition(".")[0] if self.path.endswith(".jsonl") else ""
 
 
 class Folder(NamedTuple):

@@ -105,13 +105,22 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
 
 
 def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> None:
+    by_folder = defaultdict(list)
     for file in journals:
-        with contextlib.suppress(FileNotFoundError), journal.opened_folder(file.folder) as folder:
-            # One that has grown since it was read names something that nobody has looked for.
-            if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-                _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=file.run_id in outlived)
-                os.unlink(file.name, dir_fd=folder)
-                _remove_unread_copy(ledger, file)
+        by_folder[file.folder].append(file)
+    for path, its_journals in by_folder.items():
+        with contextlib.suppress(FileNotFoundError), journal.opened_folder(path) as folder:
+            for file in its_journals:
+                with contextlib.suppress(FileNotFoundError):
+                    _remove_one(ledger, file, folder, is_outlived=file.run_id in outlived)
+
+
+def _remove_one(ledger: Ledger, file: File, folder: int, *, is_outlived: bool) -> None:
+    # One that has grown since it was read names something that nobody has looked for.
+    if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
+        _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=is_outlived)
+        os.unlink(file.name, dir_fd=folder)
+        _remove_unread_copy(ledger, file)
 
 
 def _remove_unread_copy(ledger: Ledger, file: File) -> None:

@@ -234,6 +234,9 @@ class Environ(Mapping[str, str]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def __bool__(self) -> bool:
+        return b"=" in self._raw
+
 
 def has_collected_a_child(pid: int) -> bool:
     """The kernel adds a child's page faults to its parent's count. One that ignores SIGCHLD may have had any."""

@@ -14,7 +14,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
-from jobtrack.reap import remembered, unrecorded_runs
+from jobtrack.reap import remembered
 from jobtrack.reap.taken_runs import TakenRuns
 from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome, Report, Result
 
@@ -34,6 +34,8 @@ def write_result(request: Request, taken: TakenRuns, report: Report, postponed: 
     updates.retire(taken.ledger, done, request.deadline, outlived=_outlived(taken.runs, report.items))
     for run, reaped in verdicts.items():
         if run.origin is Origin.PID_FILE and reaped.remaining and run.uid == request.view.uid:
+            from jobtrack.reap import unrecorded_runs
+
             with_journal = unrecorded_runs.with_journal(run, reaped, taken.ledger.directories)
             updates.begin_in_state(taken.ledger, with_journal, request.deadline)
         if reaped.processes_gone and request.view.sight(run) is Sight.HERE:

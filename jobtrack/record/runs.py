@@ -12,7 +12,7 @@ from jobtrack.ledger.journal import Directories, Journal
 from jobtrack.ledger.records import Job, Members, Opened, Spared
 from jobtrack.linux import callers, label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.record import children, opening
+from jobtrack.record import opening
 from jobtrack.slurm import config
 from jobtrack.slurm.ids import JobId
 
@@ -70,8 +70,11 @@ def record_process(
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
-    if not was_recorded and not becomes and (members := children.take(root, run_id, enclosing, opened.ci)):
-        journal.add(members)
+    if not was_recorded and not becomes:
+        from jobtrack.record import children
+
+        if members := children.take(root, run_id, enclosing, opened.ci):
+            journal.add(members)
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
         journal.set_plain_pid(root.pid)

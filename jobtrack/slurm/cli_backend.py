@@ -112,7 +112,7 @@ def _on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline: Deadline) -> list[list[str]]:
+def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline: Deadline) -> Iterator[list[str]]:
     # Names and directories can hold any character, so the separator is one that nobody can guess.
     separator = f"|{os.urandom(4).hex()}|"
     layout = ",".join(f"{field}:{separator}" for field in fields)
@@ -121,10 +121,13 @@ def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline
     is_other_text = not cells and re.sub(r"CLUSTER: \S+", "", printed).strip()
     if is_other_text or len(cells) % len(fields):
         raise SlurmError("squeue printed something unexpected")
-    rows = [cells[start : start + len(fields)] for start in range(0, len(cells), len(fields))]
-    for row in rows:
-        row[0] = row[0].rpartition("\n")[2]  # After the last row's newline, or the heading that --clusters adds.
-    return rows
+    return _rows(cells, len(fields))
+
+
+def _rows(cells: list[str], width: int) -> Iterator[list[str]]:
+    for start in range(0, len(cells), width):
+        # The first cell comes after the last row's newline, or after the heading that --clusters adds.
+        yield [cells[start].rpartition("\n")[2], *cells[start + 1 : start + width]]
 
 
 def _jobs(filters: Sequence[str], cluster: str, deadline: Deadline) -> list[QueuedJob]:

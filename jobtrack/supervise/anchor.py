@@ -5,6 +5,7 @@ is below it is the run's, with or without a mark, and its exit is the kernel's w
 """
 
 import contextlib
+import functools
 import os
 import signal
 from typing import NoReturn
@@ -28,9 +29,14 @@ def become_subreaper() -> bool:
     return ctypes is not None and _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
 
 
+@functools.cache
+def _libc() -> "ctypes.CDLL":
+    return ctypes.CDLL(None)
+
+
 def _prctl(option: int, value: object) -> int:
     unused = ctypes.c_ulong(0)
-    return int(ctypes.CDLL(None).prctl(option, value, unused, unused, unused))
+    return int(_libc().prctl(option, value, unused, unused, unused))
 
 
 def serve(command: int, news: int) -> NoReturn:

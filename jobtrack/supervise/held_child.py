@@ -45,7 +45,7 @@ class HeldChild:
                 os._exit(126)
         for fd in (gate, news, prepared):
             os.close(fd)
-        self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
+        self.pid = int(os.read(is_prepared, 16) or self._child)
         os.close(is_prepared)
         self.identity = _identity_of(self.pid)
         self.anchor = _identity_of(self._child) if self._child != self.pid else None

@@ -3,25 +3,28 @@
 import os
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from jobtrack.base import helper_process, opt_out
 from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.interface import Request
-from jobtrack.kinds.processes import bystanders, fork_loops, ownership, rivals, shm, starters
-from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Trace, Verdict
+from jobtrack.kinds.processes import bystanders, fork_loops, orphans, ownership, shm
+from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Shared, Trace, Verdict
 from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Guarded, Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, open_files, procfs, scan, signals
+from jobtrack.linux import mark, multiplexers, open_files, procfs, scan, signals
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Sight
-from jobtrack.linux.procfs import Identity
+from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
+
+if TYPE_CHECKING:
+    from jobtrack.kinds.processes.sharing import Sharing
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
@@ -59,8 +62,8 @@ class Finder:
         self._scanner: Scanner | None = None
         self._bystanders = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
-        self._of_rivals: dict[Identity, Verdict] = {}
-        self._sharing = Sharing(request, self.files, record)
+        self._record = record
+        self._shared = Shared()
         self._known_daemons: set[Identity] = set()
 
     def follow(self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str]) -> None:
@@ -81,7 +84,7 @@ class Finder:
             spared_jobs=spared_jobs.allocations(all_runs),
             released_jobs=released_jobs,
         )
-        self._spared_starters = starters.spared_in(here)
+        self._spared_starters = _spared_that_may_have_children(here)
         oldest = self.index.oldest
         if oldest is not None and (self._scanner is None or oldest < self._scanner.oldest):
             by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
@@ -97,9 +100,8 @@ class Finder:
         details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
         new = [pid for pid in details if seen[pid].process.identity not in self.files]
         judge = partial(self._judge, traces, seen, details)
-        if unexamined := [*new, *self._left_by_another_reap(details.keys() - new)]:
-            self._examine(unexamined, traces, judge)
-        claims = judge()
+        unexamined = [*new, *self._left_by_another_reap(details.keys() - new)]
+        claims = self._examine(unexamined, traces, judge) if unexamined else judge()
         self.anchors = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.ANCHOR}
         self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
         for claim in self.present.values():
@@ -116,45 +118,73 @@ class Finder:
     def _left_by_another_reap(self, pids: Iterable[int]) -> list[int]:
         """Daemons that the ledger has come to name since they were examined. They may be due now, or still in use."""
         named = {daemon.process for run in self.index.runs for daemon in run.daemons}
-        late = named - self._known_daemons - self._sharing.daemons.keys()
+        late = named - self._known_daemons - self._shared.daemons.keys()
         self._known_daemons = named
         return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late] if late else []
 
-    def _examine(self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]) -> None:
-        """Looks for others who have a claim on these processes, or depend on them."""
+    def _examine(
+        self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]
+    ) -> dict[int, Claim]:
+        """Looks for others who have a claim on these processes, or depend on them. Then it judges all."""
         seen = self.last_scan.processes
         processes = [seen[pid].process for pid in new]
         with_segments = shm.any_exist()
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
         self._bystanders |= bystanders.pipeline(processes)
         of_other_runs = (pid for pid in new if seen[pid].run and not self.index.named(seen[pid].run))
-        weak = [(seen[pid], traces[pid]) for pid in of_other_runs if rivals.is_weak(traces[pid])]
-        self._of_rivals |= rivals.claims_on(weak, seen, self._ledger, self._request.view)
-        self._sharing.examine(new, judge(), judge, self._ledger, self.index.runs)
+        if foreign := [(seen[pid], traces[pid]) for pid in of_other_runs]:
+            from jobtrack.kinds.processes import rivals
+
+            self._shared.claimed.update(rivals.claims_on(foreign, seen, self._ledger, self._request.view))
+        claims = judge()
+        has_sockets = any(self.files[process.identity].sockets for process in processes)
+        if not has_sockets and all(claim.verdict in (Verdict.OWNED, Verdict.ANCHOR) for claim in claims.values()):
+            return claims
+        self._sharing.examine(new, claims, judge, self._ledger, self.index.runs)
+        return judge()
+
+    @cached_property
+    def _sharing(self) -> "Sharing":
+        from jobtrack.kinds.processes.sharing import Sharing  # Most reaps have no use for it.
+
+        return Sharing(self._request, self.files, self._shared, self._record)
 
     def _judge(
         self, traces: Mapping[int, Trace], seen: Mapping[int, SeenProcess], details: Mapping[int, Details]
     ) -> dict[int, Claim]:
         runs = self.index.runs
         daemons = [(run, daemon) for run in runs for daemon in run.daemons]
-        daemons += self._sharing.daemons.values()
+        daemons += self._shared.daemons.values()
         exemptions = self.exemptions._replace(
             bystanders=self._bystanders,
             trusted=self._owned_before,
-            claimed=self._sharing.claimed | self._of_rivals,
-            unshared=self._sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
-            starters=starters.of(daemons, self._spared_starters, self.exemptions.shared_daemons, self.last_scan),
+            claimed=self._shared.claimed,
+            unshared=self._shared.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
+            starters=orphans.starters(daemons, self._spared_starters, self.exemptions.shared_daemons, self.last_scan),
         )
         return ownership.judge(traces, seen, details, exemptions)
 
     def _details(self, seen: SeenProcess, traces: Mapping[int, Trace]) -> Details | None:
         """Memory is read again only after an exec, and never after a signal: in a dying process that can block."""
-        process, run = seen.process, traces[seen.process.pid].run
-        before = self.claims.get(process.identity)
-        if before and (before.process.name == process.name or process.identity in self._sender.last_signal):
+        process, before = seen.process, self.claims.get(seen.process.identity)
+        if before and process.identity in self._sender.last_signal:
             return before.details
-        may_be_from_a_window = process.session != run.opened.session
-        return scan.details_of(seen, with_environment=may_be_from_a_window or opt_out.is_offered(run.ci))
+        needs_environment = self._needs_environment(process, traces)
+        if before and before.process.name == process.name and (before.details.environ or not needs_environment):
+            return before.details
+        return scan.details_of(seen, with_environment=needs_environment)
+
+    def _needs_environment(self, process: Process, traces: Mapping[int, Trace]) -> bool:
+        """It may have opted out, or be from a window of tmux or screen."""
+        run, parent = traces[process.pid].run, self.last_scan.processes.get(process.parent)
+        if opt_out.is_offered(run.ci):
+            return True
+        if process.session == run.opened.session or process.identity in self._owned_before:
+            return False
+        if not parent or process.parent not in traces:
+            return True
+        is_anchor = parent.tag == mark.ANCHOR or parent.process.identity == run.opened.anchor
+        return is_anchor or parent.process.name.startswith(multiplexers.NAMES)
 
     def _remember(self, claim: Claim) -> None:
         self.claims[claim.process.identity] = claim
@@ -212,3 +242,9 @@ class Finder:
 
     def _is_dying(self, claim: Claim) -> bool:
         return claim.process.identity in self._sender.killed_at
+
+
+def _spared_that_may_have_children(runs: Iterable[Run]) -> list[tuple[Run, Identity]]:
+    """One that lives and has never collected a child has made no orphan."""
+    spared = ((run, record.process) for run in runs for record in run.all(Spared) if record.process)
+    return [(run, one) for run, one in spared if not procfs.living(one) or procfs.has_collected_a_child(one.pid)]

@@ -3,15 +3,19 @@
 What a daemon of the run starts for a neighbour inherits the run's mark. Once it is an orphan, no tree shows that.
 """
 
-from collections.abc import Collection, Container, Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
 
 from jobtrack.base.settings import RUN_VARIABLE
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, multiplexers
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import SeenProcess
+from jobtrack.linux.scan import Scan, SeenProcess
+
+T = TypeVar("T")
 
 
 class Starters(NamedTuple):
@@ -42,6 +46,20 @@ class Starters(NamedTuple):
     def _has_window_of_the_run(self, environ: Mapping[str, str], run: Run) -> bool:
         servers = (pid for name, pid in multiplexers.servers_in(environ).items() if name in self.multiplexers)
         return any(pid not in run.opened.servers and pid not in self.older for pid in servers)
+
+
+def starters(
+    daemons: Iterable[tuple[Run, Daemon]], spared: Iterable[tuple[Run, Identity]], listed: Sequence[str], scan: Scan
+) -> Starters:
+    shared = [name for name in multiplexers.NAMES if any(fnmatchcase(name, pattern) for pattern in listed)]
+    return Starters(_by_family(daemons), _by_family(spared), shared, scan.too_old)
+
+
+def _by_family(pairs: Iterable[tuple[Run, T]]) -> dict[str, list[T]]:
+    found = defaultdict(list)
+    for run, member in pairs:
+        found[run.family].append(member)
+    return found
 
 
 def _may_come_from(daemon: Daemon, orphan: SeenProcess, environ: Mapping[str, str], run: Run) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jobtrack.base import opt_out
 from jobtrack.kinds.processes.orphans import Starters
 from jobtrack.ledger import spared_jobs
+from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import mark, programs
 from jobtrack.linux.procfs import Identity, Process
@@ -78,6 +79,15 @@ class Exemptions(NamedTuple):
     starters: Starters = Starters()
     # The user whose runs' processes are ended whoever they run as.
     sudo_for: int | None = None
+
+
+class Shared:
+    """What one reap has found out about others' claims on its processes, and their need for them."""
+
+    def __init__(self) -> None:
+        self.claimed: dict[Identity, Verdict] = {}
+        self.unreachable: set[Identity] = set()
+        self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
 
 
 class RunIndex:

@@ -14,19 +14,19 @@ from jobtrack.results import Evidence
 
 
 def claims_on(
-    weak: Iterable[tuple[SeenProcess, Trace]], everyone: Mapping[int, SeenProcess], ledger: Ledger, view: Viewpoint
+    foreign: Iterable[tuple[SeenProcess, Trace]], everyone: Mapping[int, SeenProcess], ledger: Ledger, view: Viewpoint
 ) -> dict[Identity, Verdict]:
-    """`weak` are the processes that name a run which is not being reaped."""
+    """`foreign` are the processes that name a run which is not being reaped."""
     claimed = {}
-    for seen, trace in weak:
-        if verdict := _claim(seen, trace.run, ledger, view):
+    for seen, trace in foreign:
+        if _is_weak(trace) and (verdict := _claim(seen, trace.run, ledger, view)):
             claimed[seen.process.identity] = verdict
             if seen.tag == mark.ANCHOR and (wrapper := everyone.get(seen.process.parent)):
                 claimed[wrapper.process.identity] = verdict  # Ending its `jobtrack run` would cancel that run.
     return claimed
 
 
-def is_weak(trace: Trace) -> bool:
+def _is_weak(trace: Trace) -> bool:
     return trace.evidence in (Evidence.PID_FILE, Evidence.DESCENDANT) and trace.run.origin is not Origin.NAMED_PID
 
 

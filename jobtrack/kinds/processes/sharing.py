@@ -8,7 +8,7 @@ from jobtrack.base import clock
 from jobtrack.kinds.interface import Request
 from jobtrack.kinds.processes import helpers
 from jobtrack.kinds.processes.clients import sockets_of_live_runs
-from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.ownership import Claim, Shared, Verdict
 from jobtrack.kinds.processes.unreachable import is_unreachable
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
@@ -27,12 +27,13 @@ class Sharing:
     """Each process is examined once, when it is first found."""
 
     def __init__(
-        self, request: Request, files: Mapping[Identity, OpenFiles], record: Callable[[Sequence[Entry]], None]
+        self,
+        request: Request,
+        files: Mapping[Identity, OpenFiles],
+        found: Shared,
+        record: Callable[[Sequence[Entry]], None],
     ) -> None:
-        self.claimed: dict[Identity, Verdict] = {}
-        self.unreachable: set[Identity] = set()
-        # Those that this reap has found, each with its run.
-        self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
+        self._found = found
         self._request = request
         self._files = files
         self._record = record
@@ -58,7 +59,7 @@ class Sharing:
     def _find_unreachable(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
         listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
         found = [one for one in listed if is_unreachable(one, _below(one, claims), self._files_of(one), sockets)]
-        self.unreachable.update(daemon.process.identity for daemon in found)
+        self._found.unreachable.update(daemon.process.identity for daemon in found)
         return bool(found)
 
     def _is_listed(self, claim: Claim) -> bool:
@@ -82,14 +83,14 @@ class Sharing:
                 return clients().get(client)
             return self._since_when_in_use(own[client], claims) if own[client].verdict is Verdict.IN_USE else None
 
-        before = len(self.claimed)
+        before = len(self._found.claimed)
         for server in servers:
             times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
             since = min((time for time in times if time is not None), default=None)
             if since is not None and not self._holds_a_gpu(server, claims, since):
                 for claim in (server, *takewhile(self._may_be_kept, helpers.wrappers_of(server, claims))):
                     self._keep(claim, Verdict.IN_USE, since)
-        return len(self.claimed) > before
+        return len(self._found.claimed) > before
 
     def _holds_a_gpu(self, server: Claim, claims: Claims, since: int) -> bool:
         """Itself, or through a worker that it had before the other run began."""
@@ -100,20 +101,20 @@ class Sharing:
         keepers = [claim for claim in claims.values() if claim.verdict in _KEEP_HELPERS]
         candidates = [claims[pid] for pid in new if keepers and self._may_be_kept(claims[pid])]
         candidates = [claim for claim in candidates if not self._files_of(claim).devices]
-        before = len(self.claimed)
+        before = len(self._found.claimed)
         for keeper in keepers if candidates else ():
             for helper in helpers.fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
                 self._keep(helper, keeper.verdict, self._since_when_in_use(keeper, claims))
-        return len(self.claimed) > before
+        return len(self._found.claimed) > before
 
     def _may_be_kept(self, claim: Claim) -> bool:
         """A root is ended whoever uses it, and so is a process that a person has named."""
         run, identity = claim.trace.run, claim.process.identity
-        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self.claimed
+        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self._found.claimed
         return is_undecided and run.is_recorded and identity != run.root
 
     def _keep(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
-        self.claimed[claim.process.identity] = verdict
+        self._found.claimed[claim.process.identity] = verdict
         if verdict is Verdict.IN_USE:
             self._used_since[claim.process.identity] = used_since
 
@@ -128,7 +129,7 @@ class Sharing:
         self._write_down([(run, daemon._replace(unmarked_at=unmarked_at[daemon.process])) for run, daemon in daemons])
 
     def _write_down(self, daemons: Sequence[tuple[Run, Daemon]]) -> None:
-        self.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
+        self._found.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
         self._record([(run, Members(clock.now(), daemons=(daemon,))) for run, daemon in daemons])
 
     def _take_mark_off(self, claim: Claim) -> int:

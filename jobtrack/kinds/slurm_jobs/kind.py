@@ -170,7 +170,7 @@ class SlurmJobs:
         spared = [part.row for some in special.values() for _, part in some.spared]
         unrecorded.note_sessions(jobs, queue.rows, scene)
         unrecorded.find_suspects(query.searched, jobs, queue.rows, scene)
-        unrecorded.without_spared(spared, self._jobs)
+        unrecorded.drop_settled(spared, self._jobs)
         if query.hosts:
             outcomes = {row.number: Outcome.SPARED for row in spared}
             outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}

@@ -6,19 +6,20 @@ So while a job runs, its sessions can be read there. A job from one of them is t
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.thread import Task
+from jobtrack.kinds.slurm_jobs.jobs import TrackedJob
 from jobtrack.kinds.slurm_jobs.sessions import same_host
 from jobtrack.ledger.records import JOB_SESSION, Session
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import place, procfs
-from jobtrack.linux.procfs import Process
+from jobtrack.results import DEAD
 from jobtrack.slurm import call
 from jobtrack.slurm.client import QueuedJob, SlurmError
 
@@ -35,35 +36,51 @@ class Parent(NamedTuple):
     label: int
 
 
-class Offspring:
-    def __init__(self) -> None:
-        self._asked: set[tuple[int, str]] = set()
+def running(jobs: Iterable[TrackedJob]) -> list[Parent]:
+    parts = ((job.recorded, part.row) for job in jobs for part in job.wanted)
+    return [Parent(job.run, row, job.label) for job, row in parts if row.batch_host and row.state != "PENDING"]
 
-    def new_sessions(
-        self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], deadline: Deadline
-    ) -> list[Entry]:
-        """Those on this host, and on any node from which a job has come that no run knows of."""
-        here = place.hostname()
-        entries = []
-        if local := self._first_time(parents, lambda parent: here):
-            steps = _steps_in(_local_steps())
-            entries += [entry for parent in local for entry in _sessions_of(parent, here, steps)]
-        suspected = [parent for parent in parents if any(_came_from_node_of(parent.row, row) for row in unclaimed)]
-        remote = self._first_time(suspected[:_MOST_PROBES], lambda parent: parent.row.batch_host)
-        timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
-        probes = [(parent, Task(partial(_steps_on_node, parent.row, timeout))) for parent in remote]
-        for parent, probe in probes:
-            entries += _sessions_of(parent, parent.row.batch_host, _steps_in(probe.result(timeout) or ""))
-        return entries
 
-    def _first_time(self, parents: Iterable[Parent], host_of: Callable[[Parent], str]) -> list[Parent]:
-        new = [parent for parent in parents if (parent.row.number, host_of(parent)) not in self._asked]
-        self._asked.update((parent.row.number, host_of(parent)) for parent in new)
-        return new
+def ended(jobs: Iterable[TrackedJob], rows: Iterable[QueuedJob]) -> list[Parent]:
+    """`rows` are the ended jobs that the controller remembers."""
+    over = {job.recorded.id.number: job.recorded for job in jobs if job.item.outcome in DEAD}
+    return [Parent(job.run, row, job.label) for row in rows if (job := over.get(row.whole))]
+
+
+def new_sessions(
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], probed: set[tuple[int, str]], deadline: Deadline
+) -> list[Entry]:
+    """Those on this host, and on any node from which a job has come that no run knows of.
+
+    `probed` has each job and host that this reap has asked about already, and is added to.
+    """
+    here = place.hostname()
+    local = [parent for parent in parents if (parent.row.number, here) not in probed]
+    unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in probed)
+    remote = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)][
+        :_MOST_PROBES
+    ]
+    probed.update((parent.row.number, here) for parent in local)
+    probed.update((parent.row.number, parent.row.batch_host) for parent in remote)
+
+    timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
+    probes = [
+        (parent, Task(partial(_steps_on_node, parent.row, timeout)))
+        for parent in remote
+        if parent.row.batch_host != here
+    ]
+    steps = _steps_in(_local_steps()) if local else []
+    entries = [entry for parent in local for entry in _sessions_of(parent, here, steps)]
+    for parent, probe in probes:
+        entries += _sessions_of(parent, parent.row.batch_host, _steps_in(probe.result(timeout) or ""))
+    return entries
 
 
 class Suspicion:
     """For the jobs whose sessions could not be read, mostly because they were over. It gives no proof."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._read = [session for run in runs for session in run.all(Session) if session.job]
 
     def probable(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> Iterator[tuple[Parent, QueuedJob]]:
         for row in unclaimed:
@@ -75,18 +92,19 @@ class Suspicion:
         in_time = job.started <= row.submitted <= (job.ended or row.submitted)
         if not job.batch_host or row.whole <= job.whole or not in_time:
             return False
-        read = (session for session in parent.run.all(Session) if session.job == job.number)
+        read = (session for session in self._read if session.job == job.number)
         if any(same_host(row.submit_host, session.host) for session in read):
             return False
         if not same_host(row.submit_host, place.hostname()):
             return same_host(row.submit_host, job.batch_host)
         # A node's name need not be its host's. But a session that outlives the job is not the job's.
-        names, sessions = {one.name for one in self._processes}, {one.session for one in self._processes}
-        return "slurmd" in names and row.session not in sessions
+        return self._live_sessions_on_a_node is not None and row.session not in self._live_sessions_on_a_node
 
     @cached_property
-    def _processes(self) -> list[Process]:
-        return list(procfs.everyone())
+    def _live_sessions_on_a_node(self) -> set[int] | None:
+        """None when this host is no node."""
+        processes = list(procfs.everyone())
+        return {one.session for one in processes} if any(one.name == "slurmd" for one in processes) else None
 
 
 def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:

@@ -1,7 +1,6 @@
 """Jobs that no run lays claim to, but that may be one's. They are left in the queue, and the result is unknown."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from jobtrack.kinds.slurm_jobs import sessions
 from jobtrack.ledger import spared_jobs
@@ -9,12 +8,6 @@ from jobtrack.ledger.records import Job, Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.slurm import ids
 from jobtrack.slurm.client import QueuedJob
-
-
-class Suspect(NamedTuple):
-    run: Run
-    row: QueuedJob
-    reason: str
 
 
 def unclaimed(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[QueuedJob]:
@@ -35,16 +28,16 @@ def unclaimed(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[QueuedJob]
     return [row for row in rows if not row.is_leaving and not is_claimed(row)]
 
 
-def of_run(run: Run, rows: Sequence[QueuedJob], skew: float) -> Iterator[Suspect]:
-    """Those that an earlier reap has left as unknown, and those that a damaged journal may have named."""
+def of_run(run: Run, rows: Sequence[QueuedJob], skew: float) -> Iterator[tuple[QueuedJob, str]]:
+    """With the reason: an earlier reap has left it as unknown, or a damaged journal may have named it."""
     left_open = {
         job.number for reaped in run.latest_reaps for text in reaped.open_jobs if (job := ids.from_record(text))
     }
     for row in (row for row in rows if row.uid == run.uid):
         if run.condition.is_damaged and _is_of_its_time(run, row, skew):
-            yield Suspect(run, row, "the run's journal is damaged, and no other run has recorded this job")
+            yield row, "the run's journal is damaged, and no other run has recorded this job"
         elif row.whole in left_open and _is_of_its_time(run, row, skew):
-            yield Suspect(run, row, "an earlier reap could not tell whether it is the run's")
+            yield row, "an earlier reap could not tell whether it is the run's"
 
 
 def _is_of_its_time(run: Run, row: QueuedJob, skew: float) -> bool:

@@ -48,6 +48,7 @@ def gpu_overhead():
 import sys, time
 from jobtrack import cli
 from jobtrack.kinds.processes import held
+from jobtrack.linux import open_files
 spent = 0
 def timed(method):
     def call(*arguments, **named):
@@ -58,6 +59,7 @@ def timed(method):
     return call
 for name in ("note", "with_ports", "release", "untracked_holders"):
     setattr(held.Held, name, timed(getattr(held.Held, name)))
+open_files.of = timed(open_files.of)
 code = cli.run_command()
 open("spent", "w").write(str(spent))
 sys.exit(code)
