@@ -113,21 +113,20 @@ def _on(cluster: str) -> list[str]:
 
 
 def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline: Deadline) -> Iterator[list[str]]:
-    # Names and directories can hold any character, so the separator is one that nobody can guess.
-    separator = f"|{os.urandom(4).hex()}|"
-    layout = ",".join(f"{field}:{separator}" for field in fields)
+    # Names and directories can hold any character, so cells and rows end in words that nobody can guess.
+    cell_end, row_end = (f"|{os.urandom(4).hex()}|" for _ in range(2))
+    layout = ",".join([*(f"{field}:{cell_end}" for field in fields[:-1]), f"{fields[-1]}:{row_end}"])
     printed = _output(["squeue", "--all", "--noheader", *filters, *_on(cluster), f"--Format={layout}"], deadline)
-    cells = printed.split(separator)[:-1]
-    is_other_text = not cells and re.sub(r"CLUSTER: \S+", "", printed).strip()
-    if is_other_text or len(cells) % len(fields):
+    *rows, rest = printed.split(row_end)
+    is_other_text = not rows and re.sub(r"CLUSTER: \S+", "", rest).strip()
+    if is_other_text or printed.count(cell_end) != len(rows) * (len(fields) - 1):
         raise SlurmError("squeue printed something unexpected")
-    return _rows(cells, len(fields))
+    return (_cells(row, cell_end) for row in rows)
 
 
-def _rows(cells: list[str], width: int) -> Iterator[list[str]]:
-    for start in range(0, len(cells), width):
-        # The first cell comes after the last row's newline, or after the heading that --clusters adds.
-        yield [cells[start].rpartition("\n")[2], *cells[start + 1 : start + width]]
+def _cells(row: str, cell_end: str) -> list[str]:
+    first, *others = row.split(cell_end)
+    return [first.rpartition("\n")[2], *others]  # After the last row's newline, or the heading that --clusters adds.
 
 
 def _jobs(filters: Sequence[str], cluster: str, deadline: Deadline) -> list[QueuedJob]:
