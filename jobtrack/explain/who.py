@@ -161,10 +161,12 @@ def _with_run(holder: Holder, thing: Thing, view: Viewpoint) -> Holder:
     run = claim.trace.run
     is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
     root_died = view.sight(run) is Sight.HERE and not view.root_lives(run)
+    anchor = run.opened.anchor
+    is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
     return holder._replace(
         outcome=Outcome.SPARED if is_spared else Outcome.PLANNED,
         evidence=claim.trace.evidence,
-        orphaned=holder.orphaned or root_died,
+        orphaned=holder.orphaned or root_died or is_adopted,
         run=run.id,
         ci=run.ci,
         test=thing.item.test,

@@ -1,12 +1,13 @@
 """What the living processes say of runs, where the ledger does not say enough. Most reaps never need to ask."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 
-from jobtrack.base import ci
+from jobtrack.base import ci, opt_out, settings
 from jobtrack.ledger import run_ids
 from jobtrack.ledger.records import Opened
-from jobtrack.linux import callers, mark, place, procfs
+from jobtrack.linux import callers, mark, place, procfs, programs
 from jobtrack.linux.procfs import Process
 
 
@@ -29,8 +30,9 @@ class Witnesses:
     @cached_property
     def _jobs_outside_runs(self) -> set[tuple[ci.CiJob | None, str]]:
         """Each with its stage."""
-        environs = map(procfs.environ, self._by_run.get("", ()))
-        return {(ci.job_of(environ), ci.stage_of(environ)) for environ in environs}
+        environs = ((process, procfs.environ(process)) for process in self._by_run.get("", ()))
+        at_work = (environ for process, environ in environs if ci.job_of(environ) and not _lingers(process, environ))
+        return {(ci.job_of(environ), ci.stage_of(environ)) for environ in at_work}
 
     def carriers_of(self, run_id: str) -> list[Process]:
         return self._by_run.get(run_id, [])
@@ -59,6 +61,18 @@ class Witnesses:
         if here.init_start and all(map(_shows_whole_run, carriers)):
             return known._replace(place=here, ci=job, marked=True)
         return known._replace(ci=job, marked=False)
+
+
+def _lingers(process: Process, environ: Mapping[str, str]) -> bool:
+    """It is meant to outlive its step, so it does not show that one is going. A running step may have opted out."""
+    argv = procfs.argv(process)
+    is_service = opt_out.is_kept_by_jenkins(environ) and not _is_below_step_wrapper(process)
+    is_daemon = programs.is_shared_daemon(process.name, argv, settings.shared_daemons())
+    return opt_out.is_step_wrapper(environ) or is_service or is_daemon
+
+
+def _is_below_step_wrapper(process: Process) -> bool:
+    return any(opt_out.is_step_wrapper(procfs.environ(ancestor)) for ancestor in procfs.ancestors(process.pid))
 
 
 def _shows_whole_run(carrier: Process) -> bool:

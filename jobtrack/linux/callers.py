@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from itertools import takewhile
 
-from jobtrack.base import ci, settings
+from jobtrack.base import ci, opt_out, settings
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Process
 
@@ -98,9 +98,10 @@ def is_ci_agent(process: Process) -> bool:
 
 
 def outermost_in_job(job: ci.CiJob, process: Process) -> Process:
-    """The highest ancestor that has the job's variables, else the process itself. On Jenkins that is the step."""
+    """The script of a Jenkins step: the highest ancestor that has the job's variables, else the process itself."""
     chain = takewhile(lambda ancestor: not _serves_others(ancestor), procfs.ancestors(process.pid))
-    return [process, *(ancestor for ancestor in chain if _has_variables_of(job, ancestor))][-1]
+    in_step = takewhile(lambda ancestor: not opt_out.is_step_wrapper(procfs.environ(ancestor)), chain)
+    return [process, *(ancestor for ancestor in in_step if _has_variables_of(job, ancestor))][-1]
 
 
 def _has_variables_of(job: ci.CiJob, process: Process) -> bool:

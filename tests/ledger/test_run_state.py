@@ -1,6 +1,7 @@
 """A run counts as over only on evidence: what is merely missing proves nothing."""
 
 import os
+import shutil
 
 import pytest
 
@@ -174,4 +175,25 @@ def test_under_tox_the_directories_are_the_ancestors_too(box):
     strip = ["bash", "-c", 'env -i PATH="$PATH" HOME="$HOME" "$@"; sleep 600', "bash"]
     run = box.start_run("double_fork", via=strip, env=gitlab(1))
     assert box.reap(env=gitlab(1)).code == 0
+    assert run.left() == set()
+
+
+@pytest.mark.parametrize("reaping_stage", ["test", "cleanup"])
+def test_the_shell_around_a_jenkins_step_does_not_keep_the_step_going(box, reaping_stage):
+    wrapper = ["bash", "-c", 'JENKINS_SERVER_COOKIE=durable-1 "$@"; sleep 600', "bash"]
+    run = box.start_run(
+        "double_fork", via=wrapper, env=stage("test") | {"JENKINS_SERVER_COOKIE": "please-do-not-kill-me"}
+    )
+    os.kill(run.pid("root"), 9)
+    wait_until(lambda: not alive(run.pid("root")))
+    assert box.reap(env=stage(reaping_stage)).code == 0
+    assert run.left() == set()
+
+
+@pytest.mark.parametrize(("name", "env"), [("ssh-agent", {}), ("service", {"JENKINS_NODE_COOKIE": "dontKillMe"})])
+def test_a_daemon_that_is_meant_to_outlive_a_jenkins_build_does_not_keep_it_going(box, name, env):
+    box.start([shutil.copy(shutil.which("sleep"), box.path / name), "600"], JENKINS | env)
+    run = box.start_run("double_fork", env=JENKINS)
+    run.kill_root()
+    assert sweep(box).code == 0
     assert run.left() == set()

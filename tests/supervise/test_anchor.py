@@ -140,3 +140,9 @@ def test_a_child_that_hidepid_hides_makes_the_result_unknown(box):
     )
     assert workers.left()
     assert "still has a child that this user cannot see" in result.err
+
+
+def test_who_calls_an_adopted_worker_orphaned_and_the_command_not(box):
+    run = box.start_run("double_fork", how="none", via=RUN)
+    for kind, orphaned in (("double_fork", True), ("root", False)):
+        assert box.jobtrack("who", "--json", run.pid(kind)).item(run.pid(kind))["orphaned"] is orphaned

@@ -76,9 +76,14 @@ def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
 
 def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
     """A test's mock sbatch prints any number. A site's wrapper submits during the call, maybe from a new session."""
-    if not job.sid or job.sid <= row.session <= max(job.sid, job.last_pid):
+    if not job.sid or _began_during_call(row.session, job.sid, job.last_pid or job.sid):
         return True
     return int(job.since) <= row.submitted <= job.time + 1
+
+
+def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
+    has_wrapped = last_pid < first_pid
+    return not last_pid < session < first_pid if has_wrapped else first_pid <= session <= last_pid
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jobtrack.kinds.slurm_jobs import sessions
 from jobtrack.ledger import spared_jobs
-from jobtrack.ledger.records import Job, Reaped
+from jobtrack.ledger.records import Job, Reaped, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.slurm import ids
 from jobtrack.slurm.client import QueuedJob
@@ -17,11 +17,14 @@ def unclaimed(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[QueuedJob]
         (run.uid, job.number) for run in recorded for record in run.all(Job) if (job := ids.from_record(record.id))
     }
     named |= {(spare.run.uid, spare.job.number) for spare in spared_jobs.of(recorded)}
+    spared_sessions = {spared.process.pid for run in recorded for spared in run.all(Spared) if spared.process}
     hosting = {run.opened.slurm_job for run in runs}
     windows = sessions.by_session(window for run in recorded for window in sessions.windows(run))
 
     def is_claimed(row: QueuedJob) -> bool:
         if (row.uid, row.whole) in named or (row.uid, row.number) in named or str(row.number) in hosting:
+            return True
+        if row.session in spared_sessions:
             return True
         return any(not sessions.doubts(window, row) for window in windows.get((row.uid, row.session), ()))
 

@@ -71,6 +71,10 @@ class World:
         self.counts[f"reap exited {result.code}"] += 1
         if "Traceback" in result.err or result.code not in (0, 2, 3):
             self.violation(who, "a reap failed", result)
+        elif result.code == 2:
+            undecided = [run for run in result.json["runs"] if run["left"] == "needs a choice"] if result.out else []
+            if not undecided or any(run["ci"] for run in undecided):
+                self.violation(who, "exit 2 without a run that names no CI job", result)
         elif result.code == 3:
             causes = {_cause_of(item["detail"]) for item in result.items(outcome="unknown")}
             self.causes[next((cause for cause in CAUSES.values() if cause in causes), "unknown")] += 1

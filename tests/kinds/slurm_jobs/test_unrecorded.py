@@ -5,6 +5,11 @@ import time
 
 import pytest
 
+from jobtrack.kinds.slurm_jobs import matching
+from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
+from jobtrack.results import Evidence
+from jobtrack.slurm.client import QueuedJob
+from jobtrack.slurm.ids import JobId
 from tests.support.sandbox import RUN, gitlab, wait_until
 from tests.support.terminal import Terminal
 from tests.support.three_nodes import ThreeNodes
@@ -59,6 +64,35 @@ def test_a_job_that_a_wrapper_submitted_is_the_runs_after_a_requeue(box, slurm, 
     requeue_later(slurm, *slurm.queue())
     assert box.reap().code == 0
     assert slurm.queue() == {}
+
+
+@pytest.mark.parametrize(
+    ("last_pid", "session", "expected"),
+    [
+        (905, 903, True),
+        (905, 906, False),
+        (905, 899, False),
+        (302, 950, True),
+        (302, 301, True),
+        (302, 500, False),
+        (0, 903, False),
+    ],
+)
+def test_a_wrappers_session_began_during_the_call_also_when_the_pids_wrap(last_pid, session, expected):
+    job = RecordedJob(None, JobId(1), 10, Evidence.CAPTURED, sid=900, since=9, last_pid=last_pid)
+    requeued = QueuedJob(1, 0, "PENDING", submitted=99, restarts=1, session=session)
+    assert matching.came_from_the_call(job, requeued) is expected
+
+
+def test_a_spared_commands_job_is_not_suspected_of_coming_from_a_job(box, slurm):
+    script = f"""
+        sbatch --wait -o /dev/null --wrap 'touch up; until [ -e done ]; do sleep 0.02; done' &
+        until [ -e up ]; do sleep 0.02; done
+        jobtrack spare -- sbatch {HELD}; touch done; wait
+    """
+    box.run([*RUN, "bash", "-c", script], gitlab(1))
+    assert box.reap(env=gitlab(1)).code == 0
+    assert len(slurm.queue()) == 1
 
 
 def test_a_requeued_job_whose_id_a_mock_has_printed_is_left_as_unknown(box, slurm, wrapped):
