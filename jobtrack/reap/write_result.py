@@ -97,7 +97,7 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
 
 
 def _is_news(reaped: Reaped, run: Run) -> bool:
-    return not run.finished or bool(reaped.items or reaped.remaining or reaped.postponed)
+    return not run.finished or bool(reaped.items or reaped.remaining or reaped.postponed or reaped.torn)
 
 
 def _notable(items: Sequence[Item]) -> tuple[StoredItem, ...]:

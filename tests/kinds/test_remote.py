@@ -139,3 +139,17 @@ def test_the_epilog_recipe_ends_just_that_jobs_leftovers_on_each_node(box, slurm
         assert left(runs["tracked"]) == dict.fromkeys(NODES, 0)
         assert left(runs["neighbour"]) == dict.fromkeys(NODES, 3)
         assert [one.left() for one in runs["untracked"].values()] == [{"emptied_environment"}] * 3
+
+
+def test_what_a_job_submits_around_the_stand_ins_is_found_by_its_session_on_the_node(box, cluster):
+    held = ["--hold", "--output=/dev/null", "--wrap", "true"]
+    driver = box.write(
+        "driver.sh", f"#!/bin/sh\n{shutil.which('sbatch')} {' '.join(held)}\ntouch submitted\nsleep 600\n"
+    )
+    script = f"sbatch -w node2 -o /dev/null {driver}; until [ -e go ]; do sleep 0.02; done"
+    run = box.start([*cluster.on("login"), "jobtrack", "run", "--", "sh", "-c", script])
+    wait_until((box.path / "submitted").exists)
+    neighbour = cluster.call("sbatch", "--parsable", *held)
+    (box.path / "go").touch()
+    assert run.wait() == 0
+    assert cluster.queue() == [neighbour]

@@ -114,6 +114,14 @@ def test_an_emptied_journal_does_not_lose_the_anchor(box, script):
     assert damaged.opened.anchor.pid == psutil.Process(run.pid("root")).ppid()
 
 
+def test_a_torn_line_of_a_finished_run_is_named_only_once(box):
+    box.run([*RUN, "setsid", "-f", "sleep", "600"], gitlab(1))
+    with box.journals()[0].open("a") as journal:
+        journal.write('{"v":1,"type":"sc\n')
+    assert [box.jobtrack("sweep", "--older-than=0").code for _ in range(2)] == [3, 0]
+    assert box.journals() == []
+
+
 def test_a_job_whose_record_is_lost_keeps_the_run_unknown_until_it_leaves_the_queue(box, slurm):
     job = slurm.submit("--hold")
     box.start_run("double_fork", env=gitlab(1, ROOT_SCRIPT=f"jobtrack record-job {job}")).kill_root()

@@ -10,9 +10,8 @@ from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.results import Evidence
 from jobtrack.slurm.client import QueuedJob
 from jobtrack.slurm.ids import JobId
-from tests.support.sandbox import RUN, gitlab, wait_until
+from tests.support.sandbox import RUN, gitlab
 from tests.support.terminal import Terminal
-from tests.support.three_nodes import ThreeNodes
 
 SBATCH = shutil.which("sbatch")
 HELD = "--hold --output=/dev/null --wrap true"
@@ -121,17 +120,3 @@ def test_what_an_ended_job_has_submitted_is_unknown_for_as_long_as_it_is_queued(
     assert names(slurm) == ["child"]
     box.jobtrack("spare", "--job", *slurm.queue())
     assert box.reap(env=gitlab(1)).code == 0
-
-
-@pytest.mark.root
-@pytest.mark.slurm
-def test_a_jobs_session_is_read_on_its_node(box, slurm_installed):
-    with ThreeNodes() as cluster:
-        box.env["SLURM_CONF"] = cluster.env["SLURM_CONF"]
-        script = f"sbatch -w node2 -o /dev/null {driver(box, 'sleep 600')}; until [ -e go ]; do sleep 0.02; done"
-        run = box.start([*cluster.on("login"), *RUN, "sh", "-c", script])
-        wait_until((box.path / "submitted").exists)
-        neighbour = cluster.call("sbatch", "--parsable", *HELD.split())
-        (box.path / "go").touch()
-        assert run.wait() == 0
-        assert cluster.queue() == [neighbour]
