@@ -121,13 +121,8 @@ class Viewpoint:
 
     def is_rival(self, other: Run, own: Run) -> bool:
         """Whether the other run's claim on a thing wins over weak evidence for this one."""
-        if (
-            other.family == own.family
-            or self.in_this_job(other)
-            or ci.same_job(other.ci, own.ci if own.is_recorded else None)
-        ):
-            return False
-        return self.state(other).may_be_alive
+        is_same_job = self.in_this_job(other) or (own.is_recorded and ci.same_job(other.ci, own.ci))
+        return other.family != own.family and not is_same_job and self.state(other).may_be_alive
 
     def state_of_other_stage(self, run: Run, output: str | None) -> RunState | None:
         """Jenkins stages that run side by side can have one executor, and then count as one job.

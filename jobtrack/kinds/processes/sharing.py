@@ -121,12 +121,14 @@ class Sharing:
     def _leave_to_others(self, new: Iterable[Claim], claims: Claims) -> None:
         """They are written down before they lose the mark. Else a reap that is killed here spares them for ever."""
         left = [claim for claim in new if claim.verdict in (Verdict.SHARED, Verdict.IN_USE)]
-        known = {daemon.process for claim in left for daemon in claim.trace.run.daemons}
-        unknown = (claim for claim in left if claim.process.identity not in known)
-        daemons = [(claim.trace.run, daemon) for claim in unknown if (daemon := self._as_daemon(claim, claims))]
+        # Known ones too: a reap that was killed may have told only one copy of the journal.
+        known = {daemon.process: daemon for claim in left for daemon in claim.trace.run.daemons}
+        found = ((claim, known.get(claim.process.identity) or self._as_daemon(claim, claims)) for claim in left)
+        daemons = [(claim.trace.run, daemon) for claim, daemon in found if daemon]
         self._write_down(daemons)
         unmarked_at = {claim.process.identity: self._take_mark_off(claim) for claim in left}
-        self._write_down([(run, daemon._replace(unmarked_at=unmarked_at[daemon.process])) for run, daemon in daemons])
+        still_marked = ((run, daemon) for run, daemon in daemons if not daemon.unmarked_at)
+        self._write_down([(run, one._replace(unmarked_at=unmarked_at[one.process])) for run, one in still_marked])
 
     def _write_down(self, daemons: Sequence[tuple[Run, Daemon]]) -> None:
         self._found.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}

@@ -39,7 +39,10 @@ def sweep_at_last(world):
     def is_reaping(command):
         return "supervise.guard" in command or "jobtrack run" in command
 
-    wait_until(lambda: not any(map(is_reaping, world.box.command_lines().values())), 120)
+    try:
+        wait_until(lambda: not any(map(is_reaping, world.box.command_lines().values())), 60)
+    except AssertionError:
+        world.violation("the end", "a run or a guard did not end")
     for journal in (path for state in world.states.values() for path in state.glob("runs/*")):
         # This stands for an upgrade to the release that knows the newer lines.
         if b'"v":99' in (data := journal.read_bytes()):

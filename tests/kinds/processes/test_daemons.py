@@ -54,6 +54,20 @@ def test_one_that_another_run_is_connected_to_finishes_its_work_and_goes_with_a_
     assert box.journals() == []
 
 
+def test_it_is_swept_though_an_earlier_reap_has_told_only_the_output_directory(box):
+    start_run_with_daemon(box)
+    neighbour = start_neighbour(box)
+    untold = {path: path.read_bytes() for path in box.journals()}
+    box.reap(env=gitlab(1))
+    for path, data in untold.items():
+        path.write_bytes(data)
+    box.reap(env=gitlab(1))
+    (box.path / "enough").touch()
+    assert neighbour.wait() == 0
+    sweep(box)
+    assert not alive(pid_of(box, "daemon"))
+
+
 def test_two_reaps_at_once_leave_it_to_the_sweep_all_the_same(box):
     start_run_with_daemon(box)
     neighbour = start_neighbour(box)
