@@ -141,7 +141,8 @@ def append_to_journal(run_id: str, lines: str, folder: int, header: "Callable[[]
     """A journal without its first record gets one: it is new, or its first write has failed, or it is damaged."""
     fd, size = _open_to_append(journal_name(run_id), folder)
     try:
-        if not _has_header(os.pread(fd, _PAGE, 0)) and not _has_header(os.pread(fd, size, 0)):
+        first_line = b"".join(os.pread(fd, _PAGE, 0).partition(b"\n")[:2])
+        if not _has_header(first_line) and not _has_header(os.pread(fd, size, 0)):
             if size:
                 note_loss(run_id, folder)
             lines = lines if _has_header(lines.encode()) else header() + lines

@@ -45,8 +45,9 @@ def is_interactive_shell(process: Process) -> bool:
 
 def ci_environ() -> Mapping[str, str]:
     """The environment that names this process's CI job: its own or, as under tox, an ancestor's."""
-    inherited = {} if _answers_for_ci(os.environ) else _inherited_ci_environ(os.getpid())
-    return inherited if ci.job_of(inherited) else os.environ
+    if _answers_for_ci(os.environ):
+        return os.environ
+    return _inherited_ci_environ(os.getpid()) or os.environ
 
 
 def ci_job() -> ci.CiJob | None:
@@ -75,7 +76,11 @@ def _ci_environ_above(pid: int) -> Mapping[str, str]:
     return {}
 
 
-_inherited_ci_environ = functools.cache(_ci_environ_above)
+@functools.cache
+def _inherited_ci_environ(pid: int) -> Mapping[str, str]:
+    """Empty unless it names a job."""
+    environ = _ci_environ_above(pid)
+    return environ if ci.job_of(environ) else {}
 
 
 def _serves_others(process: Process) -> bool:

@@ -158,9 +158,8 @@ def current_journal(directories: Directories) -> Journal:
     """Of the run that this process belongs to, else of a rootless run of this CI job or directory."""
     run_id = opening.carried(0, os.environ)
     if not run_id:
-        run_id = run_ids.rootless(
-            callers.ci_job(), directories.output or "", place.hostname(), os.geteuid(), callers.stage()
-        )
+        environ, output = callers.ci_environ(), directories.output or ""
+        run_id = run_ids.rootless(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
     return _journal_of(run_id, directories)
 
 
