@@ -25,7 +25,12 @@ WITHOUT_SLURM = {"PATH": Path(sys.executable).parent, "JOBTRACK_SLURM_BACKEND": 
 # A CI job's shell, which outlives the command that it is given.
 JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]
 RUN = ["jobtrack", "run", "--"]
-JENKINS = {"JENKINS_URL": "https://ci.example/", "BUILD_TAG": "jenkins-a-7", "BUILD_URL": "https://ci.example/job/a/7/"}
+# Any process with its tag keeps a build going, so tests that run at the same time need different ones.
+JENKINS = {
+    "JENKINS_URL": "https://ci.example/",
+    "BUILD_TAG": f"jenkins-a-{os.getpid()}",
+    "BUILD_URL": "https://ci.example/job/a/7/",
+}
 HARD_WORKERS = (
     *("plain_child", "setsid", "double_fork", "emptied_environment", "retitled", "non_dumpable"),
     *("main_thread_ended", "ignores_sigterm", "stopped", "respawning", "forking_and_exiting", "early_child"),
