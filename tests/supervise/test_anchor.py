@@ -73,7 +73,9 @@ def test_orphans_that_end_leave_no_zombies(box):
 def test_ctrl_z_and_fg_work(box):
     with Terminal(box, ["bash", "--norc", "-i"], {"PS1": "prompt> "}) as terminal:
         terminal.answer("prompt> ", "jobtrack run -- sh -c 'echo $((6 * 7)); read code; exit $code'\n")
-        terminal.answer("42", "\x1a")
+        terminal.answer("42")
+        waiting_guard(box)
+        terminal.answer("", "\x1a")
         terminal.answer("Stopped", "fg\n")
         terminal.answer("exit $code", "")
         terminal.answer("exit $code", "9\nexit\n")

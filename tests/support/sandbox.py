@@ -175,8 +175,9 @@ class Sandbox:
         # The suite itself may be a tracked run, or a background job that ignores Ctrl-C.
         for limit in (10, resource.RLIMIT_RTTIME):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-        for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
             signal.signal(signum, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def run(self, argv, env=None, stdin=b"", timeout=120, **popen):
         """Output goes to files, which an orphan cannot keep anyone waiting on."""
