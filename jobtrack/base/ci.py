@@ -35,7 +35,7 @@ def same_build(one: CiJob | None, other: CiJob | None) -> bool:
     return same_job(one, other)
 
 
-def other_job(one: CiJob | None, other: CiJob | None) -> bool:
+def different_jobs(one: CiJob | None, other: CiJob | None) -> bool:
     """Both are known, and they differ."""
     return one is not None and other is not None and one.key != other.key
 

@@ -30,8 +30,8 @@ def is_offered(job: ci.CiJob | None) -> bool:
     return job is not None and job.provider in _COOKIES
 
 
-def is_taken(job: ci.CiJob, of_root: tuple[Cookie, ...], environ: Mapping[str, str]) -> bool:
-    """Whether a process with this environment has opted out. One that is like the root has not."""
+def has_opted_out(job: ci.CiJob, of_root: tuple[Cookie, ...], environ: Mapping[str, str]) -> bool:
+    """Of a process with this environment. One that is like the root has not."""
     changed = [cookie.name for cookie in cookies(job, environ) if cookie not in of_root]
     # BUILD_ID is also an ordinary name, which a Makefile or a test may set for reasons of its own.
     own_cookies = {cookie.name for cookie in of_root} - {"BUILD_ID"}

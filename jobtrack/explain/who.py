@@ -26,7 +26,7 @@ from jobtrack.linux.procfs import Process
 from jobtrack.results import Caller, Evidence, GpuUse, ItemKind, Outcome, Result
 
 _LOOK_TIMEOUT = 20.0
-_UNPROVED = (Verdict.OTHER_USER, Verdict.RIVALS, Verdict.MARKED_ELSEWHERE)
+_UNPROVED = (Verdict.OTHER_USER, Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 
 
@@ -86,8 +86,7 @@ def about_gpus(directories: Directories) -> Answer:
 
 
 def _everything() -> dict[Process, OpenFiles]:
-    processes = filter(None, map(procfs.process, procfs.pids()))
-    return {process: open_files.of(process) for process in processes if not process.dead and process.pid != os.getpid()}
+    return {process: open_files.of(process) for process in procfs.everyone() if process.pid != os.getpid()}
 
 
 def _stray_entries(reading: Reading) -> list[Holder]:

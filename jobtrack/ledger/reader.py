@@ -170,7 +170,7 @@ class Ledger:
                 nested[run.uid, parent].append(run)
             for adopted in run.adopted:
                 child = self.runs.get((run.uid, adopted))
-                if child and not ci.other_job(child.ci, run.ci):
+                if child and not ci.different_jobs(child.ci, run.ci):
                     nested[run.key].append(child)
         return nested
 

@@ -79,15 +79,12 @@ class Job(NamedTuple):
     last_pid: int = 0
 
 
-# The kinds of session: the one that `run` made for its command, one that a stand-in made for a single call, a CI
-# job's terminal, a person's terminal, and that of one of the run's Slurm jobs on its node.
-RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, SHARED_SESSION, JOB_SESSION = (
-    "run",
-    "submit",
-    "terminal",
-    "shared",
-    "job",
-)
+# The kinds of session.
+RUN_SESSION = "run"  # The one that `run` made for its command.
+SUBMIT_SESSION = "submit"  # One that a stand-in made for a single call.
+TERMINAL_SESSION = "terminal"  # A CI job's terminal.
+SHARED_SESSION = "shared"  # A person's terminal.
+JOB_SESSION = "job"  # That of one of the run's Slurm jobs, on its node.
 
 
 class Session(NamedTuple):

@@ -136,7 +136,7 @@ class Run:
     @cached_property
     def family(self) -> str:
         """The ID of the outermost run that this one is nested in, else its own."""
-        return mark.outermost(self.id) if self.origin is Origin.JOURNAL else self.id
+        return mark.outermost(self.id) if self.is_recorded else self.id
 
     @cached_property
     def members(self) -> frozenset[Identity]:

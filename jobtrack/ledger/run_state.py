@@ -166,13 +166,13 @@ class Viewpoint:
 
     def _fate_of_absent(self, root: Identity, run: Run, found_inside: bool) -> tuple[Outcome, str]:
         sight = self.sight(run)
-        if sight in (Sight.HIDDEN, Sight.SUCCEEDED, Sight.NO_BOOT_ID) and found_inside:
+        if sight in (Sight.HIDDEN, Sight.PROBABLY_REPLACED, Sight.NO_BOOT_ID) and found_inside:
             sight = Sight.INSIDE
         if sight is Sight.HERE:
             return _fate_of_local(root)
         if sight.over:
             return Outcome.GONE, sight.value
-        if sight is Sight.SUCCEEDED:
+        if sight is Sight.PROBABLY_REPLACED:
             return Outcome.GONE, Sight.REPLACED.value
         if sight is Sight.INSIDE and run.opened.marked:
             return Outcome.GONE, f"{sight.value}, and was looked for by its mark"

@@ -12,7 +12,7 @@ from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
-from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import mark
 from jobtrack.slurm import config
@@ -45,7 +45,7 @@ def _append_one(folder: str, run: Run, record: Record) -> None:
 
 
 def _own(entries: Sequence[Entry]) -> list[Entry]:
-    return [(run, record) for run, record in entries if run.origin is Origin.JOURNAL and run.uid == os.geteuid()]
+    return [(run, record) for run, record in entries if run.is_recorded and run.uid == os.geteuid()]
 
 
 def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:

@@ -24,6 +24,10 @@ class Place(NamedTuple):
     def sees_whole_host(self) -> bool:
         return self.namespace == _INITIAL_NAMESPACE
 
+    def has_same_pids_as(self, other: "Place") -> bool:
+        """The machine ID adds nothing to the boot ID here, and 0.1.0 did not record it."""
+        return self._replace(machine=0) == other._replace(machine=0)
+
 
 class Sight(enum.Enum):
     """What can be known, from here, of the processes of a place."""
@@ -32,7 +36,7 @@ class Sight(enum.Enum):
     REBOOTED = "the host has been rebooted since"
     REPLACED = "its container has been restarted since"
     # The same CI job goes on in a newer container. That is what a restart looks like, but it is no proof of one.
-    SUCCEEDED = "its job has gone on in a newer container"
+    PROBABLY_REPLACED = "its job has gone on in a newer container"
     INSIDE = "it is in a PID namespace inside this one"
     HIDDEN = "it is in a PID namespace that cannot be seen from here"
     NO_BOOT_ID = "without a boot ID it is not known whether that is this host"
@@ -94,4 +98,4 @@ def _sight_within_boot(there: Place, viewer: Place, is_own: bool) -> Sight:
     if viewer.sees_whole_host:
         return Sight.INSIDE
     is_newer_container = not there.sees_whole_host and viewer.init_start > there.init_start
-    return Sight.SUCCEEDED if is_own and is_newer_container else Sight.HIDDEN
+    return Sight.PROBABLY_REPLACED if is_own and is_newer_container else Sight.HIDDEN

@@ -241,7 +241,10 @@ class Environ(Mapping[str, str]):
 def has_collected_a_child(pid: int) -> bool:
     """The kernel adds a child's page faults to its parent's count. One that ignores SIGCHLD may have had any."""
     fields, its_status = stat(pid).rpartition(b") ")[2].split(), status(pid)
-    return not fields or not its_status or its_status.ignores(_SIGCHLD) or int(fields[8]) > 0
+    if not fields or not its_status or its_status.ignores(_SIGCHLD):
+        return True
+    page_faults_of_children = int(fields[8])
+    return page_faults_of_children > 0
 
 
 def last_pid() -> int:

@@ -115,12 +115,12 @@ class Sockets:
             return False
         folder = root + os.path.dirname(listener.path)
         try:
-            modes = [os.lstat(f"{folder}/{name}") for name in os.listdir(folder)]
+            entries = [os.lstat(f"{folder}/{name}") for name in os.listdir(folder)]
         except FileNotFoundError:
             return not os.path.exists(folder)
         except OSError:
             return False
-        files = {info.st_ino & 0xFFFFFFFF for info in modes if stat.S_ISSOCK(info.st_mode)}
+        files = {info.st_ino & 0xFFFFFFFF for info in entries if stat.S_ISSOCK(info.st_mode)}
         # An overlay may show another inode than the one below it. So a socket counts unless it is surely another's.
         of_others = {found.file for found in self.unix.values() if found.listens and found.file != listener.file}
         return listener.file not in files and (not os.path.exists(root + listener.path) or files <= of_others)

@@ -119,7 +119,7 @@ class Leaks:
 
     def _has_opted_out(self, process: Process) -> bool:
         job, cookies = self._opened.ci, self._opened.cookies
-        return job is not None and opt_out.is_taken(job, cookies, procfs.environ(process))
+        return job is not None and opt_out.has_opted_out(job, cookies, procfs.environ(process))
 
     def _is_spared_or_shared(self, process: Process) -> bool:
         is_spared = any(spared.process == process.identity for spared in self._submissions.spared)

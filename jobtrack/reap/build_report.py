@@ -90,6 +90,6 @@ def _retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -
     words = ["jobtrack", "reap"]
     if ledger.directories.output:
         words += ["-o", ledger.directories.output]
-    if only and only.origin is Origin.JOURNAL:
+    if only and only.is_recorded:
         words += ["--run", short(only.id)]
     return shlex.join(words)

@@ -169,7 +169,7 @@ class _Rules:
         return run.in_output or (run.condition.has_lost_records and not run.opened.marked and not has_own_run)
 
     def _may_belong_to_a_rival(self, run: Run) -> bool:
-        if run.origin is Origin.JOURNAL or not self._rivals:
+        if run.is_recorded or not self._rivals:
             return False
         # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
         return bool(self._view.ci) or self._rivals != [run]

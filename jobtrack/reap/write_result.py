@@ -57,9 +57,10 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
     kept = [(run, reaped) for run, reaped in news if run.id not in done]
     written = in_output | updates.add_to_state(ledger, kept, request.deadline)
 
-    own = ((run, reaped) for run, reaped in kept if run.is_recorded and run.uid == request.view.uid)
-    for run in (run for run, reaped in own if run.id not in written and (reaped.items or reaped.remaining)):
-        warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
+    for run, reaped in kept:
+        is_own = run.is_recorded and run.uid == request.view.uid
+        if is_own and run.id not in written and (reaped.items or reaped.remaining):
+            warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
     return done
 
 
@@ -70,12 +71,15 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
     open_jobs = [item for item in unsettled if item.kind == ItemKind.JOB]
     on_host = [item for item in unsettled if item.kind != ItemKind.JOB]
     # A newer container of the same job is enough for exit 0, but only a sweep that sees the run can prove it gone.
-    is_presumed_gone = view.sight(run) is Sight.SUCCEEDED and run.has_processes and not run.processes_gone
+    is_presumed_gone = view.sight(run) is Sight.PROBABLY_REPLACED and run.has_processes and not run.processes_gone
     may_go_on = view.root_lives(run) or run.has_newer_lines or is_postponed or is_presumed_gone
     processes_gone = not on_host and not may_go_on
     jobs_checked = not (caller.this_host_only and run.may_have_jobs)
     every_job_named = len(open_jobs) <= _MOST_ITEMS_KEPT and all(item.evidence != Evidence.LEDGER for item in open_jobs)
     was_looked_at = remembered.was_looked_at(run, part.items, view, broke_off=part.broke_off)
+    unfreed = {pid for item in part.items for pid in item.pids}
+    if not was_looked_at:
+        unfreed.update(run.unfreed)
     return Reaped(
         time=clock.now(),
         by=caller,
@@ -83,9 +87,7 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
         clean=part.result is Result.CLEAN and processes_gone and jobs_checked and not ledger.may_hide_more_of(run),
         covers=run.things_recorded,
         items=_notable(part.items) if caller in UNATTENDED or caller is Caller.VISIT else (),
-        unfreed=tuple(
-            sorted({*(pid for item in part.items for pid in item.pids), *(() if was_looked_at else run.unfreed)})
-        ),
+        unfreed=tuple(sorted(unfreed)),
         number=1 + max((reaped.number for reaped in run.latest_reaps), default=0),
         looked=was_looked_at,
         remaining=_stored([item for item in on_host if item.outcome is Outcome.REMAINS]),
@@ -117,8 +119,10 @@ def _is_found_without_state(run: Run, in_output: Collection[str]) -> bool:
 def _dismiss_anchor(run: Run) -> None:
     """If it still lives, all that is below it has been spared."""
     anchor = run.opened.anchor
-    found = procfs.with_user(anchor.pid) if anchor else None
-    if anchor and found and found[1] == run.uid:
+    if not anchor or not (found := procfs.with_user(anchor.pid)):
+        return
+    _, its_user = found
+    if its_user == run.uid:
         signals.send(anchor, signal.SIGKILL)
 
 

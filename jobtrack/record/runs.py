@@ -102,7 +102,7 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
         return
     if known:
         is_same_record = known.root == root.identity and not job and not known.ci
-        is_over = known.place[:4] == place.here()[:4] and not procfs.living(known.shell or known.root)
+        is_over = known.place.has_same_pids_as(place.here()) and not procfs.living(known.shell or known.root)
         if is_same_record or is_over:
             return
     raise WrongCall(f"process {root.pid} belongs to run {mark.short(its_run)}, which is not known to be over")
@@ -113,7 +113,7 @@ def _refuse_parent_of_another_run(root: Process) -> None:
     job = callers.ci_job()
     for process in (root, *(procfs.descendants(root.pid) if job else ())):
         tag, run_id = mark.read(process.pid)
-        is_another_jobs = tag == mark.RUN and ci.other_job(callers.ci_job_of(process), job)
+        is_another_jobs = tag == mark.RUN and ci.different_jobs(callers.ci_job_of(process), job)
         if is_another_jobs or (tag == mark.ANCHOR and process is root):
             raise WrongCall(f"run {mark.short(run_id)}, which is still going, runs under process {root.pid}")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.sandbox import CHECKOUT, Workers, gitlab, wait_until
+from tests.support.slurm import HELD
 from tests.support.three_nodes import NODES, ThreeNodes
 
 pytestmark = [pytest.mark.root, pytest.mark.slurm]
@@ -142,14 +143,11 @@ def test_the_epilog_recipe_ends_just_that_jobs_leftovers_on_each_node(box, slurm
 
 
 def test_what_a_job_submits_around_the_stand_ins_is_found_by_its_session_on_the_node(box, cluster):
-    held = ["--hold", "--output=/dev/null", "--wrap", "true"]
-    driver = box.write(
-        "driver.sh", f"#!/bin/sh\n{shutil.which('sbatch')} {' '.join(held)}\ntouch submitted\nsleep 600\n"
-    )
+    driver = box.write("driver.sh", f"#!/bin/sh\n{shutil.which('sbatch')} {HELD}\ntouch submitted\nsleep 600\n")
     script = f"sbatch -w node2 -o /dev/null {driver}; until [ -e go ]; do sleep 0.02; done"
     run = box.start([*cluster.on("login"), "jobtrack", "run", "--", "sh", "-c", script])
     wait_until((box.path / "submitted").exists)
-    neighbour = cluster.call("sbatch", "--parsable", *held)
+    neighbour = cluster.call("sbatch", "--parsable", *HELD.split())
     (box.path / "go").touch()
     assert run.wait() == 0
     assert cluster.queue() == [neighbour]

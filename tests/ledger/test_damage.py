@@ -15,7 +15,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
-from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, alive, gitlab, wait_until
+from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, WHOLE_HOST, alive, gitlab, wait_until
 
 fractions = st.floats(0, 1)
 fillings = st.sampled_from([b"", b"\0", b"\xff", b"\n", b'{"v":2}'])
@@ -180,7 +180,7 @@ def test_another_users_empty_journal_is_nothing_to_a_job_that_recorded_nothing(b
 
 
 def test_an_empty_journal_is_kept_where_the_whole_host_cannot_be_seen(box):
-    if os.stat("/proc/self/ns/pid").st_ino == 0xEFFFFFFC:
+    if os.stat("/proc/self/ns/pid").st_ino == WHOLE_HOST:
         pytest.skip("needs a private PID namespace")
     box.start_run().kill_root()
     empty_all_copies(box)

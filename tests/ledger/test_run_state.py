@@ -7,11 +7,10 @@ import pytest
 
 from jobtrack.linux import place
 from jobtrack.linux.place import Place, Sight
-from tests.support.sandbox import JENKINS, JOB_SHELL, RUN, alive, gitlab, over, wait_until
+from tests.support.sandbox import JENKINS, JOB_SHELL, RUN, WHOLE_HOST, alive, gitlab, over, wait_until
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@"; exit $?', "bash"]
-WHOLE_HOST = 0xEFFFFFFC
 HERE = Place("gpu07", "boot", 5, 100, machine=7)
 LIKE_TOX = ["bash", "-c", 'env $(printf -- "-u %s " ${!CI_*}) "$@"; sleep 600', "bash"]
 
@@ -31,7 +30,7 @@ def sweep(box, **how):
         ({"boot": "", "machine": 0}, False, False, Sight.NO_BOOT_ID),
         ({"boot": ""}, False, False, Sight.HERE),
         ({"init_start": 50}, False, False, Sight.REPLACED),
-        ({"namespace": 6, "init_start": 50}, False, True, Sight.SUCCEEDED),
+        ({"namespace": 6, "init_start": 50}, False, True, Sight.PROBABLY_REPLACED),
         ({"namespace": 6, "init_start": 50}, False, False, Sight.HIDDEN),
         ({"namespace": 6, "init_start": 150}, False, True, Sight.HIDDEN),
         ({"namespace": WHOLE_HOST, "init_start": 1}, False, True, Sight.HIDDEN),

@@ -13,9 +13,8 @@ from string import Template
 import pytest
 
 from tests.support.sandbox import CHECKOUT, WITHOUT_SLURM, wait_until
+from tests.support.slurm import HELD
 from tests.support.terminal import Terminal
-
-HELD = "--hold --output=/dev/null --wrap true"
 
 
 def under_run(box, script, *flags, **how):

@@ -21,6 +21,7 @@ import psutil
 PROGRAMS = Path(__file__).parent / "programs"
 CHECKOUT = Path(__file__).parents[2]
 NOBODY = 65534
+WHOLE_HOST = 0xEFFFFFFC  # The inode of the host's own PID namespace.
 WITHOUT_SLURM = {"PATH": Path(sys.executable).parent, "JOBTRACK_SLURM_BACKEND": "cli"}
 # A CI job's shell, which outlives the command that it is given.
 JOB_SHELL = ["bash", "-c", '"$@"; sleep 600', "bash"]

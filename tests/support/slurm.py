@@ -16,6 +16,8 @@ from tests.support.sandbox import wait_until
 
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 INSTALL = "apt-get install slurmctld slurmd slurm-client munge"
+# The arguments of sbatch for a job that stays in the queue.
+HELD = "--hold --output=/dev/null --wrap true"
 
 
 def missing():

@@ -120,7 +120,7 @@ def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:
     reason, remedy = claim.verdict.value, f"jobtrack reap --pid {claim.process.pid}"
     if claim.verdict in (Verdict.SHARED, Verdict.IN_USE) and holds_gpu:
         return Outcome.REMAINS, f"others may depend on it, but it holds a GPU: {remedy}"
-    if claim.verdict is Verdict.RIVALS:
+    if claim.verdict is Verdict.CLAIMED_BY_RIVAL:
         return Outcome.NOT_OURS, reason
     if claim.verdict in (Verdict.DOUBTFUL, Verdict.MARKED_ELSEWHERE):
         return Outcome.UNKNOWN, f"left: {reason}. To end it: {remedy}"
@@ -137,9 +137,7 @@ def weak_evidence(run: Run) -> str:
         return "pytest.pid has no journal, so there was only the process tree to go on: orphans could not be traced"
     if run.condition.has_lost_records:
         return f"run {short(run.id)}: its journal has lost records, so there was only its mark and the queue to go on"
-    if run.origin is Origin.JOURNAL and run.root and not run.opened.marked:
-        if run.opened.anchor:
-            return ""
+    if run.is_recorded and run.root and not run.opened.marked and not run.opened.anchor:
         evidence = "its variable and the process tree" if run.opened.exported else "the process tree"
         return f"run {short(run.id)}: the mark was refused, so there was only {evidence} to go on"
     return ""

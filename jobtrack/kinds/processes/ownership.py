@@ -31,7 +31,7 @@ class Verdict(enum.Enum):
     SHARED = "a daemon that later jobs may share, or its work"
     IN_USE = "another run is connected to it. A later sweep ends it"
     OPTED_OUT = "it has opted out of the CI system's clean-up"
-    RIVALS = "it belongs to another run, which is still going"
+    CLAIMED_BY_RIVAL = "it belongs to another run, which is still going"
     MARKED_ELSEWHERE = "it has the mark of another run, whose ledger is not in reach"
     ANCHOR = "jobtrack's own subreaper"
     BYSTANDER = "this reap runs under it or writes to it"
@@ -43,7 +43,7 @@ class Verdict(enum.Enum):
 # What holds for a process holds for its subtree.
 _INHERITED = (
     *(Verdict.SPARED, Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT),
-    *(Verdict.RIVALS, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL),
+    *(Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL),
 )
 
 
@@ -96,7 +96,7 @@ class RunIndex:
     def __init__(self, here: Sequence[Run], elsewhere_on_host: Sequence[Run] = ()) -> None:
         # Root's own runs come last and so win: a user's file cannot hide them by using the same ID.
         self.runs = sorted((run for run in (*here, *elsewhere_on_host) if run.has_processes), key=lambda run: -run.uid)
-        self._by_id = {run.id: run for run in self.runs if run.origin is Origin.JOURNAL}
+        self._by_id = {run.id: run for run in self.runs if run.is_recorded}
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, Evidence.DESCENDANT) for run in local for member in run.members}
@@ -239,7 +239,7 @@ def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: E
     if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
         return Verdict.SPARED
     is_root = process.identity == run.root
-    if run.ci and not is_root and opt_out.is_taken(run.ci, run.opened.cookies, details.environ):
+    if run.ci and not is_root and opt_out.has_opted_out(run.ci, run.opened.cookies, details.environ):
         return Verdict.OPTED_OUT
     is_daemon = not is_root and programs.is_shared_daemon(process.name, details.argv, exemptions.shared_daemons)
     if (seen.tag == mark.SHARED or is_daemon) and process.identity not in exemptions.unshared:

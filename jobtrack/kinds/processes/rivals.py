@@ -34,6 +34,6 @@ def _claim(seen: SeenProcess, own: Run, ledger: Ledger, view: Viewpoint) -> Verd
     if mark.same_family(seen.run, own.id) or mark.same_family(seen.run, mark.read(0)[1]):
         return None
     if other := ledger.named(seen.run):
-        return Verdict.RIVALS if view.is_rival(other, own) else None
+        return Verdict.CLAIMED_BY_RIVAL if view.is_rival(other, own) else None
     own_job = own.ci if own.is_recorded else view.ci
     return None if ci.same_job(callers.ci_job_of(seen.process), own_job) else Verdict.MARKED_ELSEWHERE

@@ -101,8 +101,10 @@ class Sharing:
         keepers = [claim for claim in claims.values() if claim.verdict in _KEEP_HELPERS]
         candidates = [claims[pid] for pid in new if keepers and self._may_be_kept(claims[pid])]
         candidates = [claim for claim in candidates if not self._files_of(claim).devices]
+        if not candidates:
+            return False
         before = len(self._found.claimed)
-        for keeper in keepers if candidates else ():
+        for keeper in keepers:
             for helper in helpers.fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
                 self._keep(helper, keeper.verdict, self._since_when_in_use(keeper, claims))
         return len(self._found.claimed) > before

@@ -83,7 +83,9 @@ def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
 
 def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
     has_wrapped = last_pid < first_pid
-    return not last_pid < session < first_pid if has_wrapped else first_pid <= session <= last_pid
+    if has_wrapped:
+        return session >= first_pid or session <= last_pid
+    return first_pid <= session <= last_pid
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:

@@ -66,10 +66,8 @@ def windows(run: Run) -> Iterator[Window]:
 
 
 def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
-    own, rivals = (
-        by_session(ours),
-        by_session(window for run in other_runs if not run.finished for window in windows(run)),
-    )
+    own = by_session(ours)
+    rivals = by_session(window for run in other_runs if not run.finished for window in windows(run))
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
         if (row.uid, str(row.whole)) in taken:
@@ -97,12 +95,16 @@ def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
     if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
         return False
     # A terminal's session goes on after the run, and was there before it. The run's first reap has drawn the line.
-    searches = [reaped for reaped in window.run.latest_reaps if reaped.jobs_seen]
-    if session.kind == TERMINAL_SESSION and searches and not any(str(row.whole) in one.open_jobs for one in searches):
+    if session.kind == TERMINAL_SESSION and _was_searched_without_finding(window.run, row):
         return False
     margin = _TOLERANCE if session.kind in (SHARED_SESSION, TERMINAL_SESSION) else skew
     in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + margin
     return in_time and row.submitted >= (session.since or session.time) - margin
+
+
+def _was_searched_without_finding(run: Run, row: QueuedJob) -> bool:
+    searches = [reaped for reaped in run.latest_reaps if reaped.jobs_seen]
+    return bool(searches) and not any(str(row.whole) in search.open_jobs for search in searches)
 
 
 def doubts(window: Window, row: QueuedJob) -> list[str]:

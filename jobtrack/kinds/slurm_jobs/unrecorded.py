@@ -30,7 +30,9 @@ class Unrecorded:
     def by_session(self, rows: Sequence[QueuedJob], windows: Sequence[Window], scene: Scene) -> Iterator[RecordedJob]:
         """Those that a session proves to be a run's. Each look begins with this."""
         self.doubtful = {}
-        for window, row, doubts in sessions.leads(rows, windows, scene.other_runs(), self._skew) if windows else ():
+        if not windows:
+            return
+        for window, row, doubts in sessions.leads(rows, windows, scene.other_runs(), self._skew):
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
                 self._doubt(window.run, row, doubts[0], outcome, Evidence.SESSION)
@@ -39,10 +41,13 @@ class Unrecorded:
 
     def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
         """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
-        if not self._cluster and any(part.row.batch_host for job in _captured(jobs) for part in job.wanted):
+        if self._cluster:
+            return
+        captured = _captured(jobs)
+        if any(part.row.batch_host for job in captured for part in job.wanted):
             from jobtrack.kinds.slurm_jobs import offspring
 
-            parents, unclaimed = offspring.running(_captured(jobs)), _unclaimed(rows, jobs, scene)
+            parents, unclaimed = offspring.running(captured), _unclaimed(rows, jobs, scene)
             scene.record(offspring.new_sessions(parents, unclaimed, self._probed, self._slurm.deadline))
 
     def find_suspects(

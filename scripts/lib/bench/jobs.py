@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from scripts.lib.bench.measure import Cost, compare, cost, median, report, sandbox, side_by_side
 from tests.support import slurm
-
-HELD = "--hold --output=/dev/null --wrap true"
+from tests.support.slurm import HELD
 
 
 @contextlib.contextmanager

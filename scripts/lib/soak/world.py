@@ -5,7 +5,9 @@ import subprocess
 import threading
 from collections import Counter
 
-USERS = (1, 65534)  # daemon and nobody: Slurm wants users that exist.
+from tests.support.sandbox import NOBODY
+
+USERS = (1, NOBODY)  # daemon and nobody: Slurm wants users that exist.
 HOSTS = ("first", "twin")
 # For an exit 3: a part of the detail of an unknown item, and the cause that it shows. Of several, the first counts.
 CAUSES = {

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.support.sandbox import RUN, gitlab, wait_until
+from tests.support.slurm import HELD
 
-HELD = "--hold --output=/dev/null --wrap true"
 WAYS = {
     "captured": f"sbatch {HELD}",
     "session": f"{shutil.which('sbatch')} {HELD}",

@@ -11,10 +11,10 @@ from jobtrack.results import Evidence
 from jobtrack.slurm.client import QueuedJob
 from jobtrack.slurm.ids import JobId
 from tests.support.sandbox import RUN, gitlab
+from tests.support.slurm import HELD
 from tests.support.terminal import Terminal
 
 SBATCH = shutil.which("sbatch")
-HELD = "--hold --output=/dev/null --wrap true"
 BUILDKITE = {"BUILDKITE_JOB_ID": "a1"}
 
 
