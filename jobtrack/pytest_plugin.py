@@ -14,6 +14,7 @@ _SETTINGS = {
     "jobtrack": "Record this run, and capture its Slurm jobs.",
     "jobtrack_dir": "The output directory. Turns tracking on.",
     "jobtrack_guard": "Reap the run as soon as pytest dies. Turns tracking on.",
+    "jobtrack_containers": "Label what docker, podman and Compose create, for the reap. Turns tracking on.",
     "jobtrack_leaks": "What outlives its test: warn (the default) lists it, and fail makes it an error.",
 }
 
@@ -23,9 +24,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--jobtrack", action="store_true", help=_SETTINGS["jobtrack"])
     group.addoption("--jobtrack-dir", metavar="DIR", help=_SETTINGS["jobtrack_dir"])
     group.addoption("--jobtrack-guard", action="store_true", help=_SETTINGS["jobtrack_guard"])
+    group.addoption("--jobtrack-containers", action="store_true", help=_SETTINGS["jobtrack_containers"])
     group.addoption("--jobtrack-leaks", choices=("off", "warn", "fail"), help=_SETTINGS["jobtrack_leaks"])
     for name, text in _SETTINGS.items():
-        if name in ("jobtrack", "jobtrack_guard"):
+        if name in ("jobtrack", "jobtrack_guard", "jobtrack_containers"):
             parser.addini(name, text, "bool")
         else:
             parser.addini(name, text)
@@ -56,7 +58,7 @@ def _start_if_asked(config: pytest.Config, options: object) -> None:
 
 @pytest.fixture
 def jobtrack() -> Jobtrack:
-    """Records or spares a Slurm job or a process from a test."""
+    """Records or spares what a test starts, and defers commands."""
     from jobtrack.pytest_support.fixture import Jobtrack
 
     return Jobtrack()

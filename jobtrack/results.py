@@ -17,6 +17,16 @@ class ItemKind(Word):
     JOB = "job"
     GPU = "gpu"
     SHM = "shm"
+    CONTAINER = "container"
+    NETWORK = "network"
+    # A container engine, as an item only when it could not be asked.
+    ENGINE = "engine"
+    PATH = "path"
+    COMMAND = "command"
+
+
+# A run's processes, and what they hold.
+OF_PROCESSES = (ItemKind.PROCESS, ItemKind.GPU, ItemKind.SHM)
 
 
 class Outcome(Word):
@@ -52,6 +62,9 @@ class Evidence(Word):
     NVML = "NVML"
     DEVICE_FILE = "device file"
     OPEN_OR_MAPPED = "open or mapped"
+    LABELLED = "labelled"
+    OWN_TMPDIR = "the run's TMPDIR"
+    DEFERRED = "deferred"
     NONE = "none"
     # The item stands for a file or for a whole run, not for one thing.
     LEDGER = "ledger"
@@ -118,8 +131,10 @@ class Item(NamedTuple):
     memory: int | None = None
     # Of a GPU that is not confirmed free: the PIDs that the driver may still list its memory under.
     pids: tuple[int, ...] = ()
-    # A helper that outlives its clients in order to clean up after them.
+    # It is meant to last until the clean-up: a helper that tidies up after its clients, a deferred command, a TMPDIR.
     is_janitor: bool = False
+    # Of a deferred command that has failed: the last lines that it printed.
+    output: tuple[str, ...] = ()
 
     @property
     def is_leak(self) -> bool:

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from typing import cast
 
 from jobtrack.base import settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising
 from jobtrack.ledger import files
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.journal import Directories, Journal
 from jobtrack.record import runs
 from jobtrack.slurm import ids
 
@@ -39,7 +41,7 @@ class JobTracker:
         with never_raising("record a job"):
             if isinstance(job_id, float):  # As text, 12.0 would name only a step of job 12.
                 job_id = int(job_id) if job_id.is_integer() else f"{job_id} as a float"
-            text = os.fsdecode(job_id) if isinstance(job_id, bytes) else str(job_id)
+            text = _text_of(job_id)
             output, found = ids.Output(), []
             for line in text.splitlines():
                 with never_raising("record a job"):
@@ -50,6 +52,35 @@ class JobTracker:
                 raise WrongCall("the job ID is empty")
 
     @staticmethod
+    def record_container(container: object) -> None:
+        """Records a container: its name or ID, what `docker run -d` printed, or an object of docker-py's."""
+        with never_raising("record a container"):
+            from jobtrack.record import containers
+
+            containers.record_container(_text_of(getattr(container, "id", container)).strip(), _current_journal())
+
+    @staticmethod
+    def record_path(*paths: "str | bytes | os.PathLike[str]") -> None:
+        """Has the reap remove these files or directories, which must exist by now."""
+        for path in paths:
+            with never_raising("record a path"):
+                from jobtrack.record.paths import record_path
+
+                record_path(os.fsdecode(path), _current_journal())
+
+    @staticmethod
+    def defer(*command: object) -> None:
+        """Has the reap run this command, given as its words or as one list of them."""
+        with never_raising("defer a command"):
+            from jobtrack.record import commands
+
+            is_one_list = len(command) == 1 and isinstance(command[0], list | tuple)
+            words = cast(Sequence[object], command[0]) if is_one_list else command
+            if any(word is None for word in words):
+                raise WrongCall("one of its words is None")
+            commands.defer(list(map(_text_of, words)), _current_journal())
+
+    @staticmethod
     def get_pid_file() -> str:
         """The path of pytest.pid."""
         return _plain_path(files.PID_FILE)
@@ -58,6 +89,14 @@ class JobTracker:
     def get_jobs_file() -> str:
         """The path of jobs.txt."""
         return _plain_path(files.JOBS_FILE)
+
+
+def _text_of(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
+def _current_journal() -> Journal:
+    return runs.current_journal(current_directories())
 
 
 def _in_pytest() -> bool:

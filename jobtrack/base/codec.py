@@ -11,10 +11,30 @@ T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
 
 
+class RawJson(str):
+    """A JSON value that is kept as its text, until someone who knows its shape decodes it."""
+
+
+def to_raw(value: Any) -> RawJson:
+    import json
+
+    return RawJson(json.dumps(encode(value)))
+
+
+def from_raw(kind: type[T], raw: RawJson) -> T:
+    import json
+
+    return decode(kind, json.loads(raw))
+
+
 def encode(value: Any, *, defaults: bool = False) -> Any:
     """Fields at their default are left out unless `defaults` is set."""
     if isinstance(value, enum.Enum):
         return value.value
+    if isinstance(value, RawJson):
+        import json
+
+        return json.loads(value)
     if hasattr(value, "_fields"):
         usual = {} if defaults else value._field_defaults
         return {
@@ -45,6 +65,8 @@ def _decoder(kind: Any) -> _Decoder:
     if get_origin(kind) is tuple:
         member = _decoder(get_args(kind)[0])
         return lambda value: tuple(map(member, _checked(list, value)))
+    if kind is RawJson:
+        return to_raw
     if issubclass(kind, enum.Enum):
         return cast(_Decoder, kind)
     if issubclass(kind, tuple):

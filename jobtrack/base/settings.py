@@ -77,6 +77,7 @@ def _names(text: str) -> tuple[str, ...]:
 OUTPUT_DIR = Setting("output_dir", str, "", "Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH.")
 STATE_DIR = Setting("state_dir", str, "")
 DEV_DIR = Setting("dev_dir", str, "/dev")
+SHM_DIR = Setting("shm_dir", str, "/dev/shm")
 GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 10s.")
 DEADLINE = Setting("deadline", duration, 120.0, "Time for the whole look or reap. Default: 120s.")
 OLDER_THAN = Setting("older_than", duration, 600.0, "Age of a run's last record. Default: 10m.")
@@ -90,6 +91,9 @@ GUARD = Setting("guard", switch, False, "Reap the run as soon as this process di
 SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run with this key and CI project.")
 NO_CAPTURE = Setting("no_capture", switch, False, "Leave sbatch, srun and salloc unwatched.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
+CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and Compose create, and remove it.")
+TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
+SHM_NAMES = Setting("shm_names", _names, _names(""))
 LEAKS = Setting("leaks", str.strip, "warn", choices=("off", "warn", "fail"))
 SLURM_BACKEND = Setting("slurm_backend", str.strip, "auto", "Default: auto.", choices=("auto", "cli", "pyslurm"))
 SLURM_TRIES = Setting("slurm_tries", _count, 3)
@@ -111,11 +115,12 @@ class Options(NamedTuple):
     clock_skew: float = CLOCK_SKEW.default
     shared_daemons: tuple[str, ...] = SHARED_DAEMONS.default
     sudo: bool = SUDO.default
+    shm_names: tuple[str, ...] = SHM_NAMES.default
 
 
 def options(**given: Any) -> Options:
     """What is given, else what the variables say. --dry-run and --no-wait count only where they are flags."""
-    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES, SUDO):
+    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES, SUDO, SHM_NAMES):
         if given.get(setting.name) is None:
             given[setting.name] = setting.read()
     return Options(shared_daemons=shared_daemons(), **given)

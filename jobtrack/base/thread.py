@@ -4,13 +4,15 @@ A leak may have used up the user's limit on processes, which counts threads too.
 """
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from queue import Empty, Queue
 from typing import Generic, TypeVar
 
 from jobtrack.base.deadline import Deadline
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 
 def start(work: Callable[[], object]) -> None:
@@ -43,6 +45,23 @@ class Task(Generic[T]):
         if self._error:
             raise self._error
         return self._value
+
+
+def for_each(work: Callable[[K], T], inputs: Sequence[K], at_once: int, deadline: Deadline) -> dict[K, T]:
+    """The results that were there by the deadline."""
+    waiting, results = deque(inputs), {}
+
+    def work_through() -> None:
+        while not deadline.over:
+            try:
+                one = waiting.popleft()
+            except IndexError:
+                return
+            results[one] = work(one)
+
+    for task in [Task(work_through) for _ in inputs[:at_once]]:
+        task.result(deadline)
+    return dict(results)
 
 
 class Mailbox:

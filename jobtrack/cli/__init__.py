@@ -14,7 +14,10 @@ from jobtrack.base import log
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.cli import streams
 
-_COMMANDS = ("record-pid", "record-job", "reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog")
+_COMMANDS = (
+    *("record-pid", "record-job", "record-container", "record-path", "defer"),
+    *("reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog"),
+)
 
 
 class _Commands(click.Group):
@@ -31,7 +34,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="jobtrack", message="%(prog)s %(version)s")
 def group() -> None:
-    """Record what a CI run starts, and end it: processes, GPU workers and Slurm jobs."""
+    """Record what a CI run starts, and end it: processes, GPU workers, Slurm jobs, containers and files."""
 
 
 def main() -> NoReturn:

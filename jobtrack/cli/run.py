@@ -10,7 +10,7 @@ from jobtrack.base.log import warn
 from jobtrack.cli import options, streams
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
-from jobtrack.results import Outcome, Report
+from jobtrack.results import Evidence, Item, Outcome, Report
 from jobtrack.supervise.run import RunOptions, run
 
 
@@ -19,6 +19,8 @@ from jobtrack.supervise.run import RunOptions, run
 @options.of(settings.GRACE)
 @options.of(settings.DEADLINE)
 @options.of(settings.SUPERSEDE, metavar="KEY")
+@options.of(settings.CONTAINERS)
+@options.of(settings.TMP)
 @options.of(settings.NO_CAPTURE)
 @options.of(settings.NO_WATCH_SHELL)
 @options.of(settings.SLURM_BACKEND)
@@ -27,6 +29,8 @@ from jobtrack.supervise.run import RunOptions, run
 def command(
     output: str | None,
     supersede: str,
+    containers: bool,
+    tmp: bool,
     no_capture: bool,
     no_watch_shell: bool,
     words: Sequence[str],
@@ -36,7 +40,9 @@ def command(
 
     It exits as the command did. What there was to clean is reported on standard error.
     """
-    run_options = RunOptions(supersede=supersede, capture=not no_capture, watch_shell=not no_watch_shell)
+    run_options = RunOptions(
+        supersede=supersede, capture=not no_capture, watch_shell=not no_watch_shell, containers=containers, tmp=tmp
+    )
     tuned = settings.options(**tuning)
     run(words, Directories.from_settings(output), tuned, run_options, partial(_show, grace=tuned.grace))
 
@@ -44,9 +50,14 @@ def command(
 def _show(report: Report, *, grace: float) -> None:
     if report.superseded_by:
         warn(f"superseded by run {short(report.superseded_by)}")
-    if any(item.outcome is not Outcome.GONE for item in report.items):
+    if any(map(_is_worth_telling, report.items)):
         from jobtrack.report import logs
 
         logs.add_step_summary(report)
         with streams.waiting_until(Deadline(max(grace, streams.SHORTEST_WAIT))):
             logs.show(report, sys.stderr)
+
+
+def _is_worth_telling(item: Item) -> bool:
+    is_routine = item.evidence == Evidence.OWN_TMPDIR and item.outcome is Outcome.ENDED
+    return item.outcome is not Outcome.GONE and not is_routine

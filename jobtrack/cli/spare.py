@@ -11,9 +11,9 @@ from jobtrack.kinds.slurm_jobs import recorded
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.linux import mark
+from jobtrack.linux import mark, search_path
 from jobtrack.record import runs
-from jobtrack.slurm import config, ids
+from jobtrack.slurm import ids
 from jobtrack.supervise import command as commands
 
 _LEDGER_TIMEOUT = 20.0
@@ -23,19 +23,29 @@ _LEDGER_TIMEOUT = 20.0
 @options.output
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its subtree.")
 @click.option("--job", metavar="ID", help="This Slurm job.")
+@click.option("--container", metavar="ID", help="This container, by its name or ID.")
+@click.option("--path", metavar="PATH", help="This path, with any recorded directory that holds it.")
+@click.option("--deferred", metavar="ID", help="This deferred command, by the ID that reports show. It is never run.")
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
-def command(output: str | None, pid: int | None, job: str | None, words: Sequence[str]) -> int:
-    """Keep a process, a job or a command from being reaped."""
-    if sum((pid is not None, job is not None, bool(words))) != 1:
-        raise click.UsageError("give one of --pid PID, --job ID and -- COMMAND")
+def command(output: str | None, pid: int | None, job: str | None, words: Sequence[str], **owned: str | None) -> int:
+    """Keep a process, a job, a container or a path from being reaped."""
+    if sum(given is not None for given in (pid, job, words or None, *owned.values())) != 1:
+        raise click.UsageError(
+            "give one of --pid PID, --job ID, --container ID, --path PATH, --deferred ID and -- COMMAND"
+        )
     directories = Directories.from_settings(output)
     if words:
         _become_spared(words, directories)
     if pid is not None:
         done, what = runs.spare_process(pid, directories), f"pid {pid} and its subtree"
-    else:
-        job_ids = ids.parse_given(str(job))
+    elif job is not None:
+        job_ids = ids.parse_given(job)
         done, what = _spare_jobs(job_ids, directories), f"job {', '.join(map(str, job_ids))}"
+    else:
+        from jobtrack.supervise import keeping
+
+        deadline = Deadline(_LEDGER_TIMEOUT)
+        done, what = keeping.keep(Ledger.read(directories, deadline), deadline, **owned)
     if done:
         streams.tell(f"spared {what}")
     return 0 if done else 3
@@ -62,5 +72,5 @@ def _become_spared(words: Sequence[str], directories: Directories) -> None:
     if mark.read(0)[0] != mark.SPARED:
         environ[settings.SPARED_VARIABLE] = "1"
     if "PATH" in environ:
-        environ["PATH"] = config.path_without_stand_ins()
+        environ["PATH"] = search_path.without_stand_ins()
     commands.become(words, environ)

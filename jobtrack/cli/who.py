@@ -48,7 +48,7 @@ def command(pid: int | None, port: int | None, output: str | None, json: bool) -
 
 def _print_json(answer: who.Answer) -> None:
     keys = ("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports")
-    keys_of_owner = ("run", "ci", "test", "detail")
+    keys_of_owner = ("run", "ci", "test", "detail", "container", "container_name")
     items = [encode_fields(holder, (*keys, *keys_of_owner)) for holder in answer.holders]
     print(as_json.render(answer.result, items=items, notes=list(answer.problems)))
 
@@ -67,7 +67,9 @@ def _row(holder: who.Holder, *, if_orphaned: str) -> list[str]:
     held = [plain.gpus(holder.gpus), *(f"port {port}" for port in holder.ports)]
     age = "" if holder.age is None else text.age(holder.age)
     orphaned = if_orphaned if holder.orphaned else ""
-    cells = [holder.id, "; ".join(filter(None, held)), age, holder.user, orphaned, holder.command, _owner(holder)]
+    container = holder.container and f"in container {holder.container_name or holder.container[:12]}"
+    command = text.columns(holder.command, container)
+    cells = [holder.id, "; ".join(filter(None, held)), age, holder.user, orphaned, command, _owner(holder)]
     return [text.inert(cell) for cell in cells]
 
 

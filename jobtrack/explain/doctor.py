@@ -14,8 +14,7 @@ from jobtrack.kinds import table
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import gpu_files, procfs
-from jobtrack.slurm import config
+from jobtrack.linux import gpu_files, procfs, search_path
 
 _CHECK_TIMEOUT = 6.0
 _NOT_IN_GITLAB = "not in a GitLab job: run doctor in one to check this"
@@ -55,7 +54,11 @@ def _state(directories: Directories, deadline: Deadline) -> Health:
             Status.FAIL, f"{directories.state} is erased by the next checkout", "move JOBTRACK_STATE_DIR out of it"
         )
     found = _writable(directories.state_journals, "JOBTRACK_STATE_DIR", deadline)
-    if found.status == Status.OK and config.which("sbatch") and os.statvfs(directories.state).f_flag & os.ST_NOEXEC:
+    if (
+        found.status == Status.OK
+        and search_path.which("sbatch")
+        and os.statvfs(directories.state).f_flag & os.ST_NOEXEC
+    ):
         return Health(
             Status.WARN, f"{directories.state} is mounted noexec, so jobs are not captured", "move JOBTRACK_STATE_DIR"
         )

@@ -11,6 +11,7 @@ from jobtrack.base.ci import CiJob
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.settings import Options
+from jobtrack.explain import containers
 from jobtrack.gpu import attribution, nvml
 from jobtrack.gpu.nvml import Reading
 from jobtrack.kinds.interface import Request, Scene, Thing
@@ -45,6 +46,9 @@ class Holder(NamedTuple):
     ci: CiJob | None = None
     test: str = ""
     detail: str = ""
+    # The ID and the name of the container that it runs in.
+    container: str = ""
+    container_name: str = ""
 
 
 class Answer(NamedTuple):
@@ -108,7 +112,9 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
         reading = nvml.read(_LOOK_TIMEOUT) if needed else Reading()
     view, strays, ports = Viewpoint(), attribution.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in held if (holder := _facts(process))}
-    tracked = _tracked({holder.user for holder in holders.values()}, directories, view)
+    scenes = _scenes({holder.user for holder in holders.values()}, directories)
+    tracked = _tracked(scenes, view)
+    inside = _containers_of([process.pid for process in holders], tracked, scenes, view)
     found = []
     for process, holder in holders.items():
         forebears = (process.group, process.session)
@@ -116,9 +122,10 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
         listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
         holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))
         if process.pid in tracked:
-            found.append(_with_run(holder, tracked[process.pid], view))
+            holder = _with_run(holder, tracked[process.pid], view)
         else:
-            found.append(_without_ledger(holder, process))
+            holder = _without_ledger(holder, process)
+        found.append(_in_container(holder, inside[process.pid], view) if process.pid in inside else holder)
     return Answer(found, sorted(reading.errors))
 
 
@@ -139,20 +146,52 @@ def _facts(process: Process) -> Holder | None:
         return None
 
 
-def _tracked(users: Iterable[str], directories: Directories, view: Viewpoint) -> dict[int, Thing]:
-    """By PID. From the ledger at hand, and from the other users' own where those can be read."""
+def _scenes(users: Iterable[str], directories: Directories) -> list[Scene]:
+    """Of the other users' own ledgers where those can be read, and last of the ledger at hand."""
     other_states = {settings.default_state_dir(user) for user in set(users) - {psutil.Process().username()}}
     places = [*(Directories(None, state) for state in sorted(other_states)), directories]
+    ledgers = (Ledger.read(place, Deadline(_LOOK_TIMEOUT)) for place in places)
+    return [Scene(list(ledger.runs.values()), ledger) for ledger in ledgers]
+
+
+def _request(view: Viewpoint) -> Request:
     options = Options(dry_run=True, shared_daemons=settings.shared_daemons())
+    return Request(Caller.REAP, options, view, Deadline(_LOOK_TIMEOUT))
+
+
+def _tracked(scenes: Iterable[Scene], view: Viewpoint) -> dict[int, Thing]:
+    """By PID."""
     found: dict[int, Thing] = {}
-    for place in places:
-        deadline = Deadline(_LOOK_TIMEOUT)
-        ledger = Ledger.read(place, deadline)
-        processes = Processes(Request(Caller.REAP, options, view, deadline), note_holdings=False)
-        for thing in processes.look(Scene(list(ledger.runs.values()), ledger), deadline).things:
+    for scene in scenes:
+        request = _request(view)
+        for thing in Processes(request, note_holdings=False).look(scene, request.deadline).things:
             if thing.handle and thing.handle.verdict not in _UNPROVED:
                 found[thing.handle.process.pid] = thing
     return found
+
+
+def _containers_of(
+    pids: Sequence[int], tracked: Mapping[int, Thing], scenes: Sequence[Scene], view: Viewpoint
+) -> dict[int, containers.Inside]:
+    """Rootless podman may make no cgroup, but then its conmon is among the run's processes."""
+    by_conmon = {pid: tracked[pid].handle.container for pid in pids if pid in tracked and tracked[pid].handle.container}
+    ids = containers.ids_of(pids) | by_conmon
+    described = containers.describe(set(ids.values()), scenes, _request(view)) if ids else {}
+    return {pid: described[container_id] for pid, container_id in ids.items()}
+
+
+def _in_container(holder: Holder, inside: containers.Inside, view: Viewpoint) -> Holder:
+    holder = holder._replace(container=inside.id, container_name=inside.name)
+    if inside.run and inside.item:
+        item, run = inside.item, inside.run
+        detail = item.detail if item.outcome is Outcome.SPARED else view.state(run).value
+        owner = holder._replace(run=run.id, ci=run.ci, test=item.test, detail=detail)
+        return owner._replace(outcome=item.outcome, evidence=Evidence(item.evidence))
+    if inside.labelled and not holder.run:
+        return holder._replace(
+            outcome=Outcome.UNKNOWN, evidence=Evidence.LABELLED, run=inside.labelled, detail="no ledger in reach"
+        )
+    return holder
 
 
 def _with_run(holder: Holder, thing: Thing, view: Viewpoint) -> Holder:

@@ -42,6 +42,8 @@ class Thing(NamedTuple):
     last: bool = False
     # Whatever its own kind needs in order to end it.
     handle: Any = None
+    # The files that a later reap needs in order to end it.
+    needs: tuple[str, ...] = ()
 
 
 class Look(NamedTuple):
@@ -97,6 +99,9 @@ class Scene(NamedTuple):
 
     def outcome_of_host(self, kind: str, host_id: str) -> Outcome:
         return self.look_of(kind).hosts.get(host_id, Outcome.UNKNOWN)
+
+    def hosts_gone(self, kind: str) -> set[str]:
+        return {host_id for host_id, outcome in self.look_of(kind).hosts.items() if outcome is Outcome.GONE}
 
     def is_due(self, thing: Thing) -> bool:
         """Whether it is to be ended before the report, now or once the kinds that it comes after have had a turn."""

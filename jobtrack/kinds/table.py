@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jobtrack.kinds.health import Check
 
 REMOTE, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"
+CONTAINERS, COMMANDS, PATHS = "containers", "commands", "paths"
 
 
 class KindModule(Protocol):
@@ -30,6 +31,8 @@ class Row(NamedTuple):
     item_kind: str
     # Whether a run may own something of this kind. The kind is also opened when a thing is inside one of its own.
     concerns: Callable[[Run, Request], bool]
+    # The kinds of `Owns` record that it reads.
+    reads: tuple[str, ...] = ()
 
     def load(self) -> KindModule:
         return cast(KindModule, importlib.import_module(self.module))
@@ -47,9 +50,25 @@ def _may_have_submitted(run: Run, request: Request) -> bool:
     return run.may_have_jobs and not request.caller.this_host_only
 
 
+def _with_owns_records(name: str, item_kind: str, *more_kinds: str) -> Row:
+    reads = (item_kind, *more_kinds)
+
+    def concerns(run: Run, request: Request) -> bool:
+        return any(count.kind in reads for count in run.owned_counts) and not run.finished
+
+    return Row(name, f"jobtrack.kinds.{name}.kind", item_kind, concerns, reads)
+
+
 # A thing can come `after` only the kinds above its own.
 KINDS = (
     Row(REMOTE, "jobtrack.kinds.remote", ItemKind.PROCESS, _ran_in_a_job_elsewhere),
     Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_processes),
     Row(SLURM_JOBS, "jobtrack.kinds.slurm_jobs.kind", ItemKind.JOB, _may_have_submitted),
+    _with_owns_records(CONTAINERS, ItemKind.CONTAINER, ItemKind.ENGINE),
+    _with_owns_records(COMMANDS, ItemKind.COMMAND),
+    _with_owns_records(PATHS, ItemKind.PATH),
 )
+
+
+def row_named(name: str) -> Row:
+    return next(row for row in KINDS if row.name == name)

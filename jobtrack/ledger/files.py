@@ -19,8 +19,8 @@ JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 SPARED_FILE = "spared.txt"
 # Ends the name of an empty file that says: this journal has lost a record.
 LOST = ".lost.jsonl"
-# In the state directory: the folder of a run's stand-ins for Slurm's commands.
-STAND_INS = "bin"
+# In the state directory: the folders of a run's stand-ins, and of the addresses of its container engines.
+STAND_INS, ENGINES = "bin", "engines"
 _PAGE = 4096
 _OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
@@ -222,10 +222,25 @@ def note_loss(run_id: str, folder: int) -> None:
     os.close(open_regular(name, os.O_WRONLY | os.O_CREAT, folder)[0])
 
 
-def replace(path: str, data: bytes) -> None:
+def write_private(path: str, data: bytes) -> None:
+    """For what must be known to nobody else, and must come from nobody else."""
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    replace(path, data, 0o600)
+
+
+def open_private(path: str, flags: int) -> int:
+    """Refuses a file that another user may have written."""
+    fd, info = open_regular(path, flags)
+    if info.st_uid != os.geteuid() or info.st_mode & _OTHERS_MAY_WRITE:
+        os.close(fd)
+        raise OSError("another user may have written it")
+    return fd
+
+
+def replace(path: str, data: bytes, mode: int = 0o644) -> None:
     """Readers see the old content or the new. A link at `path` is replaced, never followed."""
     temporary = _temporary_in(os.path.dirname(path))
-    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(fd, "wb") as file:
             file.write(data)

@@ -50,7 +50,7 @@ class Directories(NamedTuple):
         return [folder for folder in (self.state_journals, self.output_journals, self.copy) if folder]
 
     def files_of(self, run_id: str) -> str:
-        """Holds the run's stand-ins for Slurm's commands, and its plain files when there is no output directory."""
+        """Holds the run's stand-ins, engines and deferred commands. With no output directory, also its plain files."""
         return os.path.join(self.state, "files", run_id)
 
     def plain_files(self, run_id: str) -> str:

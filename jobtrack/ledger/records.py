@@ -4,23 +4,27 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.ci import CiJob
+from jobtrack.base.codec import RawJson
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.opt_out import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
+from jobtrack.results import OF_PROCESSES, ItemKind
 
-VERSION = 1
+# Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
+_FORMATS = (1, 2)
+_KINDS_OF_FORMAT_1 = (*OF_PROCESSES, ItemKind.JOB)
 START = b'{"v":'
 # A file with more lines than this that make no sense is not damaged, but holds other text.
 MOST_BAD_LINES = 1000
 LINES_NAMED_OF_OTHER_TEXT = 5
 _LINES_BETWEEN_LOOKS_AT_THE_CLOCK = 1000
 # The records that say whose a run is and what must be left alone. The others can run into the millions.
-_ESSENTIAL = rb'"type": ?"(?:run|members|spared|guarded|reaped)"'
+_ESSENTIAL = rb'"type": ?"(?:run|members|spared|keeps|guarded|reaped)"'
 
 
 class Opened(NamedTuple):
@@ -159,6 +163,43 @@ class Scope(NamedTuple):
     name: str
 
 
+class Owns(NamedTuple):
+    """A thing of any kind but processes and Slurm jobs."""
+
+    time: float
+    kind: str
+    id: str
+    # Where it was recorded, which need not be where the run began.
+    place: Place
+    # Only the kind reads the data. The version is that of its shape.
+    data: RawJson = RawJson("{}")
+    version: int = 1
+    label: int = 0
+
+
+class Released(NamedTuple):
+    """A reap has dealt with a thing for good. `until` is the time of the last `Owns` record that this answers."""
+
+    time: float
+    kind: str
+    id: str
+    host: str
+    until: float
+
+
+class Keeps(NamedTuple):
+    """As `Spared`, for the kinds that have `Owns` records."""
+
+    time: float
+    kind: str
+    id: str
+
+
+class Count(NamedTuple):
+    kind: str
+    records: int
+
+
 class StoredGpu(NamedTuple):
     gpu: str
     memory: int | None = None
@@ -206,9 +247,14 @@ class Reaped(NamedTuple):
     postponed: bool = False
     # How many torn lines it has reported.
     torn: int = 0
+    # As `covers`, for the `Owns` records of each kind.
+    covers_owned: tuple[Count, ...] = ()
 
 
-Record = Opened | Members | Job | Session | SessionEnd | Seen | Spared | Superseded | Guarded | Scope | Reaped
+_OfFormat2 = Owns | Released | Keeps
+Record = (
+    Opened | Members | Job | Session | SessionEnd | Seen | Spared | Superseded | Guarded | Scope | Reaped | _OfFormat2
+)
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
     "members": Members,
@@ -221,6 +267,9 @@ _TYPES: dict[str, type[Record]] = {
     "guarded": Guarded,
     "scope": Scope,
     "reaped": Reaped,
+    "owns": Owns,
+    "released": Released,
+    "keeps": Keeps,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 
@@ -236,10 +285,17 @@ class Content(NamedTuple):
     bad_lines: list[BadLine]
 
 
+def _format_of(record: Record) -> int:
+    if isinstance(record, Reaped):
+        has_new_kind = any(item.kind not in _KINDS_OF_FORMAT_1 for item in (*record.items, *record.remaining))
+        return 2 if has_new_kind or record.covers_owned else 1
+    return 2 if isinstance(record, _OfFormat2) else 1
+
+
 def to_line(record: Record) -> str:
     import json  # Here and below, since a reap that finds no journal has no use for it.
 
-    fields = {"v": VERSION, "type": _NAMES[type(record)], **codec.encode(record)}
+    fields = {"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}
     return json.dumps(fields, separators=(",", ":")) + "\n"
 
 
@@ -268,13 +324,29 @@ def _add(content: Content, number: int, line: bytes) -> None:
 
     for text in _pieces(line):
         try:
-            fields = json.loads(text)
-            if fields["v"] != VERSION:
-                _add_bad(content, BadLine(number, text, newer=True))
-            elif kind := _TYPES.get(fields["type"]):  # A type from a later release is not needed here.
-                content.records.append(codec.decode(kind, fields))
+            if record := _decode(json.loads(text)):
+                content.records.append(record)
+        except _NewerFormat:
+            _add_bad(content, BadLine(number, text, newer=True))
         except (ValueError, KeyError, TypeError, RecursionError):
             _add_bad(content, BadLine(number, text))
+
+
+class _NewerFormat(Exception):
+    pass
+
+
+def _decode(fields: dict[str, Any]) -> Record | None:
+    """None for a type from a later release that has format 1. It is not needed here."""
+    if fields["v"] not in _FORMATS:
+        raise _NewerFormat
+    if fields["v"] == 1:
+        kind = _TYPES.get(fields["type"])
+        return codec.decode(kind, fields) if kind else None
+    kind = _TYPES.get(fields.get("type", ""))
+    if kind not in (Reaped, Owns, Released, Keeps):
+        raise _NewerFormat
+    return codec.decode(kind, fields)
 
 
 def _add_bad(content: Content, line: BadLine) -> None:

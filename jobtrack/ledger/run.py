@@ -1,18 +1,23 @@
 """A run: the union of its records."""
 
 import enum
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from jobtrack.ledger.records import (
+    Count,
     Daemon,
     Job,
+    Keeps,
     Members,
     Opened,
+    Owns,
     Reaped,
     Record,
+    Released,
     Scope,
     Seen,
     Session,
@@ -161,7 +166,9 @@ class Run:
     @cached_property
     def last_record(self) -> float:
         """What others write about a run does not make it any younger."""
-        own = (record for record in self.records if not isinstance(record, Reaped | Superseded | Spared))
+        own = (
+            record for record in self.records if not isinstance(record, Reaped | Superseded | Spared | Keeps | Released)
+        )
         return max([self.opened.time, *(record.time for record in own)])
 
     @property
@@ -175,8 +182,24 @@ class Run:
 
     @property
     def things_recorded(self) -> int:
-        """How many of its records name something to look for. A reap covers the run only as far as it knew them."""
-        return self.submissions
+        """How many of its records name something to look for."""
+        return self.submissions + len(self.all(Owns))
+
+    @cached_property
+    def owned_counts(self) -> tuple[Count, ...]:
+        """A reap covers the run only as far as it knew these records."""
+        return tuple(map(Count._make, sorted(Counter(owns.kind for owns in self.all(Owns)).items())))
+
+    def owned(self, kind: str) -> list[Owns]:
+        return [owns for owns in self.all(Owns) if owns.kind == kind]
+
+    def is_released(self, owns: Owns) -> bool:
+        return owns.time <= self._released_until.get((owns.kind, owns.id, owns.place.host), -1)
+
+    @cached_property
+    def _released_until(self) -> dict[tuple[str, str, str], float]:
+        in_order = sorted(self.all(Released), key=lambda released: released.until)
+        return {(released.kind, released.id, released.host): released.until for released in in_order}
 
     @property
     def is_unidentified(self) -> bool:
@@ -200,7 +223,12 @@ class Run:
     def finished(self) -> bool:
         if self.has_newer_lines or self.condition.is_read_in_part or not self.processes_gone:
             return False
-        return any(reaped.clean and reaped.covers >= self.things_recorded for reaped in self.all(Reaped))
+        return any(reaped.clean and self._is_covered_by(reaped) for reaped in self.all(Reaped))
+
+    def _is_covered_by(self, reaped: Reaped) -> bool:
+        covered = dict(reaped.covers_owned)
+        covers_all_owned = all(covered.get(kind, 0) >= records for kind, records in self.owned_counts)
+        return covers_all_owned and reaped.covers >= self.submissions
 
     @property
     def processes_gone(self) -> bool:
@@ -233,7 +261,7 @@ class Run:
 
     def _jobs_covered_by(self, reaped: Reaped) -> list[Job]:
         """Clocks of two hosts cannot be compared, so the times count only if they agree with the reap's own count."""
-        if reaped.covers >= self.things_recorded:
+        if reaped.covers >= self.submissions:
             return self.all(Job)
         submissions: list[Job | Session] = [*self.all(Job), *self.all(Session)]
         earlier = [record for record in submissions if record.time <= reaped.time]

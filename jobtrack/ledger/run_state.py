@@ -10,7 +10,7 @@ from jobtrack.base import ci, clock, settings, text
 from jobtrack.ledger.run import Run
 from jobtrack.linux import callers, place, procfs, programs
 from jobtrack.linux.mark import short
-from jobtrack.linux.place import Sight
+from jobtrack.linux.place import Place, Sight
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunSummary
 
@@ -55,10 +55,13 @@ class Viewpoint:
 
     def sight(self, run: Run) -> Sight:
         if run not in self._sights:
-            is_own = bool(run.place.namespace) and (run.id in self._own_runs or self.in_this_job(run))
-            booted_since = self._booted > run.last_record
-            self._sights[run] = place.sight(run.place, self.here, is_own=is_own, booted_since=booted_since)
+            self._sights[run] = self.sight_of(run.place, run)
         return self._sights[run]
+
+    def sight_of(self, there: Place, run: Run) -> Sight:
+        """Of a place where the run has recorded something."""
+        is_own = bool(there.namespace) and (run.id in self._own_runs or self.in_this_job(run))
+        return place.sight(there, self.here, is_own=is_own, booted_since=self._booted > run.last_record)
 
     def needs_a_visit(self, run: Run) -> bool:
         """Its processes cannot be seen from here, but a step in the Slurm job that it ran in may reach them."""
@@ -112,7 +115,7 @@ class Viewpoint:
 
     def _is_empty_everywhere(self, run: Run) -> bool:
         """Its journal names nothing, and no process of the whole host has its mark."""
-        if run.root or run.place.namespace or run.submissions or not self._sees_host_of(run):
+        if run.root or run.place.namespace or run.things_recorded or not self._sees_host_of(run):
             return False
         return self._has_been_quiet(run) and not self._witnesses.carriers_of(run.id)
 

@@ -5,20 +5,28 @@ They serve to find the processes that carry the run's mark. They never name a pa
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from jobtrack.ledger.records import Guarded, Job, Members, Opened, Reaped, Record, Session, SessionEnd
+from jobtrack.ledger.records import Guarded, Job, Members, Opened, Owns, Reaped, Record, Session, SessionEnd
 from jobtrack.linux import mark, procfs
+from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
+
+# Stands for the place of a thing whose record must not be acted on.
+NOWHERE = Place("")
 
 
 def usable(records: Iterable[Record], run_id: str, trusted: Sequence[Record]) -> Iterator[Record]:
     """`trusted` are the records of the run's other copies, which win."""
     has_trusted_root = any(isinstance(record, Opened) and record.root for record in trusted)
+    trusted_owns = {record for record in trusted if isinstance(record, Owns)}
     for record in records:
         if isinstance(record, Opened):
             if not has_trusted_root:
                 yield _without_targets(record, run_id)
         elif isinstance(record, Members):
             yield Members(record.time, daemons=record.daemons)
+        elif isinstance(record, Owns):
+            if record not in trusted_owns:
+                yield Owns(record.time, record.kind, record.id, NOWHERE)
         elif not isinstance(record, Job | Session | SessionEnd | Guarded):
             yield record
 

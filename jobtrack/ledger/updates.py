@@ -14,8 +14,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import File
-from jobtrack.linux import mark
-from jobtrack.slurm import config
+from jobtrack.linux import mark, search_path
 
 Entry = tuple[Run, Record]
 _WRITE_TIMEOUT = 5.0
@@ -134,7 +133,7 @@ def _remove_unread_copy(ledger: Ledger, file: File) -> None:
 def _remove_files(path: str, *, keep_stand_ins: bool = False) -> None:
     stand_ins = os.path.join(path, files.STAND_INS)
     if keep_stand_ins and os.path.isdir(stand_ins):
-        for file in (os.path.join(stand_ins, config.CAPTURE_TARGET), os.path.join(path, files.JOBS_FILE)):
+        for file in (os.path.join(stand_ins, search_path.CAPTURE_TARGET), os.path.join(path, files.JOBS_FILE)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file)
     elif os.path.exists(path):

@@ -12,7 +12,7 @@ STARTED = b"jobtrack visit started\n"
 def to_line(items: Iterable[Item]) -> bytes:
     keys = ("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test")
     keys_of_holdings = ("gpus", "ports", "memory", "pids")
-    answer = [codec.encode_fields(item, (*keys, *keys_of_holdings)) for item in items]
+    answer = [codec.encode_fields(item, (*keys, *keys_of_holdings, "output", "is_janitor")) for item in items]
     return json.dumps(answer).encode() + b"\n"
 
 

@@ -7,10 +7,11 @@ import stat
 from collections.abc import Collection
 from typing import NamedTuple
 
+from jobtrack.base import settings
 from jobtrack.linux import gpu_files, procfs
 from jobtrack.linux.procfs import Process
 
-SHM = "/dev/shm"
+SHM = os.path.normpath(settings.SHM_DIR.read())
 _LISTENING = {"tcp": b"0A", "tcp6": b"0A", "udp": b"07", "udp6": b"07"}
 
 
@@ -38,8 +39,8 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
             with contextlib.suppress(OSError):
                 info = os.stat(path)
                 segments.add((info.st_dev, info.st_ino))
-    if with_segments and SHM.encode() in (maps := procfs.read_memory(process, "maps")):
-        for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +/dev/shm/", maps):
+    if with_segments and os.fsencode(SHM) in (maps := procfs.read_memory(process, "maps")):
+        for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +%s/" % re.escape(os.fsencode(SHM)), maps):
             segments.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
     return OpenFiles(frozenset(held), frozenset(sockets), frozenset(segments))
 

@@ -1,10 +1,10 @@
 """The two pidfd calls. conda's Pythons are built without them, though the kernel under them has them."""
 
 import errno
-import functools
 import os
 import signal
-from typing import Any
+
+from jobtrack.linux import libc
 
 _SEND_SIGNAL, _OPEN = 424, 434  # On every architecture but MIPS, where these numbers are invalid, and Alpha.
 
@@ -20,18 +20,11 @@ def send_signal(fd: int, signum: int) -> None:
         _system_call(_SEND_SIGNAL, fd, signum, 0, 0)
 
 
-@functools.cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None, use_errno=True)
-
-
 def _system_call(*numbers: int) -> int:
     try:
         import ctypes
     except ImportError:
         raise OSError(errno.ENOSYS, "this Python has neither pidfds nor ctypes") from None
-    if (result := int(_libc().syscall(*map(ctypes.c_long, numbers)))) < 0:
+    if (result := int(libc.load().syscall(*map(ctypes.c_long, numbers)))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -30,7 +30,7 @@ def is_python(argv: Sequence[str], executable: str) -> bool:
     return _is_python_name(os.path.basename(executable)) or _is_python_name(_program(argv)) or is_pytest(argv)
 
 
-def _python_target(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
+def target_of(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
     """The script or module that a Python command line runs, and its arguments. Other programs stand for themselves."""
     if not _is_python_name(_program(argv)):
         return _program(argv), argv[1:]
@@ -45,7 +45,7 @@ def _python_target(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 
 def is_pytest(argv: Sequence[str]) -> bool:
-    target, arguments = _python_target(argv)
+    target, arguments = target_of(argv)
     return target in _PYTEST or (target == "coverage" and any(os.path.basename(word) in _PYTEST for word in arguments))
 
 
@@ -71,7 +71,7 @@ def shell_flags(argv: Sequence[str]) -> tuple[str, bool]:
 
 
 def is_wrapper(argv: Sequence[str]) -> bool:
-    return "c" in shell_flags(argv)[0] if is_shell(argv) else _python_target(argv)[0] in _WRAPPERS
+    return "c" in shell_flags(argv)[0] if is_shell(argv) else target_of(argv)[0] in _WRAPPERS
 
 
 def is_ci_agent(argv: Sequence[str]) -> bool:
@@ -102,7 +102,7 @@ def is_log_filter(name: str) -> bool:
 
 def is_loky_worker(argv: Sequence[str]) -> bool:
     """joblib has its own copy of loky."""
-    return _python_target(argv)[0].endswith("loky.backend.popen_loky_posix")
+    return target_of(argv)[0].endswith("loky.backend.popen_loky_posix")
 
 
 def is_fork_server(argv: Sequence[str], parents_argv: Callable[[], Sequence[str]]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
-from jobtrack.linux import label, mark, place, procfs
+from jobtrack.linux import container_processes, label, mark, place, procfs
 from jobtrack.linux.procfs import Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
@@ -38,6 +38,8 @@ class Details(NamedTuple):
     label: int = 0
     # Empty unless a decision may rest on it.
     environ: Mapping[str, str] = {}
+    # For podman's conmon, if it is this user's: the ID of its container.
+    monitors: str = ""
 
 
 class Scan(NamedTuple):
@@ -74,7 +76,9 @@ def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details 
         return None
     environ = procfs.Environ(procfs.raw_environ(process)) if with_environment else {}
     its_label = label.read(process.pid, seen.label)
-    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ)
+    monitor = container_processes.monitor(process) if status.uid == os.geteuid() else None
+    monitors = monitor.container if monitor else ""
+    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors)
 
 
 class Scanner:

@@ -1,5 +1,6 @@
 """What the `jobtrack` fixture gives a test."""
 
+import os
 from typing import Protocol
 
 from jobtrack.base.log import never_raising
@@ -18,6 +19,15 @@ class Jobtrack:
 
     def record_job(self, job_id: int | str | bytes) -> None:
         JobTracker.record_job(job_id)
+
+    def record_container(self, container: object) -> None:
+        JobTracker.record_container(container)
+
+    def record_path(self, *paths: "str | bytes | os.PathLike[str]") -> None:
+        JobTracker.record_path(*paths)
+
+    def defer(self, *command: object) -> None:
+        JobTracker.defer(*command)
 
     def record_pid(self, process: int | HasPid) -> None:
         """For a process that something else started on the test's behalf, such as a daemon."""

@@ -1,34 +1,45 @@
-"""Tells whether a fixture still holds a process or a job that a test started through it, as with a factory."""
+"""Tells whether a fixture still holds what a test started through it, as with a factory."""
 
 import gc
+import os
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 _MOST_OBJECTS = 20_000
+_LONGEST_TEXT = 4096
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
 
 
 def numbers_in(value: object) -> set[str]:
-    """The whole numbers that can be reached from a fixture's value: among them the PID of each Popen it keeps.
-
-    It runs none of the objects' own code. A chance match only puts the check off until the fixture ends.
-    """
+    """The whole numbers that can be reached from a fixture's value: among them the PID of each Popen it keeps."""
     numbers: set[str] = set()
+    for plain in _plain_values_in(value):
+        if not isinstance(plain, int):  # Such as what sbatch printed.
+            numbers.update(re.findall(r"\d+", repr(plain[:80])))
+        elif 0 < plain < 1 << 32:
+            numbers.add(str(plain))
+    return numbers
+
+
+def texts_in(value: object) -> set[str]:
+    """Among them a container's name or ID, and a path or each of its parts."""
+    texts = (plain for plain in _plain_values_in(value) if not isinstance(plain, int))
+    return {os.fsdecode(text[:_LONGEST_TEXT]).strip() for text in texts}
+
+
+def _plain_values_in(value: object) -> Iterator[int | str | bytes]:
+    """It runs none of the objects' own code. A chance match only puts the check off until the fixture ends."""
     queue, seen = [value], {id(value)}
     for current in queue:
-        kind = type(current)
-        if kind is int and 0 < current < 1 << 32:  # type: ignore[operator]
-            numbers.add(str(current))
-        elif kind in (str, bytes):  # Such as what sbatch printed.
-            numbers.update(re.findall(r"\d+", repr(current[:80])))  # type: ignore[index]
-        else:
-            for member in _members_of(current):
-                if id(member) not in seen and len(queue) < _MOST_OBJECTS:
-                    seen.add(id(member))
-                    queue.append(member)
-    return numbers
+        if type(current) in (int, str, bytes):
+            yield cast(int | str | bytes, current)
+            continue
+        for member in _members_of(current):
+            if id(member) not in seen and len(queue) < _MOST_OBJECTS:
+                seen.add(id(member))
+                queue.append(member)
 
 
 def _members_of(value: object) -> Sequence[object]:

@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger.records import Job, Session
-from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
+from jobtrack.ledger.records import Job, Owns, Session
+from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
 from jobtrack.report import plain
+from jobtrack.results import Item, ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.pytest_support.owned_things import OwnedThings
 
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
@@ -25,25 +30,29 @@ Holders = Sequence[tuple[int, object]]
 class Leak(NamedTuple):
     label: int
     text: str
+    # A deferred command is listed too, but is meant to wait for the reap.
+    is_deferred: bool = False
 
 
 class Suspects(NamedTuple):
     scope: int
     processes: dict[Process, int]
-    submissions: Sequence[Job | Session]
+    records: Sequence[Job | Session | Owns]
 
 
 class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
     def __init__(self, recorded: Recorded) -> None:
+        self._recorded = recorded
         self._opened = recorded.opened
         self._births = Births()
         self._submissions = Submissions(recorded)
         # Fork servers, and the workers that joblib keeps for its next call.
         self._servers: set[Identity] = set()
-        # The wider fixture that has turned out to hold a process or a job.
-        self._handed_to: dict[Identity | Job | Session, int] = {}
+        # The wider fixture that has turned out to hold a process, or what a record names.
+        self._handed_to: dict[Identity | Job | Session | Owns, int] = {}
+        self._listed: set[tuple[str, str]] = set()
 
     def relabel_servers(self, value: int) -> None:
         """What they fork belongs to whoever asks for it, not to the test that first needed them."""
@@ -61,9 +70,11 @@ class Leaks:
         return Suspects(scope, self._due_processes(scope), due)
 
     def examine(self, suspects: Suspects, holders: Holders) -> list[Leak]:
-        return [*self._processes(suspects, holders), *self._jobs(suspects.submissions, holders)]
+        submissions = [record for record in suspects.records if not isinstance(record, Owns)]
+        owned = [record for record in suspects.records if isinstance(record, Owns)]
+        return [*self._processes(suspects, holders), *self._jobs(submissions, holders), *self._owned(owned, holders)]
 
-    def _is_due(self, thing: Identity | Job | Session, value: int, scope: int) -> bool:
+    def _is_due(self, thing: Identity | Job | Session | Owns, value: int, scope: int) -> bool:
         if thing in self._handed_to:
             return self._handed_to[thing] == scope
         scope_is_a_test = scope == label.test_part(scope)
@@ -112,7 +123,7 @@ class Leaks:
             return True
         if programs.is_janitor(process.name, argv) or scan.look_at(process).tag in (mark.SPARED, mark.SHARED):
             return True
-        if self._has_opted_out(process):
+        if self._has_opted_out(process) or container_processes.is_podman_helper(process.name, argv):
             return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
         started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
@@ -124,6 +135,8 @@ class Leaks:
 
     def _is_spared_or_shared(self, process: Process) -> bool:
         is_spared = any(spared.process == process.identity for spared in self._submissions.spared)
+        if monitor := container_processes.monitor(process):
+            is_spared |= any(monitor.container == keeps.id for keeps in self._submissions.keeps)
         return is_spared or programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
 
     def _jobs(self, due: Sequence[Job | Session], holders: Holders) -> Iterator[Leak]:
@@ -136,6 +149,32 @@ class Leaks:
                 self._handed_to[record] = holder
             else:
                 yield Leak(value, description)
+
+    @cached_property
+    def _owned_things(self) -> "OwnedThings":
+        from jobtrack.pytest_support.owned_things import OwnedThings
+
+        return OwnedThings(self._recorded)
+
+    def _owned(self, due: Sequence[Owns], holders: Holders) -> Iterator[Leak]:
+        things = list(self._owned_things.still_there(due, self._submissions.keeps)) if due else []
+        texts = [(holder, held.texts_in(value)) for holder, value in holders if things]
+        for thing in things:
+            item, value = thing.item, thing.handle.label
+            if holder := next((holder for holder, known in texts if known & _names_of(item)), None):
+                records = [record for record in due if record.label == value]
+                self._submissions.pending += records
+                self._handed_to |= dict.fromkeys(records, holder)
+            elif (item.kind, item.id) not in self._listed:
+                self._listed.add((item.kind, item.id))
+                line = text.columns(plain.subject(item), item.command or item.name, item.detail)
+                yield Leak(value, line, is_deferred=item.kind == ItemKind.COMMAND)
+
+
+def _names_of(item: Item) -> set[str]:
+    """Those by which a fixture may know a container, a network or a path."""
+    own_name = os.path.basename(item.id) if item.kind == ItemKind.PATH else item.name.partition(" ")[0]
+    return {item.id, item.id[:12], own_name} - {""}
 
 
 def _serves_later_tests(process: Process, argv: Sequence[str]) -> bool:

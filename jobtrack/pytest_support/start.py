@@ -20,6 +20,7 @@ def start(config: pytest.Config, options: object) -> None:
     if mode not in settings.LEAKS.choices:
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
     guard = _asked(config, options, "jobtrack_guard") or settings.GUARD.read()
+    containers = bool(_asked(config, options, "jobtrack_containers") or settings.CONTAINERS.read())
     output = _output_dir(config, options)
     with never_raising("track this run"):
         directories = Directories.from_settings(output)
@@ -31,7 +32,8 @@ def start(config: pytest.Config, options: object) -> None:
         if directories.output:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
-        if not settings.NO_CAPTURE.read() and (path := capture.install(recorded.journal, recorded.opened)):
+        slurm = not settings.NO_CAPTURE.read()
+        if path := capture.install(recorded.journal, recorded.opened, slurm=slurm, containers=containers):
             environ.setenv("PATH", path)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
             from jobtrack.record.start_guard import start_guard

@@ -1,20 +1,14 @@
-"""Follows the run's journal for labelled Slurm jobs, and asks which of them are still queued."""
+"""Follows the run's journal for what the tests record, and asks which of their Slurm jobs are still queued."""
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from jobtrack.base import settings
-from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
-from jobtrack.ledger.records import Job, Record, Session, SessionEnd, Spared
-from jobtrack.ledger.run import Run
+from jobtrack.ledger.records import Job, Keeps, Owns, Record, Session, SessionEnd, Spared
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, Outcome
-
-if TYPE_CHECKING:
-    from jobtrack.kinds.interface import Thing
+from jobtrack.results import Outcome
 
 _QUEUE_TIMEOUT = 10.0
 
@@ -27,7 +21,8 @@ class QueuedSubmission(NamedTuple):
 
 class Submissions:
     def __init__(self, recorded: Recorded) -> None:
-        self.pending: list[Job | Session] = []
+        self.pending: list[Job | Session | Owns] = []
+        self.keeps: list[Keeps] = []
         self.spared: list[Spared] = []
         self._recorded = recorded
         self._ends: list[Record] = []
@@ -51,21 +46,26 @@ class Submissions:
         # Most lines name a test, and are not worth parsing here.
         lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
         for record in records.from_lines(b"\n".join(lines)).records:
-            if isinstance(record, Job | Session) and record.label:
+            if isinstance(record, Job | Session | Owns) and record.label:
                 self.pending.append(record)
             elif isinstance(record, Spared):
                 self.spared.append(record)
+            elif isinstance(record, Keeps):
+                self.keeps.append(record)
             elif isinstance(record, SessionEnd):
                 self._ends.append(record)
 
     def queued(self, submitted: Sequence[Job | Session]) -> list[QueuedSubmission]:
         """Those that have not ended, and are not ending. Slurm may fail only once."""
         from jobtrack.kinds.interface import State
+        from jobtrack.kinds.table import SLURM_JOBS, row_named
+        from jobtrack.pytest_support import looking
 
         if self._slurm_failed:
             return []
         queued = []
-        for thing in self._look(submitted):
+        known = [*submitted, *self.spared, *self._ends]
+        for thing in looking.look(row_named(SLURM_JOBS), self._recorded, known, _QUEUE_TIMEOUT):
             item = thing.item
             if thing.state is State.LIVE:
                 description = f"job {item.id}  {item.name}  {item.detail}"
@@ -74,18 +74,3 @@ class Submissions:
                 self._slurm_failed = True
                 warn(f"leaked Slurm jobs are not looked for in the rest of this run: {item.detail}")
         return queued
-
-    def _look(self, submitted: Sequence[Job | Session]) -> "Sequence[Thing]":
-        """At a run that has only these submissions. Most test runs never get here, so they need not load this."""
-        from jobtrack.kinds.interface import Request, Scene
-        from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
-        from jobtrack.ledger.reader import Ledger
-        from jobtrack.ledger.run_state import Viewpoint
-        from jobtrack.ledger.snapshot import Snapshot
-
-        run = Run(self._recorded.run_id, os.geteuid(), [self._recorded.opened, *submitted, *self.spared, *self._ends])
-        ledger = Ledger(self._recorded.journal.directories, Snapshot())
-        ledger.runs[run.key] = run
-        deadline = Deadline(_QUEUE_TIMEOUT)
-        request = Request(Caller.REAP, settings.options(dry_run=True, slurm_tries=1), Viewpoint(), deadline)
-        return SlurmJobs(request).look(Scene([run], ledger), deadline).things

@@ -61,6 +61,7 @@ class Tracking:
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
         self._unreported: list[str] = []
+        self._has_unreported_leak = False
         self._reported: list[str] = []
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
@@ -162,9 +163,10 @@ class Tracking:
             report = outcome.get_result()
             lines, self._unreported = self._unreported, []
             setattr(report, _ATTRIBUTE, lines)
-            if self._mode == "fail" and report.failed:
+            is_error, self._has_unreported_leak = self._mode == "fail" and self._has_unreported_leak, False
+            if is_error and report.failed:
                 report.sections.append(("jobtrack", "\n".join(lines)))
-            elif self._mode == "fail":
+            elif is_error:
                 report.outcome, report.longrepr = "failed", "\n".join(lines)
 
     def _allowed(self) -> list[str]:
@@ -178,7 +180,7 @@ class Tracking:
 
     def _close(self, scope: int, allowed: Sequence[str]) -> None:
         suspects = self._leaks.close(scope) if self._leaks else None
-        if suspects and (suspects.processes or suspects.submissions):
+        if suspects and (suspects.processes or suspects.records):
             self._ended.append((suspects, allowed))
 
     def _examine(self) -> None:
@@ -188,10 +190,12 @@ class Tracking:
             for leak in self._leaks.examine(suspects, holders):
                 if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
                     self._unreported.append(self._line(leak))
+                    self._has_unreported_leak |= not leak.is_deferred
 
     def _line(self, leak: Leak) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
-        return text.inert(f"leaked {leak.text}  from {' of '.join(filter(None, parts))}")
+        verb = "deferred" if leak.is_deferred else "leaked"
+        return text.inert(f"{verb} {leak.text}  from {' of '.join(filter(None, parts))}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reported += getattr(report, _ATTRIBUTE, ())

@@ -176,7 +176,7 @@ class _Rules:
 
     def _why_unplaced(self, run: Run) -> Problem | None:
         """No yes could help with a run of which neither a record nor a process is left."""
-        is_blank = not run.place.namespace and not run.submissions and self._states[run.key].may_be_alive
+        is_blank = not run.place.namespace and not run.things_recorded and self._states[run.key].may_be_alive
         return self._view.unplaced(run) if is_blank else None
 
     def _needs_no_yes(self, run: Run) -> bool:

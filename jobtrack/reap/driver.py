@@ -15,11 +15,12 @@ from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, Thing
 from jobtrack.kinds.table import Row
+from jobtrack.ledger.records import Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.reap.lane import Lane
 from jobtrack.reap.taken_runs import TakenRuns
-from jobtrack.results import Item, Outcome
+from jobtrack.results import Evidence, Item, Outcome
 
 T = TypeVar("T")
 # Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
@@ -86,11 +87,32 @@ class Driver:
             self._read_ledger()
         lanes = self._lanes[::-1]  # A report names a host before what was inside it.
         return Findings(
-            items=[item for lane in lanes for item in lane.items(self._runs_of(lane.row))],
+            items=[
+                *(item for lane in lanes for item in lane.items(self._runs_of(lane.row))),
+                *self._of_unknown_kinds(),
+            ],
             notes=[note for lane in lanes for note in lane.findings.notes],
             partly_traced=any(lane.findings.partly_traced for lane in lanes),
             postponed={run_id for lane in lanes for run_id in lane.findings.postponed},
         )
+
+    def _of_unknown_kinds(self) -> list[Item]:
+        """A later release has recorded these. They keep their journal."""
+        known = {kind for row in self._table for kind in row.reads}
+        detail = "not checked: this release does not know its kind. Upgrade jobtrack"
+        return [
+            Item(
+                kind=owns.kind,
+                id=owns.id,
+                outcome=Outcome.UNKNOWN,
+                evidence=Evidence.RECORDED,
+                run=run.id,
+                detail=detail,
+            )
+            for run in self._taken.runs
+            for owns in run.all(Owns)
+            if owns.kind not in known and not run.is_released(owns)
+        ]
 
     @property
     def has_failed_kind(self) -> bool:
@@ -227,7 +249,13 @@ class Driver:
 
     def _write(self, entries: Sequence[Entry], in_output_too: bool) -> None:
         """Called by the kinds, on their threads."""
-        self._mailbox.post_and_wait(partial(self._taken.record, entries, in_output_too))
+        self._mailbox.post_and_wait(partial(self._record, entries, in_output_too))
+
+    def _record(self, entries: Sequence[Entry], in_output_too: bool) -> None:
+        """A journal that has grown since it was last read is not dropped."""
+        self._taken.record(entries, in_output_too)
+        if self._is_confirming:
+            self._ledger_is_fresh = Deadline(0)
 
 
 def _reason_for(error: Exception) -> str:

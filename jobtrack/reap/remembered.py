@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jobtrack.ledger import stored_items
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.results import Item, ItemKind, Outcome
+from jobtrack.results import OF_PROCESSES, Item, Outcome
 
 _NOT_SEEN_GONE = "as an earlier reap found it: "
 
@@ -25,7 +25,7 @@ def was_looked_at(run: Run, items: Sequence[Item], view: Viewpoint, *, broke_off
         return True
     if view.needs_a_visit(run):
         return not any(
-            item.run == run.id and item.kind != ItemKind.JOB and item.outcome is Outcome.UNKNOWN for item in items
+            item.run == run.id and item.kind in OF_PROCESSES and item.outcome is Outcome.UNKNOWN for item in items
         )
     return sight.in_view and not broke_off
 

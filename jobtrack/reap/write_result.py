@@ -9,14 +9,25 @@ from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Request
 from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Reaped, Spared, StoredItem
+from jobtrack.ledger.records import Owns, Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.reap import remembered
 from jobtrack.reap.taken_runs import TakenRuns
-from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome, Report, Result
+from jobtrack.results import (
+    OF_PROCESSES,
+    UNATTENDED,
+    UNSETTLED,
+    Caller,
+    Evidence,
+    Item,
+    ItemKind,
+    Outcome,
+    Report,
+    Result,
+)
 
 _MOST_ITEMS_KEPT = 2000
 
@@ -69,12 +80,14 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
     caller, view = request.caller, request.view
     unsettled = [item for item in part.items if item.outcome in UNSETTLED]
     open_jobs = [item for item in unsettled if item.kind == ItemKind.JOB]
-    on_host = [item for item in unsettled if item.kind != ItemKind.JOB]
+    on_host = [item for item in unsettled if item.kind in OF_PROCESSES]
     # A newer container of the same job is enough for exit 0, but only a sweep that sees the run can prove it gone.
     is_presumed_gone = view.sight(run) is Sight.PROBABLY_REPLACED and run.has_processes and not run.processes_gone
     may_go_on = view.root_lives(run) or run.has_newer_lines or is_postponed or is_presumed_gone
     processes_gone = not on_host and not may_go_on
     jobs_checked = not (caller.this_host_only and run.may_have_jobs)
+    owns_elsewhere = any(owns.place.host != view.here.host and not run.is_released(owns) for owns in run.all(Owns))
+    all_checked = jobs_checked and not (caller.this_host_only and owns_elsewhere)
     every_job_named = len(open_jobs) <= _MOST_ITEMS_KEPT and all(item.evidence != Evidence.LEDGER for item in open_jobs)
     was_looked_at = remembered.was_looked_at(run, part.items, view, broke_off=part.broke_off)
     unfreed = {pid for item in part.items for pid in item.pids}
@@ -84,8 +97,9 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
         time=clock.now(),
         by=caller,
         processes_gone=processes_gone,
-        clean=part.result is Result.CLEAN and processes_gone and jobs_checked and not ledger.may_hide_more_of(run),
-        covers=run.things_recorded,
+        clean=part.result is Result.CLEAN and processes_gone and all_checked and not ledger.may_hide_more_of(run),
+        covers=run.submissions,
+        covers_owned=run.owned_counts,
         items=_notable(part.items) if caller in UNATTENDED or caller is Caller.VISIT else (),
         unfreed=tuple(sorted(unfreed)),
         number=1 + max((reaped.number for reaped in run.latest_reaps), default=0),
@@ -128,6 +142,7 @@ def _dismiss_anchor(run: Run) -> None:
 
 def _outlived(runs: Sequence[Run], items: Sequence[Item]) -> Collection[str]:
     """The runs in whose family something stays alive."""
-    staying = {item.run for item in items if item.outcome in (Outcome.SPARED, Outcome.UNTRACKED)}
+    able_to_submit = (item for item in items if item.kind in (ItemKind.PROCESS, ItemKind.JOB))
+    staying = {item.run for item in able_to_submit if item.outcome in (Outcome.SPARED, Outcome.UNTRACKED)}
     families = {run.family for run in runs if run.id in staying or run.all(Spared)}
     return {run.id for run in runs if run.family in families}

@@ -1,23 +1,25 @@
-"""Puts stand-ins for sbatch, srun and salloc on a run's PATH, so that its jobs are recorded as they are submitted."""
+"""Puts stand-ins on a run's PATH, so that its Slurm jobs are recorded and its containers labelled as they are made."""
 
 import os
 import shlex
 import sys
+from collections.abc import Iterable
 
 from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising, warn
 from jobtrack.ledger import files, records
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Opened, Session
-from jobtrack.linux import place
+from jobtrack.linux import place, search_path
 from jobtrack.slurm import config
 
-_COMMANDS = ("sbatch", "srun", "salloc")
+_SLURM_COMMANDS = ("sbatch", "srun", "salloc")
+_CONTAINER_COMMANDS = ("docker", "podman", "docker-compose")
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
 _SCRIPT = """\
 #!{shell}
-# jobtrack records the job, then this behaves as {name}. On a node without this Python it only does the latter.
+# jobtrack records the call, then this behaves as {name}. On a node without this Python it only does the latter.
 if [ -x {python} ] && [ -r {program} ]; then exec {python} -I -S {program} {folder} {name} "$@"; fi
 rest=$PATH: PATH=
 while [ -n "$rest" ]; do [ "${{rest%%:*}}" = {folder} ] || PATH=$PATH:${{rest%%:*}}; rest=${{rest#*:}}; done
@@ -26,57 +28,87 @@ exec {name} "$@"
 """
 
 
-def install(journal: Journal, opened: Opened) -> str | None:
-    """The new PATH, or None when there is nothing to capture. Only commands that exist get a stand-in."""
-    directories = journal.directories
-    folder = os.path.join(directories.files_of(journal.run_id), files.STAND_INS)
-    found = {name: config.commands_behind_stand_ins(name, os.get_exec_path()) for name in _COMMANDS}
-    names = [name for name in _COMMANDS if found[name]]
-    if not names or folder in os.get_exec_path():
+def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers: bool = False) -> str | None:
+    """The new PATH, or None when it stays as it is. Only commands that exist get a stand-in."""
+    if containers:
+        with never_raising("record the container engines"):
+            from jobtrack.record.containers import follow_engines
+
+            follow_engines(journal)
+    folder = os.path.join(journal.directories.files_of(journal.run_id), files.STAND_INS)
+    is_on_path = folder in os.get_exec_path()
+    wanted = [*(_SLURM_COMMANDS if slurm else ()), *(_CONTAINER_COMMANDS if containers else ())]
+    lacking = (name for name in wanted if not (is_on_path and os.path.exists(os.path.join(folder, name))))
+    found = {name: real for name in lacking if (real := search_path.real_command(name))}
+    if not found:
         return None
-    values = {
-        # The interpreter behind a virtual environment outlives the checkout.
-        "python": os.path.realpath(sys.executable),
-        "program": os.path.join(os.path.dirname(__file__), "stand_in.py"),
-        "folder": folder,
-    }
-    quoted = {name: shlex.quote(value) for name, value in values.items()}
-    shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
-    target = (journal.run_id, directories.plain_files(journal.run_id), *directories.journals)
     try:
         if os.pathsep in folder:
             raise OSError("PATH cannot hold a directory with a colon in its name")
-        os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, config.CAPTURE_TARGET), "wb") as file:
-            file.write(os.fsencode("\0".join(target)))
-        with open(os.path.join(folder, config.CAPTURE_HEADER), "w", encoding="ascii") as header:
-            header.write(records.to_line(opened))
-        for name in names:
-            with open(os.path.join(folder, name), "wb") as file:
-                file.write(os.fsencode(_SCRIPT.format(shell=shell, name=name, **quoted)))
-                os.fchmod(file.fileno(), 0o755)
-            with open(config.note_of_real(folder, name), "wb") as file:
-                file.write(os.fsencode(settings.absolute(found[name][0])))
-        if not os.access(os.path.join(folder, names[0]), os.X_OK):
-            raise OSError("its file system is mounted noexec")
+        if not is_on_path:
+            _make_folder(folder, journal, opened)
+        for name, real in found.items():
+            _write_stand_in(folder, name, real)
     except OSError as error:
-        warn(f"Slurm jobs are not captured: cannot use {folder}: {cause(error)}")
+        warn(f"{_what_is_missed(found)}: cannot use {folder}: {cause(error)}")
         return None
-    return os.pathsep.join((folder, *os.get_exec_path()))
+    return None if is_on_path else os.pathsep.join((folder, *os.get_exec_path()))
+
+
+def _what_is_missed(names: Iterable[str]) -> str:
+    missed = (
+        "Slurm jobs are not captured" if name in _SLURM_COMMANDS else "containers are not labelled" for name in names
+    )
+    return ", and ".join(dict.fromkeys(missed))
+
+
+def _make_folder(folder: str, journal: Journal, opened: Opened) -> None:
+    directories = journal.directories
+    target = (journal.run_id, directories.plain_files(journal.run_id), *directories.journals)
+    os.makedirs(folder, exist_ok=True)
+    with open(os.path.join(folder, search_path.CAPTURE_TARGET), "wb") as file:
+        file.write(os.fsencode("\0".join(target)))
+    with open(os.path.join(folder, search_path.CAPTURE_HEADER), "w", encoding="ascii") as header:
+        header.write(records.to_line(opened))
+
+
+def _write_stand_in(folder: str, name: str, real: str) -> None:
+    program = "stand_in.py" if name in _SLURM_COMMANDS else "container_stand_in.py"
+    values = {
+        # The interpreter behind a virtual environment outlives the checkout.
+        "python": os.path.realpath(sys.executable),
+        "program": os.path.join(os.path.dirname(__file__), program),
+        "folder": folder,
+    }
+    quoted = {key: shlex.quote(value) for key, value in values.items()}
+    shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+    with open(os.path.join(folder, name), "wb") as file:
+        file.write(os.fsencode(_SCRIPT.format(shell=shell, name=name, **quoted)))
+        os.fchmod(file.fileno(), 0o755)
+    with open(search_path.note_of_real(folder, name), "wb") as file:
+        file.write(os.fsencode(settings.absolute(real)))
+    if not os.access(os.path.join(folder, name), os.X_OK):
+        raise OSError("its file system is mounted noexec")
 
 
 def with_forwarders(path: str, state: str) -> str:
     """For a command that may be a shell, and may erase the state directory. forward.bash says why."""
-    folder = os.path.join(os.path.dirname(__file__), "forwarders")
-    stand_ins = path.partition(os.pathsep)[0]
-    commands = (os.path.join(one, name) for one in (folder, stand_ins) for name in _COMMANDS)
-    if os.pathsep in folder or not all(map(config.is_command, ("/bin/bash", *commands))):
+    top = os.path.join(os.path.dirname(__file__), "forwarders")
+    if os.pathsep in top or not search_path.is_command("/bin/bash"):
         return path
     # A virtual environment in the checkout is more likely to be erased than a state directory elsewhere.
     checkout = os.path.join(settings.working_directory(), "")
-    if folder.startswith(checkout) and not state.startswith(checkout):
+    if top.startswith(checkout) and not state.startswith(checkout):
         return path
-    return os.pathsep.join((folder, path))
+    # A forwarder must not make a command appear that is not installed. Slurm's three come together.
+    forwarded = {top: _SLURM_COMMANDS} | {os.path.join(top, name): (name,) for name in _CONTAINER_COMMANDS}
+    stand_ins = path.partition(os.pathsep)[0]
+    folders = [folder for folder, names in forwarded.items() if _has_all(folder, names) and _has_all(stand_ins, names)]
+    return os.pathsep.join((*folders, path))
+
+
+def _has_all(folder: str, names: Iterable[str]) -> bool:
+    return all(search_path.is_command(os.path.join(folder, name)) for name in names)
 
 
 def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:
@@ -90,4 +122,4 @@ def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...
 
 def can_submit() -> bool:
     """Without a Slurm to submit to, a reap has nothing to ask."""
-    return config.configured() and any(map(config.which, _COMMANDS))
+    return config.configured() and any(map(search_path.which, _SLURM_COMMANDS))

@@ -1,6 +1,6 @@
-"""The command that a stand-in stands for: Slurm's own, or a site's wrapper around it.
+"""The command that a stand-in stands for: the real one, or a site's wrapper around it.
 
-The captured sbatch imports this file, so it keeps to modules that load at once.
+The stand-ins import this file, so it keeps to modules that load at once.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -9,18 +9,34 @@ import os
 import sys
 
 from jobtrack.ledger import files
-from jobtrack.slurm import config
+from jobtrack.linux import search_path
+
+
+def folders_from(own_folder: str) -> list[str]:
+    """The stand-in's and the rest of PATH. What comes before it can only be a wrapper that has just called it."""
+    folders = os.get_exec_path()
+    return folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]
 
 
 def candidates(name: str, folders: list[str]) -> list[str]:
-    """`folders` are the stand-in's and the rest of PATH. The caller would have run the first command."""
+    """The caller would have run the first of them. With none, this exits as a shell does."""
     own_folder = folders[0]
-    found = config.commands_behind_stand_ins(name, [folder for folder in folders if folder != own_folder])
-    if own_folder in os.get_exec_path():
-        return found
-    # The caller has looked this stand-in up, and then called it with another PATH.
-    noted = files.text_of(config.note_of_real(own_folder, name))
-    return [noted, *found] if config.is_command(noted) else found
+    found = search_path.commands_behind_stand_ins(name, [folder for folder in folders if folder != own_folder])
+    if own_folder not in os.get_exec_path():  # The caller has looked this stand-in up, and called it with another PATH.
+        noted = files.text_of(search_path.note_of_real(own_folder, name))
+        found = [noted, *found] if search_path.is_command(noted) else found
+    if not found:
+        print(f"{name}: command not found", file=sys.stderr, flush=True)
+        os._exit(127)
+    return found
+
+
+def restore_signals() -> None:
+    """As they were before Python started."""
+    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(ignored_by_python, _signal.SIG_DFL)
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
 
 
 class Command:
@@ -31,13 +47,17 @@ class Command:
         self.is_sbatch = argv[0] == "sbatch"
         self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
-    def replace_this_process(self) -> None:
+    def environ(self) -> dict[bytes, bytes]:
         # Python adds LC_CTYPE to os.environ in the C locale, and sbatch would hand that to the job.
         with open("/proc/self/environ", "rb") as file:
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         environ = {name: value for name, equals, value in pairs if name and equals}
         if self._may_be_a_wrapper and b"PATH" in environ:
-            environ[b"PATH"] = os.fsencode(config.path_without_stand_ins())
+            environ[b"PATH"] = os.fsencode(search_path.without_stand_ins())
+        return environ
+
+    def replace_this_process(self) -> None:
+        environ = self.environ()
         _signal.signal(_signal.SIGCHLD, self.on_child_exit)
         try:
             os.execve(self.path, self.argv, environ)

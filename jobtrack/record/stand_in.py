@@ -19,9 +19,10 @@ if __name__ == "__main__":
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
 from jobtrack.ledger import files
-from jobtrack.linux import label, mark
+from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
+from jobtrack.record.stand_in_ledger import Target, line, targets_before
 from jobtrack.slurm import config
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
@@ -32,20 +33,14 @@ _IN_FLIGHT_TIMEOUT = 10.0
 
 
 def main(own_folder: str, name: str, arguments: list[str]) -> int:
-    folders = _folders_from(own_folder)
-    if not (found := real_command.candidates(name, folders)):
-        print(f"{name}: command not found", file=sys.stderr)
-        return 127
-    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
-        _signal.signal(ignored_by_python, _signal.SIG_DFL)
-    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
-        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    folders = real_command.folders_from(own_folder)
+    found = real_command.candidates(name, folders)
+    real_command.restore_signals()
     _occupy_closed_streams()
     command = Command(found, [name, *arguments])
     if name == "srun" and config.own_job():  # A step in an allocation that is already there.
         command.replace_this_process()
-    tag, _ = mark.read(0)
-    ledger = Ledger([] if tag in (mark.SPARED, mark.SHARED) else _targets_before(command.path, folders))
+    ledger = Ledger(targets_before(command.path, folders))
     if not command.is_sbatch and os.isatty(0) and "--no-shell" not in arguments:  # It needs the terminal's session.
         ledger.session(os.getsid(0), "shared", command.argv)
         command.replace_this_process()
@@ -57,26 +52,6 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
         os._exit(_end_as(_keep(command, ledger, lifeline, mask)))
     _pass_signals_to(keeper, mask)
     return _end_as(os.waitpid(keeper, 0)[1])
-
-
-def _folders_from(own_folder: str) -> list[str]:
-    """The rest of PATH. What comes before this stand-in can only be a wrapper that has just called it."""
-    folders = os.get_exec_path()
-    return folders[folders.index(own_folder) :] if own_folder in folders else [own_folder, *folders]
-
-
-def _targets_before(command: str, folders: list[str]) -> list[list[str]]:
-    """One for each run whose stand-ins come before the real command.
-
-    A target is the stand-ins' folder, the run's ID, the folder of its plain files, and those of its journals.
-    """
-    targets = []
-    for folder in folders:
-        if os.path.join(folder, os.path.basename(command)) == command:
-            break
-        if target := files.text_of(os.path.join(folder, config.CAPTURE_TARGET)):
-            targets.append([folder, *target.split("\0")])
-    return targets
 
 
 def _occupy_closed_streams() -> None:
@@ -97,9 +72,7 @@ def _fork_or_become(command: Command, mask: set[int]) -> int:
 
 
 class Ledger:
-    """Never fails the submission, and never prints: the command's output is the user's."""
-
-    def __init__(self, targets: list[list[str]]) -> None:
+    def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
         self._since = 0.0
 
@@ -111,50 +84,29 @@ class Ledger:
             directory = "/"
         fields = {"host": os.uname().nodename, "sid": sid, "kind": kind, "directory": directory, "label": label.own()}
         clusters = {config.submit_cluster(), *_clusters_in(argv)}
-        self._write("".join(_line("session", self._since, **fields, cluster=cluster) for cluster in clusters))
+        self._write("".join(line("session", self._since, fields | {"cluster": cluster}) for cluster in clusters))
 
     def submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
         call = {"sid": os.getpid(), "since": self._since, "last_pid": _last_pid(), "label": label.own()}
-        job = _line("job", time.time(), id=number, cluster=cluster or usual, **call)
+        job = line("job", time.time(), {"id": number, "cluster": cluster or usual, **call})
         self._write(job + self._ending(job=True), config.plain_id(number, cluster))
 
     def succeeded(self) -> None:
         self._write(self._ending(job=False))
 
     def _ending(self, *, job: bool) -> str:
-        return _line("session_end", time.time(), sid=os.getpid(), since=self._since, job=job)
+        return line("session_end", time.time(), {"sid": os.getpid(), "since": self._since, "job": job})
 
     def _write(self, lines: str, plain: str = "") -> None:
-        for stand_ins, run_id, _, *journals in self._targets:
-            written = [_append(path, run_id, lines, stand_ins) for path in journals]
-            if plain and not any(written):
-                _note_loss(run_id, journals)
-        for path in {plain_files for _, _, plain_files, *_ in self._targets if plain}:
+        for target in self._targets:
+            if not target.add(lines) and plain:
+                target.note_loss()
+        for path in {target.plain_files for target in self._targets if plain}:
             try:
                 files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
             except OSError:
                 continue
-
-
-def _append(path: str, run_id: str, lines: str, stand_ins: str) -> bool:
-    try:
-        folder = files.open_folder(path)
-        files.append_to_journal(run_id, lines, folder, lambda: files.text_of(f"{stand_ins}/{config.CAPTURE_HEADER}"))
-        os.close(folder)
-    except OSError:
-        return False
-    return True
-
-
-def _note_loss(run_id: str, journals: list[str]) -> None:
-    for path in journals:
-        try:
-            folder = files.open_folder(path)
-            files.note_loss(run_id, folder)
-            os.close(folder)
-        except OSError:
-            continue
 
 
 def _last_pid() -> int:
@@ -173,17 +125,6 @@ def _clusters_in(argv: list[str]) -> list[str]:
         elif not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
             break
     return [cluster for cluster in named.split(",") if cluster]
-
-
-def _line(record_type: str, when: float, **fields: object) -> str:
-    def as_json(value: object) -> str:
-        if not isinstance(value, str):
-            return str(value).lower()
-        units = memoryview(value.encode("utf-16", "surrogatepass")).cast("H")[1:]
-        return '"' + "".join(chr(u) if 32 <= u < 127 and chr(u) not in '"\\' else f"\\u{u:04x}" for u in units) + '"'
-
-    pairs = "".join(f',"{name}":{as_json(value)}' for name, value in fields.items())
-    return f'{{"v":1,"type":"{record_type}","time":{when}{pairs}}}\n'
 
 
 def _keep(command: Command, ledger: Ledger, lifeline: int, mask: set[int]) -> int:
@@ -245,8 +186,8 @@ def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline:
 def _job_in(output: bytes, argv: list[str]) -> tuple[str, str] | None:
     """The number and the cluster. A bare number counts only when it was asked for: wrappers print others."""
     parsable = any(word.startswith("--pars") for word in argv)
-    for line in output.decode("ascii", "replace").split("\n")[:-1]:
-        words = line.split()
+    for text in output.decode("ascii", "replace").split("\n")[:-1]:
+        words = text.split()
         if words[:3] == ["Submitted", "batch", "job"] and words[4:6] in ([], ["on", "cluster"]):
             number, cluster = "".join(words[3:4]), "".join(words[6:7])
         elif parsable and len(words) == 1:

@@ -27,7 +27,7 @@ def of_report(report: Report) -> str:
 def _item(item: Item) -> dict[str, Any]:
     keys = ("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test")
     keys_of_holdings = ("gpus", "ports", "memory", "pids")
-    return encode_fields(item, (*keys, *keys_of_holdings))
+    return encode_fields(item, (*keys, *keys_of_holdings, "output"))
 
 
 def _run(run: RunSummary) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown."""
+"""What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown.
+
+A deferred command that has not failed is a case that passed.
+"""
 
 import os
 from xml.etree import ElementTree
@@ -6,7 +9,9 @@ from xml.etree import ElementTree
 from jobtrack.base.text import inert
 from jobtrack.ledger import files
 from jobtrack.report import plain
-from jobtrack.results import Item, Outcome, Report
+from jobtrack.results import Item, ItemKind, Outcome, Report
+
+_PASSING = (Outcome.ENDED, Outcome.PLANNED)
 
 
 def write(report: Report, path: str) -> None:
@@ -19,13 +24,19 @@ def write(report: Report, path: str) -> None:
 def render(report: Report) -> bytes:
     leaks = report.leaks
     unknown = [item for item in report.items if item.outcome is Outcome.UNKNOWN]
+    all_items = (*(item for earlier in report.earlier for item in earlier.items), *report.items)
+    commands = [item for item in all_items if item.kind == ItemKind.COMMAND and item.outcome in _PASSING]
     suites = ElementTree.Element("testsuites")
-    counts = {"tests": str(len(leaks) + len(unknown) or 1), "failures": str(len(leaks)), "errors": str(len(unknown))}
+    cases = (len(leaks) + len(unknown) or 1) + len(commands)
+    counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(len(unknown))}
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
     for item in leaks:
         _add_case(suite, item, "failure", "left behind")
     for item in unknown:
         _add_case(suite, item, "error", "not checked")
+    for item in commands:
+        name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {plain.subject(item)}"
+        ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
     if not leaks and not unknown:
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
     ElementTree.indent(suites)
@@ -37,5 +48,6 @@ def _add_case(suite: ElementTree.Element, item: Item, tag: str, title: str) -> N
     what = " ".join(filter(None, (plain.subject(item), item.name, item.host and f"on {item.host}")))
     name = f"{title}: {what}"
     case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    line = inert(plain.item_line(item))
+    # This file becomes an artifact, and a deferred command is kept only in the state directory.
+    line = inert(plain.item_line(item._replace(command="") if item.kind == ItemKind.COMMAND else item))
     ElementTree.SubElement(case, tag, message=line, type=item.outcome.value).text = line

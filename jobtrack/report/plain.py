@@ -31,6 +31,9 @@ _VERBS: dict[str, str] = {
     ItemKind.JOB: "cancelled",
     ItemKind.GPU: "freed",
     ItemKind.SHM: "removed",
+    ItemKind.NETWORK: "removed",
+    ItemKind.PATH: "removed",
+    ItemKind.COMMAND: "ran",
 }
 _ALARMING = (Outcome.REMAINS, Outcome.UNKNOWN)
 
@@ -107,6 +110,7 @@ def _item_lines(items: Sequence[Item], indent: str, host: str, *, status: bool =
         counts[item.kind, item.outcome] += 1
         if counts[item.kind, item.outcome] <= _MOST_LINES:
             yield Line(indent + item_line(item, host, status=status), item.outcome)
+            yield from (Line(f"{indent}  | {printed}") for printed in item.output)
     for (kind, outcome), count in counts.items():
         if count > _MOST_LINES:
             yield Line(f"{indent}and {count - _MOST_LINES} more of kind {kind}, {outcome}: --json lists all")
@@ -120,7 +124,8 @@ def item_line(item: Item, host: str = "", *, status: bool = False) -> str:
 def subject(item: Item) -> str:
     if item.evidence == Evidence.LEDGER:
         return item.id
-    return f"{_NOUNS.get(item.kind, item.kind)} {item.id}"
+    is_long_hash = item.kind in (ItemKind.CONTAINER, ItemKind.NETWORK) and len(item.id) == 64
+    return f"{_NOUNS.get(item.kind, item.kind)} {item.id[:12] if is_long_hash else item.id}"
 
 
 def _facts(item: Item, host: str) -> str:
@@ -157,7 +162,7 @@ def _verb(item: Item, status: bool) -> str:
     if item.outcome is Outcome.ENDED:
         return _VERBS.get(item.kind, "ended")
     if item.outcome is Outcome.PLANNED:
-        return "holds" if status else "would end"
+        return "holds" if status else "would run" if item.kind == ItemKind.COMMAND else "would end"
     return item.outcome.upper() if item.outcome in _ALARMING else item.outcome.replace("_", " ")
 
 

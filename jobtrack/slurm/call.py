@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jobtrack.base import helper_process
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.slurm import config
+from jobtrack.linux import search_path
 from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 
 # The users' own variables turn scancel into a no-op or a prompt, hide rows from squeue and reshape an srun.
@@ -53,7 +53,7 @@ def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
 def _start(argv: Sequence[str]) -> subprocess.Popen[bytes]:
     require_config_file()
     environ = {name: value for name, value in os.environ.items() if name in _NEEDED or not name.startswith(_STEERING)}
-    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": config.path_without_stand_ins()}
+    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": search_path.without_stand_ins()}
     pipe = subprocess.PIPE
     try:
         return helper_process.start_command(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ)

@@ -5,52 +5,15 @@ The captured sbatch imports this file, so it keeps to modules that load at once.
 
 import os
 
+from jobtrack.linux import search_path
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Mapping
 
-# Beside a run's stand-ins for Slurm's commands: the file that tells them where to record.
-CAPTURE_TARGET = ".jobtrack-capture"
-# Also there: the run's first record, for a journal that has none yet.
-CAPTURE_HEADER = ".jobtrack-header"
-# In the package: the commands that lead to a run's stand-ins for as long as those exist.
-FORWARDERS = "/jobtrack/record/forwarders"
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
 _clusters: dict[tuple[str | None, ...], str] = {}
-
-
-def which(command: str) -> str | None:
-    paths = (os.path.join(folder, command) for folder in os.get_exec_path())
-    return next(filter(is_command, paths), None)
-
-
-def is_command(path: str) -> bool:
-    return os.access(path, os.X_OK) and os.path.isfile(path)
-
-
-def holds_stand_ins(folder: str) -> bool:
-    """The forwarders count too. Stand-ins that have been switched off still have their header."""
-    signs = (os.path.join(folder, name) for name in (CAPTURE_TARGET, CAPTURE_HEADER))
-    return folder.endswith(FORWARDERS) or any(map(os.path.exists, signs))
-
-
-def path_without_stand_ins() -> str:
-    return os.pathsep.join(folder for folder in os.get_exec_path() if not holds_stand_ins(folder))
-
-
-def commands_behind_stand_ins(name: str, folders: "Sequence[str]") -> list[str]:
-    paths = (os.path.join(folder, name) for folder in folders if not holds_stand_ins(folder))
-    return [path for path in paths if is_command(path) and not _is_link_to_stand_in(path)]
-
-
-def _is_link_to_stand_in(path: str) -> bool:
-    return os.path.islink(path) and holds_stand_ins(os.path.dirname(os.path.realpath(path)))
-
-
-def note_of_real(stand_ins: str, name: str) -> str:
-    """The file that says where the real command was when the run began."""
-    return os.path.join(stand_ins, f".jobtrack-{name}")
 
 
 def config_file() -> str | None:
@@ -65,7 +28,7 @@ def missing_file() -> str:
 
 def _default_file() -> str | None:
     candidates = list(_USUAL_FILES)
-    if squeue := which("squeue"):  # A build from source keeps it under its prefix.
+    if squeue := search_path.which("squeue"):  # A build from source keeps it under its prefix.
         prefix = os.path.dirname(os.path.dirname(os.path.realpath(squeue)))
         candidates += [f"{prefix}/etc/slurm.conf", f"{prefix}/etc/slurm/slurm.conf"]
     return next(filter(os.path.isfile, candidates), None)

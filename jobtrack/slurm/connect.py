@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
+from jobtrack.linux import search_path
 from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import Client, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.slurm.ids import JobId
@@ -17,7 +18,7 @@ _RETRY_PAUSE = 0.3
 
 
 def connect(backend: str) -> Client:
-    if backend != "pyslurm" and config.which("squeue") and config.which("scancel"):
+    if backend != "pyslurm" and search_path.which("squeue") and search_path.which("scancel"):
         from jobtrack.slurm.cli_backend import CommandClient
 
         return CommandClient()

@@ -5,13 +5,12 @@ is below it is the run's, with or without a mark, and its exit is the kernel's w
 """
 
 import contextlib
-import functools
 import os
 import signal
 from typing import NoReturn
 
 from jobtrack.base import helper_process
-from jobtrack.linux import procfs
+from jobtrack.linux import libc, procfs
 
 try:
     import ctypes
@@ -31,14 +30,9 @@ def become_subreaper() -> bool:
     return ctypes is not None and _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
 
 
-@functools.cache
-def _libc() -> "ctypes.CDLL":
-    return ctypes.CDLL(None)
-
-
 def _prctl(option: int, value: object) -> int:
     unused = ctypes.c_ulong(0)
-    return int(_libc().prctl(option, value, unused, unused, unused))
+    return int(libc.load().prctl(option, value, unused, unused, unused))
 
 
 def serve(command: int, news: int) -> NoReturn:

@@ -38,6 +38,8 @@ class RunOptions(NamedTuple):
     supersede: str = ""
     capture: bool = True
     watch_shell: bool = True
+    containers: bool = False
+    tmp: bool = False
 
 
 class Started(NamedTuple):
@@ -147,11 +149,22 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
         started = started._replace(guard=guard)
         if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
-        elif path := capture.install(recorded.journal, recorded.opened):
+        if path := capture.install(recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers):
             variables["PATH"] = capture.with_forwarders(path, directories.state)
+        if asked.tmp:
+            variables |= _own_tmpdir(recorded)
         if asked.capture and capture.can_submit():
             started = started._replace(session=_record_session(recorded, child, options))
     return started
+
+
+def _own_tmpdir(recorded: Recorded) -> dict[str, str]:
+    with never_raising("give the command a TMPDIR of its own"):
+        from jobtrack.record import paths
+
+        if path := paths.own_tmpdir(recorded.journal):
+            return {"TMPDIR": path}
+    return {}
 
 
 def _record_session(recorded: Recorded, child: HeldChild, options: Options) -> Session | None:

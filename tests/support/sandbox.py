@@ -152,6 +152,11 @@ class Sandbox:
             "JOBTRACK_OUTPUT_DIR": str(self.output),
             "JOBTRACK_STATE_DIR": str(self.state),
             "JOBTRACK_DEV_DIR": str(self.path / "dev"),
+            # Else a reap would name the segments of a test that runs at the same time.
+            "JOBTRACK_SHM_DIR": str(self.path / "shm"),
+            # No test may reach an engine that it has not started.
+            "DOCKER_HOST": f"unix://{self.path}/no-engine.sock",
+            "CONTAINER_HOST": f"unix://{self.path}/no-engine.sock",
             "JOBTRACK_GRACE": "0.5",
             "SLURM_CONF": str(self.path / "no-slurm.conf"),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -66,7 +66,9 @@ class Finder:
         self._shared = Shared()
         self._known_daemons: set[Identity] = set()
 
-    def follow(self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str]) -> None:
+    def follow(
+        self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str], stopped_containers: Collection[str]
+    ) -> None:
         """Says whose processes the next scans look for."""
         sights = {run: self._request.view.sight(run) for run in runs}
         here = [run for run, sight in sights.items() if sight is Sight.HERE]
@@ -83,6 +85,7 @@ class Finder:
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
             spared_jobs=spared_jobs.allocations(all_runs),
             released_jobs=released_jobs,
+            stopped_containers=stopped_containers,
         )
         self._spared_starters = _spared_that_may_have_children(here)
         oldest = self.index.oldest

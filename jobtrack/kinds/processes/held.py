@@ -14,6 +14,7 @@ from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import gpu_files, open_files, procfs
 from jobtrack.linux.open_files import OpenFiles
+from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import DEAD, GpuUse, Item, Outcome
 
@@ -86,8 +87,10 @@ class Held:
             if run.unfreed and not any(item.run == run.id for item in gpus):
                 gpus += self._gpus.look_again(run.id, run.unfreed)
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
-        segments = shm.release(self._segments, doomed, dry_run=dry_run)
-        return [*gpus, *segments, *shm.still_there(runs, {item.id for item in segments})]
+        segments = shm.release(self._segments, doomed, self._request.options.shm_names, dry_run=dry_run)
+        segments += shm.still_there(runs, {item.id for item in segments})
+        here = [run for run in runs if self._request.view.sight(run) is Sight.HERE]
+        return [*gpus, *segments, *shm.unused_newcomers(here, {item.id for item in segments})]
 
     def untracked_holders(self, finder: Finder) -> list[tuple[Process, Run, tuple[GpuUse, ...]]]:
         """GPU holders of a run's user that were born during it and belong to no run."""

@@ -4,7 +4,7 @@ from jobtrack.base import clock, text
 from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.processes.ownership import Claim, Verdict, is_foreign_root
 from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.table import SLURM_JOBS
+from jobtrack.kinds.table import CONTAINERS, SLURM_JOBS
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
@@ -101,12 +101,18 @@ class Describer:
         if claim.verdict is Verdict.OWNED:
             return Outcome.REMAINS, self._why_still_alive(claim, now)
         if claim.verdict is Verdict.FOLLOWS_JOB:
-            return self._fate_inside_job(claim.trace.job, scene.outcome_of_host(SLURM_JOBS, claim.trace.job))
+            job = claim.trace.job
+            return self._fate_inside(f"Slurm job {job}", scene.outcome_of_host(SLURM_JOBS, job))
+        if claim.verdict is Verdict.FOLLOWS_CONTAINER:
+            container = claim.container
+            return self._fate_inside(f"container {container[:12]}", scene.outcome_of_host(CONTAINERS, container))
         return _fate_of_exempt(claim, holds_gpu)
 
     def _fate_of_dead(self, claim: Claim) -> Fate:
         if last_signal := self._sender.last_signal.get(claim.process.identity):
             return Outcome.ENDED, last_signal.name
+        if claim.container:
+            return Outcome.GONE, "ended with its container"
         return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
 
     def _why_still_alive(self, claim: Claim, process: Process) -> str:
@@ -119,11 +125,11 @@ class Describer:
         waited = clock.monotonic() - self._sender.killed_at[process.identity]
         return f"in state {process.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
 
-    def _fate_inside_job(self, job: str, of_job: Outcome) -> Fate:
-        if self._dry_run and of_job in (Outcome.GONE, Outcome.PLANNED):
-            return Outcome.PLANNED, f"goes with Slurm job {job}"
-        outcome = of_job if of_job in (Outcome.SPARED, Outcome.REQUESTED, Outcome.UNKNOWN) else Outcome.REMAINS
-        return outcome, f"inside Slurm job {job}, which has not ended"
+    def _fate_inside(self, host: str, of_host: Outcome) -> Fate:
+        if self._dry_run and of_host in (Outcome.GONE, Outcome.PLANNED):
+            return Outcome.PLANNED, f"goes with {host}"
+        is_passed_on = of_host in (Outcome.SPARED, Outcome.NOT_OURS, Outcome.REQUESTED, Outcome.UNKNOWN)
+        return of_host if is_passed_on else Outcome.REMAINS, f"inside {host}, which has not ended"
 
 
 def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:

@@ -16,7 +16,7 @@ from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
 from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.table import REMOTE, SLURM_JOBS
+from jobtrack.kinds.table import CONTAINERS, REMOTE, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import RUN_SESSION, Guarded, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
@@ -88,9 +88,20 @@ class Processes:
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         weaknesses += [lost_anchor(run) for run in runs if self._has_lost_its_anchor(run)]
+        weaknesses += self._containers_left(scene)
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
         in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
         return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
+
+    def _containers_left(self, scene: Scene) -> list[str]:
+        clients = [
+            claim for claim in self._finder.claims.values() if claim.process.name.startswith(("docker", "podman"))
+        ]
+        if not clients:
+            return []
+        from jobtrack.kinds.processes import container_clients
+
+        return container_clients.notes(clients, scene.ledger)
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""
@@ -111,10 +122,11 @@ class Processes:
 
     def _follow(self, scene: Scene) -> None:
         self._scene = scene
-        released = {job for job, outcome in scene.look_of(SLURM_JOBS).hosts.items() if outcome is Outcome.GONE}
-        if not released.issubset(self._finder.exemptions.released_jobs):
-            self._grace = None  # The processes inside those jobs have not had theirs.
-        self._finder.follow(scene.runs, scene.ledger, released)
+        jobs, containers = scene.hosts_gone(SLURM_JOBS), scene.hosts_gone(CONTAINERS)
+        known = self._finder.exemptions
+        if not jobs.issubset(known.released_jobs) or not containers.issubset(known.stopped_containers):
+            self._grace = None  # The processes inside those have not had theirs.
+        self._finder.follow(scene.runs, scene.ledger, jobs, containers)
 
     def _new_grace(self, deadline: Deadline, *, with_janitors: bool = False) -> Deadline:
         time_to_force = min(JANITOR_TIMEOUT if with_janitors else _TIME_TO_FORCE, deadline.left / 2)
@@ -141,6 +153,8 @@ class Processes:
         if identity in self._sender.killed_at:
             return Thing(item, State.LEAVING, handle=claim)
         inside = (SLURM_JOBS, claim.trace.job) if claim.trace.job else None
+        if claim.verdict is Verdict.FOLLOWS_CONTAINER:
+            inside = CONTAINERS, claim.container
         return Thing(item, State.LIVE, after, inside, handle=claim)
 
     def _fork_loops(self) -> list[Item]:

@@ -10,7 +10,7 @@ from jobtrack.kinds.processes.orphans import Starters
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import mark, programs
+from jobtrack.linux import container_processes, mark, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Details, SeenProcess
 from jobtrack.results import Evidence
@@ -37,13 +37,15 @@ class Verdict(enum.Enum):
     BYSTANDER = "this reap runs under it or writes to it"
     DOUBTFUL = "an orphan that someone else may have started through a shared daemon or a spared command"
     FOLLOWS_JOB = "inside a Slurm job"
+    FOLLOWS_CONTAINER = "inside a container of podman's"
+    PODMANS_HELPER = "it serves podman's containers, and podman ends it"
     OTHER_USER = "runs as another user"
 
 
 # What holds for a process holds for its subtree.
 _INHERITED = (
     *(Verdict.SPARED, Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT),
-    *(Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL),
+    *(Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL, Verdict.PODMANS_HELPER),
 )
 
 
@@ -54,11 +56,13 @@ class Claim(NamedTuple):
     details: Details
     trace: Trace
     verdict: Verdict
+    # The ID of podman's container that it is the conmon of, or runs in.
+    container: str = ""
 
     @property
     def is_to_be_ended(self) -> bool:
-        """Now, or once its Slurm job is gone."""
-        return self.verdict in (Verdict.OWNED, Verdict.FOLLOWS_JOB)
+        """Now, or once its Slurm job or its container is gone."""
+        return self.verdict in (Verdict.OWNED, Verdict.FOLLOWS_JOB, Verdict.FOLLOWS_CONTAINER)
 
 
 class Exemptions(NamedTuple):
@@ -69,6 +73,7 @@ class Exemptions(NamedTuple):
     spared_jobs: Collection[tuple[int, str]] = ()
     # Slurm jobs that are cancelled or gone.
     released_jobs: Collection[str] = ()
+    stopped_containers: Collection[str] = ()
     # Found owned before, so no later doubt falls on them.
     trusted: Collection[Identity] = ()
     # What other runs' marks and connections have shown of single processes.
@@ -185,9 +190,25 @@ def judge(
     for pid, traced in traces.items():
         if pid in details:
             seen = processes[pid]
-            verdict = _verdict(seen, details[pid], traced, claims.get(seen.process.parent), exemptions)
-            claims[pid] = Claim(seen.process, details[pid], traced, verdict)
+            parent = claims.get(seen.process.parent)
+            verdict = _verdict(seen, details[pid], traced, parent, exemptions)
+            claim = Claim(seen.process, details[pid], traced, verdict)
+            claims[pid] = _with_regard_to_podman(claim, parent, exemptions)
     return claims
+
+
+def _with_regard_to_podman(claim: Claim, parent: Claim | None, exemptions: Exemptions) -> Claim:
+    """Once its conmon is killed, podman lists a container as running for ever. So podman has to stop it."""
+    run = claim.trace.run
+    own_container = claim.details.monitors if claim.details.uid == run.uid else ""
+    container = (parent.container if parent else "") or own_container
+    if not container:
+        is_helper = container_processes.is_podman_helper(claim.process.name, claim.details.argv)
+        is_left = is_helper and claim.verdict is Verdict.OWNED and run.origin is not Origin.NAMED_PID
+        return claim._replace(verdict=Verdict.PODMANS_HELPER) if is_left else claim
+    # Rootless podman gives a container's users IDs of their own.
+    follows = claim.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and container not in exemptions.stopped_containers
+    return claim._replace(container=container, verdict=Verdict.FOLLOWS_CONTAINER if follows else claim.verdict)
 
 
 def _verdict(

@@ -1,9 +1,10 @@
-"""Removes the shared memory segments that a run's dead processes leave in /dev/shm."""
+"""Removes the shared memory segments that a run's dead processes leave in /dev/shm, and names its other files there."""
 
 import contextlib
+import math
 import os
 import stat
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from jobtrack.base.errors import cause
@@ -13,7 +14,14 @@ from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import SHM
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
-_IPC_NAMES = ("nccl-*", "torch_*", "psm_*", "sem.mp-*")
+_IPC_NAMES = (
+    *("nccl-*", "cuda.shm.*", "torch_*"),
+    *("psm_*", "sem.mp-*"),  # Python's multiprocessing, and through it Dask.
+    *("vllm_*", "VLLM_*", "kvcached_*"),
+    *("sgl_shm*", "multi_tokenizer_args_*"),  # SGLang.
+    *("vader_segment.*", "sm_segment.*", "osc_sm.*", "osc_rdma.*", "open_mpi.*"),
+    *("sem.loky-*", "joblib_memmapping_folder_*/*"),
+)
 _CLOCK_GRAIN = 0.01
 Key = tuple[int, int]
 
@@ -26,15 +34,19 @@ def any_exist() -> bool:
         return False
 
 
-def release(held: Mapping[Key, Run], doomed: Collection[int], *, dry_run: bool) -> list[Item]:
+def release(
+    held: Mapping[Key, Run], doomed: Collection[int], more_names: Sequence[str], *, dry_run: bool
+) -> list[Item]:
     """`doomed` are the processes that a dry run would end."""
     if not held:
         return []
-    found = _named(held)
-    reasons = {path: _reason_to_keep(path, info, held[_key(info)]) for path, info in found.items()}
-    users = {} if all(reasons.values()) else _users(doomed)
+    found = {path: info for path, info in _files() if _key(info) in held}
+    names = (*_IPC_NAMES, *more_names)
+    reasons = {path: _reason_to_keep(path, info, held[_key(info)], names) for path, info in found.items()}
+    users = _users_of({_key(info) for path, info in found.items() if not reasons[path]}, doomed)
     items = []
     for path, info in found.items():
+        run = held[_key(info)]
         if reasons[path]:
             outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
         elif _key(info) in users:
@@ -43,8 +55,9 @@ def release(held: Mapping[Key, Run], doomed: Collection[int], *, dry_run: bool) 
             outcome, detail = Outcome.PLANNED, ""
         else:
             outcome, detail = _remove(path, info)
+            _remove_emptied_folder(os.path.dirname(path), run)
         item = Item(kind=ItemKind.SHM, id=path, outcome=outcome, evidence=Evidence.OPEN_OR_MAPPED)
-        items.append(item._replace(run=held[_key(info)].id, detail=detail, memory=info.st_size))
+        items.append(item._replace(run=run.id, detail=detail, memory=info.st_size))
     return items
 
 
@@ -54,48 +67,83 @@ def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
     return [stored_items.restore(item) for item in segments if item.id not in looked_at and os.path.lexists(item.id)]
 
 
+def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
+    """The files that appeared during a run, and that nothing uses. Whoever made them had let go before the reap."""
+    lifetimes = {run: _lifetime(run) for run in runs if run.root and not run.finished}
+    newcomers = []
+    for path, info in _files() if lifetimes else ():
+        if path not in looked_at and (run := _run_at_birth(path, info, lifetimes)):
+            newcomers.append((path, info, run))
+    users = _users_of({_key(info) for _, info, _ in newcomers}, ())
+    detail = "kept: it appeared during the run and is unused, but nothing ties it to the run"
+    item = Item(kind=ItemKind.SHM, id="", outcome=Outcome.UNTRACKED, evidence=Evidence.NONE, detail=detail)
+    unused = ((path, info, run) for path, info, run in newcomers if _key(info) not in users)
+    return [item._replace(id=path, run=run.id, memory=info.st_size) for path, info, run in unused]
+
+
+def _lifetime(run: Run) -> tuple[float, float]:
+    """In seconds since the epoch."""
+    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + _CLOCK_GRAIN
+    return procfs.wall_time(run.began) - _CLOCK_GRAIN, ended
+
+
+def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:
+    # The last change is no earlier than the birth, and costs nothing to read.
+    possible = [run for run, (began, _) in lifetimes.items() if run.uid == info.st_uid and began <= info.st_ctime]
+    birth = _birth(path, info) if possible else 0
+    return next((run for run in possible if lifetimes[run][0] <= birth <= lifetimes[run][1]), None)
+
+
 def _key(info: os.stat_result) -> Key:
     return info.st_dev, info.st_ino
 
 
-def _named(held: Collection[Key]) -> dict[str, os.stat_result]:
-    found = {}
+def _files() -> Iterator[tuple[str, os.stat_result]]:
     for folder, _, names in os.walk(SHM):
         for path in (os.path.join(folder, name) for name in sorted(names)):
             with contextlib.suppress(OSError):
-                if _key(info := os.lstat(path)) in held and stat.S_ISREG(info.st_mode):
-                    found[path] = info
-    return found
+                if stat.S_ISREG((info := os.lstat(path)).st_mode):
+                    yield path, info
 
 
-def _reason_to_keep(path: str, info: os.stat_result, run: Run) -> str:
-    if os.path.dirname(path) != SHM or not any(fnmatchcase(os.path.basename(path), name) for name in _IPC_NAMES):
-        return "not a known IPC name"
+def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[str]) -> str:
+    if not any(_matches(path, name) for name in names):
+        return "not a known IPC name. JOBTRACK_SHM_NAMES adds one"
     if info.st_uid != run.uid:
         return "another user's"
-    if _birth(path, info) < procfs.wall_time(run.began) - _CLOCK_GRAIN:
+    began, _ = _lifetime(run)
+    if _birth(path, info) < began:
         return "made before the run"
     return "" if run.root else "it is not known when the run began"
 
 
-def _birth(path: str, info: os.stat_result) -> float:
-    """From statx(2), which Python does not offer. Before Linux 5.18 tmpfs has no birth time: then the oldest other."""
-    import ctypes
-    import struct
+def _matches(path: str, pattern: str) -> bool:
+    """As in a shell, a star does not reach into a folder."""
+    parts = os.path.relpath(path, SHM).split("/")
+    patterns = pattern.removeprefix(f"{SHM}/").lstrip("/").split("/")
+    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
 
-    want_birth, birth_offset, no_follow, here = 0x800, 80, 0x100, -100
-    buffer = ctypes.create_string_buffer(256)
-    statx = getattr(ctypes.CDLL(None), "statx", None)
-    answered = statx and statx(here, os.fsencode(path), no_follow, want_birth, buffer) == 0
-    if answered and struct.unpack_from("I", buffer)[0] & want_birth:
-        seconds, nanoseconds = struct.unpack_from("qI", buffer, birth_offset)
-        return float(seconds + nanoseconds / 1e9)
+
+def _birth(path: str, info: os.stat_result) -> float:
+    """Before Linux 5.18 tmpfs has no birth time: then the oldest other."""
+    from jobtrack.linux import file_identity
+
+    with contextlib.suppress(OSError):
+        if birth := file_identity.of_path(path).birth:
+            return birth / 1e9
     return min(info.st_atime, info.st_mtime, info.st_ctime)
 
 
-def _users(ignored: Collection[int]) -> dict[Key, int]:
-    processes = filter(None, (procfs.process(pid) for pid in procfs.pids() if pid not in ignored))
-    return {key: process.pid for process in processes for key in open_files.of(process, with_segments=True).segments}
+def _users_of(segments: Collection[Key], ignored: Collection[int]) -> dict[Key, int]:
+    """One user of each. The newest processes are asked first, since they are the likeliest."""
+    users: dict[Key, int] = {}
+    for pid in reversed(procfs.pids()) if segments else ():
+        if pid not in ignored and (process := procfs.process(pid)):
+            used = open_files.of(process, with_segments=True).segments
+            users |= dict.fromkeys(used.intersection(segments), pid)
+        if len(users) == len(segments):
+            break
+    return users
 
 
 def _remove(path: str, info: os.stat_result) -> tuple[Outcome, str]:
@@ -108,3 +156,12 @@ def _remove(path: str, info: os.stat_result) -> tuple[Outcome, str]:
     except OSError as error:
         return Outcome.REMAINS, f"cannot be removed: {cause(error)}"
     return Outcome.ENDED, ""
+
+
+def _remove_emptied_folder(folder: str, run: Run) -> None:
+    """joblib keeps its segments in a folder of their own."""
+    began, _ = _lifetime(run)
+    with contextlib.suppress(OSError):
+        info = os.lstat(folder)
+        if folder != SHM and info.st_uid == run.uid and _birth(folder, info) >= began:
+            os.rmdir(folder)

@@ -23,6 +23,7 @@ from jobtrack.kinds.table import PROCESSES, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.linux import search_path
 from jobtrack.results import Evidence, Item, Outcome
 from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
@@ -266,7 +267,7 @@ def _check_slurm(backend: str, deadline: Deadline) -> Health:
     try:
         slurm = connect(backend)
     except SlurmAbsent as error:
-        if config.which("sbatch") or backend != "auto":
+        if search_path.which("sbatch") or backend != "auto":
             return Health(Status.FAIL, str(error), "put Slurm's commands on PATH, or install jobtrack[pyslurm]")
         return Health(Status.OK, "not installed; needed only by runs that submit jobs")
     if not config.configured() and not config.missing_file():

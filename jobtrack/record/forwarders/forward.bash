@@ -1,5 +1,5 @@
-# `jobtrack run` puts this folder first on PATH. Each of its three commands runs the next command of its name.
-# That is the run's stand-in or, if the state directory has been erased, Slurm's own. A shell remembers where it has
+# `jobtrack run` puts this folder, or those in it, first on PATH. Each command there runs the next one of its name.
+# That is the run's stand-in or, if the state directory has been erased, the real one. A shell remembers where it has
 # found a command, so without this step it would go on calling a stand-in that is gone.
 # The variables have long names because the user's own are passed on.
 jobtrack_folder=${jobtrack_file%/*} jobtrack_name=${jobtrack_file##*/}

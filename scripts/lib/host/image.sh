@@ -4,18 +4,23 @@ PACKAGES=(
   linux-image-amd64 systemd-sysv dbus libpam-systemd udev iproute2 procps python3 python3-venv
   sudo
   nfs-kernel-server
+  docker.io apparmor docker-compose podman crun uidmap slirp4netns fuse-overlayfs dbus-user-session busybox-static
   "${SLURM_PACKAGES[@]}"
 )
 # The tests that need these start them.
-NOT_AT_BOOT=(nfs-server slurmctld slurmd munge)
+NOT_AT_BOOT=(
+  nfs-server slurmctld slurmd munge
+  docker docker.socket containerd podman podman.socket podman-restart podman-auto-update podman-auto-update.timer
+)
 
 # Nothing runs at a time of its own choosing.
 MASKED=(apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap fstrim.timer)
 
-# What the guest's Python needs, one requirement to a line: jobtrack's dependencies and pytest.
+# What the guest's Python needs, one requirement to a line: jobtrack's dependencies, pytest, and two container SDKs.
 guest_requirements() {
   sed -n '/^dependencies/,/^]/s/^    "\(.*\)",$/\1/p' pyproject.toml
   sed -n 's/^    "\(pytest\(-timeout\)\?>=.*\)",$/\1/p' pyproject.toml
+  printf '%s\n' 'docker>=7.0' 'testcontainers>=4.0'
 }
 
 # build_image DIR: leaves kernel, initrd and disk.img in DIR.
@@ -26,6 +31,7 @@ build_image() {
     --include="$(IFS=,; echo "${PACKAGES[*]}")" "$RELEASE" "$root"
   configure_guest "$root"
   install_requirements "$root"
+  install_compose_plugin "$root"
   cp "$root"/boot/vmlinuz-* "$1/kernel"
   cp "$root"/boot/initrd.img-* "$1/initrd"
   mke2fs -q -t ext4 -d "$root" "$1/disk.img" 6G
@@ -55,6 +61,14 @@ UNIT
   chroot "$root" systemctl --quiet enable host-tests
   chroot "$root" systemctl --quiet disable "${NOT_AT_BOOT[@]}"
   chroot "$root" systemctl --quiet mask "${MASKED[@]}"
+}
+
+# Debian 12 has only docker-compose 1. `docker compose` comes from conda-forge.
+install_compose_plugin() {
+  local root=$1 prefix=$1/../compose
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge 'docker-compose=2'
+  install -D "$prefix/bin/docker-compose" "$root/usr/local/lib/docker/cli-plugins/docker-compose"
+  rm -r "$prefix"
 }
 
 # The wheels are fetched outside, so that the guest needs no network and none of this machine's settings.

@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+
+import click
+
+from jobtrack.cli import options
+from jobtrack.cli.recording import record_each
+from jobtrack.record.containers import record_container
+
+
+@click.command("record-container")
+@click.argument("given", metavar="ID...", nargs=-1, required=True)
+@options.output
+def command(given: Sequence[str], output: str | None) -> None:
+    """Record containers as the run's, by name or ID.
+
+    \b
+    The reap stops and removes them:
+      jobtrack record-container "$(docker run -d postgres)"
+    """
+    record_each((reference for word in given for reference in word.split() or [""]), record_container, output)

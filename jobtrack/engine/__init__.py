@@ -1,0 +1,1 @@
+"""Docker and podman: their command lines, and a client for each. It knows nothing of runs."""

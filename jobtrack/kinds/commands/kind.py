@@ -1,0 +1,169 @@
+"""Deferred commands as a kind. To end one is to run it."""
+
+import fcntl
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from jobtrack.base import settings, text
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.settings import Options
+from jobtrack.kinds import owned
+from jobtrack.kinds.commands import environment, running
+from jobtrack.kinds.commands.running import Ending
+from jobtrack.kinds.health import Check, Health, Status
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.owned import Owned
+from jobtrack.kinds.table import CONTAINERS, PROCESSES, REMOTE
+from jobtrack.ledger import deferred
+from jobtrack.ledger.deferred import CommandFiles, Deferred
+from jobtrack.ledger.journal import Directories
+from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+
+_AFTER = (REMOTE, PROCESSES, CONTAINERS)
+# A command that hangs leaves this much of the deadline to each that comes after it, and to the paths.
+_TIME_KEPT_FOR_EACH = 10.0
+_LINES_SHOWN, _LONGEST_LINE, _BYTES_READ = 10, 200, 1 << 14
+
+
+class Command:
+    """One deferred command, and what this reap has made of it."""
+
+    def __init__(self, record: Owned, stored: CommandFiles, request: Request) -> None:
+        self.owned, self.stored = record, stored
+        self.label = record.record.label
+        self.is_own_job = environment.is_own_job(record.run, request)
+        self.deferred: Deferred | None = None
+        self.output: tuple[str, ...] = ()
+        # None while it is yet to be run.
+        self.fate: tuple[Outcome, str] | None = None
+        try:
+            self.deferred = stored.read()
+        except FileNotFoundError:
+            self.fate = (
+                Outcome.UNKNOWN,
+                "not run: it is not in this state directory. Reap with the one that the run had",
+            )
+        except (OSError, ValueError) as error:
+            self.fate = Outcome.UNKNOWN, f"not run: {stored.path} cannot be read: {cause(error)}"
+        else:
+            if not self.deferred:
+                self.fate = Outcome.GONE, "another reap has run it"
+            elif self.deferred.host != request.view.here.host:
+                self.fate = Outcome.UNKNOWN, f"not run: it was recorded on {self.deferred.host}. Reap there"
+
+
+class Commands:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._commands: dict[tuple[tuple[int, str], str], Command] = {}
+        self._out_of_reach: list[Item] = []
+        self._secrets = text.secret_values()
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        in_reach, self._out_of_reach = owned.sort_out(scene, self._request, ItemKind.COMMAND, None)
+        for one in in_reach:
+            key = one.run.key, one.record.id
+            if key not in self._commands and not one.is_released:
+                stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
+                self._commands[key] = Command(one, stored, self._request)
+        things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
+        last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
+        return Look([*(self._thing(command, scene) for command in last_first), *things])
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        for index, thing in enumerate(things):
+            still_to_come = len(things) - index  # With the paths.
+            kept_back = min(_TIME_KEPT_FOR_EACH * still_to_come, deadline.left / 2)
+            self._run(thing.handle, Deadline(deadline.left - kept_back))
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        done = (command for command in self._commands.values() if command.fate and command.fate[0] in DEAD)
+        owned.release(scene, [command.owned for command in done])
+        return Findings([thing.item for thing in self.look(scene, deadline).things])
+
+    def _run(self, command: Command, timeout: Deadline) -> None:
+        assert command.deferred
+        if timeout.over:
+            command.fate = Outcome.REMAINS, "time ran out"
+            return
+        environ = environment.of_own_job() if command.is_own_job else environment.minimal(command.deferred)
+        work = partial(running.run, command.stored, environ, timeout, is_own_job=command.is_own_job)
+        try:
+            ending, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
+        except HelperFailed as error:
+            command.fate = Outcome.UNKNOWN, f"not known to have run: {error}"
+            return
+        if Ending(ending) is Ending.SUCCEEDED:
+            command.fate = Outcome.ENDED, ""
+        elif Ending(ending) is Ending.DONE_BEFORE:
+            command.fate = Outcome.GONE, "another reap has run it"
+        else:
+            command.fate = Outcome.REMAINS, f"{detail}. To drop it: jobtrack spare --deferred {command.stored.id}"
+        if Ending(ending) is Ending.FAILED:
+            command.output = self._last_lines(command.stored)
+
+    def _last_lines(self, stored: CommandFiles) -> tuple[str, ...]:
+        try:
+            with open(stored.output_path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - _BYTES_READ))
+                printed = os.fsdecode(file.read(_BYTES_READ))
+        except OSError:
+            return ()
+        for secret in self._secrets:
+            printed = printed.replace(secret, text.MASK)
+        lines = [line for line in printed.splitlines() if line.strip()][-_LINES_SHOWN:]
+        return tuple(text.shortened(text.masked(line), _LONGEST_LINE) for line in lines)
+
+    def _thing(self, command: Command, scene: Scene) -> Thing:
+        fate = command.fate
+        is_done = fate is not None and fate[0] in DEAD
+        if not is_done and command.stored.id in owned.kept(scene, command.owned.run, ItemKind.COMMAND):
+            fate, is_done = (Outcome.SPARED, owned.SPARED_ON_REQUEST), True
+        waiting = (Outcome.PLANNED, "") if self._request.options.dry_run else (Outcome.REMAINS, "time ran out")
+        item = self._as_command(command.owned.item(scene, *(fate or waiting)))
+        if not command.deferred:
+            return Thing(item, State.SETTLED)
+        # The log of another CI job is for another project's eyes.
+        if command.is_own_job or not self._request.view.ci:
+            item = item._replace(command=text.command_line(command.deferred.argv, self._secrets), output=command.output)
+        elif command.output:
+            item = item._replace(output=(f"its output is in {command.stored.output_path}",))
+        needs = () if is_done else command.deferred.paths
+        return Thing(item, State.SETTLED if fate else State.LIVE, _AFTER, handle=command, needs=needs)
+
+    def _as_command(self, item: Item) -> Item:
+        return item._replace(evidence=Evidence.DEFERRED, is_janitor=True)
+
+
+def open_kind(request: Request) -> Commands:
+    return Commands(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    return {"deferred commands": partial(_check, deadline)}
+
+
+def _check(deadline: Deadline) -> Health:
+    directories = Directories(settings.output_dir(), settings.state_dir())
+    remedy = f"move {settings.STATE_DIR.variable}"
+
+    def obstacle() -> str:
+        import tempfile
+
+        if deferred.would_be_public(directories):
+            return "the state directory is inside the output directory"
+        os.makedirs(directories.state, 0o700, exist_ok=True)
+        with tempfile.TemporaryFile(dir=directories.state) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return ""
+
+    try:
+        found = Helper(obstacle).result(deadline)
+    except HelperFailed as error:
+        found = f"no file can be locked in the state directory: {error}"
+    if found:
+        return Health(Status.WARN, f"`defer` cannot work: {found}", remedy)
+    return Health(Status.OK, "the state directory can keep and lock them")

@@ -1,0 +1,146 @@
+"""Runs one deferred command, in a helper that outlives the reaper. So a success is written down whoever is killed."""
+
+import contextlib
+import enum
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.ledger import deferred, files
+from jobtrack.ledger.deferred import CommandFiles, Deferred, Named
+
+STOP_TIMEOUT = 1.0
+_LONGEST_WAIT = 86400.0
+
+
+class Ending(enum.Enum):
+    SUCCEEDED = enum.auto()
+    DONE_BEFORE = enum.auto()
+    FAILED = enum.auto()
+    NOT_RUN = enum.auto()
+
+
+def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, *, is_own_job: bool) -> tuple[int, str]:
+    """Returns an Ending's value, and words on it that say nothing of the command."""
+    os.setsid()
+    _reset_signals()
+    try:
+        lock = files.open_private(stored.path, os.O_RDWR)
+    except FileNotFoundError:  # Another reap has finished the run since this one looked.
+        return Ending.DONE_BEFORE.value, ""
+    ending, detail = _run_locked(stored, lock, environ, deadline, is_own_job)
+    return ending.value, detail
+
+
+def _reset_signals() -> None:
+    """`run` blocks signals and a guard ignores them. The command would inherit that."""
+    for signum in signal.valid_signals():
+        if signal.getsignal(signum) is signal.SIG_IGN and signum != signal.SIGPIPE:
+            signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _run_locked(
+    stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
+) -> tuple[Ending, str]:
+    if not _take(lock, deadline):
+        return Ending.NOT_RUN, "another reap is still running it"
+    if not os.fstat(lock).st_size or not (command := stored.read()):
+        return Ending.DONE_BEFORE, ""
+    if not is_own_job and (change := _change_in(command)):
+        return Ending.NOT_RUN, f"refused: {change}"
+    if not os.path.isdir(command.directory.path):
+        return Ending.NOT_RUN, "its directory is gone"
+    if failure := _failure_of(command, stored, environ, deadline):
+        return Ending.FAILED, failure
+    os.ftruncate(lock, 0)
+    os.fsync(lock)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(stored.output_path)
+    return Ending.SUCCEEDED, ""
+
+
+def _take(lock: int, deadline: Deadline) -> bool:
+    """flock has no timeout of its own."""
+    for _ in deadline.polls(0.01, 0.2):
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
+def _change_in(command: Deferred) -> str:
+    """By now the next job's checkout may be where this one's was."""
+    for what, named in (("its directory", command.directory), ("its program", command.program)):
+        if change := _change_of(named):
+            return f"{what} {change}"
+    for named in command.argument_files:
+        if os.path.exists(named.path) and (change := _change_of(named)):
+            return f"a file that it names {change}"
+    return ""
+
+
+def _change_of(named: Named) -> str:
+    try:
+        now = deferred.named(named.path, with_change=bool(named.changed))
+    except OSError:
+        return "is gone"
+    is_same = named.identity.is_same_as(now.identity)
+    if is_same is False or now.changed != named.changed:
+        return "has been replaced"
+    return "" if is_same or named.changed else "may have been replaced: its file system keeps no birth time"
+
+
+def _failure_of(command: Deferred, stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline) -> str:
+    """Empty when it succeeded. Its output goes to a file, which a daemon that it starts keeps nobody waiting on."""
+    try:
+        process = _start(command, environ, _output_file(stored))
+    except OSError as error:
+        return f"it cannot be started: {cause(error)}"
+    try:
+        code = process.wait(min(deadline.left, _LONGEST_WAIT))
+    except subprocess.TimeoutExpired:
+        _stop(process)
+        return "it did not end in time: give a longer --deadline"
+    if code < 0:
+        return f"it died of signal {-code}"
+    return f"it failed with exit {code}" if code else ""
+
+
+def _output_file(stored: CommandFiles) -> int:
+    try:
+        return os.open(stored.output_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    except OSError:  # A full disk may be what the command is there to mend.
+        return subprocess.DEVNULL
+
+
+def _start(command: Deferred, environ: Mapping[str, str], output: int) -> "subprocess.Popen[bytes]":
+    def start(argv: list[str]) -> "subprocess.Popen[bytes]":
+        directory = command.directory.path
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.Popen(
+            argv, cwd=directory, env={**environ, "PWD": directory}, start_new_session=True, **streams
+        )
+
+    try:
+        return start(command.argv)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return start(["/bin/sh", *command.argv])  # A script with no "#!" line.
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """With its group. It is not collected until then, so the group's ID cannot be anyone else's."""
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGTERM)
+        for _ in Deadline(STOP_TIMEOUT).polls(0.01, 0.1):
+            if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                break
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,133 @@
+"""Decides whose each container and network is. Pure functions of the records and an engine's listing."""
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from jobtrack.engine import labels
+from jobtrack.engine.client import PROJECT_LABEL, Container, Network
+from jobtrack.kinds.owned import SPARED_ON_REQUEST, Owned
+from jobtrack.ledger.run import Run
+from jobtrack.linux import mark
+from jobtrack.linux.mark import short
+from jobtrack.results import Evidence, ItemKind
+
+
+class Verdict(enum.Enum):
+    REMOVE = enum.auto()
+    # Only its processes are proved to be the run's.
+    STOP = enum.auto()
+    SPARED = enum.auto()
+    # It is the run's, and has to wait for a later reap.
+    IN_USE = enum.auto()
+    ANOTHERS = enum.auto()
+    DOUBTFUL = enum.auto()
+    UNTRACKED = enum.auto()
+
+
+class Claim(NamedTuple):
+    run: Run
+    evidence: str
+    verdict: Verdict = Verdict.REMOVE
+    detail: str = ""
+    # Of the test that made it.
+    label: int = 0
+
+    def but(self, verdict: Verdict, detail: str) -> "Claim":
+        return self._replace(verdict=verdict, detail=detail)
+
+
+class Records(NamedTuple):
+    """What the ledger and the processes say about one engine's things."""
+
+    runs: Sequence[Run]
+    # Those of the taken runs, on this engine.
+    followed: Sequence[Owned]
+    recorded: Sequence[Owned]
+    # By container, the claim of the run whose mark podman's conmon has.
+    marked: Mapping[str, Claim]
+    # The engine and container records of other live runs.
+    of_others: Sequence[Owned]
+    spared: Collection[str]
+    # Gets a run's ID from a label, and the taken run that would lose to it.
+    is_rival: Callable[[str, Run], bool]
+
+    def run_in(self, its_labels: Mapping[str, str]) -> Run | None:
+        """The label counts only where the run, or one that it is nested in, has asked for that."""
+        run_id = its_labels.get(labels.RUN, "")
+        if not mark.is_run_id(run_id) or all(one.run.family != mark.outermost(run_id) for one in self.followed):
+            return None
+        by_id = {run.id: run for run in self.runs}
+        return by_id.get(run_id) or by_id.get(mark.outermost(run_id))
+
+
+def of_container(container: Container, records: Records, image_labels: Mapping[str, str]) -> Claim | None:
+    claim = _by_evidence(container, records, image_labels)
+    if not claim or claim.verdict is Verdict.UNTRACKED:
+        return claim
+    if any(container.id.startswith(spared) for spared in records.spared):
+        return claim.but(Verdict.SPARED, SPARED_ON_REQUEST)
+    named_run = container.labels.get(labels.RUN, "")
+    if claim.evidence is not Evidence.LABELLED and mark.is_run_id(named_run) and records.is_rival(named_run, claim.run):
+        return claim.but(Verdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
+    if user := next((one.run for one in records.of_others if _has_taken_over(one, container)), None):
+        return claim.but(Verdict.IN_USE, _used_by(user))
+    return claim
+
+
+def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> Claim | None:
+    labelled = records.run_in(container.labels)
+    is_inherited = image_labels.get(labels.RUN) == container.labels.get(labels.RUN)
+    if labelled and not is_inherited:
+        return Claim(labelled, Evidence.LABELLED, label=_test_in(container.labels))
+    for one in records.recorded:
+        if container.is_meant_by(one.record.id, one.record.time):
+            return Claim(one.run, Evidence.RECORDED, label=one.record.label)
+    if marked := records.marked.get(container.id):
+        return marked
+    if labelled:
+        detail = "left: its label may come from its image, and so anyone may have started it"
+        return Claim(labelled, Evidence.LABELLED, Verdict.DOUBTFUL, detail)
+    return _replaced_by_compose(container, records)
+
+
+def _replaced_by_compose(container: Container, records: Records) -> Claim | None:
+    """A service keeps the label of the container that it had before the run, also when Compose replaces that."""
+    for one in records.followed:
+        if _is_of_project(one, container.labels) and container.created >= int(one.record.time):
+            detail = "it is of the run's Compose project and as young, but lacks the run's label"
+            return Claim(one.run, Evidence.NONE, Verdict.UNTRACKED, detail)
+    return None
+
+
+def _has_taken_over(other: Owned, container: Container) -> bool:
+    references = (other.record.id,) if other.record.kind == ItemKind.CONTAINER else other.data.uses
+    is_named = any(container.is_meant_by(reference, other.record.time) for reference in references)
+    return is_named or _is_of_project(other, container.labels)
+
+
+def _is_of_project(call: Owned, its_labels: Mapping[str, str]) -> bool:
+    project = its_labels.get(PROJECT_LABEL)
+    return call.record.kind == ItemKind.ENGINE and bool(project) and call.data.project == project
+
+
+def of_network(network: Network, records: Records, staying: Sequence[Container]) -> Claim | None:
+    """`staying` are the containers that this reap does not remove. One that is stopped needs its network to start."""
+    if not (run := records.run_in(network.labels)):
+        return None
+    claim = Claim(run, Evidence.LABELLED, label=_test_in(network.labels))
+    for container in staying:
+        if any(name == network.name or network.id.startswith(name) for name in container.networks):
+            return claim.but(Verdict.IN_USE, f"kept for a later sweep: container {container.name} is connected")
+    if user := next((one.run for one in records.of_others if _is_of_project(one, network.labels)), None):
+        return claim.but(Verdict.IN_USE, _used_by(user))
+    return claim
+
+
+def _used_by(run: Run) -> str:
+    return f"kept for a later sweep: run {short(run.id)}, which is still going, has taken it over"
+
+
+def _test_in(its_labels: Mapping[str, str]) -> int:
+    value = its_labels.get(labels.TEST, "")
+    return int(value) if value.isdecimal() and len(value) < 20 else 0

@@ -1,0 +1,118 @@
+"""What the kinds with `Owns` records share: which records a reap may act on from here, and how it settles one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jobtrack.base import ci, clock, codec
+from jobtrack.kinds.interface import Request, Scene
+from jobtrack.ledger.records import Keeps, Owns, Released
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.squashed import NOWHERE
+from jobtrack.linux.place import Sight
+from jobtrack.results import Evidence, Item, Outcome
+
+SPARED_ON_REQUEST = "spared on request"
+_DATA_VERSION = 1
+_OTHER_MACHINES = (Sight.REMOTE, Sight.OTHER_BOOT, Sight.NO_BOOT_ID)
+
+
+class Owned(NamedTuple):
+    run: Run
+    record: Owns
+    # The kind's own named tuple.
+    data: Any = None
+
+    @property
+    def is_released(self) -> bool:
+        return self.run.is_released(self.record)
+
+    def item(self, scene: Scene, outcome: Outcome, detail: str = "") -> Item:
+        return Item(
+            kind=self.record.kind,
+            id=self.record.id,
+            outcome=outcome,
+            evidence=Evidence.RECORDED,
+            run=self.run.id,
+            host=self.record.place.host,
+            detail=detail,
+            test=scene.ledger.test_name(self.run, self.record.label),
+        )
+
+
+def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator[Owned]:
+    """Those whose data this release cannot read have none."""
+    for run in runs:
+        for record in run.owned(kind):
+            try:
+                data = codec.from_raw(shape, record.data) if shape else ()
+            except ValueError:
+                data = None
+            yield Owned(run, record, data if record.version == _DATA_VERSION else None)
+
+
+def sort_out(
+    scene: Scene, request: Request, kind: str, shape: type[Any] | None, *, from_any_namespace: bool = False
+) -> tuple[list[Owned], list[Item]]:
+    """The records to act on, and an item for each other thing that is still open."""
+    in_reach, others = [], {}
+    for owned in decoded((run for run in scene.runs if not run.finished), kind, shape):
+        obstacle = _obstacle(owned, request, from_any_namespace)
+        if not obstacle:
+            in_reach.append(owned)
+        elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
+            item = owned.item(scene, Outcome.UNKNOWN, f"not checked: {obstacle}")
+            if owned.record.id in kept(scene, owned.run, kind):
+                item = item._replace(outcome=Outcome.SPARED, detail=SPARED_ON_REQUEST)
+            others[item.run, item.id, item.host] = item
+    return in_reach, list(others.values())
+
+
+def _obstacle(owned: Owned, request: Request, from_any_namespace: bool) -> str:
+    run, place = owned.run, owned.record.place
+    if place == NOWHERE:
+        return "NFS has given root's journal to another user, so anyone may have written it"
+    if owned.data is None:
+        return "its record is in a newer format: upgrade jobtrack"
+    if run.uid != request.view.uid:  # Else a user's file could have root remove or run anything.
+        return "its record is another user's: reap as that user"
+    if not place.namespace and (place.host, place.boot) == (run.place.host, run.place.boot):
+        place = run.place  # A stand-in has no time to find out the rest.
+    sight = request.view.sight_of(place, run)
+    if sight in _OTHER_MACHINES:
+        return f"{sight.value}. Reap on {place.host}"
+    return f"{sight.value}. Reap there" if sight is Sight.HIDDEN and not from_any_namespace else ""
+
+
+def _is_left_to_its_own_host(owned: Owned, request: Request) -> bool:
+    """The reap and its visitor each answer for their own host."""
+    run, host = owned.run, owned.record.place.host
+    if owned.record.place == NOWHERE:
+        return False
+    if request.caller.this_host_only:
+        return host != request.view.here.host
+    return request.view.needs_a_visit(run) and host == run.place.host and not run.processes_gone
+
+
+def kept(scene: Scene, run: Run, kind: str) -> set[str]:
+    """The IDs that were spared in the run, in its family or in its CI job."""
+    with_keeps = (other for other in (*scene.runs, *scene.other_runs()) if other.all(Keeps) and other.uid == run.uid)
+    related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
+    return {keeps.id for other in related for keeps in other.all(Keeps) if keeps.kind == kind}
+
+
+def other_live_runs(scene: Scene, request: Request) -> list[Run]:
+    """Those that this reap has not taken, and that have recorded something of these kinds."""
+    recording = (run for run in scene.other_runs() if run.all(Owns))
+    return [run for run in recording if request.view.state(run).may_be_alive]
+
+
+def release(scene: Scene, settled: Iterable[Owned]) -> None:
+    """From now on, a reap that cannot look at these need not call them unknown."""
+    latest = {}
+    for run, record, _ in sorted((one for one in settled if not one.is_released), key=lambda one: one.record.time):
+        host = record.place.host
+        latest[run.key, record.kind, record.id, host] = (
+            run,
+            Released(clock.now(), record.kind, record.id, host, record.time),
+        )
+    scene.record(list(latest.values()))

@@ -1,0 +1,1 @@
+"""Recorded files and directories, and a run's own TMPDIR."""

@@ -1,0 +1,225 @@
+"""Paths as a kind. They go last, since anything else that the run owns may still be using them."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.settings import Options
+from jobtrack.kinds import owned
+from jobtrack.kinds.health import Check, Health, Status
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.owned import Owned
+from jobtrack.kinds.paths import on_disk
+from jobtrack.kinds.paths.needs import Needs
+from jobtrack.kinds.paths.on_disk import Found, Wanted
+from jobtrack.kinds.table import COMMANDS, CONTAINERS, PROCESSES, REMOTE, SLURM_JOBS
+from jobtrack.ledger.owned_paths import PathData
+from jobtrack.linux import file_identity, path_users
+from jobtrack.linux.mounts import is_within
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+
+_AFTER = (REMOTE, PROCESSES, SLURM_JOBS, CONTAINERS, COMMANDS)
+_EXAMINE_TIMEOUT = 15.0
+# For how long a cancelled job, or anything else that is on its way out, holds the removal up.
+_LEAVING_TIMEOUT = 40.0
+_SHORTEST_TIMEOUT = 0.5
+
+
+class RecordedPath:
+    """One path of one run, and what this reap has found out about it."""
+
+    def __init__(self, records: Sequence[Owned]) -> None:
+        self.records = records
+        self.run, self.path = records[0].run, records[0].record.id
+        self.label = records[-1].record.label
+        # None until it has been examined, and again after an attempt to remove it.
+        self.found: Found | None = None
+        self.detail = ""
+        self.is_spared = False
+        # Who needs it, so that it has to wait for a later reap.
+        self.needed_by = ""
+        self.was_attempted = False
+        self.obstacle = ""
+
+    @property
+    def is_due(self) -> bool:
+        return self.found is Found.SAME and not (self.is_spared or self.needed_by or self.was_attempted)
+
+    @property
+    def is_postponed(self) -> bool:
+        return not self.is_spared and (
+            self.found is Found.PROTECTED or bool(self.found is Found.SAME and self.needed_by)
+        )
+
+    def fate(self, *, dry_run: bool) -> tuple[Outcome, str]:
+        if self.found is Found.ABSENT or (self.found is Found.REPLACED and self.was_attempted):
+            return Outcome.ENDED if self.was_attempted else Outcome.GONE, ""
+        if self.found is Found.REPLACED:
+            return Outcome.NOT_OURS, self.detail
+        if self.is_spared:
+            return Outcome.SPARED, owned.SPARED_ON_REQUEST
+        if self.found in (Found.UNSEEN, None):
+            return Outcome.UNKNOWN, f"not checked: {self.detail}"
+        if self.is_postponed:
+            return Outcome.SPARED, f"kept for a later sweep: {self.needed_by or self.detail}"
+        if self.found is Found.UNPROVED:
+            return Outcome.SPARED, f"kept: {self.detail}"
+        if dry_run:
+            return Outcome.PLANNED, ""
+        return Outcome.REMAINS, f"cannot be removed: {self.obstacle}" if self.obstacle else "time ran out"
+
+
+class Paths:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._paths: dict[tuple[tuple[int, str], str], RecordedPath] = {}
+        self._out_of_reach: list[Item] = []
+        self._others_leaving: Deadline | None = None
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._scene = scene
+        self._follow_ledger()
+        self._examine([one for one in self._paths.values() if one.found is None], deadline)
+        waits = any(one.is_due for one in self._paths.values()) and self._waits_for_others(deadline)
+        if not waits and not self._is_too_early():
+            self._note_needs()
+        things = [Thing(item, State.SETTLED) for item in self._out_of_reach]
+        for one in self._paths.values():
+            state = (State.LEAVING if waits else State.LIVE) if one.is_due else State.SETTLED
+            things.append(Thing(self._item(one), state, _AFTER, handle=one))
+        return Look(things, again=waits)
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        paths: list[RecordedPath] = [thing.handle for thing in things]
+        self._examine(paths, deadline)  # The other kinds may have taken minutes.
+        self._note_users([one for one in paths if one.is_due], (), deadline)
+        # The inner ones first, so that each is seen to go.
+        due = sorted((one for one in paths if one.is_due), key=lambda one: one.path, reverse=True)
+        wanted = [self._wanted(one) for one in due]
+        timeout = deadline.within(deadline.left - _SHORTEST_TIMEOUT, at_least=_SHORTEST_TIMEOUT)
+        try:
+            obstacles = Helper(lambda: list(map(on_disk.remove, wanted))).result(timeout) if due else []
+        except HelperFailed as error:
+            obstacles = [str(error)] * len(due)
+        for one, obstacle in zip(due, obstacles, strict=True):
+            one.found, one.was_attempted, one.obstacle = None, True, obstacle
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        self._scene = scene
+        paths = list(self._paths.values())
+        if self._request.options.dry_run:
+            self._note_users_in_dry_run([one for one in paths if one.is_due], deadline)
+        settled = (one for one in paths if one.found in (Found.ABSENT, Found.REPLACED, Found.UNPROVED))
+        owned.release(scene, [record for one in settled for record in one.records])
+        postponed = {one.run.id for one in paths if one.is_postponed}
+        return Findings([*map(self._item, paths), *self._out_of_reach], postponed=postponed)
+
+    def _follow_ledger(self) -> None:
+        in_reach, self._out_of_reach = owned.sort_out(self._scene, self._request, ItemKind.PATH, PathData)
+        by_path = defaultdict(list)
+        for recorded in in_reach:
+            if not recorded.is_released:
+                by_path[recorded.run.key, recorded.record.id].append(recorded)
+        for key, records in by_path.items():
+            if key not in self._paths or len(records) > len(self._paths[key].records):
+                self._paths[key] = RecordedPath(records)
+        spared = {run: owned.kept(self._scene, run, ItemKind.PATH) for run in {one.run for one in self._paths.values()}}
+        for one in self._paths.values():
+            one.is_spared = any(is_within(path, one.path) or is_within(one.path, path) for path in spared[one.run])
+
+    def _wanted(self, one: RecordedPath) -> Wanted:
+        directories = self._scene.ledger.directories
+        ledgers = {directories, directories._replace(output=one.run.opened.output or None)}
+        is_over = self._request.view.sight_of(one.records[-1].record.place, one.run).over
+        return Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
+
+    def _examine(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
+        if not paths:
+            return
+        try:
+            answers = Helper(partial(on_disk.examine_all, list(map(self._wanted, paths)))).result(_short(deadline))
+        except HelperFailed as error:
+            answers = [(Found.UNSEEN.value, str(error))] * len(paths)
+        for one, (found, detail) in zip(paths, answers, strict=True):
+            one.found, one.detail = Found(found), detail
+
+    def _is_too_early(self) -> bool:
+        return not self._request.options.dry_run and any(kind in self._scene.in_turn for kind in _AFTER)
+
+    def _waits_for_others(self, deadline: Deadline) -> bool:
+        """A kind's turn is over once it has asked its things to end. They may take a while yet."""
+        scene, options = self._scene, self._request.options
+        if options.dry_run or self._is_too_early():
+            return False
+        self._others_leaving = self._others_leaving or deadline.within(min(_LEAVING_TIMEOUT, deadline.left / 2))
+        others = (thing for kind in _AFTER for thing in scene.look_of(kind).things)
+        return not self._others_leaving.over and any(one.state is State.LEAVING or scene.is_due(one) for one in others)
+
+    def _note_needs(self) -> None:
+        due = [one for one in self._paths.values() if one.is_due]
+        if due:
+            needs = Needs(self._scene, self._request)
+            for one in due:
+                one.needed_by = needs.reason_to_keep(one.path, one.run)
+
+    def _note_users_in_dry_run(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
+        """Those that the reap would have ended by then do not count."""
+        items = [thing.item for look in self._scene.looks.values() for thing in look.things]
+        doomed = [item for item in items if item.outcome is Outcome.PLANNED]
+        pids = {int(item.id) for item in doomed if item.kind == ItemKind.PROCESS and item.id.isdecimal()}
+        self._note_users(paths, pids, deadline, with_mounts=all(item.kind != ItemKind.CONTAINER for item in doomed))
+
+    def _note_users(
+        self, paths: Sequence[RecordedPath], ignored: Collection[int], deadline: Deadline, *, with_mounts: bool = True
+    ) -> None:
+        if not paths:
+            return
+        find = partial(path_users.of, [one.path for one in paths], ignored, with_mounts=with_mounts)
+        try:
+            users = Helper(find).result(_short(deadline))
+        except HelperFailed as error:
+            for one in paths:
+                one.found, one.detail = Found.UNSEEN, f"it is not known who uses it: {error}"
+            return
+        for one in paths:
+            one.needed_by = users.get(one.path, "")
+
+    def _item(self, one: RecordedPath) -> Item:
+        latest = one.records[-1]
+        item = latest.item(self._scene, *one.fate(dry_run=self._request.options.dry_run))
+        return item._replace(evidence=Evidence.OWN_TMPDIR, is_janitor=True) if latest.data.is_tmpdir else item
+
+
+def _short(deadline: Deadline) -> Deadline:
+    return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 2), at_least=_SHORTEST_TIMEOUT)
+
+
+def open_kind(request: Request) -> Paths:
+    return Paths(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    return {"paths": partial(_check, deadline)}
+
+
+def _check(deadline: Deadline) -> Health:
+    """The two places where a run is likeliest to record a path."""
+    folders = (os.environ.get("TMPDIR") or "/tmp", ".")
+
+    def without_proof() -> list[str]:
+        existing = filter(os.path.isdir, folders)
+        return [os.path.abspath(one) for one in existing if not file_identity.of_path(one, follow=True).is_unique]
+
+    try:
+        lacking = Helper(without_proof).result(deadline)
+    except HelperFailed as error:
+        return Health(Status.WARN, f"TMPDIR or the working directory cannot be examined: {error}", "check their mounts")
+    if lacking:
+        detail = (
+            f"the file system of {lacking[0]} keeps no birth time and no generation, so paths there are not removed"
+        )
+        return Health(Status.WARN, detail, "for --tmp and record-path, use another file system")
+    return Health(Status.OK, "files in TMPDIR and the working directory can be told from later ones")

@@ -1,0 +1,38 @@
+"""What the ledger and the other kinds have against removing a path. `linux/path_users.py` asks the processes."""
+
+from collections.abc import Iterator
+
+from jobtrack.kinds import owned
+from jobtrack.kinds.interface import Request, Scene
+from jobtrack.ledger.run import Run
+from jobtrack.linux.mark import short
+from jobtrack.linux.mounts import is_within
+from jobtrack.results import ItemKind, Outcome
+
+
+class Needs:
+    def __init__(self, scene: Scene, request: Request) -> None:
+        things = [thing for look in scene.looks.values() for thing in look.things]
+        self._needed = list(_of_other_runs(scene, request))
+        for thing in things:
+            if thing.item.outcome is not Outcome.PLANNED:
+                self._needed += [(path, f"{thing.item.kind} {thing.item.id} still needs it") for path in thing.needs]
+        jobs = (thing.item for thing in things if thing.item.kind == ItemKind.JOB)
+        spared_jobs = {job.run: job.id for job in jobs if job.outcome is Outcome.SPARED}
+        self._spared_job_of = {run.family: spared_jobs[run.id] for run in scene.runs if run.id in spared_jobs}
+
+    def reason_to_keep(self, path: str, run: Run) -> str:
+        if job := self._spared_job_of.get(run.family):  # What it does on its nodes cannot be seen from here.
+            return f"the spared job {job} may use it"
+        return next((reason for needed, reason in self._needed if is_within(needed, path)), "")
+
+
+def _of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
+    for run in owned.other_live_runs(scene, request):
+        unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
+        for record in unreleased:
+            if record.place.host == request.view.here.host:
+                yield record.id, f"run {short(run.id)}, which is still going, has recorded it too"
+    for run in scene.other_runs():
+        if run.opened.output and not run.finished:
+            yield run.opened.output, f"it holds the output directory of run {short(run.id)}"

@@ -1,0 +1,73 @@
+"""The files of deferred commands. They are only in the state directory, and only their owner can read them.
+
+A command's file is emptied when it has succeeded. That takes one step, and no room on a full disk.
+"""
+
+import json
+import os
+from typing import NamedTuple
+
+from jobtrack.base import codec
+from jobtrack.ledger import files
+from jobtrack.ledger.journal import Directories
+from jobtrack.linux import file_identity, mounts
+from jobtrack.linux.file_identity import FileIdentity
+
+_ID_BYTES = 4
+
+
+class Named(NamedTuple):
+    """A file that a command depends on, as it was when the command was recorded."""
+
+    path: str
+    identity: FileIdentity
+    # Only of the program: the time of its last change, in nanoseconds.
+    changed: int = 0
+
+
+class Deferred(NamedTuple):
+    program: Named
+    arguments: tuple[str, ...]
+    directory: Named
+    # The arguments that named a file, such as a script or a manifest.
+    argument_files: tuple[Named, ...] = ()
+    host: str = ""
+    home: str = ""
+
+    @property
+    def argv(self) -> list[str]:
+        return [self.program.path, *self.arguments]
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(os.path.normpath(one.path) for one in (self.program, self.directory, *self.argument_files))
+
+
+def would_be_public(directories: Directories) -> bool:
+    output = directories.output
+    return output is not None and mounts.is_within(os.path.realpath(directories.state), os.path.realpath(output))
+
+
+def named(path: str, *, with_change: bool = False) -> Named:
+    return Named(path, file_identity.of_path(path, follow=True), os.stat(path).st_mtime_ns if with_change else 0)
+
+
+class CommandFiles:
+    def __init__(self, directories: Directories, run_id: str, command_id: str) -> None:
+        self.id = command_id
+        stem = os.path.join(directories.files_of(run_id), "deferred", os.path.basename(command_id))
+        self.path, self.output_path = f"{stem}.json", f"{stem}.log"
+
+    @classmethod
+    def create(cls, directories: Directories, run_id: str, command: Deferred) -> "CommandFiles":
+        created = cls(directories, run_id, os.urandom(_ID_BYTES).hex())
+        files.write_private(created.path, json.dumps(codec.encode(command)).encode())
+        with open(created.path, "rb") as file:
+            os.fsync(file.fileno())  # After a power cut an unwritten file is empty, and would pass for done.
+        return created
+
+    def read(self) -> Deferred | None:
+        """None once it has succeeded. Raises OSError or ValueError."""
+        with open(files.open_private(self.path, os.O_RDONLY), "rb") as file:
+            data = file.read()
+        return codec.decode(Deferred, json.loads(data)) if data else None

@@ -1,0 +1,53 @@
+"""Which mount a file is on, and what is mounted where."""
+
+import os
+import re
+from typing import NamedTuple
+
+from jobtrack.linux import procfs
+
+
+class Mount(NamedTuple):
+    id: int
+    # As major:minor.
+    device: str
+    # What is mounted, as a path within its own file system, and where.
+    source: str
+    target: str
+
+
+def id_of(fd: int) -> int:
+    """A bind mount has an ID of its own, though its device number may be its parent's."""
+    found = re.search(rb"mnt_id:\s*(\d+)", procfs.read(f"/proc/self/fdinfo/{fd}", whole=False))
+    return int(found[1]) if found else -os.fstat(fd).st_dev
+
+
+def id_at(path: str, folder: int | None = None) -> int:
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        return id_of(fd)
+    finally:
+        os.close(fd)
+
+
+def is_mount_point(path: str) -> bool:
+    return id_at(path) != id_at(os.path.dirname(path))
+
+
+def seen_by(pid: int) -> list[Mount]:
+    rows = (line.split(b" ") for line in procfs.read(f"/proc/{pid}/mountinfo").split(b"\n") if line)
+    return [Mount(int(row[0]), row[2].decode(), _unescaped(row[3]), _unescaped(row[4])) for row in rows]
+
+
+def _unescaped(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), path))
+
+
+def namespace_of(pid: int) -> int:
+    """0 when it may not be read."""
+    return int(procfs.link(f"/proc/{pid}/ns/mnt").strip("mnt:[]") or 0)
+
+
+def is_within(path: str, top: str) -> bool:
+    """Also true of `top` itself."""
+    return path == top or path.startswith(os.path.join(top, ""))

@@ -1,0 +1,88 @@
+"""Stands in for docker, podman or docker-compose: `python -I -S container_stand_in.py FOLDER NAME ARGUMENT...`.
+
+It writes down which engine the call goes to, adds the run's label, and becomes the real command.
+
+This runs for every call, so apart from Compose's it imports only modules that load at once.
+"""
+
+import os
+import sys
+import time
+
+if __name__ == "__main__":
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+
+from jobtrack.engine import address, labels
+from jobtrack.engine.address import Address
+from jobtrack.engine.calls import Call
+from jobtrack.ledger import files
+from jobtrack.linux import label
+from jobtrack.record import real_command
+from jobtrack.record.real_command import Command
+from jobtrack.record.stand_in_ledger import Target, line, targets_before
+
+
+def main(own_folder: str, name: str, arguments: list[str]) -> None:
+    folders = real_command.folders_from(own_folder)
+    command = Command(real_command.candidates(name, folders), [name, *arguments])
+    real_command.restore_signals()
+    in_reach = targets_before(command.path, folders)
+    if targets := [target for target in in_reach if os.path.exists(os.path.join(target.stand_ins, name))]:
+        try:
+            command.argv = _recorded(Call(command.argv), command, targets)
+        except Exception as error:  # The call goes ahead, whatever fails here.
+            _warn(f"this call of {name} is not followed: {error}")
+    command.replace_this_process()
+
+
+def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
+    """Returns the words to run."""
+    if call.command == "commit" and not call.is_compose:
+        # An image hands its labels on to every container, also to a neighbour's.
+        return call.with_arguments_first(["--change", f'LABEL {labels.RUN}="" {labels.TEST}=""'])
+    used = call.containers_used()
+    if not call.creates and not used:
+        return call.argv
+    engine = address.of_call(call, command.path)
+    own_labels = {labels.RUN: targets[0].run_id} | ({labels.TEST: str(test)} if (test := label.own()) else {})
+    flags = [f"--label={name}={value}" for name, value in own_labels.items()]
+    if not call.is_compose:
+        _record(targets, engine, {"uses": used} if used else {})
+        return call.argv if used else call.with_arguments_first(flags)
+
+    from jobtrack.record import compose
+
+    try:
+        project, argv = compose.labelled(call, command, engine, own_labels, os.path.dirname(targets[0].stand_ins))
+    except compose.NotLabelled as reason:
+        _record(targets, engine, {"unlabelled": True})
+        _warn(f"what this call of Compose creates is not labelled: {reason}")
+        return call.argv
+    _record(targets, engine, {"project": project})
+    # A container that `run` makes is new, also where its service has another run's label.
+    return Call(argv).with_arguments_first(flags) if call.command == "run" else argv
+
+
+def _record(targets: list[Target], engine: Address, data: dict[str, object]) -> None:
+    """As an `Owns` record with `EngineUse` for its data."""
+    place = {"host": os.uname().nodename, "boot": files.text_of("/proc/sys/kernel/random/boot_id").strip()}
+    fields = {"kind": "engine", "id": engine.id, "place": place, "data": data | {"socket": engine.socket}}
+    record = line("owns", time.time(), fields | {"label": label.own()}, format_version=2)
+    for target in targets:
+        path = os.path.join(os.path.dirname(target.stand_ins), files.ENGINES, engine.id)
+        if not engine.socket and not os.path.exists(path):
+            files.write_private(path, os.fsencode(engine.to_text()))
+        target.add(record)
+
+
+def _warn(message: str) -> None:
+    from jobtrack.base.text import inert, masked
+
+    try:
+        os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
+    except OSError:
+        return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], sys.argv[3:])

@@ -1,0 +1,71 @@
+"""How a stand-in adds to the ledger. It never fails its command, and never prints: the output is the user's.
+
+This runs for every call, so it imports only modules that load at once: no json, re or typing.
+"""
+
+import os
+
+from jobtrack.ledger import files
+from jobtrack.linux import mark, search_path
+
+
+class Target:
+    """A run that a stand-in records for."""
+
+    def __init__(self, stand_ins: str, description: str) -> None:
+        self.stand_ins = stand_ins
+        # The folder of its plain files, and those of its journals.
+        self.run_id, self.plain_files, *self.journals = description.split("\0")
+
+    def add(self, lines: str) -> bool:
+        """Whether any copy took them."""
+        written = [self._add_to(path, lines) for path in self.journals]
+        return any(written)
+
+    def _add_to(self, path: str, lines: str) -> bool:
+        try:
+            folder = files.open_folder(path)
+            files.append_to_journal(self.run_id, lines, folder, self._header)
+            os.close(folder)
+        except OSError:
+            return False
+        return True
+
+    def _header(self) -> str:
+        return files.text_of(os.path.join(self.stand_ins, search_path.CAPTURE_HEADER))
+
+    def note_loss(self) -> None:
+        for path in self.journals:
+            try:
+                folder = files.open_folder(path)
+                files.note_loss(self.run_id, folder)
+                os.close(folder)
+            except OSError:
+                continue
+
+
+def targets_before(command: str, folders: list[str]) -> list[Target]:
+    """One for each run whose stand-ins come before the real command, the innermost first. None for what is spared."""
+    tag, _ = mark.read(0)
+    targets = []
+    for folder in () if tag in (mark.SPARED, mark.SHARED) else folders:
+        if os.path.join(folder, os.path.basename(command)) == command:
+            break
+        if description := files.text_of(os.path.join(folder, search_path.CAPTURE_TARGET)):
+            targets.append(Target(folder, description))
+    return targets
+
+
+def line(record_type: str, when: float, fields: dict[str, object], format_version: int = 1) -> str:
+    return _as_json({"v": format_version, "type": record_type, "time": when} | fields) + "\n"
+
+
+def _as_json(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f'"{name}":{_as_json(field)}' for name, field in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_as_json, value)) + "]"
+    if not isinstance(value, str):
+        return str(value).lower()
+    units = memoryview(value.encode("utf-16", "surrogatepass")).cast("H")[1:]
+    return '"' + "".join(chr(u) if 32 <= u < 127 and chr(u) not in '"\\' else f"\\u{u:04x}" for u in units) + '"'
