@@ -5,6 +5,7 @@ VENV=${VENV:-$PWD/.venv}
 PATH=$PATH:/usr/sbin:/sbin
 NOBODY=(setpriv --reuid=65534 --regid=65534 --clear-groups)
 SLURM_PACKAGES=(slurmctld slurmd slurm-client munge)
+CONTAINER_PACKAGES=(podman crun docker-compose busybox-static openssl)
 unset PYTHONDONTWRITEBYTECODE
 
 is_root() { [ "$(id -u)" = 0 ]; }
@@ -12,9 +13,10 @@ have() { for name; do command -v "$name" >/dev/null || return 1; done; }
 
 # Installs Debian packages, and keeps their system services from starting now or at boot.
 install_packages() {
-  local policy=/usr/sbin/policy-rc.d own_policy='' had_slurm='' had_munge='' code=0
+  local policy=/usr/sbin/policy-rc.d own_policy='' had_slurm='' had_munge='' had_podman='' code=0
   have slurmd && had_slurm=yes
   have munged && had_munge=yes
+  have podman && had_podman=yes
   if [ ! -e $policy ]; then
     printf '#!/bin/sh\nexit 101\n' >$policy && chmod +x $policy && own_policy=yes
   fi
@@ -23,6 +25,7 @@ install_packages() {
   [ -z "$own_policy" ] || rm $policy
   [ -n "$had_slurm" ] || systemctl disable --quiet slurmctld slurmd 2>/dev/null || true
   [ -n "$had_munge" ] || systemctl disable --quiet munge 2>/dev/null || true
+  [ -n "$had_podman" ] || systemctl disable --quiet podman{,.socket,-restart,-auto-update{,.timer}} 2>/dev/null || true
   return $code
 }
 
@@ -72,6 +75,19 @@ install_apptainer() {
   else
     echo "Apptainer is missing, and so is micromamba, which would install it. Its tests will fail." >&2
     echo "Put apptainer or micromamba on PATH, or leave those tests out with -k 'not apptainer'." >&2
+  fi
+}
+
+# Debian 12 has no `docker compose`, and its docker comes only with the daemon. From version 29, docker refuses podman 4.
+install_docker_clients() {
+  if [ -x "$VENV/docker/bin/docker" ]; then
+    return
+  elif have micromamba; then
+    umask 022
+    micromamba create --quiet --yes --prefix "$VENV/docker" --override-channels --channel conda-forge \
+      'docker-cli<29' 'docker-compose=2' >/dev/null
+  else
+    echo "micromamba is missing, which would install docker and Compose 2. The tests take them from PATH instead."
   fi
 }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.support import engine as private_engine
 from tests.support import slurm as private_slurm
 from tests.support.golden import Golden
 from tests.support.gpus import Gpus, build_library
@@ -70,6 +71,14 @@ def nvml_library(tmp_path_factory):
 @pytest.fixture
 def gpus(box, nvml_library):
     return Gpus(box, nvml_library)
+
+
+@pytest.fixture
+def engine(box):
+    """The box's docker, podman and Compose lead to it."""
+    if reason := private_engine.missing():
+        cannot_run(reason)
+    return private_engine.Engine(box)
 
 
 @pytest.fixture(scope="session")

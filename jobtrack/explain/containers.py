@@ -47,7 +47,7 @@ def describe(ids: Collection[str], scenes: Iterable[Scene], request: Request) ->
 
 
 def _listed(deadline: Deadline) -> dict[str, Container]:
-    found = {}
+    found: dict[str, Container] = {}
     for engine in connect.usual_engines():
         try:
             found |= {one.id: one for one in connect.connect(engine).containers(deadline.within(deadline.left / 4))}

@@ -246,7 +246,7 @@ def _problems_if_erased(recorded: Recorded) -> list[Problem]:
     directories = recorded.journal.directories
     if not recorded.written or any(map(os.path.isdir, directories.journals)):
         return []
-    detail = "it was erased during the run, so the Slurm jobs that it named may be left: see squeue"
+    detail = "it was erased during the run, so the Slurm jobs, containers and paths that it named may be left"
     return [Problem(directories.state, detail, recorded.run_id, ItemKind.JOB)]
 
 

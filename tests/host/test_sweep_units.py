@@ -89,7 +89,7 @@ def test_the_service_cancels_an_abandoned_runs_slurm_job(box, slurm):
 def test_the_service_fails_when_it_could_not_check_everything(box):
     abandon(start_job(box, 1))
     with box.journals()[0].open("a") as journal:
-        journal.write('{"v":2,"type":"from a later release"}\n')
+        journal.write('{"v":3,"type":"from a later release"}\n')
 
     sweep_later()
 

@@ -78,7 +78,74 @@ class Remote(Processes):
         return workers
 
 
-WORLDS = {"remote": Remote, "processes": Processes, "slurm_jobs": SlurmJobs}
+class Containers(World):
+    def __init__(self, request):
+        super().__init__(request)
+        self.engine = request.getfixturevalue("engine")
+
+    def make(self, job):
+        name = self.box.folder().name
+        self.box.jobtrack("record-container", self.engine.create(name), env=job)
+        return name
+
+    def exists(self, name):
+        return name in self.engine.names()
+
+    def spare(self, name):
+        self.box.jobtrack("spare", "--container", name, env=OURS)
+
+    def remove(self, name):
+        self.engine.docker("rm", name)
+
+
+class Paths(World):
+    def make(self, job):
+        folder = self.box.folder()
+        self.box.jobtrack("record-path", folder, env=job)
+        return folder
+
+    def exists(self, folder):
+        return folder.exists()
+
+    def spare(self, folder):
+        self.box.jobtrack("spare", "--path", folder, env=OURS)
+
+    def remove(self, folder):
+        folder.rmdir()
+
+
+class Commands(World):
+    """The thing is a folder that its command removes. Only a command's own success makes it go."""
+
+    def make(self, job):
+        folder, known = self.box.folder(), self._files()
+        self.box.jobtrack("defer", "--", "rmdir", folder, env=job)
+        (stored,) = self._files() - known
+        return folder, stored
+
+    def _files(self):
+        return set(self.box.state.glob("files/*/deferred/*.json"))
+
+    def exists(self, thing):
+        return thing[0].exists()
+
+    def spare(self, thing):
+        self.box.jobtrack("spare", "--deferred", thing[1].stem, env=OURS)
+
+    def remove(self, thing):
+        """As a reap that was killed right after the command had succeeded."""
+        thing[0].rmdir()
+        thing[1].write_bytes(b"")
+
+
+WORLDS = {
+    "remote": Remote,
+    "processes": Processes,
+    "slurm_jobs": SlurmJobs,
+    "containers": Containers,
+    "commands": Commands,
+    "paths": Paths,
+}
 MARKS = {"remote": [pytest.mark.root, pytest.mark.slurm], "slurm_jobs": [pytest.mark.slurm]}
 
 

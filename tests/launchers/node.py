@@ -21,6 +21,7 @@ class Node:
         self.box.env |= gitlab(1, TMPDIR=self.temporary)
         # No launcher ignores SIGTERM for good, so a long grace costs nothing, and is enough on a loaded machine.
         self.box.env["JOBTRACK_GRACE"] = "30"
+        del self.box.env["JOBTRACK_SHM_DIR"]
         self._holder = None
         self.enter = []
 

@@ -18,7 +18,7 @@ from jobtrack.reap.steps import reap
 from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, WHOLE_HOST, alive, gitlab, wait_until
 
 fractions = st.floats(0, 1)
-fillings = st.sampled_from([b"", b"\0", b"\xff", b"\n", b'{"v":2}'])
+fillings = st.sampled_from([b"", b"\0", b"\xff", b"\n", b'{"v":3}'])
 
 
 @st.composite

@@ -13,11 +13,11 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.ledger import records
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Opened, Scope, Session, Spared
+from jobtrack.ledger.records import Job, Keeps, Opened, Owns, Released, Scope, Session, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.record import stand_in
+from jobtrack.record import stand_in_ledger
 from tests.support.sandbox import gitlab
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -74,7 +74,7 @@ def test_copies_merge_by_union(some, random):
 
 @given(st.text(max_size=20))
 def test_the_stand_in_writes_what_the_reader_reads(directory):
-    line = stand_in._line("session", 1.5, host="h", sid=3, kind="submit", directory=directory)
+    line = stand_in_ledger.line("session", 1.5, {"host": "h", "sid": 3, "kind": "submit", "directory": directory})
     assert records.from_lines(line.encode()) == ([Session(1.5, "h", 3, "submit", directory=directory)], [])
 
 
@@ -98,7 +98,7 @@ def test_a_line_torn_in_both_copies_is_named_and_hides_nothing(box):
 def test_a_newer_format_is_unknown_and_is_kept(box):
     box.start_run()
     with box.journals()[0].open("a") as journal:
-        journal.write('{"v":1,"type":"from the future","time":1}\n{"v":2,"type":"job"}\n')
+        journal.write('{"v":1,"type":"from the future","time":1}\n{"v":3,"type":"job"}\n')
     result = box.reap()
     assert result.code == 3
     assert len(box.journals()) == 1
@@ -110,7 +110,7 @@ def test_a_newer_format_is_unknown_and_is_kept(box):
 def test_a_run_with_a_newer_line_is_not_written_down_as_clean(box):
     box.start_run()
     with box.journals()[0].open("a") as journal:
-        journal.write('{"v":2,"type":"owns"}\n')
+        journal.write('{"v":3,"type":"owns"}\n')
     box.reap()
     assert [record["clean"] for record in box.records("reaped", box.output / ".jobtrack")] == [False]
     assert box.jobtrack("status", "--json").json["runs"][0]["state"] != "finished"
@@ -145,7 +145,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert ledger.problems == []
     assert ledger.pid_file is None
     assert len(found) == len(lines)
-    assert {type(record) for record in found} == set(records.Record.__args__)
+    assert {type(record) for record in found} == set(records.Record.__args__) - {Owns, Released, Keeps}
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"
     assert run.root.pid == int((box.output / "pytest.pid").read_text())
@@ -153,7 +153,7 @@ def test_the_sample_of_version_1_opens_whole(box):
 
 
 def test_a_newer_line_that_arrives_during_the_reap_is_unknown_too(box):
-    box.start_run_with_trap('echo {\\"v\\":2} | tee -a state/runs/*; exit')
+    box.start_run_with_trap('echo {\\"v\\":3} | tee -a state/runs/*; exit')
     result = box.reap("--grace", "30")
     assert result.code == 3
     assert "newer format" in result.items(outcome="unknown")[0]["detail"]
@@ -183,7 +183,7 @@ def test_a_runs_files_are_removed_without_following_a_link(box):
 
 def test_the_epilog_does_not_call_a_job_clean_whose_journal_is_newer(box):
     box.start_run("emptied_environment", env={"SLURM_JOB_ID": "52"}).kill_root()
-    box.rewrite_journals(lambda record: record.update(v=2))
+    box.rewrite_journals(lambda record: record.update(v=3))
     result = box.jobtrack("epilog", "52")
     assert result.code == 3
     assert "upgrade jobtrack" in result.out

@@ -5,8 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import uuid
-from pathlib import Path
 
 import pytest
 
@@ -28,7 +26,7 @@ def transcript(result, patterns):
 @pytest.fixture
 def cancelled_job(box, gpus, slurm):
     """A CI job whose root was killed, beside another job's run. Gives the patterns for all that varies."""
-    segment = Path(f"/dev/shm/nccl-{uuid.uuid4().hex}")
+    segment = box.folder("shm") / "nccl-SEGMENT"
     program = [sys.executable, PROGRAMS / "named_workers.py", segment]
     root = box.start(program, JOB | gpus.add_card(), stdout=subprocess.PIPE)
     facts = json.loads(root.stdout.readline())
@@ -57,8 +55,7 @@ def cancelled_job(box, gpus, slurm):
     for name, pid in (facts | {"neighbour": neighbour.pid}).items():
         patterns[rf"pid {pid} +"] = f"pid {name.upper()}  "
         patterns[rf'(pid |"pid": |"process",\s+"id": "){pid}\b'] = rf"\1{name.upper()}"
-    yield patterns
-    segment.unlink(missing_ok=True)
+    return patterns
 
 
 @pytest.mark.parametrize(

@@ -243,12 +243,14 @@ class Sandbox:
         return sorted((where or self.state / "runs").glob("*.jsonl"))
 
     def records(self, kind, where=None):
-        lines = (line for path in self.journals(where) for line in path.read_text().splitlines())
-        return [record for record in map(json.loads, lines) if record["type"] == kind]
+        return [record for path in self.journals(where) for record in self.records_in(path) if record["type"] == kind]
+
+    def records_in(self, journal):
+        return [json.loads(line) for line in journal.read_text().splitlines()]
 
     def rewrite_journals(self, change):
         for path in (*self.journals(), *self.journals(self.output / ".jobtrack")):
-            records = [json.loads(line) for line in path.read_text().splitlines()]
+            records = self.records_in(path)
             for record in records:
                 change(record)
             path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))

@@ -214,7 +214,8 @@ class Containers:
                 yield self._unchecked(one, engine.failure) if engine.error else one.item(self._scene, Outcome.GONE)
 
     def _unchecked(self, one: Owned, reason: str) -> Item:
-        item = one.item(self._scene, Outcome.UNKNOWN, text.masked(reason))
+        remedy = f"If it is gone for good: jobtrack spare --container {one.record.id}"
+        item = one.item(self._scene, Outcome.UNKNOWN, f"{text.masked(reason)}. {remedy}")
         if one.record.id in owned.kept(self._scene, one.run, one.record.kind):
             item = item._replace(outcome=Outcome.SPARED, detail=owned.SPARED_ON_REQUEST)
         return item._replace(test="") if one.record.kind == ItemKind.ENGINE else item

@@ -2,7 +2,7 @@
 RELEASE=bookworm
 PACKAGES=(
   linux-image-amd64 systemd-sysv dbus libpam-systemd udev iproute2 procps python3 python3-venv
-  sudo
+  sudo gcc libc6-dev
   nfs-kernel-server
   docker.io apparmor docker-compose podman crun uidmap slirp4netns fuse-overlayfs dbus-user-session busybox-static
   "${SLURM_PACKAGES[@]}"

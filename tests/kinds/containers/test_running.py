@@ -1,0 +1,94 @@
+"""Containers that run, under root's private podman. tests/host has Docker and rootless podman."""
+
+import pytest
+
+from tests.support.engine import IMAGE
+from tests.support.gpus import GIB
+from tests.support.live_run import LiveRun
+from tests.support.sandbox import Workers, gitlab, over
+
+pytestmark = pytest.mark.root
+OURS, THEIRS = gitlab(1, JOBTRACK_GRACE=1), gitlab(2)
+# A container's first process ignores SIGTERM unless it handles it.
+STUBBORN = f"--network=none {IMAGE} sleep 600"
+POLITE = f"""--network=none -v "$PWD:/box" {IMAGE} sh -c 'trap "touch /box/asked; exit" TERM; touch /box/up; sleep 600 & wait'"""
+UNTIL_UP = "until [ -e up ]; do sleep 0.01; done"
+
+
+@pytest.fixture(autouse=True)
+def able_to_run(box, engine):
+    result = box.run(["docker", "run", "--rm", "--network=none", IMAGE, "true"])
+    if result.code != 0:
+        pytest.skip(f"no container can run on this machine: {result.err}")
+
+
+def run(box, engine, flags, *lines):
+    result = box.jobtrack("run", *flags, "--", "bash", "-ec", "\n".join(lines), via=engine.local, env=OURS)
+    assert result.code == 0, result
+    assert result.err.endswith("Clean.\n"), result
+    return result
+
+
+@pytest.mark.parametrize("program", ["docker", "podman"])
+def test_they_are_asked_then_killed_and_removed(box, engine, program):
+    box.shell(f"docker run -d --name neighbour {STUBBORN}")
+    started = [f"{program} run -d {POLITE}", f"{program} run -d --rm {STUBBORN}", f"{program} exec neighbour true"]
+    run(box, engine, ["--containers"], *started, UNTIL_UP)
+    assert (box.path / "asked").exists()
+    assert engine.names() == {"neighbour"}
+    assert engine.running() == {"neighbour"}
+
+
+def test_without_the_flag_podmans_are_stopped_through_podman_and_not_removed(box, engine):
+    started = [f"podman run -d --name polite {POLITE}", f"podman run -d --name stubborn {STUBBORN}"]
+    result = run(box, engine, [], *started, UNTIL_UP)
+    assert (box.path / "asked").exists()
+    assert engine.names("--all", "--filter=status=exited") == {"polite", "stubborn"}
+    assert "not removed: --containers does that" in result.err
+
+
+def test_a_command_that_the_run_left_in_a_neighbours_container_does_not_take_that_along(box, engine):
+    box.shell(f"docker run -d --name neighbour {STUBBORN}")
+    run(box, engine, [], "podman exec -d neighbour sleep 601")
+    assert engine.running() == {"neighbour"}
+
+
+def test_a_spared_one_keeps_its_processes(box, engine):
+    run(box, engine, [], f"podman run -d --name kept {STUBBORN}", "jobtrack spare --container kept")
+    box.jobtrack("sweep", "--older-than=0", via=engine.local)
+    assert engine.running() == {"kept"}
+    engine.docker("exec", "kept", "true")
+
+
+def test_a_dry_run_says_that_the_processes_go_with_their_container(box, engine):
+    LiveRun(box, OURS, [f"podman run -d --name web {STUBBORN}"], via=engine.local).abandon()
+    result = box.reap("--dry-run", via=engine.local, env=OURS)
+    assert result.code == 0
+    assert [item["detail"] for item in result.items("container")] == ["is running; only to be stopped"]
+    assert any(item["detail"].startswith("goes with container") for item in result.items("process"))
+    assert engine.running() == {"web"}
+
+
+@pytest.mark.parametrize(("is_freed", "code"), [(True, 0), (False, 1)])
+def test_the_gpu_memory_of_a_container_is_named_and_confirmed(box, engine, gpus, live_run, is_freed, code):
+    gpus.add_card()
+    holder = "/usr/bin/flock --no-fork /box/engine.lock sh -c 'touch /box/up; exec sleep 600'"
+    mounts = "-v /usr:/usr:ro -v /usr/lib:/lib:ro -v /usr/lib64:/lib64:ro -v $PWD:/box"
+    ours = live_run(OURS, f"docker run -d --name vllm --network=none {mounts} {IMAGE} {holder}", UNTIL_UP)
+    container, pid = engine.inspect("vllm")["Id"], engine.inspect("vllm")["State"]["Pid"]
+    if is_freed:
+        gpus.add_client(Workers(box.path), "engine", 70 * GIB, pid=pid)
+    else:
+        gpus.add_client(box.start_run("plain_child", how="none"), "plain_child", 70 * GIB, pid=pid)
+    # This engine makes no cgroups.
+    in_cgroup = over(box, f"/proc/{pid}/cgroup", f"0::/system.slice/docker-{container}.scope\n")
+
+    found = box.jobtrack("who", "--json", via=in_cgroup).item(pid)
+    assert found["container_name"] == "vllm"
+    assert found["ci"]["job"] == "1"
+
+    ours.abandon()
+    result = box.reap("--grace=0", "--deadline=8s", via=in_cgroup, env=OURS)
+    assert result.code == code, result
+    assert result.item(container)["gpus"] == [{"gpu": "0", "memory": 70 * GIB}]
+    assert result.outcomes("gpu") == {"0": "ended" if is_freed else "remains"}
