@@ -5,7 +5,6 @@ it has, and is reused as it would be without jobtrack.
 """
 
 import json
-import math
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -41,7 +40,10 @@ def labelled(call: Call, command: Command, engine: Address, own: Labels, folder:
     compose = _Compose(call, command)
     listing = Task(partial(compose.ask, ["ps", "--all", "--quiet"]))
     model = compose.first_model()
-    containers, networks = _existing(engine, (listing.result(Deadline(math.inf)) or "").split())
+    listed = listing.result(Deadline(_ENGINE_TIMEOUT))
+    if listed is None:
+        raise NotLabelled("Compose has not listed the project's containers in time")
+    containers, networks = _existing(engine, listed.split())
     project = model.project or next((container.labels.get(PROJECT_LABEL, "") for container in containers), "")
     replaces_all = "--force-recreate" in call.arguments
 

@@ -54,7 +54,7 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
 
     try:
         project, argv = compose.labelled(call, command, engine, own_labels, os.path.dirname(targets[0].stand_ins))
-    except compose.NotLabelled as reason:
+    except Exception as reason:  # Whatever the cause, the reap must learn of it.
         _record(targets, engine, {"unlabelled": True})
         _warn(f"what this call of Compose creates is not labelled: {reason}")
         return call.argv

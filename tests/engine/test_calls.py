@@ -15,7 +15,10 @@ from jobtrack.engine.calls import Call
         ("docker run -d nginx", "docker run L -d nginx"),
         ("docker container create nginx run", "docker container create L nginx run"),
         ("docker --context run -D run nginx", "docker --context run -D run L nginx"),
-        ("docker -Hunix:///a --tls --log-level=info run nginx", "docker -Hunix:///a --tls --log-level=info run L nginx"),
+        (
+            "docker -Hunix:///a --tls --log-level=info run nginx",
+            "docker -Hunix:///a --tls --log-level=info run L nginx",
+        ),
         ("podman --root /a --remote network create net", "podman --root /a --remote network create L net"),
         ("docker compose -f run -p up run web", "docker compose -f run -p up run L web"),
         ("docker-compose --verbose up", "docker-compose --verbose up L"),

@@ -58,7 +58,9 @@ def test_a_later_reap_finds_the_engine(box, engine, nowhere, way):
         "podman's url": lambda: f"podman --url {host} {CREATE}",
     }
     result = reaped_after(box, engine, nowhere, lines[way](), reaper=nowhere)
-    assert result.code == 0, result
+    assert list(result.outcomes("container").values()) == ["ended"]
+    (unanswered,) = result.items(outcome="unknown")
+    assert "none.sock" in unanswered["detail"]
 
 
 def test_podman_without_a_service_is_asked_with_the_runs_own_storage(box, engine):
@@ -78,7 +80,9 @@ def test_an_address_that_can_run_commands_is_not_in_the_output_directory(box, en
 
 
 def test_a_server_that_is_no_engine_is_unknown(box):
-    server = box.start([sys.executable, "-um", "http.server", "--bind=127.0.0.1", "0"], stdout=subprocess.PIPE, text=True)
+    server = box.start(
+        [sys.executable, "-um", "http.server", "--bind=127.0.0.1", "0"], stdout=subprocess.PIPE, text=True
+    )
     port = server.stdout.readline().partition(" port ")[2].split()[0]
     box.jobtrack("record-container", "0123456789ab", env=gitlab(1, DOCKER_HOST=f"tcp://127.0.0.1:{port}"))
     result = box.reap(env=gitlab(1))

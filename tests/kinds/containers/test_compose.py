@@ -128,7 +128,9 @@ def test_a_mistake_in_the_file_fails_as_it_would_have(box, engine, compose_2):
 
 
 def test_the_runs_own_down_still_works(box, engine, compose_2):
-    result = box.shell(f"jobtrack run --containers -- sh -ec '{compose_2} {UP}; {compose_2} {UP}; {compose_2} -p ci down'")
+    result = box.shell(
+        f"jobtrack run --containers -- sh -ec '{compose_2} {UP}; {compose_2} {UP}; {compose_2} -p ci down'"
+    )
     assert result.code == 0, result
     assert "Recreate" not in result.err
     assert "[labelled]" not in result.err

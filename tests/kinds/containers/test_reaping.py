@@ -285,7 +285,9 @@ def test_ending_a_docker_run_names_the_flag(box, engine, flags, is_noted):
 
 def test_doctor_asks_the_engine_only_where_runs_follow_it(box, engine):
     def check(**env):
-        (found,) = [one for one in box.jobtrack("doctor", "--json", env=env).json["checks"] if one["name"] == "containers"]
+        (found,) = [
+            one for one in box.jobtrack("doctor", "--json", env=env).json["checks"] if one["name"] == "containers"
+        ]
         return found["status"]
 
     assert check(JOBTRACK_CONTAINERS="1") == "ok"

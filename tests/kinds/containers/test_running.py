@@ -11,7 +11,8 @@ pytestmark = pytest.mark.root
 OURS, THEIRS = gitlab(1, JOBTRACK_GRACE=1), gitlab(2)
 # A container's first process ignores SIGTERM unless it handles it.
 STUBBORN = f"--network=none {IMAGE} sleep 600"
-POLITE = f"""--network=none -v "$PWD:/box" {IMAGE} sh -c 'trap "touch /box/asked; exit" TERM; touch /box/up; sleep 600 & wait'"""
+ENDS_WHEN_ASKED = 'trap "touch /box/asked; exit" TERM; touch /box/up; sleep 600 & wait'
+POLITE = f"--network=none -v $PWD:/box {IMAGE} sh -c '{ENDS_WHEN_ASKED}'"
 UNTIL_UP = "until [ -e up ]; do sleep 0.01; done"
 
 

@@ -1,4 +1,4 @@
-"""refusing.py pidfds|mark COMMAND...: runs a command on a kernel that really refuses one of the two."""
+"""refusing.py pidfds|file-identity|mark COMMAND...: runs a command on a kernel that really refuses one of those."""
 
 import ctypes
 import errno
@@ -7,16 +7,21 @@ import resource
 import struct
 import sys
 
+SYSTEM_CALLS = {
+    "pidfds": (424, 434),  # pidfd_send_signal and pidfd_open.
+    "file-identity": (291, 264) if os.uname().machine == "aarch64" else (332, 303),  # statx and name_to_handle_at.
+}
+
 what, *command = sys.argv[1:]
 if what == "mark":
     resource.setrlimit(10, (1000, 1000))
 else:
     load_number, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000 | errno.ENOSYS
-    pidfd_send_signal, pidfd_open = 424, 434
+    first, second = SYSTEM_CALLS[what]
     steps = [
         (load_number, 0, 0, 0),
-        (jump_if_equal, 2, 0, pidfd_open),
-        (jump_if_equal, 1, 0, pidfd_send_signal),
+        (jump_if_equal, 2, 0, first),
+        (jump_if_equal, 1, 0, second),
         (give, 0, 0, allow),
         (give, 0, 0, fail),
     ]

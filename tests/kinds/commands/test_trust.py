@@ -1,0 +1,139 @@
+"""A deferred command gets no other project's secrets, gives none away, and runs only as it was recorded."""
+
+import stat
+
+import pytest
+
+from tests.support.live_run import LiveRun
+from tests.support.sandbox import gitlab
+
+OURS, THEIRS = gitlab(1, KUBE_TOKEN="ours"), gitlab(2, CI_PROJECT_PATH="c/d", KUBE_TOKEN="theirs")
+DUMP = "jobtrack defer -- sh -c 'env >environment'"
+OTHER_USER = 12345
+
+
+def abandon(box, *lines):
+    LiveRun(box, OURS, lines).abandon()
+
+
+def sweep(box, env=THEIRS):
+    return box.jobtrack("sweep", "--older-than=0", "--json", env=env | {"JOBTRACK_OUTPUT_DIR": None})
+
+
+def environment(box):
+    return dict(line.split("=", 1) for line in (box.path / "environment").read_text().splitlines())
+
+
+def test_the_runs_own_job_gives_its_environment_without_the_run(box):
+    abandon(box, DUMP)
+    assert box.reap(env=OURS).code == 0
+    assert environment(box)["KUBE_TOKEN"] == "ours"
+    assert "JOBTRACK_RUN" not in environment(box)
+
+
+@pytest.mark.parametrize("words", ["sweep --older-than=0", "reap --all", "run --supersede=main -- true"])
+def test_any_other_job_gives_a_minimal_one(box, words):
+    LiveRun(box, OURS, [DUMP], ["--supersede=main"]).abandon()
+    assert box.jobtrack(*words.split(), env=gitlab(2, KUBE_TOKEN="theirs")).code == 0
+    assert set(environment(box)) <= {"PATH", "HOME", "USER", "LOGNAME", "LANG", "PWD", "_", "SHLVL"}
+    assert environment(box)["HOME"] == str(box.path)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("mv work old; cp -a old work", "its directory has been replaced"),
+        ("rm -r work", "its directory is gone"),
+        ("cp -a bin/undo new; mv new bin/undo", "its program has been replaced"),
+        ("echo true >>bin/undo", "its program has been replaced"),
+        ("cp work/manifest new; mv new work/manifest", "a file that it names has been replaced"),
+    ],
+)
+def test_a_sweep_refuses_what_has_been_replaced(box, change, reason):
+    box.write("bin/undo", f"#!/bin/sh\ntouch {box.path}/ran\n").chmod(0o755)
+    box.write("work/manifest", "")
+    abandon(box, "(cd work; jobtrack defer -- ../bin/undo -f manifest)")
+    box.shell(change)
+    result = sweep(box)
+    assert result.code == 1
+    assert reason in result.items("command", "remains")[0]["detail"]
+    assert not (box.path / "ran").exists()
+
+
+def test_the_runs_own_job_may_have_replaced_its_program(box):
+    box.write("undo", "#!/bin/sh\ntouch ran\n").chmod(0o755)
+    abandon(box, "jobtrack defer -- ./undo", "cp undo new; mv new undo")
+    assert box.reap(env=OURS).code == 0
+    assert (box.path / "ran").exists()
+
+
+def test_the_command_and_its_output_are_in_the_state_directory_alone_and_only_for_their_owner(box):
+    box.shell("umask 0; jobtrack defer -- sh -c 'echo out\"\"spoken; false' hush-hush", env=OURS)
+    box.reap("--junit=out/leaks.xml", env=OURS, via=["sh", "-c", 'umask 0; exec "$@"', "sh"])
+    files = [path for folder in (box.output, box.state) for path in folder.rglob("*") if path.is_file()]
+    telling = [path for path in files if b"hush-hush" in path.read_bytes() or b"outspoken" in path.read_bytes()]
+    assert sorted(path.suffix for path in telling) == [".json", ".log"]
+    assert all(path.is_relative_to(box.state) for path in telling)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in telling} == {0o600}
+
+
+def test_another_jobs_log_shows_neither(box):
+    abandon(box, "jobtrack defer -- sh -c 'echo out\"\"spoken; false' hush-hush")
+    result = sweep(box)
+    assert result.code == 1
+    assert "hush-hush" not in result.out + box.jobtrack("status", env=THEIRS).out
+    assert "outspoken" not in result.out
+
+
+def test_the_jobs_secrets_are_masked_in_its_own_log(box):
+    env = OURS | {"API_TOKEN": "s3cr3t-value"}
+    box.jobtrack("defer", "--", "sh", "-c", "printf '\\033[2J%s' $API_TOKEN; false", "s3cr3t-value", env=env)
+    result = box.jobtrack("reap", env=env)
+    assert result.code == 1
+    assert "s3cr3t" not in result.out
+    assert "\x1b" not in result.out
+
+
+def test_a_reap_without_the_state_directory_says_unknown(box):
+    box.jobtrack("defer", "--", "touch", "ran", env=OURS)
+    result = box.reap(env=OURS | {"JOBTRACK_STATE_DIR": box.folder()})
+    assert result.code == 3
+    assert len(result.items("command", "unknown")) == 1
+    assert not (box.path / "ran").exists()
+
+    assert box.reap(env=OURS).code == 0
+    assert (box.path / "ran").exists()
+
+
+def test_a_state_directory_inside_the_output_directory_is_refused(box):
+    env = OURS | {"JOBTRACK_STATE_DIR": box.output / "state"}
+    result = box.jobtrack("defer", "--", "true", env=env)
+    assert result.code == 2
+    assert "would become public" in result.err
+    assert "`defer` cannot work" in box.jobtrack("doctor", env=env).out
+
+
+def test_it_is_not_run_on_another_host_that_shares_the_state_directory(box):
+    box.jobtrack("defer", "--", "touch", "ran", env=OURS)
+    box.rewrite_journals(lambda one: one.get("place", {}).update(host="gpu99", boot="another", machine=1))
+    assert box.reap(env=OURS).code == 3
+    assert not (box.path / "ran").exists()
+
+
+@pytest.mark.root
+def test_root_does_not_run_another_users(box):
+    box.path.chmod(0o777)
+    box.jobtrack("defer", "--", "touch", "ran", env=OURS, user=OTHER_USER)
+    assert box.reap(env=OURS).code == 3
+    assert not (box.path / "ran").exists()
+
+    assert box.reap(env=OURS, user=OTHER_USER).code == 0
+    assert (box.path / "ran").stat().st_uid == OTHER_USER
+
+
+def test_a_file_that_others_could_have_written_is_not_run(box):
+    box.jobtrack("defer", "--", "touch", "ran", env=OURS)
+    (stored,) = box.state.rglob("deferred/*.json")
+    stored.chmod(0o666)
+    assert box.reap(env=OURS).code == 3
+    assert not (box.path / "ran").exists()

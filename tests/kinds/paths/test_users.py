@@ -1,0 +1,101 @@
+"""A path goes after the run's processes, and stays for as long as anything outside the run uses it."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.live_run import LiveRun
+from tests.support.sandbox import gitlab, wait_until
+
+OURS, THEIRS = gitlab(1), gitlab(2)
+USES = {
+    "working directory": "os.chdir('scratch/inner')",
+    "open file": "file = open('scratch/inner/file')",
+    "mapped file": "libc.mmap(None, 1, 1, 1, fd := os.open('scratch/inner/file', 0), 0); os.close(fd)",
+    "socket": "server = socket.socket(socket.AF_UNIX); server.bind(os.path.abspath('scratch/api.sock'))",
+    "relative socket": "server = socket.socket(socket.AF_UNIX); server.bind('scratch/api.sock')",
+    "TMPDIR": "os.execve('/bin/sh', ['sh', '-c', 'echo; read x'], os.environ | {'TMPDIR': f'{os.getcwd()}/scratch/'})",
+}
+
+
+@pytest.fixture
+def scratch(box):
+    folder = box.write("scratch/inner/file", "x").parents[1]
+    assert box.jobtrack("record-path", folder, env=OURS).code == 0
+    return folder
+
+
+def start_user(box, line, **how):
+    code = f"import ctypes, os, socket\nlibc = ctypes.CDLL(None)\n{line}\nprint(flush=True)\ninput()"
+    user = box.start([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **how)
+    assert user.stdout.readline() == b"\n"
+    return user
+
+
+def sweep(box):
+    return box.jobtrack("sweep", "--older-than=0", "--all", "--json")
+
+
+@pytest.mark.parametrize("use", USES)
+def test_it_waits_for_a_sweep_while_a_neighbour_uses_it(box, scratch, use):
+    neighbour = start_user(box, USES[use], env=THEIRS)
+    assert box.reap("--dry-run", env=OURS).item(scratch)["outcome"] == "spared"
+    result = box.reap(env=OURS)
+    assert result.code == 0
+    assert result.item(scratch)["outcome"] == "spared"
+    assert f"pid {neighbour.pid}" in result.item(scratch)["detail"]
+    assert (scratch / "inner/file").exists()
+
+    neighbour.kill()
+    neighbour.wait()
+    assert sweep(box).item(scratch)["outcome"] == "ended"
+    assert box.journals() == []
+
+
+@pytest.mark.root
+def test_a_lock_file_stays_while_another_user_holds_the_lock(box):
+    box.path.chmod(0o777)
+    box.shell("touch gpu0.lock; jobtrack record-path gpu0.lock", env=OURS, user=12345)
+    start_user(box, "import fcntl; fcntl.flock(file := open('gpu0.lock'), fcntl.LOCK_EX)")
+    assert "holds a lock" in box.reap(env=OURS, user=12345).item(box.path / "gpu0.lock")["detail"]
+    assert (box.path / "gpu0.lock").exists()
+
+
+def test_it_goes_after_the_runs_own_processes_have_written_their_last(box):
+    folder = box.folder("scratch")
+    script = "jobtrack record-pid $$; jobtrack record-path scratch; cd scratch"
+    box.start(["bash", "-c", f"{script}; trap 'touch last && touch ../wrote; exit' TERM; touch up; sleep 600 & wait"])
+    wait_until((folder / "up").exists)
+    assert box.reap("--dry-run").item(folder)["outcome"] == "planned"
+    assert box.reap("--grace=30").item(folder)["outcome"] == "ended"
+    assert (box.path / "wrote").exists()
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("theirs", ["scratch", "scratch/inner"])
+def test_it_stays_while_a_live_run_has_recorded_it_too(box, scratch, theirs):
+    LiveRun(box, THEIRS, [f"jobtrack record-path {theirs}"])
+    assert "has recorded it too" in box.reap(env=OURS).item(scratch)["detail"]
+    assert (scratch / "inner/file").exists()
+
+
+@pytest.mark.parametrize("spared", ["scratch", "scratch/inner/file"])
+def test_a_spared_path_keeps_the_directory_that_holds_it(box, scratch, spared):
+    assert box.jobtrack("spare", "--path", spared, env=OURS).code == 0
+    assert box.reap(env=OURS).item(scratch)["detail"] == "spared on request"
+    assert (scratch / "inner/file").exists()
+    assert box.journals() == []
+
+
+def test_sparing_a_path_that_nobody_has_recorded_is_refused(box, scratch):
+    result = box.jobtrack("spare", "--path", "elsewhere", env=OURS)
+    assert result.code == 2
+    assert "no run has recorded" in result.err
+
+
+def test_it_stays_while_a_spared_job_may_use_it(box, slurm, scratch):
+    job = slurm.submit("--hold")
+    box.shell(f"jobtrack record-job {job}; jobtrack spare --job {job}", env=OURS)
+    assert f"spared job {job}" in box.reap(env=OURS).item(scratch)["detail"]
+    assert scratch.exists()
