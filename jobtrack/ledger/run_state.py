@@ -98,7 +98,8 @@ class Viewpoint:
 
     def _state_without_witness(self, run: Run) -> RunState:
         """No shell is known to span its job, and no root is seen."""
-        root_is_gone = run.root is not None or run.opened.marked
+        # A run that has had its reap, and only waits for a sweep, counts as one whose root is gone.
+        root_is_gone = run.root is not None or run.opened.marked or run.is_postponed
         is_jenkins = run.ci is not None and run.ci.provider == ci.JENKINS
         if not root_is_gone and not is_jenkins:
             return RunState.UNSEEN

@@ -41,9 +41,12 @@ def _by_processes(processes: Iterable[Process]) -> Iterator[Use]:
         folder = procfs.directory(process)
         links = ("cwd", "root", "exe", *(f"fd/{fd}" for fd in procfs.listing(f"{folder}/fd") or ()))
         targets = {procfs.link(f"{folder}/{link}") for link in links}
+        # A socket that was bound by a relative name is taken to be below the present working directory.
+        bound = (sockets[target] for target in targets if target in sockets)
+        targets |= {os.path.normpath(os.path.join(procfs.link(f"{folder}/cwd"), name)) for name in bound}
         targets |= set(map(os.fsdecode, re.findall(rb" (/.*)", procfs.read_memory(process, "maps"))))
         who = f"pid {process.pid} uses it"
-        yield from ((sockets.get(target, target), who) for target in targets)
+        yield from ((target, who) for target in targets)
         # A reaper, its helpers and a guard have this mark. They may have inherited the variable, but make no use of it.
         if mark.read(process.pid) != (mark.SPARED, mark.NO_RUN):
             yield procfs.variable(procfs.raw_environ(process), "TMPDIR"), f"it is the TMPDIR of pid {process.pid}"
@@ -52,7 +55,7 @@ def _by_processes(processes: Iterable[Process]) -> Iterator[Use]:
 def _bound_sockets() -> dict[str, str]:
     """The path of each Unix socket that has one, by what a descriptor of it links to."""
     rows = (os.fsdecode(line).split(None, 7) for line in procfs.read("/proc/net/unix").split(b"\n")[1:])
-    return {f"socket:[{row[6]}]": row[7] for row in rows if len(row) == 8}
+    return {f"socket:[{row[6]}]": row[7] for row in rows if len(row) == 8 and not row[7].startswith("@")}
 
 
 def _by_locks(paths: Iterable[str], ignored: Collection[int]) -> Iterator[Use]:

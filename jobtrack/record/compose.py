@@ -54,9 +54,13 @@ def labelled(call: Call, command: Command, engine: Address, own: Labels, folder:
     content = json.dumps(override | ({"version": model.version} if model.version else {})).encode()
     path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
     files.write_private(path, content)
-    flags = [f"--file={one}" for one in (*([] if given else compose_files.found_by_compose(call)), path)]
-    if not compose.model(flags).has_same_services_as(model):
+    guessed = [] if given else [f"--file={one}" for one in compose_files.found_by_compose(call)]
+    flags = [*guessed, f"--file={path}"]
+    with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
+    if not given and (not guessed or compose.model(guessed).printed != model.printed):
         raise NotLabelled("it is not clear which files Compose reads: name them with -f")
+    if not with_labels.result(Deadline(_ENGINE_TIMEOUT)):
+        raise NotLabelled("Compose has not read its files in time")
     return project, [*call.argv[: call.command_at], *flags, *call.argv[call.command_at :]]
 
 

@@ -40,6 +40,7 @@ class Model:
     """What `config` prints. Both Composes print YAML in one fixed layout, with two spaces for each level."""
 
     def __init__(self, printed: str) -> None:
+        self.printed = printed
         self._sections = _entries(printed.split("\n"))
         # Compose 1 does not print the name, and Compose 2 not the version.
         self.project = _value(self._sections, "name")
@@ -59,14 +60,6 @@ class Model:
             key for key in settings if "external" not in settings[key] or _value(settings[key], "external") == "false"
         )
         return {key: _value(settings[key], "name") for key in own}
-
-    def has_same_services_as(self, other: "Model") -> bool:
-        """Apart from jobtrack's labels."""
-        return self.project == other.project and self._unlabelled_services() == other._unlabelled_services()
-
-    def _unlabelled_services(self) -> list[str]:
-        lines = self._sections.get("services", [])
-        return [line for line in lines if not line.strip().startswith(("labels:", labels.RUN, labels.TEST))]
 
 
 # For each key of a mapping: the rest of its line, and then the lines below it, moved out by one level.

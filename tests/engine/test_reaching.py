@@ -84,7 +84,8 @@ def test_a_server_that_is_no_engine_is_unknown(box):
         [sys.executable, "-um", "http.server", "--bind=127.0.0.1", "0"], stdout=subprocess.PIPE, text=True
     )
     port = server.stdout.readline().partition(" port ")[2].split()[0]
-    box.jobtrack("record-container", "0123456789ab", env=gitlab(1, DOCKER_HOST=f"tcp://127.0.0.1:{port}"))
+    engines = {"DOCKER_HOST": f"tcp://127.0.0.1:{port}", "CONTAINER_HOST": None}
+    box.jobtrack("record-container", "0123456789ab", env=gitlab(1) | engines)
     result = box.reap(env=gitlab(1))
     assert result.code == 3
-    assert any("not that of a container engine" in item["detail"] for item in result.items(outcome="unknown"))
+    assert "not that of a container engine" in result.items("container", "unknown")[0]["detail"]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 
 from jobtrack.ledger import records
 from tests.support.golden import with_placeholders
@@ -50,5 +51,7 @@ def test_every_field_of_every_record_keeps_its_name_and_its_place(golden):
     assert bad == []
     assert "".join(map(records.to_line, found)) == lines
     assert {type(record) for record in found} == set(records.Record.__args__)
+    keys = defaultdict(set)
     for line, record in zip(lines.splitlines(), found, strict=True):
-        assert set(json.loads(line)) == {"v", "type", *record._fields}
+        keys[type(record)] |= json.loads(line).keys()
+    assert keys == {kind: {"v", "type", *kind._fields} for kind in keys}

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jobtrack.record import stand_in
+from jobtrack.record import container_stand_in, stand_in
 
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
 COMMAND = "sys.argv[1:] = {}; from jobtrack.cli import run_command; run_command()"
@@ -38,4 +38,28 @@ def test_the_modules_that_a_captured_sbatch_loads(box, golden):
     loaded = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert (box.output / "jobs.txt").read_text() == "11\n12\n"
     golden.check("stand-in.txt", own_modules(loaded))
+    assert not loaded & {"json", "re", "typing", "signal", "enum"}
+
+
+def test_the_modules_that_a_labelled_docker_run_loads(box, golden):
+    folder = box.folder()
+    box.write("bin/docker", '#!/bin/sh\necho "$@"\n').chmod(0o755)
+    box.write(f"{folder}/.jobtrack-capture", f"73f2cca94b00000\0{box.folder('out')}\0{box.folder('journals')}")
+    box.write(f"{folder}/docker", "")
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-X",
+        "importtime",
+        container_stand_in.__file__,
+        folder,
+        "docker",
+        "run",
+        "x",
+    ]
+    result = box.run(command, {"PATH": box.path / "bin"})
+    loaded = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
+    assert result.out == "run --label=jobtrack.run=73f2cca94b00000 x\n"
+    golden.check("container-stand-in.txt", own_modules(loaded))
     assert not loaded & {"json", "re", "typing", "signal", "enum"}

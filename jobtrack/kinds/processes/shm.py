@@ -22,6 +22,8 @@ _IPC_NAMES = (
     *("vader_segment.*", "sm_segment.*", "osc_sm.*", "osc_rdma.*", "open_mpi.*"),
     *("sem.loky-*", "joblib_memmapping_folder_*/*"),
 )
+# podman makes these at its first call, and needs them for as long as it has containers.
+_OF_PODMAN = "libpod_*lock*"
 _CLOCK_GRAIN = 0.01
 Key = tuple[int, int]
 
@@ -72,7 +74,9 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
     lifetimes = {run: _lifetime(run) for run in runs if run.root and not run.finished}
     newcomers = []
     for path, info in _files() if lifetimes else ():
-        if path not in looked_at and (run := _run_at_birth(path, info, lifetimes)):
+        if path in looked_at or _matches(path, _OF_PODMAN):
+            continue
+        if run := _run_at_birth(path, info, lifetimes):
             newcomers.append((path, info, run))
     users = _users_of({_key(info) for _, info, _ in newcomers}, ())
     detail = "kept: it appeared during the run and is unused, but nothing ties it to the run"

@@ -4,19 +4,22 @@ import os
 import platform
 import sys
 
-from scripts.lib.bench import card, growth, jobs, measure, overhead, processes
-from tests.support import slurm
+from scripts.lib.bench import card, containers, earlier, growth, jobs, measure, overhead, paths, processes
+from tests.support import engine, slurm
 
 WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture)
+WITH_ENGINE = (containers.labelling, containers.removing)
 SECTIONS = (
     *(processes.reaping, processes.gpu_overhead, processes.guard, overhead.commands, overhead.wrapper, overhead.plugin),
-    *(*WITH_SLURM, growth.growth, processes.methods, card.gpu),
+    *(*WITH_SLURM, *WITH_ENGINE, paths.tree, growth.growth, processes.methods, card.gpu),
 )
 
 
 def obstacle(section):
     if section is card.gpu and not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
         return "it needs an NVIDIA card and PyTorch"
+    if section in WITH_ENGINE:
+        return engine.missing()
     return slurm.missing() if section in WITH_SLURM else None
 
 
@@ -24,10 +27,14 @@ def main():
     sections = {section.__name__: section for section in SECTIONS}
     parser = argparse.ArgumentParser("scripts/bench", description="Exits 1 when a goal is missed.")
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
-    names = parser.parse_args().sections or list(sections)
+    parser.add_argument("--against", metavar="COMMIT", help="compare the everyday commands with this commit's instead")
+    arguments = parser.parse_args()
+    names = arguments.sections or ([] if arguments.against else list(sections))
     if unknown := set(names) - set(sections):
         parser.error(f"no such section: {', '.join(unknown)}")
     print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
+    if arguments.against:
+        earlier.against(arguments.against)
     for name in names:
         if reason := obstacle(sections[name]):
             print(f"{name}: not measured: {reason}")

@@ -58,7 +58,7 @@ def compare(what, ours, theirs, **goal):
 @contextlib.contextmanager
 def sandbox(cluster=None):
     with contextlib.closing(Sandbox()) as box:
-        box.env["JOBTRACK_GRACE"] = None
+        box.env |= {"JOBTRACK_GRACE": None, "JOBTRACK_SHM_DIR": None}
         if cluster:
             box.env["SLURM_CONF"] = cluster.conf
         yield box

@@ -73,8 +73,8 @@ def test_a_dry_run_says_that_the_processes_go_with_their_container(box, engine):
 @pytest.mark.parametrize(("is_freed", "code"), [(True, 0), (False, 1)])
 def test_the_gpu_memory_of_a_container_is_named_and_confirmed(box, engine, gpus, live_run, is_freed, code):
     gpus.add_card()
-    holder = "/usr/bin/flock --no-fork /box/engine.lock sh -c 'touch /box/up; exec sleep 600'"
-    mounts = "-v /usr:/usr:ro -v /usr/lib:/lib:ro -v /usr/lib64:/lib64:ro -v $PWD:/box"
+    holder = "/usr/bin/flock --no-fork engine.lock sh -c 'exec <dev/nvidia0; touch up; exec sleep 600'"
+    mounts = "-v /usr:/usr:ro -v /usr/lib:/lib:ro -v /usr/lib64:/lib64:ro -v $PWD:$PWD -w $PWD"
     ours = live_run(OURS, f"docker run -d --name vllm --network=none {mounts} {IMAGE} {holder}", UNTIL_UP)
     container, pid = engine.inspect("vllm")["Id"], engine.inspect("vllm")["State"]["Pid"]
     if is_freed:
@@ -85,7 +85,7 @@ def test_the_gpu_memory_of_a_container_is_named_and_confirmed(box, engine, gpus,
     in_cgroup = over(box, f"/proc/{pid}/cgroup", f"0::/system.slice/docker-{container}.scope\n")
 
     found = box.jobtrack("who", "--json", via=in_cgroup).item(pid)
-    assert found["container_name"] == "vllm"
+    assert (found["container"], found["container_name"]) == (container, "vllm")
     assert found["ci"]["job"] == "1"
 
     ours.abandon()

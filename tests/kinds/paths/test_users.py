@@ -1,5 +1,6 @@
 """A path goes after the run's processes, and stays for as long as anything outside the run uses it."""
 
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ import pytest
 from tests.support.live_run import LiveRun
 from tests.support.sandbox import gitlab, wait_until
 
-OURS, THEIRS = gitlab(1), gitlab(2)
+# A sweep takes any process of the same CI job for a sign of life, also one of a test that runs beside this one.
+OURS, THEIRS = gitlab(f"9{os.getpid()}"), gitlab(2)
 USES = {
     "working directory": "os.chdir('scratch/inner')",
     "open file": "file = open('scratch/inner/file')",

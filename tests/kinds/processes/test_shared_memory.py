@@ -10,18 +10,32 @@ import pytest
 
 from tests.support.sandbox import NOBODY
 
+NAMES = {
+    "vLLM": "vllm_shm_",
+    "vLLM's object store": "VLLM_OBJECT_STORAGE_SHM_BUFFER_",
+    "SGLang": "sgl_shm_mm_",
+    "SGLang's tokenizers": "multi_tokenizer_args_",
+    "CUDA": "cuda.shm.0.",
+    "Open MPI 4": "vader_segment.host.",
+    "Open MPI 5": "sm_segment.host.",
+    "joblib": "sem.loky-",
+}
+
 
 @pytest.fixture
-def segment():
-    made = []
+def segment(box):
+    """Gives new names in the directory that the box has in place of /dev/shm."""
+    folder = box.folder("shm")
+    return lambda prefix: folder / f"{prefix}{uuid.uuid4().hex}"
 
-    def name(prefix):
-        made.append(Path(f"/dev/shm/{prefix}{uuid.uuid4().hex}"))
-        return made[-1]
 
-    yield name
-    for path in made:
-        path.unlink(missing_ok=True)
+@pytest.fixture
+def semaphore(box):
+    """The C library knows no other place for it than the real /dev/shm."""
+    del box.env["JOBTRACK_SHM_DIR"]
+    path = Path(f"/dev/shm/sem.mp-{uuid.uuid4().hex}")
+    yield path
+    path.unlink(missing_ok=True)
 
 
 def opening(*paths):
@@ -44,13 +58,70 @@ def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
 
     kept = dict.fromkeys(map(str, (older, shared, weights)), "spared")
     assert result.code == 0
-    assert result.outcomes("shm") == dict.fromkeys(map(str, leaked), "ended") | kept
+    assert result.outcomes("shm") == dict.fromkeys(map(str, leaked), "ended") | kept | {str(unrelated): "untracked"}
     assert not any(map(Path.exists, leaked))
     assert all(map(Path.exists, (older, shared, weights, unrelated)))
 
 
-def test_a_segment_that_is_only_mapped_under_another_name_is_found(box, segment):
-    semaphore = segment("sem.mp-")
+def test_each_programs_segments_go(box, segment):
+    leaked = {program: segment(prefix) for program, prefix in NAMES.items()}
+    box.start_run("double_fork", env=opening(*leaked.values()))
+    assert box.reap().code == 0
+    assert [program for program, path in leaked.items() if path.exists()] == []
+
+
+def test_joblibs_folder_goes_with_its_last_segment(box, segment):
+    folder = segment("joblib_memmapping_folder_")
+    script = f"jobtrack record-pid $$; mkdir {folder}; exec 3>{folder}/array.pkl; echo; exec sleep 600"
+    box.start(["bash", "-c", script], stdout=subprocess.PIPE).stdout.readline()
+    assert box.reap().outcomes("shm") == {f"{folder}/array.pkl": "ended"}
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("names", ["plasma-*", "other-*, plasma-*,", " plasma-*\r\n", "/plasma-*"])
+def test_a_variable_adds_names(box, segment, names):
+    added, usual, weights = segment("plasma-"), segment("nccl-"), segment("weights-")
+    box.start_run("double_fork", env=opening(added, usual, weights))
+    result = box.reap(env={"JOBTRACK_SHM_NAMES": names})
+    assert result.outcomes("shm") == {str(added): "ended", str(usual): "ended", str(weights): "spared"}
+
+
+def test_a_pattern_is_no_proof(box, segment):
+    older, unused = segment("weights-"), segment("weights-")
+    older.touch()
+    box.start_run(how="none")  # So that some time has passed.
+    box.start_run("double_fork", env=opening(older))
+    unused.touch()
+    assert box.reap(env={"JOBTRACK_SHM_NAMES": "*"}).code == 0
+    assert older.exists()
+    assert unused.exists()
+
+
+def test_what_stays_is_named_with_its_size(box, segment):
+    weights, unused = segment("weights-"), segment("psm_")
+    box.start_run("double_fork", env=opening(weights))
+    os.truncate(weights, 3 << 30)
+    unused.write_bytes(b"x" * 2048)
+    shown = box.jobtrack("reap", "--dry-run").out
+    assert f"{weights}  3 GiB" in shown
+    assert f"{unused}  2 KiB" in shown
+
+    result = box.reap("--fail-on-leak")
+    assert {item["id"]: item["memory"] for item in result.items("shm")} == {str(weights): 3 << 30, str(unused): 2048}
+    assert weights.exists()
+    assert unused.exists()
+
+
+def test_what_is_older_than_the_run_or_in_use_or_podmans_is_not_named(box, segment):
+    segment("psm_").touch()
+    box.start_run(how="none")  # So that some time has passed.
+    box.start_run("double_fork")
+    box.start_run("plain_child", how="none", env=opening(segment("psm_")))
+    segment("libpod_rootless_lock_").touch()
+    assert box.reap().items("shm") == []
+
+
+def test_a_segment_that_is_only_mapped_under_another_name_is_found(box, semaphore):
     code = f"""
         import ctypes, os, time
         from jobtrack import JobTracker
@@ -61,7 +132,7 @@ def test_a_segment_that_is_only_mapped_under_another_name_is_found(box, segment)
     """
     box.start([sys.executable, box.write("job.py", code)], stdout=subprocess.PIPE).stdout.readline()
     assert semaphore.exists()
-    assert box.reap().outcomes("shm") == {str(semaphore): "ended"}
+    assert box.reap().item(semaphore)["outcome"] == "ended"
     assert not semaphore.exists()
 
 
