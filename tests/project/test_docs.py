@@ -14,6 +14,7 @@ import yaml
 
 from jobtrack import cli
 from jobtrack.base import settings
+from tests.support.engine import IMAGE
 from tests.support.sandbox import CHECKOUT, gitlab
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
@@ -26,7 +27,10 @@ def blocks(page, *languages):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")])
-def test_the_examples_run(box, slurm, page):
+def test_the_examples_run(box, slurm, page, request):
+    if any("container" in text for _, text in blocks(page, "sh", "python")):
+        request.getfixturevalue("engine").create("db")
+    box.folder("scratch")
     box.env["PYTEST_PLUGINS"] = "jobtrack.pytest_plugin"
     box.write("job.sh", "#!/bin/sh\nsleep 600\n"), box.write("test_nothing.py", "def test_nothing(): pass")
     server = box.start_run("listening", how="none")
@@ -37,6 +41,9 @@ def test_the_examples_run(box, slurm, page):
         "29500": port,
         "7f3a91c2": box.journals()[0].name[:8],
         "/builds/team/app/jobtrack-output": "out",
+        "kubectl": "echo",
+        "docker run -d": "docker create",  # Only root's private engine can run a container.
+        "postgres": f"{IMAGE} true",
     }
     for language, text in blocks(page, "sh", "python"):
         for example, real in stand_ins.items():
