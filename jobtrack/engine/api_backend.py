@@ -115,6 +115,7 @@ def _container(row: Mapping[str, Any]) -> Container:
         state=row["State"],
         created=float(row["Created"]),
         networks=tuple((row.get("NetworkSettings") or {}).get("Networks") or ()),
+        mounted=tuple(mount["Source"] for mount in row.get("Mounts") or () if mount.get("Type") == "bind"),
     )
 
 

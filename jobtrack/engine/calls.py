@@ -62,9 +62,18 @@ class Call:
         return [*self.argv[: self._arguments_at], *added, *self.arguments]
 
     def containers_used(self) -> list[str]:
-        """The names or IDs of existing containers that it starts or enters."""
-        if self.is_compose or self.command not in _USING:
+        """The names or IDs of existing containers that it starts, enters or shares a namespace with."""
+        if self.is_compose or not (self.creates or self.command in _USING):
             return []
+        names = self._joined() if self.creates else self._operands()
+        return [name for name in names if is_reference(name)]
+
+    def _joined(self) -> list[str]:
+        """As with `--network container:db`."""
+        values = (word.rpartition("=")[2] for word in self.arguments)
+        return [value.removeprefix("container:") for value in values if value.startswith("container:")]
+
+    def _operands(self) -> list[str]:
         names, words = [], iter(self.arguments)
         for word in words:
             if not word.startswith("-"):
@@ -73,7 +82,7 @@ class Call:
                     break
             elif self._takes_next_word(word):
                 next(words, None)
-        return [name for name in names if is_reference(name)]
+        return names
 
     def _takes_next_word(self, option: str) -> bool:
         if option.startswith("--"):

@@ -27,16 +27,20 @@ class Container(NamedTuple):
     created: float
     # The names or IDs of those that it is connected to.
     networks: tuple[str, ...] = ()
+    # The host's paths that are mounted into it. podman's own listing does not have them.
+    mounted: tuple[str, ...] = ()
 
     @property
     def may_have_processes(self) -> bool:
         return self.state not in _AT_REST
 
+    def has_id(self, reference: str) -> bool:
+        """docker takes any start of an ID. Here a stray number must not name a neighbour's container."""
+        return calls.is_id(reference) and self.id.startswith(reference)
+
     def is_meant_by(self, reference: str, when: float) -> bool:
         """By what somebody typed at that time. A name may have gone to a newer container since."""
-        if calls.is_id(reference) and self.id.startswith(reference):
-            return True
-        return self.created <= when and (self.name == reference or self.id.startswith(reference))
+        return self.has_id(reference) or (self.created <= when and self.name == reference)
 
 
 class Network(NamedTuple):

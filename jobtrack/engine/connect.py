@@ -62,7 +62,7 @@ def look_up(reference: str) -> Lookup:
 def _only_match(listed: list[Container], reference: str) -> Container | None:
     """As in docker, a name wins over the start of an ID."""
     named = [container for container in listed if container.name == reference]
-    matches = named or [container for container in listed if container.id.startswith(reference)]
+    matches = named or [container for container in listed if container.has_id(reference)]
     if len(matches) > 1:
         raise WrongCall(f"{reference} begins the IDs of several containers")
     return matches[0] if matches else None

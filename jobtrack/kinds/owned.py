@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 
 from jobtrack.base import ci, clock, codec
 from jobtrack.kinds.interface import Request, Scene
+from jobtrack.ledger.owned_paths import PathData
 from jobtrack.ledger.records import Keeps, Owns, Released
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import RunState
 from jobtrack.ledger.squashed import NOWHERE
+from jobtrack.linux import procfs
 from jobtrack.linux.place import Sight
-from jobtrack.results import Evidence, Item, Outcome
+from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
 
 SPARED_ON_REQUEST = "spared on request"
 _DATA_VERSION = 1
+# A file's times lag behind the clock by up to this.
+_CLOCK_GRAIN = 0.01
 _OTHER_MACHINES = (Sight.REMOTE, Sight.OTHER_BOOT, Sight.NO_BOOT_ID)
 
 
@@ -93,6 +98,24 @@ def _is_left_to_its_own_host(owned: Owned, request: Request) -> bool:
     return request.view.needs_a_visit(run) and host == run.place.host and not run.processes_gone
 
 
+def is_own_job(run: Run, request: Request) -> bool:
+    """Outside CI, whoever has recorded a run and then reaps its directory counts as its job."""
+    view, caller = request.view, request.caller
+    if caller in (Caller.RUN, Caller.GUARD):
+        return True
+    if caller in (Caller.SWEEP, Caller.EPILOG):
+        return False
+    if run.ci or view.ci:
+        return view.in_this_job(run)
+    return caller is Caller.REAP and not run.condition.has_lost_records
+
+
+def own_tmpdir(scene: Scene, run: Run) -> str:
+    """The one that `run --tmp` gave to this run, else to the nearest around it. Empty if there is none."""
+    paths = decoded(scene.ledger.lineage(run), ItemKind.PATH, PathData)
+    return next((one.record.id for one in paths if one.data and one.data.is_tmpdir), "")
+
+
 def kept(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
     with_keeps = (other for other in (*scene.runs, *scene.other_runs()) if other.all(Keeps) and other.uid == run.uid)
@@ -104,6 +127,26 @@ def other_live_runs(scene: Scene, request: Request) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
     recording = (run for run in scene.other_runs() if run.all(Owns))
     return [run for run in recording if request.view.state(run).may_be_alive]
+
+
+class LaterRun(NamedTuple):
+    id: str
+    # In seconds since the epoch, with its CI job where that is known.
+    began: float
+
+
+def later_run(recorded: Owned, scene: Scene, request: Request) -> LaterRun | None:
+    """For a reap by another job: the first of the live runs that began after the record, and may have reused a name."""
+    if is_own_job(recorded.run, request):
+        return None
+    found = []
+    for run in scene.other_runs():
+        first = run.opened.shell or run.root
+        if not first or run.opened.time <= recorded.record.time or request.view.sight(run) is not Sight.HERE:
+            continue
+        if request.view.state(run) is RunState.RUNNING:
+            found.append(LaterRun(run.id, procfs.wall_time(first.start) - _CLOCK_GRAIN))
+    return min(found, key=lambda later: later.began, default=None)
 
 
 def release(scene: Scene, settled: Iterable[Owned]) -> None:

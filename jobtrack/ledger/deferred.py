@@ -3,8 +3,11 @@
 A command's file is emptied when it has succeeded. That takes one step, and no room on a full disk.
 """
 
+import contextlib
 import json
 import os
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base import codec
@@ -14,6 +17,8 @@ from jobtrack.linux import file_identity, mounts
 from jobtrack.linux.file_identity import FileIdentity
 
 _ID_BYTES = 4
+_BETWEEN_PATHS = r"""[\s"'`;&|<>()=*]+"""
+_NOT_ON_A_DISK = ("/proc/", "/sys/")
 
 
 class Named(NamedTuple):
@@ -29,7 +34,7 @@ class Deferred(NamedTuple):
     program: Named
     arguments: tuple[str, ...]
     directory: Named
-    # The arguments that named a file, such as a script or a manifest.
+    # What its arguments named: a script, a manifest or a directory to remove.
     argument_files: tuple[Named, ...] = ()
     host: str = ""
     home: str = ""
@@ -50,6 +55,19 @@ def would_be_public(directories: Directories) -> bool:
 
 def named(path: str, *, with_change: bool = False) -> Named:
     return Named(path, file_identity.of_path(path, follow=True), os.stat(path).st_mtime_ns if with_change else 0)
+
+
+def named_in(arguments: Sequence[str], directory: str) -> list[Named]:
+    """The files and directories that they name now, also inside a word such as `--file=a` or the script of `sh -c`."""
+    parts = (part for argument in arguments for part in re.split(_BETWEEN_PATHS, argument))
+    values = (argument.partition("=")[2] for argument in arguments)
+    paths = dict.fromkeys(os.path.join(directory, word) for word in (*arguments, *values, *parts) if word)
+    found = []
+    for path in paths:
+        if not path.startswith(_NOT_ON_A_DISK) and (os.path.isfile(path) or os.path.isdir(path)):
+            with contextlib.suppress(OSError):
+                found.append(named(path))
+    return found
 
 
 class CommandFiles:

@@ -1,13 +1,12 @@
 """Records a command that the reap is to run."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jobtrack.base import settings, text
 from jobtrack.base.errors import WrongCall
 from jobtrack.ledger import deferred
-from jobtrack.ledger.deferred import CommandFiles, Deferred, Named
+from jobtrack.ledger.deferred import CommandFiles, Deferred
 from jobtrack.ledger.journal import Journal
 from jobtrack.linux import place, search_path
 from jobtrack.record import owning
@@ -26,7 +25,7 @@ def defer(words: Sequence[str], journal: Journal) -> None:
         program=deferred.named(_program(words[0]), with_change=True),
         arguments=tuple(words[1:]),
         directory=deferred.named(directory),
-        argument_files=tuple(_files_among(words[1:], directory)),
+        argument_files=tuple(deferred.named_in(words[1:], directory)),
         host=place.hostname(),
         home=os.path.expanduser("~"),
     )
@@ -43,11 +42,3 @@ def _program(name: str) -> str:
     if " " in name:
         raise WrongCall("the first word has a space in it, and is no program: give each word by itself")
     raise WrongCall(f"{text.shortened(name, 200)!r} is not a program that can be run")
-
-
-def _files_among(arguments: Sequence[str], directory: str) -> Iterator[Named]:
-    values = (argument.partition("=")[2] if argument.startswith("-") else argument for argument in arguments)
-    for path in (os.path.join(directory, value) for value in values):
-        if os.path.isfile(path):
-            with contextlib.suppress(OSError):
-                yield deferred.named(path)

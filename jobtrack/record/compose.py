@@ -23,7 +23,7 @@ from jobtrack.record import compose_files
 from jobtrack.record.compose_files import Model
 from jobtrack.record.real_command import Command
 
-_ENGINE_TIMEOUT = 30.0
+_ENGINE_TIMEOUT, _COMPOSE_TIMEOUT = 30.0, 120.0
 _ONE_OFF_LABEL = "com.docker.compose.oneoff"
 Labels = Mapping[str, str]
 
@@ -40,7 +40,7 @@ def labelled(call: Call, command: Command, engine: Address, own: Labels, folder:
     compose = _Compose(call, command)
     listing = Task(partial(compose.ask, ["ps", "--all", "--quiet"]))
     model = compose.first_model()
-    listed = listing.result(Deadline(_ENGINE_TIMEOUT))
+    listed = listing.result(Deadline(_COMPOSE_TIMEOUT))
     if listed is None:
         raise NotLabelled("Compose has not listed the project's containers in time")
     containers, networks = _existing(engine, listed.split())
@@ -54,12 +54,12 @@ def labelled(call: Call, command: Command, engine: Address, own: Labels, folder:
     content = json.dumps(override | ({"version": model.version} if model.version else {})).encode()
     path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
     files.write_private(path, content)
-    guessed = [] if given else [f"--file={one}" for one in compose_files.found_by_compose(call)]
+    guessed = [] if given else compose_files.flags_for_its_own_choice(call)
     flags = [*guessed, f"--file={path}"]
     with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
     if not given and (not guessed or compose.model(guessed).printed != model.printed):
         raise NotLabelled("it is not clear which files Compose reads: name them with -f")
-    if not with_labels.result(Deadline(_ENGINE_TIMEOUT)):
+    if not with_labels.result(Deadline(_COMPOSE_TIMEOUT)):
         raise NotLabelled("Compose has not read its files in time")
     return project, [*call.argv[: call.command_at], *flags, *call.argv[call.command_at :]]
 

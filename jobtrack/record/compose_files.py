@@ -15,16 +15,20 @@ _OVERRIDE_NAMES = (
 )
 
 
-def found_by_compose(call: Call) -> list[str]:
-    """Those that Compose finds by itself, which it stops doing once it is given one. The caller checks the result."""
+def flags_for_its_own_choice(call: Call) -> list[str]:
+    """Compose stops looking for files once it is given one. The caller checks that these lead to the same."""
     start = Path(value_of(call.compose_options, "--project-directory")).absolute()
-    env_file = value_of(call.compose_options, "--env-file") or str(start / ".env")
+    given_env_file = value_of(call.compose_options, "--env-file")
+    env_file = given_env_file or str(start / ".env")
     in_env_file = re.findall(r"""(?m)^\s*(?:export\s+)?COMPOSE_FILE\s*=\s*["']?([^"'#\r\n]*)""", _text_of(env_file))
     if named := os.environ.get("COMPOSE_FILE") or "".join(in_env_file[-1:]).strip():
-        return named.split(os.environ.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)
+        paths = named.split(os.environ.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)
+        # Compose would now look for .env beside the first of them.
+        loses_env_file = not given_env_file and os.path.isfile(env_file) and Path(paths[0]).absolute().parent != start
+        return [*([f"--env-file={env_file}"] if loses_env_file else []), *(f"--file={path}" for path in paths)]
     for folder in (start, *start.parents):
         if main := _first_in(folder, _USUAL_NAMES):
-            return [*main, *_first_in(folder, _OVERRIDE_NAMES)]
+            return [f"--file={path}" for path in (*main, *_first_in(folder, _OVERRIDE_NAMES))]
     return []
 
 

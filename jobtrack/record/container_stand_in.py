@@ -48,7 +48,7 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
     flags = [f"--label={name}={value}" for name, value in own_labels.items()]
     if not call.is_compose:
         _record(targets, engine, {"uses": used} if used else {})
-        return call.argv if used else call.with_arguments_first(flags)
+        return call.with_arguments_first(flags) if call.creates else call.argv
 
     from jobtrack.record import compose
 

@@ -24,6 +24,7 @@ def record_container(reference: str, journal: Journal) -> None:
     if lookup.found:
         engine, container = lookup.found
         wanted = [(engine, container.id)]
+        owning.warn_if_older_than_the_job(ItemKind.CONTAINER, container.name, container.created, journal)
     else:
         wanted = [(engine, reference) for engine, _ in lookup.silent]
         warn(f"container {reference} is recorded unchecked: {'; '.join(reason for _, reason in lookup.silent)}")

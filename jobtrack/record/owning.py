@@ -1,11 +1,25 @@
-"""Makes the record that containers, paths and deferred commands share."""
+"""What the recording of containers, paths and deferred commands has in common."""
 
 from jobtrack.base import clock, codec
+from jobtrack.base.log import warn
+from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Owns
-from jobtrack.linux import label, place
+from jobtrack.linux import label, place, procfs
+
+# Engines give a container's age in whole seconds.
+_CLOCK_GRAIN = 1.0
 
 
 def record(kind: str, thing_id: str, data: tuple[object, ...] | None = None) -> Owns:
     """`data` is the kind's own named tuple."""
     owns = Owns(clock.now(), kind, thing_id, place.here(), label=label.own())
     return owns._replace(data=codec.to_raw(data)) if data else owns
+
+
+def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:
+    """An empty variable or a name that was taken can lead to a neighbour's. A birth of 0 is not known."""
+    opened = next(filter(None, map(journal.opening_in, journal.directories.journals)), None)
+    if not birth or not opened or opened.place != place.here() or not (first := opened.shell or opened.root):
+        return
+    if birth < procfs.wall_time(first.start) - _CLOCK_GRAIN:
+        warn(f"{kind} {name} is older than the run, and will be removed. To keep it: jobtrack spare --{kind} {name}")

@@ -10,6 +10,7 @@ from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.owned_paths import PathData
 from jobtrack.ledger.records import Owns
 from jobtrack.linux import file_identity, mounts
+from jobtrack.linux.file_identity import FileIdentity
 from jobtrack.record import owning
 from jobtrack.results import ItemKind
 
@@ -24,14 +25,15 @@ def record_path(given: str, journal: Journal) -> None:
         if not given:
             raise WrongCall("it is empty")
         path = owned_paths.resolved(given)
-        owns = _record_of(path)
+        identity = file_identity.of_path(path)
         if refusal := owned_paths.refusal(path, journal.directories):
             raise WrongCall(refusal)
     except FileNotFoundError:
         raise WrongCall(f"{_shown(given)} does not exist: make it first, and record it then") from None
     except (OSError, ValueError) as error:
         raise WrongCall(f"{_shown(given)} is not recorded: {cause(error)}") from None
-    journal.add(owns)
+    journal.add(_record_of(path, identity))
+    owning.warn_if_older_than_the_job(ItemKind.PATH, path, identity.birth / 1e9, journal)
 
 
 def _shown(path: str) -> str:
@@ -46,14 +48,13 @@ def own_tmpdir(journal: Journal) -> str | None:
     fits = len(os.fsencode(given)) + _TMPDIR_NAME_LENGTH <= _LONGEST_TMPDIR
     is_usable = fits and os.path.isdir(given) and os.access(given, os.W_OK)
     path = tempfile.mkdtemp(prefix="jt-", dir=given if is_usable else os.path.realpath("/tmp"))
-    if journal.add(_record_of(path, is_tmpdir=True)):
+    if journal.add(_record_of(path, file_identity.of_path(path), is_tmpdir=True)):
         return path
     os.rmdir(path)
     return None
 
 
-def _record_of(path: str, *, is_tmpdir: bool = False) -> Owns:
-    identity = file_identity.of_path(path)
+def _record_of(path: str, identity: FileIdentity, *, is_tmpdir: bool = False) -> Owns:
     if not identity.is_unique:
         warn(f"{path} will be named and not removed: its file system keeps no birth time and no generation")
     return owning.record(ItemKind.PATH, path, PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir))

@@ -44,6 +44,7 @@ def test_other_calls_create_nothing(line):
         ("docker exec -itu root db psql", ["db"]),
         ("docker restart -t 5 db web", ["db", "web"]),
         ("podman container start --attach db", ["db"]),
+        ("docker run --network container:db --pid=container:web image", ["db", "web"]),
         ("docker logs db", []),
     ],
 )

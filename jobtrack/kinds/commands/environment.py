@@ -5,25 +5,10 @@ import os
 import pwd
 
 from jobtrack.base import settings
-from jobtrack.kinds.interface import Request
 from jobtrack.ledger.deferred import Deferred
-from jobtrack.ledger.run import Run
 from jobtrack.linux import label, search_path
-from jobtrack.results import Caller
 
 _MINIMAL = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
-
-
-def is_own_job(run: Run, request: Request) -> bool:
-    """Outside CI, whoever has recorded a run and then reaps its directory counts as its job."""
-    view, caller = request.view, request.caller
-    if caller in (Caller.RUN, Caller.GUARD):
-        return True
-    if caller in (Caller.SWEEP, Caller.EPILOG):
-        return False
-    if run.ci or view.ci:
-        return view.in_this_job(run)
-    return caller is Caller.REAP and not run.condition.has_lost_records
 
 
 def of_own_job() -> dict[str, str]:

@@ -1,18 +1,19 @@
 """Deferred commands as a kind. To end one is to run it."""
 
 import fcntl
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from jobtrack.base import settings, text
+from jobtrack.base import clock, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
 from jobtrack.kinds import owned
 from jobtrack.kinds.commands import environment, running
-from jobtrack.kinds.commands.running import Ending
+from jobtrack.kinds.commands.running import Doubt, Ending
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.owned import Owned
@@ -31,10 +32,13 @@ _LINES_SHOWN, _LONGEST_LINE, _BYTES_READ = 10, 200, 1 << 14
 class Command:
     """One deferred command, and what this reap has made of it."""
 
-    def __init__(self, record: Owned, stored: CommandFiles, request: Request) -> None:
+    def __init__(self, record: Owned, stored: CommandFiles, scene: Scene, request: Request) -> None:
         self.owned, self.stored = record, stored
         self.label = record.record.label
-        self.is_own_job = environment.is_own_job(record.run, request)
+        self.is_own_job = owned.is_own_job(record.run, request)
+        later = owned.later_run(record, scene, request)
+        self.doubt = None if self.is_own_job else Doubt(later.began if later else math.inf, clock.now())
+        self.tmpdir = owned.own_tmpdir(scene, record.run)
         self.deferred: Deferred | None = None
         self.output: tuple[str, ...] = ()
         # None while it is yet to be run.
@@ -68,7 +72,7 @@ class Commands:
             key = one.run.key, one.record.id
             if key not in self._commands and not one.is_released:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
-                self._commands[key] = Command(one, stored, self._request)
+                self._commands[key] = Command(one, stored, scene, self._request)
         things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
@@ -90,7 +94,9 @@ class Commands:
             command.fate = Outcome.REMAINS, "time ran out"
             return
         environ = environment.of_own_job() if command.is_own_job else environment.minimal(command.deferred)
-        work = partial(running.run, command.stored, environ, timeout, is_own_job=command.is_own_job)
+        if command.tmpdir:  # Else "$TMPDIR" would mean the one that the neighbours share.
+            environ["TMPDIR"] = command.tmpdir
+        work = partial(running.run, command.stored, environ, timeout, command.doubt)
         try:
             ending, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
@@ -131,7 +137,7 @@ class Commands:
             item = item._replace(command=text.command_line(command.deferred.argv, self._secrets), output=command.output)
         elif command.output:
             item = item._replace(output=(f"its output is in {command.stored.output_path}",))
-        needs = () if is_done else command.deferred.paths
+        needs = () if is_done else tuple(filter(None, (*command.deferred.paths, command.tmpdir)))
         return Thing(item, State.SETTLED if fate else State.LIVE, _AFTER, handle=command, needs=needs)
 
     def _as_command(self, item: Item) -> Item:

@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
@@ -26,7 +26,14 @@ class Ending(enum.Enum):
     NOT_RUN = enum.auto()
 
 
-def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, *, is_own_job: bool) -> tuple[int, str]:
+class Doubt(NamedTuple):
+    """Of a reap by another job. What was made between these two moments may be a live run's."""
+
+    later_run_began: float
+    reap_began: float
+
+
+def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, doubt: Doubt | None) -> tuple[int, str]:
     """Returns an Ending's value, and words on it that say nothing of the command."""
     os.setsid()
     _reset_signals()
@@ -34,7 +41,7 @@ def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, *,
         lock = files.open_private(stored.path, os.O_RDWR)
     except FileNotFoundError:  # Another reap has finished the run since this one looked.
         return Ending.DONE_BEFORE.value, ""
-    ending, detail = _run_locked(stored, lock, environ, deadline, is_own_job)
+    ending, detail = _run_locked(stored, lock, environ, deadline, doubt)
     return ending.value, detail
 
 
@@ -47,13 +54,13 @@ def _reset_signals() -> None:
 
 
 def _run_locked(
-    stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
+    stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, doubt: Doubt | None
 ) -> tuple[Ending, str]:
     if not _take(lock, deadline):
         return Ending.NOT_RUN, "another reap is still running it"
     if not os.fstat(lock).st_size or not (command := stored.read()):
         return Ending.DONE_BEFORE, ""
-    if not is_own_job and (change := _change_in(command)):
+    if doubt and (change := _change_in(command, doubt)):
         return Ending.NOT_RUN, f"refused: {change}"
     if not os.path.isdir(command.directory.path):
         return Ending.NOT_RUN, "its directory is gone"
@@ -75,14 +82,17 @@ def _take(lock: int, deadline: Deadline) -> bool:
     return False
 
 
-def _change_in(command: Deferred) -> str:
+def _change_in(command: Deferred, doubt: Doubt) -> str:
     """By now the next job's checkout may be where this one's was."""
     for what, named in (("its directory", command.directory), ("its program", command.program)):
         if change := _change_of(named):
             return f"{what} {change}"
-    for named in command.argument_files:
-        if os.path.exists(named.path) and (change := _change_of(named)):
+    recorded = {named.path: named for named in command.argument_files}
+    for now in deferred.named_in(command.arguments, command.directory.path):
+        if now.path in recorded and (change := _change_of(recorded[now.path])):
             return f"a file that it names {change}"
+        if now.path not in recorded and doubt.later_run_began <= now.identity.birth / 1e9 < doubt.reap_began:
+            return "a file that it names has appeared during a later run, which is still going"
     return ""
 
 
@@ -102,6 +112,8 @@ def _failure_of(command: Deferred, stored: CommandFiles, environ: Mapping[str, s
     try:
         process = _start(command, environ, _output_file(stored))
     except OSError as error:
+        if error.errno == errno.ENOENT and os.path.exists(command.program.path):
+            return "it cannot be started: its first line names no interpreter that exists, as with CRLF line ends"
         return f"it cannot be started: {cause(error)}"
     try:
         code = process.wait(min(deadline.left, _LONGEST_WAIT))

@@ -32,6 +32,8 @@ class Claim(NamedTuple):
     detail: str = ""
     # Of the test that made it.
     label: int = 0
+    # Of a claim by the mark: when its run began, in seconds since the epoch.
+    since: float = 0
 
     def but(self, verdict: Verdict, detail: str) -> "Claim":
         return self._replace(verdict=verdict, detail=detail)
@@ -84,7 +86,8 @@ def _by_evidence(container: Container, records: Records, image_labels: Mapping[s
         if container.is_meant_by(one.record.id, one.record.time):
             return Claim(one.run, Evidence.RECORDED, label=one.record.label)
     if marked := records.marked.get(container.id):
-        return marked
+        was_only_started = container.created < int(marked.since) or _is_used_by(records.followed, container)
+        return marked.but(Verdict.ANOTHERS, "the run has only started it") if was_only_started else marked
     if labelled:
         detail = "left: its label may come from its image, and so anyone may have started it"
         return Claim(labelled, Evidence.LABELLED, Verdict.DOUBTFUL, detail)
@@ -102,8 +105,16 @@ def _replaced_by_compose(container: Container, records: Records) -> Claim | None
 
 def _has_taken_over(other: Owned, container: Container) -> bool:
     references = (other.record.id,) if other.record.kind == ItemKind.CONTAINER else other.data.uses
-    is_named = any(container.is_meant_by(reference, other.record.time) for reference in references)
-    return is_named or _is_of_project(other, container.labels)
+    return _names(references, other.record.time, container) or _is_of_project(other, container.labels)
+
+
+def _is_used_by(calls: Sequence[Owned], container: Container) -> bool:
+    return any(_names(call.data.uses, call.record.time, container) for call in calls)
+
+
+def _names(references: Sequence[str], when: float, container: Container) -> bool:
+    """This only ever keeps a container, so the shortest start of an ID counts too."""
+    return any(container.is_meant_by(one, when) or container.id.startswith(one) for one in references)
 
 
 def _is_of_project(call: Owned, its_labels: Mapping[str, str]) -> bool:

@@ -45,6 +45,12 @@ class Tracked:
         return self.is_listed and isinstance(self.listed, Container) and self.listed.may_have_processes
 
     @property
+    def needs(self) -> tuple[str, ...]:
+        """One that stays cannot be started again without what is mounted into it."""
+        stays = self.is_listed and self.claim.verdict in _OUTCOMES
+        return self.listed.mounted if stays and isinstance(self.listed, Container) else ()
+
+    @property
     def is_over(self) -> bool:
         return not self.is_listed or (self.claim.verdict is Verdict.STOP and not self.may_have_processes)
 
@@ -60,7 +66,7 @@ class Tracked:
         if self.is_over and not self.attempts:
             return Outcome.GONE, "ended meanwhile"
         if self.is_over and self.is_listed:
-            return Outcome.ENDED, "stopped, and not removed: --containers does that"
+            return Outcome.ENDED, "stopped, and not removed: it lacks the label that --containers adds"
         if self.is_over:
             return Outcome.ENDED, f"was {self.first_state}" if self.first_state else ""
         if outcome := _OUTCOMES.get(self.claim.verdict):

@@ -28,6 +28,7 @@ def new_in(scene: Scene, known: set[str]) -> dict[str, Started]:
         if process and monitor and monitor.container == container_id:
             options = calls.Call([calls.PODMAN, *monitor.words]).options
             engine = address.of_local_podman(options, procfs.environ(process), monitor.podman)
-            claim = Claim(runs[guest.item.run], guest.item.evidence, Verdict.STOP, label=label.read(process.pid))
+            run, its_label = runs[guest.item.run], label.read(process.pid)
+            claim = Claim(run, guest.item.evidence, Verdict.STOP, label=its_label, since=procfs.wall_time(run.began))
             found[container_id] = Started(process.identity, engine, claim)
     return found

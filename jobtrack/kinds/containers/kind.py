@@ -24,7 +24,6 @@ from jobtrack.ledger.engines import ContainerData, EngineUse
 from jobtrack.ledger.records import Keeps
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, signals
-from jobtrack.linux.mark import short
 from jobtrack.results import UNSETTLED, Item, ItemKind, Outcome
 
 # conmon runs podman's clean-up when its container has ended, and must not be ended in the middle of that.
@@ -57,7 +56,7 @@ class Containers:
         self._list_and_judge(deadline)
         hosts = {container_id: self._outcome_for_guests(container_id) for container_id in self._hosts()}
         self._wait_for_conmons(hosts, deadline)
-        things = [Thing(self._item(one), one.state, (PROCESSES,), handle=one) for one in self._tracked.values()]
+        things = [self._thing(one) for one in self._tracked.values()]
         if self._removals.over:
             things = [one._replace(state=State.SETTLED) if one.state is State.LEAVING else one for one in things]
         things += [Thing(item, State.SETTLED) for item in (*self._items_of_records(), *self._out_of_reach)]
@@ -80,11 +79,11 @@ class Containers:
             self._note_gpus([one for one in self._tracked.values() if one.state is State.LIVE], deadline)
         tracked = {thing_id: self._item(one) for thing_id, one in self._tracked.items()}
         items = [*tracked.values(), *self._gpus.items(tracked, scene.runs), *self._items_of_records()]
+        unlabelled = self._unlabelled_calls()
         in_use = (one for one in self._tracked.values() if one.claim.verdict is Verdict.IN_USE and not one.is_over)
         postponed = {one.claim.run.id for one in in_use}
         self._release(postponed | {item.run for item in items if item.outcome in UNSETTLED})
-        notes = self._notes()
-        return Findings([*items, *self._out_of_reach], notes, partly_traced=bool(notes), postponed=postponed)
+        return Findings([*items, *unlabelled, *self._out_of_reach], partly_traced=bool(unlabelled), postponed=postponed)
 
     def _engine_at(self, address: Address) -> Engine:
         if address.id not in self._engines:
@@ -177,6 +176,9 @@ class Containers:
         running = [one.listed.id for one in things if one.may_have_processes]
         self._gpus.note([container_id for container_id in running if container_id not in self._started], deadline)
 
+    def _thing(self, one: Tracked) -> Thing:
+        return Thing(self._item(one), one.state, (PROCESSES,), handle=one, needs=one.needs)
+
     def _item(self, one: Tracked) -> Item:
         outcome, detail = one.fate(dry_run=self._request.options.dry_run)
         listed, run = one.listed, one.claim.run
@@ -227,12 +229,11 @@ class Containers:
         records = (one for engine in answering for one in (*engine.followed, *engine.recorded))
         owned.release(self._scene, [one for one in records if one.run.family not in open_families])
 
-    def _notes(self) -> list[str]:
-        calls = (one for engine in self._engines.values() for one in engine.followed)
-        runs = {one.run.id for one in calls if one.data.unlabelled}
-        return [
-            f"run {short(run)}: a call of Compose got no label, so its containers may live on" for run in sorted(runs)
-        ]
+    def _unlabelled_calls(self) -> list[Item]:
+        """As items, since `run` and a guard hand those on to the job's own reap."""
+        detail = "a call of Compose got no label, so its containers may live on"
+        calls = (one for engine in self._engines.values() for one in engine.followed if one.data.unlabelled)
+        return list(dict.fromkeys(one.item(self._scene, Outcome.UNTRACKED, detail) for one in calls))
 
 
 def open_kind(request: Request) -> Containers:

@@ -10,8 +10,9 @@ from jobtrack.base.errors import cause
 from jobtrack.ledger import owned_paths
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.owned_paths import PathData
-from jobtrack.linux import file_identity, mounts, procfs, tree_removal
+from jobtrack.linux import file_identity, mounts, procfs, tree_changes, tree_removal
 from jobtrack.linux.file_identity import FileIdentity
+from jobtrack.linux.mark import short
 
 
 class Found(enum.Enum):
@@ -33,6 +34,9 @@ class Wanted(NamedTuple):
     ledgers: tuple[Directories, ...]
     # Its mount namespace may still be in use: there has been no reboot and no new container since.
     may_be_elsewhere: bool
+    # A live run that may have reused it.
+    later_run: str = ""
+    later_run_began: float = 0
 
     def is_same_as(self, identity: FileIdentity) -> bool | None:
         answers = {record.identity.is_same_as(identity) for record in self.records}
@@ -66,7 +70,11 @@ def _examine_here(wanted: Wanted) -> tuple[Found, str]:
     if owned_paths.resolved(path) != path:
         return Found.UNPROVED, "a directory above it has become a link"
     refusal = next(filter(None, (owned_paths.refusal(path, ledger) for ledger in wanted.ledgers)), "")
-    return (Found.PROTECTED, refusal) if refusal else (Found.SAME, "")
+    if refusal:
+        return Found.PROTECTED, refusal
+    if wanted.later_run and tree_changes.has_changed_since(path, wanted.later_run_began):
+        return Found.PROTECTED, f"it has changed since run {short(wanted.later_run)} began, which is still going"
+    return Found.SAME, ""
 
 
 def _seen_in_its_own_namespace(wanted: Wanted) -> int | None:

@@ -47,17 +47,42 @@ def test_any_other_job_gives_a_minimal_one(box, words):
         ("cp -a bin/undo new; mv new bin/undo", "its program has been replaced"),
         ("echo true >>bin/undo", "its program has been replaced"),
         ("cp work/manifest new; mv new work/manifest", "a file that it names has been replaced"),
+        ("mv work/build old; mkdir work/build", "a file that it names has been replaced"),
+        ("mv work/quoted old; mkdir work/quoted", "a file that it names has been replaced"),
     ],
 )
 def test_a_sweep_refuses_what_has_been_replaced(box, change, reason):
     box.write("bin/undo", f"#!/bin/sh\ntouch {box.path}/ran\n").chmod(0o755)
     box.write("work/manifest", "")
-    abandon(box, "(cd work; jobtrack defer -- ../bin/undo -f manifest)")
+    box.folder("work/build"), box.folder("work/quoted")
+    abandon(box, "(cd work; jobtrack defer -- ../bin/undo -f manifest build 'true; rm -r quoted/*')")
     box.shell(change)
     result = sweep(box)
     assert result.code == 1
     assert reason in result.items("command", "remains")[0]["detail"]
     assert not (box.path / "ran").exists()
+
+
+def test_a_sweep_does_not_mind_the_files_that_the_run_or_its_commands_have_made_since(box):
+    logging = [f"jobtrack defer -- sh -c 'cat made >>log; echo {word} >>log'" for word in ("first", "second")]
+    abandon(box, *logging, "touch made")
+    box.start_run(how="none")  # So that some time has passed.
+    LiveRun(box, THEIRS, [])
+    assert sweep(box).code == 0
+    assert (box.path / "log").read_text() == "second\nfirst\n"
+
+
+def test_a_sweep_refuses_to_touch_what_a_live_run_may_have_made_since(box):
+    abandon(box, "jobtrack defer -- rm -rf build")
+    LiveRun(box, THEIRS, ["mkdir build"])
+    assert "has appeared during a later run" in sweep(box).items("command", "remains")[0]["detail"]
+    assert (box.path / "build").exists()
+
+
+def test_a_script_with_crlf_is_named_as_such(box):
+    box.write("undo", b"#!/bin/sh\r\ntrue\r\n").chmod(0o755)
+    box.jobtrack("defer", "--", "./undo", env=OURS)
+    assert "CRLF" in box.reap(env=OURS).items("command", "remains")[0]["detail"]
 
 
 def test_the_runs_own_job_may_have_replaced_its_program(box):

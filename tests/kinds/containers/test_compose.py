@@ -117,6 +117,16 @@ def test_a_file_on_standard_input_works_unlabelled_and_the_report_says_so(box, e
     assert result.code == 0, result
     assert set(services(engine)) == {"db", "web"}
     assert "not labelled" in result.err
+    assert result.err.endswith("Clean, as far as could be traced.\n")
+    assert "its containers may live on" in box.jobtrack("reap").out
+
+
+def test_the_env_file_still_counts_when_it_names_a_file_in_another_directory(box, engine, compose_2):
+    box.write("sub/a.yml", ONE_MORE.replace("sleep 600", "sleep ${SECONDS_TO_SLEEP}"))
+    box.write(".env", "COMPOSE_FILE=sub/a.yml\nSECONDS_TO_SLEEP=600\n")
+    result = box.shell(f"jobtrack run --containers -- {compose_2} {UP}")
+    assert "[labelled]" in result.err
+    assert engine.names() == set()
 
 
 def test_a_mistake_in_the_file_fails_as_it_would_have(box, engine, compose_2):

@@ -1,6 +1,8 @@
 """What a reap does to containers and networks, through the API of a private podman."""
 
+import re
 import signal
+import time
 import xml.etree.ElementTree as ElementTree
 
 import pytest
@@ -141,6 +143,28 @@ def test_what_is_no_container_is_refused_and_the_rest_is_recorded(box, engine, g
     assert outcomes(box.reap(env=OURS)) == {"db": "ended"}
 
 
+def test_a_few_digits_do_not_name_a_container(box, engine):
+    assert box.jobtrack("record-container", engine.create("neighbour")[:5], env=OURS).code == 2
+
+
+def test_recording_what_is_older_than_the_run_warns(box, engine):
+    engine.create("db"), box.folder("shared")
+    in_two_seconds = time.time() + 2
+    wait_until(lambda: time.time() > in_two_seconds)
+    recording = ["jobtrack record-container db new", "jobtrack record-path shared/$UNSET own"]
+    warnings = run(box, create("new"), "mkdir own", *recording).err
+    assert re.findall(r"(\w+) is older than the run", warnings) == ["db", "shared"]
+
+
+def test_a_spared_one_that_does_not_run_keeps_what_is_mounted_into_it(box, engine):
+    lines = ["mkdir data", "jobtrack record-path data", create("kept", "-v $PWD/data:/data")]
+    run(box, *lines, "jobtrack spare --container kept")
+    assert (box.path / "data").exists()
+    engine.docker("rm", "kept")
+    assert box.jobtrack("sweep", "--older-than=0").code == 0
+    assert not (box.path / "data").exists()
+
+
 def test_recording_does_not_take_a_live_runs_container(box, engine, live_run):
     live_run(THEIRS, create("theirs"))
     box.jobtrack("record-container", "theirs", env=OURS)
@@ -156,7 +180,10 @@ def test_a_container_that_the_run_only_used_stays(box, engine):
     assert engine.names() == {"shared"}
 
 
-@pytest.mark.parametrize("takeover", ["docker start db || true", "jobtrack record-container db"])
+SIDECAR = f"docker rm $(docker create --network container:db {IMAGE} true)"
+
+
+@pytest.mark.parametrize("takeover", ["docker start db || true", "jobtrack record-container db", SIDECAR])
 def test_one_that_a_live_run_has_taken_over_waits_for_a_later_sweep(box, engine, live_run, takeover):
     first = live_run(OURS, "docker network create net", create("db", "--network=none"), create("web"))
     second = live_run(THEIRS, takeover)

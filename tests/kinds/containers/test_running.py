@@ -1,11 +1,13 @@
 """Containers that run, under root's private podman. tests/host has Docker and rootless podman."""
 
+import time
+
 import pytest
 
 from tests.support.engine import IMAGE
 from tests.support.gpus import GIB
 from tests.support.live_run import LiveRun
-from tests.support.sandbox import Workers, gitlab, over
+from tests.support.sandbox import Workers, gitlab, over, wait_until
 
 pytestmark = pytest.mark.root
 OURS, THEIRS = gitlab(1, JOBTRACK_GRACE=1), gitlab(2)
@@ -45,12 +47,21 @@ def test_without_the_flag_podmans_are_stopped_through_podman_and_not_removed(box
     result = run(box, engine, [], *started, UNTIL_UP)
     assert (box.path / "asked").exists()
     assert engine.names("--all", "--filter=status=exited") == {"polite", "stubborn"}
-    assert "not removed: --containers does that" in result.err
+    assert "not removed: it lacks the label that --containers adds" in result.err
 
 
 def test_a_command_that_the_run_left_in_a_neighbours_container_does_not_take_that_along(box, engine):
     box.shell(f"docker run -d --name neighbour {STUBBORN}")
     run(box, engine, [], "podman exec -d neighbour sleep 601")
+    assert engine.running() == {"neighbour"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--containers"]])
+def test_a_neighbours_container_that_the_run_has_restarted_stays_though_it_has_the_mark(box, engine, flags):
+    box.shell(f"docker run -d --name neighbour {STUBBORN}")
+    next_second = int(time.time()) + 1.1  # An engine gives a container's age in whole seconds.
+    wait_until(lambda: time.time() > next_second)
+    assert "has only started it" in run(box, engine, flags, "podman restart --time=0 neighbour").err
     assert engine.running() == {"neighbour"}
 
 

@@ -79,3 +79,12 @@ def test_the_ledger_does_not_move_into_it(box):
     result = run(box, "jobtrack defer -- touch undone", env=env)
     assert result.code == 0
     assert (box.path / "undone").exists()
+
+
+def test_a_deferred_command_gets_it_and_keeps_it_until_it_has_succeeded(box):
+    neighbours = box.write("t/cache-theirs", "")
+    undo = """jobtrack defer -- sh -c 'test -e mended && rm "$TMPDIR"/cache-*'"""
+    run(box, f'touch "$TMPDIR/cache-ours"; {undo}', env=gitlab(1))
+    box.write("mended", "")
+    assert box.reap(env=gitlab(1)).code == 0
+    assert list((box.path / "t").iterdir()) == [neighbours]

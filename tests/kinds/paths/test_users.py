@@ -82,6 +82,23 @@ def test_it_stays_while_a_live_run_has_recorded_it_too(box, scratch, theirs):
     assert (scratch / "inner/file").exists()
 
 
+@pytest.mark.parametrize(("work", "outcome"), [("echo more >>reused/inner/file", "spared"), ("true", "ended")])
+def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outcome):
+    folder = box.write("reused/inner/file", "").parents[1]
+    LiveRun(box, OURS, ["jobtrack record-path reused"]).abandon()
+    later = LiveRun(box, THEIRS, [work])
+    assert sweep(box).item(folder)["outcome"] == outcome
+    later.abandon()
+    assert sweep(box).code == 0
+    assert not folder.exists()
+
+
+def test_it_stays_for_the_script_of_a_deferred_command_that_has_failed(box, scratch):
+    box.jobtrack("defer", "--", "sh", "-c", "cat scratch/inner/file; false", env=OURS)
+    assert "still needs it" in box.reap(env=OURS).item(scratch)["detail"]
+    assert scratch.exists()
+
+
 @pytest.mark.parametrize("spared", ["scratch", "scratch/inner/file"])
 def test_a_spared_path_keeps_the_directory_that_holds_it(box, scratch, spared):
     assert box.jobtrack("spare", "--path", spared, env=OURS).code == 0
