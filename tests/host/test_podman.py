@@ -21,7 +21,7 @@ def test_without_the_flag_they_are_stopped_through_podman_and_not_removed(box, p
     result = run(box, podman, [], *started, UNTIL_UP)
     assert podman.states() == {"polite": "Exited", "stubborn": "Exited"}
     assert (box.path / "asked").exists()
-    assert "not removed: --containers does that" in result.err
+    assert "not removed: it lacks the label that --containers adds" in result.err
     podman.call("start stubborn")
 
 

@@ -13,7 +13,7 @@ class LiveRun:
         command = ["jobtrack", "run", "--no-watch-shell", *flags, "--", "bash", "-ec", script]
         # The job's shell, which a sweep has to see dead.
         self._shell = box.start([*via, "bash", "-c", '"$@"; exit $?', "bash", *command], env)
-        wait_until(lambda: ready.exists() or self._shell.poll() is not None, seconds=120)
+        wait_until(lambda: ready.exists() or self._shell.poll() is not None, seconds=600)  # As under qemu.
         assert ready.exists(), f"the script has failed: {script}"
         self.root = int(ready.read_text())
 

@@ -60,6 +60,8 @@ def podman(request, box):
         call("loginctl", "enable-linger", RUNNER_NAME)
         wait_until(lambda: call("systemctl", "is-active", f"user@{RUNNER}", check=False) == "active")
         box.env |= {"HOME": RUNNER_HOME, "XDG_RUNTIME_DIR": f"/run/user/{RUNNER}"}
+    else:
+        box.env["PATH"] += ":/usr/sbin"  # For iptables.
     client = Client(box, "podman", user)
     if not client.call(f"images --quiet {IMAGE}"):
         client.call(f"import - {IMAGE}", stdin=busybox_image())
