@@ -49,6 +49,7 @@ class FakeKind:
 
     def __init__(self, name, world):
         self.name = self.item_kind = name
+        self.reads = ()
         self.world = world
         self.traits = {}
         self.ended, self.stubborn, self.spared = set(), set(), set()
