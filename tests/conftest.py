@@ -21,7 +21,14 @@ NO_PYSLURM = pytest.mark.skipif(
 )
 
 # Root may read, signal and cancel everything, so only jobtrack's own checks protect a neighbour from it.
-ALSO_AS_ROOT = [Path(__file__).with_name(folder) for folder in ("explain", "kinds", "ledger", "reap")]
+ALSO_AS_ROOT = [
+    Path(__file__).parent / part
+    for part in (
+        *("explain", "ledger", "reap", "kinds/processes", "kinds/slurm_jobs"),
+        *("kinds/test_remote.py", "kinds/test_heterogeneous_jobs.py", "kinds/commands/test_trust.py"),
+        *("kinds/paths/test_removal.py", "kinds/paths/test_users.py"),
+    )
+]
 
 
 def pytest_addoption(parser):

@@ -26,7 +26,9 @@ def main(own_folder: str, name: str, arguments: list[str]) -> None:
     folders = real_command.folders_from(own_folder)
     command = Command(real_command.candidates(name, folders), [name, *arguments])
     real_command.restore_signals()
-    in_reach = targets_before(command.path, folders)
+    # Rootless podman starts itself again through PATH, in a user namespace where it seems to be root.
+    is_second_start = "_CONTAINERS_USERNS_CONFIGURED" in os.environ
+    in_reach = [] if is_second_start else targets_before(command.path, folders)
     if targets := [target for target in in_reach if os.path.exists(os.path.join(target.stand_ins, name))]:
         try:
             command.argv = _recorded(Call(command.argv), command, targets)

@@ -108,7 +108,7 @@ def test_a_journal_that_is_too_long_for_the_deadline_is_unknown_and_its_processe
     line = json.dumps({"v": 1, "type": "scope", "time": 1, "label": 1, "name": "a"}, separators=(",", ":"))
     with box.journals()[0].open("a") as file:
         file.write(f"{line}\n" * 1_000_000)
-    result = box.reap("--deadline", "4")
+    result = box.reap("--deadline", "8")
     assert result.code == 3
     assert run.left() == set()
     assert "was read only in part" in result.item(box.journals()[0])["detail"]

@@ -35,7 +35,8 @@ def installed(box, spelling):
     return spelling
 
 
-@pytest.fixture(params=["docker compose", "docker-compose"])
+# Compose 1 attaches to what it creates, and only root's private engine can prepare a container for that.
+@pytest.fixture(params=["docker compose", pytest.param("docker-compose", marks=pytest.mark.root)])
 def compose(request, box, engine):
     return installed(box, request.param)
 
