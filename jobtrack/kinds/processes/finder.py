@@ -101,6 +101,8 @@ class Finder:
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
         details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
+        if len(details) < len(traces):  # One has exited since the scan, and may have forked first.
+            self.last_scan = self.last_scan._replace(steady=False)
         new = [pid for pid in details if seen[pid].process.identity not in self.files]
         judge = partial(self._judge, traces, seen, details)
         unexamined = [*new, *self._left_by_another_reap(details.keys() - new)]
