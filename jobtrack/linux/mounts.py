@@ -22,8 +22,8 @@ def id_of(fd: int) -> int:
     return int(found[1]) if found else -os.fstat(fd).st_dev
 
 
-def id_at(path: str, folder: int | None = None) -> int:
-    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+def id_at(path: str) -> int:
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         return id_of(fd)
     finally:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
 from jobtrack.base.log import never_raising, warn
+from jobtrack.engine import calls
 from jobtrack.ledger import files, records
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Opened, Session
@@ -15,7 +16,6 @@ from jobtrack.linux import place, search_path
 from jobtrack.slurm import config
 
 _SLURM_COMMANDS = ("sbatch", "srun", "salloc")
-_CONTAINER_COMMANDS = ("docker", "podman", "docker-compose")
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
 _SCRIPT = """\
 #!{shell}
@@ -37,7 +37,7 @@ def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers:
             follow_engines(journal)
     folder = os.path.join(journal.directories.files_of(journal.run_id), files.STAND_INS)
     is_on_path = folder in os.get_exec_path()
-    wanted = [*(_SLURM_COMMANDS if slurm else ()), *(_CONTAINER_COMMANDS if containers else ())]
+    wanted = [*(_SLURM_COMMANDS if slurm else ()), *(calls.CLIENTS if containers else ())]
     lacking = (name for name in wanted if not (is_on_path and os.path.exists(os.path.join(folder, name))))
     found = {name: real for name in lacking if (real := search_path.real_command(name))}
     if not found:
@@ -101,7 +101,7 @@ def with_forwarders(path: str, state: str) -> str:
     if top.startswith(checkout) and not state.startswith(checkout):
         return path
     # A forwarder must not make a command appear that is not installed. Slurm's three come together.
-    forwarded = {top: _SLURM_COMMANDS} | {os.path.join(top, name): (name,) for name in _CONTAINER_COMMANDS}
+    forwarded = {top: _SLURM_COMMANDS} | {os.path.join(top, name): (name,) for name in calls.CLIENTS}
     stand_ins = path.partition(os.pathsep)[0]
     folders = [folder for folder, names in forwarded.items() if _has_all(folder, names) and _has_all(stand_ins, names)]
     return os.pathsep.join((*folders, path))

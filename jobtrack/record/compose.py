@@ -54,7 +54,7 @@ def labelled(call: Call, command: Command, engine: Address, own: Labels, folder:
     content = json.dumps(override | ({"version": model.version} if model.version else {})).encode()
     path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
     files.write_private(path, content)
-    guessed = [] if given else compose_files.flags_for_its_own_choice(call)
+    guessed = [] if given else compose_files.flags_for_default_files(call)
     flags = [*guessed, f"--file={path}"]
     with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
     if not given and (not guessed or compose.model(guessed).printed != model.printed):

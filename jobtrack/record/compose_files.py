@@ -15,7 +15,7 @@ _OVERRIDE_NAMES = (
 )
 
 
-def flags_for_its_own_choice(call: Call) -> list[str]:
+def flags_for_default_files(call: Call) -> list[str]:
     """Compose stops looking for files once it is given one. The caller checks that these lead to the same."""
     start = Path(value_of(call.compose_options, "--project-directory")).absolute()
     given_env_file = value_of(call.compose_options, "--env-file")

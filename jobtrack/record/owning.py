@@ -1,5 +1,7 @@
 """What the recording of containers, paths and deferred commands has in common."""
 
+import functools
+
 from jobtrack.base import clock, codec
 from jobtrack.base.log import warn
 from jobtrack.ledger.journal import Journal
@@ -18,8 +20,15 @@ def record(kind: str, thing_id: str, data: tuple[object, ...] | None = None) -> 
 
 def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:
     """An empty variable or a name that was taken can lead to a neighbour's. A birth of 0 is not known."""
-    opened = next(filter(None, map(journal.opening_in, journal.directories.journals)), None)
-    if not birth or not opened or opened.place != place.here() or not (first := opened.shell or opened.root):
-        return
-    if birth < procfs.wall_time(first.start) - _CLOCK_GRAIN:
+    if birth and birth < _start_of_the_job(journal) - _CLOCK_GRAIN:
         warn(f"{kind} {name} is older than the run, and will be removed. To keep it: jobtrack spare --{kind} {name}")
+
+
+@functools.lru_cache(maxsize=1)
+def _start_of_the_job(journal: Journal) -> float:
+    """0 when it is not known. This reads the whole journal, so one call with many paths asks only once."""
+    opened = next(filter(None, map(journal.opening_in, journal.directories.journals)), None)
+    if not opened or opened.place != place.here():
+        return 0
+    first = opened.shell or opened.root
+    return procfs.wall_time(first.start) if first else 0

@@ -162,7 +162,8 @@ def _verb(item: Item, status: bool) -> str:
     if item.outcome is Outcome.ENDED:
         return _VERBS.get(item.kind, "ended")
     if item.outcome is Outcome.PLANNED:
-        return "holds" if status else "would run" if item.kind == ItemKind.COMMAND else "would end"
+        planned = "would run" if item.kind == ItemKind.COMMAND else "would end"
+        return "holds" if status else planned
     return item.outcome.upper() if item.outcome in _ALARMING else item.outcome.replace("_", " ")
 
 

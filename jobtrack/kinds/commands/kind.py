@@ -98,17 +98,18 @@ class Commands:
             environ["TMPDIR"] = command.tmpdir
         work = partial(running.run, command.stored, environ, timeout, command.doubt)
         try:
-            ending, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
+            value, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
             command.fate = Outcome.UNKNOWN, f"not known to have run: {error}"
             return
-        if Ending(ending) is Ending.SUCCEEDED:
+        ending = Ending(value)
+        if ending is Ending.SUCCEEDED:
             command.fate = Outcome.ENDED, ""
-        elif Ending(ending) is Ending.DONE_BEFORE:
+        elif ending is Ending.DONE_BEFORE:
             command.fate = Outcome.GONE, "another reap has run it"
         else:
             command.fate = Outcome.REMAINS, f"{detail}. To drop it: jobtrack spare --deferred {command.stored.id}"
-        if Ending(ending) is Ending.FAILED:
+        if ending is Ending.FAILED:
             command.output = self._last_lines(command.stored)
 
     def _last_lines(self, stored: CommandFiles) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def of_container(container: Container, records: Records, image_labels: Mapping[s
     if claim.evidence is not Evidence.LABELLED and mark.is_run_id(named_run) and records.is_rival(named_run, claim.run):
         return claim.but(Verdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
     if user := next((one.run for one in records.of_others if _has_taken_over(one, container)), None):
-        return claim.but(Verdict.IN_USE, _used_by(user))
+        return claim.but(Verdict.IN_USE, _taken_over_by(user))
     return claim
 
 
@@ -105,14 +105,14 @@ def _replaced_by_compose(container: Container, records: Records) -> Claim | None
 
 def _has_taken_over(other: Owned, container: Container) -> bool:
     references = (other.record.id,) if other.record.kind == ItemKind.CONTAINER else other.data.uses
-    return _names(references, other.record.time, container) or _is_of_project(other, container.labels)
+    return _any_refers_to(references, other.record.time, container) or _is_of_project(other, container.labels)
 
 
 def _is_used_by(calls: Sequence[Owned], container: Container) -> bool:
-    return any(_names(call.data.uses, call.record.time, container) for call in calls)
+    return any(_any_refers_to(call.data.uses, call.record.time, container) for call in calls)
 
 
-def _names(references: Sequence[str], when: float, container: Container) -> bool:
+def _any_refers_to(references: Sequence[str], when: float, container: Container) -> bool:
     """This only ever keeps a container, so the shortest start of an ID counts too."""
     return any(container.is_meant_by(one, when) or container.id.startswith(one) for one in references)
 
@@ -131,11 +131,11 @@ def of_network(network: Network, records: Records, staying: Sequence[Container])
         if any(name == network.name or network.id.startswith(name) for name in container.networks):
             return claim.but(Verdict.IN_USE, f"kept for a later sweep: container {container.name} is connected")
     if user := next((one.run for one in records.of_others if _is_of_project(one, network.labels)), None):
-        return claim.but(Verdict.IN_USE, _used_by(user))
+        return claim.but(Verdict.IN_USE, _taken_over_by(user))
     return claim
 
 
-def _used_by(run: Run) -> str:
+def _taken_over_by(run: Run) -> str:
     return f"kept for a later sweep: run {short(run.id)}, which is still going, has taken it over"
 
 

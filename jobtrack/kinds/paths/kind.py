@@ -133,9 +133,9 @@ class Paths:
     def _wanted(self, one: RecordedPath) -> Wanted:
         directories = self._scene.ledger.directories
         ledgers = {directories, directories._replace(output=one.run.opened.output or None)}
-        is_over = self._request.view.sight_of(one.records[-1].record.place, one.run).over
-        wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
         latest = one.records[-1]
+        is_over = self._request.view.sight_of(latest.record.place, one.run).over
+        wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
         later = None if latest.data.is_tmpdir else owned.later_run(latest, self._scene, self._request)
         return wanted._replace(later_run=later.id, later_run_began=later.began) if later else wanted
 

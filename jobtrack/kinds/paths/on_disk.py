@@ -40,7 +40,9 @@ class Wanted(NamedTuple):
 
     def is_same_as(self, identity: FileIdentity) -> bool | None:
         answers = {record.identity.is_same_as(identity) for record in self.records}
-        return True if True in answers else None if None in answers else False
+        if True in answers:
+            return True
+        return None if None in answers else False
 
 
 def examine(wanted: Wanted) -> tuple[Found, str]:
