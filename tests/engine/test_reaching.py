@@ -84,7 +84,8 @@ def test_a_server_that_is_no_engine_is_unknown(box):
         [sys.executable, "-um", "http.server", "--bind=127.0.0.1", "0"], stdout=subprocess.PIPE, text=True
     )
     port = server.stdout.readline().partition(" port ")[2].split()[0]
-    engines = {"DOCKER_HOST": f"tcp://127.0.0.1:{port}", "CONTAINER_HOST": None}
+    # With podman on PATH and no CONTAINER_HOST, the machine's own podman would be asked too.
+    engines = {"DOCKER_HOST": f"tcp://127.0.0.1:{port}", "CONTAINER_HOST": None, "PATH": f"{sys.prefix}/bin"}
     box.jobtrack("record-container", "0123456789ab", env=gitlab(1) | engines)
     result = box.reap(env=gitlab(1))
     assert result.code == 3
