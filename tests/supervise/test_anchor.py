@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.guards import waiting_guard
 from tests.support.sandbox import NOBODY, RUN, alive, gitlab, refusing, wait_until
-from tests.support.terminal import Terminal
+from tests.support.terminal import CTRL_Z, Terminal
 
 
 def anchor_of(run):
@@ -75,7 +75,7 @@ def test_ctrl_z_and_fg_work(box):
         terminal.answer("prompt> ", "jobtrack run -- sh -c 'echo $((6 * 7)); read code; exit $code'\n")
         terminal.answer("42")
         waiting_guard(box)
-        terminal.answer("", "\x1a")
+        terminal.suspend()
         terminal.answer("Stopped", "fg\n")
         terminal.answer("exit $code", "")
         terminal.answer("exit $code", "9\nexit\n")
@@ -84,7 +84,8 @@ def test_ctrl_z_and_fg_work(box):
 
 def test_ctrl_z_stops_nothing_where_no_shell_could_continue_it(box):
     with Terminal(box, [*RUN, "sh", "-c", "echo $((6 * 7)); read code; exit $code"]) as terminal:
-        terminal.answer("42", "\x1a")
+        terminal.answer("42")
+        terminal.press(CTRL_Z)
         terminal.answer("^Z", "9\n")
         assert terminal.exit_code() == 9
 

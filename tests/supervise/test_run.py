@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.guards import waiting_guard
 from tests.support.sandbox import CHECKOUT, HARD_WORKERS, RUN, alive, gitlab, refusing, wait_until
-from tests.support.terminal import Terminal
+from tests.support.terminal import CTRL_C, Terminal
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,8 @@ def test_on_a_terminal_colours_pdb_and_ctrl_c_work_as_without_it(box, via):
         terminal.answer("(Pdb) ", "p 6 * 7\n")
         terminal.answer("42")
         terminal.answer("(Pdb) ", "c\n")
-        terminal.answer("waiting", "\x03")
+        terminal.answer("waiting")
+        terminal.press(CTRL_C)
         terminal.answer("KeyboardInterrupt")
         terminal.answer("(Pdb) ", "c\n")
         assert terminal.exit_code() == pytest.ExitCode.TESTS_FAILED
@@ -162,7 +163,8 @@ def test_on_a_terminal_colours_pdb_and_ctrl_c_work_as_without_it(box, via):
 def test_on_a_terminal_a_command_that_handles_ctrl_c_goes_on(box):
     script = "trap 'echo heard' INT; echo ready; until [ \"$line\" ]; do read line; done; exit $line"
     with Terminal(box, [*RUN, "sh", "-c", script]) as terminal:
-        terminal.answer("ready", "\x03")
+        terminal.answer("ready")
+        terminal.press(CTRL_C)
         terminal.answer("heard", "9\n")
         assert terminal.exit_code() == 9
 
@@ -203,7 +205,8 @@ def test_the_superseded_run_is_told_so_and_its_nested_runs_do_not_compete(box):
 
 def test_ctrl_c_stops_the_script_that_called_it(box):
     with Terminal(box, ["bash", "-c", "jobtrack run -- sh -c 'echo ready; exec sleep 600'; echo went on"]) as terminal:
-        terminal.answer("ready", "\x03")
+        terminal.answer("ready")
+        terminal.press(CTRL_C)
         assert terminal.exit_code() == -signal.SIGINT
         assert "went on" not in terminal.screen
 
