@@ -140,6 +140,11 @@ class Item(NamedTuple):
     def is_leak(self) -> bool:
         return self.outcome is Outcome.REMAINS if self.is_janitor else self.outcome in LEFT_BEHIND
 
+    @property
+    def is_lost_trail(self) -> bool:
+        """The run has started something that jobtrack could not follow, and that may live on."""
+        return self.outcome is Outcome.UNTRACKED and self.kind in (ItemKind.CONTAINER, ItemKind.ENGINE)
+
 
 class Problem(NamedTuple):
     """Something that could not be checked, and that is no one thing: a file, a line of it, or a whole run."""
@@ -187,7 +192,7 @@ class Report(NamedTuple):
     notes: tuple[str, ...] = ()
     earlier: tuple[Earlier, ...] = ()
     dry_run: bool = False
-    # There was less evidence than usual, so some of a run's processes may not have been found.
+    # There was less evidence than usual, so some of a run's processes or containers may not have been found.
     partly_traced: bool = False
     # A kind raised or hung, so the reap could not finish.
     broke_off: bool = False

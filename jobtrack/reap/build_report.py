@@ -40,12 +40,15 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *remembered.not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
+    earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
+    earlier_items = [item for reap in earlier for item in reap.items]
+    has_lost_a_trail = any(item.is_lost_trail for item in (*earlier_items, *items))
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
         notes=tuple(findings.notes),
-        earlier=_earlier_reaps(taken.runs, dry_run=before.dry_run),
-        partly_traced=before.partly_traced or findings.partly_traced,
+        earlier=earlier,
+        partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
         retry=_retry_command(taken.runs, taken.ledger, items),
     )
 

@@ -79,11 +79,10 @@ class Containers:
             self._note_gpus([one for one in self._tracked.values() if one.state is State.LIVE], deadline)
         tracked = {thing_id: self._item(one) for thing_id, one in self._tracked.items()}
         items = [*tracked.values(), *self._gpus.items(tracked, scene.runs), *self._items_of_records()]
-        unlabelled = self._unlabelled_calls()
         in_use = (one for one in self._tracked.values() if one.claim.verdict is Verdict.IN_USE and not one.is_over)
         postponed = {one.claim.run.id for one in in_use}
         self._release(postponed | {item.run for item in items if item.outcome in UNSETTLED})
-        return Findings([*items, *unlabelled, *self._out_of_reach], partly_traced=bool(unlabelled), postponed=postponed)
+        return Findings([*items, *self._unlabelled_calls(), *self._out_of_reach], postponed=postponed)
 
     def _engine_at(self, address: Address) -> Engine:
         if address.id not in self._engines:

@@ -6,20 +6,27 @@ from jobtrack.engine import calls
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.ledger.reader import Ledger
 from jobtrack.linux import programs
-from jobtrack.linux.mark import short
-from jobtrack.results import ItemKind
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 _REMOTE_PODMAN = ("-r", "--remote", "--url", "-c", "--connection")
+_REMEDY = "`jobtrack run --containers` ends those too"
 
 
-def notes(claims: Iterable[Claim], ledger: Ledger) -> list[str]:
+def containers_left(claims: Iterable[Claim], ledger: Ledger) -> list[Item]:
+    """One item for each run. A note would be lost: `run` and a guard hand only items on to the job's own reap."""
     found = {}
     for claim in claims:
         run = claim.trace.run
         is_followed = any(outer.owned(ItemKind.ENGINE) for outer in ledger.lineage(run))
         if claim.is_to_be_ended and not is_followed and (words := _leaves_a_container(claim)):
-            remedy = "`jobtrack run --containers` ends those too"
-            found[run.id] = f"run {short(run.id)}: the container of its `{words}` may live on. {remedy}"
+            found[run.id] = Item(
+                kind=ItemKind.CONTAINER,
+                id="?",
+                outcome=Outcome.UNTRACKED,
+                evidence=Evidence.NONE,
+                run=run.id,
+                detail=f"the container of a `{words}` may live on. {_REMEDY}",
+            )
     return list(found.values())
 
 

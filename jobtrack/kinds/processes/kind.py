@@ -86,14 +86,14 @@ class Processes:
         items += self._held.release(processes, in_reach, dry_run=self._request.options.dry_run)
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
+        items += self._containers_left(scene)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         weaknesses += [lost_anchor(run) for run in runs if self._has_lost_its_anchor(run)]
-        weaknesses += self._containers_left(scene)
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
         in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
         return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
 
-    def _containers_left(self, scene: Scene) -> list[str]:
+    def _containers_left(self, scene: Scene) -> list[Item]:
         clients = [
             claim for claim in self._finder.claims.values() if claim.process.name.startswith(("docker", "podman"))
         ]
@@ -101,7 +101,7 @@ class Processes:
             return []
         from jobtrack.kinds.processes import container_clients
 
-        return container_clients.notes(clients, scene.ledger)
+        return container_clients.containers_left(clients, scene.ledger)
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""

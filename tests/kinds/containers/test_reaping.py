@@ -8,6 +8,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 
 from tests.support.engine import IMAGE
+from tests.support.guards import waiting_guard
 from tests.support.sandbox import alive, gitlab, wait_until
 
 OURS, THEIRS = gitlab(1), gitlab(2)
@@ -308,6 +309,19 @@ def test_ending_a_docker_run_names_the_flag(box, engine, flags, is_noted):
     wrapper.terminate()
     report = wrapper.stderr.read().decode()
     assert ("`docker run` may live on. `jobtrack run --containers`" in report) is is_noted
+
+
+def test_the_jobs_reap_names_the_flag_also_when_the_guard_has_ended_the_docker_run(box, engine):
+    engine.signal(signal.SIGSTOP)
+    wrapper = box.start(["jobtrack", "run", "--", "docker", "run", IMAGE, "true"], OURS)
+    wait_until(lambda: any(line.startswith("docker run") for line in box.command_lines().values()))
+    guard = waiting_guard(box)
+    wrapper.kill()
+    wait_until(lambda: not alive(guard.pid))
+    result = box.jobtrack("reap", env=OURS)
+    assert result.code == 0
+    assert "`docker run` may live on. `jobtrack run --containers`" in result.out
+    assert result.out.endswith("Clean, as far as could be traced.\n")
 
 
 def test_doctor_asks_the_engine_only_where_runs_follow_it(box, engine):
