@@ -42,6 +42,7 @@ def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, do
     except FileNotFoundError:  # Another reap has finished the run since this one looked.
         return Ending.DONE_BEFORE.value, ""
     ending, detail = _run_locked(stored, lock, environ, deadline, doubt)
+    fcntl.flock(lock, fcntl.LOCK_UN)  # Else a daemon that the command has started would hold it for good.
     return ending.value, detail
 
 
@@ -64,7 +65,7 @@ def _run_locked(
         return Ending.NOT_RUN, f"refused: {change}"
     if not os.path.isdir(command.directory.path):
         return Ending.NOT_RUN, "its directory is gone"
-    if failure := _failure_of(command, stored, environ, deadline):
+    if failure := _failure_of(command, stored, lock, environ, deadline):
         return Ending.FAILED, failure
     os.ftruncate(lock, 0)
     os.fsync(lock)
@@ -107,10 +108,12 @@ def _change_of(named: Named) -> str:
     return "" if is_same or named.changed else "may have been replaced: its file system keeps no birth time"
 
 
-def _failure_of(command: Deferred, stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline) -> str:
+def _failure_of(
+    command: Deferred, stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline
+) -> str:
     """Empty when it succeeded. Its output goes to a file, which a daemon that it starts keeps nobody waiting on."""
     try:
-        process = _start(command, environ, _output_file(stored))
+        process = _start(command, environ, _output_file(stored), lock)
     except OSError as error:
         if error.errno == errno.ENOENT and os.path.exists(command.program.path):
             return "it cannot be started: its first line names no interpreter that exists, as with CRLF line ends"
@@ -132,12 +135,14 @@ def _output_file(stored: CommandFiles) -> int:
         return subprocess.DEVNULL
 
 
-def _start(command: Deferred, environ: Mapping[str, str], output: int) -> "subprocess.Popen[bytes]":
+def _start(command: Deferred, environ: Mapping[str, str], output: int, lock: int) -> "subprocess.Popen[bytes]":
+    """The command inherits the lock. So no reap starts a second one beside it, even if this helper is killed."""
+
     def start(argv: list[str]) -> "subprocess.Popen[bytes]":
         directory = command.directory.path
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         return subprocess.Popen(
-            argv, cwd=directory, env={**environ, "PWD": directory}, start_new_session=True, **streams
+            argv, cwd=directory, env={**environ, "PWD": directory}, start_new_session=True, pass_fds=[lock], **streams
         )
 
     try:

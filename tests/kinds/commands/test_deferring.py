@@ -6,6 +6,7 @@ import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
 
+import psutil
 import pytest
 
 from tests.support.sandbox import alive, gitlab, wait_until
@@ -169,6 +170,24 @@ def test_a_success_counts_also_when_the_reaper_was_killed_meanwhile(box):
     box.write("go", "")
     assert box.reap(env=OURS).code == 0
     assert len((box.path / "begun").read_text().split()) == 1
+
+
+def test_no_second_one_starts_beside_one_that_has_lost_its_helper(box):
+    defer(box, WAITING)
+    reaper = box.start(["jobtrack", "reap"], OURS, stdout=subprocess.DEVNULL)
+    begun = box.path / "begun"
+    pid = wait_until(lambda: begun.exists() and begun.read_text())
+    psutil.Process(int(pid)).parent().kill()
+    assert reaper.wait() == 3
+    assert "still running" in only(box.reap("--deadline=2s", env=OURS))["detail"]
+    assert begun.read_text() == pid
+
+
+def test_a_daemon_that_a_failed_command_has_started_does_not_block_the_next_try(box):
+    defer(box, "sleep 600 & test -e back")
+    assert box.reap(env=OURS).code == 1
+    box.write("back", "")
+    assert box.reap(env=OURS).code == 0
 
 
 def test_a_copy_of_the_output_directory_does_not_run_it_again(box):
