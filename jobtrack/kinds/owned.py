@@ -10,14 +10,12 @@ from jobtrack.ledger.records import Keeps, Owns, Released
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import RunState
 from jobtrack.ledger.squashed import NOWHERE
-from jobtrack.linux import procfs
+from jobtrack.linux import file_identity, procfs
 from jobtrack.linux.place import Sight
 from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
 
 SPARED_ON_REQUEST = "spared on request"
 _DATA_VERSION = 1
-# A file's times lag behind the clock by up to this.
-_CLOCK_GRAIN = 0.01
 _OTHER_MACHINES = (Sight.REMOTE, Sight.OTHER_BOOT, Sight.NO_BOOT_ID)
 
 
@@ -145,7 +143,7 @@ def later_run(recorded: Owned, scene: Scene, request: Request) -> LaterRun | Non
         if not first or run.opened.time <= recorded.record.time or request.view.sight(run) is not Sight.HERE:
             continue
         if request.view.state(run) is RunState.RUNNING:
-            found.append(LaterRun(run.id, procfs.wall_time(first.start) - _CLOCK_GRAIN))
+            found.append(LaterRun(run.id, procfs.wall_time(first.start) - file_identity.TIME_LAG))
     return min(found, key=lambda later: later.began, default=None)
 
 

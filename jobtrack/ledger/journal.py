@@ -86,6 +86,18 @@ def _without_other_text(file: BinaryIO, size: int) -> bytes:
     return b"".join(kept)
 
 
+def opening_in(path: str, run_id: str) -> Opened | None:
+    """The record that named the run's root in one copy."""
+    try:
+        with opened_folder(path) as folder:
+            _, _, data = read(files.journal_name(run_id), folder)
+    except OSError:
+        return None
+    openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)
+    found = records.from_lines(openings).records
+    return next((record for record in found if isinstance(record, Opened) and record.root), None)
+
+
 def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, create_folder: bool = True) -> None:
     """`header` is called only when the journal has none."""
     with opened_folder(path, create=create_folder) as folder:
@@ -116,17 +128,6 @@ class Journal:
         for path in self.directories.journals:
             with self._warning(path), opened_folder(path) as folder:
                 files.note_loss(self.run_id, folder)
-
-    def opening_in(self, path: str) -> Opened | None:
-        """The record that named the run's root in one copy."""
-        try:
-            with opened_folder(path) as folder:
-                _, _, data = read(files.journal_name(self.run_id), folder)
-        except OSError:
-            return None
-        openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)
-        found = records.from_lines(openings).records
-        return next((record for record in found if isinstance(record, Opened) and record.root), None)
 
     def add_plain_jobs(self, ids: Sequence[str]) -> None:
         with self._plain_file(files.JOBS_FILE) as path:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobtrack.base import ci, clock
 from jobtrack.base.errors import WrongCall
 from jobtrack.ledger import run_ids
-from jobtrack.ledger.journal import Directories, Journal
+from jobtrack.ledger.journal import Directories, Journal, opening_in
 from jobtrack.ledger.records import Job, Members, Opened, Spared
 from jobtrack.linux import callers, label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
@@ -130,8 +130,7 @@ def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple
 
 
 def _openings(run_id: str, directories: Directories) -> dict[str, Opened | None]:
-    journal = _journal_of(run_id, directories)
-    return {folder: journal.opening_in(folder) for folder in directories.journals}
+    return {folder: opening_in(folder, run_id) for folder in directories.journals}
 
 
 def _journal_of(run_id: str, directories: Directories) -> Journal:

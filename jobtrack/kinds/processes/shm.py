@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from jobtrack.base.errors import cause
 from jobtrack.ledger import stored_items
 from jobtrack.ledger.run import Run
-from jobtrack.linux import open_files, procfs
+from jobtrack.linux import file_identity, open_files, procfs
 from jobtrack.linux.open_files import SHM
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
@@ -24,7 +24,6 @@ _IPC_NAMES = (
 )
 # podman makes these at its first call, and needs them for as long as it has containers.
 _OF_PODMAN = "libpod_*lock*"
-_CLOCK_GRAIN = 0.01
 Key = tuple[int, int]
 
 
@@ -87,8 +86,8 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
 
 def _lifetime(run: Run) -> tuple[float, float]:
     """In seconds since the epoch."""
-    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + _CLOCK_GRAIN
-    return procfs.wall_time(run.began) - _CLOCK_GRAIN, ended
+    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + file_identity.TIME_LAG
+    return procfs.wall_time(run.began) - file_identity.TIME_LAG, ended
 
 
 def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:
