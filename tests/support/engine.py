@@ -83,9 +83,14 @@ class Engine:
         self._link("clients/docker", shutil.which("docker", path=CLIENTS))
         if compose := shutil.which("docker-compose", path=f"{sys.prefix}/docker/bin"):
             self._link(".docker/cli-plugins/docker-compose", compose)
+        self._set_up(folder)
+
+    def _set_up(self, folder):
+        namespaces = self._roots_namespaces(ROOTS_SET_UP) if os.getuid() == 0 else ()
         # The words that lead to where podman works without its service.
-        self.local = [*(self._roots_namespaces() if os.getuid() == 0 else ()), "env", "-u", "CONTAINER_HOST"]
-        imported = box.run([*self.local, "podman", "import", "-", IMAGE], stdin=busybox_image())
+        self.local = [*namespaces, "env", "-u", "CONTAINER_HOST"]
+        self._service_command = [*self.local, "podman", "system", "service", "--time=0", f"unix://{self.socket}"]
+        imported = self._box.run([*self.local, "podman", "import", "-", IMAGE], stdin=busybox_image())
         assert imported.code == 0, imported
         self.start()
 
@@ -94,15 +99,14 @@ class Engine:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(target)
 
-    def _roots_namespaces(self):
+    def _roots_namespaces(self, set_up):
         kinds = ["--mount", "--net", "--cgroup"]
-        holder = self._box.start(["unshare", *kinds, "sh", "-ec", ROOTS_SET_UP], stdout=subprocess.PIPE)
+        holder = self._box.start(["unshare", *kinds, "sh", "-ec", set_up], stdout=subprocess.PIPE)
         assert holder.stdout.readline() == b"ready\n"
         return ["nsenter", f"--target={holder.pid}", "--wd", *kinds]
 
     def start(self):
-        service = [*self.local, "podman", "system", "service", "--time=0", f"unix://{self.socket}"]
-        self._service = self._box.start(service, stderr=subprocess.DEVNULL)
+        self._service = self._box.start(self._service_command, stderr=subprocess.DEVNULL)
         wait_until(self._answers)
 
     def _answers(self):
@@ -134,8 +138,8 @@ class Engine:
         return self.names("--filter=status=running")
 
     def networks(self):
-        """Without podman's own."""
-        return set(self.docker("network", "ls", "--format={{.Name}}").split()) - {"bridge", "podman"}
+        """Without the engine's own."""
+        return set(self.docker("network", "ls", "--format={{.Name}}").split()) - {"bridge", "podman", "host", "none"}
 
     def volumes(self):
         return set(self.docker("volume", "ls", "--quiet").split())

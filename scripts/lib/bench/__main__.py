@@ -5,19 +5,22 @@ import platform
 import sys
 
 from scripts.lib.bench import card, containers, earlier, growth, jobs, measure, overhead, paths, processes
-from tests.support import engine, slurm
+from tests.support import docker_engine, engine, slurm
 
 WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture)
 WITH_ENGINE = (containers.labelling, containers.removing)
 SECTIONS = (
     *(processes.reaping, processes.gpu_overhead, processes.guard, overhead.commands, overhead.wrapper, overhead.plugin),
-    *(*WITH_SLURM, *WITH_ENGINE, paths.tree, growth.growth, processes.methods, card.gpu),
+    *(*WITH_SLURM, *WITH_ENGINE, containers.removing_on_docker),
+    *(paths.tree, growth.growth, processes.methods, card.gpu),
 )
 
 
 def obstacle(section):
     if section is card.gpu and not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
         return "it needs an NVIDIA card and PyTorch"
+    if section is containers.removing_on_docker:
+        return docker_engine.missing()
     if section in WITH_ENGINE:
         return engine.missing()
     return slurm.missing() if section in WITH_SLURM else None

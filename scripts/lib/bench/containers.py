@@ -1,20 +1,25 @@
-"""Containers, on a private podman service."""
+"""Containers, on a private podman service and a private Docker daemon."""
 
 import contextlib
 import os
 
 from scripts.lib.bench.measure import Cost, compare, cost, report, sandbox, side_by_side
+from tests.support.docker_engine import DockerEngine
 from tests.support.engine import IMAGE, Engine
 from tests.support.live_run import LiveRun
 from tests.support.sandbox import gitlab
 
 ENDS_WHEN_ASKED = "sh -c 'trap exit TERM; sleep 600 & wait'"
+STARTS = {
+    "created": f"docker create --network=none {IMAGE} true",
+    "running": f"docker run -d --network=none {IMAGE} {ENDS_WHEN_ASKED}",
+}
 
 
 @contextlib.contextmanager
-def engine_and_box():
+def engine_and_box(engine_class=Engine):
     with sandbox() as box:
-        yield Engine(box), box
+        yield engine_class(box), box
 
 
 def _added_to(box, command, times):
@@ -51,15 +56,23 @@ def _remove_one_by_one(box, start):
     return cost(box, "sh", "-ec", 'for id; do docker rm -f "$id"; done', "sh", *ids)
 
 
-def _compare_removal(state, start):
-    with engine_and_box() as (engine, box):
+def _compare_removal(engine_class, state):
+    start = STARTS[state]
+    with engine_and_box(engine_class) as (engine, box):
         ours, theirs = side_by_side(3, lambda: _reap(engine, box, start), lambda: _remove_one_by_one(box, start))
     compare(f"reap 100 {state} containers, faster than a docker rm -f for each", ours, theirs, least=3)
 
 
 def removing():
-    _compare_removal("created", f"docker create --network=none {IMAGE} true")
+    print("With podman's service:")
+    _compare_removal(Engine, "created")
     if os.getuid() == 0:
-        _compare_removal("running", f"docker run -d --network=none {IMAGE} {ENDS_WHEN_ASKED}")
+        _compare_removal(Engine, "running")
     else:
         print("running containers: not measured: the private engine runs only root's")
+
+
+def removing_on_docker():
+    print("With Docker's daemon:")
+    for state in STARTS:
+        _compare_removal(DockerEngine, state)
