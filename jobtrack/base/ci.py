@@ -6,6 +6,12 @@ from typing import NamedTuple
 GITLAB, GITHUB, JENKINS, BUILDKITE = "GitLab", "GitHub", "Jenkins", "Buildkite"
 # The `post` section of a whole pipeline, which begins when all its stages are over.
 LAST_STAGE = "Declarative: Post Actions"
+_CHECKOUT_VARIABLES = {
+    GITLAB: "CI_PROJECT_DIR",
+    GITHUB: "GITHUB_WORKSPACE",
+    JENKINS: "WORKSPACE",
+    BUILDKITE: "BUILDKITE_BUILD_CHECKOUT_PATH",
+}
 
 
 class CiJob(NamedTuple):
@@ -67,6 +73,12 @@ def stage_of(environ: Mapping[str, str]) -> str:
     """Only Jenkins runs several stages in one job."""
     job = job_of(environ) if "STAGE_NAME" in environ else None
     return environ["STAGE_NAME"] if job and job.provider == JENKINS else ""
+
+
+def checkout_of(environ: Mapping[str, str]) -> str:
+    """Empty outside CI."""
+    job = job_of(environ)
+    return environ.get(_CHECKOUT_VARIABLES[job.provider], "") if job else ""
 
 
 def _public(url: str) -> str:

@@ -8,9 +8,7 @@ from jobtrack.kinds.interface import Request, Scene
 from jobtrack.ledger.owned_paths import PathData
 from jobtrack.ledger.records import Keeps, Owns, Released
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState
 from jobtrack.ledger.squashed import NOWHERE
-from jobtrack.linux import file_identity, procfs
 from jobtrack.linux.place import Sight
 from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
 
@@ -125,26 +123,6 @@ def other_live_runs(scene: Scene, request: Request) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
     recording = (run for run in scene.other_runs() if run.all(Owns))
     return [run for run in recording if request.view.state(run).may_be_alive]
-
-
-class LaterRun(NamedTuple):
-    id: str
-    # In seconds since the epoch, with its CI job where that is known.
-    began: float
-
-
-def later_run(recorded: Owned, scene: Scene, request: Request) -> LaterRun | None:
-    """For a reap by another job: the first of the live runs that began after the record, and may have reused a name."""
-    if is_own_job(recorded.run, request):
-        return None
-    found = []
-    for run in scene.other_runs():
-        first = run.opened.shell or run.root
-        if not first or run.opened.time <= recorded.record.time or request.view.sight(run) is not Sight.HERE:
-            continue
-        if request.view.state(run) is RunState.RUNNING:
-            found.append(LaterRun(run.id, procfs.wall_time(first.start) - file_identity.TIME_LAG))
-    return min(found, key=lambda later: later.began, default=None)
 
 
 def release(scene: Scene, settled: Iterable[Owned]) -> None:

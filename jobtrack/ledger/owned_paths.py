@@ -6,13 +6,13 @@ import pwd
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtrack.base import settings
+from jobtrack.base import ci, settings
 from jobtrack.ledger import files
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import mounts
+from jobtrack.linux import callers, mounts
 from jobtrack.linux.file_identity import FileIdentity
 
-_OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
+OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
 
 
 class PathData(NamedTuple):
@@ -51,8 +51,10 @@ def _protected(path: str, directories: Directories) -> Iterator[tuple[str, str]]
         with contextlib.suppress(KeyError):
             homes.append(pwd.getpwuid(uid).pw_dir)
     yield from ((home, "a home directory") for home in homes if os.path.isabs(home))
-    yield from ((folder, "a directory of all users") for folder in _OF_ALL_USERS)
+    yield from ((folder, "a directory of all users") for folder in OF_ALL_USERS)
     yield settings.working_directory(), "the working directory"
+    if checkout := ci.checkout_of(callers.ci_environ()):
+        yield checkout, "the job's checkout"
     yield os.path.dirname(os.path.dirname(__file__)), "jobtrack itself"
     yield directories.state, "the state directory"
     if directories.output:

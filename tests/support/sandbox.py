@@ -213,7 +213,7 @@ class Sandbox:
 
     def folder(self, name=None, mode=0o777):
         path = self.path / (name or f"folder{next(self._numbers)}")
-        path.mkdir(exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
         path.chmod(mode)
         return path
 

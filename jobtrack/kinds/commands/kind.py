@@ -1,19 +1,18 @@
 """Deferred commands as a kind. To end one is to run it."""
 
 import fcntl
-import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from jobtrack.base import clock, settings, text
+from jobtrack.base import settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
-from jobtrack.kinds import owned
-from jobtrack.kinds.commands import environment, running
-from jobtrack.kinds.commands.running import Doubt, Ending
+from jobtrack.kinds import later_jobs, owned
+from jobtrack.kinds.commands import environment, neighbours, running
+from jobtrack.kinds.commands.running import Ending
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.owned import Owned
@@ -26,6 +25,7 @@ from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
 _AFTER = (REMOTE, PROCESSES, CONTAINERS)
 # A command that hangs leaves this much of the deadline to each that comes after it, and to the paths.
 _TIME_KEPT_FOR_EACH = 10.0
+_EXAMINE_TIMEOUT = 15.0
 _LINES_SHOWN, _LONGEST_LINE, _BYTES_READ = 10, 200, 1 << 14
 
 
@@ -36,8 +36,7 @@ class Command:
         self.owned, self.stored = record, stored
         self.label = record.record.label
         self.is_own_job = owned.is_own_job(record.run, request)
-        later = owned.later_run(record, scene, request)
-        self.doubt = None if self.is_own_job else Doubt(later.began if later else math.inf, clock.now())
+        self.is_postponed = False
         self.tmpdir = owned.own_tmpdir(scene, record.run)
         self.deferred: Deferred | None = None
         self.output: tuple[str, ...] = ()
@@ -58,6 +57,9 @@ class Command:
             elif self.deferred.host != request.view.here.host:
                 self.fate = Outcome.UNKNOWN, f"not run: it was recorded on {self.deferred.host}. Reap there"
 
+    def is_spared(self, scene: Scene) -> bool:
+        return self.stored.id in owned.kept(scene, self.owned.run, ItemKind.COMMAND)
+
 
 class Commands:
     def __init__(self, request: Request) -> None:
@@ -73,6 +75,7 @@ class Commands:
             if key not in self._commands and not one.is_released:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
                 self._commands[key] = Command(one, stored, scene, self._request)
+                self._postpone_for_neighbours(self._commands[key], scene, deadline)
         things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
@@ -86,7 +89,18 @@ class Commands:
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         done = (command for command in self._commands.values() if command.fate and command.fate[0] in DEAD)
         owned.release(scene, [command.owned for command in done])
-        return Findings([thing.item for thing in self.look(scene, deadline).things])
+        items = [thing.item for thing in self.look(scene, deadline).things]
+        waiting = (command for command in self._commands.values() if command.is_postponed)
+        return Findings(items, postponed={one.owned.run.id for one in waiting if not one.is_spared(scene)})
+
+    def _postpone_for_neighbours(self, command: Command, scene: Scene, deadline: Deadline) -> None:
+        """This is decided before any command runs, so that what one of them changes is not taken for a neighbour's."""
+        if command.fate or not command.deferred:
+            return
+        later_runs = later_jobs.live_runs(command.owned, scene, self._request)
+        timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
+        if reason := neighbours.reason_to_wait(command.deferred, later_runs, timeout):
+            command.fate, command.is_postponed = (Outcome.SPARED, f"kept for a later sweep: {reason}"), True
 
     def _run(self, command: Command, timeout: Deadline) -> None:
         assert command.deferred
@@ -96,7 +110,7 @@ class Commands:
         environ = environment.of_own_job() if command.is_own_job else environment.minimal(command.deferred)
         if command.tmpdir:  # Else "$TMPDIR" would mean the one that the neighbours share.
             environ["TMPDIR"] = command.tmpdir
-        work = partial(running.run, command.stored, environ, timeout, command.doubt)
+        work = partial(running.run, command.stored, environ, timeout, command.is_own_job)
         try:
             value, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
@@ -127,7 +141,7 @@ class Commands:
     def _thing(self, command: Command, scene: Scene) -> Thing:
         fate = command.fate
         is_done = fate is not None and fate[0] in DEAD
-        if not is_done and command.stored.id in owned.kept(scene, command.owned.run, ItemKind.COMMAND):
+        if not is_done and command.is_spared(scene):
             fate, is_done = (Outcome.SPARED, owned.SPARED_ON_REQUEST), True
         waiting = (Outcome.PLANNED, "") if self._request.options.dry_run else (Outcome.REMAINS, "time ran out")
         item = self._as_command(command.owned.item(scene, *(fate or waiting)))

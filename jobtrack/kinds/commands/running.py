@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
@@ -26,14 +26,7 @@ class Ending(enum.Enum):
     NOT_RUN = enum.auto()
 
 
-class Doubt(NamedTuple):
-    """Of a reap by another job. What was made between these two moments may be a live run's."""
-
-    later_run_began: float
-    reap_began: float
-
-
-def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, doubt: Doubt | None) -> tuple[int, str]:
+def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool) -> tuple[int, str]:
     """Returns an Ending's value, and words on it that say nothing of the command."""
     os.setsid()
     _reset_signals()
@@ -41,7 +34,7 @@ def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, do
         lock = files.open_private(stored.path, os.O_RDWR)
     except FileNotFoundError:  # Another reap has finished the run since this one looked.
         return Ending.DONE_BEFORE.value, ""
-    ending, detail = _run_locked(stored, lock, environ, deadline, doubt)
+    ending, detail = _run_locked(stored, lock, environ, deadline, is_own_job)
     fcntl.flock(lock, fcntl.LOCK_UN)  # Else a daemon that the command has started would hold it for good.
     return ending.value, detail
 
@@ -55,13 +48,13 @@ def _reset_signals() -> None:
 
 
 def _run_locked(
-    stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, doubt: Doubt | None
+    stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
 ) -> tuple[Ending, str]:
     if not _take(lock, deadline):
         return Ending.NOT_RUN, "another reap is still running it"
     if not os.fstat(lock).st_size or not (command := stored.read()):
         return Ending.DONE_BEFORE, ""
-    if doubt and (change := _change_in(command, doubt)):
+    if not is_own_job and (change := _change_in(command)):
         return Ending.NOT_RUN, f"refused: {change}"
     if not os.path.isdir(command.directory.path):
         return Ending.NOT_RUN, "its directory is gone"
@@ -83,17 +76,14 @@ def _take(lock: int, deadline: Deadline) -> bool:
     return False
 
 
-def _change_in(command: Deferred, doubt: Doubt) -> str:
+def _change_in(command: Deferred) -> str:
     """By now the next job's checkout may be where this one's was."""
     for what, named in (("its directory", command.directory), ("its program", command.program)):
         if change := _change_of(named):
             return f"{what} {change}"
-    recorded = {named.path: named for named in command.argument_files}
-    for now in deferred.named_in(command.arguments, command.directory.path):
-        if now.path in recorded and (change := _change_of(recorded[now.path])):
+    for named in command.argument_files:
+        if os.path.exists(named.path) and (change := _change_of(named)):
             return f"a file that it names {change}"
-        if now.path not in recorded and doubt.later_run_began <= now.identity.birth / 1e9 < doubt.reap_began:
-            return "a file that it names has appeared during a later run, which is still going"
     return ""
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
-from jobtrack.kinds import owned
+from jobtrack.kinds import later_jobs, owned
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.owned import Owned
@@ -136,8 +136,8 @@ class Paths:
         latest = one.records[-1]
         is_over = self._request.view.sight_of(latest.record.place, one.run).over
         wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
-        later = None if latest.data.is_tmpdir else owned.later_run(latest, self._scene, self._request)
-        return wanted._replace(later_run=later.id, later_run_began=later.began) if later else wanted
+        later = None if latest.data.is_tmpdir else later_jobs.first_start(latest, self._scene, self._request)
+        return wanted._replace(later_job=later)
 
     def _examine(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
         if not paths:

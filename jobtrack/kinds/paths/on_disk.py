@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base.errors import cause
+from jobtrack.kinds.later_jobs import Start
 from jobtrack.ledger import owned_paths
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.owned_paths import PathData
 from jobtrack.linux import file_identity, mounts, procfs, tree_changes, tree_removal
 from jobtrack.linux.file_identity import FileIdentity
-from jobtrack.linux.mark import short
 
 
 class Found(enum.Enum):
@@ -34,9 +34,8 @@ class Wanted(NamedTuple):
     ledgers: tuple[Directories, ...]
     # Its mount namespace may still be in use: there has been no reboot and no new container since.
     may_be_elsewhere: bool
-    # A live run that may have reused it.
-    later_run: str = ""
-    later_run_began: float = 0
+    # Of a live job that may have reused it.
+    later_job: Start | None = None
 
     def is_same_as(self, identity: FileIdentity) -> bool | None:
         answers = {record.identity.is_same_as(identity) for record in self.records}
@@ -74,8 +73,8 @@ def _examine_here(wanted: Wanted) -> tuple[Found, str]:
     refusal = next(filter(None, (owned_paths.refusal(path, ledger) for ledger in wanted.ledgers)), "")
     if refusal:
         return Found.PROTECTED, refusal
-    if wanted.later_run and tree_changes.has_changed_since(path, wanted.later_run_began):
-        return Found.PROTECTED, f"it has changed since run {short(wanted.later_run)} began, which is still going"
+    if wanted.later_job and tree_changes.has_changed_since(path, wanted.later_job.time):
+        return Found.PROTECTED, f"it has changed since {wanted.later_job.title} began, which is still going"
     return Found.SAME, ""
 
 

@@ -72,11 +72,41 @@ def test_a_sweep_does_not_mind_the_files_that_the_run_or_its_commands_have_made_
     assert (box.path / "log").read_text() == "second\nfirst\n"
 
 
-def test_a_sweep_refuses_to_touch_what_a_live_run_may_have_made_since(box):
-    abandon(box, "jobtrack defer -- rm -rf build")
-    LiveRun(box, THEIRS, ["mkdir build"])
-    assert "has appeared during a later run" in sweep(box).items("command", "remains")[0]["detail"]
-    assert (box.path / "build").exists()
+@pytest.mark.parametrize(
+    ("their_work", "reason"),
+    [
+        ("cd checkout", "works in its directory"),
+        ("cd checkout/ci/build", "works in its directory"),
+        ("jobtrack record-path checkout/ci/build", "has recorded a path that it names"),
+        ("echo result >checkout/ci/build/file", "has changed since"),
+        ("mkdir checkout/ci/new", "has changed since"),
+    ],
+)
+def test_a_sweep_waits_for_a_later_job_that_the_command_could_hit(box, their_work, reason):
+    build = box.write("checkout/ci/build/file", "").parent
+    abandon(box, "(cd checkout/ci; jobtrack defer -- rm -rf build new)")
+    later = LiveRun(box, THEIRS, [their_work])
+    result = sweep(box)
+    assert result.code == 0
+    assert reason in result.items("command", "spared")[0]["detail"]
+    assert build.exists()
+
+    later.abandon()
+    assert len(sweep(box).items("command", "ended")) == 1
+    assert not build.exists()
+
+
+def test_a_later_job_in_another_checkout_holds_no_command_up(box):
+    box.folder("builds/0"), box.folder("builds/1")
+    abandon(box, "(cd builds/0; jobtrack defer -- touch ../ran; cd /; jobtrack defer -- ls / /tmp)")
+    LiveRun(box, THEIRS, ["cd builds/1"])
+    assert len(sweep(box).items("command", "ended")) == 2
+
+
+def test_a_run_undoes_the_one_that_it_supersedes_before_it_starts_in_the_same_checkout(box):
+    checkout = box.folder("checkout")
+    LiveRun(box, OURS, ["cd checkout", "jobtrack defer -- touch undone"], ["--supersede=main"])
+    assert box.jobtrack("run", "--supersede=main", "--", "ls", "undone", env=gitlab(2), cwd=checkout).code == 0
 
 
 def test_a_script_with_crlf_is_named_as_such(box):

@@ -221,6 +221,13 @@ def test_what_must_never_go_is_refused_and_the_rest_is_recorded(box, given, reas
     assert [one["id"] for one in box.records("owns")] == [str(box.path / "first"), str(work / "good")]
 
 
+@pytest.mark.parametrize("given", ["builds/project/", "builds"])
+def test_the_jobs_checkout_is_refused_from_any_directory(box, given):
+    result = box.jobtrack("record-path", given, env=OURS | {"CI_PROJECT_DIR": box.folder("builds/project")})
+    assert result.code == 2
+    assert "the job's checkout" in result.err
+
+
 def test_a_reap_does_not_remove_its_own_working_directory(box):
     folder = box.folder("scratch")
     record(box, folder)

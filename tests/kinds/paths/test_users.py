@@ -93,6 +93,15 @@ def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outco
     assert not folder.exists()
 
 
+@pytest.mark.parametrize(("set_up", "stays"), [("echo new >reused/settings", True), ("true", False)])
+def test_a_sweep_leaves_what_its_own_job_has_set_up_before_it(box, set_up, stays):
+    folder = box.folder("reused")
+    LiveRun(box, OURS, ["jobtrack record-path reused"]).abandon()
+    box.start_run(how="none")  # So that some time has passed.
+    assert box.shell(f"{set_up}; jobtrack sweep --include-recent; exit $?", env=THEIRS).code == 0
+    assert folder.exists() is stays
+
+
 def test_it_stays_for_the_script_of_a_deferred_command_that_has_failed(box, scratch):
     box.jobtrack("defer", "--", "sh", "-c", "cat scratch/inner/file; false", env=OURS)
     assert "still needs it" in box.reap(env=OURS).item(scratch)["detail"]
