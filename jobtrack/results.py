@@ -217,8 +217,11 @@ class Report(NamedTuple):
 
     @property
     def leaks(self) -> list[Item]:
-        earlier_items = [item for earlier in self.earlier for item in earlier.items]
-        return [item for item in (*earlier_items, *self.items) if item.is_leak]
+        """A deferred command that was tried again counts only by its last try."""
+        retried = {item.id for item in self.items if item.kind == ItemKind.COMMAND}
+        earlier_items = (item for earlier in self.earlier for item in earlier.items)
+        standing = [item for item in earlier_items if item.kind != ItemKind.COMMAND or item.id not in retried]
+        return [item for item in (*standing, *self.items) if item.is_leak]
 
     @property
     def exit_code(self) -> int:

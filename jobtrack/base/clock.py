@@ -5,6 +5,9 @@ from time import CLOCK_MONOTONIC, clock_gettime
 # time-machine replaces CLOCK_REALTIME even here, but not its coarse twin, which is at most a tick behind.
 _CLOCK_REALTIME_COARSE = 5
 
+# In seconds. A file's times lag behind the clock by up to this.
+FILE_TIME_LAG = 0.01
+
 
 def now() -> float:
     try:

@@ -68,6 +68,20 @@ class Call:
         names = self._joined() if self.creates else self._operands()
         return [name for name in names if is_reference(name)]
 
+    def networks_used(self) -> list[str]:
+        """The names or IDs of those that it connects a container to, or that it tries to create."""
+        if self.is_compose:
+            return []
+        if self.command in ("network create", "network connect"):
+            names = self.arguments  # A word too many only ever keeps a network for longer.
+        else:
+            names = self._network_options() if self.creates else []
+        return [name for name in names if is_reference(name)]
+
+    def _network_options(self) -> list[str]:
+        words = [part for word in self.arguments for part in word.split("=", 1)]
+        return [value for index, value in enumerate(words[1:]) if words[index] in ("--network", "--net")]
+
     def _joined(self) -> list[str]:
         """As with `--network container:db`."""
         values = (word.rpartition("=")[2] for word in self.arguments)

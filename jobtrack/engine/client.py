@@ -48,6 +48,9 @@ class Network(NamedTuple):
     name: str
     labels: Mapping[str, str]
 
+    def is_meant_by(self, reference: str) -> bool:
+        return reference == self.name or self.id.startswith(reference)
+
 
 class Client(Protocol):
     """The queries raise EngineError. The other calls return the engine's complaints by ID, and prove nothing."""

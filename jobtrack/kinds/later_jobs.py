@@ -3,12 +3,13 @@
 import os
 from typing import NamedTuple
 
+from jobtrack.base import clock
 from jobtrack.kinds import owned
 from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.owned import Owned
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import RunState
-from jobtrack.linux import callers, file_identity, procfs
+from jobtrack.linux import callers, procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
@@ -49,4 +50,4 @@ def first_start(recorded: Owned, scene: Scene, request: Request) -> Start | None
 
 
 def _start(title: str, process: Identity) -> Start:
-    return Start(title, procfs.wall_time(process.start) - file_identity.TIME_LAG)
+    return Start(title, procfs.wall_time(process.start) - clock.FILE_TIME_LAG)

@@ -9,6 +9,7 @@ from jobtrack.ledger.owned_paths import PathData
 from jobtrack.ledger.records import Keeps, Owns, Released
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.squashed import NOWHERE
+from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
 
@@ -123,6 +124,15 @@ def other_live_runs(scene: Scene, request: Request) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
     recording = (run for run in scene.other_runs() if run.all(Owns))
     return [run for run in recording if request.view.state(run).may_be_alive]
+
+
+def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
+    """Each path on this host that a live run has recorded, with the words that say so."""
+    for run in other_live_runs(scene, request):
+        unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
+        for record in unreleased:
+            if record.place.host == request.view.here.host:
+                yield record.id, f"run {short(run.id)}, which is still going, has recorded it too"
 
 
 def release(scene: Scene, settled: Iterable[Owned]) -> None:

@@ -22,6 +22,8 @@ class EngineUse(NamedTuple):
     project: str = ""
     # That call of Compose had to go ahead without the label.
     unlabelled: bool = False
+    # The networks that one call has named.
+    networks: tuple[str, ...] = ()
 
 
 class ContainerData(NamedTuple):

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from jobtrack.linux import libc
 
-# In seconds. A file's times lag behind the clock by up to this.
-TIME_LAG = 0.01
 _AT_EMPTY_PATH = 0x1000
 _STATX_BTIME, _STATX_SIZE, _BIRTH_OFFSET = 0x800, 256, 80
 _LONGEST_HANDLE = 128

@@ -42,14 +42,14 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
     if call.command == "commit" and not call.is_compose:
         # An image hands its labels on to every container, also to a neighbour's.
         return call.with_arguments_first(["--change", f'LABEL {labels.RUN}="" {labels.TEST}=""'])
-    used = call.containers_used()
-    if not call.creates and not used:
+    used = {"uses": call.containers_used(), "networks": call.networks_used()}
+    if not call.creates and not any(used.values()):
         return call.argv
     engine = address.of_call(call, command.path)
     own_labels = {labels.RUN: targets[0].run_id} | ({labels.TEST: str(test)} if (test := label.own()) else {})
     flags = [f"--label={name}={value}" for name, value in own_labels.items()]
     if not call.is_compose:
-        _record(targets, engine, {"uses": used} if used else {})
+        _record(targets, engine, {key: names for key, names in used.items() if names})
         return call.with_arguments_first(flags) if call.creates else call.argv
 
     from jobtrack.record import compose

@@ -52,6 +52,20 @@ def test_the_containers_that_a_call_uses(line, used):
     assert Call(line.split()).containers_used() == used
 
 
+@pytest.mark.parametrize(
+    ("line", "used"),
+    [
+        ("docker run --network a --net=b --name c image", ["a", "b"]),
+        ("docker run --network container:db image", []),
+        ("docker network create --opt=mtu=1400 a", ["a"]),
+        ("podman network connect a db", ["a", "db"]),
+        ("docker network rm a", []),
+    ],
+)
+def test_the_networks_that_a_call_may_use(line, used):
+    assert Call(line.split()).networks_used() == used
+
+
 words = st.one_of(st.sampled_from(["run", "exec", "compose", "container", "network", "-", "--", "-H", "-e"]), st.text())
 
 

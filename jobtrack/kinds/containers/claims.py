@@ -128,11 +128,16 @@ def of_network(network: Network, records: Records, staying: Sequence[Container])
         return None
     claim = Claim(run, Evidence.LABELLED, label=_test_in(network.labels))
     for container in staying:
-        if any(name == network.name or network.id.startswith(name) for name in container.networks):
+        if any(map(network.is_meant_by, container.networks)):
             return claim.but(Verdict.IN_USE, f"kept for a later sweep: container {container.name} is connected")
-    if user := next((one.run for one in records.of_others if _is_of_project(one, network.labels)), None):
+    if user := next((one.run for one in records.of_others if _has_used(one, network)), None):
         return claim.but(Verdict.IN_USE, _taken_over_by(user))
     return claim
+
+
+def _has_used(other: Owned, network: Network) -> bool:
+    named = other.data.networks if other.record.kind == ItemKind.ENGINE else ()
+    return _is_of_project(other, network.labels) or any(map(network.is_meant_by, named))
 
 
 def _taken_over_by(run: Run) -> str:

@@ -28,11 +28,7 @@ class Needs:
 
 
 def _of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
-    for run in owned.other_live_runs(scene, request):
-        unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
-        for record in unreleased:
-            if record.place.host == request.view.here.host:
-                yield record.id, f"run {short(run.id)}, which is still going, has recorded it too"
+    yield from owned.paths_of_other_runs(scene, request)
     for run in scene.other_runs():
         if run.opened.output and not run.finished:
             yield run.opened.output, f"it holds the output directory of run {short(run.id)}"

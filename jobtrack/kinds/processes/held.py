@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from jobtrack.base import clock, helper_process
 from jobtrack.gpu.watch import Devices, GpuWatch
-from jobtrack.kinds.interface import Request
+from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.processes import shm
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.ownership import Claim
@@ -80,14 +80,14 @@ class Held:
             updated[identity] = items[identity]._replace(ports=tuple(sorted(set(listening.values()))))
         return updated
 
-    def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], *, dry_run: bool) -> list[Item]:
+    def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], scene: Scene) -> list[Item]:
         """Confirms that the GPU memory came back, and removes the segments that nothing uses any more."""
         gpus = self._gpus.items(processes)
         for run in runs:
             if run.unfreed and not any(item.run == run.id for item in gpus):
                 gpus += self._gpus.look_again(run.id, run.unfreed)
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
-        segments = shm.release(self._segments, doomed, self._request.options.shm_names, dry_run=dry_run)
+        segments = shm.release(self._segments, doomed, scene, self._request)
         segments += shm.still_there(runs, {item.id for item in segments})
         here = [run for run in runs if self._request.view.sight(run) is Sight.HERE]
         return [*gpus, *segments, *shm.unused_newcomers(here, {item.id for item in segments})]

@@ -83,7 +83,7 @@ class Processes:
         processes = self._held.with_ports(processes)
         items = [*self._absent_roots(scene), *processes.values()]
         in_reach = [run for run in runs if self._request.view.sight(run) not in (Sight.HIDDEN, Sight.PROBABLY_REPLACED)]
-        items += self._held.release(processes, in_reach, dry_run=self._request.options.dry_run)
+        items += self._held.release(processes, in_reach, scene)
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
         items += self._containers_left(scene)

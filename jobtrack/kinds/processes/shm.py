@@ -7,10 +7,12 @@ import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from jobtrack.base import clock
 from jobtrack.base.errors import cause
+from jobtrack.kinds.interface import Request, Scene
 from jobtrack.ledger import stored_items
 from jobtrack.ledger.run import Run
-from jobtrack.linux import file_identity, open_files, procfs
+from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import SHM
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
@@ -35,15 +37,17 @@ def any_exist() -> bool:
         return False
 
 
-def release(
-    held: Mapping[Key, Run], doomed: Collection[int], more_names: Sequence[str], *, dry_run: bool
-) -> list[Item]:
+def release(held: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Item]:
     """`doomed` are the processes that a dry run would end."""
     if not held:
         return []
     found = {path: info for path, info in _files() if _key(info) in held}
-    names = (*_IPC_NAMES, *more_names)
-    reasons = {path: _reason_to_keep(path, info, held[_key(info)], names) for path, info in found.items()}
+    names = (*_IPC_NAMES, *request.options.shm_names)
+    claims = {run: _claims_against(run, scene, request) for run in set(held.values())}
+    reasons = {}
+    for path, info in found.items():
+        run = held[_key(info)]
+        reasons[path] = _claim_on(path, claims[run]) or _reason_to_keep(path, info, run, names)
     users = _users_of({_key(info) for path, info in found.items() if not reasons[path]}, doomed)
     items = []
     for path, info in found.items():
@@ -52,7 +56,7 @@ def release(
             outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
         elif _key(info) in users:
             outcome, detail = Outcome.SPARED, f"kept: pid {users[_key(info)]} uses it"
-        elif dry_run:
+        elif request.options.dry_run:
             outcome, detail = Outcome.PLANNED, ""
         else:
             outcome, detail = _remove(path, info)
@@ -60,6 +64,20 @@ def release(
         item = Item(kind=ItemKind.SHM, id=path, outcome=outcome, evidence=Evidence.OPEN_OR_MAPPED)
         items.append(item._replace(run=run.id, detail=detail, memory=info.st_size))
     return items
+
+
+def _claims_against(run: Run, scene: Scene, request: Request) -> dict[str, str]:
+    """The paths that were spared, or that another live run has recorded. Each has the words that say so."""
+    from jobtrack.kinds import owned
+
+    spared = dict.fromkeys(owned.kept(scene, run, ItemKind.PATH), owned.SPARED_ON_REQUEST)
+    return dict(owned.paths_of_other_runs(scene, request)) | spared
+
+
+def _claim_on(path: str, claims: Mapping[str, str]) -> str:
+    from jobtrack.linux.mounts import is_within
+
+    return next((words for claimed, words in claims.items() if is_within(os.path.realpath(path), claimed)), "")
 
 
 def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
@@ -86,8 +104,8 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
 
 def _lifetime(run: Run) -> tuple[float, float]:
     """In seconds since the epoch."""
-    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + file_identity.TIME_LAG
-    return procfs.wall_time(run.began) - file_identity.TIME_LAG, ended
+    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG
+    return procfs.wall_time(run.began) - clock.FILE_TIME_LAG, ended
 
 
 def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:

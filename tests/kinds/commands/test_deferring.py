@@ -100,6 +100,13 @@ def test_only_one_that_fails_is_a_failure_in_junit(box, program, code, failures)
     assert sum(case.find("failure") is not None or case.find("error") is not None for case in cases) == failures
 
 
+@pytest.mark.parametrize(("script", "failures"), [("false", 1), ("test -e tried || ! touch tried", 0)])
+def test_one_that_is_tried_again_is_one_case_in_junit(box, script, failures):
+    box.jobtrack("run", "--", "jobtrack", "defer", "--", "sh", "-c", script, env=OURS)
+    assert box.reap("--junit=leaks.xml", "--fail-on-leak", env=OURS).code == failures
+    assert len(ElementTree.parse(box.path / "leaks.xml").findall(".//failure")) == failures
+
+
 def test_one_that_fails_remains_with_its_last_lines_and_only_it_is_tried_again(box):
     defer(box, "echo >>succeeded")
     defer(box, "seq 1 100000; echo the cluster is away >&2; test -e back")

@@ -212,6 +212,14 @@ def test_a_network_stays_for_as_long_as_a_neighbour_is_connected(box, engine, li
     assert engine.networks() == set()
 
 
+def test_a_network_stays_between_two_containers_of_a_live_run_that_uses_it(box, engine, live_run):
+    ours = live_run(OURS, "docker network create net")
+    live_run(THEIRS, f"docker rm $(docker create --network net {IMAGE} true)")
+    ours.abandon()
+    assert "has taken it over" in by_name(box.reap(env=OURS), "network")["net"]["detail"]
+    assert engine.networks() == {"net"}
+
+
 def test_a_spared_container_stays_with_its_network(box, engine):
     lines = ["docker network create net", create("kept", "--network net"), create("web")]
     result = run(box, *lines, "jobtrack spare --container kept")

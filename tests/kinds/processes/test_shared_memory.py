@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sandbox import NOBODY
+from tests.support.live_run import LiveRun
+from tests.support.sandbox import NOBODY, gitlab
 
 NAMES = {
     "vLLM": "vllm_shm_",
@@ -68,6 +69,30 @@ def test_each_programs_segments_go(box, segment):
     box.start_run("double_fork", env=opening(*leaked.values()))
     assert box.reap().code == 0
     assert [program for program, path in leaked.items() if path.exists()] == []
+
+
+def test_a_spared_segment_stays(box, segment):
+    path = segment("torch_")
+    script = f"exec 3>{path}; sleep 600 & jobtrack record-path {path}; jobtrack spare --path {path}"
+    assert box.jobtrack("run", "--", "bash", "-ec", script).code == 0
+    assert path.exists()
+
+
+def test_a_segment_that_another_live_run_has_recorded_stays(box, segment):
+    path = segment("psm_")
+    box.start_run("double_fork", env=gitlab(1) | opening(path))
+    LiveRun(box, gitlab(2), [f"jobtrack record-path {path}"])
+    assert "has recorded it too" in box.reap(env=gitlab(1)).item(path)["detail"]
+    assert path.exists()
+
+
+def test_the_jobs_reap_names_the_files_that_an_earlier_one_has_left(box, segment):
+    weights = segment("weights-")
+    script = f"exec 3>{weights}; sleep 600 & mkdir own; jobtrack record-path own; rmdir own; mkdir own"
+    box.jobtrack("run", "--", "bash", "-ec", script, env=gitlab(1))
+    report = box.jobtrack("reap", env=gitlab(1)).out
+    assert f"spared     shm {weights}" in report
+    assert f"not ours   path {box.path}/own" in report
 
 
 def test_joblibs_folder_goes_with_its_last_segment(box, segment):
