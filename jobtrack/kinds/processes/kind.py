@@ -88,7 +88,8 @@ class Processes:
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
         items += self._containers_left(scene)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
-        weaknesses += [lost_anchor(run) for run in runs if self._has_lost_its_anchor(run)]
+        # The scene also has the result of a reap that has ended since the last look.
+        weaknesses += [lost_anchor(run) for run in scene.runs if self._has_lost_its_anchor(run)]
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
         in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
         return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)

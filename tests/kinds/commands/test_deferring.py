@@ -168,6 +168,15 @@ def test_it_runs_once_when_reaps_race(box):
     assert len((box.path / "begun").read_text().split()) == 1
 
 
+def test_a_reap_that_has_waited_for_the_runs_own_finds_nothing_amiss(box):
+    box.start(["jobtrack", "run", "--", "jobtrack", "defer", "--", "sh", "-c", WAITING], OURS)
+    wait_until((box.path / "begun").exists)
+    reaper = box.start(["jobtrack", "reap"], OURS, stdout=subprocess.PIPE)
+    wait_until(psutil.Process(reaper.pid).children)  # Its helper, which waits for the lock.
+    box.write("go", "")
+    assert reaper.stdout.read().endswith(b"Clean.\n")
+
+
 def test_a_success_counts_also_when_the_reaper_was_killed_meanwhile(box):
     defer(box, WAITING)
     reaper = box.start(["jobtrack", "reap"], OURS)
