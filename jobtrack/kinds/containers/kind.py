@@ -113,9 +113,8 @@ class Containers:
         return self._engine_at(address) if address else None
 
     def _list_and_judge(self, deadline: Deadline) -> None:
-        """Nothing is ended during the processes' turn, so one listing serves for all of it."""
         records = self._records_by_engine()
-        due = [engine for engine in records if not engine.has_listed or PROCESSES not in self._scene.in_turn]
+        due = [engine for engine in records if not self._listing_serves(engine)]
         for task in [Task(partial(engine.list_again, records[engine], deadline)) for engine in due]:
             task.result(Deadline(deadline.left + _OVERTIME))
         listed_ids = {engine: engine.listed_ids() for engine in records}
@@ -128,6 +127,16 @@ class Containers:
                     claimed.add(listed.id)
                     one = self._tracked.setdefault(listed.id, Tracked(engine, listed, claim))
                     one.engine, one.listed, one.claim, one.is_listed = engine, listed, claim, True
+
+    def _listing_serves(self, engine: Engine) -> bool:
+        """Whether the latest one will do for this look. With many containers, podman takes long to list them."""
+        if not engine.has_listed:
+            return False
+        if PROCESSES in self._scene.in_turn:  # No container is ended until then.
+            return True
+        # Another listing follows their ending, and shows whatever has come since.
+        untried = (one for one in self._tracked.values() if one.state is State.LIVE and not one.attempts)
+        return PROCESSES not in self._scene.have_ended and any(one.engine is engine for one in untried)
 
     def _records_by_engine(self) -> dict[Engine, Records]:
         """Those that the ledger names come first, since it may allow more than a stop."""
