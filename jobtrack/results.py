@@ -137,8 +137,19 @@ class Item(NamedTuple):
     output: tuple[str, ...] = ()
 
     @property
+    def key(self) -> tuple[str, str, str, str]:
+        """The same for one thing in every report."""
+        return self.run, self.host, self.kind, self.id
+
+    @property
     def is_leak(self) -> bool:
         return self.outcome is Outcome.REMAINS if self.is_janitor else self.outcome in LEFT_BEHIND
+
+    @property
+    def is_left_in_place(self) -> bool:
+        """A file, a container or a command that a reap has left on purpose. It may need a person's hand."""
+        is_left = self.outcome in (Outcome.SPARED, Outcome.NOT_OURS, Outcome.UNTRACKED)
+        return is_left and self.kind not in (ItemKind.PROCESS, ItemKind.JOB, ItemKind.GPU)
 
     @property
     def is_lost_trail(self) -> bool:
@@ -216,11 +227,19 @@ class Report(NamedTuple):
         return Result.CLEAN
 
     @property
+    def earlier_items(self) -> list[Item]:
+        return [item for earlier in self.earlier for item in earlier.items]
+
+    @property
     def leaks(self) -> list[Item]:
-        """A deferred command that was tried again counts only by its last try."""
-        retried = {item.id for item in self.items if item.kind == ItemKind.COMMAND}
-        earlier_items = (item for earlier in self.earlier for item in earlier.items)
-        standing = [item for item in earlier_items if item.kind != ItemKind.COMMAND or item.id not in retried]
+        """What an earlier reap could not end counts only once. A janitor counts only by its last try."""
+        latest = {item.key: item for item in self.items}
+
+        def is_outdated(item: Item) -> bool:
+            now = latest.get(item.key)
+            return item.outcome is Outcome.REMAINS and now is not None and (now.is_leak or item.is_janitor)
+
+        standing = [item for item in self.earlier_items if not is_outdated(item)]
         return [item for item in (*standing, *self.items) if item.is_leak]
 
     @property

@@ -1,9 +1,11 @@
 """What the ledger says of a recorded path, and which paths it must never name."""
 
 import contextlib
+import functools
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 from jobtrack.base import ci, settings
@@ -12,7 +14,7 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.linux import callers, mounts
 from jobtrack.linux.file_identity import FileIdentity
 
-OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
+_OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
 
 
 class PathData(NamedTuple):
@@ -29,6 +31,18 @@ def resolved(path: str) -> str:
     absolute = path if os.path.isabs(path) else os.path.join(settings.working_directory(), path)
     folder, name = os.path.split(absolute.rstrip("/") or "/")
     return os.path.realpath(absolute) if name in ("", ".", "..") else os.path.join(os.path.realpath(folder), name)
+
+
+@functools.cache
+def common_folders() -> frozenset[str]:
+    """That two jobs both use one of these says nothing."""
+    return frozenset(map(os.path.realpath, ("/", os.path.expanduser("~"), *_OF_ALL_USERS)))
+
+
+def overlap(ours: Iterable[str], theirs: Iterable[str]) -> bool:
+    """Whether one of these resolved paths holds another, apart from the common folders."""
+    pairs = product(set(ours) - common_folders(), set(theirs) - common_folders())
+    return any(mounts.is_within(one, other) or mounts.is_within(other, one) for one, other in pairs)
 
 
 def refusal(path: str, directories: Directories) -> str:
@@ -51,7 +65,7 @@ def _protected(path: str, directories: Directories) -> Iterator[tuple[str, str]]
         with contextlib.suppress(KeyError):
             homes.append(pwd.getpwuid(uid).pw_dir)
     yield from ((home, "a home directory") for home in homes if os.path.isabs(home))
-    yield from ((folder, "a directory of all users") for folder in OF_ALL_USERS)
+    yield from ((folder, "a directory of all users") for folder in _OF_ALL_USERS)
     yield settings.working_directory(), "the working directory"
     if checkout := ci.checkout_of(callers.ci_environ()):
         yield checkout, "the job's checkout"

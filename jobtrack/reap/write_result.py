@@ -30,7 +30,6 @@ from jobtrack.results import (
 )
 
 _MOST_ITEMS_KEPT = 2000
-_ON_DISK_OR_IN_MEMORY = (ItemKind.SHM, ItemKind.PATH, ItemKind.CONTAINER)
 
 
 def write_result(request: Request, taken: TakenRuns, report: Report, postponed: Collection[str]) -> None:
@@ -119,13 +118,8 @@ def _is_news(reaped: Reaped, run: Run) -> bool:
 
 def _notable(items: Sequence[Item]) -> tuple[StoredItem, ...]:
     unsettled = [item for item in items if item.outcome in UNSETTLED]
-    settled = [item for item in items if item.outcome in (Outcome.ENDED, Outcome.UNTRACKED) or _takes_up_room(item)]
+    settled = [item for item in items if item.outcome in (Outcome.ENDED, Outcome.UNTRACKED) or item.is_left_in_place]
     return _stored(unsettled + settled)
-
-
-def _takes_up_room(item: Item) -> bool:
-    """It was left on purpose, and whoever reads the job's report may want to remove it by hand."""
-    return item.outcome in (Outcome.SPARED, Outcome.NOT_OURS) and item.kind in _ON_DISK_OR_IN_MEMORY
 
 
 def _stored(items: Sequence[Item]) -> tuple[StoredItem, ...]:

@@ -1,6 +1,6 @@
 """What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown.
 
-A deferred command that has not failed is a case that passed.
+A deferred command that has not failed is a case that passed. A file or a container that was left is a skipped one.
 """
 
 import os
@@ -24,20 +24,26 @@ def write(report: Report, path: str) -> None:
 def render(report: Report) -> bytes:
     leaks = report.leaks
     unknown = [item for item in report.items if item.outcome is Outcome.UNKNOWN]
-    all_items = (*(item for earlier in report.earlier for item in earlier.items), *report.items)
+    all_items = (*report.earlier_items, *report.items)
+    latest = {item.key: item for item in all_items}
+    left = [item for item in latest.values() if item.is_left_in_place]
     commands = [item for item in all_items if item.kind == ItemKind.COMMAND and item.outcome in _PASSING]
     suites = ElementTree.Element("testsuites")
-    cases = (len(leaks) + len(unknown) or 1) + len(commands)
+    cases = (len(leaks) + len(unknown) + len(left) or 1) + len(commands)
     counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(len(unknown))}
+    if left:
+        counts["skipped"] = str(len(left))
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
     for item in leaks:
         _add_case(suite, item, "failure", "left behind")
     for item in unknown:
         _add_case(suite, item, "error", "not checked")
+    for item in left:
+        _add_case(suite, item, "skipped", "left in place")
     for item in commands:
         name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {plain.subject(item)}"
         ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    if not leaks and not unknown:
+    if not (leaks or unknown or left):
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
     ElementTree.indent(suites)
     return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"

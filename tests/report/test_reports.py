@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from jobtrack.results import Caller, Earlier, Item, Outcome, Report
 from tests.support.sandbox import gitlab
 
 HOSTILE = "\x1b[31m\n::error::x\r##[error]y </failure><a b='&'>]]> \udcff \u202e"
@@ -19,6 +20,13 @@ def test_the_json_object_has_the_promised_shape(box):
     assert result.out.count("\n") == 1
     assert result.err == ""
     assert all({"kind", "id", "evidence", "outcome"} <= set(item) for item in result.items())
+
+
+@pytest.mark.parametrize("now", [Outcome.REMAINS, Outcome.ENDED, Outcome.GONE])
+def test_what_an_earlier_reap_could_not_end_is_one_leak(now):
+    remained = Item(kind="path", id="/scratch", outcome=Outcome.REMAINS, evidence="recorded")
+    report = Report(items=(remained._replace(outcome=now),), earlier=(Earlier("", Caller.RUN, 0, (remained,)),))
+    assert len(report.leaks) == 1
 
 
 def test_hostile_titles_and_names_stay_inert_and_tokens_are_masked_everywhere(box, slurm):

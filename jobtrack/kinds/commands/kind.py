@@ -10,11 +10,12 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
-from jobtrack.kinds import later_jobs, owned
-from jobtrack.kinds.commands import environment, neighbours, running
+from jobtrack.kinds import owned
+from jobtrack.kinds.commands import conflicts, environment, running
 from jobtrack.kinds.commands.running import Ending
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.neighbours import Neighbours
 from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.table import CONTAINERS, PROCESSES, REMOTE
 from jobtrack.ledger import deferred
@@ -70,12 +71,13 @@ class Commands:
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         in_reach, self._out_of_reach = owned.sort_out(scene, self._request, ItemKind.COMMAND, None)
+        neighbours = Neighbours(scene, self._request)
         for one in in_reach:
             key = one.run.key, one.record.id
             if key not in self._commands and not one.is_released:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
                 self._commands[key] = Command(one, stored, scene, self._request)
-                self._postpone_for_neighbours(self._commands[key], scene, deadline)
+                self._postpone_for_neighbours(self._commands[key], neighbours, deadline)
         things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
@@ -93,13 +95,12 @@ class Commands:
         waiting = (command for command in self._commands.values() if command.is_postponed)
         return Findings(items, postponed={one.owned.run.id for one in waiting if not one.is_spared(scene)})
 
-    def _postpone_for_neighbours(self, command: Command, scene: Scene, deadline: Deadline) -> None:
+    def _postpone_for_neighbours(self, command: Command, neighbours: Neighbours, deadline: Deadline) -> None:
         """This is decided before any command runs, so that what one of them changes is not taken for a neighbour's."""
         if command.fate or not command.deferred:
             return
-        later_runs = later_jobs.live_runs(command.owned, scene, self._request)
         timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
-        if reason := neighbours.reason_to_wait(command.deferred, later_runs, timeout):
+        if reason := conflicts.reason_to_wait(command.deferred, command.owned, neighbours, timeout):
             command.fate, command.is_postponed = (Outcome.SPARED, f"kept for a later sweep: {reason}"), True
 
     def _run(self, command: Command, timeout: Deadline) -> None:

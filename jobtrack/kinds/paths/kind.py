@@ -8,9 +8,10 @@ from functools import partial
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
-from jobtrack.kinds import later_jobs, owned
+from jobtrack.kinds import owned
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.neighbours import Neighbours
 from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.paths import on_disk
 from jobtrack.kinds.paths.needs import Needs
@@ -81,6 +82,7 @@ class Paths:
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._scene = scene
+        self._neighbours = Neighbours(scene, self._request)
         self._follow_ledger()
         self._examine([one for one in self._paths.values() if one.found is None], deadline)
         waits = any(one.is_due for one in self._paths.values()) and self._waits_for_others(deadline)
@@ -136,7 +138,7 @@ class Paths:
         latest = one.records[-1]
         is_over = self._request.view.sight_of(latest.record.place, one.run).over
         wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
-        later = None if latest.data.is_tmpdir else later_jobs.first_start(latest, self._scene, self._request)
+        later = None if latest.data.is_tmpdir else self._neighbours.first_start_since(latest)
         return wanted._replace(later_job=later)
 
     def _examine(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
@@ -164,9 +166,9 @@ class Paths:
     def _note_needs(self) -> None:
         due = [one for one in self._paths.values() if one.is_due]
         if due:
-            needs = Needs(self._scene, self._request)
+            needs = Needs(self._scene, self._request, self._neighbours)
             for one in due:
-                one.needed_by = needs.reason_to_keep(one.path, one.run)
+                one.needed_by = needs.reason_to_keep(one.records[-1])
 
     def _note_users_in_dry_run(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
         """Those that the reap would have ended by then do not count."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base.errors import cause
-from jobtrack.kinds.later_jobs import Start
+from jobtrack.kinds.neighbours import Start
 from jobtrack.ledger import owned_paths
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.owned_paths import PathData

@@ -1,6 +1,7 @@
 """A deferred command gets no other project's secrets, gives none away, and runs only as it was recorded."""
 
 import stat
+import subprocess
 
 import pytest
 
@@ -94,6 +95,37 @@ def test_a_sweep_waits_for_a_later_job_that_the_command_could_hit(box, their_wor
     later.abandon()
     assert len(sweep(box).items("command", "ended")) == 1
     assert not build.exists()
+
+
+@pytest.mark.parametrize("before", ["true", "jobtrack run -- true"])
+def test_a_sweep_waits_also_for_an_older_job_that_has_no_run_just_now(box, before):
+    checkout = box.folder("checkout")
+    script = f"{before}; sh -c 'echo; read line'; exit"
+    job = box.start(["bash", "-c", script], gitlab(3), cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    job.stdout.readline()
+    abandon(box, "(cd checkout; jobtrack defer -- touch ran)")
+    assert "GitLab job 3, which is still going" in sweep(box).items("command", "spared")[0]["detail"]
+
+    job.communicate(b"\n")
+    assert sweep(box).code == 0
+    assert (checkout / "ran").exists()
+
+
+def test_neither_the_sweeps_own_job_nor_a_dead_jobs_orphan_holds_a_command_up(box):
+    checkout = box.folder("checkout")
+    abandon(box, "(cd checkout; jobtrack defer -- touch ran)")
+    box.shell("setsid -f sleep 600 >/dev/null 2>&1", env=gitlab(3), cwd=checkout)
+    assert box.shell("jobtrack sweep --older-than=0; exit $?", env=THEIRS, cwd=checkout).code == 0
+    assert (checkout / "ran").exists()
+
+
+def test_a_superseded_jobs_own_reap_leaves_the_checkout_to_the_new_job(box):
+    build = box.folder("checkout/build")
+    box.shell("jobtrack record-path build; jobtrack defer -- rm -rf made", env=OURS, cwd=build.parent)
+    LiveRun(box, OURS, [], ["--supersede=main"])
+    LiveRun(box, gitlab(2), ["cd checkout", "mkdir made"], ["--supersede=main"])
+    assert box.reap(env=OURS).code == 0
+    assert sorted(path.name for path in build.parent.iterdir()) == ["build", "made"]
 
 
 def test_a_later_job_in_another_checkout_holds_no_command_up(box):

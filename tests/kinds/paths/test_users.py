@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import xml.etree.ElementTree as ElementTree
 
 import pytest
 
@@ -91,6 +92,37 @@ def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outco
     later.abandon()
     assert sweep(box).code == 0
     assert not folder.exists()
+
+
+def test_a_sweep_leaves_what_a_live_run_in_the_same_checkout_may_only_read(box):
+    folder = box.folder("checkout/build")
+    LiveRun(box, OURS, ["jobtrack record-path checkout/build"]).abandon()
+    LiveRun(box, THEIRS, ["cd checkout"])
+    assert "works there" in sweep(box).item(folder)["detail"]
+    assert folder.exists()
+
+
+def test_a_superseded_run_leaves_what_the_new_job_has_set_up(box):
+    box.folder("build")
+    LiveRun(box, OURS, ["jobtrack record-path build"], ["--supersede=main"])
+    script = "touch build/new; jobtrack run --supersede=main -- ls build/new; exit $?"
+    assert box.shell(script, env=THEIRS).code == 0
+
+
+def test_a_run_leaves_what_a_command_of_its_job_needs_to_the_jobs_reap(box):
+    settings = box.write("scratch/kubeconfig", "")
+    box.jobtrack("defer", "--", "cp", settings, "undone", env=OURS)
+    assert "still needs it" in box.jobtrack("run", "--", "jobtrack", "record-path", "scratch", env=OURS).err
+    assert box.reap(env=OURS).code == 0
+    assert (box.path / "undone").exists()
+    assert not settings.parent.exists()
+
+
+def test_junit_names_one_that_is_kept(box, scratch):
+    start_user(box, USES["open file"])
+    assert box.reap("--junit=leaks.xml", "--fail-on-leak", env=OURS).code == 0
+    (case,) = ElementTree.parse(box.path / "leaks.xml").iterfind(".//testcase")
+    assert str(scratch) in case.find("skipped").get("message")
 
 
 @pytest.mark.parametrize(("set_up", "stays"), [("echo new >reused/settings", True), ("true", False)])

@@ -73,7 +73,7 @@ def test_each_programs_segments_go(box, segment):
 
 def test_a_spared_segment_stays(box, segment):
     path = segment("torch_")
-    script = f"exec 3>{path}; sleep 600 & jobtrack record-path {path}; jobtrack spare --path {path}"
+    script = f"exec 3>{path}; sleep 600 & jobtrack spare --path {path}"
     assert box.jobtrack("run", "--", "bash", "-ec", script).code == 0
     assert path.exists()
 
