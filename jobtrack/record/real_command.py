@@ -43,7 +43,7 @@ class Command:
     def __init__(self, found: list[str], argv: list[str]) -> None:
         """`found` are the candidates."""
         self.path, self.argv = found[0], argv
-        self._may_be_a_wrapper = _may_be_a_wrapper(found)
+        self.may_be_a_wrapper = _may_be_a_wrapper(found)
         self.is_sbatch = argv[0] == "sbatch"
         self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
@@ -52,7 +52,7 @@ class Command:
         with open("/proc/self/environ", "rb") as file:
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         environ = {name: value for name, equals, value in pairs if name and equals}
-        if self._may_be_a_wrapper and b"PATH" in environ:
+        if self.may_be_a_wrapper and b"PATH" in environ:
             environ[b"PATH"] = os.fsencode(search_path.without_stand_ins())
         return environ
 

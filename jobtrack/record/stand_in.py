@@ -23,6 +23,7 @@ from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
 from jobtrack.record.stand_in_ledger import Target, line, targets_before
+from jobtrack.record.wrapper_sessions import WrapperSessions
 from jobtrack.slurm import config
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
@@ -74,10 +75,12 @@ def _fork_or_become(command: Command, mask: set[int]) -> int:
 class Ledger:
     def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
-        self._since = 0.0
+        self._since = time.time()
+        self._sessions: list[int] = []
 
     def session(self, sid: int, kind: str, argv: list[str]) -> None:
-        self._since = time.time()
+        """Each counts from the start of the call."""
+        self._sessions.append(sid)
         try:
             directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
         except OSError:
@@ -96,7 +99,8 @@ class Ledger:
         self._write(self._ending(job=False))
 
     def _ending(self, *, job: bool) -> str:
-        return line("session_end", time.time(), {"sid": os.getpid(), "since": self._since, "job": job})
+        fields = {"since": self._since, "job": job}
+        return "".join(line("session_end", time.time(), {"sid": sid, **fields}) for sid in self._sessions)
 
     def _write(self, lines: str, plain: str = "") -> None:
         for target in self._targets:
@@ -156,11 +160,12 @@ def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline:
     `lifeline` closes when the caller is killed, and `ended` can be read after a SIGCHLD.
     """
     watched, text, recorded = [ended, lifeline, output], b"", False
+    wrapper = WrapperSessions() if command.is_sbatch and command.may_be_a_wrapper else None
     give_up = None
     while True:
         # Once it has exited, only what is already in the pipe is its own output.
         done = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        timeout = None if give_up is None else max(0.0, give_up - time.monotonic())
+        timeout = _time_until(give_up, wrapper.next_look if wrapper else None)
         ready, _, _ = select.select(watched, [], [], 0 if done else timeout)
         if output in ready:
             if not (data := os.read(output, 1 << 16)):
@@ -168,11 +173,13 @@ def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline:
             text = (text + data)[-4096:]
             if not recorded and (job := _job_in(text, command.argv)):
                 ledger.submitted(*job)
-                recorded = True
+                recorded, wrapper = True, None
             if not _pass_output_on(data) and recorded:
                 os.kill(child, _signal.SIGTERM)
         elif done:
             return recorded
+        for sid in wrapper.new_ones() if wrapper else ():
+            ledger.session(sid, "submit", command.argv)
         if ended in ready:
             os.read(ended, 1 << 10)
         if lifeline in ready:  # The caller was killed. SIGTERM makes srun and salloc release their allocation.
@@ -181,6 +188,12 @@ def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline:
         if give_up is not None and (recorded or time.monotonic() >= give_up):
             os.kill(child, _signal.SIGTERM)
             give_up = None
+
+
+def _time_until(*moments: float | None) -> float | None:
+    """The first of them."""
+    waits = [max(0.0, moment - time.monotonic()) for moment in moments if moment is not None]
+    return min(waits, default=None)
 
 
 def _job_in(output: bytes, argv: list[str]) -> tuple[str, str] | None:

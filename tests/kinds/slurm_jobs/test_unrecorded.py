@@ -7,10 +7,12 @@ import pytest
 
 from jobtrack.kinds.slurm_jobs import matching
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
+from jobtrack.ledger import records
+from jobtrack.ledger.records import SUBMIT_SESSION, Session, SessionEnd
 from jobtrack.results import Evidence
 from jobtrack.slurm.client import QueuedJob
 from jobtrack.slurm.ids import JobId
-from tests.support.sandbox import RUN, gitlab
+from tests.support.sandbox import RUN, gitlab, wait_until
 from tests.support.slurm import HELD
 from tests.support.terminal import Terminal
 
@@ -63,6 +65,33 @@ def test_a_job_that_a_wrapper_submitted_is_the_runs_after_a_requeue(box, slurm, 
     requeue_later(slurm, *slurm.queue())
     assert box.reap().code == 0
     assert slurm.queue() == {}
+
+
+@pytest.mark.parametrize("body", ['exec setsid -w $real "$@"', 'setsid -fw sh -c \'"$@"; exit $?\' sh $real "$@"'])
+def test_a_job_that_a_wrapper_submitted_is_the_runs_after_its_sbatch_timed_out(box, own_slurm, wrapped, body):
+    wrapped("sbatch", body)
+    with own_slurm.frozen():
+        box.start([*RUN, "bash", "-c", f"sbatch {HELD}; touch returned; sleep 600"])
+        neighbour = box.start(["setsid", "-w", SBATCH, "--job-name=neighbour", *HELD.split()])
+        wait_until((box.path / "returned").exists)
+        neighbour.wait()
+    wait_until(lambda: len(own_slurm.queue()) == 2)
+    result = box.reap()
+    assert (result.code, names(own_slurm)) == (0, ["neighbour"])
+    assert [item["evidence"] for item in result.items("job", "ended")] == ["session"]
+
+
+def test_a_slow_wrappers_session_is_closed_once_its_job_is_known(box, slurm, wrapped):
+    noted = f"grep -qs '\"sid\":'$$, {box.state}/runs/*.jsonl"
+    waiting = box.write("wait.sh", f'until {noted}; do sleep 0.05; done; exec "$@"')
+    wrapped("sbatch", f'exec setsid -w sh {waiting} $real "$@"')
+    box.start_run(how="none", via=RUN, env={"ROOT_SCRIPT": f"sbatch {HELD}"})
+    (journal,) = box.state.glob("runs/*.jsonl")
+    written = records.from_lines(journal.read_bytes()).records
+    begun = {(one.sid, one.time) for one in written if isinstance(one, Session) and one.kind == SUBMIT_SESSION}
+    ended = {(one.sid, one.since) for one in written if isinstance(one, SessionEnd) and one.job}
+    assert len(begun) == 2
+    assert ended == begun
 
 
 @pytest.mark.parametrize(
