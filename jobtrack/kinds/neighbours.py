@@ -76,7 +76,8 @@ class Neighbours:
     def _live_runs(self) -> list[Run]:
         view = self._request.view
         with_process = (run for run in self._scene.other_runs() if run.opened.shell or run.root)
-        return [run for run in with_process if view.sight(run) is Sight.HERE and view.state(run) is RunState.RUNNING]
+        here = (run for run in with_process if view.sight(run) is Sight.HERE)
+        return [run for run in here if view.state(run) is RunState.RUNNING or view.awaits_own_reap(run)]
 
     def _directories_of(self, run: Run) -> set[str]:
         """Not that of its job's shell, which may be the runner's own, above all checkouts."""
@@ -129,4 +130,11 @@ def _is_held_back(run: Run) -> bool:
 
 
 def _working_directories(processes: Iterable[Process]) -> set[str]:
-    return {procfs.link(f"{procfs.directory(process)}/cwd") for process in processes} - {""}
+    """With the checkout of their CI job, which they may have left for a while. Resolving its links could hang."""
+    found = set()
+    for process in processes:
+        found.add(procfs.link(f"{procfs.directory(process)}/cwd"))
+        checkout = ci.checkout_of(procfs.environ(process))
+        if os.path.isabs(checkout):
+            found.add(os.path.normpath(checkout))
+    return found - {""}

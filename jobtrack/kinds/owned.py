@@ -123,7 +123,7 @@ def kept(scene: Scene, run: Run, kind: str) -> set[str]:
 def other_live_runs(scene: Scene, request: Request) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
     recording = (run for run in scene.other_runs() if run.all(Owns))
-    return [run for run in recording if request.view.state(run).may_be_alive]
+    return [run for run in recording if request.view.state(run).may_be_alive or request.view.awaits_own_reap(run)]
 
 
 def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:

@@ -91,6 +91,15 @@ class Viewpoint:
             return RunState.RUNNING
         return self._state_without_witness(run)
 
+    def is_in_after_script(self, run: Run) -> bool:
+        """GitLab starts it once the job's shell is gone. It may use what the script left, and reports the leaks."""
+        return run.ci is not None and run.ci.key in self._witnesses.jobs_in_after_script
+
+    def awaits_own_reap(self, run: Run) -> bool:
+        """It is abandoned, but its job, which is not this one, is still in its after_script."""
+        is_open = self.state(run) is RunState.ABANDONED and not run.is_postponed
+        return is_open and not self.in_this_job(run) and self.is_in_after_script(run)
+
     def _lives(self, process: Identity, sight: Sight) -> bool:
         if sight is Sight.HERE:
             return procfs.living(process) is not None

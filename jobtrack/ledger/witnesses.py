@@ -34,6 +34,13 @@ class Witnesses:
         at_work = (environ for process, environ in environs if ci.job_of(environ) and not _lingers(process, environ))
         return {(ci.job_of(environ), ci.stage_of(environ)) for environ in at_work}
 
+    @cached_property
+    def jobs_in_after_script(self) -> set[tuple[str, str, str]]:
+        """Their keys."""
+        environs = (procfs.environ(process) for processes in self._by_run.values() for process in processes)
+        jobs = (ci.job_of(environ) for environ in environs if environ.get("CI_JOB_STATUS", "running") != "running")
+        return {job.key for job in jobs if job}
+
     def carriers_of(self, run_id: str) -> list[Process]:
         return self._by_run.get(run_id, [])
 

@@ -13,6 +13,7 @@ from jobtrack.ledger import owned_paths, updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Keeps
 from jobtrack.ledger.run import Run
+from jobtrack.linux import mark, open_files, procfs
 from jobtrack.linux.mounts import is_within
 from jobtrack.linux.open_files import SHM
 from jobtrack.record import runs
@@ -69,7 +70,18 @@ def _path(given: str, ledger: Ledger) -> _Wanted:
     is_segment = is_within(path, os.path.realpath(SHM))  # A reap removes those without a record.
     if not given or not (owners or is_segment):
         raise WrongCall(f"no run has recorded {given!r}, or a path in it or above it")
-    return _Wanted(ItemKind.PATH, path, owners)
+    return _Wanted(ItemKind.PATH, path, [*owners, *(_runs_that_hold(path, ledger) if is_segment else ())])
+
+
+def _runs_that_hold(segment: str, ledger: Ledger) -> list[Run]:
+    try:
+        info = os.stat(segment)
+    except OSError:
+        return []
+    key = info.st_dev, info.st_ino
+    holders = (process for process in procfs.everyone() if key in open_files.of(process, with_segments=True).segments)
+    marks = {mark.read(holder.pid)[1] for holder in holders}
+    return [run for run in ledger.runs.values() if run.id in marks]
 
 
 def _command(command_id: str, ledger: Ledger) -> _Wanted:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from jobtrack.base import ci, clock
+from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.ledger import updates
@@ -10,7 +10,6 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import RunState, Viewpoint
-from jobtrack.linux import procfs
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
@@ -48,15 +47,7 @@ def _runs_of_ended_jobs(view: Viewpoint, own: Sequence[Run]) -> set[Run]:
     Without such a process, as on Jenkins, a job that is between two steps looks the same as one that has ended.
     """
     ended = [run for run in own if run.opened.shell and view.state(run) is RunState.ABANDONED]
-    in_after_script = _jobs_in_after_script() if ended else set()
-    return {run for run in ended if run.ci and run.ci.key not in in_after_script}
-
-
-def _jobs_in_after_script() -> set[tuple[str, str, str]]:
-    """GitLab starts it once the job's shell is gone. It may still use what the script left, and reports the leaks."""
-    environs = map(procfs.environ, procfs.everyone())
-    jobs = (ci.job_of(environ) for environ in environs if environ.get("CI_JOB_STATUS", "running") != "running")
-    return {job.key for job in jobs if job}
+    return {run for run in ended if run.ci and not view.is_in_after_script(run)}
 
 
 def _choose_abandoned(

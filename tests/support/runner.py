@@ -28,7 +28,9 @@ class Job:
         self.trapping = trapping
         self.box, self.su, self.log = box, su, b""
         self.checkout = box.folder(f"builds-{number}")
-        self.variables = gitlab(number, GITLAB_CI="true", CI_PROJECT_DIR=str(self.checkout), PATH=box.env["PATH"])
+        # Its after_script shows in every reap on the host, so a test that runs at the same time needs another job ID.
+        job_id = f"{number}00{os.getpid()}"
+        self.variables = gitlab(job_id, GITLAB_CI="true", CI_PROJECT_DIR=str(self.checkout), PATH=box.env["PATH"])
         for name, value in TEMPLATE["variables"].items():
             self.variables[name] = string.Template(value).substitute(self.variables)
         self.shell = self._reader = None

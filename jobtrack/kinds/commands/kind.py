@@ -41,6 +41,8 @@ class Command:
         self.tmpdir = owned.own_tmpdir(scene, record.run)
         self.deferred: Deferred | None = None
         self.output: tuple[str, ...] = ()
+        # In a dry run: what would keep it from running.
+        self.obstacle = ""
         # None while it is yet to be run.
         self.fate: tuple[Outcome, str] | None = None
         try:
@@ -78,6 +80,7 @@ class Commands:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
                 self._commands[key] = Command(one, stored, scene, self._request)
                 self._postpone_for_neighbours(self._commands[key], neighbours, deadline)
+                self._foresee_obstacle(self._commands[key], deadline)
         things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
@@ -102,6 +105,15 @@ class Commands:
         timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
         if reason := conflicts.reason_to_wait(command.deferred, command.owned, neighbours, timeout):
             command.fate, command.is_postponed = (Outcome.SPARED, f"kept for a later sweep: {reason}"), True
+
+    def _foresee_obstacle(self, command: Command, deadline: Deadline) -> None:
+        if not self._request.options.dry_run or command.fate or not command.deferred:
+            return
+        timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
+        try:
+            command.obstacle = Helper(partial(running.obstacle, command.deferred, command.is_own_job)).result(timeout)
+        except HelperFailed as error:
+            command.obstacle = f"its files cannot be examined: {error}"
 
     def _run(self, command: Command, timeout: Deadline) -> None:
         assert command.deferred
@@ -144,7 +156,8 @@ class Commands:
         is_done = fate is not None and fate[0] in DEAD
         if not is_done and command.is_spared(scene):
             fate, is_done = (Outcome.SPARED, owned.SPARED_ON_REQUEST), True
-        waiting = (Outcome.PLANNED, "") if self._request.options.dry_run else (Outcome.REMAINS, "time ran out")
+        planned = Outcome.PLANNED, f"as things are, it would remain: {command.obstacle}" if command.obstacle else ""
+        waiting = planned if self._request.options.dry_run else (Outcome.REMAINS, "time ran out")
         item = self._as_command(command.owned.item(scene, *(fate or waiting)))
         if not command.deferred:
             return Thing(item, State.SETTLED)

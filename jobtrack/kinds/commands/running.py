@@ -54,10 +54,8 @@ def _run_locked(
         return Ending.NOT_RUN, "another reap is still running it"
     if not os.fstat(lock).st_size or not (command := stored.read()):
         return Ending.DONE_BEFORE, ""
-    if not is_own_job and (change := _change_in(command)):
-        return Ending.NOT_RUN, f"refused: {change}"
-    if not os.path.isdir(command.directory.path):
-        return Ending.NOT_RUN, "its directory is gone"
+    if reason := obstacle(command, is_own_job):
+        return Ending.NOT_RUN, reason
     if failure := _failure_of(command, stored, lock, environ, deadline):
         return Ending.FAILED, failure
     os.ftruncate(lock, 0)
@@ -74,6 +72,13 @@ def _take(lock: int, deadline: Deadline) -> bool:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
     return False
+
+
+def obstacle(command: Deferred, is_own_job: bool) -> str:
+    """Why it may not be run. Empty if it may."""
+    if not is_own_job and (change := _change_in(command)):
+        return f"refused: {change}"
+    return "" if os.path.isdir(command.directory.path) else "its directory is gone"
 
 
 def _change_in(command: Deferred) -> str:

@@ -1,5 +1,6 @@
 """A deferred command gets no other project's secrets, gives none away, and runs only as it was recorded."""
 
+import os
 import stat
 import subprocess
 
@@ -17,8 +18,8 @@ def abandon(box, *lines):
     LiveRun(box, OURS, lines).abandon()
 
 
-def sweep(box, env=THEIRS):
-    return box.jobtrack("sweep", "--older-than=0", "--json", env=env | {"JOBTRACK_OUTPUT_DIR": None})
+def sweep(box, *flags):
+    return box.jobtrack("sweep", "--older-than=0", "--json", *flags, env=THEIRS | {"JOBTRACK_OUTPUT_DIR": None})
 
 
 def environment(box):
@@ -58,6 +59,8 @@ def test_a_sweep_refuses_what_has_been_replaced(box, change, reason):
     box.folder("work/build"), box.folder("work/quoted")
     abandon(box, "(cd work; jobtrack defer -- ../bin/undo -f manifest build 'true; rm -r quoted/*')")
     box.shell(change)
+    (foreseen,) = sweep(box, "--dry-run").items("command", "planned")
+    assert reason in foreseen["detail"]
     result = sweep(box)
     assert result.code == 1
     assert reason in result.items("command", "remains")[0]["detail"]
@@ -109,6 +112,15 @@ def test_a_sweep_waits_also_for_an_older_job_that_has_no_run_just_now(box, befor
     job.communicate(b"\n")
     assert sweep(box).code == 0
     assert (checkout / "ran").exists()
+
+
+def test_a_sweep_waits_for_the_after_script_of_a_job_that_has_recorded_what_the_command_names(box):
+    shared, job = box.folder("shared"), gitlab(f"7{os.getpid()}")
+    abandon(box, f"cd /; jobtrack defer -- rm -r {shared}")
+    LiveRun(box, job, ["jobtrack record-path shared"]).abandon()
+    box.start(["sleep", "600"], job | {"CI_JOB_STATUS": "failed"})
+    assert "has recorded a path" in box.jobtrack("sweep", "--include-recent").out
+    assert shared.exists()
 
 
 def test_neither_the_sweeps_own_job_nor_a_dead_jobs_orphan_holds_a_command_up(box):

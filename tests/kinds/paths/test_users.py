@@ -83,6 +83,15 @@ def test_it_stays_while_a_live_run_has_recorded_it_too(box, scratch, theirs):
     assert (scratch / "inner/file").exists()
 
 
+def test_it_stays_during_the_after_script_of_a_job_that_has_recorded_it_too(box):
+    scratch, job = box.folder("scratch"), gitlab(f"8{os.getpid()}")
+    for env in (OURS, job):
+        LiveRun(box, env, ["jobtrack record-path scratch"]).abandon()
+    box.start(["sleep", "600"], job | {"CI_JOB_STATUS": "failed"})
+    assert "has recorded it too" in box.reap(env=OURS).item(scratch)["detail"]
+    assert box.reap(env=job | {"CI_JOB_STATUS": "failed"}).item(scratch)["outcome"] == "ended"
+
+
 @pytest.mark.parametrize(("work", "outcome"), [("echo more >>reused/inner/file", "spared"), ("true", "ended")])
 def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outcome):
     folder = box.write("reused/inner/file", "").parents[1]
@@ -98,6 +107,17 @@ def test_a_sweep_leaves_what_a_live_run_in_the_same_checkout_may_only_read(box):
     folder = box.folder("checkout/build")
     LiveRun(box, OURS, ["jobtrack record-path checkout/build"]).abandon()
     LiveRun(box, THEIRS, ["cd checkout"])
+    assert "works there" in sweep(box).item(folder)["detail"]
+    assert folder.exists()
+
+
+@pytest.mark.parametrize("through", ["", "jobtrack run --"])
+def test_a_sweep_leaves_the_whole_checkout_of_a_job_that_works_in_a_part_of_it(box, through):
+    folder, part = box.folder("checkout/build"), box.folder("checkout/src")
+    LiveRun(box, OURS, ["jobtrack record-path checkout/build"]).abandon()
+    script = f"{through} sh -c 'echo; read line'; exit"
+    env = THEIRS | {"CI_PROJECT_DIR": folder.parent}
+    box.start(["bash", "-c", script], env, cwd=part, stdin=subprocess.PIPE, stdout=subprocess.PIPE).stdout.readline()
     assert "works there" in sweep(box).item(folder)["detail"]
     assert folder.exists()
 

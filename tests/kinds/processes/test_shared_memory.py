@@ -78,6 +78,15 @@ def test_a_spared_segment_stays(box, segment):
     assert path.exists()
 
 
+@pytest.mark.parametrize("sparer", [{}, gitlab(2)], ids=["by hand", "by another job"])
+def test_anyone_can_spare_a_segment_that_a_run_holds(box, segment, sparer):
+    path = segment("psm_")
+    box.start_run("double_fork", env=gitlab(1) | opening(path))
+    assert box.jobtrack("spare", "--path", path, env=sparer).code == 0
+    assert "spared on request" in box.reap(env=gitlab(1)).item(path)["detail"]
+    assert path.exists()
+
+
 def test_a_segment_that_another_live_run_has_recorded_stays(box, segment):
     path = segment("psm_")
     box.start_run("double_fork", env=gitlab(1) | opening(path))
