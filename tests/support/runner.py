@@ -29,8 +29,8 @@ class Job:
         self.box, self.su, self.log = box, su, b""
         self.checkout = box.folder(f"builds-{number}")
         # Its after_script shows in every reap on the host, so a test that runs at the same time needs another job ID.
-        job_id = f"{number}00{os.getpid()}"
-        self.variables = gitlab(job_id, GITLAB_CI="true", CI_PROJECT_DIR=str(self.checkout), PATH=box.env["PATH"])
+        self.id = f"{number}00{os.getpid()}"
+        self.variables = gitlab(self.id, GITLAB_CI="true", CI_PROJECT_DIR=str(self.checkout), PATH=box.env["PATH"])
         for name, value in TEMPLATE["variables"].items():
             self.variables[name] = string.Template(value).substitute(self.variables)
         self.shell = self._reader = None
