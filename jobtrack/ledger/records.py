@@ -13,11 +13,10 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.opt_out import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import OF_PROCESSES, ItemKind
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
 _FORMATS = (1, 2)
-_KINDS_OF_FORMAT_1 = (*OF_PROCESSES, ItemKind.JOB)
+_KINDS_OF_FORMAT_1 = ("process", "gpu", "shm", "job")
 START = b'{"v":'
 # A file with more lines than this that make no sense is not damaged, but holds other text.
 MOST_BAD_LINES = 1000
