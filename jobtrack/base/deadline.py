@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jobtrack.base import clock
 
-_LONGEST_POLL = 86400.0  # poll() takes its milliseconds as a C int.
+_LONGEST_WAIT = 86400.0  # poll() takes its milliseconds as a C int.
 
 
 class Deadline:
@@ -16,6 +16,11 @@ class Deadline:
     @property
     def left(self) -> float:
         return max(0.0, self._end - clock.monotonic())
+
+    @property
+    def timeout(self) -> float:
+        """What is left, but no more than one system call can wait."""
+        return min(self.left, _LONGEST_WAIT)
 
     @property
     def over(self) -> bool:
@@ -37,7 +42,7 @@ class Deadline:
         poller = select.poll()
         for fd in fds:
             poller.register(fd, event)
-        while not (events := poller.poll(min(self.left, _LONGEST_POLL) * 1000)) and not self.over:
+        while not (events := poller.poll(self.timeout * 1000)) and not self.over:
             pass
         return [fd for fd, _ in events]
 

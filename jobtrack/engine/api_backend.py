@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # Every guard loads this module, and few need these.
 _MOST_STOPS_AT_ONCE, _MOST_REMOVALS_AT_ONCE = 256, 16
 _NOT_FOUND = 404
 _PLAIN_PORT, _TLS_PORT = 2375, 2376
-_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 0.01, 86400.0
+_SHORTEST_TIMEOUT = 0.01
 
 
 class ApiBackend:
@@ -92,7 +92,7 @@ class ApiBackend:
         raise EngineError(_complaint_in(body) or f"HTTP status {response.status}")
 
     def _connection(self, deadline: Deadline) -> "contextlib.AbstractContextManager[socket]":
-        timeout = min(max(deadline.left, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
+        timeout = max(deadline.timeout, _SHORTEST_TIMEOUT)
         path = self._address.socket
         # A site's docker may be a wrapper with more rights.
         is_forbidden = os.path.exists(path) and not os.access(path, os.W_OK)

@@ -16,7 +16,6 @@ from jobtrack.linux import search_path
 
 NO_ANSWER = "no answer in time"
 LONGEST_COMPLAINT = 300
-_LONGEST_WAIT = 86400.0
 _EXIT_TIMEOUT = 0.2
 
 
@@ -46,7 +45,7 @@ def start(address: Address, words: Sequence[str], **streams: Any) -> "subprocess
 
 def finish(process: "subprocess.Popen[bytes]", deadline: Deadline) -> Reply:
     try:
-        output, errors = process.communicate(timeout=min(deadline.left, _LONGEST_WAIT))
+        output, errors = process.communicate(timeout=deadline.timeout)
     except subprocess.TimeoutExpired:
         abandon(process)
         raise EngineError(NO_ANSWER) from None

@@ -89,6 +89,9 @@ class Scene(NamedTuple):
         taken = {run.key for run in self.runs}
         return [run for run in self.ledger.runs.values() if run.key not in taken]
 
+    def all_runs(self) -> list[Run]:
+        return [*self.runs, *self.other_runs()]
+
     def look_of(self, kind: str) -> Look:
         return self.looks.get(kind, Look())
 

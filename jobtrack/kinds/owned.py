@@ -40,6 +40,12 @@ class Owned(NamedTuple):
             test=scene.ledger.test_name(self.run, self.record.label),
         )
 
+    def unchecked_item(self, scene: Scene, detail: str) -> Item:
+        """Unknown, unless the thing was spared."""
+        if self.record.id in kept(scene, self.run, self.record.kind):
+            return self.item(scene, Outcome.SPARED, SPARED_ON_REQUEST)
+        return self.item(scene, Outcome.UNKNOWN, detail)
+
 
 def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator[Owned]:
     """Those whose data this release cannot read have none."""
@@ -62,10 +68,8 @@ def sort_out(
         if not obstacle:
             in_reach.append(owned)
         elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
-            item = owned.item(scene, Outcome.UNKNOWN, f"not checked: {obstacle}")
-            if owned.record.id in kept(scene, owned.run, kind):
-                item = item._replace(outcome=Outcome.SPARED, detail=SPARED_ON_REQUEST)
-            others[item.run, item.id, item.host] = item
+            item = owned.unchecked_item(scene, f"not checked: {obstacle}")
+            others[item.key] = item
     return in_reach, list(others.values())
 
 
@@ -115,7 +119,7 @@ def own_tmpdir(scene: Scene, run: Run) -> str:
 
 def kept(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
-    with_keeps = (other for other in (*scene.runs, *scene.other_runs()) if other.all(Keeps) and other.uid == run.uid)
+    with_keeps = (other for other in scene.all_runs() if other.all(Keeps) and other.uid == run.uid)
     related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
     return {keeps.id for other in related for keeps in other.all(Keeps) if keeps.kind == kind}
 

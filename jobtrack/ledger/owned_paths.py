@@ -42,7 +42,7 @@ def common_folders() -> frozenset[str]:
 def overlap(ours: Iterable[str], theirs: Iterable[str]) -> bool:
     """Whether one of these resolved paths holds another, apart from the common folders."""
     pairs = product(set(ours) - common_folders(), set(theirs) - common_folders())
-    return any(mounts.is_within(one, other) or mounts.is_within(other, one) for one, other in pairs)
+    return any(mounts.are_nested(one, other) for one, other in pairs)
 
 
 def refusal(path: str, directories: Directories) -> str:

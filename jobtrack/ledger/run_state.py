@@ -96,7 +96,7 @@ class Viewpoint:
         return run.ci is not None and run.ci.key in self._witnesses.jobs_in_after_script
 
     def awaits_own_reap(self, run: Run) -> bool:
-        """It is abandoned, but its job, which is not this one, is still in its after_script."""
+        """Whether it is the run of another job, whose script is over and whose after_script is yet to reap it."""
         is_open = self.state(run) is RunState.ABANDONED and not run.is_postponed
         return is_open and not self.in_this_job(run) and self.is_in_after_script(run)
 

@@ -41,7 +41,12 @@ def read(pid: int, variable: str = "") -> int:
     soft = soft_limit(pid, resource.RLIMIT_RTTIME, b"Max realtime timeout")
     if soft >> 62 == 1:
         return soft - _TAG
-    return int(variable) if variable.isdecimal() and len(variable) < 20 else 0
+    return from_text(variable)
+
+
+def from_text(text: str) -> int:
+    """0 for anything that is no label."""
+    return int(text) if text.isdecimal() and len(text) < 20 else 0
 
 
 def own() -> int:

@@ -51,3 +51,8 @@ def namespace_of(pid: int) -> int:
 def is_within(path: str, top: str) -> bool:
     """Also true of `top` itself."""
     return path == top or path.startswith(os.path.join(top, ""))
+
+
+def are_nested(one: str, other: str) -> bool:
+    """Whether either path is within the other."""
+    return is_within(one, other) or is_within(other, one)

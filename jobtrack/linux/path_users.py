@@ -20,7 +20,9 @@ def of(paths: Collection[str], ignored: Collection[int], *, with_mounts: bool = 
     found: dict[str, str] = {}
     processes = [process for process in procfs.everyone() if process.pid not in ignored]
     sources = [_by_processes(processes), _by_locks(wanted, ignored)]
-    for source in (*sources, _by_mounts(wanted, processes)) if with_mounts else sources:
+    if with_mounts:
+        sources.append(_by_mounts(wanted, processes))
+    for source in sources:
         for used, how in source:
             for path in wanted.intersection(_with_parents(used)):
                 found.setdefault(path, how)

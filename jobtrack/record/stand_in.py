@@ -173,13 +173,15 @@ def _follow(child: int, command: Command, ledger: Ledger, output: int, lifeline:
             text = (text + data)[-4096:]
             if not recorded and (job := _job_in(text, command.argv)):
                 ledger.submitted(*job)
-                recorded, wrapper = True, None
+                recorded = True
+                wrapper = None  # With the ID, no session is needed to find the job.
             if not _pass_output_on(data) and recorded:
                 os.kill(child, _signal.SIGTERM)
         elif done:
             return recorded
-        for sid in wrapper.new_ones() if wrapper else ():
-            ledger.session(sid, "submit", command.argv)
+        if wrapper:
+            for sid in wrapper.new_ones():
+                ledger.session(sid, "submit", command.argv)
         if ended in ready:
             os.read(ended, 1 << 10)
         if lifeline in ready:  # The caller was killed. SIGTERM makes srun and salloc release their allocation.

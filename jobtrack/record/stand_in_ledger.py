@@ -47,8 +47,10 @@ class Target:
 def targets_before(command: str, folders: list[str]) -> list[Target]:
     """One for each run whose stand-ins come before the real command, the innermost first. None for what is spared."""
     tag, _ = mark.read(0)
+    if tag in (mark.SPARED, mark.SHARED):
+        return []
     targets = []
-    for folder in () if tag in (mark.SPARED, mark.SHARED) else folders:
+    for folder in folders:
         if os.path.join(folder, os.path.basename(command)) == command:
             break
         if description := files.text_of(os.path.join(folder, search_path.CAPTURE_TARGET)):

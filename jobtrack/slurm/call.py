@@ -15,7 +15,6 @@ from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled, requi
 # The users' own variables turn scancel into a no-op or a prompt, hide rows from squeue and reshape an srun.
 _STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
-_LONGEST_WAIT = 86400.0
 
 
 class Complaint(enum.Enum):
@@ -40,7 +39,7 @@ class Reply(NamedTuple):
 def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
     command = _start(argv)
     try:
-        output, errors = command.communicate(stdin, timeout=min(deadline.left, _LONGEST_WAIT))
+        output, errors = command.communicate(stdin, timeout=deadline.timeout)
     except subprocess.TimeoutExpired:
         command.kill()  # And no wait: it may be in state D.
         raise SlurmError(f"{argv[0]} did not answer in time") from None

@@ -14,7 +14,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Keeps
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs
-from jobtrack.linux.mounts import is_within
+from jobtrack.linux.mounts import are_nested, is_within
 from jobtrack.linux.open_files import SHM
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
@@ -66,7 +66,7 @@ def _container(reference: str, ledger: Ledger) -> _Wanted | None:
 
 def _path(given: str, ledger: Ledger) -> _Wanted:
     path = owned_paths.resolved(given)
-    owners = _owners(ledger, ItemKind.PATH, lambda recorded: is_within(path, recorded) or is_within(recorded, path))
+    owners = _owners(ledger, ItemKind.PATH, lambda recorded: are_nested(path, recorded))
     is_segment = is_within(path, os.path.realpath(SHM))  # A reap removes those without a record.
     if not given or not (owners or is_segment):
         raise WrongCall(f"no run has recorded {given!r}, or a path in it or above it")

@@ -124,7 +124,7 @@ def _while_the_log_is_read(
     after_a_cancel = max(options.grace, _LAST_WORDS_TIMEOUT)
     deadline = Deadline(after_a_cancel if cancelled else math.inf)
     while not deadline.over:
-        if info := signal.sigtimedwait(heard, min(deadline.left, 86400)):
+        if info := signal.sigtimedwait(heard, deadline.timeout):
             if info.si_signo == _ALL_WRITTEN:
                 return
             if info.si_signo in (*_CANCELS, _SHELL_DIED):

@@ -68,20 +68,18 @@ class Commands:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._commands: dict[tuple[tuple[int, str], str], Command] = {}
-        self._out_of_reach: list[Item] = []
         self._secrets = text.secret_values()
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
-        in_reach, self._out_of_reach = owned.sort_out(scene, self._request, ItemKind.COMMAND, None)
+        in_reach, out_of_reach = owned.sort_out(scene, self._request, ItemKind.COMMAND, None)
         neighbours = Neighbours(scene, self._request)
         for one in in_reach:
             key = one.run.key, one.record.id
             if key not in self._commands and not one.is_released:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
                 self._commands[key] = Command(one, stored, scene, self._request)
-                self._postpone_for_neighbours(self._commands[key], neighbours, deadline)
-                self._foresee_obstacle(self._commands[key], deadline)
-        things = [Thing(self._as_command(item), State.SETTLED) for item in self._out_of_reach]
+                self._examine(self._commands[key], neighbours, deadline)
+        things = [Thing(self._as_command(item), State.SETTLED) for item in out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
 
@@ -98,22 +96,14 @@ class Commands:
         waiting = (command for command in self._commands.values() if command.is_postponed)
         return Findings(items, postponed={one.owned.run.id for one in waiting if not one.is_spared(scene)})
 
-    def _postpone_for_neighbours(self, command: Command, neighbours: Neighbours, deadline: Deadline) -> None:
-        """This is decided before any command runs, so that what one of them changes is not taken for a neighbour's."""
+    def _examine(self, command: Command, neighbours: Neighbours, deadline: Deadline) -> None:
+        """This comes before any command runs, so that what one of them changes is not taken for a neighbour's."""
         if command.fate or not command.deferred:
             return
-        timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
-        if reason := conflicts.reason_to_wait(command.deferred, command.owned, neighbours, timeout):
+        if reason := conflicts.reason_to_wait(command.deferred, command.owned, neighbours, _short(deadline)):
             command.fate, command.is_postponed = (Outcome.SPARED, f"kept for a later sweep: {reason}"), True
-
-    def _foresee_obstacle(self, command: Command, deadline: Deadline) -> None:
-        if not self._request.options.dry_run or command.fate or not command.deferred:
-            return
-        timeout = deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
-        try:
-            command.obstacle = Helper(partial(running.obstacle, command.deferred, command.is_own_job)).result(timeout)
-        except HelperFailed as error:
-            command.obstacle = f"its files cannot be examined: {error}"
+        elif self._request.options.dry_run:
+            command.obstacle = _foreseen_obstacle(command.deferred, command.is_own_job, _short(deadline))
 
     def _run(self, command: Command, timeout: Deadline) -> None:
         assert command.deferred
@@ -171,6 +161,17 @@ class Commands:
 
     def _as_command(self, item: Item) -> Item:
         return item._replace(evidence=Evidence.DEFERRED, is_janitor=True)
+
+
+def _foreseen_obstacle(command: Deferred, is_own_job: bool, timeout: Deadline) -> str:
+    try:
+        return Helper(partial(running.obstacle, command, is_own_job)).result(timeout)
+    except HelperFailed as error:
+        return f"its files cannot be examined: {error}"
+
+
+def _short(deadline: Deadline) -> Deadline:
+    return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
 
 
 def open_kind(request: Request) -> Commands:

@@ -16,7 +16,6 @@ from jobtrack.ledger import deferred, files
 from jobtrack.ledger.deferred import CommandFiles, Deferred, Named
 
 STOP_TIMEOUT = 1.0
-_LONGEST_WAIT = 86400.0
 
 
 class Ending(enum.Enum):
@@ -114,7 +113,7 @@ def _failure_of(
             return "it cannot be started: its first line names no interpreter that exists, as with CRLF line ends"
         return f"it cannot be started: {cause(error)}"
     try:
-        code = process.wait(min(deadline.left, _LONGEST_WAIT))
+        code = process.wait(deadline.timeout)
     except subprocess.TimeoutExpired:
         _stop(process)
         return "it did not end in time: give a longer --deadline"

@@ -8,7 +8,7 @@ from jobtrack.engine import labels
 from jobtrack.engine.client import PROJECT_LABEL, Container, Network
 from jobtrack.kinds.owned import SPARED_ON_REQUEST, Owned
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark
+from jobtrack.linux import label, mark
 from jobtrack.linux.mark import short
 from jobtrack.results import Evidence, ItemKind
 
@@ -145,5 +145,4 @@ def _taken_over_by(run: Run) -> str:
 
 
 def _test_in(its_labels: Mapping[str, str]) -> int:
-    value = its_labels.get(labels.TEST, "")
-    return int(value) if value.isdecimal() and len(value) < 20 else 0
+    return label.from_text(its_labels.get(labels.TEST, ""))

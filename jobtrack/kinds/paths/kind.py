@@ -19,7 +19,7 @@ from jobtrack.kinds.paths.on_disk import Found, Wanted
 from jobtrack.kinds.table import COMMANDS, CONTAINERS, PROCESSES, REMOTE, SLURM_JOBS
 from jobtrack.ledger.owned_paths import PathData
 from jobtrack.linux import file_identity, path_users
-from jobtrack.linux.mounts import is_within
+from jobtrack.linux.mounts import are_nested
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 _AFTER = (REMOTE, PROCESSES, SLURM_JOBS, CONTAINERS, COMMANDS)
@@ -130,7 +130,7 @@ class Paths:
                 self._paths[key] = RecordedPath(records)
         spared = {run: owned.kept(self._scene, run, ItemKind.PATH) for run in {one.run for one in self._paths.values()}}
         for one in self._paths.values():
-            one.is_spared = any(is_within(path, one.path) or is_within(one.path, path) for path in spared[one.run])
+            one.is_spared = any(are_nested(path, one.path) for path in spared[one.run])
 
     def _wanted(self, one: RecordedPath) -> Wanted:
         directories = self._scene.ledger.directories

@@ -5,7 +5,6 @@ session for this run, and only together with the user, the submit host and the t
 """
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from jobtrack.ledger.records import (
     Spared,
 )
 from jobtrack.ledger.run import Run
+from jobtrack.linux.mounts import is_within
 from jobtrack.slurm.client import QueuedJob
 
 # Slurm keeps whole seconds, on another host's clock.
@@ -119,13 +119,9 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
         found.append("its submit time is outside the time that the session is known to have lasted")
     if not same_host(row.submit_host, session.host):
         found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
-    if session.directory and not _is_within(row.directory, session.directory):
+    if session.directory and not is_within(row.directory, session.directory):
         found.append("its directory is outside the run's, and another container may have the same session ID")
     return found
-
-
-def _is_within(directory: str, top: str) -> bool:
-    return os.path.join(directory, "").startswith(os.path.join(top, ""))
 
 
 def same_host(one: str, other: str) -> bool:
