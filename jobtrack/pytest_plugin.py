@@ -15,6 +15,7 @@ _SETTINGS = {
     "jobtrack_dir": "The output directory. Turns tracking on.",
     "jobtrack_guard": "Reap the run as soon as pytest dies. Turns tracking on.",
     "jobtrack_containers": "Label what docker, podman and Compose create, for the reap. Turns tracking on.",
+    "jobtrack_ssh": "Follow ssh commands to the hosts that match these patterns. Turns tracking on.",
     "jobtrack_leaks": "What outlives its test: warn (the default) lists it, and fail makes it an error.",
 }
 
@@ -25,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--jobtrack-dir", metavar="DIR", help=_SETTINGS["jobtrack_dir"])
     group.addoption("--jobtrack-guard", action="store_true", help=_SETTINGS["jobtrack_guard"])
     group.addoption("--jobtrack-containers", action="store_true", help=_SETTINGS["jobtrack_containers"])
+    group.addoption("--jobtrack-ssh", action="append", metavar="PATTERN", help=_SETTINGS["jobtrack_ssh"])
     group.addoption("--jobtrack-leaks", choices=("off", "warn", "fail"), help=_SETTINGS["jobtrack_leaks"])
     for name, text in _SETTINGS.items():
         if name in ("jobtrack", "jobtrack_guard", "jobtrack_containers"):

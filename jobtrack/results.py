@@ -21,6 +21,8 @@ class ItemKind(Word):
     NETWORK = "network"
     # A container engine, as an item only when it could not be asked.
     ENGINE = "engine"
+    # An ssh host, as an item only when no other item speaks for it.
+    HOST = "host"
     PATH = "path"
     COMMAND = "command"
 
@@ -135,6 +137,9 @@ class Item(NamedTuple):
     is_janitor: bool = False
     # Of a deferred command that has failed: the last lines that it printed.
     output: tuple[str, ...] = ()
+    # Of what was found over ssh: the route's ID, and the label of the test. Neither is stored or printed.
+    via: str = ""
+    label: int = 0
 
     @property
     def key(self) -> tuple[str, str, str, str]:
@@ -154,7 +159,7 @@ class Item(NamedTuple):
     @property
     def is_lost_trail(self) -> bool:
         """The run has started something that jobtrack could not follow, and that may live on."""
-        return self.outcome is Outcome.UNTRACKED and self.kind in (ItemKind.CONTAINER, ItemKind.ENGINE)
+        return self.outcome is Outcome.UNTRACKED and self.kind in (ItemKind.CONTAINER, ItemKind.ENGINE, ItemKind.HOST)
 
 
 class Problem(NamedTuple):

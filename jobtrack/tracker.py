@@ -36,8 +36,11 @@ class JobTracker:
                 start_guard(recorded)
 
     @staticmethod
-    def record_job(job_id: object) -> None:
-        """Records a Slurm job: an ID, or what sbatch, srun or salloc printed."""
+    def record_job(job_id: object, via: str | None = None) -> None:
+        """Records a Slurm job: an ID, or what sbatch, srun or salloc printed.
+
+        `via` is the ssh host through which Slurm is reached. Its default is JOBTRACK_SLURM_HOST.
+        """
         with never_raising("record a job"):
             if isinstance(job_id, float):  # As text, 12.0 would name only a step of job 12.
                 job_id = int(job_id) if job_id.is_integer() else f"{job_id} as a float"
@@ -46,8 +49,10 @@ class JobTracker:
             for line in text.splitlines():
                 with never_raising("record a job"):
                     found += output.new_jobs_in(line)
+            login = settings.slurm_host(via)
+            chatter = (login and output.numbers_before_sbatch) or ()
             if found:
-                runs.record_jobs(found, current_directories())
+                runs.record_jobs([job for job in found if job not in chatter], current_directories(), login)
             elif not text.strip():
                 raise WrongCall("the job ID is empty")
 

@@ -6,6 +6,7 @@ PATH=$PATH:/usr/sbin:/sbin
 NOBODY=(setpriv --reuid=65534 --regid=65534 --clear-groups)
 SLURM_PACKAGES=(slurmctld slurmd slurm-client munge)
 CONTAINER_PACKAGES=(podman crun docker-compose busybox-static openssl)
+SSH_PACKAGES=(openssh-server openssh-client zsh tcsh rsync pdsh)
 unset PYTHONDONTWRITEBYTECODE
 
 is_root() { [ "$(id -u)" = 0 ]; }
@@ -13,10 +14,11 @@ have() { for name; do command -v "$name" >/dev/null || return 1; done; }
 
 # Installs Debian packages, and keeps their system services from starting now or at boot.
 install_packages() {
-  local policy=/usr/sbin/policy-rc.d own_policy='' had_slurm='' had_munge='' had_podman='' code=0
+  local policy=/usr/sbin/policy-rc.d own_policy='' had_slurm='' had_munge='' had_podman='' had_sshd='' code=0
   have slurmd && had_slurm=yes
   have munged && had_munge=yes
   have podman && had_podman=yes
+  have sshd && had_sshd=yes
   if [ ! -e $policy ]; then
     printf '#!/bin/sh\nexit 101\n' >$policy && chmod +x $policy && own_policy=yes
   fi
@@ -26,6 +28,7 @@ install_packages() {
   [ -n "$had_slurm" ] || systemctl disable --quiet slurmctld slurmd 2>/dev/null || true
   [ -n "$had_munge" ] || systemctl disable --quiet munge 2>/dev/null || true
   [ -n "$had_podman" ] || systemctl disable --quiet podman{,.socket,-restart,-auto-update{,.timer}} 2>/dev/null || true
+  [ -n "$had_sshd" ] || systemctl disable --quiet ssh.{service,socket} 2>/dev/null || true
   return $code
 }
 

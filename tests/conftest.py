@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import engine as private_engine
 from tests.support import slurm as private_slurm
+from tests.support import ssh_hosts
 from tests.support.golden import Golden
 from tests.support.gpus import Gpus, build_library
 from tests.support.missing import cannot_run
@@ -19,6 +20,7 @@ hypothesis.settings.load_profile("seeded")
 NO_PYSLURM = pytest.mark.skipif(
     not importlib.util.find_spec("pyslurm"), reason="pyslurm is not installed: it builds only against Slurm 25.11"
 )
+LOCAL_BACKENDS = ["cli", pytest.param("pyslurm", marks=NO_PYSLURM)]
 
 # Root may read, signal and cancel everything, so only jobtrack's own checks protect a neighbour from it.
 ALSO_AS_ROOT = [
@@ -117,10 +119,27 @@ def own_slurm(request, slurm_installed, box):
         box.close()
 
 
-@pytest.fixture(params=["cli", pytest.param("pyslurm", marks=NO_PYSLURM)])
-def backend(request, box):
-    """The contract: every test that asks for this runs against both."""
+@pytest.fixture
+def hosts(box):
+    """The box's ssh leads to them, and to no other host."""
+    if reason := ssh_hosts.missing():
+        cannot_run(reason)
+    return ssh_hosts.Hosts(box)
+
+
+@pytest.fixture(params=LOCAL_BACKENDS)
+def local_backend(request, box):
     box.env["JOBTRACK_SLURM_BACKEND"] = request.param
+
+
+@pytest.fixture(params=[*LOCAL_BACKENDS, "ssh"])
+def backend(request, box):
+    """The contract: every test that asks for this runs against all three."""
+    if request.param != "ssh":
+        box.env["JOBTRACK_SLURM_BACKEND"] = request.param
+    else:
+        request.getfixturevalue("hosts").start("login", chatty=True)
+        box.env["JOBTRACK_SLURM_HOST"] = "login"
     return request.param
 
 

@@ -92,6 +92,8 @@ SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run wi
 NO_CAPTURE = Setting("no_capture", switch, False, "Leave sbatch, srun and salloc unwatched.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
 CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and Compose create, and remove it.")
+SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
+SLURM_HOST = Setting("slurm_host", str.strip, "")
 TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
 SHM_NAMES = Setting("shm_names", _names, _names(""))
 LEAKS = Setting("leaks", str.strip, "warn", choices=("off", "warn", "fail"))
@@ -124,6 +126,11 @@ def options(**given: Any) -> Options:
         if given.get(setting.name) is None:
             given[setting.name] = setting.read()
     return Options(shared_daemons=shared_daemons(), **given)
+
+
+def slurm_host(given: str | None) -> str:
+    """The login host for a recorded job. An empty text means the Slurm of this host, whatever the variable says."""
+    return SLURM_HOST.read() if given is None else given.strip()
 
 
 def shared_daemons() -> tuple[str, ...]:

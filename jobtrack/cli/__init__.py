@@ -18,6 +18,8 @@ _COMMANDS = (
     *("record-pid", "record-job", "record-container", "record-path", "defer"),
     *("reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog"),
 )
+# Only a reap calls it, over ssh.
+_FAR_END = "visit"
 
 
 class _Commands(click.Group):
@@ -25,7 +27,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in (*_COMMANDS, _FAR_END):
             return None
         command: click.Command = importlib.import_module(f"jobtrack.cli.{cmd_name.replace('-', '_')}").command
         return command

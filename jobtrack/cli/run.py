@@ -10,6 +10,7 @@ from jobtrack.base.log import warn
 from jobtrack.cli import options, streams
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
+from jobtrack.record import capture
 from jobtrack.results import Evidence, Item, Outcome, Report
 from jobtrack.supervise.run import RunOptions, run
 
@@ -20,6 +21,7 @@ from jobtrack.supervise.run import RunOptions, run
 @options.of(settings.DEADLINE)
 @options.of(settings.SUPERSEDE, metavar="KEY")
 @options.of(settings.CONTAINERS)
+@click.option(settings.SSH.flag, multiple=True, metavar="PATTERN", help=f"{settings.SSH.help} Default: JOBTRACK_SSH.")
 @options.of(settings.TMP)
 @options.of(settings.NO_CAPTURE)
 @options.of(settings.NO_WATCH_SHELL)
@@ -30,6 +32,7 @@ def command(
     output: str | None,
     supersede: str,
     containers: bool,
+    ssh: Sequence[str],
     tmp: bool,
     no_capture: bool,
     no_watch_shell: bool,
@@ -41,7 +44,12 @@ def command(
     It exits as the command did. What there was to clean is reported on standard error.
     """
     run_options = RunOptions(
-        supersede=supersede, capture=not no_capture, watch_shell=not no_watch_shell, containers=containers, tmp=tmp
+        supersede=supersede,
+        capture=not no_capture,
+        watch_shell=not no_watch_shell,
+        containers=containers,
+        tmp=tmp,
+        ssh=capture.ssh_patterns(ssh),
     )
     tuned = settings.options(**tuning)
     run(words, Directories.from_settings(output), tuned, run_options, partial(_show, grace=tuned.grace))

@@ -8,11 +8,12 @@ from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options, streams
 from jobtrack.kinds.slurm_jobs import recorded
-from jobtrack.ledger import updates
+from jobtrack.ledger import ssh_records, updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.linux import mark, search_path
 from jobtrack.record import runs
+from jobtrack.results import ItemKind
 from jobtrack.slurm import ids
 from jobtrack.supervise import command as commands
 
@@ -24,14 +25,15 @@ _LEDGER_TIMEOUT = 20.0
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its subtree.")
 @click.option("--job", metavar="ID", help="This Slurm job.")
 @click.option("--container", metavar="ID", help="This container, by its name or ID.")
+@click.option("--host", metavar="HOST", help="All processes on this ssh host. It is not visited.")
 @click.option("--path", metavar="PATH", help="This path, with any recorded directory that holds it.")
 @click.option("--deferred", metavar="ID", help="This deferred command, by the ID that reports show. It is never run.")
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
 def command(output: str | None, pid: int | None, job: str | None, words: Sequence[str], **owned: str | None) -> int:
-    """Keep a process, a job, a container or a path from being reaped."""
+    """Keep a process, a job, a container, a host or a path from being reaped."""
     if sum(given is not None for given in (pid, job, words or None, *owned.values())) != 1:
         raise click.UsageError(
-            "give one of --pid PID, --job ID, --container ID, --path PATH, --deferred ID and -- COMMAND"
+            "give one of --pid PID, --job ID, --container ID, --host HOST, --path PATH, --deferred ID and -- COMMAND"
         )
     directories = Directories.from_settings(output)
     if words:
@@ -57,6 +59,10 @@ def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
     ledger = Ledger.read(directories, deadline)
     claims, _ = recorded.jobs_of(ledger.runs.values())
     entries = [(claim.run, runs.sparing(job)) for job in job_ids for claim in claims if claim.id.number == job.number]
+    for run in ledger.runs.values():
+        behind_logins = (ids.from_record(ssh_records.job_of(record)) for record in run.owned(ItemKind.JOB))
+        numbers = {job.number for job in behind_logins if job}
+        entries += [(run, runs.sparing(job)) for job in job_ids if job.number in numbers]
     updates.add(ledger, entries, deadline)
     return runs.spare_jobs(job_ids, directories)
 

@@ -59,12 +59,20 @@ def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator
 
 
 def sort_out(
-    scene: Scene, request: Request, kind: str, shape: type[Any] | None, *, from_any_namespace: bool = False
+    scene: Scene,
+    request: Request,
+    kind: str,
+    shape: type[Any] | None,
+    *,
+    from_any_namespace: bool = False,
+    from_any_host: bool = False,
 ) -> tuple[list[Owned], list[Item]]:
     """The records to act on, and an item for each other thing that is still open."""
     in_reach, others = [], {}
     for owned in decoded((run for run in scene.runs if not run.finished), kind, shape):
-        obstacle = _obstacle(owned, request, from_any_namespace)
+        obstacle = _obstacle(owned, request)
+        if not obstacle and not from_any_host:
+            obstacle = _obstacle_of_place(owned, request, from_any_namespace)
         if not obstacle:
             in_reach.append(owned)
         elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
@@ -73,14 +81,18 @@ def sort_out(
     return in_reach, list(others.values())
 
 
-def _obstacle(owned: Owned, request: Request, from_any_namespace: bool) -> str:
-    run, place = owned.run, owned.record.place
-    if place == NOWHERE:
+def _obstacle(owned: Owned, request: Request) -> str:
+    if owned.record.place == NOWHERE:
         return "NFS has given root's journal to another user, so anyone may have written it"
     if owned.data is None:
         return "its record is in a newer format: upgrade jobtrack"
-    if run.uid != request.view.uid:  # Else a user's file could have root remove or run anything.
+    if owned.run.uid != request.view.uid:  # Else a user's file could have root remove or run anything.
         return "its record is another user's: reap as that user"
+    return ""
+
+
+def _obstacle_of_place(owned: Owned, request: Request, from_any_namespace: bool) -> str:
+    run, place = owned.run, owned.record.place
     if not place.namespace and (place.host, place.boot) == (run.place.host, run.place.boot):
         place = run.place  # A stand-in has no time to find out the rest.
     sight = request.view.sight_of(place, run)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Kind, Request
+from jobtrack.ledger.records import LOGIN
 from jobtrack.ledger.run import Run
 from jobtrack.results import ItemKind
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from jobtrack.kinds.health import Check
 
 REMOTE, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"
+HOSTS, LOGIN_JOBS = "hosts", "login_jobs"
 CONTAINERS, COMMANDS, PATHS = "containers", "commands", "paths"
 
 
@@ -59,11 +61,17 @@ def _with_owns_records(name: str, item_kind: str, *more_kinds: str) -> Row:
     return Row(name, f"jobtrack.kinds.{name}.kind", item_kind, concerns, reads)
 
 
+def _over_ssh(row: Row) -> Row:
+    return row._replace(concerns=lambda run, request: row.concerns(run, request) and not request.caller.this_host_only)
+
+
 # A thing can come `after` only the kinds above its own.
 KINDS = (
     Row(REMOTE, "jobtrack.kinds.remote", ItemKind.PROCESS, _ran_in_a_job_elsewhere),
     Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_processes),
     Row(SLURM_JOBS, "jobtrack.kinds.slurm_jobs.kind", ItemKind.JOB, _may_have_submitted),
+    _over_ssh(_with_owns_records(HOSTS, ItemKind.HOST)),
+    _over_ssh(_with_owns_records(LOGIN_JOBS, ItemKind.JOB, LOGIN)._replace(module="jobtrack.kinds.slurm_jobs.login")),
     _with_owns_records(CONTAINERS, ItemKind.CONTAINER, ItemKind.ENGINE),
     _with_owns_records(COMMANDS, ItemKind.COMMAND),
     _with_owns_records(PATHS, ItemKind.PATH),

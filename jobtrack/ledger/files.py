@@ -19,8 +19,8 @@ JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 SPARED_FILE = "spared.txt"
 # Ends the name of an empty file that says: this journal has lost a record.
 LOST = ".lost.jsonl"
-# In the state directory: the folders of a run's stand-ins, and of the addresses of its container engines.
-STAND_INS, ENGINES = "bin", "engines"
+# In the state directory: the folders of a run's stand-ins, the addresses of its container engines, and its ssh routes.
+STAND_INS, ENGINES, ROUTES = "bin", "engines", "ssh"
 _PAGE = 4096
 _OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
@@ -29,6 +29,10 @@ _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 def journal_name(run_id: str) -> str:
     host = "".join(char if char.isalnum() or char in "-." else "_" for char in os.uname().nodename)
     return f"{run_id}.{host}.{os.geteuid()}.jsonl"
+
+
+def route_file(files_of_run: str, route_id: str) -> str:
+    return os.path.join(files_of_run, ROUTES, os.path.basename(route_id))
 
 
 def open_folder(path: str, *, create: bool = False) -> int:

@@ -22,6 +22,8 @@ class Directories(NamedTuple):
     state: str
     # In a GitLab job: a folder beside the checkout. It outlives the job's container, which the home directory may not.
     builds: str | None = None
+    # At the far end of a visit over ssh: the runs that it is for. The state directory may be the reap's own, shared.
+    visited: tuple[str, ...] = ()
 
     @classmethod
     def from_settings(cls, output: str | None = None) -> "Directories":

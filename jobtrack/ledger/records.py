@@ -58,6 +58,8 @@ class Opened(NamedTuple):
     copy: str = ""
     # In a heterogeneous job: the own ID of each component.
     slurm_components: tuple[str, ...] = ()
+    # The run has reached this host with ssh. The time is then that of its start, on this host's clock.
+    visited: bool = False
 
 
 class Daemon(NamedTuple):
@@ -162,8 +164,13 @@ class Scope(NamedTuple):
     name: str
 
 
+# The kinds of `Owns` record whose things are reached with ssh. ledger/ssh_records.py has their data.
+LOGIN = "login"
+OVER_SSH = ("host", "job", LOGIN)
+
+
 class Owns(NamedTuple):
-    """A thing of any kind but processes and Slurm jobs."""
+    """A thing of any kind but this host's processes and Slurm jobs."""
 
     time: float
     kind: str

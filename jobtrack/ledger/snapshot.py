@@ -97,7 +97,18 @@ def _read_state(directories: Directories) -> list[_Raw]:
     found = [raw for path in plain if os.path.isfile(path) for raw in _read_plain_file(path)]
     for folder in filter(None, (directories.state_journals, directories.builds)):
         found += _read_journals(folder)
-    return found
+    return [raw for raw in found if not _is_the_visitors_own(File._make(raw), directories.visited)]
+
+
+def _is_the_visitors_own(file: File, visited: tuple[str, ...]) -> bool:
+    """Those are for the reap that has come over ssh. This end takes only what was recorded on this host."""
+    if not visited:
+        return False
+    if not file.run_id:
+        return os.path.basename(file.folder) in visited
+    is_of_this_host = file.name.startswith(files.journal_name(file.run_id).removesuffix("jsonl"))
+    is_of_the_family = mark.same_family(file.run_id, visited[0])
+    return (is_of_the_family and not is_of_this_host) or (file.run_id in visited and b'"root":' in file.data)
 
 
 def _read_output(directories: Directories) -> list[_Raw] | None:

@@ -53,5 +53,9 @@ def own() -> int:
     return read(0, os.environ.get(VARIABLE, ""))
 
 
+def value(label: int) -> int:
+    return _TAG | label
+
+
 def write(pid: int, label: int) -> bool:
-    return set_soft_limit(pid, resource.RLIMIT_RTTIME, _TAG | label)
+    return set_soft_limit(pid, resource.RLIMIT_RTTIME, value(label))

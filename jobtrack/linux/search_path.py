@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 CAPTURE_TARGET = ".jobtrack-capture"
 # Also there: the run's first record, for a journal that has none yet.
 CAPTURE_HEADER = ".jobtrack-header"
+# Also there, if the run leaves Slurm's commands unwatched.
+CAPTURE_NO_JOBS = ".jobtrack-no-jobs"
 # In the package: the commands that lead to a run's stand-ins for as long as those exist.
 _FORWARDERS = "/jobtrack/record/forwarders"
 

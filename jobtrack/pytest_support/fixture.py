@@ -17,8 +17,8 @@ class HasPid(Protocol):
 class Jobtrack:
     """A process is a PID, or anything with a `pid`. As with JobTracker, a failure is a warning."""
 
-    def record_job(self, job_id: int | str | bytes) -> None:
-        JobTracker.record_job(job_id)
+    def record_job(self, job_id: int | str | bytes, via: str | None = None) -> None:
+        JobTracker.record_job(job_id, via)
 
     def record_container(self, container: object) -> None:
         JobTracker.record_container(container)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger.records import Job, Owns, Session
+from jobtrack.ledger.records import Job, Keeps, Owns, Session, Spared
 from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
@@ -52,7 +52,7 @@ class Leaks:
         self._servers: set[Identity] = set()
         # The wider fixture that has turned out to hold a process, or what a record names.
         self._handed_to: dict[Identity | Job | Session | Owns, int] = {}
-        self._listed: set[tuple[str, str]] = set()
+        self._listed: set[tuple[str, ...]] = set()
 
     def relabel_servers(self, value: int) -> None:
         """What they fork belongs to whoever asks for it, not to the test that first needed them."""
@@ -157,22 +157,26 @@ class Leaks:
         return OwnedThings(self._recorded)
 
     def _owned(self, due: Sequence[Owns], holders: Holders) -> Iterator[Leak]:
-        things = list(self._owned_things.still_there(due, self._submissions.keeps)) if due else []
-        texts = [(holder, held.texts_in(value)) for holder, value in holders if things]
+        sparing: list[Keeps | Spared] = [*self._submissions.keeps, *self._submissions.spared]
+        things = list(self._owned_things.still_there(due, sparing)) if due else []
+        texts = [(holder, held.texts_in(value) | held.numbers_in(value)) for holder, value in holders if things]
         for thing in things:
             item, value = thing.item, thing.handle.label
             if holder := next((holder for holder, known in texts if known & _names_of(item)), None):
                 records = [record for record in due if record.label == value]
                 self._submissions.pending += records
                 self._handed_to |= dict.fromkeys(records, holder)
-            elif (item.kind, item.id) not in self._listed:
-                self._listed.add((item.kind, item.id))
-                line = text.columns(plain.subject(item), item.command or item.name, item.detail)
+            elif item.key not in self._listed:
+                self._listed.add(item.key)
+                where = f"on {item.host}" if item.via else ""
+                line = text.columns(plain.subject(item), item.command or item.name, where, item.detail)
                 yield Leak(value, line, is_deferred=item.kind == ItemKind.COMMAND)
 
 
 def _names_of(item: Item) -> set[str]:
-    """Those by which a fixture may know a container, a network or a path."""
+    """Those by which a fixture may know a container, a network, a path, or a job or a process behind ssh."""
+    if item.via:
+        return {item.id}
     own_name = os.path.basename(item.id) if item.kind == ItemKind.PATH else item.name.partition(" ")[0]
     return {item.id, item.id[:12], own_name} - {""}
 

@@ -3,11 +3,13 @@
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
 from jobtrack.base import settings
+from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising, warn
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux import label
@@ -21,6 +23,7 @@ def start(config: pytest.Config, options: object) -> None:
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
     guard = _asked(config, options, "jobtrack_guard") or settings.GUARD.read()
     containers = bool(_asked(config, options, "jobtrack_containers") or settings.CONTAINERS.read())
+    ssh = _ssh_patterns(config, options)
     output = _output_dir(config, options)
     with never_raising("track this run"):
         directories = Directories.from_settings(output)
@@ -33,7 +36,7 @@ def start(config: pytest.Config, options: object) -> None:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
         slurm = not settings.NO_CAPTURE.read()
-        if path := capture.install(recorded.journal, recorded.opened, slurm=slurm, containers=containers):
+        if path := capture.install(recorded.journal, recorded.opened, slurm=slurm, containers=containers, ssh=ssh):
             environ.setenv("PATH", path)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
             from jobtrack.record.start_guard import start_guard
@@ -44,6 +47,14 @@ def start(config: pytest.Config, options: object) -> None:
 def _asked(config: pytest.Config, options: object, name: str) -> Any:
     """By its flag, else in the ini file."""
     return getattr(options, name, None) or config.getini(name)
+
+
+def _ssh_patterns(config: pytest.Config, options: object) -> Sequence[str]:
+    given = getattr(options, "jobtrack_ssh", None) or config.getini("jobtrack_ssh").splitlines()
+    try:
+        return capture.ssh_patterns(given)
+    except WrongCall as error:
+        raise pytest.UsageError(f"jobtrack_ssh: {error}") from None
 
 
 def _output_dir(config: pytest.Config, options: object) -> str | None:

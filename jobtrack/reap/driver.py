@@ -5,7 +5,7 @@ holds up no other. All decisions are made on the driver's thread, which alone ch
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -86,11 +86,10 @@ class Driver:
         if self._ledger_is_fresh.over:
             self._read_ledger()
         lanes = self._lanes[::-1]  # A report names a host before what was inside it.
+        answered_for = {pair for lane in lanes for pair in lane.findings.answered_for}
+        items = (item for lane in lanes for item in lane.items(self._runs_of(lane.row)))
         return Findings(
-            items=[
-                *(item for lane in lanes for item in lane.items(self._runs_of(lane.row))),
-                *self._of_unknown_kinds(),
-            ],
+            items=[*(item for item in items if not _is_answered(item, answered_for)), *self._of_unknown_kinds()],
             notes=[note for lane in lanes for note in lane.findings.notes],
             partly_traced=any(lane.findings.partly_traced for lane in lanes),
             postponed={run_id for lane in lanes for run_id in lane.findings.postponed},
@@ -256,6 +255,11 @@ class Driver:
         self._taken.record(entries, in_output_too)
         if self._is_confirming:
             self._ledger_is_fresh = Deadline(0)
+
+
+def _is_answered(item: Item, answered_for: Collection[tuple[str, str]]) -> bool:
+    is_unchecked_thing = item.outcome is Outcome.UNKNOWN and item.evidence != Evidence.LEDGER
+    return is_unchecked_thing and not item.via and (item.run, item.host) in answered_for
 
 
 def _reason_for(error: Exception) -> str:

@@ -9,7 +9,7 @@ from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Request
 from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Owns, Reaped, Spared, StoredItem
+from jobtrack.ledger.records import OVER_SSH, Owns, Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.mark import short
@@ -78,7 +78,9 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
 def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_postponed: bool) -> Reaped:
     """`part` is the run's part of the report. A run is clean only if that is, and if nothing keeps it open."""
     caller, view = request.caller, request.view
-    unsettled = [item for item in part.items if item.outcome in UNSETTLED]
+    # What is open behind ssh keeps its own records unreleased.
+    own_items = [item for item in part.items if not item.via]
+    unsettled = [item for item in own_items if item.outcome in UNSETTLED]
     open_jobs = [item for item in unsettled if item.kind == ItemKind.JOB]
     on_host = [item for item in unsettled if item.kind in OF_PROCESSES]
     # A newer container of the same job is enough for exit 0, but only a sweep that sees the run can prove it gone.
@@ -86,11 +88,12 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
     may_go_on = view.root_lives(run) or run.has_newer_lines or is_postponed or is_presumed_gone
     processes_gone = not on_host and not may_go_on
     jobs_checked = not (caller.this_host_only and run.may_have_jobs)
-    owns_elsewhere = any(owns.place.host != view.here.host and not run.is_released(owns) for owns in run.all(Owns))
+    unreleased = (owns for owns in run.all(Owns) if not run.is_released(owns))
+    owns_elsewhere = any(owns.place.host != view.here.host or owns.kind in OVER_SSH for owns in unreleased)
     all_checked = jobs_checked and not (caller.this_host_only and owns_elsewhere)
     every_job_named = len(open_jobs) <= _MOST_ITEMS_KEPT and all(item.evidence != Evidence.LEDGER for item in open_jobs)
-    was_looked_at = remembered.was_looked_at(run, part.items, view, broke_off=part.broke_off)
-    unfreed = {pid for item in part.items for pid in item.pids}
+    was_looked_at = remembered.was_looked_at(run, own_items, view, broke_off=part.broke_off)
+    unfreed = {pid for item in own_items for pid in item.pids}
     if not was_looked_at:
         unfreed.update(run.unfreed)
     return Reaped(

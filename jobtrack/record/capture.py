@@ -1,9 +1,9 @@
-"""Puts stand-ins on a run's PATH, so that its Slurm jobs are recorded and its containers labelled as they are made."""
+"""Puts stand-ins on a run's PATH, which record its Slurm jobs, label its containers and follow its ssh."""
 
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
@@ -14,8 +14,11 @@ from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Opened, Session
 from jobtrack.linux import place, search_path
 from jobtrack.slurm import config
+from jobtrack.ssh import patterns
 
 _SLURM_COMMANDS = ("sbatch", "srun", "salloc")
+_PROGRAMS = dict.fromkeys(_SLURM_COMMANDS, "stand_in.py") | {"ssh": "ssh_stand_in.py"}
+_MISSED = dict.fromkeys(_SLURM_COMMANDS, "Slurm jobs are not captured") | {"ssh": "ssh is not followed"}
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
 _SCRIPT = """\
 #!{shell}
@@ -28,8 +31,10 @@ exec {name} "$@"
 """
 
 
-def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers: bool = False) -> str | None:
-    """The new PATH, or None when it stays as it is. Only commands that exist get a stand-in."""
+def install(
+    journal: Journal, opened: Opened, *, slurm: bool = True, containers: bool = False, ssh: Sequence[str] = ()
+) -> str | None:
+    """The new PATH, or None when it stays as it is. Only commands that exist get a stand-in. `ssh` are patterns."""
     if containers:
         with never_raising("record the container engines"):
             from jobtrack.record.containers import follow_engines
@@ -39,7 +44,8 @@ def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers:
     is_on_path = folder in os.get_exec_path()
     wanted = [*(_SLURM_COMMANDS if slurm else ()), *(calls.CLIENTS if containers else ())]
     lacking = (name for name in wanted if not (is_on_path and os.path.exists(os.path.join(folder, name))))
-    found = {name: real for name in lacking if (real := search_path.real_command(name))}
+    names = [*lacking, "ssh"] if ssh else lacking
+    found = {name: real for name in names if (real := search_path.real_command(name))}
     if not found:
         return None
     try:
@@ -47,6 +53,8 @@ def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers:
             raise OSError("PATH cannot hold a directory with a colon in its name")
         if not is_on_path:
             _make_folder(folder, journal, opened)
+        if "ssh" in found:
+            _add_ssh_patterns(folder, ssh, captures_jobs=slurm)
         for name, real in found.items():
             _write_stand_in(folder, name, real)
     except OSError as error:
@@ -55,10 +63,17 @@ def install(journal: Journal, opened: Opened, *, slurm: bool = True, containers:
     return None if is_on_path else os.pathsep.join((folder, *os.get_exec_path()))
 
 
+def ssh_patterns(given: Sequence[str]) -> Sequence[str]:
+    """Of what is given, else of the variable. Raises WrongCall."""
+    if not given and not settings.SSH.text:
+        return ()
+    from jobtrack.ssh import typed_patterns
+
+    return typed_patterns.parse(given or [settings.SSH.text])
+
+
 def _what_is_missed(names: Iterable[str]) -> str:
-    missed = (
-        "Slurm jobs are not captured" if name in _SLURM_COMMANDS else "containers are not labelled" for name in names
-    )
+    missed = (_MISSED.get(name, "containers are not labelled") for name in names)
     return ", and ".join(dict.fromkeys(missed))
 
 
@@ -72,8 +87,15 @@ def _make_folder(folder: str, journal: Journal, opened: Opened) -> None:
         header.write(records.to_line(opened))
 
 
+def _add_ssh_patterns(folder: str, added: Sequence[str], *, captures_jobs: bool) -> None:
+    """A pytest that `run` has started may bring more."""
+    files.append(os.path.join(folder, patterns.FILE), "".join(f"{pattern}\n" for pattern in added))
+    if not captures_jobs:
+        files.replace(os.path.join(folder, search_path.CAPTURE_NO_JOBS), b"")
+
+
 def _write_stand_in(folder: str, name: str, real: str) -> None:
-    program = "stand_in.py" if name in _SLURM_COMMANDS else "container_stand_in.py"
+    program = _PROGRAMS.get(name, "container_stand_in.py")
     values = {
         # The interpreter behind a virtual environment outlives the checkout.
         "python": os.path.realpath(sys.executable),
@@ -101,7 +123,7 @@ def with_forwarders(path: str, state: str) -> str:
     if top.startswith(checkout) and not state.startswith(checkout):
         return path
     # A forwarder must not make a command appear that is not installed. Slurm's three come together.
-    forwarded = {top: _SLURM_COMMANDS} | {os.path.join(top, name): (name,) for name in calls.CLIENTS}
+    forwarded = {top: _SLURM_COMMANDS} | {os.path.join(top, name): (name,) for name in (*calls.CLIENTS, "ssh")}
     stand_ins = path.partition(os.pathsep)[0]
     folders = [folder for folder, names in forwarded.items() if _has_all(folder, names) and _has_all(stand_ins, names)]
     return os.pathsep.join((*folders, path))

@@ -7,7 +7,6 @@ This runs for every call, so apart from Compose's it imports only modules that l
 
 import os
 import sys
-import time
 
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
@@ -19,7 +18,7 @@ from jobtrack.ledger import files
 from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, line, targets_before
+from jobtrack.record.stand_in_ledger import Target, owns_line, targets_before, warn
 
 
 def main(own_folder: str, name: str, arguments: list[str]) -> None:
@@ -33,7 +32,7 @@ def main(own_folder: str, name: str, arguments: list[str]) -> None:
         try:
             command.argv = _recorded(Call(command.argv), command, targets)
         except Exception as error:  # The call goes ahead, whatever fails here.
-            _warn(f"this call of {name} is not followed: {error}")
+            warn(f"this call of {name} is not followed: {error}")
     command.replace_this_process()
 
 
@@ -58,7 +57,7 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
         project, argv = compose.labelled(call, command, engine, own_labels, os.path.dirname(targets[0].stand_ins))
     except Exception as reason:  # Whatever the cause, the reap must learn of it.
         _record(targets, engine, {"unlabelled": True})
-        _warn(f"what this call of Compose creates is not labelled: {reason}")
+        warn(f"what this call of Compose creates is not labelled: {reason}")
         return call.argv
     _record(targets, engine, {"project": project})
     # A container that `run` makes is new, also where its service has another run's label.
@@ -67,23 +66,12 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
 
 def _record(targets: list[Target], engine: Address, data: dict[str, object]) -> None:
     """As an `Owns` record with `EngineUse` for its data."""
-    place = {"host": os.uname().nodename, "boot": files.text_of("/proc/sys/kernel/random/boot_id").strip()}
-    fields = {"kind": "engine", "id": engine.id, "place": place, "data": data | {"socket": engine.socket}}
-    record = line("owns", time.time(), fields | {"label": label.own()}, format_version=2)
+    record = owns_line("engine", engine.id, data | {"socket": engine.socket})
     for target in targets:
         path = os.path.join(os.path.dirname(target.stand_ins), files.ENGINES, engine.id)
         if not engine.socket and not os.path.exists(path):
             files.write_private(path, os.fsencode(engine.to_text()))
         target.add(record)
-
-
-def _warn(message: str) -> None:
-    from jobtrack.base.text import inert, masked
-
-    try:
-        os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
-    except OSError:
-        return
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ class Command:
         """`found` are the candidates."""
         self.path, self.argv = found[0], argv
         self.may_be_a_wrapper = _may_be_a_wrapper(found)
-        self.is_sbatch = argv[0] == "sbatch"
+        # Set where `argv` prints something that only the keeper may see.
+        self.unheard_argv: list[str] = []
         self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
     def environ(self) -> dict[bytes, bytes]:

@@ -162,8 +162,13 @@ def current_journal(directories: Directories) -> Journal:
     return _journal_of(run_id, directories)
 
 
-def record_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
+def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "") -> bool:
+    """`via` is the login host through which they are reached, if any."""
     journal = current_journal(directories)
+    if via:
+        from jobtrack.record import login_jobs
+
+        return login_jobs.record_jobs(job_ids, via, journal)
     now, usual, scope = clock.now(), config.submit_cluster(), label.own()
     written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
     if not written:

@@ -1,12 +1,13 @@
-"""How a stand-in adds to the ledger. It never fails its command, and never prints: the output is the user's.
+"""How a stand-in adds to the ledger. It never fails its command, and standard output stays the user's.
 
 This runs for every call, so it imports only modules that load at once: no json, re or typing.
 """
 
 import os
+import time
 
 from jobtrack.ledger import files
-from jobtrack.linux import mark, search_path
+from jobtrack.linux import label, mark, search_path
 
 
 class Target:
@@ -16,6 +17,10 @@ class Target:
         self.stand_ins = stand_ins
         # The folder of its plain files, and those of its journals.
         self.run_id, self.plain_files, *self.journals = description.split("\0")
+
+    @property
+    def captures_jobs(self) -> bool:
+        return not os.path.exists(os.path.join(self.stand_ins, search_path.CAPTURE_NO_JOBS))
 
     def add(self, lines: str) -> bool:
         """Whether any copy took them."""
@@ -60,6 +65,21 @@ def targets_before(command: str, folders: list[str]) -> list[Target]:
 
 def line(record_type: str, when: float, fields: dict[str, object], format_version: int = 1) -> str:
     return _as_json({"v": format_version, "type": record_type, "time": when} | fields) + "\n"
+
+
+def owns_line(kind: str, thing_id: str, data: dict[str, object]) -> str:
+    place = {"host": os.uname().nodename, "boot": files.text_of("/proc/sys/kernel/random/boot_id").strip()}
+    fields = {"kind": kind, "id": thing_id, "place": place, "data": data, "label": label.own()}
+    return line("owns", time.time(), fields, format_version=2)
+
+
+def warn(message: str) -> None:
+    from jobtrack.base.text import inert, masked
+
+    try:
+        os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
+    except OSError:
+        return
 
 
 def _as_json(value: object) -> str:

@@ -15,6 +15,7 @@ from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled, requi
 # The users' own variables turn scancel into a no-op or a prompt, hide rows from squeue and reshape an srun.
 _STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+_FORMATS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
 
 class Complaint(enum.Enum):
@@ -43,16 +44,28 @@ def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
     except subprocess.TimeoutExpired:
         command.kill()  # And no wait: it may be in state D.
         raise SlurmError(f"{argv[0]} did not answer in time") from None
+    return reply_of(argv[0], command.returncode, output, errors)
+
+
+def reply_of(name: str, code: int, output: bytes, errors: bytes) -> Reply:
     complaints = frozenset(complaint for complaint in Complaint if complaint.value in errors)
     lines = os.fsdecode(errors).strip().splitlines()
-    reason = lines[-1][:300] if lines else f"{argv[0]} exited with {command.returncode}"
-    return Reply(command.returncode, output, complaints, reason)
+    reason = lines[-1][:300] if lines else f"{name} exited with {code}"
+    return Reply(code, output, complaints, reason)
+
+
+def preparing_script() -> str:
+    """Gives an `sh` on another host the variables that a command gets here."""
+    names = r"env | sed -n 's/^\([A-Z0-9_]*\)=.*/\1/p'"
+    steering = "|".join(f"{start}*" for start in _STEERING)
+    unsetting = f"for name in $({names}); do case $name in {'|'.join(_NEEDED)}) ;; {steering}) unset $name;; esac; done"
+    return "; ".join((unsetting, *(f"export {name}={value}" for name, value in _FORMATS.items())))
 
 
 def _start(argv: Sequence[str]) -> subprocess.Popen[bytes]:
     require_config_file()
     environ = {name: value for name, value in os.environ.items() if name in _NEEDED or not name.startswith(_STEERING)}
-    environ |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "PATH": search_path.without_stand_ins()}
+    environ |= _FORMATS | {"PATH": search_path.without_stand_ins()}
     pipe = subprocess.PIPE
     try:
         return helper_process.start_command(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environ)

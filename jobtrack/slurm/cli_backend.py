@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.slurm import call, ids
@@ -19,13 +19,12 @@ _SINGLE_REQUEST_FROM = (24, 5)
 _FIRST_FEDERATED_ID = 1 << 26
 _IDS_PER_CALL = 10_000
 
+# Runs one of Slurm's commands, here or on a login host.
+Runner = Callable[[Sequence[str], Deadline], Reply]
+
 
 class UnknownJob(SlurmError):
     """The controller has no job with that ID."""
-
-
-def _output(argv: Sequence[str], deadline: Deadline) -> str:
-    return _checked(call.run(argv, deadline))
 
 
 def _checked(reply: Reply, failing: Complaint = Complaint.UNKNOWN_USER) -> str:
@@ -40,28 +39,31 @@ def _checked(reply: Reply, failing: Complaint = Complaint.UNKNOWN_USER) -> str:
 
 
 class CommandClient:
-    def __init__(self) -> None:
+    def __init__(self, run: Runner = call.run) -> None:
+        self._run = run
         self._version: tuple[int, ...] | None = None
 
     def cluster_name(self, deadline: Deadline) -> str:
-        match = re.search(r"^ClusterName\s*=\s*(\S+)", _output(["scontrol", "show", "config"], deadline), re.MULTILINE)
+        printed = _checked(self._run(["scontrol", "show", "config"], deadline))
+        match = re.search(r"^ClusterName\s*=\s*(\S+)", printed, re.MULTILINE)
         return match[1].lower() if match else ""
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return _jobs([_of(uids)], cluster, deadline)
+        return _jobs(self._run, [_of(uids)], cluster, deadline)
 
     def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return [job for job in _jobs(["--states=all", _of(uids)], cluster, deadline) if job.state in ENDED_STATES]
+        jobs = _jobs(self._run, ["--states=all", _of(uids)], cluster, deadline)
+        return [job for job in jobs if job.state in ENDED_STATES]
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         try:
-            rows = _table([f"--jobs={_listed(numbers)}"], ("ArrayJobID", "UserID"), cluster, deadline)
+            rows = _table(self._run, [f"--jobs={_listed(numbers)}"], ("ArrayJobID", "UserID"), cluster, deadline)
         except UnknownJob:  # For a single unknown ID. For several, squeue prints nothing.
             return {}
         return {int(number): int(uid) for number, uid in rows}
 
     def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
-        rows = _table(["--steps", _of(uids)], ("JobID", "StepID"), cluster, deadline)
+        rows = _table(self._run, ["--steps", _of(uids)], ("JobID", "StepID"), cluster, deadline)
         steps = ((number, step.rpartition(".")[2].partition("+")[0]) for number, step in rows)
         return {(int(number), int(step)) for number, step in steps if step.isdigit()}
 
@@ -77,7 +79,7 @@ class CommandClient:
             for start in range(0, len(words), _IDS_PER_CALL):
                 argv = ["scancel", mode, *_on(cluster), *words[start : start + _IDS_PER_CALL]]
                 try:
-                    _checked(call.run(argv, deadline), failing=Complaint.ANY_ERROR)
+                    _checked(self._run(argv, deadline), failing=Complaint.ANY_ERROR)
                 except SlurmError as error:
                     failure = error
         if failure:
@@ -85,17 +87,17 @@ class CommandClient:
 
     def _has_single_request(self, deadline: Deadline) -> bool:
         if self._version is None:
-            self._version = version_of("scancel", deadline)
+            self._version = version_of("scancel", deadline, self._run)
         return self._version >= _SINGLE_REQUEST_FROM
 
 
-def version_of(command: str, deadline: Deadline) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", _output([command, "--version"], deadline))[:2]))
+def version_of(command: str, deadline: Deadline, run: Runner = call.run) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", _checked(run([command, "--version"], deadline)))[:2]))
 
 
 def component_on(leader: str, node: str, deadline: Deadline) -> int | None:
     """Which component of a heterogeneous job has the node. Slurm never starts two of them on the same one."""
-    rows = _table([f"--jobs={leader}", f"--nodelist={node}"], ("HetJobOffset", "State"), "", deadline)
+    rows = _table(call.run, [f"--jobs={leader}", f"--nodelist={node}"], ("HetJobOffset", "State"), "", deadline)
     return next((int(offset) for offset, state in rows if offset.isdigit() and state != "COMPLETING"), None)
 
 
@@ -122,11 +124,13 @@ def _on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _table(filters: Sequence[str], fields: Sequence[str], cluster: str, deadline: Deadline) -> Iterator[list[str]]:
+def _table(
+    run: Runner, filters: Sequence[str], fields: Sequence[str], cluster: str, deadline: Deadline
+) -> Iterator[list[str]]:
     # Names and directories can hold any character, so cells and rows end in words that nobody can guess.
     cell_end, row_end = (f"|{os.urandom(4).hex()}|" for _ in range(2))
     layout = ",".join([*(f"{field}:{cell_end}" for field in fields[:-1]), f"{fields[-1]}:{row_end}"])
-    printed = _output(["squeue", "--all", "--noheader", *filters, *_on(cluster), f"--Format={layout}"], deadline)
+    printed = _checked(run(["squeue", "--all", "--noheader", *filters, *_on(cluster), f"--Format={layout}"], deadline))
     *rows, rest = printed.split(row_end)
     is_other_text = not rows and re.sub(r"CLUSTER: \S+", "", rest).strip()
     if is_other_text or printed.count(cell_end) != len(rows) * (len(fields) - 1):
@@ -139,8 +143,8 @@ def _cells(row: str, cell_end: str) -> list[str]:
     return [first.rpartition("\n")[2], *others]  # After the last row's newline, or the heading that --clusters adds.
 
 
-def _jobs(filters: Sequence[str], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-    rows = _table(filters, _FIELDS, cluster, deadline)
+def _jobs(run: Runner, filters: Sequence[str], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+    rows = _table(run, filters, _FIELDS, cluster, deadline)
     try:
         return [_job(*row) for row in rows]
     except ValueError as error:

@@ -16,6 +16,10 @@ class SlurmAbsent(SlurmError):
     """There is no Slurm to call from here."""
 
 
+class SlurmUnreachable(SlurmError):
+    """A login host gives no way to its Slurm, and would give none at the next try."""
+
+
 class SlurmNotCalled(SlurmError):
     """No process could be started for the call. There may be room once the run's processes have been ended."""
 

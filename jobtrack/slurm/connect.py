@@ -9,7 +9,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.linux import search_path
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import Client, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled
+from jobtrack.slurm.client import Client, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, SlurmUnreachable
 from jobtrack.slurm.ids import JobId
 
 T = TypeVar("T")
@@ -33,10 +33,12 @@ def connect(backend: str) -> Client:
 
 
 class Connection:
-    def __init__(self, options: Options, deadline: Deadline) -> None:
+    def __init__(self, options: Options, deadline: Deadline, login: Client | None = None) -> None:
+        """With `login`, that host's Slurm is the local one."""
+        self.is_elsewhere = login is not None
         self.deadline = deadline
         self._options = options
-        self._client: Client | None = None
+        self._client = login
         self._local_cluster: str | None = None
         self._given_up: dict[str, SlurmError] = {}
 
@@ -44,7 +46,8 @@ class Connection:
         """Empty for the local cluster: naming even that one fails where there is no slurmdbd."""
         if cluster and self._local_cluster is None:
             try:
-                self._local_cluster = config.local_cluster() or self._ask("", lambda slurm, by: slurm.cluster_name(by))
+                configured = "" if self.is_elsewhere else config.local_cluster()
+                self._local_cluster = configured or self._ask("", lambda slurm, by: slurm.cluster_name(by))
             except SlurmError as error:
                 self._given_up[""] = error  # So that no job of another cluster is looked for on this one.
                 return ""
@@ -85,7 +88,7 @@ class Connection:
             except SlurmNotCalled:
                 raise
             except SlurmError as error:
-                if attempt == tries or self.deadline.over or isinstance(error, SlurmAbsent):
+                if attempt == tries or self.deadline.over or isinstance(error, SlurmAbsent | SlurmUnreachable):
                     self._given_up[cluster] = error
                 else:
                     time.sleep(min(_RETRY_PAUSE * attempt, self.deadline.left))

@@ -115,6 +115,8 @@ class Output:
     def __init__(self, *, has_tasks_output: bool = False) -> None:
         self._has_tasks_output = has_tasks_output
         self._found: set[JobId] = set()
+        # Once sbatch has spoken in words: the bare numbers before that. A login shell's start-up files may print some.
+        self.numbers_before_sbatch: list[JobId] | None = None
 
     def new_jobs_in(self, line: str) -> list[JobId]:
         """Raises WrongCall as `parse_line` does. After a line of srun's or salloc's, a bare number is a task's."""
@@ -122,7 +124,10 @@ class Output:
         self._has_tasks_output |= text.startswith(("srun: ", "salloc: "))
         if self._has_tasks_output and not (re.fullmatch(_ALLOCATED, text) or re.fullmatch(_SUBMITTED, text)):
             raise WrongCall(f"{text[:60]!r} is not a line in which sbatch, srun or salloc names its job")
-        new = [job for job in parse_line(line) if job not in self._found]
+        jobs = parse_line(line)
+        if self.numbers_before_sbatch is None and re.fullmatch(_SUBMITTED, text):
+            self.numbers_before_sbatch = [] if self._has_tasks_output else sorted(self._found - set(jobs), key=str)
+        new = [job for job in jobs if job not in self._found]
         self._found.update(new)
         return new
 

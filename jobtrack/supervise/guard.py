@@ -22,7 +22,7 @@ from jobtrack.reap.steps import reap
 from jobtrack.record.start_guard import HANDOVER_VARIABLE
 from jobtrack.results import Caller
 
-_PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "engine", "linux", "base")
+_PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "engine", "ssh", "linux", "base")
 _WRAPPER_OVERTIME = 10.0
 
 

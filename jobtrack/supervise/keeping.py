@@ -1,4 +1,4 @@
-"""`jobtrack spare` for containers, paths and deferred commands."""
+"""`jobtrack spare` for containers, ssh hosts, paths and deferred commands."""
 
 import os
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from jobtrack.linux.mounts import are_nested, is_within
 from jobtrack.linux.open_files import SHM
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
+from jobtrack.ssh import destinations, route
 
 
 class _Wanted(NamedTuple):
@@ -27,11 +28,19 @@ class _Wanted(NamedTuple):
 
 
 def keep(
-    ledger: Ledger, deadline: Deadline, *, container: str | None, path: str | None, deferred: str | None
+    ledger: Ledger,
+    deadline: Deadline,
+    *,
+    container: str | None,
+    host: str | None,
+    path: str | None,
+    deferred: str | None,
 ) -> tuple[bool, str]:
     """Whether it is written down, and what. It also goes to the runs that own the thing, to last as long as they do."""
     if container is not None:
         wanted = _container(container.strip(), ledger)
+    elif host is not None:
+        wanted = _host(host, ledger)
     elif path is not None:
         wanted = _path(path, ledger)
     else:
@@ -62,6 +71,12 @@ def _container(reference: str, ledger: Ledger) -> _Wanted | None:
         return _Wanted(ItemKind.CONTAINER, reference, owners)
     warn(f"cannot look {reference} up, so give its ID: {'; '.join(reason for _, reason in lookup.silent)}")
     return None
+
+
+def _host(given: str, ledger: Ledger) -> _Wanted:
+    """A run may spare a host before it goes there."""
+    name = destinations.route_to(given).host.lower()
+    return _Wanted(ItemKind.HOST, name, _owners(ledger, ItemKind.HOST, lambda one: route.host_of(one).lower() == name))
 
 
 def _path(given: str, ledger: Ledger) -> _Wanted:

@@ -40,6 +40,7 @@ class RunOptions(NamedTuple):
     watch_shell: bool = True
     containers: bool = False
     tmp: bool = False
+    ssh: Sequence[str] = ()
 
 
 class Started(NamedTuple):
@@ -149,7 +150,10 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
         started = started._replace(guard=guard)
         if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
-        if path := capture.install(recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers):
+        path = capture.install(
+            recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers, ssh=asked.ssh
+        )
+        if path:
             variables["PATH"] = capture.with_forwarders(path, directories.state)
         if asked.tmp:
             variables |= _own_tmpdir(recorded)

@@ -9,6 +9,7 @@ import pytest
 from jobtrack.kinds.table import KINDS
 from jobtrack.results import UNSETTLED
 from tests.support.sandbox import PROGRAMS, gitlab, wait_until
+from tests.support.ssh_hosts import detached
 
 OURS, THEIRS = gitlab(1), gitlab(2)
 
@@ -78,6 +79,36 @@ class Remote(Processes):
         return workers
 
 
+class LoginJobs(SlurmJobs):
+    def __init__(self, request):
+        super().__init__(request)
+        request.getfixturevalue("hosts").start("login")
+        self.box.env["JOBTRACK_SLURM_HOST"] = "login"
+
+
+class Hosts(World):
+    def __init__(self, request):
+        super().__init__(request)
+        self.hosts = request.getfixturevalue("hosts")
+        self.hosts.start("node")
+        self.via = self.hosts.agent
+
+    def make(self, job):
+        workers = self.box.workers()
+        self.hosts.start_run(f"ssh node {detached(workers, 'double_fork')}", env=job)
+        return workers
+
+    def exists(self, workers):
+        return bool(workers.left())
+
+    def spare(self, workers):
+        self.hosts.jobtrack("spare", "--host", "node", env=OURS)
+
+    def remove(self, workers):
+        self.box.run(["ssh", "node", "kill", "-KILL", workers.pid("double_fork")])
+        wait_until(lambda: not workers.left())
+
+
 class Containers(World):
     def __init__(self, request):
         super().__init__(request)
@@ -142,11 +173,14 @@ WORLDS = {
     "remote": Remote,
     "processes": Processes,
     "slurm_jobs": SlurmJobs,
+    "hosts": Hosts,
+    "login_jobs": LoginJobs,
     "containers": Containers,
     "commands": Commands,
     "paths": Paths,
 }
 MARKS = {"remote": [pytest.mark.root, pytest.mark.slurm], "slurm_jobs": [pytest.mark.slurm]}
+MARKS["login_jobs"] = MARKS["slurm_jobs"]
 
 
 class OpenKind:

@@ -25,7 +25,7 @@ def start_under_run(box, script, **how):
     return box.start(["jobtrack", "run", "--", "bash", "-c", script], stderr=subprocess.DEVNULL, **how)
 
 
-@pytest.mark.usefixtures("backend")
+@pytest.mark.usefixtures("local_backend")
 @pytest.mark.parametrize(
     ("command", "evidence"),
     [

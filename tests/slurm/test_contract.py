@@ -1,4 +1,4 @@
-"""What a reap does with recorded jobs, through either backend, on a real Slurm."""
+"""What a reap does with recorded jobs, through each backend, on a real Slurm."""
 
 import os
 import shutil

@@ -84,7 +84,7 @@ def munged(folder):
     return ["munged", "--foreground", "--force", *(f"--{flag}={folder}/{name}" for flag, name in files.items())]
 
 
-def _free_ports(count):
+def free_ports(count):
     """From below the range that the kernel gives to outgoing connections, one of which could take a port meanwhile."""
     ports = set()
     while len(ports) < count:
@@ -102,7 +102,7 @@ class Cluster:
         self.env = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
         self._daemons = {}
         host = socket.gethostname().partition(".")[0]
-        controller_port, node_port = _free_ports(2)
+        controller_port, node_port = free_ports(2)
         self._address = (socket.gethostbyname(socket.gethostname()), controller_port)
         own = {
             "SlurmctldHost": f"{host}({self._address[0]})",

@@ -10,6 +10,7 @@ from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
+from jobtrack.ssh import prefixes
 
 # An outcome, and the detail that explains it.
 Fate = tuple[Outcome, str]
@@ -30,7 +31,7 @@ class Describer:
         outcome, detail = self._fate(claim, now, bool(gpus), scene)
         name, command = self._name_and_command(claim.process, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
-        is_labeller = label.maker(claim.details.label) == claim.process.pid
+        its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
         return Item(
             kind=ItemKind.PROCESS,
             id=str(claim.process.pid),
@@ -41,7 +42,8 @@ class Describer:
             name=name,
             command=command,
             detail=detail,
-            test="" if is_labeller else scene.ledger.test_name(claim.trace.run, claim.details.label),
+            test=scene.ledger.test_name(claim.trace.run, its_label),
+            label=its_label,
             gpus=gpus,
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or self._is_fork_server(claim),
         )
@@ -90,7 +92,8 @@ class Describer:
 
     def _name_and_command(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str]:
         if (process.name, argv) not in self._masked:
-            self._masked[process.name, argv] = text.masked(process.name), text.command_line(argv, self._secrets)
+            command = text.command_line(prefixes.as_typed(argv), self._secrets)
+            self._masked[process.name, argv] = text.masked(process.name), command
         return self._masked[process.name, argv]
 
     def _fate(self, claim: Claim, now: Process | None, holds_gpu: bool, scene: Scene) -> Fate:

@@ -86,7 +86,7 @@ class Processes:
         items += self._held.release(processes, in_reach, scene)
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
-        items += self._containers_left(scene)
+        items += [*self._containers_left(scene), *self._remote_commands_left(scene)]
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         # The scene also has the result of a reap that has ended since the last look.
         weaknesses += [lost_anchor(run) for run in scene.runs if self._has_lost_its_anchor(run)]
@@ -103,6 +103,13 @@ class Processes:
         from jobtrack.kinds.processes import container_clients
 
         return container_clients.containers_left(clients, scene.ledger)
+
+    def _remote_commands_left(self, scene: Scene) -> list[Item]:
+        if not (clients := [claim for claim in self._finder.claims.values() if claim.process.name == "ssh"]):
+            return []
+        from jobtrack.kinds.processes import ssh_clients
+
+        return ssh_clients.commands_left(clients, scene.ledger)
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""

@@ -105,7 +105,8 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
 def _lifetime(run: Run) -> tuple[float, float]:
     """In seconds since the epoch."""
     ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG
-    return procfs.wall_time(run.began) - clock.FILE_TIME_LAG, ended
+    began = run.opened.time if run.opened.visited else procfs.wall_time(run.began)
+    return began - clock.FILE_TIME_LAG, ended
 
 
 def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:
@@ -135,7 +136,7 @@ def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[s
     began, _ = _lifetime(run)
     if _birth(path, info) < began:
         return "made before the run"
-    return "" if run.root else "it is not known when the run began"
+    return "" if run.root or run.opened.visited else "it is not known when the run began"
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -26,7 +26,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import search_path
 from jobtrack.results import Evidence, Item, Outcome
 from jobtrack.slurm import config, ids
-from jobtrack.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
+from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.slurm.connect import Connection, connect
 from jobtrack.slurm.ids import JobId
 
@@ -56,10 +56,10 @@ class Query:
 
 
 class SlurmJobs:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, login: Client | None = None) -> None:
         self._request = request
         self._options = request.options
-        self._slurm = Connection(request.options, request.deadline)
+        self._slurm = Connection(request.options, request.deadline, login)
         # Both by user and ID. The ID's cluster is empty for the local one.
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
         self._unrecorded: dict[str, Unrecorded] = {}

@@ -41,7 +41,7 @@ class Unrecorded:
 
     def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
         """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
-        if self._cluster:
+        if self._cluster or self._slurm.is_elsewhere:
             return
         captured = _captured(jobs)
         if any(part.row.batch_host for job in captured for part in job.wanted):
@@ -66,6 +66,8 @@ class Unrecorded:
         for run in with_doubts:
             for row, reason in suspects.of_run(run, unclaimed, self._skew):
                 self._doubt(run, row, reason)
+        if self._slurm.is_elsewhere:  # Its jobs have no stand-ins, so none of them passes capture on.
+            return
         parents = offspring.running(captured)
         if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in captured):
             parents += offspring.ended(captured, self._slurm.ended_jobs_of({run.uid for run in runs}, self._cluster))

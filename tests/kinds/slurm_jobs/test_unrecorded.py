@@ -132,7 +132,7 @@ def test_a_requeued_job_whose_id_a_mock_has_printed_is_left_as_unknown(box, slur
     assert list(slurm.queue()) == [job]
 
 
-@pytest.mark.usefixtures("backend")
+@pytest.mark.usefixtures("local_backend")
 def test_what_a_running_job_submits_around_the_stand_ins_goes_with_it(box, slurm):
     script = f"sbatch -o /dev/null {driver(box, 'sleep 600')}; until [ -e submitted ]; do sleep 0.02; done"
     box.start_run(how="none", via=RUN, env=gitlab(1, ROOT_SCRIPT=script))
@@ -141,7 +141,7 @@ def test_what_a_running_job_submits_around_the_stand_ins_goes_with_it(box, slurm
     assert names(slurm) == ["neighbour"]
 
 
-@pytest.mark.usefixtures("backend")
+@pytest.mark.usefixtures("local_backend")
 def test_what_an_ended_job_has_submitted_is_unknown_for_as_long_as_it_is_queued(box, slurm):
     result = box.run([*RUN, "sbatch", "--wait", "-o", "/dev/null", driver(box, "")], gitlab(1))
     assert "UNKNOWN" in result.err

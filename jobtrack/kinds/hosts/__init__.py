@@ -1,0 +1,1 @@
+"""What a run has left on hosts that it reached with ssh."""

@@ -1,0 +1,205 @@
+"""ssh hosts as a kind. The far end is jobtrack itself, which proves ownership there by the mark."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jobtrack.base import text
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.kinds import over_ssh, owned
+from jobtrack.kinds.health import Check
+from jobtrack.kinds.hosts import sparing
+from jobtrack.kinds.hosts.visit import NoAnswer, visit
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.over_ssh import Way
+from jobtrack.kinds.owned import Owned
+from jobtrack.kinds.table import PROCESSES
+from jobtrack.ledger import ssh_visit
+from jobtrack.ledger.handover import HandedRun
+from jobtrack.ledger.records import Opened, Owns
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.ssh_records import HostUse
+from jobtrack.ledger.ssh_visit import Answer, Question
+from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
+from jobtrack.ssh.shell import Unreachable
+
+# pytest's teardown may use its workers there, and a client that still lives could start more.
+_AFTER = (PROCESSES,)
+_UNMARKED = "an ssh without a command could not carry the mark, so what it started may live on"
+
+
+class Handle(NamedTuple):
+    way: Way
+    label: int = 0
+
+
+class Host:
+    """One host, for one family of runs."""
+
+    def __init__(self, way: Way) -> None:
+        self.way = way
+        self.records: Sequence[Owned] = ()
+        # The records that its last visit has answered, or has failed to.
+        self.visited_for: list[Owns] = []
+        self.answer: Answer | None = None
+        # Of all visits: what an earlier one has ended, a later one no longer sees.
+        self.found: dict[tuple[str, str, str, str], Item] = {}
+        # Why it has no answer.
+        self.fate: tuple[Outcome, str] = Outcome.UNKNOWN, "time ran out"
+        self.needs: tuple[str, ...] = ()
+
+    @property
+    def is_due(self) -> bool:
+        return self.visited_for != [one.record for one in self.records]
+
+    @property
+    def is_settled(self) -> bool:
+        if self.is_due or not self.answer:
+            return False
+        return not self.answer.postponed and not any(item.outcome in UNSETTLED for item in self.answer.items)
+
+    def items(self, scene: Scene) -> Iterator[Item]:
+        yield from self.found.values()
+        if self.is_due:
+            yield self.own_item(scene, Outcome.UNKNOWN, "time ran out")
+        elif not self.answer:
+            yield self.own_item(scene, *self.fate)
+        elif any(one.data.unmarked for one in self.records):
+            yield self.own_item(scene, Outcome.UNTRACKED, _UNMARKED)
+        elif not self.found:
+            yield self.own_item(scene, Outcome.GONE, "nothing of the run is left there")
+
+    def own_item(self, scene: Scene, outcome: Outcome, detail: str) -> Item:
+        item = self.records[0].item(scene, outcome, text.masked(detail))
+        return item._replace(id=self.way.host, host="", test="", via=self.way.route_id)
+
+    def take(self, answer: Answer, scene: Scene) -> None:
+        self.answer = answer
+        self.found = {key: item for key, item in self.found.items() if item.outcome is Outcome.ENDED}
+        runs = {run.id: run for run in scene.runs}
+        secrets = text.secret_values()
+        for item in answer.items:
+            run = runs.get(item.run, self.records[0].run)
+            here = _without_secrets(item, secrets)._replace(
+                run=run.id,
+                host=item.host or answer.host,
+                test=item.test or scene.ledger.test_name(run, item.label),
+                via=self.way.route_id,
+            )
+            self.found.setdefault(here.key, here)
+
+
+class Hosts:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._hosts: dict[Way, Host] = {}
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        """Only a dry run connects for this. A reap has each host look and end in one visit."""
+        self._scene = scene
+        records, self._out_of_reach = owned.sort_out(scene, self._request, ItemKind.HOST, HostUse, from_any_host=True)
+        for way, its_records in over_ssh.by_way(records).items():
+            if way in self._hosts or not all(one.is_released for one in its_records):
+                self._hosts.setdefault(way, Host(way)).records = its_records
+        if self._request.options.dry_run:
+            self._visit_all([way for way, host in self._hosts.items() if host.is_due], deadline)
+        things = [thing for host in self._hosts.values() for thing in self._things_of(host)]
+        return Look([*things, *(Thing(item, State.SETTLED) for item in self._out_of_reach)])
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._visit_all([thing.handle.way for thing in things], deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        hosts = self._hosts.values()
+        answers = [(host, host.answer) for host in hosts if host.answer]
+        findings = Findings(
+            items=[*_once_each(item for host in hosts for item in host.items(scene)), *self._out_of_reach],
+            notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
+            partly_traced=any(answer.partly_traced for _, answer in answers),
+            postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
+            answered_for={pair for host, answer in answers for pair in _answered_for(host, answer)},
+        )
+        owned.release(scene, (one for host in hosts if host.is_settled for one in host.records))
+        return findings
+
+    def _things_of(self, host: Host) -> Iterator[Thing]:
+        if host.is_due:
+            item = host.own_item(self._scene, Outcome.UNKNOWN, "time ran out")
+            yield Thing(item, State.LIVE, _AFTER, handle=Handle(host.way))
+            return
+        for item in host.items(self._scene):
+            state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
+            needs = host.needs if item.outcome in UNSETTLED else ()
+            yield Thing(item, state, handle=Handle(host.way, item.label), needs=needs)
+
+    def _visit_all(self, ways: Sequence[Way], deadline: Deadline) -> None:
+        over_ssh.all_at_once(lambda way: self._visit(self._hosts[way], deadline), ways, deadline)
+
+    def _visit(self, host: Host, deadline: Deadline) -> None:
+        scene, records = self._scene, host.records
+        host.answer = None
+        try:
+            if reason := sparing.reason_to_spare(host.way, records[0].run, scene, self._request):
+                host.fate = Outcome.SPARED, reason
+            else:
+                route = over_ssh.route_of(host.way, records, scene, self._request)
+                host.needs = route.files
+                host.take(visit(route, self._question(host), deadline), scene)
+        except NoAnswer as error:
+            host.fate = Outcome.UNKNOWN, str(error)
+        except Unreachable as error:
+            host.fate = Outcome.UNKNOWN, f"cannot be reached: {error}"
+        host.visited_for = [one.record for one in records]
+
+    def _question(self, host: Host) -> Question:
+        request = self._request
+        marking = sorted({one.run.id: one.run for one in host.records}.values(), key=lambda run: run.opened.time)
+        family = (run for run in self._scene.runs if run.family == host.way.family and run not in marking)
+        nested = (run for run in family if run.root and not request.view.sight(run).in_view and not run.processes_gone)
+        return Question(
+            version=ssh_visit.VERSION,
+            place=request.view.here,
+            uid=request.view.uid,
+            runs=tuple(HandedRun(run.id, _outline_of(run)) for run in marking),
+            age=0,
+            options=request.options,
+            is_sweep=request.caller is Caller.SWEEP,
+            nested=tuple(HandedRun(run.id, run.opened) for run in nested),
+        )
+
+
+def _outline_of(run: Run) -> Opened:
+    return Opened(run.opened.time, run.place)
+
+
+def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
+    """Only this end knows which words the CI job keeps secret."""
+    command = item.command
+    for secret in secrets:
+        command = command.replace(secret, text.MASK)
+    return item._replace(command=command)
+
+
+def _once_each(items: Iterator[Item]) -> list[Item]:
+    """Two routes may lead to one host, and both visits may see the same process. The graver outcome stands."""
+    found: dict[object, Item] = {}
+    for item in sorted(items, key=lambda item: (item.outcome not in UNSETTLED, item.outcome is Outcome.GONE)):
+        is_by_route = item.kind == ItemKind.HOST and item.outcome in UNSETTLED
+        found.setdefault((item.key, item.via if is_by_route or item.evidence == Evidence.LEDGER else ""), item)
+    return sorted(found.values(), key=lambda item: item.host or item.id)
+
+
+def _answered_for(host: Host, answer: Answer) -> Iterator[tuple[str, str]]:
+    """A shared directory shows the reap what was recorded there. Of a job, an item names no host."""
+    for run_id in answer.runs:
+        yield from ((run_id, answer.host), (run_id, ""))
+    yield from ((one.run.id, answer.host) for one in host.records if one.run.place.host != answer.host)
+
+
+def open_kind(request: Request) -> Hosts:
+    return Hosts(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    """Patterns name no host that could be tried. `ssh HOST jobtrack doctor` checks one."""
+    return {}

@@ -1,0 +1,232 @@
+"""Slurm jobs behind login hosts, as a kind. For each host it drives the kind of the local jobs, with another client."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from jobtrack.base import settings, text
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.settings import Options
+from jobtrack.kinds import over_ssh, owned
+from jobtrack.kinds.health import Check, Health, Status
+from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.kinds.over_ssh import Way
+from jobtrack.kinds.owned import Owned
+from jobtrack.kinds.slurm_jobs import login_runs
+from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
+from jobtrack.kinds.table import HOSTS, PROCESSES, REMOTE
+from jobtrack.ledger.records import LOGIN
+from jobtrack.ledger.ssh_records import JobCall, LoginSession, job_of
+from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
+from jobtrack.slurm import ids
+from jobtrack.slurm.client import SlurmError
+from jobtrack.slurm.login_backend import LoginClient
+from jobtrack.ssh import destinations
+from jobtrack.ssh.shell import Unreachable
+
+# The run's own ssh may hold the connection that this reap would share, and may go on submitting.
+_AFTER = (REMOTE, PROCESSES)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_IN_FLIGHT_TIMEOUT = 10.0
+
+
+class Handle(NamedTuple):
+    way: Way
+    label: int = 0
+    # As the kind of the local jobs has found it.
+    there: Thing | None = None
+
+
+class Login:
+    """One login host, for one family of runs."""
+
+    def __init__(self, way: Way, records: Sequence[Owned], scene: Scene, request: Request) -> None:
+        self.way = way
+        self.records = records
+        self.scene = scene
+        # What was known when it was last asked. None before that.
+        self.asked_with: object = None
+        self.things: Sequence[Thing] = ()
+        self.obstacle = ""
+        self._needs: tuple[str, ...] = ()
+        self._is_dry_run = request.options.dry_run
+        self._is_submitting = False
+        try:
+            route = over_ssh.route_of(way, records, scene, request)
+        except Unreachable as error:
+            self.obstacle = f"{way.host} cannot be reached: {error}"
+            return
+        self._needs = route.files
+        self.client = LoginClient(route)
+        self.jobs = SlurmJobs(request, self.client)
+
+    @property
+    def knowledge(self) -> object:
+        """A command on a host may submit until a visit has ended it, so sessions are searched again after that."""
+        return [one.record for one in self.records], HOSTS in self.scene.in_turn and bool(self._sessions())
+
+    @property
+    def is_due(self) -> bool:
+        return not self.obstacle and self.asked_with != self.knowledge
+
+    def _sessions(self) -> list[tuple[int, str]]:
+        return [(one.data.sid, one.data.host) for one in self.records if one.record.kind == LOGIN]
+
+    def look(self, deadline: Deadline) -> Look:
+        self.client.sessions = set(self._sessions())
+        self._is_submitting = self._has_a_call_under_way(deadline)  # First, so that the queue shows all it has made.
+        look = self.jobs.look(login_runs.scene_at(self.way, self.records, self.scene), deadline)
+        self.things, self.asked_with = look.things, self.knowledge
+        return look
+
+    def _has_a_call_under_way(self, deadline: Deadline) -> bool:
+        sessions = [one.data for one in self.records if one.record.kind == LOGIN and not one.is_released]
+        over = {(session.sid, session.since) for session in sessions if session.is_over}
+        began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
+        if not began or self._is_dry_run or HOSTS in self.scene.in_turn:
+            return False
+        try:
+            return bool(self.client.still_submitting(began, deadline))
+        except SlurmError:  # The listing will say why.
+            return False
+
+    def end_all(self, deadline: Deadline) -> None:
+        """As the driver would, but at this host's own pace."""
+        in_flight = deadline.within(_IN_FLIGHT_TIMEOUT)
+        for _ in deadline.polls(_FIRST_PAUSE, _LONGEST_PAUSE):
+            look = self.look(deadline)
+            while due := [thing for thing in look.things if thing.state is State.LIVE and not thing.last]:
+                self.jobs.end(due, deadline)
+                look = self.look(deadline)
+                if deadline.over:
+                    return
+            if not look.again and (in_flight.over or not self._is_submitting):
+                return
+
+    def things_here(self) -> Iterator[Thing]:
+        if self.is_due:
+            yield Thing(self._unchecked("time ran out")[0], State.LIVE, _AFTER, handle=Handle(self.way))
+        for thing in self.things:
+            label = thing.handle.job.recorded.label if thing.handle else 0
+            is_open = thing.last or thing.item.outcome is Outcome.PLANNED
+            here = Thing(self._item_here(thing.item), thing.state if is_open else State.SETTLED, last=thing.last)
+            yield here._replace(handle=Handle(self.way, label, thing), needs=self._needs_for(thing.item))
+
+    def _needs_for(self, item: Item) -> tuple[str, ...]:
+        return self._needs if item.outcome in UNSETTLED else ()
+
+    def items(self) -> list[Item]:
+        found = list({thing.item.key: self._item_here(thing.item) for thing in self.things}.values())
+        if self._is_submitting:
+            call = next(one for one in self.records if one.record.kind == LOGIN)
+            found.append(_unchecked_item(call, self.scene, "a command of the run still runs there, and may submit"))
+        if not self.obstacle and not self.is_due:
+            return found
+        named = {item.id for item in found}
+        return [*found, *(item for item in self._unchecked(self.obstacle or "time ran out") if item.id not in named)]
+
+    def _item_here(self, item: Item) -> Item:
+        return item._replace(host=self.way.host, via=self.way.route_id)
+
+    def _unchecked(self, reason: str) -> list[Item]:
+        items = (_unchecked_item(one, self.scene, reason) for one in self.records if not one.is_released)
+        return list({item.key: item for item in items}.values())
+
+    def settled_records(self) -> list[Owned]:
+        if self.obstacle or self.is_due:
+            return []
+        unsettled = [item for item in self.items() if item.outcome in UNSETTLED]
+        if not unsettled:
+            return list(self.records)
+        open_numbers = {_number_of(item.id) for item in unsettled}
+        jobs = (one for one in self.records if one.record.kind == ItemKind.JOB)
+        return [one for one in jobs if _number_of(job_of(one.record)) not in open_numbers]
+
+    def close(self) -> None:
+        if not self.obstacle:
+            self.client.close()
+
+
+class LoginJobs:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._logins: dict[Way, Login] = {}
+        self._out_of_reach: list[Item] = []
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        """Only a dry run connects for this. A reap does in `end`, where it may wait for each host by itself."""
+        self._follow(scene)
+        if self._request.options.dry_run:
+            due = [way for way, login in self._logins.items() if login.is_due]
+            over_ssh.all_at_once(lambda way: self._logins[way].look(deadline), due, deadline)
+            self._close()
+        things = [thing for login in self._logins.values() for thing in login.things_here()]
+        unchecked = [item for login in self._logins.values() if login.obstacle for item in login.items()]
+        return Look([*things, *(Thing(item, State.SETTLED) for item in (*unchecked, *self._out_of_reach))])
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        due = [thing.handle.way for thing in things if not thing.last]
+        over_ssh.all_at_once(lambda way: self._logins[way].end_all(deadline), due, deadline)
+        for handle in (thing.handle for thing in things if thing.last):
+            self._logins[handle.way].jobs.end([handle.there], deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        self._close()
+        logins = self._logins.values()
+        items = [item for login in logins for item in login.items()]
+        owned.release(scene, (one for login in logins for one in login.settled_records()))
+        return Findings([*items, *self._out_of_reach])
+
+    def _follow(self, scene: Scene) -> None:
+        jobs, other_jobs = owned.sort_out(scene, self._request, ItemKind.JOB, JobCall, from_any_host=True)
+        sessions, other_sessions = owned.sort_out(scene, self._request, LOGIN, LoginSession, from_any_host=True)
+        self._out_of_reach = [item._replace(kind=ItemKind.JOB, via=item.id) for item in (*other_jobs, *other_sessions)]
+        for way, records in over_ssh.by_way((*jobs, *sessions)).items():
+            if login := self._logins.get(way):
+                login.records, login.scene = records, scene
+            elif not all(one.is_released for one in records):
+                self._logins[way] = Login(way, records, scene, self._request)
+
+    def _close(self) -> None:
+        for login in self._logins.values():
+            login.close()
+
+
+def _unchecked_item(one: Owned, scene: Scene, reason: str) -> Item:
+    way, is_job = over_ssh.way_of(one), one.record.kind == ItemKind.JOB
+    return one.item(scene, Outcome.UNKNOWN, reason)._replace(
+        kind=ItemKind.JOB,
+        id=job_of(one.record) if is_job else "unrecorded",
+        evidence=Evidence.RECORDED if is_job else Evidence.SESSION,
+        host=way.host,
+        via=way.route_id,
+    )
+
+
+def _number_of(job_id: str) -> int:
+    job = ids.from_record(job_id)
+    return job.number if job else 0
+
+
+def open_kind(request: Request) -> LoginJobs:
+    return LoginJobs(request)
+
+
+def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
+    host = settings.SLURM_HOST.read()
+    return {"slurm host": partial(_check_login, host, deadline)} if host else {}
+
+
+def _check_login(host: str, deadline: Deadline) -> Health:
+    try:
+        client = LoginClient(destinations.route_to(host))
+    except WrongCall as error:
+        return Health(Status.FAIL, str(error), f"correct {settings.SLURM_HOST.variable}")
+    try:
+        jobs = client.jobs_of((), "", deadline)
+    except SlurmError as error:
+        return Health(Status.FAIL, text.masked(str(error)), f"make `ssh {host} squeue` work without a prompt")
+    finally:
+        client.close()
+    return Health(Status.OK, f"the controller answers through {host}; this user has {len(jobs)} in the queue")

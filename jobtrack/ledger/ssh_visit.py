@@ -1,0 +1,66 @@
+"""What a reap asks of jobtrack on an ssh host, and the answer. The two ends may be different releases."""
+
+import json
+from typing import NamedTuple
+
+from jobtrack.base import codec
+from jobtrack.base.settings import Options
+from jobtrack.ledger.handover import HandedRun
+from jobtrack.linux.place import Place
+from jobtrack.results import Item
+
+# It changes only when an end that passes over unknown keys would go wrong.
+VERSION = 1
+_ANSWER = "jobtrack visit: "
+
+
+class Question(NamedTuple):
+    version: int
+    # Where the reap is, and as which user.
+    place: Place
+    uid: int
+    # The runs whose marks are looked for, the outermost first.
+    runs: tuple[HandedRun, ...]
+    # In seconds: how long ago the first of them began.
+    age: float
+    options: Options
+    is_sweep: bool = False
+    # Runs of the same family that were recorded on other hosts than the reap's. Some may be this host's.
+    nested: tuple[HandedRun, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(codec.encode(self, defaults=True))
+
+
+class Answer(NamedTuple):
+    version: int
+    # The name that the host has for itself.
+    host: str
+    items: tuple[Item, ...] = ()
+    notes: tuple[str, ...] = ()
+    partly_traced: bool = False
+    # Something was left because another run is using it.
+    postponed: bool = False
+    # The nested runs that were recorded there, and that the items answer for too.
+    runs: tuple[str, ...] = ()
+
+    def to_line(self) -> str:
+        return f"\n{_ANSWER}{json.dumps(codec.encode(self))}\n"
+
+
+def question_in(text: str) -> Question:
+    """Raises ValueError."""
+    fields = json.loads(text)
+    if not isinstance(fields, dict) or fields.get("version") != VERSION:
+        raise ValueError("the reap is of another release: install the same jobtrack on both hosts")
+    return codec.decode(Question, fields)
+
+
+def answer_in(output: bytes) -> Answer | None:
+    """None when the output has no whole answer."""
+    line = output.rpartition(f"\n{_ANSWER}".encode())[2].partition(b"\n")[0]
+    try:
+        answer = codec.decode(Answer, json.loads(line))
+    except (ValueError, RecursionError):
+        return None
+    return answer if answer.version == VERSION else None

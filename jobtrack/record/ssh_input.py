@@ -1,0 +1,67 @@
+"""Carries the mark where ssh has no command, as in `ssh HOST <<EOF`: as the first line of its input.
+
+The stand-in imports this file, so it keeps to modules that load at once.
+"""
+
+import fcntl
+import os
+import select
+
+from jobtrack.record.real_command import Command
+from jobtrack.ssh.calls import Call
+
+# As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
+_OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
+_PAGE = 4096
+
+
+def is_a_script(call: Call, command: Command) -> bool:
+    """A terminal at the far end would show the line."""
+    if os.isatty(0) or call.has("nf") or not os.path.exists("/proc/self/fd/0"):
+        return False
+    settings = _configuration(command).splitlines()
+    return bool(settings) and not any(setting.startswith(_OTHER_USES) for setting in settings)
+
+
+def _configuration(command: Command) -> bytes:
+    reader, writer = os.pipe()
+    streams = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_DUP2, writer, 1),
+        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+    ]
+    argv = [command.argv[0], "-G", *command.argv[1:]]
+    child = os.posix_spawn(command.path, argv, command.environ(), file_actions=streams)
+    os.close(writer)
+    with open(reader, "rb") as output:
+        printed = output.read()
+    os.waitpid(child, 0)
+    return printed
+
+
+def begin_with(line: bytes) -> None:
+    """From now on, standard input is this line and then what it was. A child passes that on."""
+    reader, writer = os.pipe()
+    # With room for one page, the pipe is writable again only when ssh has taken the line.
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PAGE)
+    os.write(writer, line)
+    if os.fork() == 0:
+        try:
+            for unneeded in (reader, 1, 2):
+                os.close(unneeded)
+            _pass_input_on(writer)
+        finally:
+            os._exit(0)
+    os.dup2(reader, 0)
+    os.close(reader)
+    os.close(writer)
+
+
+def _pass_input_on(writer: int) -> None:
+    """It reads nothing before ssh does, and nothing once ssh is gone."""
+    select.select([], [writer], [])
+    poller = select.poll()
+    poller.register(0, select.POLLIN)
+    poller.register(writer, 0)
+    while writer not in dict(poller.poll()) and (data := os.read(0, _PAGE)):
+        os.write(writer, data)

@@ -1,0 +1,97 @@
+"""Stands in for ssh: `python -I -S ssh_stand_in.py FOLDER NAME ARGUMENT...`.
+
+For a host that matches, it writes the host down, puts the mark before the remote command, and becomes the real ssh.
+A command that submits Slurm jobs runs under a keeper instead, which hears their IDs.
+
+This runs for every call, so it imports only modules that load at once: no json, re, typing or signal.
+"""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+
+from jobtrack.ledger import files
+from jobtrack.linux import label
+from jobtrack.record import real_command
+from jobtrack.record.real_command import Command
+from jobtrack.record.stand_in_ledger import Target, owns_line, targets_before, warn
+from jobtrack.ssh import calls, patterns, prefixes
+from jobtrack.ssh.calls import Call
+from jobtrack.ssh.remote_command import RemoteCommand
+from jobtrack.ssh.route import FAR_PATH, Route
+
+
+def main(own_folder: str, name: str, arguments: list[str]) -> int:
+    folders = real_command.folders_from(own_folder)
+    command = Command(real_command.candidates(name, folders), [name, *arguments])
+    real_command.restore_signals()
+    call = Call(arguments)
+    targets = [target for target in targets_before(command.path, folders) if _follows(target, call)]
+    try:
+        if targets:
+            _follow(call, command, targets)
+    except Exception as error:  # The call goes ahead, whatever fails here.
+        warn(f"this call of ssh is not followed: {error}")
+    command.replace_this_process()
+    return 126
+
+
+def _follows(target: Target, call: Call) -> bool:
+    listed = files.text_of(os.path.join(target.stand_ins, patterns.FILE)).split()
+    return call.starts_a_shell and patterns.match(listed, call.user, call.host)
+
+
+def _follow(call: Call, command: Command, targets: list[Target]) -> None:
+    """Returns if the command, as it is then, is to replace this process."""
+    remote = RemoteCommand(call.remote_command)
+    capturing = [target for target in targets if remote.submissions and target.captures_jobs]
+    if not remote.may_leave_processes and not capturing:
+        return
+    if not calls.is_host_name(call.host):
+        raise ValueError(f"{call.host[:60]!r} is not a host name")
+    route = _route(call, command, remote)
+    for target in targets:
+        files.write_private(files.route_file(os.path.dirname(target.stand_ins), route.id), os.fsencode(route.to_text()))
+    marking = prefixes.marking(targets[0].run_id, label.own())
+    if not call.command:
+        _follow_login(call, command, marking, route, targets)
+        return
+    before = [marking] if remote.may_leave_processes else []
+    if remote.may_leave_processes:
+        _record_host(route, targets, {})
+    command.argv = [command.argv[0], *call.head, *before, *["exec"] * remote.needs_exec, *call.command]
+    if capturing:
+        from jobtrack.record import ssh_submission
+
+        os._exit(ssh_submission.run(command, len(call.head) + 1, remote, route, capturing))
+
+
+def _route(call: Call, command: Command, remote: RemoteCommand) -> Route:
+    """Where sbatch is called by its path, squeue is not on PATH either."""
+    route = Route.of_call(call, command.path)
+    if folders := [os.path.dirname(words[0]) for words in remote.submissions if words[0].startswith("/")]:
+        route.environ[FAR_PATH] = ":".join((route.environ.get(FAR_PATH, ""), *folders))
+    return route
+
+
+def _follow_login(call: Call, command: Command, marking: str, route: Route, targets: list[Target]) -> None:
+    """Without a command, the shell there reads its script from standard input."""
+    from jobtrack.record import ssh_input
+
+    can_mark = ssh_input.is_a_script(call, command)
+    _record_host(route, targets, {} if can_mark else {"unmarked": True})
+    if can_mark:
+        ssh_input.begin_with(f"{marking}\n".encode())
+
+
+def _record_host(route: Route, targets: list[Target], data: dict[str, object]) -> None:
+    record = owns_line("host", route.id, data)
+    for target in targets:
+        if not target.add(record):
+            target.note_loss()
+
+
+if __name__ == "__main__":
+    os._exit(main(sys.argv[1], sys.argv[2], sys.argv[3:]))

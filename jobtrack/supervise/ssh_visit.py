@@ -1,0 +1,117 @@
+"""The far end of a visit over ssh: ends what has the run's mark on this host, and what was recorded here under it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+
+from jobtrack.base import clock, settings
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.digest import digest
+from jobtrack.ledger import journal, records, ssh_visit
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Opened
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.ssh_visit import Answer, Question
+from jobtrack.linux import mark, place, procfs
+from jobtrack.linux.place import Sight
+from jobtrack.linux.procfs import Process
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome, Report, Result
+from jobtrack.ssh import prefixes
+
+_START_UP_TIMEOUT = 10.0
+_MARK_TIMEOUT = 5.0
+
+
+def answer(question: Question) -> Answer:
+    deadline, here = Deadline(question.options.deadline), place.here()
+    if _is_the_reaps_own_place(question):
+        return Answer(ssh_visit.VERSION, here.host)
+    doubts = list(_doubts(question, deadline))
+    marks = tuple(handed.id for handed in question.runs)
+    own_folder = os.path.join(settings.state_dir(), "visits", f"{marks[0]}-{digest(here):016x}")
+    directories = Directories(own_folder, settings.state_dir(), visited=marks)
+    view = Viewpoint(own_runs=marks)
+    runs = [_run_here(run_id, question, directories) for run_id in marks]
+    nested = [Run(handed.id, view.uid, [handed.opened]) for handed in question.nested]
+    runs += [run for run in nested if view.sight(run) is Sight.HERE]
+
+    choice = choose.exactly(Ledger.read(directories, deadline), view, runs)
+    report = reap(choice, question.options, deadline, Caller.SWEEP if question.is_sweep else Caller.REAP)
+
+    is_postponed = any(run.is_postponed for run in Ledger.read(directories, deadline).with_nested(runs))
+    if report.result is Result.CLEAN and not is_postponed and not report.dry_run:
+        shutil.rmtree(own_folder, ignore_errors=True)
+    return Answer(
+        version=ssh_visit.VERSION,
+        host=here.host,
+        items=(*_ended_earlier(report), *report.items, *(_unknown(marks[0], doubt) for doubt in doubts)),
+        notes=report.notes,
+        partly_traced=report.partly_traced,
+        postponed=is_postponed,
+        runs=tuple(run.id for run in report.runs if run.id not in marks),
+    )
+
+
+def _is_the_reaps_own_place(question: Question) -> bool:
+    """As after `ssh localhost`. The reap has ended what has the mark, and knows better what is to be left."""
+    return question.uid == os.geteuid() and question.place.has_same_pids_as(place.here())
+
+
+def _run_here(run_id: str, question: Question, directories: Directories) -> Run:
+    """It has no root here. Its journal keeps what a second visit needs, such as the GPU memory that is not free yet."""
+    own = procfs.process(os.getpid())
+    asked = procfs.wall_time(own.start) if own else clock.now()
+    opened = Opened(asked - question.age, place.here(), marked=True, visited=True)
+    if not question.options.dry_run and directories.output_journals:
+        with contextlib.suppress(OSError):  # A full or read-only home directory must not keep the workers alive.
+            os.makedirs(directories.state, 0o700, exist_ok=True)
+            journal.append(directories.output_journals, run_id, lambda: opened, records.to_line(opened))
+    return Run(run_id, os.geteuid(), [opened])
+
+
+def _doubts(question: Question, deadline: Deadline) -> Iterator[str]:
+    """Reasons why a command of the run may not have its mark."""
+    if not _can_mark(question.runs[0].id, deadline):
+        yield "commands cannot be marked there: it needs util-linux's prlimit, and no hard limit on file locks"
+        return
+    for _ in deadline.within(min(_START_UP_TIMEOUT, deadline.left / 4)).polls(0.05, 0.5):
+        if not (starting := _yet_to_be_marked([handed.id for handed in question.runs])):
+            return
+    yield f"pid {starting[0].pid} is still in its shell's start-up files, and will then run a command of the run"
+
+
+def _can_mark(run_id: str, deadline: Deadline) -> bool:
+    argv = ["sh", "-c", f"{prefixes.marking(run_id)} cat /proc/self/limits"]
+    try:
+        done = subprocess.run(argv, capture_output=True, timeout=deadline.within(_MARK_TIMEOUT, at_least=1).left)
+    except BlockingIOError:  # The run's workers have used up the limit on processes.
+        return True
+    except subprocess.TimeoutExpired:
+        return False
+    return b"%d" % mark.value(mark.RUN, run_id) in done.stdout.split()
+
+
+def _yet_to_be_marked(run_ids: Sequence[str]) -> list[Process]:
+    """A client may be ended while the login shell has not got to its command. That command still runs."""
+    starts = tuple(map(prefixes.start_of_marking, run_ids))
+    unmarked = (process for process in procfs.everyone() if mark.read(process.pid)[0] == mark.NONE)
+    return [process for process in unmarked if _is_shell_for(procfs.argv(process), starts)]
+
+
+def _is_shell_for(argv: Sequence[str], starts: tuple[str, ...]) -> bool:
+    return len(argv) == 3 and argv[1] == "-c" and any(start in argv[2] for start in starts)
+
+
+def _ended_earlier(report: Report) -> list[Item]:
+    """By a `jobtrack run` or a guard there. What those could not end, this reap has looked at again."""
+    return [item for item in report.earlier_items if item.outcome is Outcome.ENDED]
+
+
+def _unknown(run_id: str, detail: str) -> Item:
+    return Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, run=run_id, detail=detail)
