@@ -30,6 +30,9 @@ def blocks(page, *languages):
 def test_the_examples_run(box, slurm, page, request):
     if any("container" in text for _, text in blocks(page, "sh", "python")):
         request.getfixturevalue("engine").create("db")
+    if page == "ssh.md":
+        for name in ("login", "node1"):
+            request.getfixturevalue("hosts").start(name)
     box.folder("scratch")
     box.env["PYTEST_PLUGINS"] = "jobtrack.pytest_plugin"
     box.write("job.sh", "#!/bin/sh\nsleep 600\n"), box.write("test_nothing.py", "def test_nothing(): pass")

@@ -35,7 +35,7 @@ def missing():
 
 
 class Host:
-    """The user "ci" has bash, and there is a user named for each shell. As root there is also "other", with another ID."""
+    """The user "ci" has bash, and a user is named for each shell. As root there is also "other", with another ID."""
 
     def __init__(self, hosts, name, path, settings):
         self.name = name
@@ -146,7 +146,7 @@ class Hosts:
 
     @functools.cached_property
     def agent(self):
-        """The words that run a command on the CI agent. From there, as from another machine, no host's process is seen."""
+        """The words that run a command on the CI agent. As from another machine, no host's process is seen there."""
         holder = self.box.start([*UNSHARE, "bash", "-c", "echo; while :; do sleep 600; done"], stdout=subprocess.PIPE)
         holder.stdout.readline()
         (init,) = psutil.Process(holder.pid).children()
