@@ -61,8 +61,8 @@ class Findings(NamedTuple):
     partly_traced: bool = False
     # The IDs of runs of which something was spared only for now. They stay in the ledger for a later sweep.
     postponed: Collection[str] = ()
-    # Each a run's ID and a host. These items answer for what the other kinds cannot check there.
-    answered_for: Collection[tuple[str, str]] = ()
+    # The keys of the items that other kinds have for what they cannot check from here, and that this one has checked.
+    answered_for: Collection[tuple[str, str, str, str]] = ()
 
 
 def _write_nothing(entries: Sequence[Entry], in_output_too: bool) -> None:

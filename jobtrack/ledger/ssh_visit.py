@@ -32,6 +32,12 @@ class Question(NamedTuple):
         return json.dumps(codec.encode(self, defaults=True))
 
 
+class RecordedThere(NamedTuple):
+    run: str
+    kind: str
+    id: str
+
+
 class Answer(NamedTuple):
     version: int
     # The name that the host has for itself.
@@ -41,8 +47,8 @@ class Answer(NamedTuple):
     partly_traced: bool = False
     # Something was left because another run is using it.
     postponed: bool = False
-    # The nested runs that were recorded there, and that the items answer for too.
-    runs: tuple[str, ...] = ()
+    # What was recorded there. A shared directory shows it to the reap too, which cannot check it.
+    recorded: tuple[RecordedThere, ...] = ()
 
     def to_line(self) -> str:
         return f"\n{_ANSWER}{json.dumps(codec.encode(self))}\n"

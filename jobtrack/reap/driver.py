@@ -86,7 +86,7 @@ class Driver:
         if self._ledger_is_fresh.over:
             self._read_ledger()
         lanes = self._lanes[::-1]  # A report names a host before what was inside it.
-        answered_for = {pair for lane in lanes for pair in lane.findings.answered_for}
+        answered_for = {key for lane in lanes for key in lane.findings.answered_for}
         items = (item for lane in lanes for item in lane.items(self._runs_of(lane.row)))
         return Findings(
             items=[*(item for item in items if not _is_answered(item, answered_for)), *self._of_unknown_kinds()],
@@ -257,9 +257,8 @@ class Driver:
             self._ledger_is_fresh = Deadline(0)
 
 
-def _is_answered(item: Item, answered_for: Collection[tuple[str, str]]) -> bool:
-    is_unchecked_thing = item.outcome is Outcome.UNKNOWN and item.evidence != Evidence.LEDGER
-    return is_unchecked_thing and not item.via and (item.run, item.host) in answered_for
+def _is_answered(item: Item, answered_for: Collection[tuple[str, str, str, str]]) -> bool:
+    return item.outcome is Outcome.UNKNOWN and not item.via and item.key in answered_for
 
 
 def _reason_for(error: Exception) -> str:

@@ -12,10 +12,10 @@ from jobtrack.base.digest import digest
 from jobtrack.ledger import journal, records, ssh_visit
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Opened
+from jobtrack.ledger.records import Job, Opened, Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.ssh_visit import Answer, Question
+from jobtrack.ledger.ssh_visit import Answer, Question, RecordedThere
 from jobtrack.linux import mark, place, procfs
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Process
@@ -54,7 +54,7 @@ def answer(question: Question) -> Answer:
         notes=report.notes,
         partly_traced=report.partly_traced,
         postponed=is_postponed,
-        runs=tuple(run.id for run in report.runs if run.id not in marks),
+        recorded=tuple(thing for run in choice.taken for thing in _recorded_here(run, view)),
     )
 
 
@@ -106,6 +106,13 @@ def _yet_to_be_marked(run_ids: Sequence[str]) -> list[Process]:
 
 def _is_shell_for(argv: Sequence[str], starts: tuple[str, ...]) -> bool:
     return len(argv) == 3 and argv[1] == "-c" and any(start in argv[2] for start in starts)
+
+
+def _recorded_here(run: Run, view: Viewpoint) -> Iterator[RecordedThere]:
+    if run.root and view.sight(run) is Sight.HERE:
+        yield RecordedThere(run.id, ItemKind.PROCESS, str(run.root.pid))
+    yield from (RecordedThere(run.id, ItemKind.JOB, job.id) for job in run.all(Job))
+    yield from (RecordedThere(run.id, owns.kind, owns.id) for owns in run.all(Owns))
 
 
 def _ended_earlier(report: Report) -> list[Item]:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jobtrack.record import container_stand_in, stand_in
+from jobtrack.record import container_stand_in, ssh_stand_in, stand_in
 
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
 COMMAND = "sys.argv[1:] = {}; from jobtrack.cli import run_command; run_command()"
@@ -38,6 +38,19 @@ def test_the_modules_that_a_captured_sbatch_loads(box, golden):
     loaded = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert (box.output / "jobs.txt").read_text() == "11\n12\n"
     golden.check("stand-in.txt", own_modules(loaded))
+    assert not loaded & {"json", "re", "typing", "signal", "enum"}
+
+
+def test_the_modules_that_a_followed_ssh_loads(box, golden):
+    folder = box.folder("files/bin")
+    box.write("bin/ssh", '#!/bin/sh\necho "$@"\n').chmod(0o755)
+    box.write(f"{folder}/.jobtrack-capture", f"73f2cca94b00000\0{box.folder('out')}\0{box.folder('journals')}")
+    box.write(f"{folder}/.jobtrack-hosts", "node\n")
+    command = [sys.executable, "-I", "-S", "-X", "importtime", ssh_stand_in.__file__, folder, "ssh"]
+    result = box.run([*command, "node", "make && sbatch job.sh"], {"PATH": box.path / "bin"})
+    loaded = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
+    assert box.records("owns", box.path / "journals")[0]["id"] == "node"
+    golden.check("ssh-stand-in.txt", own_modules(loaded))
     assert not loaded & {"json", "re", "typing", "signal", "enum"}
 
 

@@ -12,6 +12,8 @@ def leave(kind, folder=os.environ["WORKERS"], **environ):
 
 
 class Suite:
+    via = ()
+
     def __init__(self, box):
         self.box, self.workers = box, box.workers()
         box.write("helpers.py", HELPERS)
@@ -20,7 +22,7 @@ class Suite:
     def command(self, text, *flags):
         path = self.box.write("test_it.py", text)
         path.write_text("import pytest\nfrom helpers import *\n" + path.read_text())
-        return ["pytest", "-p", "jobtrack", "--strict-markers", *flags]
+        return [*self.via, "pytest", "-p", "jobtrack", "--strict-markers", *flags]
 
     def run(self, text, *flags, **how):
         result = self.box.run(self.command(text, *flags), **how)

@@ -75,7 +75,7 @@ class Host:
         script = f"""
             {sys.executable} -IS -c 'import _socket; _socket.sethostname("{self.name}")'
             for name in passwd group hosts; do mount --bind {self.folder}/$name /etc/$name; done
-            mount -t tmpfs -o mode=755 none /run; mkdir /run/sshd
+            mount -t tmpfs -o mode=755 none /run; mkdir /run/sshd; mount -t tmpfs none /var/log
             mount -t devpts -o newinstance,ptmxmode=666 none /dev/pts; mount --bind /dev/pts/ptmx /dev/ptmx
             {WITHOUT_RIGHTS} {shutil.which("sshd", path=SEARCH_PATH)} -De -f {self.folder}/sshd_config; exit"""
         with (self.folder / "log").open("w") as log:

@@ -117,9 +117,10 @@ class Hosts:
             notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
             partly_traced=any(answer.partly_traced for _, answer in answers),
             postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
-            answered_for={pair for host, answer in answers for pair in _answered_for(host, answer)},
+            answered_for={key for _, answer in answers for key in _answered_for(answer)},
         )
-        owned.release(scene, (one for host in hosts if host.is_settled for one in host.records))
+        settled = [one for host in hosts if host.is_settled for one in host.records]
+        owned.release(scene, [*settled, *(one for _, answer in answers for one in _settled_there(answer, scene))])
         return findings
 
     def _things_of(self, host: Host) -> Iterator[Thing]:
@@ -189,11 +190,19 @@ def _once_each(items: Iterator[Item]) -> list[Item]:
     return sorted(found.values(), key=lambda item: item.host or item.id)
 
 
-def _answered_for(host: Host, answer: Answer) -> Iterator[tuple[str, str]]:
-    """A shared directory shows the reap what was recorded there. Of a job, an item names no host."""
-    for run_id in answer.runs:
-        yield from ((run_id, answer.host), (run_id, ""))
-    yield from ((one.run.id, answer.host) for one in host.records if one.run.place.host != answer.host)
+def _answered_for(answer: Answer) -> Iterator[tuple[str, str, str, str]]:
+    """The item of a job names no host."""
+    for run_id, kind, thing_id in answer.recorded:
+        yield run_id, "" if kind == ItemKind.JOB else answer.host, kind, thing_id
+
+
+def _settled_there(answer: Answer, scene: Scene) -> Iterator[Owned]:
+    """The far end drops its own copy of these records, and writes nothing into the reap's output directory."""
+    open_runs = {item.run for item in answer.items if item.outcome in UNSETTLED}
+    known = set() if answer.postponed else set(answer.recorded)
+    for run in (run for run in scene.runs if run.id not in open_runs):
+        there = (record for record in run.all(Owns) if record.place.host == answer.host)
+        yield from (Owned(run, record) for record in there if (run.id, record.kind, record.id) in known)
 
 
 def open_kind(request: Request) -> Hosts:

@@ -4,14 +4,15 @@ import os
 import platform
 import sys
 
-from scripts.lib.bench import card, containers, earlier, growth, jobs, measure, overhead, paths, processes
-from tests.support import docker_engine, engine, slurm
+from scripts.lib.bench import card, containers, earlier, growth, jobs, measure, overhead, paths, processes, ssh
+from tests.support import docker_engine, engine, slurm, ssh_hosts
 
-WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture)
+WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture, ssh.login_jobs)
 WITH_ENGINE = (containers.labelling, containers.removing)
+WITH_HOSTS = (ssh.following, ssh.visits, ssh.login_jobs)
 SECTIONS = (
     *(processes.reaping, processes.gpu_overhead, processes.guard, overhead.commands, overhead.wrapper, overhead.plugin),
-    *(*WITH_SLURM, *WITH_ENGINE, containers.removing_on_docker),
+    *(*WITH_SLURM, *WITH_ENGINE, containers.removing_on_docker, ssh.following, ssh.visits),
     *(paths.tree, growth.growth, processes.methods, card.gpu),
 )
 
@@ -21,6 +22,8 @@ def obstacle(section):
         return "it needs an NVIDIA card and PyTorch"
     if section is containers.removing_on_docker:
         return docker_engine.missing()
+    if section in WITH_HOSTS and ssh_hosts.missing():
+        return ssh_hosts.missing()
     if section in WITH_ENGINE:
         return engine.missing()
     return slurm.missing() if section in WITH_SLURM else None
