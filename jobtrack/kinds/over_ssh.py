@@ -9,6 +9,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.owned import Owned
 from jobtrack.ledger import ssh_records
+from jobtrack.results import UNSETTLED, Item, Outcome
 from jobtrack.ssh import destinations
 from jobtrack.ssh import route as routes
 from jobtrack.ssh.route import Route
@@ -64,3 +65,15 @@ def _is_loopback(host: str) -> bool:
 def all_at_once(work: Callable[[Way], T], ways: Sequence[Way], deadline: Deadline) -> dict[Way, T]:
     """A host that does not answer delays no other."""
     return thread.for_each(work, ways, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
+
+
+def once_each(items: Iterable[Item]) -> list[Item]:
+    """Two routes may lead to one host, and to the same process or job. The item that says the most stands."""
+    found: dict[tuple[str, str, str, str], Item] = {}
+    for item in items:
+        found[item.key] = max(found.get(item.key, item), item, key=_weight)
+    return list(found.values())
+
+
+def _weight(item: Item) -> tuple[bool, bool, bool]:
+    return item.outcome in UNSETTLED, item.outcome is Outcome.ENDED, item.outcome is not Outcome.GONE

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jobtrack.base import codec
 from jobtrack.base.settings import Options
 from jobtrack.ledger.handover import HandedRun
-from jobtrack.linux.place import Place
 from jobtrack.results import Item
 
 # It changes only when an end that passes over unknown keys would go wrong.
@@ -16,8 +15,7 @@ _ANSWER = "jobtrack visit: "
 
 class Question(NamedTuple):
     version: int
-    # Where the reap is, and as which user.
-    place: Place
+    # The runs' user, where they were recorded.
     uid: int
     # The runs whose marks are looked for, the outermost first.
     runs: tuple[HandedRun, ...]

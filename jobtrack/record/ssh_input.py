@@ -10,15 +10,21 @@ import select
 from jobtrack.record.real_command import Command
 from jobtrack.ssh.calls import Call
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 # As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
 _OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
 _PAGE = 4096
 
 
-def is_a_script(call: Call, command: Command) -> bool:
-    """A terminal at the far end would show the line."""
-    if os.isatty(0) or call.has("nf") or not os.path.exists("/proc/self/fd/0"):
-        return False
+def may_be_a_script(call: Call) -> bool:
+    return os.path.exists("/proc/self/fd/0") and not os.isatty(0) and not call.has("nf")
+
+
+def is_read_by_a_shell(command: Command) -> bool:
+    """And only by that: a terminal at the far end would show the line."""
     settings = _configuration(command).splitlines()
     return bool(settings) and not any(setting.startswith(_OTHER_USES) for setting in settings)
 
@@ -31,24 +37,32 @@ def _configuration(command: Command) -> bytes:
         (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
     ]
     argv = [command.argv[0], "-G", *command.argv[1:]]
-    child = os.posix_spawn(command.path, argv, command.environ(), file_actions=streams)
+    try:
+        child = os.posix_spawn(command.path, argv, command.environ(), file_actions=streams)
+    except OSError:  # The input is passed on all the same.
+        return b""
     os.close(writer)
     with open(reader, "rb") as output:
         printed = output.read()
-    os.waitpid(child, 0)
+    try:  # noqa: SIM105
+        os.waitpid(child, 0)
+    except ChildProcessError:  # The caller ignores SIGCHLD.
+        pass
     return printed
 
 
-def begin_with(line: bytes) -> None:
-    """From now on, standard input is this line and then what it was. A child passes that on."""
+def begin_with(first_line: "Callable[[], bytes]") -> None:
+    """From now on, standard input is this line and then what it was. A child sees to that while ssh logs in."""
     reader, writer = os.pipe()
     # With room for one page, the pipe is writable again only when ssh has taken the line.
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PAGE)
-    os.write(writer, line)
     if os.fork() == 0:
         try:
-            for unneeded in (reader, 1, 2):
-                os.close(unneeded)
+            os.close(reader)
+            null = os.open(os.devnull, os.O_WRONLY)
+            for stream in (1, 2):
+                os.dup2(null, stream)
+            os.write(writer, first_line())
             _pass_input_on(writer)
         finally:
             os._exit(0)

@@ -80,10 +80,17 @@ def _follow_login(call: Call, command: Command, marking: str, route: Route, targ
     """Without a command, the shell there reads its script from standard input."""
     from jobtrack.record import ssh_input
 
-    can_mark = ssh_input.is_a_script(call, command)
-    _record_host(route, targets, {} if can_mark else {"unmarked": True})
-    if can_mark:
-        ssh_input.begin_with(f"{marking}\n".encode())
+    def first_line() -> bytes:
+        if ssh_input.is_read_by_a_shell(command):
+            return f"{marking}\n".encode()
+        _record_host(route, targets, {"unmarked": True})
+        return b""
+
+    if ssh_input.may_be_a_script(call):
+        _record_host(route, targets, {})
+        ssh_input.begin_with(first_line)
+    else:
+        _record_host(route, targets, {"unmarked": True})
 
 
 def _record_host(route: Route, targets: list[Target], data: dict[str, object]) -> None:

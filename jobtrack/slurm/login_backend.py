@@ -37,13 +37,13 @@ class LoginClient:
 
     def __init__(self, route: Route) -> None:
         # The IDs of the run's sessions there, each with the host's own name.
-        self.sessions: Collection[tuple[int, str]] = ()
+        self.sessions: Mapping[int, str] = {}
         self._route = route
         self._shell = Shell(route)
         self._commands = CommandClient(self._run)
         self._login = Login(_ANOTHER_USER, 0)
         # One refused login is enough: a site may lock an account out after a few.
-        self._refusal: SlurmUnreachable | None = None
+        self.refusal: SlurmUnreachable | None = None
         self._addresses: dict[str, set[bytes]] = {}
 
     def cluster_name(self, deadline: Deadline) -> str:
@@ -95,9 +95,11 @@ class LoginClient:
 
     def _submit_host_of(self, job: QueuedJob, deadline: Deadline) -> str:
         """The controller names a host after its address. Such a name may mean something only inside the cluster."""
-        for host in (host for sid, host in self.sessions if sid == job.session and host != job.submit_host):
-            if self._addresses_of(host, deadline) & self._addresses_of(job.submit_host, deadline):
-                return host
+        host = self.sessions.get(job.session, job.submit_host)
+        if host != job.submit_host and self._addresses_of(host, deadline) & self._addresses_of(
+            job.submit_host, deadline
+        ):
+            return host
         return job.submit_host
 
     def _addresses_of(self, host: str, deadline: Deadline) -> set[bytes]:
@@ -107,12 +109,12 @@ class LoginClient:
         return self._addresses[host]
 
     def _run(self, argv: Sequence[str], deadline: Deadline) -> Reply:
-        if self._refusal:
-            raise self._refusal
+        if self.refusal:
+            raise self.refusal
         try:
             return self._run_there(argv, deadline)
         except SlurmUnreachable as error:
-            self._refusal = error
+            self.refusal = error
             raise
 
     def _run_there(self, argv: Sequence[str], deadline: Deadline) -> Reply:

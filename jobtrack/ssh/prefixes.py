@@ -7,8 +7,8 @@ from jobtrack.linux import label, mark
 
 _MARKING = "sh -c 'prlimit --pid $PPID --locks="
 _MARKING_END = " 2>/dev/null;:' || :;"
-_ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; echo "
-_ANNOUNCING_END = " $sid $(uname -n)' || exit;"
+_ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; read -r host </proc/sys/kernel/hostname; echo "
+_ANNOUNCING_END = " $sid $host' || exit;"
 
 
 def marking(run_id: str, test_label: int = 0) -> str:

@@ -89,7 +89,8 @@ class Shell:
             self._ssh = None
             for pipe in _pipes_of(ssh):
                 pipe.close()
-            with contextlib.suppress(OSError):  # With its ProxyCommand. The PID is this child's until it is collected.
+            with contextlib.suppress(OSError):
+                _ending_of(ssh)  # Only while it is an uncollected child is the group certain to be its own.
                 os.killpg(ssh.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 ssh.wait(_EXIT_TIMEOUT)
@@ -190,11 +191,16 @@ def _pipes_of(ssh: "subprocess.Popen[bytes]") -> list[IO[bytes]]:
 
 
 def _exit_code(ssh: "subprocess.Popen[bytes]", deadline: Deadline) -> int | None:
-    """It stays uncollected."""
-    for _ in deadline.polls(0.005, 0.1):
-        if ended := os.waitid(os.P_PID, ssh.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            return ended.si_status if ended.si_code == os.CLD_EXITED else None
+    with contextlib.suppress(ChildProcessError):  # This process ignores SIGCHLD.
+        for _ in deadline.polls(0.005, 0.1):
+            if ended := _ending_of(ssh):
+                return ended.si_status if ended.si_code == os.CLD_EXITED else None
     return None
+
+
+def _ending_of(ssh: "subprocess.Popen[bytes]") -> "os.waitid_result | None":
+    """It stays uncollected."""
+    return os.waitid(os.P_PID, ssh.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
 
 def _ready(to_read: Sequence[int], to_write: int | None, deadline: Deadline) -> set[int]:

@@ -11,7 +11,7 @@ from jobtrack.base.log import warn
 from jobtrack.engine import calls, connect, labels
 from jobtrack.ledger import owned_paths, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Keeps
+from jobtrack.ledger.records import OVER_SSH, Keeps
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs
 from jobtrack.linux.mounts import are_nested, is_within
@@ -76,7 +76,8 @@ def _container(reference: str, ledger: Ledger) -> _Wanted | None:
 def _host(given: str, ledger: Ledger) -> _Wanted:
     """A run may spare a host before it goes there."""
     name = destinations.route_to(given).host.lower()
-    return _Wanted(ItemKind.HOST, name, _owners(ledger, ItemKind.HOST, lambda one: route.host_of(one).lower() == name))
+    owners = (run for kind in OVER_SSH for run in _owners(ledger, kind, lambda one: route.host_of(one).lower() == name))
+    return _Wanted(ItemKind.HOST, name, list(dict.fromkeys(owners)))
 
 
 def _path(given: str, ledger: Ledger) -> _Wanted:

@@ -30,7 +30,7 @@ _MARK_TIMEOUT = 5.0
 
 def answer(question: Question) -> Answer:
     deadline, here = Deadline(question.options.deadline), place.here()
-    if _is_the_reaps_own_place(question):
+    if _is_the_runs_own_place(question):
         return Answer(ssh_visit.VERSION, here.host)
     doubts = list(_doubts(question, deadline))
     marks = tuple(handed.id for handed in question.runs)
@@ -58,9 +58,9 @@ def answer(question: Question) -> Answer:
     )
 
 
-def _is_the_reaps_own_place(question: Question) -> bool:
-    """As after `ssh localhost`. The reap has ended what has the mark, and knows better what is to be left."""
-    return question.uid == os.geteuid() and question.place.has_same_pids_as(place.here())
+def _is_the_runs_own_place(question: Question) -> bool:
+    """As after `ssh localhost`. A reap of the run itself finds what has the mark, and knows what is to be left."""
+    return question.uid == os.geteuid() and question.runs[0].opened.place.has_same_pids_as(place.here())
 
 
 def _run_here(run_id: str, question: Question, directories: Directories) -> Run:

@@ -57,6 +57,14 @@ def test_a_login_on_a_terminal_is_unchanged_and_the_report_says_that_it_was_not_
     assert "as far as could be traced" in shown.screen
 
 
+def test_input_that_no_shell_reads_gets_no_line_and_a_long_script_arrives_whole(box, hosts):
+    hosts.start("node")
+    script = "echo data | ssh -T -o RemoteCommand=cat node; (echo 'cksum <<E'; seq 99999; echo E) | ssh -T node"
+    followed = hosts.run(script)
+    assert followed.out == hosts.shell(script).out
+    assert "could not carry the mark" in followed.err
+
+
 def test_transfers_and_forwards_work_and_record_nothing(box, hosts):
     node = hosts.start("node", with_jobtrack=False)
     box.write("file", os.urandom(100_000))

@@ -20,7 +20,7 @@ from jobtrack.ledger.records import Opened, Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.ssh_records import HostUse
 from jobtrack.ledger.ssh_visit import Answer, Question
-from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome
 from jobtrack.ssh.shell import Unreachable
 
 # pytest's teardown may use its workers there, and a client that still lives could start more.
@@ -113,7 +113,7 @@ class Hosts:
         hosts = self._hosts.values()
         answers = [(host, host.answer) for host in hosts if host.answer]
         findings = Findings(
-            items=[*_once_each(item for host in hosts for item in host.items(scene)), *self._out_of_reach],
+            items=[*over_ssh.once_each(item for host in hosts for item in host.items(scene)), *self._out_of_reach],
             notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
             partly_traced=any(answer.partly_traced for _, answer in answers),
             postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
@@ -159,7 +159,6 @@ class Hosts:
         nested = (run for run in family if run.root and not request.view.sight(run).in_view and not run.processes_gone)
         return Question(
             version=ssh_visit.VERSION,
-            place=request.view.here,
             uid=request.view.uid,
             runs=tuple(HandedRun(run.id, _outline_of(run)) for run in marking),
             age=0,
@@ -174,20 +173,14 @@ def _outline_of(run: Run) -> Opened:
 
 
 def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
-    """Only this end knows which words the CI job keeps secret."""
+    """Only this end knows which words the CI job keeps secret. The far end may have cut one short."""
     command = item.command
     for secret in secrets:
         command = command.replace(secret, text.MASK)
+        cut_forms = (f"{secret[:length]}..." for length in range(min(len(secret), len(command)), 3, -1))
+        if cut := next(filter(command.endswith, cut_forms), ""):
+            command = f"{command.removesuffix(cut)}{text.MASK}"
     return item._replace(command=command)
-
-
-def _once_each(items: Iterator[Item]) -> list[Item]:
-    """Two routes may lead to one host, and both visits may see the same process. The graver outcome stands."""
-    found: dict[object, Item] = {}
-    for item in sorted(items, key=lambda item: (item.outcome not in UNSETTLED, item.outcome is Outcome.GONE)):
-        is_by_route = item.kind == ItemKind.HOST and item.outcome in UNSETTLED
-        found.setdefault((item.key, item.via if is_by_route or item.evidence == Evidence.LEDGER else ""), item)
-    return sorted(found.values(), key=lambda item: item.host or item.id)
 
 
 def _answered_for(answer: Answer) -> Iterator[tuple[str, str, str, str]]:

@@ -145,8 +145,8 @@ class Processes:
         locks = ExitStack()
         if not self._request.options.dry_run:
             timeout = self._new_grace(deadline)
-            for run_id in sorted({run.id for run in self._finder.index.runs})[:_MOST_LOCKS]:
-                locks.enter_context(lock(f"reap/{run_id}", timeout))
+            for name in sorted(set(map(_lock_name, self._finder.index.runs)))[:_MOST_LOCKS]:
+                locks.enter_context(lock(name, timeout))
         return locks
 
     def _hold_an_allocation(self, targets: Sequence[Claim]) -> bool:
@@ -207,6 +207,11 @@ class Processes:
                 item = item._replace(outcome=Outcome.SPARED, detail="its Slurm job is spared")
             items.append(item)
         return items
+
+
+def _lock_name(run: Run) -> str:
+    """A lock holds for a network namespace. Several of a run's ssh hosts may be containers that share one."""
+    return f"reap/{run.id}/{run.place.namespace}" if run.opened.visited else f"reap/{run.id}"
 
 
 def _own_sessions(run: Run) -> list[int]:

@@ -16,7 +16,7 @@ from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.slurm_jobs import login_runs
 from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
 from jobtrack.kinds.table import HOSTS, PROCESSES, REMOTE
-from jobtrack.ledger.records import LOGIN
+from jobtrack.ledger.records import LOGIN, Keeps, Reaped
 from jobtrack.ledger.ssh_records import JobCall, LoginSession, job_of
 from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm import ids
@@ -74,7 +74,7 @@ class Login:
         return [(one.data.sid, one.data.host) for one in self.records if one.record.kind == LOGIN]
 
     def look(self, deadline: Deadline) -> Look:
-        self.client.sessions = set(self._sessions())
+        self.client.sessions = dict(self._sessions())
         self._is_submitting = self._has_a_call_under_way(deadline)  # First, so that the queue shows all it has made.
         look = self.jobs.look(login_runs.scene_at(self.way, self.records, self.scene), deadline)
         self.things, self.asked_with = look.things, self.knowledge
@@ -117,7 +117,9 @@ class Login:
         return self._needs if item.outcome in UNSETTLED else ()
 
     def items(self) -> list[Item]:
-        found = list({thing.item.key: self._item_here(thing.item) for thing in self.things}.values())
+        if (self.obstacle or self.client.refusal) and self._is_given_up():
+            return [item._replace(outcome=Outcome.SPARED) for item in self._unchecked("its login host is given up")]
+        found = over_ssh.once_each(self._item_here(thing.item) for thing in self.things)
         if self._is_submitting:
             call = next(one for one in self.records if one.record.kind == LOGIN)
             found.append(_unchecked_item(call, self.scene, "a command of the run still runs there, and may submit"))
@@ -126,15 +128,22 @@ class Login:
         named = {item.id for item in found}
         return [*found, *(item for item in self._unchecked(self.obstacle or "time ran out") if item.id not in named)]
 
+    def _is_given_up(self) -> bool:
+        """Only after a reap has failed at it. A run that spares the host beforehand means its processes."""
+        runs = dict.fromkeys(one.run for one in self.records)
+        reaps = [reaped.time for run in runs for reaped in run.all(Reaped)]
+        keeps = (keeps for run in runs for keeps in run.all(Keeps) if keeps.kind == ItemKind.HOST)
+        return bool(reaps) and any(one.id == self.way.host.lower() and one.time > min(reaps) for one in keeps)
+
     def _item_here(self, item: Item) -> Item:
         return item._replace(host=self.way.host, via=self.way.route_id)
 
     def _unchecked(self, reason: str) -> list[Item]:
-        items = (_unchecked_item(one, self.scene, reason) for one in self.records if not one.is_released)
-        return list({item.key: item for item in items}.values())
+        unreleased = (one for one in self.records if not one.is_released)
+        return over_ssh.once_each(_unchecked_item(one, self.scene, reason) for one in unreleased)
 
     def settled_records(self) -> list[Owned]:
-        if self.obstacle or self.is_due:
+        if self.is_due:
             return []
         unsettled = [item for item in self.items() if item.outcome in UNSETTLED]
         if not unsettled:
@@ -174,7 +183,7 @@ class LoginJobs:
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         self._close()
         logins = self._logins.values()
-        items = [item for login in logins for item in login.items()]
+        items = over_ssh.once_each(item for login in logins for item in login.items())
         owned.release(scene, (one for login in logins for one in login.settled_records()))
         return Findings([*items, *self._out_of_reach])
 

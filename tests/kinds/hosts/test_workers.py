@@ -62,6 +62,18 @@ def test_after_a_kill_status_looks_and_the_reap_ends_and_no_later_one_connects(b
     assert node.logins == logins
 
 
+def test_all_hosts_are_asked_to_stop_at_once(box, hosts):
+    """Each worker stops only when both have been asked."""
+    hosts.start("node1"), hosts.start("node2")
+    worker = f"""cd {box.path}; exec >/dev/null 2>&1
+        trap 'touch asked-$(hostname); until [ -e asked-node1 -a -e asked-node2 ]; do sleep 0.01; done; exit' TERM
+        sleep 600 & touch up-$(hostname); wait"""
+    start = f"ssh $node setsid -f bash {box.write('worker.sh', worker)}; until [ -e up-$node ]; do sleep 0.01; done"
+    result = hosts.run(f"for node in node1 node2; do {start}; done", "--grace", "30")
+    assert result.err.count("worker.sh  on node") == 2
+    assert "SIGKILL" not in result.err
+
+
 def test_the_guard_visits_when_run_is_killed(box, hosts):
     hosts.start("node")
     workers = box.workers()
@@ -99,6 +111,15 @@ def test_gpu_memory_that_does_not_come_back_there_remains_until_it_does(box, hos
     assert box.journals() == []
 
 
+@pytest.mark.parametrize("padding", [1, 80], ids=["whole", "cut short"])
+def test_a_secret_of_the_ci_job_is_masked_in_a_remote_command(box, hosts, padding):
+    hosts.start("node")
+    script = f"ssh node \"setsid -f sh -c 'sleep 600; : {'x' * padding} $API_TOKEN' >/dev/null 2>&1\""
+    result = hosts.run(script, env={"API_TOKEN": "swordfish" * 5})
+    assert "x ***  on node" in result.err
+    assert "sword" not in result.err
+
+
 def test_a_workers_segment_is_removed_there(box, hosts):
     hosts.start("node")
     segment = box.folder("shm") / "nccl-AbCdEf"
@@ -125,6 +146,15 @@ def test_what_is_recorded_there_under_the_mark_goes_too(box, hosts, is_shared):
     assert hosts.jobtrack("spare", "--host", "down", env=JOB).code == 0
     assert hosts.reap(env=JOB).code == 0
     assert box.journals() == []
+
+
+def test_a_reap_by_hand_on_the_workers_own_host_ends_them_too(box, hosts):
+    hosts.start("node")
+    workers = box.workers()
+    hosts.abandon(f"ssh node {detached(workers, 'double_fork')}")
+    result = box.run(["ssh", "node", f"JOBTRACK_STATE_DIR={box.state} jobtrack reap --all --json -o {box.output}"])
+    assert [item["host"] for item in result.items(outcome="ended")] == ["node"]
+    assert workers.left() == set()
 
 
 def test_an_inner_run_takes_only_its_own_workers(box, hosts):

@@ -146,6 +146,17 @@ def test_a_login_host_that_hangs_delays_no_other_and_its_jobs_stay_for_the_next_
     assert box.journals() == []
 
 
+def test_a_spared_host_is_not_visited_but_is_given_up_only_after_a_reap_has_failed(box, slurm, hosts, login):
+    script = f"jobtrack spare --host login; ssh login ls; ssh login {SUBMIT}"
+    assert hosts.run(script).err.endswith("1 ended, 1 spared. Clean.\n")
+    hosts.abandon(script, env=JOB)
+    login.power_off()
+    assert hosts.reap(env=JOB).code == 3
+    hosts.jobtrack("spare", "--host", "login")
+    assert hosts.reap(env=JOB).code == 0
+    assert box.journals() == []
+
+
 def test_a_forced_commands_silence_is_no_empty_queue(box, hosts):
     forced = hosts.start("forced", settings=["ForceCommand true"])
     hosts.jobtrack("record-job", "--via", "forced", "12")
