@@ -6,6 +6,7 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import WrongCall
 from jobtrack.cli import options, streams
 from jobtrack.kinds.slurm_jobs import recorded
 from jobtrack.ledger import ssh_records, updates
@@ -59,12 +60,24 @@ def _spare_jobs(job_ids: Sequence[ids.JobId], directories: Directories) -> bool:
     ledger = Ledger.read(directories, deadline)
     claims, _ = recorded.jobs_of(ledger.runs.values())
     entries = [(claim.run, runs.sparing(job)) for job in job_ids for claim in claims if claim.id.number == job.number]
+    if not entries:
+        _refuse_at_the_far_end(ledger)
     for run in ledger.runs.values():
         behind_logins = (ids.from_record(ssh_records.job_of(record)) for record in run.owned(ItemKind.JOB))
         numbers = {job.number for job in behind_logins if job}
         entries += [(run, runs.sparing(job)) for job in job_ids if job.number in numbers]
     updates.add(ledger, entries, deadline)
     return runs.spare_jobs(job_ids, directories)
+
+
+def _refuse_at_the_far_end(ledger: Ledger) -> None:
+    """The reap that cancels a captured job reads the ledger of the host that ssh came from."""
+    tag, run_id = mark.read(0)
+    run = ledger.named(run_id) if tag == mark.RUN else None
+    came_over_ssh = "SSH_CONNECTION" in os.environ and settings.RUN_VARIABLE not in os.environ
+    was_marked_by_ssh = tag == mark.RUN and came_over_ssh and not (run and run.root)
+    if was_marked_by_ssh:
+        raise WrongCall("this run has come over ssh: call `jobtrack spare --job` on the host that it came from")
 
 
 def _become_spared(words: Sequence[str], directories: Directories) -> None:

@@ -21,6 +21,8 @@ class HostUse(NamedTuple):
 
     # It could not be given the mark.
     unmarked: bool = False
+    # Apart from Slurm's commands it has only read a file with `source`. Such a host need not have jobtrack.
+    only_sourced: bool = False
 
 
 class JobCall(NamedTuple):
@@ -39,6 +41,8 @@ class LoginSession(NamedTuple):
     clusters: tuple[str, ...] = ("",)
     # The call has succeeded.
     is_over: bool = False
+    # Job IDs in output that was not only sbatch's. Each counts only if its job came from this session.
+    printed: tuple[str, ...] = ()
 
 
 def route_id_of(record: Owns) -> str:

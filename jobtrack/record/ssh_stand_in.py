@@ -47,7 +47,8 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
     """Returns if the command, as it is then, is to replace this process."""
     remote = RemoteCommand(call.remote_command)
     capturing = [target for target in targets if remote.submissions and target.captures_jobs]
-    if not remote.may_leave_processes and not capturing:
+    needs_mark = remote.may_leave_processes or remote.sources_a_file
+    if not needs_mark and not capturing:
         return
     if not calls.is_host_name(call.host):
         raise ValueError(f"{call.host[:60]!r} is not a host name")
@@ -55,12 +56,12 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
     for target in targets:
         files.write_private(files.route_file(os.path.dirname(target.stand_ins), route.id), os.fsencode(route.to_text()))
     marking = prefixes.marking(targets[0].run_id, label.own())
-    if not call.command:
+    if not call.remote_command:
         _follow_login(call, command, marking, route, targets)
         return
-    before = [marking] if remote.may_leave_processes else []
-    if remote.may_leave_processes:
-        _record_host(route, targets, {})
+    before = [marking] if needs_mark else []
+    if needs_mark:
+        _record_host(route, targets, {} if remote.may_leave_processes else {"only_sourced": True})
     command.argv = [command.argv[0], *call.head, *before, *["exec"] * remote.needs_exec, *call.command]
     if capturing:
         from jobtrack.record import ssh_submission

@@ -16,6 +16,9 @@ from jobtrack.ssh import prefixes
 from jobtrack.ssh.remote_command import RemoteCommand
 from jobtrack.ssh.route import Route
 
+# A task's output may be a column of numbers without end.
+_MOST_PRINTED = 10_000
+
 
 def run(command: Command, command_begins: int, remote: RemoteCommand, route: Route, targets: list[Target]) -> int:
     """`command_begins` is the index of the remote command's first word."""
@@ -33,6 +36,8 @@ class Submission(keeper.Listener):
         self.names_its_job = any(os.path.basename(words[0]) == "sbatch" for words in remote.submissions)
         self._token = token
         self._submissions = remote.submissions
+        self._only_sbatch_prints = remote.only_sbatch_prints
+        self._printed: set[str] = set()
         self._route_id = route_id
         self._targets = targets
         self._output = SbatchOutput([word for words in remote.submissions for word in words])
@@ -54,11 +59,19 @@ class Submission(keeper.Listener):
         of_start_up = b""
         if not self._is_announced:
             of_start_up, data = self._around_announcement(data)
-        for number, cluster in self._output.jobs_in(data) if self.names_its_job and self._sid else ():
-            job = f"{number};{cluster}" if cluster else number
-            self._write(owns_line("job", f"{job}@{self._route_id}", {"sid": self._sid, "since": self._since}))
-            self.has_job = True
+        if self.names_its_job and self._sid and (jobs := self._output.jobs_in(data)):
+            self._heard_of(jobs)
         return of_start_up + data
+
+    def _heard_of(self, jobs: list[tuple[str, str]]) -> None:
+        if self._only_sbatch_prints:
+            ids = (f"{number};{cluster}" if cluster else number for number, cluster in jobs)
+            call: dict[str, object] = {"sid": self._sid, "since": self._since}
+            self._write("".join(owns_line("job", f"{job}@{self._route_id}", call) for job in ids))
+        elif new := [number for number, _ in jobs if number not in self._printed][: _MOST_PRINTED - len(self._printed)]:
+            self._printed.update(new)
+            self._write(owns_line("login", self._route_id, self._session | {"printed": new}))
+        self.has_job = True
 
     def succeeded(self) -> None:
         """The session stays to be searched: a pipe or a variable there may have taken some of the IDs."""

@@ -38,6 +38,8 @@ class LoginClient:
     def __init__(self, route: Route) -> None:
         # The IDs of the run's sessions there, each with the host's own name.
         self.sessions: Mapping[int, str] = {}
+        # Each the ID of one of them, and a job ID that it has printed.
+        self.printed: Collection[tuple[int, str]] = ()
         self._route = route
         self._shell = Shell(route)
         self._commands = CommandClient(self._run)
@@ -96,11 +98,10 @@ class LoginClient:
     def _submit_host_of(self, job: QueuedJob, deadline: Deadline) -> str:
         """The controller names a host after its address. Such a name may mean something only inside the cluster."""
         host = self.sessions.get(job.session, job.submit_host)
-        if host != job.submit_host and self._addresses_of(host, deadline) & self._addresses_of(
-            job.submit_host, deadline
-        ):
+        if host == job.submit_host or (job.session, str(job.whole)) in self.printed:
             return host
-        return job.submit_host
+        is_same = self._addresses_of(host, deadline) & self._addresses_of(job.submit_host, deadline)
+        return host if is_same else job.submit_host
 
     def _addresses_of(self, host: str, deadline: Deadline) -> set[bytes]:
         if host not in self._addresses:

@@ -8,9 +8,11 @@ The stand-in imports this file, so it keeps to modules that load at once.
 _SUBMITTING = ("sbatch", "srun", "salloc")
 _ASKING = ("squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sstat", "sprio", "sshare", "sdiag")
 # What people write around a Slurm command.
-_SETTING_UP = ("cd", "export", "unset", "set", "setenv", "umask", "ulimit", "module", "ml", "source", ".", "mkdir")
+_SETTING_UP = ("cd", "export", "unset", "set", "setenv", "umask", "ulimit", "module", "ml", "mkdir")
+_SOURCING = ("source", ".")
 _FILTERS = ("echo", "printf", "cat", "tee", "grep", "awk", "sed", "cut", "tr", "head", "tail", "sort", "uniq", "wc")
-_TESTS = ("test", "[", "[[", "true", "false", ":", "exit", "pwd", "date", "hostname", "whoami", "id")
+_TESTS = ("test", "[", "[[", "true", "false", ":", "exit")
+_TELLING = ("pwd", "date", "hostname", "whoami", "id")
 _ENDING_A_BLOCK = ("fi", "done", "}", "for")
 # The command comes after these.
 _LEADING = ("env", "exec", "time", "nohup", "command", "if", "then", "elif", "else", "do", "{", "!")
@@ -29,10 +31,14 @@ class RemoteCommand:
         self.is_transfer = len(commands) == 1 and _serves_a_client(commands[0])
         self.submissions = [words for words in commands if _name(words) in _SUBMITTING and not _is_step(words)]
         of_slurm = [words for words in commands if _name(words) in _ASKING or _leaves_only_a_job(words)]
-        around = (*_SETTING_UP, *_FILTERS, *_TESTS, *_ENDING_A_BLOCK)
+        silent = (*_SETTING_UP, *_SOURCING, *_TESTS, *_ENDING_A_BLOCK)
+        around = (*silent, *_FILTERS, *_TELLING)
         others = [words for words in commands if words not in of_slurm and _name(words) not in around]
         is_slurm_only = bool(of_slurm) and not others and len(text) <= _LONGEST_TEXT
         self.may_leave_processes = not is_slurm_only and not self.is_transfer
+        self.sources_a_file = any(words[0] in _SOURCING for words in commands)
+        # Else an ID in its output may be anyone's, as from squeue or from a log.
+        self.only_sbatch_prints = is_slurm_only and all(_name(words) in ("sbatch", *silent) for words in commands)
         # A shell runs a lone command in its own place. These would else find the shell, by its command line.
         is_lone_search = len(commands) == 1 and _name(commands[0]) in ("pkill", "pgrep")
         self.needs_exec = is_lone_search and text.split()[0] == commands[0][0] and "&" not in text.replace(">&", "")

@@ -30,6 +30,8 @@ _LARGEST_ANSWER = 256 << 20
 _SSH_FAILED = 255
 # sshd drops connections like this when too many are logging in at once.
 _DROPPED = b"_exchange_identification"
+# The configuration has a RemoteCommand. Only then is that switched off, since ssh before 7.6 knows no such option.
+_HAS_OWN_COMMAND = b"command-line and remote command"
 _MOST_LOGINS, _LOGIN_PAUSE = 4, 0.2
 
 
@@ -96,14 +98,17 @@ class Shell:
                 ssh.wait(_EXIT_TIMEOUT)
 
     def _log_in(self, deadline: Deadline) -> None:
+        own_options: tuple[str, ...] = _UNATTENDED
         for attempt in range(1, _MOST_LOGINS + 1):
             greeting = _Greeting()
-            self._ssh = _start(self._route, f"sh -c '{greeting.command}; exec sh'")
+            self._ssh = _start(self._route, own_options, f"sh -c '{greeting.command}; exec sh'")
             try:
                 return self._exchange("", greeting.line, b"", deadline)
             except ConnectionLost as error:
-                if _DROPPED not in self._errors or attempt == _MOST_LOGINS:
+                if attempt == _MOST_LOGINS or not (_DROPPED in self._errors or _HAS_OWN_COMMAND in self._errors):
                     raise Unreachable(str(error)) from None
+            if _HAS_OWN_COMMAND in self._errors:
+                own_options += ("RemoteCommand=none",)
             time.sleep(min(_LOGIN_PAUSE * attempt, deadline.left))
 
     def _finds(self, program: str, deadline: Deadline) -> bool:
@@ -160,9 +165,9 @@ class _Greeting:
         self.line = f"{token}42\n".encode()
 
 
-def _start(route: Route, command: str) -> "subprocess.Popen[bytes]":
+def _start(route: Route, own_options: Sequence[str], command: str) -> "subprocess.Popen[bytes]":
     """It has no terminal, so not even a jump host's ssh can prompt."""
-    own = [word for option in _UNATTENDED for word in ("-o", option)]
+    own = [word for option in own_options for word in ("-o", option)]
     of_the_run = [word for letter, value in route.options for word in (f"-{letter}", value) if word]
     argv = [route.program, "-T", "-x", *own, *of_the_run, "--", route.host, command]
     pipe = subprocess.PIPE

@@ -30,7 +30,7 @@ def parse(texts: Iterable[str]) -> list[str]:
 def _expanded(word: str, room: int) -> list[str]:
     # Every second piece stood in brackets.
     pieces = re.split(r"\[([^\]\[]*)\]", word)
-    if not re.fullmatch(r"!?(?!-)[\w.*?@:%+-]+", "0".join(pieces[::2]), re.ASCII):
+    if not re.fullmatch(r"!?(?!-)[\w.*?@:%+-]+", "0".join(pieces[::2]), re.ASCII) or word.count(":") == 1:
         raise WrongCall(f"{word[:60]!r} is not a pattern of ssh hosts, such as login, ci@gpu* or gpu[01-16]")
     choices = [_members(piece, word) if index % 2 else [piece] for index, piece in enumerate(pieces)]
     if math.prod(map(len, choices)) > room:

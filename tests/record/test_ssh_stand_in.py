@@ -15,6 +15,7 @@ CALLS = r"""
     head -c 300000 /dev/zero | tr '\0' '\377' | show ssh $to -- cksum
     show ssh $to 'false || echo one && echo two # comment'
     printf 'echo from a script\nexit 3\n' | show ssh -T $to
+    echo 'echo after an empty command' | show ssh -T $to ''
     printf 'a\nb\n' | { ssh -n $to true; cat; }
     show ssh -tt $to 'test -t 0 && echo terminal' 2>/dev/null
     show ssh $to "printf early; sbatch --version; exit 4"
@@ -63,6 +64,8 @@ def test_input_that_no_shell_reads_gets_no_line_and_a_long_script_arrives_whole(
     followed = hosts.run(script)
     assert followed.out == hosts.shell(script).out
     assert "could not carry the mark" in followed.err
+    box.write("config", f"RemoteCommand cat\n{hosts.config.read_text()}")
+    assert hosts.run("echo data | ssh -F config node").err.endswith("Clean, as far as could be traced.\n")
 
 
 def test_transfers_and_forwards_work_and_record_nothing(box, hosts):

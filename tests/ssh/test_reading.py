@@ -121,7 +121,9 @@ def test_patterns_as_people_type_them(typed):
     assert [patterns.match(parsed, *call) for call in calls] == [True] * 4 + [False] * 3
 
 
-@pytest.mark.parametrize("typed", ["1", "true", "!git", "a[", "a[3-1]", "a;b", "-oX", "n[0-999999999]", "[0-99]" * 9])
+@pytest.mark.parametrize(
+    "typed", ["1", "true", "!git", "a[", "a[3-1]", "a;b", "a:22", "-oX", "n[0-999999999]", "[0-99]" * 9]
+)
 def test_a_bad_pattern_is_refused(typed):
     with pytest.raises(WrongCall, match=r"ssh|ranges"):
         typed_patterns.parse([typed])

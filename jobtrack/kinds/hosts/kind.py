@@ -9,7 +9,7 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds import over_ssh, owned
 from jobtrack.kinds.health import Check
 from jobtrack.kinds.hosts import sparing
-from jobtrack.kinds.hosts.visit import NoAnswer, visit
+from jobtrack.kinds.hosts.visit import NoAnswer, NotInstalled, visit
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.over_ssh import Way
 from jobtrack.kinds.owned import Owned
@@ -46,6 +46,8 @@ class Host:
         self.found: dict[tuple[str, str, str, str], Item] = {}
         # Why it has no answer.
         self.fate: tuple[Outcome, str] = Outcome.UNKNOWN, "time ran out"
+        # It has run only Slurm's commands and `source`, and has no jobtrack.
+        self.is_only_a_login = False
         self.needs: tuple[str, ...] = ()
 
     @property
@@ -54,14 +56,18 @@ class Host:
 
     @property
     def is_settled(self) -> bool:
-        if self.is_due or not self.answer:
+        if self.is_due:
             return False
+        if not self.answer:
+            return self.is_only_a_login
         return not self.answer.postponed and not any(item.outcome in UNSETTLED for item in self.answer.items)
 
     def items(self, scene: Scene) -> Iterator[Item]:
         yield from self.found.values()
         if self.is_due:
             yield self.own_item(scene, Outcome.UNKNOWN, "time ran out")
+        elif self.is_only_a_login:
+            return
         elif not self.answer:
             yield self.own_item(scene, *self.fate)
         elif any(one.data.unmarked for one in self.records):
@@ -81,7 +87,8 @@ class Host:
         for item in answer.items:
             run = runs.get(item.run, self.records[0].run)
             here = _without_secrets(item, secrets)._replace(
-                run=run.id,
+                # A nested run's journal may have been dropped there. What is open has to keep its own run open.
+                run=run.id if item.outcome in UNSETTLED else self.records[0].run.id,
                 host=item.host or answer.host,
                 test=item.test or scene.ledger.test_name(run, item.label),
                 via=self.way.route_id,
@@ -138,7 +145,7 @@ class Hosts:
 
     def _visit(self, host: Host, deadline: Deadline) -> None:
         scene, records = self._scene, host.records
-        host.answer = None
+        host.answer, host.is_only_a_login = None, False
         try:
             if reason := sparing.reason_to_spare(host.way, records[0].run, scene, self._request):
                 host.fate = Outcome.SPARED, reason
@@ -148,6 +155,7 @@ class Hosts:
                 host.take(visit(route, self._question(host), deadline), scene)
         except NoAnswer as error:
             host.fate = Outcome.UNKNOWN, str(error)
+            host.is_only_a_login = isinstance(error, NotInstalled) and all(one.data.only_sourced for one in records)
         except Unreachable as error:
             host.fate = Outcome.UNKNOWN, f"cannot be reached: {error}"
         host.visited_for = [one.record for one in records]

@@ -18,6 +18,10 @@ class NoAnswer(Exception):
     """The text says why, and what to do."""
 
 
+class NotInstalled(NoAnswer):
+    """The host has no jobtrack."""
+
+
 def visit(route: Route, question: Question, deadline: Deadline) -> Answer:
     """The connection may be one that the run has shared, and may break as that ends. So it is tried twice."""
     try:
@@ -33,7 +37,7 @@ def _visit_once(route: Route, question: Question, deadline: Deadline) -> Answer:
     shell = Shell(route)
     try:
         if not shell.open("jobtrack", deadline):
-            raise NoAnswer(f"jobtrack is not installed there: run {_INSTALL}")
+            raise NotInstalled(f"jobtrack is not installed there: run {_INSTALL}")
         seconds = deadline.left - min(_TRAVEL_TIMEOUT, deadline.left / 4)
         age = clock.now() - question.runs[0].opened.time
         question = question._replace(age=age, options=question.options._replace(deadline=seconds))

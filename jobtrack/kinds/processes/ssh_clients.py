@@ -34,7 +34,7 @@ def _may_leave_something(call: Call) -> bool:
 
 
 def _is_followed(call: Call, claim: Claim, ledger: Ledger) -> bool:
-    if call.command:
+    if call.remote_command:
         return prefixes.removed_from(call.command[0]) != call.command[0]
     recorded = (record for run in ledger.lineage(claim.trace.run) for record in run.owned(ItemKind.HOST))
     return any(route.host_of(record.id) == call.host for record in recorded)

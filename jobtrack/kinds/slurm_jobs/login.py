@@ -70,18 +70,19 @@ class Login:
     def is_due(self) -> bool:
         return not self.obstacle and self.asked_with != self.knowledge
 
-    def _sessions(self) -> list[tuple[int, str]]:
-        return [(one.data.sid, one.data.host) for one in self.records if one.record.kind == LOGIN]
+    def _sessions(self) -> list[LoginSession]:
+        return [one.data for one in self.records if one.record.kind == LOGIN and not one.is_released]
 
     def look(self, deadline: Deadline) -> Look:
-        self.client.sessions = dict(self._sessions())
+        self.client.sessions = {session.sid: session.host for session in self._sessions()}
+        self.client.printed = {(session.sid, job) for session in self._sessions() for job in session.printed}
         self._is_submitting = self._has_a_call_under_way(deadline)  # First, so that the queue shows all it has made.
         look = self.jobs.look(login_runs.scene_at(self.way, self.records, self.scene), deadline)
         self.things, self.asked_with = look.things, self.knowledge
         return look
 
     def _has_a_call_under_way(self, deadline: Deadline) -> bool:
-        sessions = [one.data for one in self.records if one.record.kind == LOGIN and not one.is_released]
+        sessions = self._sessions()
         over = {(session.sid, session.since) for session in sessions if session.is_over}
         began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
         if not began or self._is_dry_run or HOSTS in self.scene.in_turn:

@@ -24,7 +24,7 @@ class RunThere(Run):
     """A run as it concerns one login host. What a reap has written of it concerns this host's Slurm."""
 
     def __init__(self, run: Run, records: Sequence[Owned], spares: Iterable[Spared]) -> None:
-        translated = [record for one in records for record in _as_local(one)]
+        translated = [record for one in _without_outdated(records) for record in _as_local(one)]
         super().__init__(
             run.id, run.uid, [run.opened, *run.all(Scope), *spares, *translated], is_rootless=run.is_rootless
         )
@@ -54,24 +54,36 @@ def _runs_there(records: Sequence[Owned], scene: Scene) -> list[Run]:
 
 
 def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
-    """Those of its family and of its CI job. `spare --job` does not say which Slurm it means."""
-    for other in scene.all_runs():
-        if other.uid == run.uid and (other.family == run.family or ci.same_job(other.ci, run.ci)):
-            for spared in other.all(Spared):
-                if spared.job:
-                    yield spared
-                    yield spared._replace(job=spared.job.partition(";")[0])
+    """`spare --job` does not say which Slurm it means. So a stranger's counts only if it is younger than the run."""
+    for other in (other for other in scene.all_runs() if other.uid == run.uid):
+        is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
+        for spared in other.all(Spared):
+            if spared.job and (is_related or spared.time >= run.opened.time):
+                yield spared
+                yield spared._replace(job=spared.job.partition(";")[0])
+
+
+def _without_outdated(records: Sequence[Owned]) -> list[Owned]:
+    """The latest record of a session says for how long it lasted."""
+    in_order = sorted(records, key=lambda one: one.record.time)
+    sessions = {(one.data.sid, one.data.since): one for one in in_order if one.record.kind == LOGIN}
+    return [*sessions.values(), *(one for one in records if one.record.kind != LOGIN)]
 
 
 def _as_local(one: Owned) -> Iterator[Record]:
-    record, data = one.record, one.data
-    if record.kind == ItemKind.JOB:
+    if one.record.kind == ItemKind.JOB:
         yield _job(one)
     elif not one.is_released:
-        for cluster in data.clusters:
-            yield Session(data.since, data.host, data.sid, SUBMIT_SESSION, cluster, record.label)
-        if data.is_over:
-            yield SessionEnd(record.time, data.sid, data.since)
+        yield from _session(one)
+
+
+def _session(one: Owned) -> Iterator[Record]:
+    """A command there may work for long before it submits. So the session counts up to each sign of it."""
+    record, data = one.record, one.data
+    for cluster in data.clusters:
+        yield Session(record.time, data.host, data.sid, SUBMIT_SESSION, cluster, record.label, since=data.since)
+    if data.is_over:
+        yield SessionEnd(record.time, data.sid, record.time)
 
 
 def _job(one: Owned) -> Job:

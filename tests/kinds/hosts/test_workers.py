@@ -148,6 +148,16 @@ def test_what_is_recorded_there_under_the_mark_goes_too(box, hosts, is_shared):
     assert box.journals() == []
 
 
+def test_a_run_there_with_the_same_state_directory_is_reported_with_its_host(box, hosts):
+    node, workers = hosts.start("node"), box.workers()
+    box.write(node.home / ".bashrc", f"export JOBTRACK_STATE_DIR={box.state}\n")
+    start = f"ssh node 'setsid -f jobtrack run -- {' '.join(workers.command('plain_child'))} >/dev/null 2>&1'"
+    result = hosts.run(f"{start}; {ready(workers, 'plain_child')}")
+    assert workers.left() == set()
+    assert "cannot write down" not in result.err
+    assert "on node  SIGTERM" in result.err
+
+
 def test_a_reap_by_hand_on_the_workers_own_host_ends_them_too(box, hosts):
     hosts.start("node")
     workers = box.workers()

@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from tests.support.sandbox import NOBODY, gitlab
+from tests.support.sandbox import NOBODY, gitlab, wait_until
 from tests.support.slurm import HELD
-from tests.support.ssh_hosts import SHELLS
+from tests.support.ssh_hosts import SHELLS, detached
 
 JOB = gitlab(1)
 SUBMIT = f"sbatch {HELD}"
@@ -91,6 +91,40 @@ def test_numbers_from_start_up_files_and_from_a_mock_cancel_nothing(box, slurm, 
         {unfollowed} | jobtrack record-job --via login -; {unfollowed} | python -c {shlex.quote(recorder)}
         ssh login {SUBMIT} --parsable; sleep 2; ssh login ./sbatch""")
     assert list(slurm.queue()) == [colleague]
+
+
+@pytest.mark.parametrize("listing", ["squeue -h --me -o %i", "squeue -h -o 'Submitted batch job %i'"])
+def test_ids_that_a_command_merely_lists_keep_their_owners(box, slurm, hosts, login, listing):
+    wait = f"touch {box.path}/up; until test -e {box.path}/go; do sleep 0.01; done"
+    remote = shlex.quote(f"{SUBMIT} --parsable; {wait}; {listing}")
+    script = f"jobtrack spare --host login; ssh login {SUBMIT}; ssh login {SUBMIT} --quiet; ssh login {remote}"
+    run = box.start([*hosts.agent, "jobtrack", "run", "--ssh", "login", "--", "bash", "-ec", script])
+    wait_until((box.path / "up").exists)
+    colleague = slurm.submit("--hold")
+    assert len(slurm.queue()) == 4
+    box.write("go", "")
+    run.wait()
+    assert list(slurm.queue()) == [colleague]
+
+
+def test_a_job_from_late_in_a_long_command_is_found(box, slurm, hosts, login):
+    hosts.abandon(f"ssh login '{SUBMIT} | cat'", env=JOB)
+    box.rewrite_journals(lambda record: record["data"].update(since=1) if record["type"] == "owns" else None)
+    assert list(hosts.reap(env=JOB).outcomes("job").values()) == ["ended"]
+
+
+def test_what_a_sourced_file_starts_is_ended_where_there_is_jobtrack_and_a_spare_there_is_refused(
+    box, slurm, hosts, login
+):
+    hosts.start("node")
+    workers = box.workers()
+    sourced = box.write("env.sh", detached(workers, "double_fork").strip('"'))
+    script = f"ssh node '. {sourced}; {SUBMIT}'; ssh login '. /dev/null; squeue'"
+    assert hosts.run(script, env={"SLURM_CONF": slurm.conf}).err.endswith("2 ended. Clean.\n")
+    assert workers.left() == set()
+    refused = hosts.run("ssh node jobtrack spare --job 12")
+    assert refused.code == 2
+    assert "the host that it came from" in refused.err
 
 
 @pytest.mark.parametrize("offset", [-3600, 3600])
