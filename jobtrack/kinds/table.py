@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jobtrack.kinds.health import Check
 
 REMOTE, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"
-HOSTS, LOGIN_JOBS = "hosts", "login_jobs"
+SSH_HOSTS, LOGIN_JOBS = "ssh_hosts", "login_jobs"
 CONTAINERS, COMMANDS, PATHS = "containers", "commands", "paths"
 
 
@@ -70,7 +70,7 @@ KINDS = (
     Row(REMOTE, "jobtrack.kinds.remote", ItemKind.PROCESS, _ran_in_a_job_elsewhere),
     Row(PROCESSES, "jobtrack.kinds.processes.kind", ItemKind.PROCESS, _has_processes),
     Row(SLURM_JOBS, "jobtrack.kinds.slurm_jobs.kind", ItemKind.JOB, _may_have_submitted),
-    _over_ssh(_with_owns_records(HOSTS, ItemKind.HOST)),
+    _over_ssh(_with_owns_records(SSH_HOSTS, ItemKind.HOST)),
     _over_ssh(_with_owns_records(LOGIN_JOBS, ItemKind.JOB, LOGIN)._replace(module="jobtrack.kinds.slurm_jobs.login")),
     _with_owns_records(CONTAINERS, ItemKind.CONTAINER, ItemKind.ENGINE),
     _with_owns_records(COMMANDS, ItemKind.COMMAND),

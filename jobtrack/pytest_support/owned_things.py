@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import warn
 from jobtrack.kinds.interface import State, Thing
-from jobtrack.kinds.table import CONTAINERS, HOSTS, KINDS, LOGIN_JOBS, Row
+from jobtrack.kinds.table import CONTAINERS, KINDS, LOGIN_JOBS, SSH_HOSTS, Row
 from jobtrack.ledger.records import Keeps, Owns, Spared
 from jobtrack.pytest_support import looking
 from jobtrack.record.runs import Recorded
@@ -14,7 +14,7 @@ from jobtrack.results import Outcome
 _LOOK_TIMEOUT = 20.0
 # `docker stop` returns before the engine has removed a container that was started with --rm, and so does a kill.
 _TIME_TO_VANISH = 0.5
-_NOUNS = {HOSTS: "processes on ssh hosts", LOGIN_JOBS: "jobs behind login hosts"}
+_NOUNS = {SSH_HOSTS: "processes on ssh hosts", LOGIN_JOBS: "jobs behind login hosts"}
 
 
 class OwnedThings:
@@ -30,7 +30,7 @@ class OwnedThings:
                 yield from self._lasting(row, records, keeps)
 
     def _lasting(self, row: Row, records: Sequence[Owns], keeps: Sequence[Keeps | Spared]) -> list[Thing]:
-        if not (found := self._live(row, records, keeps)) or row.name not in (CONTAINERS, HOSTS):
+        if not (found := self._live(row, records, keeps)) or row.name not in (CONTAINERS, SSH_HOSTS):
             return found
         for _ in Deadline(_TIME_TO_VANISH).polls(_TIME_TO_VANISH / 2, _TIME_TO_VANISH):
             if not (found := self._live(row, records, keeps)):

@@ -42,23 +42,22 @@ def install(
             follow_engines(journal)
     folder = os.path.join(journal.directories.files_of(journal.run_id), files.STAND_INS)
     is_on_path = folder in os.get_exec_path()
-    wanted = [*(_SLURM_COMMANDS if slurm else ()), *(calls.CLIENTS if containers else ())]
+    wanted = [*(_SLURM_COMMANDS if slurm else ()), *(calls.CLIENTS if containers else ()), *(["ssh"] if ssh else [])]
     lacking = (name for name in wanted if not (is_on_path and os.path.exists(os.path.join(folder, name))))
-    names = [*lacking, "ssh"] if ssh else lacking
-    found = {name: real for name in names if (real := search_path.real_command(name))}
-    if not found:
+    found = {name: real for name in lacking if (real := search_path.real_command(name))}
+    if not found and not (ssh and is_on_path):
         return None
     try:
         if os.pathsep in folder:
             raise OSError("PATH cannot hold a directory with a colon in its name")
         if not is_on_path:
             _make_folder(folder, journal, opened)
-        if "ssh" in found:
+        if ssh:
             _add_ssh_patterns(folder, ssh, captures_jobs=slurm)
         for name, real in found.items():
             _write_stand_in(folder, name, real)
     except OSError as error:
-        warn(f"{_what_is_missed(found)}: cannot use {folder}: {cause(error)}")
+        warn(f"{_what_is_missed(found or ['ssh'])}: cannot use {folder}: {cause(error)}")
         return None
     return None if is_on_path else os.pathsep.join((folder, *os.get_exec_path()))
 
@@ -89,7 +88,10 @@ def _make_folder(folder: str, journal: Journal, opened: Opened) -> None:
 
 def _add_ssh_patterns(folder: str, added: Sequence[str], *, captures_jobs: bool) -> None:
     """A pytest that `run` has started may bring more."""
-    files.append(os.path.join(folder, patterns.FILE), "".join(f"{pattern}\n" for pattern in added))
+    path = os.path.join(folder, patterns.FILE)
+    known = set(files.text_of(path).split())
+    if new := [pattern for pattern in added if pattern not in known]:
+        files.append(path, "".join(f"{pattern}\n" for pattern in new))
     if not captures_jobs:
         files.replace(os.path.join(folder, search_path.CAPTURE_NO_JOBS), b"")
 

@@ -173,7 +173,7 @@ WORLDS = {
     "remote": Remote,
     "processes": Processes,
     "slurm_jobs": SlurmJobs,
-    "hosts": Hosts,
+    "ssh_hosts": Hosts,
     "login_jobs": LoginJobs,
     "containers": Containers,
     "commands": Commands,

@@ -35,6 +35,20 @@ def test_the_leak_check_and_the_reap_name_the_test_that_left_a_worker_or_a_job(b
     assert slurm.queue() == {}
 
 
+def test_more_patterns_under_run_leave_the_stand_in_alone_which_a_worker_may_be_running(box, suite, hosts):
+    hosts.start("node")
+    tests = f"""
+        def test_it():
+            stand_ins = f"{box.state}/files/{{os.environ['JOBTRACK_RUN']}}/bin"
+            assert os.stat(f"{{stand_ins}}/ssh").st_mtime == 1
+            os.system("ssh node " + {detached(suite.workers, "double_fork")!r})
+    """
+    pytest = " ".join(suite.command(tests, "--jobtrack-ssh=node"))
+    result = hosts.run(f"touch -d @1 $JOBTRACK_STATE_DIR/files/*/bin/ssh; exec {pytest}", patterns="login")
+    assert result.code == 0, result
+    assert "on node  SIGTERM" in result.err
+
+
 def test_a_bad_pattern_is_a_usage_error(suite):
     result = suite.run("def test_nothing(): pass", "--jobtrack-ssh=a[")
     assert result.code == 4

@@ -17,13 +17,13 @@ from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.neighbours import Neighbours
 from jobtrack.kinds.owned import Owned
-from jobtrack.kinds.table import CONTAINERS, HOSTS, PROCESSES, REMOTE
+from jobtrack.kinds.table import CONTAINERS, PROCESSES, REMOTE, SSH_HOSTS
 from jobtrack.ledger import deferred
 from jobtrack.ledger.deferred import CommandFiles, Deferred
 from jobtrack.ledger.journal import Directories
 from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
 
-_AFTER = (REMOTE, PROCESSES, HOSTS, CONTAINERS)
+_AFTER = (REMOTE, PROCESSES, SSH_HOSTS, CONTAINERS)
 # A command that hangs leaves this much of the deadline to each that comes after it, and to the paths.
 _TIME_KEPT_FOR_EACH = 10.0
 _EXAMINE_TIMEOUT = 15.0

@@ -15,7 +15,7 @@ from jobtrack.kinds.over_ssh import Way
 from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.slurm_jobs import login_runs
 from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
-from jobtrack.kinds.table import HOSTS, PROCESSES, REMOTE
+from jobtrack.kinds.table import PROCESSES, REMOTE, SSH_HOSTS
 from jobtrack.ledger.records import LOGIN, Keeps, Reaped
 from jobtrack.ledger.ssh_records import JobCall, LoginSession, job_of
 from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
@@ -29,6 +29,7 @@ from jobtrack.ssh.shell import Unreachable
 _AFTER = (REMOTE, PROCESSES)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _IN_FLIGHT_TIMEOUT = 10.0
+_STILL_SUBMITTING = "a command of the run still runs there, and may submit"
 
 
 class Handle(NamedTuple):
@@ -64,11 +65,12 @@ class Login:
     @property
     def knowledge(self) -> object:
         """A command on a host may submit until a visit has ended it, so sessions are searched again after that."""
-        return [one.record for one in self.records], HOSTS in self.scene.in_turn and bool(self._sessions())
+        return [one.record for one in self.records], SSH_HOSTS in self.scene.in_turn and bool(self._sessions())
 
     @property
     def is_due(self) -> bool:
-        return not self.obstacle and self.asked_with != self.knowledge
+        is_open = not all(one.is_released for one in self.records)  # Another reap may have finished meanwhile.
+        return is_open and not self.obstacle and self.asked_with != self.knowledge
 
     def _sessions(self) -> list[LoginSession]:
         return [one.data for one in self.records if one.record.kind == LOGIN and not one.is_released]
@@ -85,7 +87,7 @@ class Login:
         sessions = self._sessions()
         over = {(session.sid, session.since) for session in sessions if session.is_over}
         began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
-        if not began or self._is_dry_run or HOSTS in self.scene.in_turn:
+        if not began or self._is_dry_run or SSH_HOSTS in self.scene.in_turn:
             return False
         try:
             return bool(self.client.still_submitting(began, deadline))
@@ -122,8 +124,8 @@ class Login:
             return [item._replace(outcome=Outcome.SPARED) for item in self._unchecked("its login host is given up")]
         found = over_ssh.once_each(self._item_here(thing.item) for thing in self.things)
         if self._is_submitting:
-            call = next(one for one in self.records if one.record.kind == LOGIN)
-            found.append(_unchecked_item(call, self.scene, "a command of the run still runs there, and may submit"))
+            calls = (one for one in self.records if one.record.kind == LOGIN)
+            found += over_ssh.once_each(_unchecked_item(call, self.scene, _STILL_SUBMITTING) for call in calls)
         if not self.obstacle and not self.is_due:
             return found
         named = {item.id for item in found}

@@ -8,19 +8,19 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds import over_ssh, owned
 from jobtrack.kinds.health import Check
-from jobtrack.kinds.hosts import sparing
-from jobtrack.kinds.hosts.visit import NoAnswer, NotInstalled, visit
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.kinds.over_ssh import Way
 from jobtrack.kinds.owned import Owned
+from jobtrack.kinds.ssh_hosts import sparing
+from jobtrack.kinds.ssh_hosts.visit import NoAnswer, NotInstalled, visit
 from jobtrack.kinds.table import PROCESSES
 from jobtrack.ledger import ssh_visit
 from jobtrack.ledger.handover import HandedRun
 from jobtrack.ledger.records import Opened, Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.ssh_records import HostUse
-from jobtrack.ledger.ssh_visit import Answer, Question
-from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome
+from jobtrack.ledger.ssh_visit import Answer, Question, RecordedThere
+from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
 from jobtrack.ssh.shell import Unreachable
 
 # pytest's teardown may use its workers there, and a client that still lives could start more.
@@ -51,6 +51,11 @@ class Host:
         self.needs: tuple[str, ...] = ()
 
     @property
+    def runs(self) -> list[Run]:
+        """Those that have been there, the oldest first."""
+        return sorted({one.run.id: one.run for one in self.records}.values(), key=lambda run: run.opened.time)
+
+    @property
     def is_due(self) -> bool:
         return self.visited_for != [one.record for one in self.records]
 
@@ -62,33 +67,35 @@ class Host:
             return self.is_only_a_login
         return not self.answer.postponed and not any(item.outcome in UNSETTLED for item in self.answer.items)
 
-    def items(self, scene: Scene) -> Iterator[Item]:
+    def items(self) -> Iterator[Item]:
         yield from self.found.values()
         if self.is_due:
-            yield self.own_item(scene, Outcome.UNKNOWN, "time ran out")
+            yield from self.own_items(Outcome.UNKNOWN, "time ran out")
         elif self.is_only_a_login:
             return
         elif not self.answer:
-            yield self.own_item(scene, *self.fate)
+            yield from self.own_items(*self.fate)
         elif any(one.data.unmarked for one in self.records):
-            yield self.own_item(scene, Outcome.UNTRACKED, _UNMARKED)
+            yield self.own_items(Outcome.UNTRACKED, _UNMARKED)[0]
         elif not self.found:
-            yield self.own_item(scene, Outcome.GONE, "nothing of the run is left there")
+            yield self.own_items(Outcome.GONE, "nothing of the run is left there")[0]
 
-    def own_item(self, scene: Scene, outcome: Outcome, detail: str) -> Item:
-        item = self.records[0].item(scene, outcome, text.masked(detail))
-        return item._replace(id=self.way.host, host="", test="", via=self.way.route_id)
+    def own_items(self, outcome: Outcome, detail: str) -> list[Item]:
+        """Each keeps a run in the ledger. The outermost run's mark finds its nested runs' processes too."""
+        runs = [run for run in self.runs if run.id == self.way.family] or self.runs
+        item = Item(ItemKind.HOST, self.way.host, outcome, Evidence.RECORDED, via=self.way.route_id)
+        return [item._replace(run=run.id, detail=text.masked(detail)) for run in runs]
 
     def take(self, answer: Answer, scene: Scene) -> None:
         self.answer = answer
         self.found = {key: item for key, item in self.found.items() if item.outcome is Outcome.ENDED}
         runs = {run.id: run for run in scene.runs}
-        secrets = text.secret_values()
+        visiting, secrets = [run.id for run in self.runs], text.secret_values()
         for item in answer.items:
             run = runs.get(item.run, self.records[0].run)
             here = _without_secrets(item, secrets)._replace(
-                # A nested run's journal may have been dropped there. What is open has to keep its own run open.
-                run=run.id if item.outcome in UNSETTLED else self.records[0].run.id,
+                # A run that was recorded there has no record of the host, by which a later reap would come again.
+                run=item.run if item.run in visiting else visiting[0],
                 host=item.host or answer.host,
                 test=item.test or scene.ledger.test_name(run, item.label),
                 via=self.way.route_id,
@@ -120,7 +127,7 @@ class Hosts:
         hosts = self._hosts.values()
         answers = [(host, host.answer) for host in hosts if host.answer]
         findings = Findings(
-            items=[*over_ssh.once_each(item for host in hosts for item in host.items(scene)), *self._out_of_reach],
+            items=[*over_ssh.once_each(item for host in hosts for item in host.items()), *self._out_of_reach],
             notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
             partly_traced=any(answer.partly_traced for _, answer in answers),
             postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
@@ -132,10 +139,10 @@ class Hosts:
 
     def _things_of(self, host: Host) -> Iterator[Thing]:
         if host.is_due:
-            item = host.own_item(self._scene, Outcome.UNKNOWN, "time ran out")
+            item = host.own_items(Outcome.UNKNOWN, "time ran out")[0]
             yield Thing(item, State.LIVE, _AFTER, handle=Handle(host.way))
             return
-        for item in host.items(self._scene):
+        for item in host.items():
             state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
             needs = host.needs if item.outcome in UNSETTLED else ()
             yield Thing(item, state, handle=Handle(host.way, item.label), needs=needs)
@@ -161,8 +168,7 @@ class Hosts:
         host.visited_for = [one.record for one in records]
 
     def _question(self, host: Host) -> Question:
-        request = self._request
-        marking = sorted({one.run.id: one.run for one in host.records}.values(), key=lambda run: run.opened.time)
+        request, marking = self._request, host.runs
         family = (run for run in self._scene.runs if run.family == host.way.family and run not in marking)
         nested = (run for run in family if run.root and not request.view.sight(run).in_view and not run.processes_gone)
         return Question(
@@ -191,17 +197,22 @@ def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
     return item._replace(command=command)
 
 
+def _dealt_with(answer: Answer) -> list[RecordedThere]:
+    """What was recorded there by the runs of which nothing is left open, or would be after a dry run."""
+    open_runs = {item.run for item in answer.items if item.outcome in UNSETTLED and item.outcome is not Outcome.PLANNED}
+    return [thing for thing in answer.recorded if thing.run not in open_runs]
+
+
 def _answered_for(answer: Answer) -> Iterator[tuple[str, str, str, str]]:
     """The item of a job names no host."""
-    for run_id, kind, thing_id in answer.recorded:
+    for run_id, kind, thing_id in _dealt_with(answer):
         yield run_id, "" if kind == ItemKind.JOB else answer.host, kind, thing_id
 
 
 def _settled_there(answer: Answer, scene: Scene) -> Iterator[Owned]:
     """The far end drops its own copy of these records, and writes nothing into the reap's output directory."""
-    open_runs = {item.run for item in answer.items if item.outcome in UNSETTLED}
-    known = set() if answer.postponed else set(answer.recorded)
-    for run in (run for run in scene.runs if run.id not in open_runs):
+    known = set() if answer.postponed else set(_dealt_with(answer))
+    for run in scene.runs:
         there = (record for record in run.all(Owns) if record.place.host == answer.host)
         yield from (Owned(run, record) for record in there if (run.id, record.kind, record.id) in known)
 

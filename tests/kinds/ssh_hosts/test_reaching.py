@@ -69,12 +69,26 @@ def test_a_host_that_hangs_or_is_down_is_unknown_by_name_delays_no_other_and_sta
     assert box.journals() == []
 
 
+def test_a_host_that_is_down_keeps_each_run_that_has_been_there(box, hosts):
+    node, workers = hosts.start("node"), [box.workers(), box.workers()]
+    box.write("test_it.py", "import os\ndef test_it(): os.system(os.environ['CALL'])")
+    for number, one in enumerate(workers):
+        box.env[f"CALL{number}"] = f"ssh node {detached(one, 'double_fork')}"
+    inner = 'for CALL in "$CALL0" "$CALL1"; do CALL=$CALL pytest -q -p jobtrack --jobtrack-ssh=node; done'
+    hosts.abandon(inner, patterns="", env=JOB)
+    node.authorized_keys.rename(away := box.path / "away")
+    assert hosts.reap(env=JOB).code == 3
+    away.rename(node.authorized_keys)
+    assert hosts.reap(env=JOB).code == 0
+    assert [one.left() for one in workers] == [set(), set()]
+
+
 def test_without_jobtrack_there_the_report_says_what_to_install(box, hosts, workers):
     node = hosts.start("node", with_jobtrack=False)
     hosts.abandon(f"ssh node {detached(workers, 'double_fork')}", env=JOB)
     result = hosts.reap(env=JOB)
     assert result.code == 3
-    assert "pip install --user jobtrack" in result.item("node")["detail"]
+    assert "jobtrack was not found: install it" in result.item("node")["detail"]
     box.write(node.home / "old/jobtrack", "#!/bin/sh\necho No such command >&2; exit 2\n").chmod(0o755)
     assert "upgrade" in hosts.reap(env=JOB | {"JOBTRACK_SSH_PATH": "~/old"}).item("node")["detail"]
     box.write(node.home / ".bash_profile", f"read line; echo hello; PATH={box.env['PATH']}\n")

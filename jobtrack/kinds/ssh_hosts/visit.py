@@ -11,7 +11,7 @@ from jobtrack.ssh.shell import ConnectionLost, Shell, Unreachable
 
 # The time that jobtrack there may take to start, to overrun its deadline, and to answer.
 _TRAVEL_TIMEOUT = 5.0
-_INSTALL = f"`pip install --user jobtrack` there, or name its folder in {FAR_PATH}"
+_REMEDY = f"install it there, as with `pip install --user`, or name its folder in {FAR_PATH}"
 
 
 class NoAnswer(Exception):
@@ -37,7 +37,7 @@ def _visit_once(route: Route, question: Question, deadline: Deadline) -> Answer:
     shell = Shell(route)
     try:
         if not shell.open("jobtrack", deadline):
-            raise NotInstalled(f"jobtrack is not installed there: run {_INSTALL}")
+            raise NotInstalled(f"jobtrack was not found: {_REMEDY}")
         seconds = deadline.left - min(_TRAVEL_TIMEOUT, deadline.left / 4)
         age = clock.now() - question.runs[0].opened.time
         question = question._replace(age=age, options=question.options._replace(deadline=seconds))
