@@ -93,6 +93,12 @@ def _names_a_secret(name: str) -> bool:
     return len(name) < 80 and _has_hint(name) and re.fullmatch(_SECRET_SETTING, name) is not None
 
 
+def last_words(errors: bytes) -> str:
+    """Of a command that has failed: the last line of its standard error. Empty if it has printed none."""
+    lines = os.fsdecode(errors).strip().splitlines()
+    return lines[-1][:300] if lines else ""
+
+
 def columns(*texts: str) -> str:
     """The facts of one line, without the empty ones."""
     return "  ".join(filter(None, texts))

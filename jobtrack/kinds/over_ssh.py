@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jobtrack.base import thread
 from jobtrack.base.deadline import Deadline
@@ -15,7 +15,6 @@ from jobtrack.ssh import route as routes
 from jobtrack.ssh.route import Route
 from jobtrack.ssh.shell import Unreachable
 
-T = TypeVar("T")
 # Each connection takes three descriptors.
 _MOST_AT_ONCE = 200
 _OVERTIME = 1.0
@@ -62,9 +61,9 @@ def _is_loopback(host: str) -> bool:
     return host.lower().partition(".")[0] in ("localhost", "127", "::1")
 
 
-def all_at_once(work: Callable[[Way], T], ways: Sequence[Way], deadline: Deadline) -> dict[Way, T]:
+def all_at_once(work: Callable[[Way], object], ways: Sequence[Way], deadline: Deadline) -> None:
     """A host that does not answer delays no other."""
-    return thread.for_each(work, ways, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
+    thread.for_each(work, ways, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
 
 
 def once_each(items: Iterable[Item]) -> list[Item]:

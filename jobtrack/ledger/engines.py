@@ -4,6 +4,7 @@ A journal names an engine by a hash of its address and, if it is a Unix socket, 
 only in the state directory, since its options can run commands.
 """
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -43,11 +44,8 @@ def address_of(engine_id: str, socket: str, directories: Directories, run_id: st
     if socket:
         return Address.of_socket(socket)
     candidates = [address.of_docker([]), address.of_podman([], os.environ)]
-    try:
-        with open(files.open_private(_path(directories, run_id, engine_id), os.O_RDONLY), "rb") as file:
-            candidates.insert(0, Address.from_text(os.fsdecode(file.read())))
-    except (OSError, ValueError):
-        pass
+    with contextlib.suppress(OSError, ValueError):
+        candidates.insert(0, Address.from_text(files.private_text(_path(directories, run_id, engine_id))))
     return next((engine for engine in candidates if engine.id == engine_id), None)
 
 

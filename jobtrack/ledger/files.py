@@ -241,6 +241,11 @@ def open_private(path: str, flags: int) -> int:
     return fd
 
 
+def private_text(path: str) -> str:
+    with open(open_private(path, os.O_RDONLY), "rb") as file:
+        return os.fsdecode(file.read())
+
+
 def replace(path: str, data: bytes, mode: int = 0o644) -> None:
     """Readers see the old content or the new. A link at `path` is replaced, never followed."""
     temporary = _temporary_in(os.path.dirname(path))

@@ -97,11 +97,11 @@ def _read_state(directories: Directories) -> list[_Raw]:
     found = [raw for path in plain if os.path.isfile(path) for raw in _read_plain_file(path)]
     for folder in filter(None, (directories.state_journals, directories.builds)):
         found += _read_journals(folder)
-    return [raw for raw in found if not _is_the_visitors_own(File._make(raw), directories.visited)]
+    return [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
 
 
-def _is_the_visitors_own(file: File, visited: tuple[str, ...]) -> bool:
-    """Those are for the reap that has come over ssh. This end takes only what was recorded on this host."""
+def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
+    """In a shared state directory, the far end of a visit over ssh reads only what the run has recorded there."""
     if not visited:
         return False
     if not file.run_id:

@@ -4,7 +4,6 @@ A journal names a route by the host, the user and a hash. Its options can run co
 state directory. Each record here is an `Owns` record.
 """
 
-import contextlib
 import os
 from typing import NamedTuple
 
@@ -58,12 +57,11 @@ def store(route: Route, directories: Directories, run_id: str) -> None:
 
 
 def stored(route_id: str, directories: Directories, run_id: str) -> Route | None:
-    with contextlib.suppress(OSError, ValueError):
-        fd = files.open_private(files.route_file(directories.files_of(run_id), route_id), os.O_RDONLY)
-        with open(fd, "rb") as file:
-            route = Route.from_text(os.fsdecode(file.read()))
-        return route if route.id == route_id else None
-    return None
+    try:
+        route = Route.from_text(files.private_text(files.route_file(directories.files_of(run_id), route_id)))
+    except (OSError, ValueError):
+        return None
+    return route if route.id == route_id else None
 
 
 def latest_to(destination: str, directories: Directories, run_id: str) -> Route | None:

@@ -15,7 +15,7 @@ _ANSWER = "jobtrack visit: "
 
 class Question(NamedTuple):
     version: int
-    # The runs' user, where they were recorded.
+    # The runs' user ID on the reap's host.
     uid: int
     # The runs whose marks are looked for, the outermost first.
     runs: tuple[HandedRun, ...]

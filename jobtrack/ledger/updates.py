@@ -117,7 +117,8 @@ def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> 
 def _remove_one(ledger: Ledger, file: File, folder: int, *, is_outlived: bool) -> None:
     # One that has grown since it was read names something that nobody has looked for.
     if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-        if file.run_id not in ledger.directories.visited:  # Else they may be those of the reap that has come.
+        # At the far end of a visit they may be shared with the calling reap, which still needs its routes.
+        if file.run_id not in ledger.directories.visited:
             _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=is_outlived)
         os.unlink(file.name, dir_fd=folder)
         _remove_unread_copy(ledger, file)

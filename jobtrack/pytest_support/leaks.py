@@ -157,8 +157,10 @@ class Leaks:
         return OwnedThings(self._recorded)
 
     def _owned(self, due: Sequence[Owns], holders: Holders) -> Iterator[Leak]:
+        if not due:
+            return
         sparing: list[Keeps | Spared] = [*self._submissions.keeps, *self._submissions.spared]
-        things = list(self._owned_things.still_there(due, sparing)) if due else []
+        things = list(self._owned_things.still_there(due, sparing))
         texts = [(holder, held.texts_in(value) | held.numbers_in(value)) for holder, value in holders if things]
         for thing in things:
             item, value = thing.item, thing.handle.label

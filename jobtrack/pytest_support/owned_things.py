@@ -12,7 +12,8 @@ from jobtrack.record.runs import Recorded
 from jobtrack.results import Outcome
 
 _LOOK_TIMEOUT = 20.0
-# `docker stop` returns before the engine has removed a container that was started with --rm, and so does a kill.
+# `docker stop` returns before the engine has removed a container that was started with --rm.
+# Likewise, `ssh HOST kill` returns before the process is gone.
 _TIME_TO_VANISH = 0.5
 _NOUNS = {SSH_HOSTS: "processes on ssh hosts", LOGIN_JOBS: "jobs behind login hosts"}
 

@@ -73,7 +73,7 @@ def _fork_or_become(command: Command, mask: set[int]) -> int:
         return os.fork()
     except OSError:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-        command.argv = command.unheard_argv or command.argv
+        command.argv = command.argv_without_keeper or command.argv
         command.replace_this_process()
         raise
 

@@ -44,8 +44,8 @@ class Command:
         """`found` are the candidates."""
         self.path, self.argv = found[0], argv
         self.may_be_a_wrapper = _may_be_a_wrapper(found)
-        # Set where `argv` prints something that only the keeper may see.
-        self.unheard_argv: list[str] = []
+        # Runs instead when no keeper can be started. It is set if `argv` prints a line that a keeper has to take out.
+        self.argv_without_keeper: list[str] = []
         self.on_child_exit = _signal.getsignal(_signal.SIGCHLD)
 
     def environ(self) -> dict[bytes, bytes]:

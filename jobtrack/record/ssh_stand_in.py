@@ -16,14 +16,14 @@ from jobtrack.ledger import files
 from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, owns_line, targets_before, warn
+from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, owns_line, targets_before, warn
 from jobtrack.ssh import calls, patterns, prefixes
 from jobtrack.ssh.calls import Call
 from jobtrack.ssh.remote_command import RemoteCommand
 from jobtrack.ssh.route import FAR_PATH, Route
 
 
-def main(own_folder: str, name: str, arguments: list[str]) -> int:
+def main(own_folder: str, name: str, arguments: list[str]) -> None:
     folders = real_command.folders_from(own_folder)
     command = Command(real_command.candidates(name, folders), [name, *arguments])
     real_command.restore_signals()
@@ -35,7 +35,6 @@ def main(own_folder: str, name: str, arguments: list[str]) -> int:
     except Exception as error:  # The call goes ahead, whatever fails here.
         warn(f"this call of ssh is not followed: {error}")
     command.replace_this_process()
-    return 126
 
 
 def _follows(target: Target, call: Call) -> bool:
@@ -44,7 +43,7 @@ def _follows(target: Target, call: Call) -> bool:
 
 
 def _follow(call: Call, command: Command, targets: list[Target]) -> None:
-    """Returns if the command, as it is then, is to replace this process."""
+    """Records the call and changes `command.argv`. For a call that submits jobs, it also runs that and exits."""
     remote = RemoteCommand(call.remote_command)
     capturing = [target for target in targets if remote.submissions and target.captures_jobs]
     needs_mark = remote.may_leave_processes or remote.sources_a_file
@@ -57,12 +56,15 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
         files.write_private(files.route_file(os.path.dirname(target.stand_ins), route.id), os.fsencode(route.to_text()))
     marking = prefixes.marking(targets[0].run_id, label.own())
     if not call.remote_command:
-        _follow_login(call, command, marking, route, targets)
+        _follow_without_command(call, command, marking, route, targets)
         return
-    before = [marking] if needs_mark else []
+    before = []
     if needs_mark:
         _record_host(route, targets, {} if remote.may_leave_processes else {"only_sourced": True})
-    command.argv = [command.argv[0], *call.head, *before, *["exec"] * remote.needs_exec, *call.command]
+        before.append(marking)
+    if remote.needs_exec:
+        before.append("exec")
+    command.argv = [command.argv[0], *call.head, *before, *call.command]
     if capturing:
         from jobtrack.record import ssh_submission
 
@@ -77,8 +79,8 @@ def _route(call: Call, command: Command, remote: RemoteCommand) -> Route:
     return route
 
 
-def _follow_login(call: Call, command: Command, marking: str, route: Route, targets: list[Target]) -> None:
-    """Without a command, the shell there reads its script from standard input."""
+def _follow_without_command(call: Call, command: Command, marking: str, route: Route, targets: list[Target]) -> None:
+    """The shell there reads its script from standard input."""
     from jobtrack.record import ssh_input
 
     def first_line() -> bytes:
@@ -95,11 +97,8 @@ def _follow_login(call: Call, command: Command, marking: str, route: Route, targ
 
 
 def _record_host(route: Route, targets: list[Target], data: dict[str, object]) -> None:
-    record = owns_line("host", route.id, data)
-    for target in targets:
-        if not target.add(record):
-            target.note_loss()
+    add_or_note_loss(targets, owns_line("host", route.id, data))
 
 
 if __name__ == "__main__":
-    os._exit(main(sys.argv[1], sys.argv[2], sys.argv[3:]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3:])

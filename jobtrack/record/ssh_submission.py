@@ -11,7 +11,7 @@ import time
 from jobtrack.record import keeper
 from jobtrack.record.real_command import Command
 from jobtrack.record.sbatch_output import SbatchOutput, clusters_in
-from jobtrack.record.stand_in_ledger import Target, owns_line
+from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, owns_line
 from jobtrack.ssh import prefixes
 from jobtrack.ssh.remote_command import RemoteCommand
 from jobtrack.ssh.route import Route
@@ -24,7 +24,7 @@ def run(command: Command, command_begins: int, remote: RemoteCommand, route: Rou
     """`command_begins` is the index of the remote command's first word."""
     token = f"jobtrack-{os.urandom(8).hex()}"
     keeper.occupy_closed_streams()
-    command.unheard_argv = list(command.argv)
+    command.argv_without_keeper = list(command.argv)
     command.argv.insert(command_begins, prefixes.announcing(token))
     return keeper.run(command, Submission(token.encode(), remote, route.id, targets))
 
@@ -68,10 +68,16 @@ class Submission(keeper.Listener):
             ids = (f"{number};{cluster}" if cluster else number for number, cluster in jobs)
             call: dict[str, object] = {"sid": self._sid, "since": self._since}
             self._write("".join(owns_line("job", f"{job}@{self._route_id}", call) for job in ids))
-        elif new := [number for number, _ in jobs if number not in self._printed][: _MOST_PRINTED - len(self._printed)]:
+        else:
+            self._note_as_printed([number for number, _ in jobs])
+        self.has_job = True
+
+    def _note_as_printed(self, numbers: list[str]) -> None:
+        """They may be anyone's, so the reap takes only those whose job came from this session."""
+        room = _MOST_PRINTED - len(self._printed)
+        if new := [number for number in numbers if number not in self._printed][:room]:
             self._printed.update(new)
             self._write(owns_line("login", self._route_id, self._session | {"printed": new}))
-        self.has_job = True
 
     def succeeded(self) -> None:
         """The session stays to be searched: a pipe or a variable there may have taken some of the IDs."""
@@ -105,6 +111,4 @@ class Submission(keeper.Listener):
             self._write(owns_line("login", self._route_id, self._session))
 
     def _write(self, record: str) -> None:
-        for target in self._targets:
-            if not target.add(record):
-                target.note_loss()
+        add_or_note_loss(self._targets, record)

@@ -63,6 +63,12 @@ def targets_before(command: str, folders: list[str]) -> list[Target]:
     return targets
 
 
+def add_or_note_loss(targets: list[Target], lines: str) -> None:
+    for target in targets:
+        if not target.add(lines):
+            target.note_loss()
+
+
 def line(record_type: str, when: float, fields: dict[str, object], format_version: int = 1) -> str:
     return _as_json({"v": format_version, "type": record_type, "time": when} | fields) + "\n"
 

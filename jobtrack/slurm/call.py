@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jobtrack.base import helper_process
+from jobtrack.base import helper_process, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.linux import search_path
@@ -49,8 +49,7 @@ def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
 
 def reply_of(name: str, code: int, output: bytes, errors: bytes) -> Reply:
     complaints = frozenset(complaint for complaint in Complaint if complaint.value in errors)
-    lines = os.fsdecode(errors).strip().splitlines()
-    reason = lines[-1][:300] if lines else f"{name} exited with {code}"
+    reason = text.last_words(errors) or f"{name} exited with {code}"
     return Reply(code, output, complaints, reason)
 
 

@@ -115,7 +115,7 @@ class Output:
     def __init__(self, *, has_tasks_output: bool = False) -> None:
         self._has_tasks_output = has_tasks_output
         self._found: set[JobId] = set()
-        # Once sbatch has spoken in words: the bare numbers before that. A login shell's start-up files may print some.
+        # The IDs before the first "Submitted batch job", which a login shell may have printed. None until that line.
         self.numbers_before_sbatch: list[JobId] | None = None
 
     def new_jobs_in(self, line: str) -> list[JobId]:

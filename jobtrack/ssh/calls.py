@@ -74,8 +74,8 @@ class Call:
     @property
     def starts_a_shell(self) -> bool:
         """Else it only forwards, asks, or starts a subsystem such as sftp."""
-        session_types = [setting(value) for letter, value in self.options if letter == "o"]
-        is_other_type = any(name == "sessiontype" and value != "default" for name, value in session_types)
+        settings = [setting(value) for letter, value in self.options if letter == "o"]
+        is_other_type = any(name == "sessiontype" and value != "default" for name, value in settings)
         return bool(self.host) and not self.has(_WITHOUT_SHELL) and not is_other_type
 
     @property
@@ -86,9 +86,10 @@ class Call:
 
 def setting(text: str) -> tuple[str, str]:
     """The name and the value of what -o is given: "Name=value" or "Name value"."""
-    name = text.replace("=", " ").split()[:1]
-    value = text.strip().removeprefix("".join(name)).lstrip("= \t")
-    return "".join(name).lower(), value
+    words = text.replace("=", " ").split()
+    name = words[0] if words else ""
+    value = text.strip().removeprefix(name).lstrip("= \t")
+    return name.lower(), value
 
 
 def destination(text: str) -> tuple[str, list[Option]]:

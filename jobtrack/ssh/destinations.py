@@ -11,9 +11,9 @@ _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 def route_to(typed: str) -> Route:
     """With the ssh that is on PATH. Raises WrongCall for anything but a destination: no option gets in this way."""
-    call = Call(["--", typed.strip().strip(_QUOTES)])
-    is_uri = typed.strip().strip(_QUOTES).startswith("ssh://")
-    has_port_after_name = call.host.count(":") == 1 and not is_uri
+    destination = typed.strip().strip(_QUOTES)
+    call = Call(["--", destination])
+    has_port_after_name = call.host.count(":") == 1 and not destination.startswith("ssh://")
     are_plain = all(calls.is_user_name(value) if letter == "l" else value.isdigit() for letter, value in call.options)
     if not calls.is_host_name(call.host) or has_port_after_name or not are_plain:
         forms = "HOST, USER@HOST or ssh://USER@HOST:PORT"

@@ -8,8 +8,11 @@ FILE = ".jobtrack-hosts"
 
 
 def match(patterns: list[str], user: str, host: str) -> bool:
-    names = (host.lower(), f"{user}@{host}".lower())
-    matching = [pattern for pattern in patterns if _fits(pattern.removeprefix("!"), names["@" in pattern])]
+    matching = []
+    for pattern in patterns:
+        name = f"{user}@{host}" if "@" in pattern else host
+        if _fits(pattern.removeprefix("!"), name.lower()):
+            matching.append(pattern)
     return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
 
 

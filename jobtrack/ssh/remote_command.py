@@ -28,18 +28,18 @@ Words = list[str]
 class RemoteCommand:
     def __init__(self, text: str) -> None:
         commands = _programs_in(text[:_LONGEST_TEXT])
-        self.is_transfer = len(commands) == 1 and _serves_a_client(commands[0])
+        is_transfer = len(commands) == 1 and _serves_a_client(commands[0])
         self.submissions = [words for words in commands if _name(words) in _SUBMITTING and not _is_step(words)]
         of_slurm = [words for words in commands if _name(words) in _ASKING or _leaves_only_a_job(words)]
         silent = (*_SETTING_UP, *_SOURCING, *_TESTS, *_ENDING_A_BLOCK)
         around = (*silent, *_FILTERS, *_TELLING)
         others = [words for words in commands if words not in of_slurm and _name(words) not in around]
         is_slurm_only = bool(of_slurm) and not others and len(text) <= _LONGEST_TEXT
-        self.may_leave_processes = not is_slurm_only and not self.is_transfer
+        self.may_leave_processes = not is_slurm_only and not is_transfer
         self.sources_a_file = any(words[0] in _SOURCING for words in commands)
         # Else an ID in its output may be anyone's, as from squeue or from a log.
         self.only_sbatch_prints = is_slurm_only and all(_name(words) in ("sbatch", *silent) for words in commands)
-        # A shell runs a lone command in its own place. These would else find the shell, by its command line.
+        # Behind a prefix the login shell may stay alive, and these would find their pattern in its command line.
         is_lone_search = len(commands) == 1 and _name(commands[0]) in ("pkill", "pgrep")
         self.needs_exec = is_lone_search and text.split()[0] == commands[0][0] and "&" not in text.replace(">&", "")
 

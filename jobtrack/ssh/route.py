@@ -16,7 +16,7 @@ _VARIABLES = ("SSH_AUTH_SOCK", "KRB5CCNAME", FAR_PATH)
 # The options that say how to get there and log in. The others concern only one call.
 _OF_THE_CONNECTION = "46BFIJKPSbciklmop"
 _SETTINGS_OF_ONE_CALL = ("remotecommand", "sessiontype", "stdinnull", "forkafterauthentication", "requesttty")
-# These name a file, or a command that may.
+# The value of each of these may be the name of a file.
 _MAY_NAME_A_FILE = "FISio"
 
 
@@ -39,11 +39,12 @@ class Route:
 
     @property
     def id(self) -> str:
-        """ "user@host", with "#" and a hash of any other options. The options themselves are not for a journal."""
+        """Such as user@host, with "#" and a hash of any other options. Those themselves are not for a journal."""
         users = [value for letter, value in self.options if letter == "l"]
         is_named = bool(users) and calls.is_user_name(users[0])
         name = f"{users[0]}@{self.host}" if is_named else self.host
-        if len(self.options) == is_named:
+        others = len(self.options) - 1 if is_named else len(self.options)
+        if not others:
             return name
         is_relative = any(letter in "FIi" and not value.startswith(("/", "~")) for letter, value in self.options)
         return f"{name}#{digest(self.options, self.directory if is_relative else ''):016x}"

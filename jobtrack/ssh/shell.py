@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from typing import IO, NamedTuple, cast
 
-from jobtrack.base import helper_process, settings
+from jobtrack.base import helper_process, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.ssh.route import FAR_PATH, Route
@@ -149,7 +149,7 @@ class Shell:
         self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), timeout) or b""
         code = _exit_code(self._ssh, timeout)
         self.close()
-        last_words = "".join(os.fsdecode(bytes(self._errors[-4096:])).strip().splitlines()[-1:])[:300]
+        last_words = text.last_words(bytes(self._errors[-4096:]))
         if code in (_SSH_FAILED, None):
             return ConnectionLost(last_words or "the connection was closed")
         remark = f" ({last_words})" if last_words else ""

@@ -41,9 +41,9 @@ class Unrecorded:
 
     def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
         """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
-        if self._cluster or self._slurm.is_elsewhere:
+        if self._cluster:
             return
-        captured = _captured(jobs)
+        captured = self._passing_capture_on(jobs)
         if any(part.row.batch_host for job in captured for part in job.wanted):
             from jobtrack.kinds.slurm_jobs import offspring
 
@@ -55,7 +55,7 @@ class Unrecorded:
     ) -> None:
         """Once the runs' processes can submit no more."""
         keys = {run.key for run in runs}
-        captured = [job for job in _captured(jobs) if job.recorded.run.key in keys]
+        captured = [job for job in self._passing_capture_on(jobs) if job.recorded.run.key in keys]
         with_doubts = [
             run for run in runs if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
         ]
@@ -66,8 +66,6 @@ class Unrecorded:
         for run in with_doubts:
             for row, reason in suspects.of_run(run, unclaimed, self._skew):
                 self._doubt(run, row, reason)
-        if self._slurm.is_elsewhere:  # Its jobs have no stand-ins, so none of them passes capture on.
-            return
         parents = offspring.running(captured)
         if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in captured):
             parents += offspring.ended(captured, self._slurm.ended_jobs_of({run.uid for run in runs}, self._cluster))
@@ -78,6 +76,10 @@ class Unrecorded:
         """There is no doubt about a job that is spared, or that a record names."""
         settled = {(row.uid, self._id_of(row)) for row in spared}
         self.doubtful = {key: item for key, item in self.doubtful.items() if key not in settled and key not in tracked}
+
+    def _passing_capture_on(self, jobs: Sequence[TrackedJob]) -> list[TrackedJob]:
+        """Only a captured job has stand-ins on its PATH, and none has behind a login host."""
+        return [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
 
     def _id_of(self, row: QueuedJob) -> JobId:
         return JobId(row.whole, cluster=self._cluster)
@@ -103,11 +105,6 @@ class Unrecorded:
                 name=shown_name(row.name),
                 detail=f"left: {reason}{remedy}",
             )
-
-
-def _captured(jobs: Sequence[TrackedJob]) -> list[TrackedJob]:
-    """Only these pass capture on to what they submit."""
-    return [job for job in jobs if not job.recorded.is_weak]
 
 
 def _unclaimed(rows: Sequence[QueuedJob], jobs: Sequence[TrackedJob], scene: Scene) -> list[QueuedJob]:

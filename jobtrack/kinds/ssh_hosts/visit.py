@@ -1,13 +1,11 @@
 """One visit to one host: logs in, and has jobtrack there reap."""
 
-import os
-
-from jobtrack.base import clock
+from jobtrack.base import clock, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.ledger import ssh_visit
 from jobtrack.ledger.ssh_visit import Answer, Question
 from jobtrack.ssh.route import FAR_PATH, Route
-from jobtrack.ssh.shell import ConnectionLost, Shell, Unreachable
+from jobtrack.ssh.shell import ConnectionLost, Shell
 
 # The time that jobtrack there may take to start, to overrun its deadline, and to answer.
 _TRAVEL_TIMEOUT = 5.0
@@ -23,14 +21,11 @@ class NotInstalled(NoAnswer):
 
 
 def visit(route: Route, question: Question, deadline: Deadline) -> Answer:
-    """The connection may be one that the run has shared, and may break as that ends. So it is tried twice."""
+    """Raises NoAnswer or Unreachable."""
     try:
-        try:
-            return _visit_once(route, question, deadline)
-        except ConnectionLost:
-            return _visit_once(route, question, deadline)
-    except Unreachable as error:
-        raise NoAnswer(f"cannot be reached: {error}") from None
+        return _visit_once(route, question, deadline)
+    except ConnectionLost:  # It may have gone through the run's own ssh master, which has ended meanwhile.
+        return _visit_once(route, question, deadline)
 
 
 def _visit_once(route: Route, question: Question, deadline: Deadline) -> Answer:
@@ -46,5 +41,5 @@ def _visit_once(route: Route, question: Question, deadline: Deadline) -> Answer:
         shell.close()
     if answer := ssh_visit.answer_in(reply.output):
         return answer
-    last_words = "".join(os.fsdecode(reply.errors).strip().splitlines()[-1:])[:300] or f"exit {reply.code}"
+    last_words = text.last_words(reply.errors) or f"exit {reply.code}"
     raise NoAnswer(f"jobtrack there gave no answer ({last_words}). If it is an older release, upgrade it")
