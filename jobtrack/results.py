@@ -102,6 +102,25 @@ class LeftBecause(Word):
     STILL_GOING = "still going"
     TOO_RECENT = "too recent"
     RECORDED_BY_HAND = "recorded by hand"
+    OTHER_HOST = "on another host"
+    NOT_TIMED_OUT = "out of sight, and its job has not timed out"
+    GUARDED = "its guard is about to reap it"
+    OBSERVED = "only observed"
+
+
+class RunEnd(Word):
+    """How a run came to its end."""
+
+    EXITED = "exited"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    KILLED = "killed"
+    SUPERSEDED = "superseded"
+    UNKNOWN = "unknown"
+
+
+# A run that ends like this has had no chance to clean up, so what it leaves is no leak.
+INTERRUPTIONS = (RunEnd.CANCELLED, RunEnd.TIMED_OUT, RunEnd.KILLED, RunEnd.SUPERSEDED)
 
 
 class Result(Word):
@@ -191,6 +210,8 @@ class RunSummary(NamedTuple):
     pid: int | None = None
     # None for a run that was taken.
     left: LeftBecause | None = None
+    user: str = ""
+    ending: RunEnd = RunEnd.UNKNOWN
 
 
 class Earlier(NamedTuple):
@@ -215,6 +236,20 @@ class Report(NamedTuple):
     # The command that would take up what is unfinished.
     retry: str = ""
     superseded_by: str = ""
+    # Ends the last line in place of the usual words.
+    conclusion: str = ""
+
+    def joined_with(self, other: "Report") -> "Report":
+        """Of two reaps of different runs. No one command takes up what both have left unfinished."""
+        return self._replace(
+            runs=self.runs + other.runs,
+            items=self.items + other.items,
+            notes=tuple(dict.fromkeys(self.notes + other.notes)),
+            earlier=self.earlier + other.earlier,
+            partly_traced=self.partly_traced or other.partly_traced,
+            broke_off=self.broke_off or other.broke_off,
+            retry="" if self.retry and other.retry else self.retry or other.retry,
+        )
 
     def has(self, *outcomes: Outcome) -> bool:
         return any(item.outcome in outcomes for item in self.items)
@@ -237,7 +272,10 @@ class Report(NamedTuple):
 
     @property
     def leaks(self) -> list[Item]:
-        """What an earlier reap could not end counts only once. A janitor counts only by its last try."""
+        """All that there was to clean, also after an interruption.
+
+        What an earlier reap could not end counts only once. A janitor counts only by its last try.
+        """
         latest = {item.key: item for item in self.items}
 
         def is_outdated(item: Item) -> bool:

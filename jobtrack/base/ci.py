@@ -12,6 +12,14 @@ _CHECKOUT_VARIABLES = {
     JENKINS: "WORKSPACE",
     BUILDKITE: "BUILDKITE_BUILD_CHECKOUT_PATH",
 }
+_BRANCH_VARIABLES = {
+    GITLAB: ("CI_COMMIT_REF_NAME",),
+    GITHUB: ("GITHUB_HEAD_REF", "GITHUB_REF_NAME"),
+    JENKINS: ("BRANCH_NAME", "GIT_BRANCH"),
+    BUILDKITE: ("BUILDKITE_BRANCH",),
+}
+_NAME_VARIABLES = {GITLAB: "CI_JOB_NAME", GITHUB: "GITHUB_JOB", JENKINS: "STAGE_NAME", BUILDKITE: "BUILDKITE_LABEL"}
+_LONGEST_NAME = 200
 
 
 class CiJob(NamedTuple):
@@ -75,10 +83,37 @@ def stage_of(environ: Mapping[str, str]) -> str:
     return environ["STAGE_NAME"] if job and job.provider == JENKINS else ""
 
 
+def is_after_script(environ: Mapping[str, str]) -> bool:
+    return environ.get("CI_JOB_STATUS", "running") != "running"
+
+
 def checkout_of(environ: Mapping[str, str]) -> str:
     """Empty outside CI."""
     job = job_of(environ)
     return environ.get(_CHECKOUT_VARIABLES[job.provider], "") if job else ""
+
+
+def branch_of(job: CiJob | None, environ: Mapping[str, str]) -> str:
+    values = map(environ.get, _BRANCH_VARIABLES[job.provider] if job else ())
+    return next(filter(None, values), "")[:_LONGEST_NAME]
+
+
+def name_of(job: CiJob | None, environ: Mapping[str, str]) -> str:
+    return environ.get(_NAME_VARIABLES[job.provider], "")[:_LONGEST_NAME] if job else ""
+
+
+def timeout_of(environ: Mapping[str, str]) -> float:
+    """When GitLab gives the job up, in seconds since the epoch. 0 where that is not known."""
+    started, seconds = environ.get("CI_JOB_STARTED_AT", ""), environ.get("CI_JOB_TIMEOUT", "")
+    if not started or not seconds.isdecimal() or len(seconds) > 9 or not int(seconds):
+        return 0
+    from datetime import datetime
+
+    try:
+        start = datetime.fromisoformat(started.replace("Z", "+00:00"))  # Python 3.10 does not know the Z.
+    except ValueError:
+        return 0
+    return start.timestamp() + int(seconds) if start.tzinfo else 0
 
 
 def _public(url: str) -> str:

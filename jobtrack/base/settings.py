@@ -10,7 +10,9 @@ T = TypeVar("T")
 RUN_VARIABLE = "JOBTRACK_RUN"
 # Stands in for the mark of a spared command, where the kernel refuses that.
 SPARED_VARIABLE = "JOBTRACK_SPARED"
-_UNITS = {"s": 1, "m": 60, "h": 3600}
+# Names the run that `jobtrack hook` has recorded around this job.
+HOOK_VARIABLE = "JOBTRACK_HOOK_RUN"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST_DURATION = 10 * 365 * 86400
 
 
@@ -59,7 +61,7 @@ def duration(text: str) -> float:
     except ValueError:
         seconds = -1
     if not 0 <= seconds <= _LONGEST_DURATION:
-        raise WrongCall(f"{text!r} is not a duration between 0 and ten years: write 90, 0.5, 90s, 5m or 2h")
+        raise WrongCall(f"{text!r} is not a duration between 0 and ten years: write 90, 0.5, 90s, 5m, 2h or 7d")
     return seconds
 
 
@@ -72,6 +74,10 @@ def _count(text: str) -> int:
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
+
+
+def _paths(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(":"))))
 
 
 OUTPUT_DIR = Setting("output_dir", str, "", "Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH.")
@@ -95,6 +101,10 @@ CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and
 SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
 SLURM_HOST = Setting("slurm_host", str.strip, "")
 TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
+DISABLE = Setting("disable", switch, False)
+OBSERVE = Setting("observe", switch, False, "Only write the history, and end nothing.")
+AFTER_SCRIPT_WAIT = Setting("after_script_wait", duration, 3.0)
+OTHER_STATE_DIRS = Setting("other_state_dirs", _paths, _paths(""))
 SHM_NAMES = Setting("shm_names", _names, _names(""))
 LEAKS = Setting("leaks", str.strip, "warn", choices=("off", "warn", "fail"))
 SLURM_BACKEND = Setting("slurm_backend", str.strip, "auto", "Default: auto.", choices=("auto", "cli", "pyslurm"))
@@ -126,6 +136,18 @@ def options(**given: Any) -> Options:
         if given.get(setting.name) is None:
             given[setting.name] = setting.read()
     return Options(shared_daemons=shared_daemons(), **given)
+
+
+def drop_bad_variables() -> list[str]:
+    """For the hook, which protects a job whatever is set. Returns what was wrong with each."""
+    complaints = []
+    for setting in (GRACE, DEADLINE, OLDER_THAN, CLOCK_SKEW, AFTER_SCRIPT_WAIT, SLURM_BACKEND, SLURM_TRIES):
+        try:
+            setting.read()
+        except WrongCall as error:
+            complaints.append(str(error))
+            del os.environ[setting.variable]
+    return complaints
 
 
 def slurm_host(given: str | None) -> str:
@@ -162,7 +184,11 @@ def state_dir(environ: Mapping[str, str] = os.environ) -> str:
 
 
 def default_state_dir(user: str) -> str:
-    return absolute(f"~{user}/.local/state/jobtrack")
+    return absolute(state_dir_under(f"~{user}"))
+
+
+def state_dir_under(home: str) -> str:
+    return os.path.join(home, ".local/state/jobtrack")
 
 
 def absolute(path: str) -> str:

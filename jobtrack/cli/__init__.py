@@ -16,7 +16,7 @@ from jobtrack.cli import streams
 
 _COMMANDS = (
     *("record-pid", "record-job", "record-container", "record-path", "defer"),
-    *("reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog"),
+    *("reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog", "hook", "history"),
 )
 # Only a reap calls it, over ssh.
 _FAR_END = "visit"

@@ -1,24 +1,20 @@
-import os
-import sys
 from contextlib import ExitStack
 
 import click
 
 from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
-from jobtrack.base.errors import WrongCall
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
-from jobtrack.cli import options, printing
+from jobtrack.cli import options, printing, questions
+from jobtrack.cli.targets import Targets
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.choose import Choice
-from jobtrack.report import logs, plain
-from jobtrack.results import LeftBecause, Report
+from jobtrack.results import Report
 
 _JUNIT_TIMEOUT = 5.0
 
@@ -29,6 +25,8 @@ _JUNIT_TIMEOUT = 5.0
     "--run", "run_id", metavar="ID", help="Only this run, by the ID that reports show, and those nested in it."
 )
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its tree, tracked or not. Needs a yes.")
+@click.option("--port", type=options.PORT, metavar="N", help="The abandoned runs that hold it. Others need a yes.")
+@click.option("--gpu", type=options.GPU, metavar="N", help="As --port, for the GPU that nvidia-smi shows as N.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")
 @options.of(settings.GRACE)
@@ -44,6 +42,8 @@ def command(
     output: str | None,
     run_id: str | None,
     pid: int | None,
+    port: int | None,
+    gpu: int | None,
     everything: bool,
     yes: bool,
     fail_on_leak: bool,
@@ -57,24 +57,29 @@ def command(
     Exit 0: all is confirmed gone, or nothing was recorded.  1: something remains.
     2: a wrong call, or a choice that needs a yes.  3: something could not be checked.
     """
-    if sum((run_id is not None, pid is not None, everything)) > 1:
-        raise click.UsageError("--run, --pid and --all exclude each other")
+    if sum(given is not None for given in (run_id, pid, port, gpu, everything or None)) > 1:
+        raise click.UsageError("--run, --pid, --port, --gpu and --all exclude each other")
     tuned = settings.options(**tuning)
     directories = Directories.from_settings(output)
     deadline = Deadline(tuned.deadline)
-    if pid is not None:
-        choice = _choose_named_pid(pid, directories, tuned, yes=yes)
-    elif run_id is not None:
-        choice = choose.by_id(Ledger.read(directories, deadline), Viewpoint(), run_id)
+    if run_id is not None:
+        from jobtrack.cli import named_targets
+
+        targets = named_targets.of_run(run_id, directories, deadline)
+    elif pid is not None:
+        from jobtrack.cli import named_targets
+
+        targets = named_targets.of_pid(pid, directories, tuned, yes=yes)
+    elif port is not None or gpu is not None:
+        from jobtrack.cli import holder_targets
+
+        targets = holder_targets.of(port, gpu, directories, tuned, yes=yes)
     else:
-        asks = _can_ask() and not tuned.dry_run
-        choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=everything, can_ask=asks)
-        if choice.undecided and not tuned.dry_run and (yes or (not choice.view.ci and _confirm_runs(choice))):
-            choice = choose.by_rules(choice.ledger, choice.view, confirmed=choice.undecided)
-    if _can_ask():  # The time that a person took to answer is not the reap's.
+        targets = Targets(_choose_by_rules(directories, tuned, deadline, everything=everything, yes=yes))
+    if questions.can_ask():  # The time that a person took to answer is not the reap's.
         deadline = Deadline(tuned.deadline)
 
-    report, junit_failed = _reap_and_show(choice, tuned, deadline, json=json, junit=junit)
+    report, junit_failed = _reap_and_show(targets, tuned, deadline, json=json, junit=junit)
     if fail_on_leak and report.leaks:
         warn(f"--fail-on-leak: {len(report.leaks)} left behind")
         return 1
@@ -83,59 +88,46 @@ def command(
     return report.exit_code
 
 
+def _choose_by_rules(
+    directories: Directories, tuned: Options, deadline: Deadline, *, everything: bool, yes: bool
+) -> Choice:
+    view, asks = Viewpoint(), questions.can_ask() and not tuned.dry_run
+    ledger = Ledger.read(directories, deadline, choose.focus_of_rules(directories, view, everything=everything))
+    choice = choose.by_rules(ledger, view, everything=everything, can_ask=asks)
+    if not choice.undecided or tuned.dry_run:
+        return choice
+    if not yes and asks and not view.ci:
+        questions.tell([questions.about_run(view.summary(run)) for run in choice.undecided])
+        yes = click.confirm("Reap these runs?", err=True)
+    return choose.by_rules(choice.ledger, view, confirmed=choice.undecided) if yes else choice
+
+
 def _reap_and_show(
-    choice: Choice, tuned: Options, deadline: Deadline, *, json: bool, junit: str
+    targets: Targets, tuned: Options, deadline: Deadline, *, json: bool, junit: str
 ) -> tuple[Report, bool]:
     """The report, and whether the JUnit file could not be written."""
-    junit_failed = False
+    junit_failed, shown = False, Report()
     with ExitStack() as spinner:
+        if targets.choice.taken or targets.of_users:
+            spinner.enter_context(printing.progress("reaping"))
+        of_users = targets.reap_as_users(tuned, deadline)
 
-        def deliver(report: Report) -> None:
-            nonlocal junit_failed
+        def deliver(own: Report) -> None:
+            nonlocal junit_failed, shown
+            shown = targets.complete(own.joined_with(of_users))
             spinner.close()
             if junit:  # First, since the log may be stalled.
-                junit_failed = not _write_junit(report, junit)
-            printing.show(report, deadline, json=json)
+                junit_failed = not _write_junit(shown, junit)
+            printing.show(shown, deadline, json=json)
 
-        if choice.taken:
-            from jobtrack.reap.steps import reap
+        if not targets.choice.taken:
+            deliver(build_report.of_choice(targets.choice, dry_run=tuned.dry_run))
+            return shown, junit_failed
+        from jobtrack.reap.steps import reap
 
-            spinner.enter_context(printing.progress("reaping"))
-            report = reap(choice, tuned, deadline, deliver=deliver)
-        else:
-            report = build_report.of_choice(choice, dry_run=tuned.dry_run)
-            deliver(report)
-    return report, junit_failed
-
-
-def _can_ask() -> bool:
-    return os.isatty(0) and os.isatty(2)
-
-
-def _confirm_runs(choice: Choice) -> bool:
-    if not _can_ask():
-        return False
-    listed = Report(tuple(choice.view.summary(run, LeftBecause.NEEDS_CHOICE) for run in choice.undecided))
-    for line in plain.details(listed):
-        print(line.text, file=sys.stderr)
-    return click.confirm("Reap these runs?", err=True)
-
-
-def _choose_named_pid(pid: int, directories: Directories, tuned: Options, *, yes: bool) -> Choice:
-    """Without a yes it shows the plan, and asks."""
-    from jobtrack.reap import unrecorded_runs
-    from jobtrack.reap.steps import reap
-
-    view = Viewpoint()
-    choice = Choice(Ledger(directories, Snapshot()), view, [unrecorded_runs.from_named_pid(pid, view)])
-    if yes or tuned.dry_run:
-        return choice
-    logs.show(reap(choice, tuned._replace(dry_run=True), Deadline(tuned.deadline)), sys.stderr)
-    if not _can_ask():
-        raise WrongCall("nothing was ended: --pid needs a yes on a terminal, or --yes")
-    if not click.confirm("End these processes?", err=True):
-        raise WrongCall("nothing was ended")
-    return choice
+        own = reap(targets.choice, tuned, deadline, deliver=deliver)
+    # The last step comes after the report, and may have failed.
+    return shown._replace(items=tuple(dict.fromkeys((*shown.items, *own.items)))), junit_failed
 
 
 def _write_junit(report: Report, path: str) -> bool:

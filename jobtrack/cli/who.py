@@ -1,3 +1,4 @@
+import os
 import sys
 from collections.abc import Sequence
 
@@ -7,63 +8,91 @@ from jobtrack.base import settings, text
 from jobtrack.base.codec import encode_fields
 from jobtrack.base.log import warn
 from jobtrack.cli import options
-from jobtrack.explain import who
+from jobtrack.explain import holders, who
+from jobtrack.explain.holders import Answer, Holder, Step
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
 from jobtrack.report import as_json, plain
 from jobtrack.results import ItemKind
 
-_TITLES = ("PID", "holds", "age", "user", "orphaned", "command", "run")
+_TITLES = ("holds", "age", "user", "orphaned", "command", "run")
 
 
 @click.command("who")
 @click.argument("pid", type=options.PID, required=False)
-@click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="Whoever listens on this port.")
+@click.option("--port", type=options.PORT, metavar="N", help="Whoever listens on this port.")
+@click.option(
+    "--gpu", type=options.GPU, metavar="N", help="Whoever holds this GPU, by the number that nvidia-smi shows."
+)
+@click.option("--job", metavar="ID", help="This Slurm job.")
 @options.output
 @options.of(settings.JSON)
-def command(pid: int | None, port: int | None, output: str | None, json: bool) -> int:
-    """Say whose a process or a port is. Alone: list every GPU holder.
+def command(pid: int | None, port: int | None, gpu: int | None, job: str | None, output: str | None, json: bool) -> int:
+    """Say whose a process, a port, a GPU or a Slurm job is, and what to run next. Alone: list every GPU holder.
 
     Exit 3: something could not be looked at.
     """
-    if pid and port:
-        raise click.UsageError("give a PID or --port, not both")
+    if sum(given is not None for given in (pid, port, gpu, job)) > 1:
+        raise click.UsageError("give only one of PID, --port, --gpu and --job")
     directories = Directories.from_settings(output)
     if pid:
-        answer = who.about_process(pid, directories)
-    elif port:
-        answer = who.about_port(port, directories)
+        answer, flag, nothing = who.about_process(pid, directories), "", ""
+    elif job is not None:
+        answer, flag, nothing = _about_job(job, directories), "", f"Job {text.inert(job)} is not in the queue."
     else:
-        answer = who.about_gpus(directories)
-    if json:
-        _print_json(answer)
-    elif answer.holders:
-        _print_holders(answer.holders)
-    elif not answer.problems:
-        print(f"Nothing listens on port {port}." if port else "No process is seen to hold a GPU.")
+        resource = who.Resource(port, gpu)
+        answer, flag, nothing = resource.holders(directories), resource.flag, f"{resource.if_free}."
+    steps = holders.next_steps(answer.holders, flag)
+    if answer.problems and not answer.holders and port and os.geteuid():
+        steps = [Step(f"sudo jobtrack who {flag}", "root can look at every process")]
     for problem in answer.problems:
         warn(f"unknown: {problem}")
+    if json:
+        _print_json(answer, steps)
+        return 3 if answer.problems else 0
+    if answer.holders:
+        _print_holders(answer.holders)
+    elif not answer.problems:
+        print(nothing)
+    for step in steps:
+        print(text.inert(f"Next: {step.command}  # {step.remark}"))
     return 3 if answer.problems else 0
 
 
-def _print_json(answer: who.Answer) -> None:
+def _about_job(typed: str, directories: Directories) -> Answer:
+    from jobtrack.explain.who_job import about_job
+    from jobtrack.slurm import ids
+
+    answers = [about_job(job, directories) for job in ids.parse_given(typed)]
+    problems = dict.fromkeys(problem for answer in answers for problem in answer.problems)
+    return Answer([holder for answer in answers for holder in answer.holders], list(problems))
+
+
+def _print_json(answer: Answer, steps: Sequence[Step]) -> None:
     keys = ("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports")
     keys_of_owner = ("run", "ci", "test", "detail", "container", "container_name")
     items = [encode_fields(holder, (*keys, *keys_of_owner)) for holder in answer.holders]
-    print(as_json.render(answer.result, items=items, notes=list(answer.problems)))
+    print(
+        as_json.render(answer.result, items=items, notes=list(answer.problems), next=[step.command for step in steps])
+    )
 
 
-def _print_holders(holders: Sequence[who.Holder]) -> None:
+def _print_holders(found: Sequence[Holder]) -> None:
+    noun = "job" if found[0].kind is ItemKind.JOB else "pid"
     if sys.stdout.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_table(_TITLES, [_row(holder, if_orphaned="yes") for holder in holders], sys.stdout)
+        terminal.show_table(
+            ("job" if noun == "job" else "PID", *_TITLES),
+            [_row(holder, if_orphaned="yes") for holder in found],
+            sys.stdout,
+        )
     else:
-        for holder in holders:
-            print("pid", text.columns(*_row(holder, if_orphaned="orphaned")))
+        for holder in found:
+            print(noun, text.columns(*_row(holder, if_orphaned="orphaned")))
 
 
-def _row(holder: who.Holder, *, if_orphaned: str) -> list[str]:
+def _row(holder: Holder, *, if_orphaned: str) -> list[str]:
     held = [plain.gpus(holder.gpus), *(f"port {port}" for port in holder.ports)]
     age = "" if holder.age is None else text.age(holder.age)
     orphaned = if_orphaned if holder.orphaned else ""
@@ -73,9 +102,9 @@ def _row(holder: who.Holder, *, if_orphaned: str) -> list[str]:
     return [text.inert(cell) for cell in cells]
 
 
-def _owner(holder: who.Holder) -> str:
-    if not holder.run:
-        return text.columns("not tracked" if holder.kind is ItemKind.PROCESS else "", holder.detail)
+def _owner(holder: Holder) -> str:
     job = (holder.ci.url or holder.ci.title) if holder.ci else ""
     test = f"from {holder.test}" if holder.test else ""
+    if not holder.run:
+        return text.columns("" if holder.kind is ItemKind.GPU else "not tracked", holder.detail, job, test)
     return text.columns(f"run {short(holder.run)}", f"[{holder.evidence}]", holder.detail, job, test)

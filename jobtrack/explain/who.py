@@ -1,66 +1,53 @@
 """`jobtrack who`: whose is this process, this port, or each holder of a GPU."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
-from jobtrack.base import ci, clock, settings, text
-from jobtrack.base.ci import CiJob
-from jobtrack.base.deadline import Deadline
+from jobtrack.base import ci, clock, text
 from jobtrack.base.errors import WrongCall
-from jobtrack.base.settings import Options
 from jobtrack.explain import containers
+from jobtrack.explain.holders import Answer, Holder
+from jobtrack.explain.ledgers import LOOK_TIMEOUT, Ledgers
 from jobtrack.gpu import attribution, nvml
 from jobtrack.gpu.nvml import Reading
-from jobtrack.kinds.interface import Request, Scene, Thing
+from jobtrack.kinds.interface import Thing
 from jobtrack.kinds.processes.kind import Processes
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.linux import gpu_files, open_files, procfs, scan
+from jobtrack.linux import gpu_files, label, open_files, procfs, scan, users
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Process
-from jobtrack.results import Caller, Evidence, GpuUse, ItemKind, Outcome, Result
+from jobtrack.results import Evidence, GpuUse, ItemKind, Outcome
 
-_LOOK_TIMEOUT = 20.0
 _UNPROVED = (Verdict.OTHER_USER, Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 
 
-class Holder(NamedTuple):
-    id: str
-    outcome: Outcome
-    evidence: Evidence
-    kind: ItemKind = ItemKind.PROCESS
-    command: str = ""
-    user: str = ""
-    age: float | None = None
-    orphaned: bool | None = None
-    gpus: tuple[GpuUse, ...] = ()
-    ports: tuple[int, ...] = ()
-    run: str = ""
-    ci: CiJob | None = None
-    test: str = ""
-    detail: str = ""
-    # The ID and the name of the container that it runs in.
-    container: str = ""
-    container_name: str = ""
+class Resource(NamedTuple):
+    """A port or a GPU. With neither, all GPUs."""
 
-
-class Answer(NamedTuple):
-    holders: Sequence[Holder]
-    # What could not be looked at.
-    problems: Sequence[str] = ()
+    port: int | None = None
+    gpu: int | None = None
 
     @property
-    def result(self) -> Result:
-        if self.problems:
-            return Result.UNKNOWN
-        return Result.REMAINS if self.holders else Result.CLEAN
+    def name(self) -> str:
+        return f"port {self.port}" if self.port else "a GPU" if self.gpu is None else f"GPU {self.gpu}"
+
+    @property
+    def flag(self) -> str:
+        return f"--port {self.port}" if self.port else "" if self.gpu is None else f"--gpu {self.gpu}"
+
+    @property
+    def if_free(self) -> str:
+        return f"Nothing listens on {self.name}" if self.port else f"No process is seen to hold {self.name}"
+
+    def holders(self, directories: Directories) -> Answer:
+        return about_port(self.port, directories) if self.port else about_gpus(directories, self.gpu)
 
 
 def about_process(pid: int, directories: Directories) -> Answer:
@@ -80,13 +67,22 @@ def about_port(port: int, directories: Directories) -> Answer:
     return _describe(held, directories)
 
 
-def about_gpus(directories: Directories) -> Answer:
+def about_gpus(directories: Directories, only: int | None = None) -> Answer:
+    """`only` is the number of one card."""
     everything = _everything() if gpu_files.any_present() else {}
-    reading = nvml.read(_LOOK_TIMEOUT) if gpu_files.nvidia_present() else Reading()
+    reading = nvml.read(LOOK_TIMEOUT) if gpu_files.nvidia_present() else Reading()
     listed = {pid for card in reading.cards for pid in card.clients} - attribution.strays(reading)
     held = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
+    if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
+        raise WrongCall(f"NVML lists no GPU {only} on this host")
     answer = _describe(held, directories, reading)
-    return answer._replace(holders=[*(holder for holder in answer.holders if holder.gpus), *_stray_entries(reading)])
+    holders = (*answer.holders, *_stray_entries(reading))
+    return answer._replace(holders=[one for one in holders if any(_is_card(use.gpu, only) for use in one.gpus)])
+
+
+def _is_card(name: str, number: int | None) -> bool:
+    """A MIG instance belongs to its card. Where NVML has not answered, a card goes by its device file."""
+    return number is None or re.match(rf"(nvidia)?{number}\b", name) is not None
 
 
 def _everything() -> dict[Process, OpenFiles]:
@@ -109,24 +105,36 @@ def _stray_entries(reading: Reading) -> list[Holder]:
 def _describe(held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None) -> Answer:
     if reading is None:
         needed = any(attribution.needs_nvml(files.devices) for files in held.values())
-        reading = nvml.read(_LOOK_TIMEOUT) if needed else Reading()
-    view, strays, ports = Viewpoint(), attribution.strays(reading), open_files.listening_ports()
+        reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
+    strays, ports = attribution.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in held if (holder := _facts(process))}
-    scenes = _scenes({holder.user for holder in holders.values()}, directories)
-    tracked = _tracked(scenes, view)
-    inside = _containers_of([process.pid for process in holders], tracked, scenes, view)
+    ledgers = Ledgers(_users_behind(holders), directories)
+    tracked = _tracked(ledgers)
+    inside = _containers_of([process.pid for process in holders], tracked, ledgers)
     found = []
     for process, holder in holders.items():
         forebears = (process.group, process.session)
         shares = attribution.shares(process.pid, held[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
         holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))
+        if reading.cards and shares and not any(share.entries or share.error for share in shares):
+            holder = holder._replace(is_idle=not listening)
         if process.pid in tracked:
-            holder = _with_run(holder, tracked[process.pid], view)
+            holder = _with_run(holder, tracked[process.pid], ledgers)
         else:
             holder = _without_ledger(holder, process)
-        found.append(_in_container(holder, inside[process.pid], view) if process.pid in inside else holder)
+        found.append(_in_container(holder, inside[process.pid], ledgers) if process.pid in inside else holder)
     return Answer(found, sorted(reading.errors))
+
+
+def _users_behind(holders: Mapping[Process, Holder]) -> set[int]:
+    """A container's process may belong to the run of any user who has one."""
+    uids = {holder.uid for holder in holders.values()}
+    if containers.ids_of(process.pid for process in holders):
+        marked = (process for process in procfs.everyone() if scan.look_at(process).run)
+        uids |= {status.uid for process in marked if (status := procfs.status(process.pid))}
+        uids |= {user.uid for user in users.listed()} if os.geteuid() == 0 else set()
+    return uids
 
 
 def _facts(process: Process) -> Holder | None:
@@ -141,52 +149,47 @@ def _facts(process: Process) -> Holder | None:
             user=known.username(),
             age=round(clock.now() - known.create_time(), 1),
             orphaned=parent is not None and (parent.pid == 1 or parent.name() in _ADOPTERS),
+            uid=known.uids().real,
+            process=process.identity,
         )
     except psutil.Error:
         return None
 
 
-def _scenes(users: Iterable[str], directories: Directories) -> list[Scene]:
-    """Of the other users' own ledgers where those can be read, and last of the ledger at hand."""
-    other_states = {settings.default_state_dir(user) for user in set(users) - {psutil.Process().username()}}
-    places = [*(Directories(None, state) for state in sorted(other_states)), directories]
-    ledgers = (Ledger.read(place, Deadline(_LOOK_TIMEOUT)) for place in places)
-    return [Scene(list(ledger.runs.values()), ledger) for ledger in ledgers]
-
-
-def _request(view: Viewpoint) -> Request:
-    options = Options(dry_run=True, shared_daemons=settings.shared_daemons())
-    return Request(Caller.REAP, options, view, Deadline(_LOOK_TIMEOUT))
-
-
-def _tracked(scenes: Iterable[Scene], view: Viewpoint) -> dict[int, Thing]:
+def _tracked(ledgers: Ledgers) -> dict[int, Thing]:
     """By PID."""
     found: dict[int, Thing] = {}
-    for scene in scenes:
-        request = _request(view)
+    for scene in ledgers.scenes:
+        request = ledgers.request()
         for thing in Processes(request, note_holdings=False).look(scene, request.deadline).things:
             if thing.handle and thing.handle.verdict not in _UNPROVED:
                 found[thing.handle.process.pid] = thing
     return found
 
 
-def _containers_of(
-    pids: Sequence[int], tracked: Mapping[int, Thing], scenes: Sequence[Scene], view: Viewpoint
-) -> dict[int, containers.Inside]:
+def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: Ledgers) -> dict[int, containers.Inside]:
     """Rootless podman may make no cgroup, but then its conmon is among the run's processes."""
     by_conmon = {pid: tracked[pid].handle.container for pid in pids if pid in tracked and tracked[pid].handle.container}
     ids = containers.ids_of(pids) | by_conmon
-    described = containers.describe(set(ids.values()), scenes, _request(view)) if ids else {}
+    described = containers.describe(set(ids.values()), ledgers.scenes, ledgers.request()) if ids else {}
     return {pid: described[container_id] for pid, container_id in ids.items()}
 
 
-def _in_container(holder: Holder, inside: containers.Inside, view: Viewpoint) -> Holder:
+def _in_container(holder: Holder, inside: containers.Inside, ledgers: Ledgers) -> Holder:
     holder = holder._replace(container=inside.id, container_name=inside.name)
     if inside.run and inside.item:
         item, run = inside.item, inside.run
-        detail = item.detail if item.outcome is Outcome.SPARED else view.state(run).value
-        owner = holder._replace(run=run.id, ci=run.ci, test=item.test, detail=detail)
-        return owner._replace(outcome=item.outcome, evidence=Evidence(item.evidence))
+        owner, is_spared = ledgers.owner(run), item.outcome is Outcome.SPARED
+        return holder._replace(
+            outcome=item.outcome,
+            evidence=Evidence(item.evidence),
+            run=run.id,
+            ci=run.ci,
+            test=item.test,
+            detail=item.detail if is_spared else owner.summary.state,
+            owner=owner,
+            goes_with_run=not is_spared,
+        )
     if inside.labelled and not holder.run:
         return holder._replace(
             outcome=Outcome.UNKNOWN, evidence=Evidence.LABELLED, run=inside.labelled, detail="no ledger in reach"
@@ -194,9 +197,10 @@ def _in_container(holder: Holder, inside: containers.Inside, view: Viewpoint) ->
     return holder
 
 
-def _with_run(holder: Holder, thing: Thing, view: Viewpoint) -> Holder:
+def _with_run(holder: Holder, thing: Thing, ledgers: Ledgers) -> Holder:
     claim: Claim = thing.handle
-    run = claim.trace.run
+    run, view = claim.trace.run, ledgers.view
+    owner = ledgers.owner(run)
     is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
     root_died = view.sight(run) is Sight.HERE and not view.root_lives(run)
     anchor = run.opened.anchor
@@ -208,19 +212,22 @@ def _with_run(holder: Holder, thing: Thing, view: Viewpoint) -> Holder:
         run=run.id,
         ci=run.ci,
         test=thing.item.test,
-        detail=claim.verdict.value if is_spared else view.state(run).value,
+        detail=claim.verdict.value if is_spared else owner.summary.state,
+        owner=owner,
+        goes_with_run=claim.is_to_be_ended,
     )
 
 
 def _without_ledger(holder: Holder, process: Process) -> Holder:
     """It may still name a run."""
     seen = scan.look_at(process)
+    environ = procfs.environ(process)
+    holder = holder._replace(ci=ci.job_of(environ), test=label.test_in(environ.get(label.TEST_VARIABLE, "")))
     if not seen.run:
         return holder
     return holder._replace(
         outcome=Outcome.UNKNOWN,
         evidence=Evidence.MARKED if seen.marked else Evidence.ENVIRONMENT,
         run=seen.run,
-        ci=ci.job_of(procfs.environ(process)),
         detail="no ledger in reach",
     )

@@ -131,14 +131,14 @@ def own_tmpdir(scene: Scene, run: Run) -> str:
 
 def kept(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
-    with_keeps = (other for other in scene.all_runs() if other.all(Keeps) and other.uid == run.uid)
+    with_keeps = (other for other in scene.runs_with_spares() if other.all(Keeps) and other.uid == run.uid)
     related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
     return {keeps.id for other in related for keeps in other.all(Keeps) if keeps.kind == kind}
 
 
 def other_live_runs(scene: Scene, request: Request) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
-    recording = (run for run in scene.other_runs() if run.all(Owns))
+    recording = scene.other_runs_that_own()
     return [run for run in recording if request.view.state(run).may_be_alive or request.view.awaits_own_reap(run)]
 
 

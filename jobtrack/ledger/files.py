@@ -21,8 +21,10 @@ SPARED_FILE = "spared.txt"
 LOST = ".lost.jsonl"
 # In the state directory: the folders of a run's stand-ins, the addresses of its container engines, and its ssh routes.
 STAND_INS, ENGINES, ROUTES = "bin", "engines", "ssh"
+# The user that NFS makes of root, unless its export names another: nobody, and the older nfsnobody.
+NOBODY = (65534, 4294967294)
 _PAGE = 4096
-_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
+OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 
 
@@ -52,7 +54,7 @@ def open_folder(path: str, *, create: bool = False) -> int:
         return os.open(path, flags)
     folder = os.open(path, flags)
     mode = os.stat(parent).st_mode
-    if public and mode & _OTHERS_MAY_WRITE:
+    if public and mode & OTHERS_MAY_WRITE:
         try:  # noqa: SIM105
             # Whoever may record in the directory may add a journal, but remove only their own.
             os.fchmod(folder, stat.S_IMODE(mode) | stat.S_ISVTX)
@@ -79,7 +81,7 @@ def open_regular(path: str, flags: int, folder: int | None = None) -> tuple[int,
     try:
         info = os.fstat(fd)
         _check(info, link_owner)
-        if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & _OTHERS_MAY_WRITE:
+        if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & OTHERS_MAY_WRITE:
             raise OSError("it is a hard link in a directory that others can write")
     except OSError:
         os.close(fd)
@@ -150,7 +152,7 @@ def _encoding_to_append_in(start: bytes) -> str:
 
 
 def append(path: str, lines: str, folder: int | None = None) -> None:
-    fd, size = _open_to_append(path, folder)
+    fd, size = open_to_append(path, folder)
     try:
         _write_lines(fd, size, lines)
     finally:
@@ -159,7 +161,7 @@ def append(path: str, lines: str, folder: int | None = None) -> None:
 
 def append_to_journal(run_id: str, lines: str, folder: int, header: "Callable[[], str]") -> None:
     """A journal without its first record gets one: it is new, or its first write has failed, or it is damaged."""
-    fd, size = _open_to_append(journal_name(run_id), folder)
+    fd, size = open_to_append(journal_name(run_id), folder)
     try:
         first_line = b"".join(os.pread(fd, _PAGE, 0).partition(b"\n")[:2])
         if not _has_header(first_line) and not _has_header(os.pread(fd, size, 0)):
@@ -176,7 +178,7 @@ def _has_header(data: bytes) -> bool:
     return any(line.rstrip().endswith(b"}") and line.count(b"{") <= line.count(b"}") for line in lines)
 
 
-def _open_to_append(path: str, folder: int | None) -> tuple[int, int]:
+def open_to_append(path: str, folder: int | None) -> tuple[int, int]:
     """The descriptor, and the file's size."""
     fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, folder)
     if info.st_uid != os.geteuid() and not squashes_root_to(info.st_uid, os.path.dirname(path), folder):
@@ -198,6 +200,14 @@ def squashes_root_to(uid: int, path: str, folder: int | None = None) -> bool:
     except OSError:
         return False
     return owner == uid
+
+
+def is_in_a_users_folder(path: str) -> bool:
+    """For root: whether the path, or the nearest folder above it that exists, is another user's."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    owner = os.stat(path).st_uid
+    return owner != 0 and not (owner in NOBODY and squashes_root_to(owner, path))
 
 
 def _temporary_in(path: str) -> str:
@@ -235,7 +245,7 @@ def write_private(path: str, data: bytes) -> None:
 def open_private(path: str, flags: int) -> int:
     """Refuses a file that another user may have written."""
     fd, info = open_regular(path, flags)
-    if info.st_uid != os.geteuid() or info.st_mode & _OTHERS_MAY_WRITE:
+    if info.st_uid != os.geteuid() or info.st_mode & OTHERS_MAY_WRITE:
         os.close(fd)
         raise OSError("another user may have written it")
     return fd

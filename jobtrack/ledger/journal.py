@@ -10,8 +10,8 @@ from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
-from jobtrack.ledger.records import Opened, Record
-from jobtrack.linux import callers
+from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
+from jobtrack.linux import callers, label
 
 _LARGEST_JOURNAL = 128 << 20
 _BLOCK, _LONGEST_RECORD = 1 << 16, 8 << 20
@@ -106,6 +106,14 @@ def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, 
         files.append_to_journal(run_id, lines, folder, lambda: records.to_line(header()))
 
 
+def _name_of_test(added: Sequence[Record]) -> list[Scope]:
+    """Only the plugin writes down beforehand what a label stands for."""
+    if not any(isinstance(record, Job | Owns) and record.label for record in added):
+        return []
+    its_label, name = label.for_a_record()
+    return [Scope(clock.now(), its_label, name)] if name else []
+
+
 class Journal:
     """This host's and this user's journal of one run, in both directories."""
 
@@ -117,7 +125,7 @@ class Journal:
 
     def add(self, *added: Record, folders: Sequence[str] | None = None) -> bool:
         """Whether any copy took them."""
-        lines = "".join(map(records.to_line, added))
+        lines = "".join(map(records.to_line, (*_name_of_test(added), *added)))
         written = False
         for path in self.directories.journals if folders is None else folders:
             with self._warning(path):

@@ -60,6 +60,13 @@ class Opened(NamedTuple):
     slurm_components: tuple[str, ...] = ()
     # The run has reached this host with ssh. The time is then that of its start, on this host's clock.
     visited: bool = False
+    branch: str = ""
+    job_name: str = ""
+    # When GitLab gives the job up.
+    times_out: float = 0
+    # `jobtrack hook` has recorded it, and not the project. If it is `observed`, nothing of it is ended unasked.
+    hooked: bool = False
+    observed: bool = False
 
 
 class Daemon(NamedTuple):
@@ -138,6 +145,13 @@ class Seen(NamedTuple):
     ticks: int
     ended: bool = False
     session_only: bool = False
+
+
+class Ended(NamedTuple):
+    """How the run has ended, by someone who saw it. `how` is a `RunEnd`, or a word of a later release."""
+
+    time: float
+    how: str
 
 
 class Spared(NamedTuple):
@@ -257,10 +271,9 @@ class Reaped(NamedTuple):
     covers_owned: tuple[Count, ...] = ()
 
 
+_OfSubmissions = Job | Session | SessionEnd
 _OfFormat2 = Owns | Released | Keeps
-Record = (
-    Opened | Members | Job | Session | SessionEnd | Seen | Spared | Superseded | Guarded | Scope | Reaped | _OfFormat2
-)
+Record = Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped | _OfSubmissions | _OfFormat2
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
     "members": Members,
@@ -268,6 +281,7 @@ _TYPES: dict[str, type[Record]] = {
     "session": Session,
     "session_end": SessionEnd,
     "seen": Seen,
+    "ended": Ended,
     "spared": Spared,
     "superseded": Superseded,
     "guarded": Guarded,

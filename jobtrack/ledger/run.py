@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from jobtrack.ledger.records import (
     Count,
     Daemon,
+    Guarded,
     Job,
     Keeps,
     Members,
@@ -153,6 +154,10 @@ class Run:
     def adopted(self) -> list[str]:
         """The IDs of runs that began without this one, and go with it."""
         return [run_id for members in self.all(Members) for run_id in members.runs]
+
+    @property
+    def guards(self) -> list[Identity]:
+        return [guarded.guard for guarded in self.all(Guarded)]
 
     @cached_property
     def scopes(self) -> dict[int, str]:

@@ -16,6 +16,11 @@ def of_root(place: Place, root: Identity, enclosing: str, attempt: int = 0) -> s
     return run_id
 
 
+def of_hook(place: Place, root: Identity, enclosing: str) -> str:
+    """A project may record the same shell. That is then a run of its own, nested in this one."""
+    return of_root(place, root, enclosing, attempt=-1)
+
+
 def is_root(run_id: str, place: Place, process: Identity) -> bool:
     return of_root(place, process, run_id) == run_id
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jobtrack.base import ci, clock, settings, text
 from jobtrack.ledger.run import Run
-from jobtrack.linux import callers, place, procfs, programs
+from jobtrack.linux import callers, place, procfs, programs, users
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Place, Sight
 from jobtrack.linux.procfs import Identity
@@ -160,7 +160,7 @@ class Viewpoint:
 
     def summary(self, run: Run, left: LeftBecause | None = None) -> RunSummary:
         pid = run.root.pid if run.root else None
-        return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, pid, left)
+        return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, pid, left, users.name_of(run.uid))
 
     def absent_root(self, run: Run, *, found_inside: bool = False) -> Item:
         """For a root that no scan saw under its own PID. `found_inside` says that one saw some process of the run."""

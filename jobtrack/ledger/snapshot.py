@@ -1,23 +1,26 @@
 """The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple, cast
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
-from jobtrack.ledger import files, journal
+from jobtrack.ledger import files, journal, set_aside
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import mark
+from jobtrack.ledger.set_aside import Focus
+from jobtrack.linux import mark, users
 
 _LARGEST_PLAIN_FILE = 16 << 20
 _READ_TIMEOUT = 15.0
-# The user that NFS makes of root, unless its export names another: nobody, and the older nfsnobody.
-_NOBODY = (65534, 4294967294)
 # The fields of a File, as a helper can return them.
 _Raw = tuple[str, int, float, bytes, str, int | None]
+# The files of a directory, and the journals that were set aside.
+_Content = tuple[list[_Raw], dict[str, bytes]]
 
 
 class File(NamedTuple):
@@ -53,51 +56,105 @@ class Folder(NamedTuple):
     files: tuple[File, ...] = ()
     exists: bool = False
     hung: bool = False
+    # By name, the journals that `set_aside.py` has taken. Each is read only once.
+    set_aside: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Snapshot(NamedTuple):
     state: Folder = Folder()
     output: Folder = Folder()
+    focus: Focus | None = None
 
 
 def take(directories: Directories, deadline: Deadline, before: Snapshot | None = None) -> Snapshot:
     """A directory that hung before is not waited for again."""
     before = before or Snapshot()
     timeout = deadline.within(min(deadline.left / 4, _READ_TIMEOUT), at_least=1)
-    state = _start(directories.state, partial(_read_state, directories), before.state, timeout)
+    state = _start(directories.state, partial(_read_state, directories, before), before.state, timeout)
     output = _start(directories.output, partial(_read_output, directories), before.output, timeout)
-    return Snapshot(state(), output())
+    return _with_relatives(Snapshot(state(), output(), before.focus), directories)
+
+
+def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
+    """For root: what that user has in this state directory, read with that user's rights."""
+
+    def read() -> _Content:
+        users.become(user)
+        found, _ = _read_state(Directories(None, state), Snapshot())
+        return [raw for raw in found if File._make(raw).uid in (user.uid, -1)], {}
+
+    return Snapshot(_start(state, read, Folder(), deadline.within(_READ_TIMEOUT), unsafe=True)())
+
+
+def as_files(journals: Mapping[str, bytes], names: Iterable[str], directories: Directories) -> tuple[File, ...]:
+    """Of those that were set aside."""
+    return tuple(File(f"{directories.state_journals}/{name}", os.geteuid(), 0, journals[name], "") for name in names)
+
+
+def _with_relatives(taken: Snapshot, directories: Directories) -> Snapshot:
+    state = taken.state
+    if not taken.focus or not state.set_aside:
+        return taken
+    journals = ((file.run_id, file.data) for file in (*state.files, *taken.output.files) if file.run_id)
+    if not (names := set_aside.relatives(state.set_aside, journals, taken.focus)):
+        return taken
+    rest = dict(state.set_aside)
+    for name in names:
+        del rest[name]
+    with_them = (*state.files, *as_files(state.set_aside, names, directories))
+    return taken._replace(state=state._replace(files=with_them, set_aside=rest))
 
 
 def _start(
-    path: str | None, read: Callable[[], list[_Raw] | None], before: Folder, deadline: Deadline
+    path: str | None, read: Callable[[], _Content | None], before: Folder, deadline: Deadline, *, unsafe: bool = False
 ) -> Callable[[], Folder]:
     """Begins to read a directory. The function that it returns waits for the result."""
     if path is None or before.hung:
         return lambda: before
-    helper = Helper(read)
+    helper = Helper(read, unsafe=unsafe)
 
     def finish() -> Folder:
         try:
-            raw = helper.result(deadline)
+            content = helper.result(deadline)
         except HelperFailed as error:
             failure = File(*_unreadable(path, str(error)))
-            return Folder((*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
-        return Folder() if raw is None else Folder(tuple(map(File._make, raw)), exists=True)
+            return before._replace(files=(*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
+        if content is None:
+            return Folder()
+        raw, newly_aside = content
+        aside = {**before.set_aside, **newly_aside} if newly_aside else before.set_aside
+        return Folder(tuple(map(File._make, raw)), exists=True, set_aside=aside)
 
     return finish
 
 
-def _read_state(directories: Directories) -> list[_Raw]:
+def _read_state(directories: Directories, before: Snapshot) -> _Content:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
-    with_files = filter(mark.is_run_id, files.names_in(directories.files_of("")))
-    plain = [os.path.join(directories.files_of(run_id), files.JOBS_FILE) for run_id in with_files]
+    names, newly_aside = _sorted_out(directories.state_journals, before)
+    if newly_aside or before.state.set_aside:
+        with_files = sorted({name.partition(".")[0] for name in names or ()})
+    else:
+        with_files = files.names_in(directories.files_of(""))
+    own_folders = map(directories.files_of, filter(mark.is_run_id, with_files))
+    plain = [os.path.join(folder, files.JOBS_FILE) for folder in own_folders]
     if directories.output:
         plain.append(os.path.join(directories.state, files.SPARED_FILE))
     found = [raw for path in plain if os.path.isfile(path) for raw in _read_plain_file(path)]
-    for folder in filter(None, (directories.state_journals, directories.builds)):
-        found += _read_journals(folder)
-    return [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
+    found += _read_journals(directories.state_journals, names)
+    if directories.builds:
+        found += _read_journals(directories.builds)
+    return [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)], newly_aside
+
+
+def _sorted_out(path: str, before: Snapshot) -> tuple[list[str] | None, dict[str, bytes]]:
+    """The names of the journals to read in full, or None for all. And the journals that are newly set aside."""
+    if before.focus:
+        with contextlib.suppress(OSError), journal.opened_folder(path) as folder:
+            names = [name for name in os.listdir(folder) if name not in before.state.set_aside]
+            if len(names) > set_aside.FEW or before.state.set_aside:
+                aside = set_aside.read(filter(_is_journal, names), folder, before.focus)
+                return [name for name in names if name not in aside], aside
+    return None, {}
 
 
 def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
@@ -111,7 +168,7 @@ def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
     return (is_of_the_family and not is_of_this_host) or (file.run_id in visited and b'"root":' in file.data)
 
 
-def _read_output(directories: Directories) -> list[_Raw] | None:
+def _read_output(directories: Directories) -> _Content | None:
     assert directories.output and directories.output_journals
     try:
         os.close(os.open(directories.output, os.O_DIRECTORY | os.O_PATH))
@@ -120,13 +177,13 @@ def _read_output(directories: Directories) -> list[_Raw] | None:
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))
     found = [raw for path in paths for raw in _read_plain_file(path)]
-    return found + _read_journals(directories.output_journals)
+    return found + _read_journals(directories.output_journals), {}
 
 
-def _read_journals(path: str) -> list[_Raw]:
+def _read_journals(path: str, only: list[str] | None = None) -> list[_Raw]:
     try:
         with journal.opened_folder(path) as folder:
-            names = sorted(name for name in os.listdir(folder) if _is_journal(name))
+            names = sorted(filter(_is_journal, os.listdir(folder) if only is None else only))
             return [raw for name in names for raw in _read_journal(path, name, folder)]
     except FileNotFoundError:
         return []
@@ -152,7 +209,7 @@ def _is_squashed(journal: File, folder: int) -> bool:
     _, writer = journal.host_and_user
     if writer != "0" or journal.uid == 0 or journal.error:
         return False
-    return journal.uid in _NOBODY or files.squashes_root_to(journal.uid, ".", folder)
+    return journal.uid in files.NOBODY or files.squashes_root_to(journal.uid, ".", folder)
 
 
 def _read(path: str, read: Callable[[], tuple[int, float, bytes]]) -> list[_Raw]:

@@ -38,7 +38,7 @@ class Witnesses:
     def jobs_in_after_script(self) -> set[tuple[str, str, str]]:
         """Their keys."""
         environs = (procfs.environ(process) for processes in self._by_run.values() for process in processes)
-        jobs = (ci.job_of(environ) for environ in environs if environ.get("CI_JOB_STATUS", "running") != "running")
+        jobs = (ci.job_of(environ) for environ in environs if ci.is_after_script(environ))
         return {job.key for job in jobs if job}
 
     def carriers_of(self, run_id: str) -> list[Process]:

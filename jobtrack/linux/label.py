@@ -4,6 +4,8 @@ It is kept in the soft RLIMIT_RTTIME, where a value of a hundred thousand years 
 crosses into Slurm jobs.
 
     bits 61-38  the PID of the pytest process     bits 37-14  the test     bits 13-0  the fixture
+
+Without the plugin there is only pytest's own variable. What is recorded then gets a hash of the test's name as a label.
 """
 
 import os
@@ -12,7 +14,11 @@ import resource
 from jobtrack.linux.mark import set_soft_limit, soft_limit
 
 VARIABLE = "JOBTRACK_LABEL"
+TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 _TAG = 1 << 62
+# No PID has this bit.
+_HASHED = 1 << 61
+_LONGEST_NAME = 300
 _FIXTURE_BITS, _TEST_BITS = 14, 24
 _FIXTURE_MASK = (1 << _FIXTURE_BITS) - 1
 _TEST_MASK = (1 << _TEST_BITS) - 1 << _FIXTURE_BITS
@@ -51,6 +57,31 @@ def from_text(text: str) -> int:
 
 def own() -> int:
     return read(0, os.environ.get(VARIABLE, ""))
+
+
+def for_a_record() -> tuple[int, str]:
+    """The label of what this process records now, and the name that the journal still needs for it, if any."""
+    if (given := own()) or not (name := test_in(os.environ.get(TEST_VARIABLE, ""))):
+        return given, ""
+    from jobtrack.base.digest import digest
+
+    return test_part(_HASHED | digest(name) % _HASHED), name
+
+
+def test_in(variable: str) -> str:
+    """pytest's variable reads "test_a.py::test_b (call)"."""
+    return public_name(variable.rpartition(" (")[0] or variable)
+
+
+def public_name(name: str) -> str:
+    """A test's parameters may hold anything."""
+    if "[" not in name and len(name) <= _LONGEST_NAME:
+        return name
+    from jobtrack.base import text
+
+    for secret in text.secret_values():
+        name = name.replace(secret, text.MASK)
+    return text.shortened(text.masked(name), _LONGEST_NAME)
 
 
 def value(label: int) -> int:

@@ -40,6 +40,8 @@ class Details(NamedTuple):
     environ: Mapping[str, str] = {}
     # For podman's conmon, if it is this user's: the ID of its container.
     monitors: str = ""
+    # Without a label: the test that pytest's own variable names.
+    test: str = ""
 
 
 class Scan(NamedTuple):
@@ -74,11 +76,13 @@ def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details 
     process = seen.process
     if not (status := procfs.status(process.pid)):
         return None
-    environ = procfs.Environ(procfs.raw_environ(process)) if with_environment else {}
     its_label = label.read(process.pid, seen.label)
+    raw = procfs.raw_environ(process) if with_environment or not its_label else b""
+    environ = procfs.Environ(raw) if with_environment else {}
+    test = "" if its_label else label.test_in(procfs.variable(raw, label.TEST_VARIABLE))
     monitor = container_processes.monitor(process) if status.uid == os.geteuid() else None
     monitors = monitor.container if monitor else ""
-    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors)
+    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors, test)
 
 
 class Scanner:

@@ -13,15 +13,15 @@ import pytest
 
 from jobtrack.base import clock, text
 from jobtrack.base.log import never_raising
-from jobtrack.ledger.records import Scope
+from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
 from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
 from jobtrack.record.runs import Recorded
+from jobtrack.results import RunEnd
 
 Wrapper = Generator[None, Any, None]
 _ATTRIBUTE = "jobtrack_leaks"
-_LONGEST_NAME = 300
 # Shared by all sessions of this process, such as pytester's, so that no label has two names.
 _test_numbers, _fixture_numbers = count(1), count(1)
 
@@ -52,6 +52,7 @@ class Tracking:
         self._leaks = Leaks(recorded) if mode != "off" else None
         self._idle = self._label = label.make(self._pid)
         self._outer_label = label.own()
+        self._is_inside_a_session = label.maker(self._outer_label) == self._pid
         self._test_number = 0
         self._item: pytest.Item | None = None
         self._unchecked = False
@@ -78,9 +79,7 @@ class Tracking:
     def _name(self, value: int, name: str) -> None:
         for secret in self._secrets:
             name = name.replace(secret, text.MASK)
-        if "[" in name:  # Its parameters may hold anything.
-            name = text.masked(name)
-        self._names[value] = text.shortened(name, _LONGEST_NAME)
+        self._names[value] = label.public_name(name)
         self._recorded.journal.add(Scope(clock.now(), value, self._names[value]))
 
     def pytest_report_header(self) -> str:
@@ -211,6 +210,15 @@ class Tracking:
             self._examine()
         self._reported += self._unreported
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported
+        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            self._note_own_end()
+
+    def _note_own_end(self) -> None:
+        """Not for an xdist worker, or for a session that a test has run in this process."""
+        root = self._recorded.opened.root
+        with never_raising("record the end of the run"):
+            if root and root.pid == os.getpid() and not self._is_inside_a_session:
+                self._recorded.journal.add(Ended(clock.now(), RunEnd.EXITED))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

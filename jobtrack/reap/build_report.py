@@ -11,7 +11,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
-from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Report
+from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Report, RunSummary
 
 if TYPE_CHECKING:  # A reap that takes no run loads neither.
     from jobtrack.kinds.interface import Findings
@@ -20,12 +20,13 @@ if TYPE_CHECKING:  # A reap that takes no run loads neither.
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     """All that can be said before anything is looked for."""
-    taken = [choice.view.summary(run) for run in choice.taken]
+    taken = [_summary(run, choice.ledger, choice.view) for run in choice.taken]
     left = [choice.view.summary(run, reason) for run, reason in choice.left]
     problems = [problem.as_item() for problem in choice.problems]
     return Report(
         runs=(*taken, *left),
         items=(*problems, *choice.items),
+        notes=tuple(choice.notes),
         earlier=_earlier_reaps(choice.taken, dry_run=dry_run),
         dry_run=dry_run,
         partly_traced=choice.partly_traced,
@@ -37,7 +38,7 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     from jobtrack.reap import remembered
 
     listed = {summary.id for summary in before.runs if not summary.left}
-    latecomers = [view.summary(run) for run in taken.runs if run.id not in listed]
+    latecomers = [_summary(run, taken.ledger, view) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *remembered.not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
@@ -46,11 +47,17 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
-        notes=tuple(findings.notes),
+        notes=(*before.notes, *findings.notes),
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
         retry=_retry_command(taken.runs, taken.ledger, items),
     )
+
+
+def _summary(run: Run, ledger: Ledger, view: Viewpoint) -> RunSummary:
+    from jobtrack.ledger import run_end
+
+    return view.summary(run)._replace(ending=run_end.of(run, ledger, view))
 
 
 def _lasting_problems(taken: "TakenRuns") -> list[Item]:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
+from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux.mark import short
 from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem
 
@@ -30,6 +32,7 @@ class Choice(NamedTuple):
     partly_traced: bool = False
     # Nothing else is alive in the directory, so what turns up there during the reap is these runs' doing.
     whole_directory: bool = False
+    notes: Sequence[str] = ()
 
     @property
     def undecided(self) -> list[Run]:
@@ -63,30 +66,58 @@ def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record
 
     view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
-    ledger = Ledger.read(handover.directories, deadline)
+    directories = handover.directories
+    ledger = Ledger.read(directories, deadline, Focus.on(view.ci, directories.output, (run.id for run in runs)))
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
     return exactly(ledger, view, runs)
 
 
 def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
     _require_directory(ledger, view)
-    prefix = prefix.strip().lower()
-    found = [run for run in ledger.runs.values() if len(prefix) >= _SHORTEST_PREFIX and run.id.startswith(prefix)]
+    found = with_prefix(ledger.runs.values(), prefix)
     may_be_unreadable = any(not problem.run for problem in ledger.problems)
     if not found and not may_be_unreadable:
-        raise WrongCall(f"no run has the ID {prefix!r}: it may be finished. `jobtrack status` lists the runs")
-    if len({run.id for run in found}) > 1:
-        raise WrongCall(f"{prefix!r} begins several IDs: {', '.join(run.id for run in found)}")
+        return _by_mark(ledger, view, prefix)
     own = [run for run in found if run.uid == view.uid]
     return exactly(ledger, view, own or found)
 
 
+def with_prefix(runs: Iterable[Run], typed: str) -> list[Run]:
+    """They all have one ID, which several users' files may use."""
+    prefix = typed.strip().lower()
+    found = [run for run in runs if len(prefix) >= _SHORTEST_PREFIX and run.id.startswith(prefix)]
+    if len({run.id for run in found}) > 1:
+        raise WrongCall(f"{prefix!r} begins several IDs: {', '.join(run.id for run in found)}")
+    return found
+
+
+def _by_mark(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
+    """`who` also names a run whose ledger is gone. Its processes still say whose they are."""
+    from jobtrack.reap import unrecorded_runs
+
+    found = with_prefix(unrecorded_runs.from_marks(view), prefix)
+    if not found:
+        raise WrongCall(f"no run has the ID {prefix.strip()!r}: it may be finished. `jobtrack status` lists the runs")
+    if not any(map(view.may_act_on, found)):
+        raise WrongCall(f"run {short(found[0].id)} is another user's: reap as that user, or as root")
+    note = f"run {short(found[0].id)}: its ledger is not in reach, so only its processes could be looked for"
+    return exactly(ledger, view, found)._replace(partly_traced=True, notes=[note])
+
+
 def by_rules(
-    ledger: Ledger, view: Viewpoint, *, everything: bool = False, confirmed: Sequence[Run] = (), can_ask: bool = False
+    ledger: Ledger,
+    view: Viewpoint,
+    *,
+    everything: bool = False,
+    confirmed: Sequence[Run] = (),
+    can_ask: bool = False,
+    to_show: bool = False,
 ) -> Choice:
     """The rules are in docs/manual-cleanup.md. `confirmed` are undecided runs that the user has said yes to."""
     _require_directory(ledger, view)
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
+    if view.ci and not to_show:
+        runs = [run for run in runs if not run.opened.hooked or _is_for_the_jobs_reap(run, runs, view)]
     refusals = []
     if ledger.pid_file:
         from jobtrack.reap import unrecorded_runs
@@ -101,7 +132,26 @@ def by_rules(
     of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
     choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
     root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
-    return choice._replace(items=[*refusals, *choice.items], partly_traced=root_is_gone)
+    choice = choice._replace(items=[*refusals, *choice.items], partly_traced=root_is_gone)
+    if ledger.snapshot.state.set_aside and not ledger.directories.output:
+        return choice._replace(notes=["the state directory has too many runs of other jobs to list them"])
+    return choice
+
+
+def focus_of_rules(directories: Directories, view: Viewpoint, *, everything: bool) -> Focus | None:
+    """None where `by_rules` may take, or ask about, any run of the state directory."""
+    is_narrow = directories.output or (view.ci and not everything)
+    return Focus.on(view.ci, directories.output) if is_narrow else None
+
+
+def _is_for_the_jobs_reap(hooked: Run, runs: Sequence[Run], view: Viewpoint) -> bool:
+    """The runner's hook must not change what a project's own reap does, so its run is mostly left to its guard.
+
+    But a project that records nothing itself, and reaps after its script, can only mean this run.
+    """
+    if not view.in_this_job(hooked) or hooked.opened.observed or view.root_lives(hooked):
+        return False
+    return not hooked.adopted and all(run.opened.hooked for run in runs if view.in_this_job(run))
 
 
 class _Rules:

@@ -6,7 +6,6 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Request
 from jobtrack.kinds.table import KINDS
-from jobtrack.ledger.records import Guarded
 from jobtrack.linux import mark, signals
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
@@ -64,4 +63,5 @@ def _guards_at_work(request: Request, taken: TakenRuns) -> list[Identity]:
         return []
     view = request.view
     over = [run for run in taken.runs if view.sight(run) is Sight.HERE and not view.root_lives(run)]
-    return [record.guard for run in over for record in run.all(Guarded)]
+    # A hook's guard waits for the after_script that this reap may be in.
+    return [guard for run in over if not run.opened.hooked for guard in run.guards]

@@ -1,4 +1,4 @@
-"""Runs that have no journal: a bare pytest.pid, a PID that the user names, and a Slurm job's leftovers."""
+"""Runs that have no journal: a bare pytest.pid, a PID or a mark that the user names, and a job's leftovers."""
 
 from jobtrack.base import clock
 from jobtrack.base.errors import WrongCall
@@ -58,6 +58,18 @@ def from_named_pid(pid: int, view: Viewpoint) -> Run:
     if view.uid not in (0, uid):
         raise WrongCall(f"process {pid} belongs to another user")
     return Run(f"pid {pid}", uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
+
+
+def from_marks(view: Viewpoint) -> list[Run]:
+    """Every run that a living process names. It counts as the user's who has its oldest process."""
+    found: dict[str, Run] = {}
+    for process in sorted(procfs.everyone(), key=lambda process: process.start):
+        seen = scan.look_at(process)
+        is_first = seen.run and seen.tag in (mark.NONE, mark.RUN) and seen.run not in found
+        if is_first and (status := procfs.status(process.pid)):
+            opened = Opened(clock.now(), view.here, ci=callers.ci_job_of(process), marked=True)
+            found[seen.run] = Run(seen.run, status.uid, [opened])
+    return list(found.values())
 
 
 def from_slurm_job(job: str, view: Viewpoint) -> Run:

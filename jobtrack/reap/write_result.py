@@ -1,4 +1,4 @@
-"""The end of a reap: writes each run's verdict down, and drops the runs that are clean from the state directory."""
+"""The end of a reap: writes each run's verdict and its history entry, and drops the runs that are clean."""
 
 import signal
 from collections import defaultdict
@@ -14,7 +14,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
-from jobtrack.reap import remembered
+from jobtrack.reap import remembered, write_history
 from jobtrack.reap.taken_runs import TakenRuns
 from jobtrack.results import (
     OF_PROCESSES,
@@ -42,6 +42,7 @@ def write_result(request: Request, taken: TakenRuns, report: Report, postponed: 
         verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in postponed)
 
     done = _write_down(verdicts, report, request, taken.ledger)
+    write_history.add(taken.runs, report, request, taken.ledger)
     updates.retire(taken.ledger, done, request.deadline, outlived=_outlived(taken.runs, report.items))
     for run, reaped in verdicts.items():
         if run.origin is Origin.PID_FILE and reaped.remaining and run.uid == request.view.uid:

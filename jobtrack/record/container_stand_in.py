@@ -15,10 +15,9 @@ from jobtrack.engine import address, labels
 from jobtrack.engine.address import Address
 from jobtrack.engine.calls import Call
 from jobtrack.ledger import files
-from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, owns_line, targets_before, warn
+from jobtrack.record.stand_in_ledger import Target, own_label, owns_line, targets_before, warn
 
 
 def main(own_folder: str, name: str, arguments: list[str]) -> None:
@@ -45,7 +44,7 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
     if not call.creates and not any(used.values()):
         return call.argv
     engine = address.of_call(call, command.path)
-    own_labels = {labels.RUN: targets[0].run_id} | ({labels.TEST: str(test)} if (test := label.own()) else {})
+    own_labels = {labels.RUN: targets[0].run_id} | ({labels.TEST: str(test)} if (test := own_label()) else {})
     flags = [f"--label={name}={value}" for name, value in own_labels.items()]
     if not call.is_compose:
         _record(targets, engine, {key: names for key, names in used.items() if names})

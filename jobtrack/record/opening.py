@@ -39,7 +39,7 @@ def enclosing_run(root: Process) -> str:
 def of_root(root: Process, run_id: str, enclosing: str, directories: Directories) -> Opened:
     environ = environ_of(root)
     job = callers.ci_job() or callers.ci_job_of(root)
-    return Opened(
+    opened = Opened(
         clock.now(),
         place.here(),
         root.identity,
@@ -62,6 +62,7 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         servers=tuple(multiplexers.servers_in(environ).values()),
         copy=directories.copy,
     )
+    return _with_facts_of_job(opened)
 
 
 def of_joiner(run_id: str, directories: Directories) -> Opened:
@@ -70,7 +71,7 @@ def of_joiner(run_id: str, directories: Directories) -> Opened:
     lineage = filter(None, (procfs.process(os.getpid()), *procfs.ancestors(os.getpid())))
     if root := next((process for process in lineage if run_ids.is_root(run_id, here, process.identity)), None):
         return of_root(root, run_id, run_id, directories)
-    return Opened(
+    opened = Opened(
         clock.now(),
         here,
         ci=job,
@@ -80,6 +81,16 @@ def of_joiner(run_id: str, directories: Directories) -> Opened:
         stage=callers.stage(),
         step=_step_of(job, procfs.process(os.getpid())),
         copy=directories.copy,
+    )
+    return _with_facts_of_job(opened)
+
+
+def _with_facts_of_job(opened: Opened) -> Opened:
+    job, environ = callers.ci_job(), callers.ci_environ()
+    if not job:
+        return opened
+    return opened._replace(
+        branch=ci.branch_of(job, environ), job_name=ci.name_of(job, environ), times_out=ci.timeout_of(environ)
     )
 
 

@@ -14,7 +14,7 @@ _AGE_GRAIN = 1.0
 
 def record(kind: str, thing_id: str, data: tuple[object, ...] | None = None) -> Owns:
     """`data` is the kind's own named tuple."""
-    owns = Owns(clock.now(), kind, thing_id, place.here(), label=label.own())
+    owns = Owns(clock.now(), kind, thing_id, place.here(), label=label.for_a_record()[0])
     return owns._replace(data=codec.to_raw(data)) if data else owns
 
 

@@ -12,7 +12,7 @@ from jobtrack.ledger.journal import Directories, Journal, opening_in
 from jobtrack.ledger.records import Job, Members, Opened, Spared
 from jobtrack.linux import callers, label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.record import opening
+from jobtrack.record import hooked, opening
 from jobtrack.slurm import config
 from jobtrack.slurm.ids import JobId
 
@@ -70,6 +70,8 @@ def record_process(
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
+    if not was_recorded and hooked.is_around_this_job(enclosing):
+        hooked.add(directories, Members(clock.now(), runs=(run_id,)))
     if not was_recorded and not becomes:
         from jobtrack.record import children
 
@@ -154,9 +156,12 @@ def adopt_process(pid: int, directories: Directories) -> None:
 
 
 def current_journal(directories: Directories) -> Journal:
-    """Of the run that this process belongs to, else of a rootless run of this CI job or directory."""
+    """Of the run that this process belongs to, else of a rootless run of this CI job or directory.
+
+    It is never that of the runner's hook. What a project records stays its own, for its own reap.
+    """
     run_id = opening.carried(0, os.environ)
-    if not run_id:
+    if not run_id or hooked.is_around_this_job(run_id):
         environ, output = callers.ci_environ(), directories.output or ""
         run_id = run_ids.rootless(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
     return _journal_of(run_id, directories)
@@ -169,7 +174,7 @@ def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "
         from jobtrack.record import login_jobs
 
         return login_jobs.record_jobs(job_ids, via, journal)
-    now, usual, scope = clock.now(), config.submit_cluster(), label.own()
+    now, usual, scope = clock.now(), config.submit_cluster(), label.for_a_record()[0]
     written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
     if not written:
         journal.note_loss()
@@ -180,6 +185,7 @@ def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "
 def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
     journal = current_journal(directories)
     written = journal.add(*map(sparing, job_ids))
+    hooked.add(directories, *map(sparing, job_ids))
     journal.add_plain_spares(_plain_ids(job_ids))
     return written
 
@@ -202,9 +208,9 @@ def _worker_of(run_id: str, pid: int) -> Process | None:
 def spare_process(pid: int, directories: Directories) -> bool:
     """Takes a process and its subtree out of its run."""
     journal = current_journal(directories)
-    process = _worker_of(journal.run_id, pid) or own_process(pid)
+    process = _worker_of(opening.carried(0, os.environ) or journal.run_id, pid) or own_process(pid)
     owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
-    if owner and owner != journal.run_id:
+    if owner and owner != journal.run_id and not hooked.is_hooks(owner, directories):
         journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here(), marked=bool(mark.read(pid)[0])))
     owner = owner or mark.NO_RUN
     is_marked = mark.write(pid, mark.SPARED, owner)
@@ -212,4 +218,6 @@ def spare_process(pid: int, directories: Directories) -> bool:
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    return journal.add(*(Spared(clock.now(), member.identity) for member in tree)) or is_marked
+    spares = [Spared(clock.now(), member.identity) for member in tree]
+    hooked.add(directories, *spares)
+    return journal.add(*spares) or is_marked

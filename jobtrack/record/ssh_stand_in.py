@@ -13,10 +13,9 @@ if __name__ == "__main__":
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
 from jobtrack.ledger import files
-from jobtrack.linux import label
 from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, owns_line, targets_before, warn
+from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, own_label, owns_line, targets_before, warn
 from jobtrack.ssh import calls, patterns, prefixes
 from jobtrack.ssh.calls import Call
 from jobtrack.ssh.remote_command import RemoteCommand
@@ -54,7 +53,7 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
     route = _route(call, command, remote)
     for target in targets:
         files.write_private(files.route_file(os.path.dirname(target.stand_ins), route.id), os.fsencode(route.to_text()))
-    marking = prefixes.marking(targets[0].run_id, label.own())
+    marking = prefixes.marking(targets[0].run_id, own_label())
     if not call.remote_command:
         _follow_without_command(call, command, marking, route, targets)
         return

@@ -15,11 +15,10 @@ if __name__ == "__main__":
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
 from jobtrack.ledger import files
-from jobtrack.linux import label
 from jobtrack.record import keeper, real_command
 from jobtrack.record.real_command import Command
 from jobtrack.record.sbatch_output import SbatchOutput, clusters_in
-from jobtrack.record.stand_in_ledger import Target, line, targets_before
+from jobtrack.record.stand_in_ledger import Target, line, own_label, targets_before
 from jobtrack.record.wrapper_sessions import WrapperSessions
 from jobtrack.slurm import config
 
@@ -82,13 +81,13 @@ class Submission(keeper.Listener):
             directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
         except OSError:
             directory = "/"
-        fields = {"host": os.uname().nodename, "sid": sid, "kind": kind, "directory": directory, "label": label.own()}
+        fields = {"host": os.uname().nodename, "sid": sid, "kind": kind, "directory": directory, "label": own_label()}
         clusters = {config.submit_cluster(), *clusters_in(self._command.argv, config.named_clusters())}
         self._write("".join(line("session", self._since, fields | {"cluster": cluster}) for cluster in clusters))
 
     def _submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
-        call = {"sid": os.getpid(), "since": self._since, "last_pid": _last_pid(), "label": label.own()}
+        call = {"sid": os.getpid(), "since": self._since, "last_pid": _last_pid(), "label": own_label()}
         job = line("job", time.time(), {"id": number, "cluster": cluster or usual, **call})
         self._write(job + self._ending(job=True), config.plain_id(number, cluster))
 

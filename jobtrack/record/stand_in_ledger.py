@@ -24,6 +24,9 @@ class Target:
 
     def add(self, lines: str) -> bool:
         """Whether any copy took them."""
+        its_label, test = label.for_a_record()
+        if test:
+            lines = line("scope", time.time(), {"label": its_label, "name": test}) + lines
         written = [self._add_to(path, lines) for path in self.journals]
         return any(written)
 
@@ -73,9 +76,14 @@ def line(record_type: str, when: float, fields: dict[str, object], format_versio
     return _as_json({"v": format_version, "type": record_type, "time": when} | fields) + "\n"
 
 
+def own_label() -> int:
+    """`Target.add` writes down what it stands for."""
+    return label.for_a_record()[0]
+
+
 def owns_line(kind: str, thing_id: str, data: dict[str, object]) -> str:
     place = {"host": os.uname().nodename, "boot": files.text_of("/proc/sys/kernel/random/boot_id").strip()}
-    fields = {"kind": kind, "id": thing_id, "place": place, "data": data, "label": label.own()}
+    fields = {"kind": kind, "id": thing_id, "place": place, "data": data, "label": own_label()}
     return line("owns", time.time(), fields, format_version=2)
 
 

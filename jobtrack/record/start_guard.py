@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from jobtrack.base import clock, helper_process, settings
 from jobtrack.base.settings import Options
@@ -12,7 +13,6 @@ from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Identity
 from jobtrack.record.runs import Recorded
 
-_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # In a variable, so that no `pkill -f pytest` finds the guard by what it guards.
 HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
 # GitHub and Jenkins kill whatever carries their cookie when the job ends, which is when the guard is needed.
@@ -20,7 +20,6 @@ _NOT_PASSED_ON = (
     *(settings.RUN_VARIABLE, label.VARIABLE, "RUNNER_TRACKING_ID"),
     *("JENKINS_NODE_COOKIE", "JENKINS_SERVER_COOKIE", "HUDSON_COOKIE", "HUDSON_SERVER_COOKIE", "BUILD_ID"),
 )
-_PROGRAM = "import sys; sys.path += sys.argv[1].split(':'); from jobtrack.supervise.guard import main; main()"
 # The shell waits until it has lost the mark, starts the guard, and leaves it to init.
 _DETACH = 'read _; "$@" </dev/null >/dev/null 2>&1 & echo $!'
 
@@ -34,17 +33,20 @@ def start_guard(
 ) -> Identity | None:
     opened = recorded.opened
     watch = tuple(filter(None, (opened.root, opened.shell if watch_shell else None, wrapper)))
-    handover = handover_for(recorded, options or settings.options())._replace(watch=watch, wrapper=wrapper)
+    handover = handover_for(recorded, options or settings.options())
+    return start_with(handover._replace(watch=watch, wrapper=wrapper), recorded)
+
+
+def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int] = ()) -> Identity | None:
     environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
-    libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
-    # The interpreter behind a virtual environment, which outlives the checkout.
-    guard = [os.path.realpath(sys.executable), "-S", "-c", _PROGRAM, ":".join(libraries)]
+    guard = helper_process.python_running("jobtrack.supervise.guard", isolated=bool(sys.flags.isolated))
     with helper_process.start_command(
         ["/bin/sh", "-c", _DETACH, "sh", *guard],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         cwd="/",
+        pass_fds=keeps_open,
         env=environ | {HANDOVER_VARIABLE: handover.to_json()},
     ) as shell:
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)

@@ -31,7 +31,8 @@ def _item(item: Item) -> dict[str, Any]:
 
 
 def _run(run: RunSummary) -> dict[str, Any]:
-    return encode_fields(run, ("id", "state", "host", "ci", "pid")) | {"left": run.left or ""}
+    fields = encode_fields(run, ("id", "state", "host", "ci", "pid")) | {"left": run.left or ""}
+    return fields | encode_fields(run, ("user", "ending"))
 
 
 def _earlier(earlier: Earlier) -> dict[str, Any]:

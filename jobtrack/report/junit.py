@@ -1,6 +1,7 @@
 """What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown.
 
-A deferred command that has not failed is a case that passed. A file or a container that was left is a skipped one.
+A deferred command that has not failed is a case that passed. A file or a container that was left is a skipped one, and
+so is what a cancel or a timeout has interrupted, unless it remains.
 """
 
 import os
@@ -9,7 +10,7 @@ from xml.etree import ElementTree
 from jobtrack.base.text import inert
 from jobtrack.ledger import files
 from jobtrack.report import plain
-from jobtrack.results import Item, ItemKind, Outcome, Report
+from jobtrack.results import INTERRUPTIONS, Item, ItemKind, Outcome, Report
 
 _PASSING = (Outcome.ENDED, Outcome.PLANNED)
 
@@ -22,28 +23,33 @@ def write(report: Report, path: str) -> None:
 
 
 def render(report: Report) -> bytes:
-    leaks = report.leaks
+    endings = {run.id: run.ending for run in report.runs if run.ending in INTERRUPTIONS}
+    interrupted = [item for item in report.leaks if item.run in endings and item.outcome is not Outcome.REMAINS]
+    leaks = [item for item in report.leaks if item.run not in endings or item.outcome is Outcome.REMAINS]
     unknown = [item for item in report.items if item.outcome is Outcome.UNKNOWN]
     all_items = (*report.earlier_items, *report.items)
     latest = {item.key: item for item in all_items}
     left = [item for item in latest.values() if item.is_left_in_place]
     commands = [item for item in all_items if item.kind == ItemKind.COMMAND and item.outcome in _PASSING]
     suites = ElementTree.Element("testsuites")
-    cases = (len(leaks) + len(unknown) + len(left) or 1) + len(commands)
+    skipped = len(left) + len(interrupted)
+    cases = (len(leaks) + len(unknown) + skipped or 1) + len(commands)
     counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(len(unknown))}
-    if left:
-        counts["skipped"] = str(len(left))
+    if skipped:
+        counts["skipped"] = str(skipped)
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
     for item in leaks:
         _add_case(suite, item, "failure", "left behind")
     for item in unknown:
         _add_case(suite, item, "error", "not checked")
+    for item in interrupted:
+        _add_case(suite, item, "skipped", f"interrupted ({endings[item.run].replace('_', ' ')})")
     for item in left:
         _add_case(suite, item, "skipped", "left in place")
     for item in commands:
         name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {plain.subject(item)}"
         ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    if not (leaks or unknown or left):
+    if not (leaks or unknown or skipped):
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
     ElementTree.indent(suites)
     return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"

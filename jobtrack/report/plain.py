@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import ci, clock, text
+from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
 from jobtrack.results import (
     DEAD,
@@ -79,12 +80,14 @@ def _runs_not_taken(runs: Sequence[RunSummary]) -> Iterator[Line]:
     room = max(0, _MOST_RUNS_MENTIONED - len(undecided))
     for run in (*undecided, *others[:room]):
         yield _heading(run, with_state=True)
-    if len(others) > room:
-        yield Line(f"and {len(others) - room} more runs that were not taken")
+    for reason, count in Counter(run.left for run in others[room:]).items():
+        yield Line(f"and {count} more {'run that was' if count == 1 else 'runs that were'} not taken: {reason}")
 
 
 def _heading(run: RunSummary, *, with_state: bool) -> Line:
     words = [f"run {short(run.id)}" if is_run_id(run.id) else run.id]
+    if run.user and run.user != users.name_of(os.geteuid()):
+        words.append(f"user {run.user}")
     if run.ci:
         words.append(_ci_title(run.ci))
     words.append(f"on {run.host}")
@@ -185,6 +188,8 @@ def _tally(report: Report, status: bool) -> str:
 
 
 def _conclusion(report: Report) -> str:
+    if report.conclusion:
+        return report.conclusion
     if report.needs_choice:
         return "Choose with --run ID, or take them all with --all"
     if not report.items and all(run.left for run in report.runs):

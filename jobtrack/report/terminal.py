@@ -1,8 +1,9 @@
 """Colour, tables and progress through rich. Imported only on a terminal."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +12,10 @@ from rich.text import Text
 from jobtrack.report.plain import Line
 from jobtrack.results import Outcome
 
+if TYPE_CHECKING:
+    from jobtrack.report import history
+
+_LONGEST_BAR = 12
 _STYLES: dict[Outcome | None, str] = {Outcome.REMAINS: "bold red", Outcome.UNKNOWN: "bold yellow", Outcome.GONE: "dim"}
 
 
@@ -27,6 +32,22 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], stream: Tex
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))  # As Text, so that "[red]" in a process title is not markup.
+    Console(file=stream).print(table)
+
+
+def show_table_with_bars(content: "history.Table", stream: TextIO) -> None:
+    """The bars stand right of the numbers that they show."""
+    place, longest = content.titles.index(content.bars_of) + 1, max(content.bars) or 1
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(content.titles):
+        is_number = all(row[index].isdecimal() for row in content.rows)
+        table.add_column(title, overflow="fold", justify="right" if is_number else "left")
+        if index + 1 == place:
+            table.add_column(width=_LONGEST_BAR)
+    for row, length in zip(content.rows, content.bars, strict=True):
+        cells = list(map(Text, row))
+        bar = Text("█" * math.ceil(length / longest * _LONGEST_BAR), style="red")
+        table.add_row(*cells[:place], bar, *cells[place:])
     Console(file=stream).print(table)
 
 

@@ -31,7 +31,12 @@ def main() -> None:
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
     with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
-        if first or handover.wrapper:
+        if handover.runs[0].opened.hooked:
+            from jobtrack.supervise import hook_guard
+
+            _load_ahead()
+            hook_guard.guard(handover)
+        elif first or handover.wrapper:
             _load_ahead()
             _guard(handover)
 

@@ -87,6 +87,10 @@ class HeldChild:
             self._code = self._code_from_anchor() if self.anchor else self._code_of_own_child()
         return self._code is not None
 
+    @property
+    def code(self) -> int | None:
+        return self._code if self.ended else None
+
     def _code_from_anchor(self) -> int | None:
         if not Deadline(0).readable(self._news):
             return None

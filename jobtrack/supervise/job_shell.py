@@ -20,7 +20,7 @@ class ShellWatch:
     """
 
     def __init__(self, shell: Identity, cancels: Collection[int], on_end: Callable[[], object]) -> None:
-        self._sentinel = _start_sentinel(shell, cancels) if _has_left_group_of(shell) else None
+        self._sentinel = start_sentinel(shell.pid, cancels, os.pipe()[0]) if _has_left_group_of(shell) else None
         self._on_end = on_end
         self._watched = [shell, self._sentinel] if self._sentinel else [shell]
         Thread(target=self._watch, daemon=True).start()
@@ -41,9 +41,8 @@ def _has_left_group_of(shell: Identity) -> bool:
     return process is not None and process.group == shell.pid and process.group != os.getpgrp()
 
 
-def _start_sentinel(shell: Identity, cancels: Collection[int]) -> Identity | None:
-    """It reads a pipe that only this process writes to, and so never outlives it."""
-    reader, _ = os.pipe()
+def start_sentinel(group: int, cancels: Collection[int], reader: int) -> Identity | None:
+    """It reads this pipe, and so never outlives whoever holds the other end."""
     # A group cannot be joined from another session, as after `setsid`.
     with contextlib.suppress(OSError):
         pid = os.posix_spawn(
@@ -51,7 +50,7 @@ def _start_sentinel(shell: Identity, cancels: Collection[int]) -> Identity | Non
             ["cat"],
             {},
             file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0), *(_to_null(fd) for fd in (1, 2))],
-            setpgroup=shell.pid,
+            setpgroup=group,
             setsigmask=signal.valid_signals() - set(cancels),
         )
         process = procfs.process(pid)

@@ -13,7 +13,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import RUN_SESSION, Seen, Session, Superseded
+from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, procfs, programs, signals
 from jobtrack.linux.mark import short
@@ -21,7 +21,7 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, ItemKind, Problem, Report
+from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
 from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED
 from jobtrack.supervise.held_child import HeldChild
 from jobtrack.supervise.job_shell import ShellWatch
@@ -219,6 +219,7 @@ def _clean_up(
     started: Started, child: HeldChild, cancel: int | None, options: Options, deliver: Callable[[Report], object]
 ) -> None:
     noticed = EarlierSignal.noticed_now()
+    ended = Ended(clock.now(), _how_it_ended(cancel, child))
     passed_on = _pass_on(cancel, child, options)
 
     from jobtrack.reap import choose
@@ -227,7 +228,7 @@ def _clean_up(
     may_have_reached_the_command = cancel and (not child.own_session or ALL_WERE_SIGNALLED in signal.sigpending())
     earlier_signal = noticed if may_have_reached_the_command else passed_on
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen])
+    choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen, ended])
     if started.session:
         choice = choice._replace(taken=[choice.taken[0].plus([started.session]), *choice.taken[1:]])
         choice = choice.with_problems(_problems_if_erased(started.recorded))
@@ -244,6 +245,14 @@ def _clean_up(
     # The guard has all its code loaded, so it may succeed where this reap broke off.
     if started.guard and not report.broke_off:
         signals.send(started.guard, signal.SIGKILL)
+
+
+def _how_it_ended(cancel: int | None, child: HeldChild) -> RunEnd:
+    """A command that has crashed has ended by itself."""
+    if cancel:
+        return RunEnd.CANCELLED
+    was_killed = child.code in [128 + signum for signum in (*_CANCELS, signal.SIGKILL)]
+    return RunEnd.KILLED if was_killed else RunEnd.EXITED
 
 
 def _problems_if_erased(recorded: Recorded) -> list[Problem]:

@@ -1,88 +1,77 @@
 """`jobtrack sweep`: reaps this user's abandoned runs from the state directory, and keeps that directory small."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
-from jobtrack.base import clock
+from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
+from jobtrack.kinds.interface import Request
 from jobtrack.ledger import updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
-from jobtrack.reap import choose
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.linux import signals
+from jobtrack.reap import choose, write_history
 from jobtrack.reap.choose import Choice
+from jobtrack.reap.observe import observe
 from jobtrack.reap.steps import reap
 from jobtrack.results import UNSETTLED, Caller, LeftBecause, Report
+from jobtrack.supervise.sweep_rules import Reach, Rules
+
+# How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
+_AFTER_SCRIPT_INTERVAL = 0.25
 
 
 def sweep(
     directories: Directories,
     options: Options,
     deadline: Deadline,
-    older_than: float,
-    *,
-    by_hand_too: bool,
-    include_recent: bool,
-    deliver: Callable[[Report], object],
+    reach: Reach,
+    deliver: Callable[[Report], object] = lambda report: None,
 ) -> Report:
-    view = Viewpoint(older_than=older_than)
-    ledger = Ledger.read(directories, deadline)
-    own = [run for run in ledger.runs.values() if run.uid == view.uid]
-    cutoff = clock.now() - older_than
-    at_any_age = _runs_of_ended_jobs(view, own) if include_recent else set()
-    choice = _choose_abandoned(ledger, view, own, cutoff, at_any_age, by_hand_too=by_hand_too)
+    return _sweep(Rules(Ledger.read(directories, deadline), options, reach), options, deadline, deliver)
+
+
+def before_a_job(directories: Directories, options: Options, *, observe: bool) -> None:
+    """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards."""
+    deadline, reach = Deadline(options.deadline), Reach(settings.OLDER_THAN.read(), include_recent=True)
+    rules = Rules(Ledger.read(directories, deadline), options, reach)
+    if observe:
+        _observe_due(rules, options, deadline)
+        write_history.note_sweep(rules.ledger, deadline)
+        return
+    if guarded := rules.guarded_with_processes():
+        _wait_for_guards(guarded, deadline.within(deadline.left / 2))
+        rules = Rules(Ledger.read(directories, deadline), options, reach)
+    _sweep(rules, options, deadline, lambda report: None)
+
+
+def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
+    for run in runs:
+        while not deadline.over and not Viewpoint().is_in_after_script(run):
+            if signals.wait_for_all(run.guards, deadline.within(_AFTER_SCRIPT_INTERVAL)):
+                break
+
+
+def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
+    ledger, choice = rules.ledger, rules.choice()
     report = reap(choice, options, deadline, Caller.SWEEP, deliver)
     if not options.dry_run:
-        elsewhere = [run for run in own if run.place.host != view.here.host]
-        finished = [run.id for run in elsewhere if run.finished and run.last_record <= cutoff]
-        updates.retire(ledger, [*_empty_runs_by_hand(choice, options, deadline), *finished], deadline)
-        updates.remove_strays(ledger, cutoff, deadline)
+        _observe_due(rules, options, deadline)
+        droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
+        updates.retire(ledger, [run.id for run in droppable], deadline)
+        updates.remove_strays(ledger, rules.cutoff, deadline)
+        write_history.note_sweep(ledger, deadline)
     return report
 
 
-def _runs_of_ended_jobs(view: Viewpoint, own: Sequence[Run]) -> set[Run]:
-    """The abandoned runs whose CI job had one process from start to end, which is gone.
-
-    Without such a process, as on Jenkins, a job that is between two steps looks the same as one that has ended.
-    """
-    ended = [run for run in own if run.opened.shell and view.state(run) is RunState.ABANDONED]
-    return {run for run in ended if run.ci and not view.is_in_after_script(run)}
+def _observe_due(rules: Rules, options: Options, deadline: Deadline) -> None:
+    """Their guards would have, but were killed."""
+    observe(rules.ledger, rules.view, rules.left_because(LeftBecause.OBSERVED), options, deadline, Caller.SWEEP)
 
 
-def _choose_abandoned(
-    ledger: Ledger,
-    view: Viewpoint,
-    own: Sequence[Run],
-    cutoff: float,
-    at_any_age: Collection[Run],
-    *,
-    by_hand_too: bool,
-) -> Choice:
-    states = {run.key: view.state(run) for run in own}
-    # The job of a finished run may still be going, and is yet to be shown what was ended.
-    jobs_going = {run.ci.key for run in own if run.ci and view.state_of_owner(run) is RunState.RUNNING}
-    if view.ci:
-        jobs_going.add(view.ci.key)
-
-    def reason_to_leave(run: Run) -> LeftBecause | None:
-        may_be_alive = any(states[outer.key].may_be_alive for outer in ledger.lineage(run))
-        if may_be_alive or (run.ci and run.ci.key in jobs_going):
-            return LeftBecause.UNSEEN if states[run.key] is RunState.UNSEEN else LeftBecause.STILL_GOING
-        if run not in at_any_age and any(inner.last_record > cutoff for inner in ledger.with_nested([run])):
-            return LeftBecause.TOO_RECENT
-        if not (run.ci or by_hand_too or run.finished or run.is_postponed):
-            return LeftBecause.RECORDED_BY_HAND
-        return None
-
-    reasons = {run: reason_to_leave(run) for run in own if run.place.host == view.here.host}
-    choice = choose.exactly(ledger, view, [run for run, reason in reasons.items() if not reason])
-    taken = {run.key for run in choice.taken}
-    left = [(run, reason) for run, reason in reasons.items() if reason and run.key not in taken and not run.finished]
-    return choice._replace(left=left).with_problems(ledger.problems_of_unidentified(view.uid))
-
-
-def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[str]:
+def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[Run]:
     """A sweep may not end what was recorded outside CI, but it drops those runs that hold nothing."""
     by_hand = [run for run, reason in swept.left if reason is LeftBecause.RECORDED_BY_HAND]
     if not by_hand:
@@ -91,4 +80,6 @@ def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> 
     report = reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
     holding = {item.run for item in report.items if item.outcome in UNSETTLED}
     families = {run.family for run in choice.taken if run.id in holding}
-    return [run.id for run in choice.taken if run.family not in families]
+    empty = [run for run in choice.taken if run.family not in families]
+    write_history.add(empty, report, Request(Caller.SWEEP, options, swept.view, deadline), swept.ledger)
+    return empty

@@ -36,8 +36,16 @@ typedef struct { unsigned long long total, free, used; } Memory;
 static int card_of(uintptr_t handle) { return (handle - 1) / 16; }
 static int slot_of(uintptr_t handle) { return (int)((handle - 1) % 16) - 1; }
 
+/* Root hands a user's reap only a few variables. The description lies beside the folder of the device files. */
+static const char *description(void) {
+    static char path[900];
+    if (getenv("STAND_IN_GPUS")) return getenv("STAND_IN_GPUS");
+    snprintf(path, sizeof path, "%s/../gpus", getenv("JOBTRACK_DEV_DIR"));
+    return path;
+}
+
 static int describe(int card, unsigned *minor, char *state) {
-    FILE *file = fopen(getenv("STAND_IN_GPUS"), "r");
+    FILE *file = fopen(description(), "r");
     char line[1024], word[16];
     unsigned number;
     int count = 0;
@@ -63,7 +71,7 @@ static int is_locked(const char *path) {
 static int list(uintptr_t handle, const char *wanted, unsigned *count, Client *clients) {
     while (is(card_of(handle), "hang")) usleep(10000);
     if (is(card_of(handle), "mig") && slot_of(handle) < 0) return NO_PERMISSION;
-    FILE *file = fopen(getenv("STAND_IN_GPUS"), "r");
+    FILE *file = fopen(description(), "r");
     char line[1024], kind[16], lock[900];
     unsigned found = 0, pid;
     int card, slot;
@@ -88,7 +96,7 @@ static int has_to_wake(int card) {
 
 int nvmlInitWithFlags(unsigned flags) {
     char path[1024];
-    snprintf(path, sizeof path, "%s.loaded", getenv("STAND_IN_GPUS"));
+    snprintf(path, sizeof path, "%s.loaded", description());
     close(creat(path, 0666));
     for (int card = 0; card < describe(-1, NULL, NULL); card++)
         if (has_to_wake(card)) usleep(WAKING_MICROSECONDS);

@@ -14,7 +14,7 @@ from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Shar
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Guarded, Spared
+from jobtrack.ledger.records import Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, multiplexers, open_files, procfs, scan, signals
@@ -80,7 +80,7 @@ class Finder:
         self._ledger = ledger
         all_runs = [*ledger.runs.values(), *runs]
         users = {run.uid for run in runs}
-        self._guards = {guarded.guard for run in all_runs if run.uid in users for guarded in run.all(Guarded)}
+        self._guards = {guard for run in all_runs if run.uid in users for guard in run.guards}
         self.exemptions = self.exemptions._replace(
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
             spared_jobs=spared_jobs.allocations(all_runs),

@@ -42,7 +42,7 @@ class Describer:
             name=name,
             command=command,
             detail=detail,
-            test=scene.ledger.test_name(claim.trace.run, its_label),
+            test=scene.ledger.test_name(claim.trace.run, its_label) or claim.details.test,
             label=its_label,
             gpus=gpus,
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or self._is_fork_server(claim),

@@ -18,7 +18,7 @@ from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.table import CONTAINERS, REMOTE, SLURM_JOBS
 from jobtrack.ledger import spared_jobs
-from jobtrack.ledger.records import RUN_SESSION, Guarded, Members, Seen, Session
+from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.lock import lock
@@ -116,8 +116,7 @@ class Processes:
         anchor, is_later_reap = run.opened.anchor, self._request.caller in (Caller.REAP, Caller.SWEEP)
         if not anchor or not is_later_reap or self._request.view.sight(run) is not Sight.HERE:
             return False
-        guards = (guarded.guard for guarded in run.all(Guarded))
-        return anchor not in self._finder.files and not run.latest_reaps and not any(map(procfs.living, guards))
+        return anchor not in self._finder.files and not run.latest_reaps and not any(map(procfs.living, run.guards))
 
     def _hidden_below_anchors(self, deadline: Deadline) -> list[Item]:
         """An anchor exits with its last child. If it lives on with none in sight, hidepid is hiding one."""

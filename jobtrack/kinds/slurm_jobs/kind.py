@@ -15,7 +15,7 @@ from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thin
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
 from jobtrack.kinds.slurm_jobs.jobs import Portion, SpecialParts, TrackedJob
 from jobtrack.kinds.slurm_jobs.matching import Part, Queue
-from jobtrack.kinds.slurm_jobs.other_claims import OtherClaims
+from jobtrack.kinds.slurm_jobs.other_claims import OtherClaims, runs_naming
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
 from jobtrack.kinds.slurm_jobs.unrecorded import Unrecorded
@@ -201,6 +201,8 @@ class SlurmJobs:
         spares = spared_jobs.of(scene.ledger.runs.values())
         has_bare_lines = any(run.origin is Origin.JOBS_FILE for run in scene.runs)
         plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
+        weak = (job.recorded for job in self._jobs.values() if job.recorded.is_weak)
+        weakly_claimed = (part.row for job in weak for part in parts_of(job.run.uid, job.id))
         return SpecialParts(
             spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
             plainly_spared=[
@@ -211,7 +213,7 @@ class SlurmJobs:
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,
+            rival_for=OtherClaims(runs_naming(weakly_claimed, scene), is_on_cluster, self._request).rival_for,
         )
 
     def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:

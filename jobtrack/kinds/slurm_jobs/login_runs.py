@@ -38,7 +38,7 @@ class RunThere(Run):
 def scene_at(way: Way, records: Sequence[Owned], scene: Scene) -> Scene:
     """Its other runs are all that have jobs behind a host of that name."""
     own = _runs_there(records, scene)
-    unfinished = [run for run in scene.other_runs() if not run.finished]
+    unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
     of_others = (*owned.decoded(unfinished, ItemKind.JOB, JobCall), *owned.decoded(unfinished, LOGIN, LoginSession))
     others = _runs_there([one for one in of_others if one.data and over_ssh.way_of(one).host == way.host], scene)
     ledger = Ledger(scene.ledger.directories, Snapshot())
@@ -55,7 +55,7 @@ def _runs_there(records: Sequence[Owned], scene: Scene) -> list[Run]:
 
 def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
     """`spare --job` does not say which Slurm it means. So a stranger's counts only if it is younger than the run."""
-    for other in (other for other in scene.all_runs() if other.uid == run.uid):
+    for other in (other for other in scene.runs_with_spares() if other.uid == run.uid):
         is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
         for spared in other.all(Spared):
             if spared.job and (is_related or spared.time >= run.opened.time):

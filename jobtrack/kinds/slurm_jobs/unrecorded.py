@@ -9,6 +9,7 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Scene
 from jobtrack.kinds.slurm_jobs import sessions
 from jobtrack.kinds.slurm_jobs.jobs import TrackedJob, shown_name
+from jobtrack.kinds.slurm_jobs.other_claims import runs_naming
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
 from jobtrack.ledger.run import Run
@@ -30,9 +31,10 @@ class Unrecorded:
     def by_session(self, rows: Sequence[QueuedJob], windows: Sequence[Window], scene: Scene) -> Iterator[RecordedJob]:
         """Those that a session proves to be a run's. Each look begins with this."""
         self.doubtful = {}
-        if not windows:
+        own_sessions = {window.session.sid for window in windows}
+        if not (rows := [row for row in rows if row.session in own_sessions]):
             return
-        for window, row, doubts in sessions.leads(rows, windows, scene.other_runs(), self._skew):
+        for window, row, doubts in sessions.leads(rows, windows, runs_naming(rows, scene), self._skew):
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
                 self._doubt(window.run, row, doubts[0], outcome, Evidence.SESSION)
@@ -113,4 +115,4 @@ def _unclaimed(rows: Sequence[QueuedJob], jobs: Sequence[TrackedJob], scene: Sce
 
     tracked = {job.recorded.id.number for job in jobs}
     others = sorted((row for row in rows if row.whole not in tracked), key=lambda row: row.whole)
-    return suspects.unclaimed(others, [*scene.other_runs(), *scene.runs]) if others else []
+    return suspects.unclaimed(others, [*runs_naming(others, scene), *scene.runs]) if others else []

@@ -1,0 +1,27 @@
+import contextlib
+import os
+
+import click
+
+from jobtrack.base import settings
+from jobtrack.base.log import warn
+from jobtrack.supervise import hook
+
+
+@click.command("hook")
+@click.option("--observe", is_flag=True, help=f"{settings.OBSERVE.help} Default: {settings.OBSERVE.variable}.")
+@click.option("--end", is_flag=True, help="For GitHub's job-completed hook and Buildkite's pre-exit hook.")
+def command(observe: bool, end: bool) -> None:
+    """Protect every job of a runner: eval "$(jobtrack hook)".
+
+    It sweeps, and makes the job a run with a guard and capture. It prints only lines for the shell, and exits 0.
+    What goes wrong is written to hook.log in the state directory.
+    """
+    if os.isatty(1) and not end:
+        warn('nothing was done. A runner calls this before each job, as: eval "$(jobtrack hook)"')
+        return
+    with contextlib.suppress(Exception):  # Even its log has failed, and the job's must stay as it is.
+        if end:
+            hook.after_job()
+        else:
+            os.write(1, os.fsencode(hook.before_job(observe=observe or settings.OBSERVE.read())))

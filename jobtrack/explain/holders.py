@@ -1,0 +1,143 @@
+"""What `who` says of one process or job, and what a person can do about it."""
+
+import enum
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jobtrack.base import ci
+from jobtrack.base.ci import CiJob
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.linux import procfs
+from jobtrack.linux.mark import short
+from jobtrack.linux.procfs import Identity
+from jobtrack.results import Evidence, GpuUse, ItemKind, Outcome, Result, RunSummary
+
+_MOST_COMMANDS = 10
+
+
+class Owner(NamedTuple):
+    """A run that a ledger knows."""
+
+    summary: RunSummary
+    uid: int
+    # Where root has found it. None for the ledger at hand.
+    state_dir: StateDir | None
+    # Nobody has a use for its things any more.
+    is_abandoned: bool
+
+
+class Holder(NamedTuple):
+    id: str
+    outcome: Outcome
+    evidence: Evidence
+    kind: ItemKind = ItemKind.PROCESS
+    command: str = ""
+    user: str = ""
+    age: float | None = None
+    orphaned: bool | None = None
+    gpus: tuple[GpuUse, ...] = ()
+    ports: tuple[int, ...] = ()
+    run: str = ""
+    ci: CiJob | None = None
+    test: str = ""
+    detail: str = ""
+    # The ID and the name of the container that it runs in.
+    container: str = ""
+    container_name: str = ""
+    uid: int = -1
+    process: Identity | None = None
+    owner: Owner | None = None
+    # A reap of that run would end it.
+    goes_with_run: bool = False
+    # It has a card open, as monitors and the driver's own daemons do, and the driver lists no memory for it.
+    is_idle: bool = False
+
+
+class Answer(NamedTuple):
+    holders: Sequence[Holder]
+    # What could not be looked at.
+    problems: Sequence[str] = ()
+
+    @property
+    def result(self) -> Result:
+        if self.problems:
+            return Result.UNKNOWN
+        return Result.REMAINS if self.holders else Result.CLEAN
+
+
+class Way(enum.Enum):
+    """To be rid of a holder."""
+
+    ABANDONED_RUN = enum.auto()
+    LIVE_RUN = enum.auto()
+    BY_ITSELF = enum.auto()
+    # It takes no room on the card.
+    NO_NEED = enum.auto()
+    # It is an entry in the driver's list, and no process.
+    NONE = enum.auto()
+
+
+def owner(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
+    summary = view.summary(run)
+    if _is_still_needed(run, ledger, view):
+        summary = summary._replace(state=RunState.RUNNING.value)
+    is_observed = any(outer.opened.observed for outer in ledger.lineage(run))
+    return Owner(summary, run.uid, state_dir, not RunState(summary.state).may_be_alive and not is_observed)
+
+
+def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
+    """By the run around it, or by the rest of its CI job."""
+    of_its_job = (other for other in ledger.runs.values() if ci.same_job(other.ci, run.ci))
+    if any(view.state(other) is RunState.RUNNING for other in (*ledger.lineage(run), *of_its_job)):
+        return True
+    guards = (guard for outer in ledger.lineage(run) if outer.opened.hooked for guard in outer.guards)
+    return view.is_in_after_script(run) or any(map(procfs.living, guards))
+
+
+def way_for(holder: Holder) -> Way:
+    if holder.kind is ItemKind.GPU:
+        return Way.NONE
+    if holder.owner and holder.goes_with_run and holder.owner.is_abandoned:
+        return Way.ABANDONED_RUN
+    if holder.is_idle:
+        return Way.NO_NEED
+    return Way.LIVE_RUN if holder.goes_with_run else Way.BY_ITSELF
+
+
+def is_in_reach(holder: Holder) -> bool:
+    uid = holder.owner.uid if holder.owner and holder.goes_with_run else holder.uid
+    return os.geteuid() in (0, uid)
+
+
+class Step(NamedTuple):
+    command: str
+    remark: str
+
+
+def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
+    """The safest first. `flag` is the one that was asked with, such as "--port 80". `reap` has it too."""
+    ordered = sorted(holders, key=lambda holder: way_for(holder).value)
+    steps = (_step(holder, flag) for holder in ordered if way_for(holder) not in (Way.NONE, Way.NO_NEED))
+    first_of_each: dict[str, Step] = {}
+    for step in steps:
+        first_of_each.setdefault(step.command, step)
+    return list(first_of_each.values())[:_MOST_COMMANDS]
+
+
+def _step(holder: Holder, flag: str) -> Step:
+    way, sudo = way_for(holder), "" if is_in_reach(holder) else "sudo "
+    by_run = f"{sudo}jobtrack reap --run {short(holder.run)}"
+    if way is Way.ABANDONED_RUN:
+        return Step(by_run, "the run is abandoned")
+    if holder.kind is ItemKind.JOB and way is Way.LIVE_RUN:
+        return Step(by_run, "only if you are sure: the run is not seen to be over, and this does not ask")
+    if holder.kind is ItemKind.JOB:
+        return Step(f"{sudo}scancel {holder.id}", "only if you are sure: no reap will cancel it")
+    if sudo and holder.run and not holder.owner:
+        return Step(f"sudo jobtrack who {flag or holder.id}", "only root can read that user's ledger")
+    command = f"{sudo}jobtrack reap {flag or f'--pid {holder.id}'}"
+    return Step(command, "asks first: the run is not seen to be over" if way is Way.LIVE_RUN else "asks first")

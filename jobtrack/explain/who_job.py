@@ -1,0 +1,68 @@
+"""`jobtrack who --job`: whose is this Slurm job."""
+
+from jobtrack.base import clock, settings, text
+from jobtrack.base.deadline import Deadline
+from jobtrack.explain.holders import Answer, Holder
+from jobtrack.explain.ledgers import LOOK_TIMEOUT, Ledgers
+from jobtrack.kinds.slurm_jobs.jobs import shown_name
+from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
+from jobtrack.kinds.slurm_jobs.matching import Queue
+from jobtrack.ledger.journal import Directories
+from jobtrack.linux import users
+from jobtrack.results import Evidence, ItemKind, Outcome
+from jobtrack.slurm.client import QueuedJob, SlurmError
+from jobtrack.slurm.connect import Connection
+from jobtrack.slurm.ids import JobId
+
+
+def about_job(job: JobId, directories: Directories) -> Answer:
+    try:
+        row = _in_queue(job)
+    except SlurmError as error:
+        return Answer([], [f"cannot ask Slurm: {text.masked(str(error))}"])
+    if not row:
+        return Answer([])
+    holder = Holder(
+        str(job),
+        Outcome.UNTRACKED,
+        Evidence.NONE,
+        ItemKind.JOB,
+        command=text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}"),
+        user=users.name_of(row.uid),
+        age=round(clock.now() - row.submitted, 1),
+        uid=row.uid,
+    )
+    return Answer([_with_run(holder, row, Ledgers([row.uid], directories))])
+
+
+def _in_queue(job: JobId) -> QueuedJob | None:
+    slurm = Connection(settings.options(), Deadline(LOOK_TIMEOUT))
+    cluster = slurm.target(job.cluster)
+    uids = set(slurm.owners([job.number], cluster).values())
+    parts = Queue(slurm.jobs_of(uids, cluster, glance=False)).parts(job._replace(step=None)) if uids else []
+    return parts[0].row if parts else None
+
+
+def _with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
+    """By the same look as a reap's, so a record of an earlier job with this ID does not count."""
+    for scene in ledgers.scenes[::-1]:
+        runs = [run for run in scene.runs if run.uid == row.uid and run.may_have_jobs]
+        request = ledgers.request()
+        for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things if runs else ():
+            job, item = thing.handle and thing.handle.job, thing.item
+            is_this_job = job and job.recorded.id.number in (row.whole, row.number)
+            if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
+                run, is_spared = job.recorded.run, item.outcome is Outcome.SPARED
+                owner = ledgers.owner(run)
+                return holder._replace(
+                    outcome=item.outcome,
+                    evidence=Evidence(item.evidence),
+                    run=run.id,
+                    ci=run.ci,
+                    test=item.test,
+                    detail="spared on request" if is_spared else owner.summary.state,
+                    owner=owner,
+                    goes_with_run=not is_spared and run.is_recorded,
+                )
+    is_out_of_reach = ledgers.view.uid not in (0, row.uid)
+    return holder._replace(detail="that user's ledger may not be in reach" if is_out_of_reach else "")

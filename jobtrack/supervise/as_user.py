@@ -1,0 +1,127 @@
+"""How root looks at and reaps other users' runs: through a new jobtrack for each ledger, with only its user's rights.
+
+So whatever a ledger names is signalled, cancelled, removed or run as that user, and root writes no file there.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple
+
+from jobtrack.base import codec, helper_process, log, settings, text, thread
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.settings import Options
+from jobtrack.ledger import state_dirs
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.linux import search_path
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.results import Problem, Report
+from jobtrack.supervise.status import status
+from jobtrack.supervise.sweep import sweep
+from jobtrack.supervise.sweep_rules import Reach
+
+_AT_ONCE = 16
+_OVERTIME = 10.0
+_MOST_WARNINGS = 10
+# The user can read that process's environment, so it gets none of root's other variables.
+_PASSED_ON = (
+    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "JOBTRACK_SSH_PATH"),
+    *(setting.variable for setting in (settings.DEV_DIR, settings.SHM_DIR, settings.SHARED_DAEMONS)),
+)
+
+
+class Errand(NamedTuple):
+    """With neither a sweep nor runs, it asks for the status."""
+
+    options: Options
+    sweep: Reach | None = None
+    runs: tuple[str, ...] = ()
+
+
+def for_all_users(errand: Errand, deadline: Deadline) -> Report:
+    found = state_dirs.find(deadline)
+    report = carry_out(dict.fromkeys(found.state_dirs, errand), deadline)
+    report = report.joined_with(Report(items=tuple(problem.as_item() for problem in found.problems)))
+    # A plain `jobtrack reap`, as a user's sweep of several runs suggests, would not find them for root.
+    return report if "--run" in report.retry else report._replace(retry="")
+
+
+def carry_out(errands: Mapping[StateDir, Errand], deadline: Deadline) -> Report:
+    """All at once, so that one user's hung file system or slow workers hold up nobody else's."""
+
+    def send(state_dir: StateDir) -> Report:
+        return _send(state_dir, errands[state_dir], deadline)
+
+    reports = thread.for_each(send, list(errands), _AT_ONCE, Deadline(deadline.left + _OVERTIME + 1))
+    in_order = (reports[one] if one in reports else _failure(one, "time ran out") for one in errands)
+    return reduce(Report.joined_with, in_order, Report())
+
+
+def _send(state_dir: StateDir, errand: Errand, deadline: Deadline) -> Report:
+    errand = errand._replace(options=errand.options._replace(deadline=deadline.left))
+    try:
+        child = _start(state_dir)
+    except OSError as error:
+        return _failure(state_dir, f"cannot start {sys.executable} as that user: {cause(error)}")
+    try:
+        answer, warnings = child.communicate(json.dumps(codec.encode(errand)).encode(), deadline.left + _OVERTIME)
+        report = codec.decode(Report, json.loads(answer))
+    except subprocess.TimeoutExpired:
+        child.kill()
+        return _failure(state_dir, "no answer in time")
+    except ValueError:
+        return _failure(state_dir, text.last_words(warnings) or f"its jobtrack ended with code {child.returncode}")
+    lines = os.fsdecode(warnings).splitlines()[:_MOST_WARNINGS]
+    notes = (f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}" for line in lines)
+    return report._replace(notes=(*report.notes, *notes))
+
+
+def _start(state_dir: StateDir) -> "subprocess.Popen[bytes]":
+    """It has a session of its own and only pipes, so it cannot reach root's terminal."""
+    user = state_dir.user
+    identity = {"user": user.uid, "group": user.gid, "extra_groups": user.groups} if user.uid else {}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    argv = [sys.executable, "-I", "-m", __name__]
+    return helper_process.start_command(argv, cwd="/", env=_environ(state_dir), **identity, **streams)
+
+
+def _environ(state_dir: StateDir) -> dict[str, str]:
+    user = state_dir.user
+    environ = {name: value for name, value in os.environ.items() if name in _PASSED_ON or not user.uid}
+    if user.uid:
+        # An empty CI_JOB_ID puts it outside any CI job that root may be in.
+        environ |= {"HOME": user.home or "/", "USER": user.name, "LOGNAME": user.name, "CI_JOB_ID": ""}
+        environ["PATH"] = search_path.without_stand_ins()
+        if os.path.isdir(runtime_dir := f"/run/user/{user.uid}"):  # Rootless podman needs it.
+            environ["XDG_RUNTIME_DIR"] = runtime_dir
+    return environ | {settings.STATE_DIR.variable: state_dir.path}
+
+
+def _failure(state_dir: StateDir, reason: str) -> Report:
+    problem = Problem(state_dir.path, f"the runs of user {state_dir.user.name} were not checked: {text.masked(reason)}")
+    return Report(items=(problem.as_item(),))
+
+
+def _do(errand: Errand) -> Report:
+    directories, deadline = Directories(None, settings.state_dir()), Deadline(errand.options.deadline)
+    if errand.sweep:
+        return sweep(directories, errand.options, deadline, errand.sweep)
+    if not errand.runs:
+        return status(directories, errand.options, deadline)
+    ledger, view = Ledger.read(directories, deadline), Viewpoint()
+    runs = [run for run in ledger.runs.values() if run.id in errand.runs and run.uid == view.uid]
+    return reap(choose.exactly(ledger, view, runs), errand.options, deadline)
+
+
+if __name__ == "__main__":
+    log.use_own_sink()
+    print(json.dumps(codec.encode(_do(codec.decode(Errand, json.load(sys.stdin))))), flush=True)
+    os._exit(0)  # Python's own exit would wait for a thread that the kernel blocks.
