@@ -1,11 +1,10 @@
 """The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
@@ -17,10 +16,18 @@ from jobtrack.linux import mark, users
 
 _LARGEST_PLAIN_FILE = 16 << 20
 _READ_TIMEOUT = 15.0
+_READERS = 4
 # The fields of a File, as a helper can return them.
 _Raw = tuple[str, int, float, bytes, str, int | None]
-# The files of a directory, and the journals that were set aside.
-_Content = tuple[list[_Raw], dict[str, bytes]]
+
+
+class _Content(NamedTuple):
+    """Of a directory."""
+
+    raw: list[_Raw]
+    aside: dict[str, bytes] | None = None
+    # The names of the journals, if they are so many that some may be set aside.
+    unsorted: Sequence[str] = ()
 
 
 class File(NamedTuple):
@@ -70,7 +77,8 @@ def take(directories: Directories, deadline: Deadline, before: Snapshot | None =
     """A directory that hung before is not waited for again."""
     before = before or Snapshot()
     timeout = deadline.within(min(deadline.left / 4, _READ_TIMEOUT), at_least=1)
-    state = _start(directories.state, partial(_read_state, directories, before), before.state, timeout)
+    sort_out = partial(_sort_out, directories, before.focus) if before.focus else None
+    state = _start(directories.state, partial(_read_state, directories, before), before.state, timeout, sort_out)
     output = _start(directories.output, partial(_read_output, directories), before.output, timeout)
     return _with_relatives(Snapshot(state(), output(), before.focus), directories)
 
@@ -80,8 +88,8 @@ def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
 
     def read() -> _Content:
         users.become(user)
-        found, _ = _read_state(Directories(None, state), Snapshot())
-        return [raw for raw in found if File._make(raw).uid in (user.uid, -1)], {}
+        found = _read_state(Directories(None, state), Snapshot()).raw
+        return _Content([raw for raw in found if File._make(raw).uid in (user.uid, -1)])
 
     return Snapshot(_start(state, read, Folder(), deadline.within(_READ_TIMEOUT), unsafe=True)())
 
@@ -106,55 +114,79 @@ def _with_relatives(taken: Snapshot, directories: Directories) -> Snapshot:
 
 
 def _start(
-    path: str | None, read: Callable[[], _Content | None], before: Folder, deadline: Deadline, *, unsafe: bool = False
+    path: str | None,
+    read: Callable[[], _Content | None],
+    before: Folder,
+    deadline: Deadline,
+    sort_out: Callable[[Sequence[str]], _Content] | None = None,
+    *,
+    unsafe: bool = False,
 ) -> Callable[[], Folder]:
     """Begins to read a directory. The function that it returns waits for the result."""
     if path is None or before.hung:
         return lambda: before
-    helper = Helper(read, unsafe=unsafe)
+    helper = Helper(lambda: tuple(read() or ()), unsafe=unsafe)
 
     def finish() -> Folder:
         try:
-            content = helper.result(deadline)
+            if not (fields := helper.result(deadline)):
+                return Folder()
+            content = _Content._make(fields)
+            parts = _in_shares(sort_out, content.unsorted, deadline) if sort_out and content.unsorted else []
         except HelperFailed as error:
             failure = File(*_unreadable(path, str(error)))
             return before._replace(files=(*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
-        if content is None:
-            return Folder()
-        raw, newly_aside = content
-        aside = {**before.set_aside, **newly_aside} if newly_aside else before.set_aside
-        return Folder(tuple(map(File._make, raw)), exists=True, set_aside=aside)
+        aside = before.set_aside
+        for part in parts:
+            aside = {**aside, **part.aside} if part.aside else aside
+        found = (File._make(raw) for part in (content, *parts) for raw in part.raw)
+        return Folder(tuple(found), exists=True, set_aside=aside)
 
     return finish
 
 
+def _in_shares(read: Callable[[Sequence[str]], _Content], names: Sequence[str], deadline: Deadline) -> list[_Content]:
+    """Several helpers at once, since nearly all the time goes to opening the files."""
+
+    def read_share(start: int) -> tuple[Any, ...]:
+        return tuple(read(names[start::_READERS]))
+
+    helpers = [Helper(partial(read_share, start)) for start in range(_READERS)]
+    return [_Content._make(helper.result(deadline)) for helper in helpers]
+
+
 def _read_state(directories: Directories, before: Snapshot) -> _Content:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
-    names, newly_aside = _sorted_out(directories.state_journals, before)
-    if newly_aside or before.state.set_aside:
-        with_files = sorted({name.partition(".")[0] for name in names or ()})
-    else:
-        with_files = files.names_in(directories.files_of(""))
-    own_folders = map(directories.files_of, filter(mark.is_run_id, with_files))
-    plain = [os.path.join(folder, files.JOBS_FILE) for folder in own_folders]
-    if directories.output:
-        plain.append(os.path.join(directories.state, files.SPARED_FILE))
-    found = [raw for path in plain if os.path.isfile(path) for raw in _read_plain_file(path)]
-    found += _read_journals(directories.state_journals, names)
+    new = [name for name in files.names_in(directories.state_journals) if name not in before.state.set_aside]
+    is_crowded = before.focus is not None and len(new) > set_aside.FEW
+    found = _read_plain_file_if_any(os.path.join(directories.state, files.SPARED_FILE)) if directories.output else []
+    if not is_crowded:
+        found += _read_runs(directories, new if before.state.set_aside else None)
     if directories.builds:
         found += _read_journals(directories.builds)
-    return [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)], newly_aside
+    wanted = [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
+    return _Content(wanted, unsorted=new if is_crowded else ())
 
 
-def _sorted_out(path: str, before: Snapshot) -> tuple[list[str] | None, dict[str, bytes]]:
-    """The names of the journals to read in full, or None for all. And the journals that are newly set aside."""
-    if before.focus:
-        with contextlib.suppress(OSError), journal.opened_folder(path) as folder:
-            names = [name for name in os.listdir(folder) if name not in before.state.set_aside]
-            if len(names) > set_aside.FEW or before.state.set_aside:
-                aside = set_aside.read(filter(_is_journal, names), folder, before.focus)
-                return [name for name in names if name not in aside], aside
-    return None, {}
+def _read_runs(directories: Directories, only: Sequence[str] | None) -> list[_Raw]:
+    """`only` are the names of journals."""
+    run_ids = files.names_in(directories.files_of("")) if only is None else {name.partition(".")[0] for name in only}
+    jobs_files = (
+        os.path.join(directories.files_of(run_id), files.JOBS_FILE)
+        for run_id in sorted(filter(mark.is_run_id, run_ids))
+    )
+    found = [raw for path in jobs_files for raw in _read_plain_file_if_any(path)]
+    return found + _read_journals(directories.state_journals, only)
+
+
+def _read_plain_file_if_any(path: str) -> list[_Raw]:
+    return _read_plain_file(path) if os.path.isfile(path) else []
+
+
+def _sort_out(directories: Directories, focus: Focus, names: Sequence[str]) -> _Content:
+    with journal.opened_folder(directories.state_journals) as folder:
+        aside = set_aside.read(filter(_is_journal, names), folder, focus)
+    return _Content(_read_runs(directories, [name for name in names if name not in aside]), aside)
 
 
 def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
@@ -177,10 +209,10 @@ def _read_output(directories: Directories) -> _Content | None:
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))
     found = [raw for path in paths for raw in _read_plain_file(path)]
-    return found + _read_journals(directories.output_journals), {}
+    return _Content(found + _read_journals(directories.output_journals))
 
 
-def _read_journals(path: str, only: list[str] | None = None) -> list[_Raw]:
+def _read_journals(path: str, only: Sequence[str] | None = None) -> list[_Raw]:
     try:
         with journal.opened_folder(path) as folder:
             names = sorted(filter(_is_journal, os.listdir(folder) if only is None else only))
