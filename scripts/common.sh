@@ -94,6 +94,24 @@ install_docker_clients() {
   fi
 }
 
+# Debian 12 has promtool only together with a Prometheus service. So that package is unpacked, and not installed.
+install_promtool() {
+  local folder=$VENV/prometheus
+  if have promtool || [ -x "$folder/usr/bin/promtool" ]; then
+    return
+  fi
+  umask 022
+  mkdir -p "$folder"
+  if have apt-get && (cd "$folder" && { download prometheus || { apt-get update -qq && download prometheus; }; }); then
+    dpkg-deb --extract "$folder"/prometheus_*.deb "$folder"
+    rm "$folder"/prometheus_*.deb
+  else
+    echo "promtool is missing, so the tests of the metrics and the alert rules are skipped."
+  fi
+}
+
+download() { apt-get download -qq -o APT::Sandbox::User=root "$1"; }
+
 # confined COMMAND...: in PID, mount and UTS namespaces of its own where the kernel allows, so that no bug reaches the
 # machine. bash stays as PID 1 and collects the orphans.
 confined() {

@@ -20,8 +20,9 @@ def command(observe: bool, end: bool) -> None:
     if os.isatty(1) and not end:
         warn('nothing was done. A runner calls this before each job, as: eval "$(jobtrack hook)"')
         return
+    observe = observe or settings.OBSERVE.read() or settings.DRY_RUN.read()
     with contextlib.suppress(Exception):  # Even its log has failed, and the job's must stay as it is.
         if end:
             hook.after_job()
         else:
-            os.write(1, os.fsencode(hook.before_job(observe=observe or settings.OBSERVE.read())))
+            os.write(1, os.fsencode(hook.before_job(observe=observe)))

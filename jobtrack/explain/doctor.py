@@ -12,7 +12,7 @@ from jobtrack.base.thread import Task
 from jobtrack.gpu import nvml
 from jobtrack.kinds import table
 from jobtrack.kinds.health import Check, Health, Status
-from jobtrack.ledger import files, journal
+from jobtrack.ledger import files, hook_log, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux import gpu_files, procfs, search_path
 
@@ -32,6 +32,7 @@ def examine(directories: Directories) -> dict[str, Health]:
         "output directory": partial(_output, directories, deadline),
         "state directory": partial(_state, directories, deadline),
         "nvml": partial(_nvml, deadline),
+        "hook": partial(_hook, directories, deadline),
         "su": _su,
         "script timeout": _script_timeout,
     }
@@ -82,6 +83,16 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
             Status.FAIL, f"cannot write {folder}: {error}", f"set {variable} to a directory that can be written"
         )
     return Health(Status.OK, f"{os.path.dirname(folder)} can be written")
+
+
+def _hook(directories: Directories, deadline: Deadline) -> Health:
+    try:
+        complaint = Helper(partial(hook_log.last_recent_line, directories.state)).result(deadline)
+    except HelperFailed as error:
+        complaint = f"cannot read its log: {error}"
+    if complaint:
+        return Health(Status.WARN, complaint, f"see {hook_log.path_in(directories.state)}")
+    return Health(Status.OK, "it has logged no problem in the last day")
 
 
 def _nvml(deadline: Deadline) -> Health:

@@ -103,6 +103,7 @@ def _stray_entries(reading: Reading) -> list[Holder]:
 
 
 def _describe(held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None) -> Answer:
+    is_about_gpus = reading is not None
     if reading is None:
         needed = any(attribution.needs_nvml(files.devices) for files in held.values())
         reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
@@ -117,8 +118,8 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
         shares = attribution.shares(process.pid, held[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
         holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))
-        if reading.cards and shares and not any(share.entries or share.error for share in shares):
-            holder = holder._replace(is_idle=not listening)
+        is_listed = any(share.entries or share.error for share in shares)
+        holder = holder._replace(is_idle=is_about_gpus and bool(reading.cards) and not is_listed)
         if process.pid in tracked:
             holder = _with_run(holder, tracked[process.pid], ledgers)
         else:

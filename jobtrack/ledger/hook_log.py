@@ -5,7 +5,7 @@ import io
 import os
 import time
 
-from jobtrack.base.text import inert
+from jobtrack.base.text import inert, last_words
 from jobtrack.ledger import files
 
 _LARGEST_LOG = 1 << 20
@@ -13,6 +13,15 @@ _LARGEST_LOG = 1 << 20
 
 def path_in(state: str) -> str:
     return os.path.join(state, "hook.log")
+
+
+def last_recent_line(state: str) -> str:
+    """Empty unless it is from the last day."""
+    try:
+        _, changed, data = files.read(path_in(state), 2 * _LARGEST_LOG)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    return last_words(data) if changed > time.time() - 86400 else ""
 
 
 class Writer(io.TextIOBase):

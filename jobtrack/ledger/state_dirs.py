@@ -2,6 +2,7 @@
 
 import glob
 import os
+import stat
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
 def _roots_own() -> StateDir:
     """It need not exist yet. `sudo -E` keeps the caller's home, where root must leave nothing."""
     root, path = users.with_id(0), settings.state_dir()
-    is_anothers = files.is_in_a_users_folder(path)
+    is_anothers = files.is_in_a_users_folder(Directories(None, path).state_journals)
     return StateDir(root, os.path.realpath(settings.state_dir_under(root.home) if is_anothers else path))
 
 
@@ -120,13 +121,12 @@ def _resolved_as(user: User, path: str) -> str:
 
 
 def _users_of(path: str) -> set[int]:
-    """Its owner and, if others may write there, the owners of its files. A file's name proves nothing."""
-    found = {os.stat(path).st_uid}
+    """Its owner and, if others may write there, the owners of its files. Root never works in a user's directory."""
+    owner, found = os.stat(path).st_uid, set()
     for folder in (os.path.join(path, name) for name in ("runs", "history")):
-        if os.path.isdir(folder):
-            info = os.stat(folder)
+        if os.path.lexists(folder) and stat.S_ISDIR((info := os.lstat(folder)).st_mode):
             found |= _owners_in(folder) if info.st_mode & files.OTHERS_MAY_WRITE else {info.st_uid}
-    return found
+    return {owner, *(found - {0})}
 
 
 def _owners_in(folder: str) -> set[int]:

@@ -96,7 +96,8 @@ def _counts_of(entry: Entry) -> Counter[str]:
 
 def entry_as_json(entry: Entry) -> dict[str, Any]:
     found = _counts_of(entry)
-    return codec.encode(entry) | {name: found[name] for name in counts.ALL if name != counts.RUNS}  # type: ignore[no-any-return]
+    tests = list(dict.fromkeys(things.test for things in entry.things if things.test))
+    return {**codec.encode(entry), "tests": tests, **{name: found[name] for name in counts.ALL if name != counts.RUNS}}
 
 
 def rank_as_json(by: str, name: str, found: Counter[str]) -> dict[str, Any]:

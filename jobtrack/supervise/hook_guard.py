@@ -42,7 +42,7 @@ def guard(handover: Handover) -> None:
         return
     # As the job's own reap would, it also takes what the project has recorded outside any run.
     of_the_job = filter(choice.view.in_this_job, choice.ledger.runs.values())
-    over = [other for other in of_the_job if other.is_rootless and choice.view.state(other) is RunState.ABANDONED]
+    over = [other for other in of_the_job if other.is_rootless and choice.view.state(other) is not RunState.RUNNING]
     choice = choose.exactly(choice.ledger, choice.view, [*choice.taken, *over])
     reap(choice, options, deadline, Caller.GUARD, earlier_signal=None if ending is RunEnd.EXITED else cancel)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 IN_EMULATED_HOST = "jobtrack-test-host" in Path("/proc/cmdline").read_text().split()
-FIXTURES = ("machine", "box", "slurm", "reboot", "containers")
+FIXTURES = ("machine", "box", "slurm", "reboot", "containers", "nfs")
 
 collect_ignore_glob = [] if IN_EMULATED_HOST else ["*"]
 

@@ -194,6 +194,6 @@ def test_an_empty_journal_is_kept_where_the_whole_host_cannot_be_seen(box):
 def test_run_on_a_full_disk_says_what_it_could_not_hand_on_and_leaves_no_unknown_journal(box, small_disk):
     box.shell("cat /dev/zero > disk/filler || true")
     assert box.run([*RUN, "true"], gitlab(1)).code == 0
-    assert list(small_disk.rglob("*.jsonl")) == []
+    assert [path for path in box.files_apart_from_history(small_disk) if path.suffix == ".jsonl"] == []
     result = box.run([*RUN, "setsid", "-f", "sleep", "600"], gitlab(2))
     assert "a later reap may not show it" in result.err

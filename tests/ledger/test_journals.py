@@ -145,7 +145,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert ledger.problems == []
     assert ledger.pid_file is None
     assert len(found) == len(lines)
-    assert {type(record) for record in found} == set(records.Record.__args__) - {Owns, Released, Keeps}
+    assert {type(record) for record in found} == set(records.Record.__args__) - {records.Ended, Owns, Released, Keeps}
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"
     assert run.root.pid == int((box.output / "pytest.pid").read_text())

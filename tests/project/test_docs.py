@@ -5,8 +5,6 @@ The jobs in ci.md are run by test_recipes.py.
 """
 
 import re
-import sys
-from pathlib import Path
 
 import click
 import pytest
@@ -15,7 +13,7 @@ import yaml
 from jobtrack import cli
 from jobtrack.base import settings
 from tests.support.engine import IMAGE
-from tests.support.sandbox import CHECKOUT, gitlab
+from tests.support.sandbox import CHECKOUT
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
 COMMANDS = {name: cli.group.get_command(None, name) for name in cli.group.list_commands(None)}
@@ -42,6 +40,7 @@ def test_the_examples_run(box, slurm, page, request):
     stand_ins = {
         "5120": pid,
         "29500": port,
+        "--job 8812": f"--job {slurm.submit('--hold')}",
         "7f3a91c2": box.journals()[0].name[:8],
         "/builds/team/app/jobtrack-output": "out",
         "kubectl": "echo",
@@ -67,16 +66,6 @@ def test_the_commands_in_the_ci_snippets_run(box, page):
         assert yaml.safe_load(text)
         for command in re.findall(r"\bjobtrack [a-z][^|\n]*", text):
             assert box.shell(command).code == 0, command
-
-
-def test_the_line_of_the_timer_sweeps_an_abandoned_job(box):
-    run = box.start_run("double_fork", env=gitlab(1))
-    run.kill_root()
-    box.rewrite_journals(lambda record: record.update(time=record["time"] - 3600))
-    service = (CHECKOUT / "docs/recipes/jobtrack-sweep.service").read_text()
-    (command,) = re.findall(r"^ExecStart=(.+)$", service, re.MULTILINE)
-    assert box.shell(command.replace("/usr/local/bin/", f"{Path(sys.executable).parent}/")).code == 0
-    assert run.left() == set()
 
 
 def test_the_reference_has_every_command_flag_and_variable():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from tests.support.runner import HOOK
 from tests.support.sandbox import CHECKOUT, JENKINS, JOB_SHELL, gitlab
 
 RECIPES = CHECKOUT / "docs/recipes"
@@ -18,7 +19,6 @@ SHORT_EXAMPLE, EXAMPLE_WITH_DEFAULTS = re.findall(
     r"^```yaml\n(.*?)^```", (CHECKOUT / "docs/ci.md").read_text(), re.DOTALL | re.MULTILINE
 )
 WITH_SCRIPTS = "gpu-tests: {extends: .jobtrack-with-scripts, script: [jobtrack run -- pytest]}"
-RUNNER_HOOKS = dict(re.findall(r'^ *(\w+_script) = "(.+)"$', (RECIPES / "runner-config.toml").read_text(), re.M))
 TEST = """
 import subprocess, time
 
@@ -96,8 +96,7 @@ JOBS = {
     "Jenkins": Recipe("Jenkins", re.findall(r"sh '(.+)'", (RECIPES / "Jenkinsfile").read_text())),
     "Buildkite": buildkite_recipe(),
 }
-HOOKS = {name: Recipe("GitLab", [line]) for name, line in RUNNER_HOOKS.items()}
-EVERY_RECIPE = JOBS | HOOKS
+EVERY_RECIPE = JOBS | {"pre_build_script": Recipe("GitLab", [HOOK])}
 
 
 def variables(box, system, number):
@@ -179,7 +178,7 @@ def test_a_job_passes_and_its_leak_is_ended_even_when_sweep_and_reap_exit_3(box,
     assert box.jobtrack("reap", env=variables(box, JOBS[name].system, 2)).code == 3
 
 
-@pytest.mark.parametrize("script", [*RUNNER_HOOKS.values(), JOBS["Buildkite"].shells[-1]], ids=[*HOOKS, "pre-exit"])
+@pytest.mark.parametrize("script", [HOOK, JOBS["Buildkite"].shells[-1]], ids=["pre_build_script", "pre-exit"])
 def test_a_hook_passes_where_there_is_no_jobtrack(box, script):
     result = box.run([shutil.which("bash"), "-ec", script], {"PATH": box.folder()})
     assert "jobtrack: command not found" in result.err
@@ -200,7 +199,7 @@ def test_the_next_job_sweeps_a_job_that_was_just_killed(box, name):
 def test_no_sweep_takes_a_jenkins_build_that_is_between_two_steps(box, name):
     build = box.start_run("double_fork", env=variables(box, "Jenkins", 1))
     build.kill_root()
-    (sweep,) = re.findall(r"jobtrack sweep.*", EVERY_RECIPE[name].shells[0])
+    (sweep,) = re.findall(r"jobtrack sweep.*|eval .*", EVERY_RECIPE[name].shells[0])
     run_job(box, EVERY_RECIPE[name]._replace(shells=[sweep]))
     assert build.left() == {"double_fork"}
 

@@ -63,7 +63,7 @@ def test_without_a_directory_everything_needs_a_choice(box):
         terminal.answer("Reap these runs?", "y\n")
         assert terminal.exit_code() == 0
         assert run.left() == set()
-    assert not any(path.is_file() for path in box.state.rglob("*"))
+    assert box.files_apart_from_history() == []
 
 
 def test_in_ci_the_state_directory_serves_when_the_checkout_is_erased(box):

@@ -86,7 +86,7 @@ def test_the_copy_beside_the_checkout_goes_with_the_journal(box, in_the_job):
     assert len(list(box.path.glob("app.tmp/*/*.jsonl"))) == 1
     result = box.reap(env=env) if in_the_job else box.jobtrack("sweep", "--older-than=0")
     assert result.code == 0
-    assert list(box.path.rglob("*.jsonl")) == []
+    assert box.journals() == list(box.path.glob("app.tmp/*/*.jsonl")) == []
 
 
 def test_a_look_on_the_runs_host_counts_though_it_knew_nothing_of_the_reaps_from_elsewhere():

@@ -44,7 +44,7 @@ def test_a_job_belongs_to_the_run_however_it_is_submitted(box, slurm, command, e
     assert list(slurm.queue()) == [neighbour]
     assert "cancelled" in result.err
     assert f"[{evidence}]" in result.err
-    assert not any(path.is_file() for path in box.state.rglob("*"))
+    assert box.files_apart_from_history() == []
 
 
 @pytest.mark.parametrize("command", ["srun --hold true", "srun sleep 600", "salloc sleep 600"])

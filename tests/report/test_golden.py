@@ -17,7 +17,7 @@ OUTCOMES = ("ended", "gone", "requested", "planned", "spared", "not_ours", "untr
 
 
 def transcript(result, patterns):
-    text = result.out
+    text, patterns = result.out, {r'"user": "[^"]+"': '"user": "USER"'} | patterns
     if text.startswith("{"):
         text = json.dumps(result.json, indent=1) + "\n"
     return with_placeholders(f"{text}{result.err}[exit {result.code}]\n", patterns)
@@ -78,7 +78,7 @@ def test_the_junit_file_of_a_cancelled_job(box, golden, cancelled_job):
 
 
 def test_the_json_of_who(box, golden, cancelled_job):
-    varying = {r'"id": "\d+"': '"id": "PID"', r'"age": [\d.]+': '"age": AGE', r'"user": "\w+"': '"user": "USER"'}
+    varying = {r'"id": "\d+"': '"id": "PID"', r'"age": [\d.]+': '"age": AGE'}
     golden.check("who.json", transcript(box.jobtrack("who", "--json"), cancelled_job | varying))
 
 

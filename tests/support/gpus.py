@@ -1,5 +1,6 @@
 """Stand-in GPUs: device files that processes really hold, and a libnvidia-ml that lists what a test says."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -19,6 +20,8 @@ class Gpus:
         self._cards, self._clients = [], []
         self._folder.mkdir()
         self._description.touch()
+        library = shutil.copytree(library, box.path / "lib")  # Other users may not enter pytest's own folders.
+        library.chmod(0o755)
         box.env |= {"LD_LIBRARY_PATH": library, "STAND_IN_GPUS": self._description}
 
     def _write(self):
@@ -31,6 +34,7 @@ class Gpus:
         path = self._folder / name
         path.parent.mkdir(exist_ok=True)
         path.touch()
+        path.chmod(0o666)
         return str(path)
 
     def add_card(self, minor=0, state="ok"):

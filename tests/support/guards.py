@@ -1,6 +1,8 @@
 """Finds the guards that a test has started."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import psutil
 
@@ -22,3 +24,12 @@ def waiting_guard(box):
             return None
 
     return wait_until(found)
+
+
+def wait_until_a_guard_waits_for(box, pid):
+    def is_waiting():
+        with contextlib.suppress(OSError):
+            files = (path for guard in guards(box) for path in Path(f"/proc/{guard.pid}/fdinfo").iterdir())
+            return any(f"\nPid:\t{pid}\n" in path.read_text() for path in files)
+
+    wait_until(is_waiting)

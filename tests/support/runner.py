@@ -6,6 +6,7 @@ pipe to close. To cancel, it sends SIGTERM to the group, and SIGKILL after a gra
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import string
@@ -20,6 +21,7 @@ _HIDDEN_JOBS = yaml.safe_load((CHECKOUT / "docs/recipes/jobtrack.gitlab-ci.yml")
 TEMPLATE = _HIDDEN_JOBS[".jobtrack"] | _HIDDEN_JOBS[".jobtrack-with-scripts"]
 # The runner's ten minutes.
 KILL_GRACE = 20
+(HOOK,) = re.findall(r"pre_build_script = '(.+)'", (CHECKOUT / "docs/recipes/runner-config.toml").read_text())
 
 
 class Job:
@@ -98,3 +100,19 @@ class Job:
             self.box.shell("git init -q . && git -c safe.directory='*' clean -qffdx", cwd=self.checkout, **user).code
             == 0
         )
+
+
+class HookedJob(Job):
+    """A job of a project that has no template, on a runner that has the hook."""
+
+    def __init__(self, box, number, *, hook=HOOK, su=False, trapping=False, **variables):
+        super().__init__(box, number, su=su, trapping=trapping)
+        del self.variables["JOBTRACK_OUTPUT_DIR"]
+        self.variables |= {"JOBTRACK_AFTER_SCRIPT_WAIT": "0"} | variables
+        self._hook = hook
+
+    def start(self, *script):
+        self._start([self._hook, *script])
+
+    def start_after_script(self, status, *script):
+        self._start(script, status)

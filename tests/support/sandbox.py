@@ -242,6 +242,10 @@ class Sandbox:
     def journals(self, where=None):
         return sorted((where or self.state / "runs").glob("*.jsonl"))
 
+    def files_apart_from_history(self, where=None):
+        found = (path for path in (where or self.state).rglob("*") if path.is_file())
+        return [path for path in found if path.parent.name != "history"]
+
     def records(self, kind, where=None):
         return [record for path in self.journals(where) for record in self.records_in(path) if record["type"] == kind]
 

@@ -14,7 +14,7 @@ from jobtrack.base.errors import cause
 from jobtrack.ledger import files
 from jobtrack.ledger.history import entries
 from jobtrack.ledger.history.entries import Entry, NewerFormat
-from jobtrack.ledger.journal import opened_folder
+from jobtrack.ledger.journal import Directories, opened_folder
 
 LARGEST_FILE = 64 << 20
 _LONGEST_LINE = 1 << 20
@@ -40,7 +40,7 @@ def day_files(folder: str) -> list[str]:
 
 def _made_folder(state: str) -> str:
     """`sudo -E` gives root a user's home. A folder of root's there would keep that user from writing any history."""
-    if os.geteuid() == 0 and files.is_in_a_users_folder(state):
+    if os.geteuid() == 0 and files.is_in_a_users_folder(Directories(None, state).state_journals):
         raise OSError("it is another user's, and root leaves no files there")
     os.close(files.open_folder(folder_in(state), create=True))
     return folder_in(state)

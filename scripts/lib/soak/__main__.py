@@ -61,7 +61,7 @@ def check_nothing_left(world, runs):
             world.violation(run, "left after the last sweep")
     # With neither a first record nor a process, nothing tells where a run was. Its journal rightly stays.
     damaged = {run.run_id for run in runs if run.twist in DAMAGES[:2]}
-    for path in (path for state in world.states.values() for path in state.rglob("*") if path.is_file()):
+    for path in (path for state in world.states.values() for path in world.box.files_apart_from_history(state)):
         if not any(run_id in str(path) for run_id in damaged):
             world.violation("the end", "a file of the state directory was left", path)
         elif path.suffix == ".jsonl":

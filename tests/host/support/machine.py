@@ -13,7 +13,7 @@ import pytest
 from tests.support.sandbox import CHECKOUT
 
 RECIPES = CHECKOUT / "docs/recipes"
-# The user of CI jobs, as the shipped service names it. The number is its user ID and its group ID.
+# The user of CI jobs. The number is its user ID and its group ID.
 RUNNER_NAME, RUNNER = "gitlab-runner", 2000
 RUNNER_HOME = Path("/home", RUNNER_NAME)
 # Emulated programs are about ten times slower, and slower still on a busy machine.
@@ -56,8 +56,11 @@ def runner_user():
 
 @pytest.fixture(scope="session")
 def sweep_units():
-    """The shipped service and timer, installed and not started."""
-    units = [shutil.copy(unit, "/etc/systemd/system") for unit in sorted(RECIPES.glob("jobtrack-sweep.*"))]
+    """The shipped services and timers, installed and not started."""
+    units = [
+        shutil.copy(unit, "/etc/systemd/system")
+        for unit in sorted((*RECIPES.glob("*.service"), *RECIPES.glob("*.timer")))
+    ]
     call("systemctl", "daemon-reload")
     return units
 

@@ -1,0 +1,79 @@
+"""Among the journals of a whole fleet, a job's reap still finds its own runs and still heeds the others' claims."""
+
+import json
+import os
+
+import pytest
+
+from jobtrack.base.ci import job_of
+from jobtrack.base.deadline import Deadline
+from jobtrack.ledger import set_aside
+from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.reader import Ledger
+from tests.support.sandbox import gitlab
+
+OWN, OTHER = gitlab(1), gitlab(2, JOBTRACK_OUTPUT_DIR=None)
+SUBMIT = "sbatch --hold --parsable --output=/dev/null --wrap true"
+
+
+@pytest.fixture(autouse=True)
+def crowd(box):
+    for number in range(1000, 1001 + set_aside.FEW):
+        job = {"provider": "GitLab", "server": "gitlab.example", "job": str(number)}
+        opened = {
+            "v": 1,
+            "type": "run",
+            "time": 1.0,
+            "place": {"host": "gpu07"},
+            "root": {"pid": 5, "start": 6},
+            "ci": job,
+        }
+        line = json.dumps(opened, separators=(",", ":")) + "\n"
+        box.write(f"state/runs/{number:010x}00000.gpu07.{os.geteuid()}.jsonl", line)
+
+
+def test_other_jobs_journals_are_not_parsed(box):
+    box.start_run(env=OWN)
+    focus = set_aside.Focus.on(job_of(OWN), None)
+    ledger = Ledger.read(Directories(None, str(box.state)), Deadline(60), focus)
+    assert [run.ci.job for run in ledger.runs.values()] == ["1"]
+    assert ledger.named(f"{1000:010x}00000").ci.job == "1000"
+    assert ledger.again(Deadline(60)) is ledger
+
+
+@pytest.mark.parametrize("job", [OWN, gitlab('1ü"')], ids=["plain", "escaped in JSON"])
+def test_the_jobs_runs_are_taken_with_those_nested_in_them(box, job):
+    box.env["JOBTRACK_OUTPUT_DIR"] = None
+    inner = box.workers()
+    script = f"CI_JOB_ID= {' '.join(inner.root_command('api', 'double_fork'))} &"
+    own, other = (
+        box.start_run("double_fork", env=job | {"ROOT_SCRIPT": script}),
+        box.start_run("double_fork", env=OTHER),
+    )
+    inner.ready("double_fork")
+    result = box.reap(env=job)
+    assert result.code == 0
+    assert own.left() == inner.left() == set()
+    assert other.left()
+    assert len(box.journals()) == set_aside.FEW + 2
+    assert "too many runs of other jobs" in result.json["notes"][0]
+
+
+def test_another_jobs_capture_and_spare_still_win(box, slurm):
+    live = box.start(["jobtrack", "run", "--", "sh", "-c", f"{SUBMIT}; exec sleep 600"], OTHER, stdout=-1)
+    captured, spared, own = live.stdout.readline().decode().strip(), slurm.submit("--hold"), slurm.submit("--hold")
+    box.jobtrack("record-job", captured, spared, own, env=OWN)
+    box.jobtrack("spare", "--job", spared, env=gitlab(3, JOBTRACK_OUTPUT_DIR=None))
+    assert box.reap(env=OWN).outcomes("job") == {captured: "not_ours", str(spared): "spared", str(own): "ended"}
+
+
+def test_a_path_that_another_live_job_has_recorded_still_stays(box):
+    shared = box.folder()
+    box.jobtrack("record-path", shared, env=OWN)
+    box.start_run(env=OTHER | {"ROOT_SCRIPT": f"jobtrack record-path {shared}"})
+    assert box.reap(env=OWN).outcomes("path") == {str(shared): "spared"}
+
+
+def test_a_journal_that_may_be_any_jobs_is_still_reported(box):
+    box.write(f"state/runs/{'a' * 10}00000.gpu07.{os.getuid()}.jsonl", '{"v":99,"type":"run"}\n')
+    assert box.reap(env=OWN).code == 3

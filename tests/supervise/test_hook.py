@@ -1,0 +1,251 @@
+"""`jobtrack hook` on a GitLab runner, with projects that know nothing of jobtrack."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import history
+from tests.support.guards import guards, wait_until_a_guard_waits_for
+from tests.support.runner import HOOK, HookedJob
+from tests.support.sandbox import NOBODY, gitlab, wait_until
+from tests.support.terminal import Terminal
+
+TEST = """
+import subprocess, time
+
+def test_serve():
+    subprocess.run({script!r}, shell=True, check=True)
+    time.sleep({seconds})
+"""
+SUBMIT = "sbatch --hold --output=/dev/null --wrap true >/dev/null"
+
+
+def leak(workers):
+    return f"{{ {workers.script('double_fork')}; }} >/dev/null 2>&1"
+
+
+def finished(box, *script, **how):
+    job = HookedJob(box, 1, **how)
+    job.start(*script)
+    assert job.wait()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("end", "how", "ending"),
+    [
+        ("passes", {}, "exited"),
+        ("cancel", {"trapping": True}, "cancelled"),
+        ("forced cancel", {}, "cancelled"),
+        pytest.param("cancel", {"su": True}, "cancelled", marks=pytest.mark.root),
+    ],
+    ids=["passes", "cancel", "forced cancel", "cancel under su"],
+)
+def test_a_jobs_worker_and_slurm_job_end_and_the_history_names_the_test(box, slurm, end, how, ending):
+    box.folder("state")
+    neighbour, neighbours_workers = HookedJob(box, 2, **how), box.workers()
+    neighbour.start(leak(neighbours_workers), "sleep 600")
+    neighbours_workers.ready("double_fork")
+    job, workers = HookedJob(box, 1, CI_COMMIT_REF_NAME="main", CI_JOB_NAME="gpu", **how), box.workers()
+    test = TEST.format(script=f"{SUBMIT}; {leak(workers)}", seconds=0 if end == "passes" else 600)
+    (job.checkout / "test_a.py").write_text(test)
+    job.start("pytest -q -p no:cacheprovider")
+    workers.ready("double_fork")
+    if end == "forced cancel":
+        os.killpg(job.shell.pid, signal.SIGKILL)
+    assert job.cancel() if end == "cancel" else job.wait()
+
+    wait_until(lambda: list(box.state.glob("history/*.jsonl")) and not workers.left() and not slurm.queue())
+    user = {"user": NOBODY} if how.get("su") else {}
+    (entry,) = wait_until(lambda: history.listed(box, **user))
+    assert [entry[key] for key in ("project", "job", "job_name", "branch")] == ["a/b", job.id, "gpu", "main"]
+    assert entry["ending"] == ending
+    assert (entry["leaks"] > 0) == (ending == "exited")
+    assert {one["kind"] for one in entry["things"] if one["test"] == "test_a.py::test_serve"} == {"process", "job"}
+    assert neighbours_workers.left()
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+@pytest.mark.parametrize("trouble", ["none", "a bad setting", "no state directory", "OUTPUT_PATH"])
+def test_the_output_and_the_exit_code_stay_the_same(box, shell, trouble):
+    env = {
+        "none": {},
+        "a bad setting": {"JOBTRACK_GRACE": "soon", "JOBTRACK_SSH": "a b;", "JOBTRACK_SLURM_BACKEND": "x"},
+        "no state directory": {"JOBTRACK_STATE_DIR": box.write("file", "") / "state"},
+        "OUTPUT_PATH": {"OUTPUT_PATH": "result.txt", "JOBTRACK_OUTPUT_DIR": None},
+    }[trouble] | gitlab(1)
+    body = "echo $? $-; ls; sleep 0 & wait; jobs; trap; echo error >&2; exit 7"
+    results = [box.run([shell, "-euc", f"{line}; {body}"], env, cwd=box.folder()) for line in (":", HOOK)]
+    assert repr(results[1]) == repr(results[0])
+    assert not box.output.exists()
+
+
+def test_a_bad_setting_is_logged_and_the_job_is_protected_anyway(box):
+    workers = box.workers()
+    finished(box, leak(workers), JOBTRACK_DEADLINE="soon")
+    wait_until(lambda: not workers.left())
+    assert "JOBTRACK_DEADLINE: 'soon' is not a duration" in (box.state / "hook.log").read_text()
+    (check,) = [check for check in box.jobtrack("doctor", "--json").json["checks"] if check["name"] == "hook"]
+    assert check["status"] == "warn"
+    assert "JOBTRACK_DEADLINE" in check["detail"]
+
+
+def test_after_script_still_finds_what_the_script_has_left(box):
+    workers = box.workers()
+    job = HookedJob(box, 1, JOBTRACK_AFTER_SCRIPT_WAIT="60")
+    job.start(leak(workers))
+    assert job.wait()
+    between = box.jobtrack("sweep", "--older-than=0", "--json")
+    assert between.json["runs"][0]["left"] == "its guard is about to reap it"
+    job.start_after_script("timedout", "sh -c 'until [ -e go ]; do sleep 0.01; done'")
+    wait_until_a_guard_waits_for(box, job.shell.pid)
+    assert finished_next_job(box, 2)
+    assert workers.left()
+    (job.checkout / "go").touch()
+    wait_until(lambda: not workers.left())
+    assert [entry["ending"] for entry in history.awaited(box, 2) if entry["job"] == job.id] == ["timed_out"]
+
+
+def finished_next_job(box, number, *script, **variables):
+    job = HookedJob(box, number, **variables)
+    job.start(*script)
+    return job.wait() and job.shell.returncode == 0
+
+
+def test_output_that_comes_after_the_script_is_not_cut_off(box):
+    late = "sh -c 'until [ -e go ]; do sleep 0.01; done; echo late' &"
+    job = HookedJob(box, 1, JOBTRACK_GRACE="60")
+    job.start(late, "echo $! >pid")
+    job.shell.wait()
+    wait_until_a_guard_waits_for(box, int((job.checkout / "pid").read_text()))
+    (job.checkout / "go").touch()
+    assert job.wait()
+    assert job.log == b"late\n"
+
+
+def test_a_child_that_holds_the_log_for_ever_no_longer_hangs_the_job(box):
+    assert finished(box, "sleep 600 &").shell.returncode == 0
+
+
+@pytest.mark.parametrize("guard", ["killed", "waiting"])
+def test_the_next_job_begins_only_when_the_last_ones_workers_are_gone(box, guard):
+    workers = box.workers()
+    finished(box, leak(workers), JOBTRACK_AFTER_SCRIPT_WAIT="60" if guard == "killed" else "1")
+    if guard == "killed":
+        (its_guard,) = guards(box)
+        its_guard.kill()
+        its_guard.wait()
+    assert finished_next_job(box, 2, f"flock --nonblock {workers.folder}/double_fork.lock true")
+
+
+def test_a_project_can_turn_it_off(box):
+    workers = box.workers()
+    finished(box, leak(workers), 'test -z "${JOBTRACK_RUN:-}"', JOBTRACK_DISABLE="1")
+    assert not box.state.exists()
+    assert guards(box) == []
+    assert workers.left()
+
+
+@pytest.mark.parametrize("guard", ["lives", "is killed"])
+def test_observing_writes_the_history_and_nothing_is_ended_then_or_later(box, slurm, gpus, guard):
+    earlier = box.start_run("double_fork", env=gitlab(3))
+    earlier.kill_root()
+    workers, holding = box.workers(), gpus.add_card()
+    variables = {"JOBTRACK_OLDER_THAN": "0", "JOBTRACK_AFTER_SCRIPT_WAIT": "0" if guard == "lives" else "60"}
+    job = HookedJob(box, 1, hook='eval "$(jobtrack hook --observe)"', **holding, **variables)
+    job.start(SUBMIT, leak(workers))
+    assert job.wait()
+    assert earlier.left()
+    if guard == "is killed":
+        (its_guard,) = guards(box)
+        its_guard.kill()
+    wait_until(lambda: not guards(box))
+    job.start_after_script("success", "jobtrack reap")
+    assert job.wait()
+    assert box.jobtrack("sweep", "--all", "--older-than=0").code == 0
+
+    assert workers.left()
+    assert len(slurm.queue()) == 1
+    assert box.journals() == []
+    (entry,) = [entry for entry in history.listed(box) if entry["observed"]]
+    assert {one["kind"]: one["outcome"] for one in entry["things"]} == dict.fromkeys(
+        ("gpu", "job", "process"), "planned"
+    )
+    assert entry["gpus_freed"] == 0
+    assert entry["gpus_observed"] == 1
+
+
+@pytest.mark.parametrize("own", ["jobtrack run --", "bash -c 'jobtrack record-pid $$; \"$@\"; :' bash"])
+def test_a_projects_own_reap_does_what_it_did_without_the_hook(box, slurm, own):
+    service, workers = box.workers(), box.workers()
+    box.write("builds-1/tests.sh", f"{leak(workers)}\nsbatch --hold --wrap true | jobtrack record-job -")
+    job = HookedJob(box, 1, JOBTRACK_AFTER_SCRIPT_WAIT="60")
+    job.start(leak(service), f"{own} bash tests.sh", "jobtrack reap")
+    assert job.wait()
+    assert job.shell.returncode == 0, job.log
+    assert workers.left() == set()
+    assert slurm.queue() == {}
+
+    job.start_after_script("success", "jobtrack reap --fail-on-leak", "touch reaped", "sleep 600")
+    wait_until(lambda: (job.checkout / "reaped").exists() or job.shell.poll() is not None)
+    assert (job.checkout / "reaped").exists(), job.log
+    assert service.left()
+    wait_until_a_guard_waits_for(box, job.shell.pid)
+    job.cancel()
+    wait_until(lambda: not service.left())
+
+
+def test_a_job_that_is_recorded_outside_any_run_goes_with_the_projects_reap(box, slurm):
+    service = box.workers()
+    held = f"flock --nonblock {service.folder}/double_fork.lock true || echo still there"
+    job = finished(
+        box, leak(service), "sbatch -H --wrap true | jobtrack record-job -", "jobtrack reap", "squeue -h", held
+    )
+    assert job.log.endswith(b"1 ended. Clean.\nstill there\n")
+
+
+def test_a_project_that_only_reaps_gets_the_report_of_the_hooks_run(box):
+    workers = box.workers()
+    job = finished(box, leak(workers), JOBTRACK_AFTER_SCRIPT_WAIT="60")
+    job.start_after_script("success", "jobtrack reap --fail-on-leak --junit leaks.xml")
+    assert job.wait()
+    assert job.shell.returncode == 1
+    assert workers.left() == set()
+    assert "<failure" in (job.checkout / "leaks.xml").read_text()
+
+
+def test_what_the_job_has_spared_stays(box, slurm):
+    by_command, by_pid = box.workers(), box.workers()
+    spare_pid = f"jobtrack spare --pid $(cut -d' ' -f1 {by_pid.folder}/double_fork.ready)"
+    spare_command = f"jobtrack spare -- {' '.join(by_command.command('double_fork'))} >/dev/null 2>&1"
+    spare_job = "jobtrack spare --job $(sbatch --hold --parsable --wrap true)"
+    finished(box, spare_command, leak(by_pid), spare_pid, spare_job, "jobtrack reap")
+    by_command.ready("double_fork")
+    wait_until(lambda: not guards(box))
+    assert by_command.left() == by_pid.left() == {"double_fork"}
+    assert len(slurm.queue()) == 1
+
+
+def test_calling_it_twice_or_through_a_wrapper_records_the_shell_once(box):
+    script = f'eval "$(timeout 60 jobtrack hook; true)"; {HOOK}; echo $$; read _'
+    shell = box.start(["bash", "-euc", script], gitlab(1), stdin=-1, stdout=-1)
+    assert int(shell.stdout.readline()) == shell.pid
+    assert [run["root"]["pid"] for run in box.records("run")] == [shell.pid]
+    assert len(guards(box)) == 1
+
+
+def test_outside_ci_and_in_a_persons_shell_it_records_nothing(box):
+    assert box.shell(f"{HOOK}; :").code == 0
+    with Terminal(box, ["bash", "--norc"], gitlab(1)) as terminal:
+        terminal.answer("", f"jobtrack hook; {HOOK}; exit\n")
+        assert terminal.exit_code() == 0
+    assert "nothing was done" in terminal.screen
+    assert box.journals() == []
+
+
+def test_the_runners_settings_count(box):
+    job = finished(box, 'echo "$TMPDIR"; touch "$TMPDIR/file"', JOBTRACK_TMP="1")
+    folder = job.log.decode().strip()
+    assert folder
+    wait_until(lambda: not os.path.exists(folder))
