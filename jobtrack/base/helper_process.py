@@ -153,6 +153,7 @@ def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
 
 
 def _serve(work: Callable[[], object], writer: int) -> NoReturn:
+    _starts_under_way.clear()  # They are the parent's. This helper may itself reap, and would wait for them.
     try:
         with open(keep_only(writer), "wb") as pipe:
             pipe.write(marshal.dumps(_attempt(work)))  # type: ignore[arg-type]

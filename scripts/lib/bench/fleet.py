@@ -18,22 +18,34 @@ OTHER_RUNS, ENTRIES, PROJECTS = 10_000, 100_000, 200
 JOB = 'begin=$EPOCHREALTIME; eval "$(jobtrack hook)"; echo "$begin $EPOCHREALTIME $JOBTRACK_RUN"'
 
 
-def _hook_time(box, number):
+def _hook_time(box, number, **variables):
     """From inside the job's shell. The state directory has seen the jobs before it."""
-    result = box.run(["bash", "-eu", box.write("job.sh", JOB)], gitlab(number, JOBTRACK_AFTER_SCRIPT_WAIT=0))
+    result = box.run(
+        ["bash", "-eu", box.write("job.sh", JOB)], gitlab(number, JOBTRACK_AFTER_SCRIPT_WAIT=0, **variables)
+    )
     begin, end, _ = result.out.split()
     wait_until(lambda: not guards(box))
     return float(end) - float(begin)
 
 
-def _report_hook(what, cluster=None):
+def _report_hook(what, cluster=None, measure=_hook_time):
     with sandbox(cluster) as box:
-        times = sorted(_hook_time(box, number) for number in range(1, 16))
+        times = sorted(measure(box, number) for number in range(1, 16))
     report(what, times[len(times) // 2], "s", most=0.3)
+
+
+def _hook_after_a_killed_job(box, number):
+    earlier = start_sleepers(box, 8, "plain", gitlab(1000 + number))
+    earlier.kill()
+    earlier.wait()
+    seconds = _hook_time(box, number, JOBTRACK_OLDER_THAN=0)
+    assert not box.processes()
+    return seconds
 
 
 def hook():
     _report_hook("the hook adds to a job")
+    _report_hook("the same when it has to sweep 8 workers", measure=_hook_after_a_killed_job)
     with crowd(5000):
         _report_hook("the same among 5,000 processes")
 
