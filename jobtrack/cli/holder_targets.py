@@ -21,7 +21,7 @@ from jobtrack.linux import callers, place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.reap import choose, unrecorded_runs
 from jobtrack.report import plain
-from jobtrack.results import UNSETTLED, Item, LeftBecause, Outcome, Problem, Report, RunSummary
+from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunSummary
 
 
 def of(port: int | None, gpu: int | None, directories: Directories, options: Options, *, yes: bool) -> Targets:
@@ -81,7 +81,8 @@ def _complete(
 ) -> Report:
     """A supervisor may have started a new holder at once, so the result rests on another look."""
     now = resource.holders(directories) if taken and not report.dry_run else before
-    told = {item.id for item in report.items if item.outcome in UNSETTLED} | {holder.id for holder in undecided}
+    processes = (item for item in report.items if item.kind == ItemKind.PROCESS)
+    told = {item.id for item in processes if item.outcome in UNSETTLED} | {holder.id for holder in undecided}
     left_runs = {holder.run for holder in undecided if holder.goes_with_run}
     staying = [holder for holder in now.holders if holder.id not in told and holder.run not in left_runs]
     if report.dry_run:
@@ -91,7 +92,7 @@ def _complete(
     runs = tuple(dict.fromkeys(map(_not_taken, undecided)))
     report = report.joined_with(Report(runs=runs, items=tuple(items)))
     if undecided:
-        return report._replace(conclusion=f"{resource.name} is still held. To end what was not taken, add --yes")
+        return report._replace(conclusion=f"Something still holds {resource.name}. To end that too, add --yes")
     return report if report.items or report.runs else report._replace(conclusion=resource.if_free)
 
 

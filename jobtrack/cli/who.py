@@ -49,14 +49,18 @@ def command(pid: int | None, port: int | None, gpu: int | None, job: str | None,
         warn(f"unknown: {problem}")
     if json:
         _print_json(answer, steps)
-        return 3 if answer.problems else 0
+    else:
+        _print_text(answer, steps, nothing)
+    return 3 if answer.problems else 0
+
+
+def _print_text(answer: Answer, steps: Sequence[Step], if_nothing: str) -> None:
     if answer.holders:
         _print_holders(answer.holders)
     elif not answer.problems:
-        print(nothing)
+        print(if_nothing)
     for step in steps:
         print(text.inert(f"Next: {step.command}  # {step.remark}"))
-    return 3 if answer.problems else 0
 
 
 def _about_job(typed: str, directories: Directories) -> Answer:
@@ -72,9 +76,8 @@ def _print_json(answer: Answer, steps: Sequence[Step]) -> None:
     keys = ("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports")
     keys_of_owner = ("run", "ci", "test", "detail", "container", "container_name")
     items = [encode_fields(holder, (*keys, *keys_of_owner)) for holder in answer.holders]
-    print(
-        as_json.render(answer.result, items=items, notes=list(answer.problems), next=[step.command for step in steps])
-    )
+    commands = [step.command for step in steps]
+    print(as_json.render(answer.result, items=items, notes=list(answer.problems), next=commands))
 
 
 def _print_holders(found: Sequence[Holder]) -> None:

@@ -14,7 +14,7 @@ from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux import procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence, GpuUse, ItemKind, Outcome, Result, RunSummary
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunSummary
 
 _MOST_COMMANDS = 10
 
@@ -55,6 +55,19 @@ class Holder(NamedTuple):
     goes_with_run: bool = False
     # It has a card open, as monitors and the driver's own daemons do, and the driver lists no memory for it.
     is_idle: bool = False
+
+    def of_run(self, owner: Owner, item: Item, why_left: str) -> "Holder":
+        """`item` is what a dry run says of it. `why_left` is empty if a reap of the run would end it."""
+        return self._replace(
+            outcome=item.outcome,
+            evidence=Evidence(item.evidence),
+            run=owner.summary.id,
+            ci=owner.summary.ci,
+            test=item.test,
+            detail=why_left or owner.summary.state,
+            owner=owner,
+            goes_with_run=not why_left,
+        )
 
 
 class Answer(NamedTuple):

@@ -36,11 +36,15 @@ class Resource(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"port {self.port}" if self.port else "a GPU" if self.gpu is None else f"GPU {self.gpu}"
+        if self.port:
+            return f"port {self.port}"
+        return "a GPU" if self.gpu is None else f"GPU {self.gpu}"
 
     @property
     def flag(self) -> str:
-        return f"--port {self.port}" if self.port else "" if self.gpu is None else f"--gpu {self.gpu}"
+        if self.port:
+            return f"--port {self.port}"
+        return "" if self.gpu is None else f"--gpu {self.gpu}"
 
     @property
     def if_free(self) -> str:
@@ -129,12 +133,10 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
 
 
 def _users_behind(holders: Mapping[Process, Holder]) -> set[int]:
-    """A container's process may belong to the run of any user who has one."""
+    """A container's process does not run as the user whose run has started it."""
     uids = {holder.uid for holder in holders.values()}
-    if containers.ids_of(process.pid for process in holders):
-        marked = (process for process in procfs.everyone() if scan.look_at(process).run)
-        uids |= {status.uid for process in marked if (status := procfs.status(process.pid))}
-        uids |= {user.uid for user in users.listed()} if os.geteuid() == 0 else set()
+    if os.geteuid() == 0 and containers.ids_of(process.pid for process in holders):
+        uids.update(user.uid for user in users.listed())
     return uids
 
 
@@ -179,18 +181,8 @@ def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: L
 def _in_container(holder: Holder, inside: containers.Inside, ledgers: Ledgers) -> Holder:
     holder = holder._replace(container=inside.id, container_name=inside.name)
     if inside.run and inside.item:
-        item, run = inside.item, inside.run
-        owner, is_spared = ledgers.owner(run), item.outcome is Outcome.SPARED
-        return holder._replace(
-            outcome=item.outcome,
-            evidence=Evidence(item.evidence),
-            run=run.id,
-            ci=run.ci,
-            test=item.test,
-            detail=item.detail if is_spared else owner.summary.state,
-            owner=owner,
-            goes_with_run=not is_spared,
-        )
+        why_left = inside.item.detail if inside.item.outcome is Outcome.SPARED else ""
+        return holder.of_run(ledgers.owner(inside.run), inside.item, why_left)
     if inside.labelled and not holder.run:
         return holder._replace(
             outcome=Outcome.UNKNOWN, evidence=Evidence.LABELLED, run=inside.labelled, detail="no ledger in reach"

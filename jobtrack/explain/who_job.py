@@ -4,6 +4,7 @@ from jobtrack.base import clock, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.explain.holders import Answer, Holder
 from jobtrack.explain.ledgers import LOOK_TIMEOUT, Ledgers
+from jobtrack.kinds.owned import SPARED_ON_REQUEST
 from jobtrack.kinds.slurm_jobs.jobs import shown_name
 from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
 from jobtrack.kinds.slurm_jobs.matching import Queue
@@ -46,23 +47,13 @@ def _in_queue(job: JobId) -> QueuedJob | None:
 def _with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
     """By the same look as a reap's, so a record of an earlier job with this ID does not count."""
     for scene in ledgers.scenes[::-1]:
-        runs = [run for run in scene.runs if run.uid == row.uid and run.may_have_jobs]
+        runs = [run for run in scene.runs if run.uid == row.uid and run.is_recorded and run.may_have_jobs]
         request = ledgers.request()
         for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things if runs else ():
             job, item = thing.handle and thing.handle.job, thing.item
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
-                run, is_spared = job.recorded.run, item.outcome is Outcome.SPARED
-                owner = ledgers.owner(run)
-                return holder._replace(
-                    outcome=item.outcome,
-                    evidence=Evidence(item.evidence),
-                    run=run.id,
-                    ci=run.ci,
-                    test=item.test,
-                    detail="spared on request" if is_spared else owner.summary.state,
-                    owner=owner,
-                    goes_with_run=not is_spared and run.is_recorded,
-                )
+                why_left = SPARED_ON_REQUEST if item.outcome is Outcome.SPARED else ""
+                return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
     is_out_of_reach = ledgers.view.uid not in (0, row.uid)
     return holder._replace(detail="that user's ledger may not be in reach" if is_out_of_reach else "")

@@ -24,9 +24,10 @@ class Handover(NamedTuple):
     # For a guard: the deaths that it waits for, and the `run` that has the first right to reap.
     watch: tuple[Identity, ...] = ()
     wrapper: Identity | None = None
-    # For the guard of a hook: a process in the job's group, which only a cancel or a timeout ends.
+    # For the guard of a hook: the job's process group, a process in it that only a cancel or a timeout ends, and the
+    # pipes of the job's log.
+    group: int = 0
     sentinel: Identity | None = None
-    # And the pipes of the job's log.
     log: tuple[str, ...] = ()
 
     def to_json(self) -> str:

@@ -100,8 +100,7 @@ def _by_mark(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
         raise WrongCall(f"no run has the ID {prefix.strip()!r}: it may be finished. `jobtrack status` lists the runs")
     if not any(map(view.may_act_on, found)):
         raise WrongCall(f"run {short(found[0].id)} is another user's: reap as that user, or as root")
-    note = f"run {short(found[0].id)}: its ledger is not in reach, so only its processes could be looked for"
-    return exactly(ledger, view, found)._replace(partly_traced=True, notes=[note])
+    return exactly(ledger, view, found)
 
 
 def by_rules(

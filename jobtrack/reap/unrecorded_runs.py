@@ -6,7 +6,7 @@ from jobtrack.ledger import files, run_ids
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Opened, Reaped
-from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.run import Condition, Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import File
 from jobtrack.linux import callers, mark, procfs, programs, scan
@@ -68,7 +68,7 @@ def from_marks(view: Viewpoint) -> list[Run]:
         is_first = seen.run and seen.tag in (mark.NONE, mark.RUN) and seen.run not in found
         if is_first and (status := procfs.status(process.pid)):
             opened = Opened(clock.now(), view.here, ci=callers.ci_job_of(process), marked=True)
-            found[seen.run] = Run(seen.run, status.uid, [opened])
+            found[seen.run] = Run(seen.run, status.uid, [opened], condition=Condition(has_lost_records=True))
     return list(found.values())
 
 

@@ -20,13 +20,14 @@ def log_of(shell_pid: int) -> set[str]:
     return {target for target in targets if target.startswith("pipe:")}
 
 
-def wait_for_last_output(run: Run, log: set[str], deadline: Deadline) -> None:
-    """As from a filter behind `exec > >(ts)`, or from a command in the background that is nearly done."""
+def wait_for_last_output(run: Run, log: set[str], deadline: Deadline, *, only_group: int | None = None) -> None:
+    """As from a filter behind `exec > >(ts)`, a command in the background that is nearly done, or a trap."""
     scanner = Scanner(run.began)
 
     def writers() -> list[procfs.Identity]:
         marked = (seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id))
-        return [process.identity for process in marked if log & log_of(process.pid)]
+        awaited = (process for process in marked if only_group in (None, process.group))
+        return [process.identity for process in awaited if log & log_of(process.pid)]
 
     while log and (found := writers()) and signals.wait_for_all(found, deadline):
         pass

@@ -48,20 +48,18 @@ def guard(handover: Handover) -> None:
 
 
 def _wait_for_rest_of_job(run: Run, handover: Handover) -> RunEnd:
-    ending = _end_of_script(run, handover)
-    if ending is RunEnd.EXITED:
-        after_script.wait_for_last_output(run, set(handover.log), Deadline(handover.options.grace))
+    log, grace = set(handover.log), Deadline(handover.options.grace)
+    if handover.sentinel and signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG)):
+        ending = RunEnd.CANCELLED
+        # What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
+        after_script.wait_for_last_output(run, log, grace, only_group=handover.group)
+    elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
+        ending = RunEnd.CANCELLED
+    else:
+        ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN
+        after_script.wait_for_last_output(run, log, grace)
     status = run_end.of_job(after_script.wait_for(run))
     return ending if status is RunEnd.UNKNOWN else status
-
-
-def _end_of_script(run: Run, handover: Handover) -> RunEnd:
-    """Under `su` a cancel ends only the job's shell, and the script goes on."""
-    if not handover.sentinel:
-        return RunEnd.UNKNOWN
-    if signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG)) or procfs.living(run.root):
-        return RunEnd.CANCELLED
-    return RunEnd.EXITED
 
 
 def finish_from_inside(directories: Directories, options: Options) -> None:

@@ -86,7 +86,8 @@ def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
     sentinel = job_shell.start_sentinel(root.group, _CANCELS, reader) if is_gitlab else None
     watch = tuple(filter(None, (recorded.opened.root, recorded.opened.shell)))
     log = tuple(after_script.log_of(root.pid))
-    handover = start_guard.handover_for(recorded, options)._replace(watch=watch, sentinel=sentinel, log=log)
+    handover = start_guard.handover_for(recorded, options)
+    handover = handover._replace(watch=watch, group=root.group, sentinel=sentinel, log=log)
     start_guard.start_with(handover, recorded, keeps_open=[writer])
 
 

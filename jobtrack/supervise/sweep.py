@@ -21,6 +21,7 @@ from jobtrack.supervise.sweep_rules import Reach, Rules
 
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
 _AFTER_SCRIPT_INTERVAL = 0.25
+_JOB_WAITS_BEYOND_GRACE = 20.0
 
 
 def sweep(
@@ -35,7 +36,8 @@ def sweep(
 
 def before_a_job(directories: Directories, options: Options, *, observe: bool) -> None:
     """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards."""
-    deadline, reach = Deadline(options.deadline), Reach(settings.OLDER_THAN.read(), include_recent=True)
+    deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
+    reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
     rules = Rules(Ledger.read(directories, deadline), options, reach)
     if observe:
         _observe_due(rules, options, deadline)

@@ -13,7 +13,7 @@ from jobtrack.linux import procfs
 from jobtrack.linux.place import Sight
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
-from jobtrack.results import ItemKind, LeftBecause
+from jobtrack.results import Caller, ItemKind, LeftBecause
 
 
 class Reach(NamedTuple):
@@ -22,6 +22,8 @@ class Reach(NamedTuple):
     older_than: float
     include_recent: bool = False
     by_hand_too: bool = False
+    # It leaves a run that a sweep has failed at within `older_than`. Else every job would wait for one stuck worker.
+    backs_off: bool = False
 
 
 class Rules:
@@ -55,6 +57,8 @@ class Rules:
         return [family[0] for family in families if any(self.ledger.witnesses.carriers_of(run.id) for run in family)]
 
     def _reason_to_leave(self, run: Run) -> LeftBecause | None:
+        if self._reach.backs_off and self._has_just_failed_at(run):
+            return LeftBecause.TOO_RECENT
         if self._states[run.key] is RunState.UNSEEN or self._is_elsewhere(run):
             return self._reason_to_leave_unseen(run)
         if self._may_go_on(run):
@@ -78,6 +82,11 @@ class Rules:
         if self._may_go_on(run):
             return LeftBecause.STILL_GOING
         return LeftBecause.TOO_RECENT if self._is_recent(run) and not self._reach.include_recent else None
+
+    def _has_just_failed_at(self, run: Run) -> bool:
+        reaps = (reaped for inner in self.ledger.with_nested([run]) for reaped in inner.latest_reaps)
+        failed = (reaped for reaped in reaps if not reaped.clean and not reaped.postponed)
+        return any(reaped.by == Caller.SWEEP and reaped.time > self.cutoff for reaped in failed)
 
     def _is_elsewhere(self, run: Run) -> bool:
         return run.place.host != self.view.here.host

@@ -8,7 +8,7 @@ import pytest
 from tests.support import history
 from tests.support.guards import guards, wait_until_a_guard_waits_for
 from tests.support.runner import HOOK, HookedJob
-from tests.support.sandbox import NOBODY, gitlab, wait_until
+from tests.support.sandbox import JOB_SHELL, NOBODY, gitlab, wait_until
 from tests.support.terminal import Terminal
 
 TEST = """
@@ -124,6 +124,20 @@ def test_output_that_comes_after_the_script_is_not_cut_off(box):
     assert job.log == b"late\n"
 
 
+def test_a_cancelled_jobs_own_clean_up_gets_no_second_signal(box):
+    cleaning = (
+        'trap "echo once; until [ -e go ]; do sleep 0.01; done; echo done; exit" TERM; echo $$ >pid; sleep 600 & wait'
+    )
+    job = HookedJob(box, 1, JOBTRACK_GRACE="60")
+    job.start(f"bash -c '{cleaning}'")
+    pid = wait_until(lambda: (job.checkout / "pid").exists() and (job.checkout / "pid").read_text())
+    os.killpg(job.shell.pid, signal.SIGTERM)
+    wait_until_a_guard_waits_for(box, int(pid))
+    (job.checkout / "go").touch()
+    assert job.wait()
+    assert job.log == b"once\ndone\n"
+
+
 def test_a_child_that_holds_the_log_for_ever_no_longer_hangs_the_job(box):
     assert finished(box, "sleep 600 &").shell.returncode == 0
 
@@ -137,6 +151,14 @@ def test_the_next_job_begins_only_when_the_last_ones_workers_are_gone(box, guard
         its_guard.kill()
         its_guard.wait()
     assert finished_next_job(box, 2, f"flock --nonblock {workers.folder}/double_fork.lock true")
+
+
+def test_a_run_that_cannot_be_settled_does_not_hold_up_every_job(box):
+    box.start_run(env=gitlab(9, ROOT_SCRIPT="jobtrack record-job 12"), via=JOB_SHELL).kill_root()
+    for number in (1, 2):
+        assert finished_next_job(box, number)
+    assert [entry["result"] for entry in history.listed(box) if entry["job"] == "9"] == ["unknown"]
+    assert box.jobtrack("sweep", "--include-recent").code == 3
 
 
 def test_a_project_can_turn_it_off(box):
