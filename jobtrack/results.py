@@ -104,6 +104,8 @@ class LeftBecause(Word):
     RECORDED_BY_HAND = "recorded by hand"
     OTHER_HOST = "on another host"
     NOT_TIMED_OUT = "out of sight, and its job has not timed out"
+    NO_TIMEOUT = "on another host, and its job's timeout is not known"
+    OBSERVED_UNSEEN = "out of sight, and only observed"
     GUARDED = "its guard is about to reap it"
     OBSERVED = "only observed"
 

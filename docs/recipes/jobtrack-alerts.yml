@@ -19,7 +19,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "No sweep has been reported from {{ $labels.instance }} for half an hour"
+          summary: "No sweep has been reported from {{ $labels.instance }} for over half an hour"
           description: "Check `systemctl status jobtrack-sweep jobtrack-metrics` there, and their timers."
 
       - alert: JobtrackHistoryUnreadable

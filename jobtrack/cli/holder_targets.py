@@ -120,5 +120,5 @@ def _still_holding(holder: Holder, resource: Resource) -> Item:
 def _not_taken(holder: Holder) -> RunSummary:
     if holder.owner and holder.goes_with_run:
         return holder.owner.summary._replace(left=LeftBecause.NEEDS_CHOICE)
-    state, host = RunState.RUNNING.value, place.hostname()
+    state, host = _state_without_ledger(holder).value, place.hostname()
     return RunSummary(f"pid {holder.id}", state, host, holder.ci, int(holder.id), LeftBecause.NEEDS_CHOICE, holder.user)

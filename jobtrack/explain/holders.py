@@ -11,7 +11,6 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import RunState, Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
-from jobtrack.linux import procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunSummary
@@ -107,8 +106,7 @@ def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
     of_its_job = (other for other in ledger.runs.values() if ci.same_job(other.ci, run.ci))
     if any(view.state(other) is RunState.RUNNING for other in (*ledger.lineage(run), *of_its_job)):
         return True
-    guards = (guard for outer in ledger.lineage(run) if outer.opened.hooked for guard in outer.guards)
-    return view.is_in_after_script(run) or any(map(procfs.living, guards))
+    return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
 
 
 def way_for(holder: Holder) -> Way:

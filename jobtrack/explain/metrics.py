@@ -14,7 +14,7 @@ from jobtrack.ledger.history import counts, expiry, store
 from jobtrack.ledger.history.counts import Total, Totals
 from jobtrack.ledger.history.entries import NewerFormat
 
-_NO_PROJECT = "(none)"
+_NO_PROJECT = "(no project)"
 _TRIES = 3
 _COUNTERS = {
     counts.RUNS: "Runs that were reaped or observed.",

@@ -244,6 +244,10 @@ class StoredItem(NamedTuple):
     is_janitor: bool = False
 
 
+# In place of a `Caller`: it has only looked, and has written to the history what a reap would end.
+OBSERVER = "observer"
+
+
 class Reaped(NamedTuple):
     """`covers` counts the job and session records that the reap knew of: clocks of two hosts cannot be compared."""
 

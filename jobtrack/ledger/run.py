@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from jobtrack.ledger.records import (
+    OBSERVER,
     Count,
     Daemon,
     Guarded,
@@ -154,6 +155,10 @@ class Run:
     def adopted(self) -> list[str]:
         """The IDs of runs that began without this one, and go with it."""
         return [run_id for members in self.all(Members) for run_id in members.runs]
+
+    @property
+    def was_observed(self) -> bool:
+        return any(reaped.by == OBSERVER for reaped in self.all(Reaped))
 
     @property
     def guards(self) -> list[Identity]:

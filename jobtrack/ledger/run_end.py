@@ -1,7 +1,8 @@
 """How a run has ended. That tells a leak from what a cancel or a timeout has interrupted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from jobtrack.base import ci
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Ended, Superseded
 from jobtrack.ledger.run import Run
@@ -18,24 +19,27 @@ _BY_GITLAB_STATUS = {
 }
 
 
-def of(run: Run, ledger: Ledger, view: Viewpoint) -> RunEnd:
+def of(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
     """What was seen of the run itself comes first: it may have exited long before its job was cancelled."""
     own = _recorded(run)
     if own is RunEnd.EXITED:
         return own
     if run.all(Superseded):
         return RunEnd.SUPERSEDED
-    around = _of_surroundings(run, ledger, view)
+    around = _of_surroundings(run, taken, ledger, view)
     if own is RunEnd.UNKNOWN:
         return around
     # A signal does not say why it was sent. The job may know.
     return around if around in INTERRUPTIONS and own is not RunEnd.TIMED_OUT else own
 
 
-def _of_surroundings(run: Run, ledger: Ledger, view: Viewpoint) -> RunEnd:
-    """By its CI job, else by the nearest run around it that says."""
+def _of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+    """By its CI job, else by the nearest run around it that says. The runs that are `taken` may know more."""
     endings = [of_job(callers.ci_environ())] if view.in_this_job(run) else []
-    endings += [_recorded(outer) for outer in ledger.lineage(run) if outer is not run]
+    around = [outer for outer in ledger.lineage(run) if outer is not run]
+    if run.is_rootless:
+        around += [other for other in taken if other.opened.hooked and ci.same_job(other.ci, run.ci)]
+    endings += [_recorded(next((one for one in taken if one.key == outer.key), outer)) for outer in around]
     return next((ending for ending in endings if ending is not RunEnd.UNKNOWN), RunEnd.UNKNOWN)
 
 

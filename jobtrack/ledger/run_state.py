@@ -95,6 +95,10 @@ class Viewpoint:
         """GitLab starts it once the job's shell is gone. It may use what the script left, and reports the leaks."""
         return run.ci is not None and run.ci.key in self._witnesses.jobs_in_after_script
 
+    def is_left_to_its_guard(self, run: Run) -> bool:
+        """That of a hook waits for the rest of the job, which others cannot tell from its end."""
+        return run.opened.hooked and self.sight(run) is Sight.HERE and any(map(procfs.living, run.guards))
+
     def awaits_own_reap(self, run: Run) -> bool:
         """Whether it is the run of another job, whose script is over and whose after_script is yet to reap it."""
         is_open = self.state(run) is RunState.ABANDONED and not run.is_postponed
@@ -160,7 +164,10 @@ class Viewpoint:
 
     def summary(self, run: Run, left: LeftBecause | None = None) -> RunSummary:
         pid = run.root.pid if run.root else None
-        return RunSummary(run.id, self.state(run).value, run.place.host, run.ci, pid, left, users.name_of(run.uid))
+        state = self.state(run)
+        if state is RunState.ABANDONED and not self.in_this_job(run) and self.is_left_to_its_guard(run):
+            state = RunState.RUNNING
+        return RunSummary(run.id, state.value, run.place.host, run.ci, pid, left, users.name_of(run.uid))
 
     def absent_root(self, run: Run, *, found_inside: bool = False) -> Item:
         """For a root that no scan saw under its own PID. `found_inside` says that one saw some process of the run."""

@@ -149,6 +149,11 @@ def _gitlab_shell(job: ci.CiJob, chain: list[Process]) -> Process | None:
     return shell if started_by_runner or shell.pid == 1 else None
 
 
+def is_runners_shell(process: Process) -> bool:
+    """By its looks: GitLab's shell executor starts one like this for each stage of a job."""
+    return _is_shell(process) and _leads_its_group(process) and _reads_a_script_from_its_input(process)
+
+
 def _is_shell(process: Process) -> bool:
     return programs.is_shell(procfs.argv(process))
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # A reap that takes no run loads neither.
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     """All that can be said before anything is looked for."""
-    taken = [_summary(run, choice.ledger, choice.view) for run in choice.taken]
+    taken = [_summary(run, choice.taken, choice.ledger, choice.view) for run in choice.taken]
     left = [choice.view.summary(run, reason) for run, reason in choice.left]
     problems = [problem.as_item() for problem in choice.problems]
     return Report(
@@ -38,7 +38,7 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     from jobtrack.reap import remembered
 
     listed = {summary.id for summary in before.runs if not summary.left}
-    latecomers = [_summary(run, taken.ledger, view) for run in taken.runs if run.id not in listed]
+    latecomers = [_summary(run, taken.runs, taken.ledger, view) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *remembered.not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
@@ -54,10 +54,10 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
     )
 
 
-def _summary(run: Run, ledger: Ledger, view: Viewpoint) -> RunSummary:
+def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
     from jobtrack.ledger import run_end
 
-    return view.summary(run)._replace(ending=run_end.of(run, ledger, view))
+    return view.summary(run)._replace(ending=run_end.of(run, taken, ledger, view))
 
 
 def _lasting_problems(taken: "TakenRuns") -> list[Item]:

@@ -15,7 +15,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.linux import users
-from jobtrack.results import Caller, Item, ItemKind, Outcome, Report, RunEnd
+from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome, Report, RunEnd
 
 _WRITE_TIMEOUT = 5.0
 # These bound the size of an entry.
@@ -69,7 +69,14 @@ def _attempt(write: Callable[[], None], ledger: Ledger, deadline: Deadline) -> N
 def _is_news_although_clean(run: Run, request: Request, ledger: Ledger) -> bool:
     """Not if another reap has confirmed that already. That one may have dropped the run before its guard woke up."""
     was_dropped = request.caller is Caller.GUARD and run.key not in ledger.runs
-    return run.is_recorded and not run.finished and not was_dropped
+    return run.is_recorded and not run.finished and not was_dropped and not _was_cleared_by_its_last_hook(run)
+
+
+def _was_cleared_by_its_last_hook(run: Run) -> bool:
+    """As on GitHub. Its root still lived then, so that reap could not call the run clean."""
+    reaps = [reaped for reaped in run.latest_reaps if reaped.by == Caller.GUARD]
+    is_settled = all(item.outcome not in UNSETTLED for reaped in reaps for item in reaped.items)
+    return run.opened.hooked and bool(reaps) and is_settled
 
 
 def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: Request) -> Entry:
@@ -80,6 +87,7 @@ def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: Request) ->
         number=1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
         by=request.caller,
         observed=request.options.dry_run,
+        counted_before=run.was_observed,
         host=_short(run.place.host),
         user=users.name_of(run.uid),
         project=_short(job.project if job else ""),

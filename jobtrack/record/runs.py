@@ -70,8 +70,8 @@ def record_process(
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
-    if not was_recorded and hooked.is_around_this_job(enclosing):
-        hooked.add(directories, Members(clock.now(), runs=(run_id,)))
+    if not was_recorded and hooked.is_hooks(enclosing, directories):
+        hooked.add(directories, enclosing, [Members(clock.now(), runs=(run_id,))])
     if not was_recorded and not becomes:
         from jobtrack.record import children
 
@@ -161,7 +161,7 @@ def current_journal(directories: Directories) -> Journal:
     It is never that of the runner's hook. What a project records stays its own, for its own reap.
     """
     run_id = opening.carried(0, os.environ)
-    if not run_id or hooked.is_around_this_job(run_id):
+    if not run_id or hooked.is_hooks(run_id, directories):
         environ, output = callers.ci_environ(), directories.output or ""
         run_id = run_ids.rootless(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
     return _journal_of(run_id, directories)
@@ -183,9 +183,10 @@ def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "
 
 
 def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
+    from jobtrack.record import spares
+
     journal = current_journal(directories)
-    written = journal.add(*map(sparing, job_ids))
-    hooked.add(directories, *map(sparing, job_ids))
+    written = spares.add(journal, list(map(sparing, job_ids)))
     journal.add_plain_spares(_plain_ids(job_ids))
     return written
 
@@ -207,6 +208,8 @@ def _worker_of(run_id: str, pid: int) -> Process | None:
 
 def spare_process(pid: int, directories: Directories) -> bool:
     """Takes a process and its subtree out of its run."""
+    from jobtrack.record import spares
+
     journal = current_journal(directories)
     process = _worker_of(opening.carried(0, os.environ) or journal.run_id, pid) or own_process(pid)
     owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
@@ -214,10 +217,10 @@ def spare_process(pid: int, directories: Directories) -> bool:
         journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here(), marked=bool(mark.read(pid)[0])))
     owner = owner or mark.NO_RUN
     is_marked = mark.write(pid, mark.SPARED, owner)
-    tree = [process, *procfs.descendants(pid)]
+    # A shell replaces itself with its last command. What the whole job has started before is not that command's.
+    was_the_jobs_shell = pid == os.getpid() and hooked.is_hooks(owner, directories)
+    tree = [process] if was_the_jobs_shell else [process, *procfs.descendants(pid)]
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    spares = [Spared(clock.now(), member.identity) for member in tree]
-    hooked.add(directories, *spares)
-    return journal.add(*spares) or is_marked
+    return spares.add(journal, [Spared(clock.now(), member.identity) for member in tree], owner) or is_marked

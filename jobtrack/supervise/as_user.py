@@ -49,9 +49,7 @@ class Errand(NamedTuple):
 def for_all_users(errand: Errand, deadline: Deadline) -> Report:
     found = state_dirs.find(deadline)
     report = carry_out(dict.fromkeys(found.state_dirs, errand), deadline)
-    report = report.joined_with(Report(items=tuple(problem.as_item() for problem in found.problems)))
-    # A plain `jobtrack reap`, as a user's sweep of several runs suggests, would not find them for root.
-    return report if "--run" in report.retry else report._replace(retry="")
+    return report.joined_with(Report(items=tuple(problem.as_item() for problem in found.problems)))
 
 
 def carry_out(errands: Mapping[StateDir, Errand], deadline: Deadline) -> Report:

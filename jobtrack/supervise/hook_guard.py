@@ -33,7 +33,7 @@ def guard(handover: Handover) -> None:
     options = handover.options
     (run, *_) = choose.handed_over(handover, Deadline(options.deadline), [seen]).taken
     is_gitlab = run.ci is not None and run.ci.provider == ci.GITLAB
-    ending = _wait_for_rest_of_job(run, handover) if is_gitlab else RunEnd.UNKNOWN
+    ending = _wait_for_rest_of_job(run, handover, cancel) if is_gitlab else RunEnd.UNKNOWN
 
     deadline = Deadline(options.deadline)
     choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(noticed, ending)])
@@ -47,12 +47,13 @@ def guard(handover: Handover) -> None:
     reap(choice, options, deadline, Caller.GUARD, earlier_signal=None if ending is RunEnd.EXITED else cancel)
 
 
-def _wait_for_rest_of_job(run: Run, handover: Handover) -> RunEnd:
+def _wait_for_rest_of_job(run: Run, handover: Handover, cancel: EarlierSignal) -> RunEnd:
     log, grace = set(handover.log), Deadline(handover.options.grace)
     if handover.sentinel and signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG)):
         ending = RunEnd.CANCELLED
         # What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
         after_script.wait_for_last_output(run, log, grace, only_group=handover.group)
+        after_script.wait_for_traps(run, log, handover.group, cancel.sent)
     elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
         ending = RunEnd.CANCELLED
     else:
@@ -75,6 +76,6 @@ def finish_from_inside(directories: Directories, options: Options) -> None:
     if view.ci.provider != ci.GITHUB:
         return
     if runs[0].opened.observed:
-        observe(ledger, view, runs, options, deadline, Caller.REAP)
+        observe(ledger, view, runs, options, deadline, Caller.GUARD)
     else:
-        reap(choose.exactly(ledger, view, runs), options, deadline, Caller.REAP)
+        reap(choose.exactly(ledger, view, runs), options, deadline, Caller.GUARD)

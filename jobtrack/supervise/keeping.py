@@ -16,7 +16,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs
 from jobtrack.linux.mounts import are_nested, is_within
 from jobtrack.linux.open_files import SHM
-from jobtrack.record import runs
+from jobtrack.record import runs, spares
 from jobtrack.results import ItemKind
 from jobtrack.ssh import destinations, route
 
@@ -49,7 +49,7 @@ def keep(
         return False, ""
     keeps = Keeps(clock.now(), wanted.kind, wanted.id)
     updates.add(ledger, [(run, keeps) for run in wanted.owners], deadline)
-    return runs.current_journal(ledger.directories).add(keeps), f"{wanted.kind} {wanted.id}"
+    return spares.add(runs.current_journal(ledger.directories), [keeps]), f"{wanted.kind} {wanted.id}"
 
 
 def _owners(ledger: Ledger, kind: str, matches: Callable[[str], bool]) -> list[Run]:

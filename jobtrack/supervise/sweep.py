@@ -58,7 +58,9 @@ def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
 
 def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
     ledger, choice = rules.ledger, rules.choice()
-    report = reap(choice, options, deadline, Caller.SWEEP, deliver)
+    report = _with_usable_retry(
+        reap(choice, options, deadline, Caller.SWEEP, lambda one: deliver(_with_usable_retry(one)))
+    )
     if not options.dry_run:
         _observe_due(rules, options, deadline)
         droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
@@ -68,9 +70,13 @@ def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable
     return report
 
 
+def _with_usable_retry(report: Report) -> Report:
+    """A `jobtrack reap` that names no run would not take a sweep's."""
+    return report if "--run" in report.retry else report._replace(retry="")
+
+
 def _observe_due(rules: Rules, options: Options, deadline: Deadline) -> None:
-    """Their guards would have, but were killed."""
-    observe(rules.ledger, rules.view, rules.left_because(LeftBecause.OBSERVED), options, deadline, Caller.SWEEP)
+    observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
 
 
 def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[Run]:

@@ -3,14 +3,12 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from jobtrack.base import clock
+from jobtrack.base import ci, clock
 from jobtrack.base.settings import Options
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import LOGIN
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import RunState, Viewpoint
-from jobtrack.linux import procfs
-from jobtrack.linux.place import Sight
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
 from jobtrack.results import Caller, ItemKind, LeftBecause
@@ -53,8 +51,19 @@ class Rules:
     def guarded_with_processes(self) -> list[Run]:
         """The runs that their guard is about to reap, and of which a process may still hold a GPU or a port."""
         guarded = (run for run in self.left_because(LeftBecause.GUARDED) if not run.opened.observed)
-        families = (self.ledger.with_nested([run]) for run in guarded if run.opened.hooked)
-        return [family[0] for family in families if any(self.ledger.witnesses.carriers_of(run.id) for run in family)]
+        return [run for run in guarded if run.opened.hooked and self._has_processes(run)]
+
+    def to_observe(self) -> list[Run]:
+        """Those whose guard was killed, and those that may have come to hold nothing. A job does not wait for Slurm."""
+        observed = self.left_because(LeftBecause.OBSERVED)
+        if not self._reach.backs_off:
+            return observed
+        return [
+            run for run in observed if not run.was_observed or not (run.things_recorded or self._has_processes(run))
+        ]
+
+    def _has_processes(self, run: Run) -> bool:
+        return any(self.ledger.witnesses.carriers_of(inner.id) for inner in self.ledger.with_nested([run]))
 
     def _reason_to_leave(self, run: Run) -> LeftBecause | None:
         if self._reach.backs_off and self._has_just_failed_at(run):
@@ -63,7 +72,7 @@ class Rules:
             return self._reason_to_leave_unseen(run)
         if self._may_go_on(run):
             return LeftBecause.STILL_GOING
-        if any(map(self._is_left_to_its_guard, self.ledger.lineage(run))):
+        if any(map(self.view.is_left_to_its_guard, self.ledger.lineage(run))):
             return LeftBecause.GUARDED
         if self._is_recent(run) and not (self._reach.include_recent and self._job_has_ended(run)):
             return LeftBecause.TOO_RECENT
@@ -75,8 +84,13 @@ class Rules:
 
     def _reason_to_leave_unseen(self, run: Run) -> LeftBecause | None:
         """Its host may be gone for good. Once GitLab has given its job up, any host can cancel its Slurm jobs."""
-        if run.opened.observed or not run.opened.times_out or not _may_have_jobs_left(run):
+        is_of_gitlab = run.ci is not None and run.ci.provider == ci.GITLAB
+        if not _may_have_jobs_left(run) or not is_of_gitlab:
             return LeftBecause.OTHER_HOST if self._is_elsewhere(run) else LeftBecause.UNSEEN
+        if run.opened.observed:
+            return LeftBecause.OBSERVED_UNSEEN
+        if not run.opened.times_out:
+            return LeftBecause.NO_TIMEOUT if self._is_elsewhere(run) else LeftBecause.UNSEEN
         if not self._has_timed_out(run):
             return LeftBecause.NOT_TIMED_OUT
         if self._may_go_on(run):
@@ -120,11 +134,6 @@ class Rules:
         """
         is_over = self._states[run.key] is RunState.ABANDONED or (run.opened.hooked and run.finished)
         return bool(run.opened.shell and run.ci) and is_over and not self.view.is_in_after_script(run)
-
-    def _is_left_to_its_guard(self, run: Run) -> bool:
-        """That of a hook waits for the job's after_script, which a sweep cannot tell from none before it has begun."""
-        is_here = self.view.sight(run) is Sight.HERE
-        return run.opened.hooked and is_here and any(map(procfs.living, run.guards))
 
 
 def _may_have_jobs_left(run: Run) -> bool:

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
 from tests.support import history
 from tests.support.guards import guards, wait_until_a_guard_waits_for
 from tests.support.runner import HOOK, HookedJob
-from tests.support.sandbox import JOB_SHELL, NOBODY, gitlab, wait_until
+from tests.support.sandbox import CHECKOUT, JOB_SHELL, NOBODY, gitlab, wait_until
 from tests.support.terminal import Terminal
 
 TEST = """
@@ -23,6 +24,12 @@ SUBMIT = "sbatch --hold --output=/dev/null --wrap true >/dev/null"
 
 def leak(workers):
     return f"{{ {workers.script('double_fork')}; }} >/dev/null 2>&1"
+
+
+def kill_guard(box):
+    (guarded,) = box.records("guarded")
+    os.kill(guarded["guard"]["pid"], signal.SIGKILL)
+    wait_until(lambda: not guards(box))
 
 
 def finished(box, *script, **how):
@@ -124,16 +131,18 @@ def test_output_that_comes_after_the_script_is_not_cut_off(box):
     assert job.log == b"late\n"
 
 
-def test_a_cancelled_jobs_own_clean_up_gets_no_second_signal(box):
-    cleaning = (
-        'trap "echo once; until [ -e go ]; do sleep 0.01; done; echo done; exit" TERM; echo $$ >pid; sleep 600 & wait'
-    )
-    job = HookedJob(box, 1, JOBTRACK_GRACE="60")
+@pytest.mark.parametrize("grace", ["60", "0.2"], ids=["within the grace", "beyond it"])
+def test_a_cancelled_jobs_own_clean_up_gets_no_second_signal(box, grace):
+    cleaning = 'trap "echo once; cat go; echo done; exit" TERM; echo $$ >pid; sleep 600 & wait'
+    job = HookedJob(box, 1, JOBTRACK_GRACE=grace)
     job.start(f"bash -c '{cleaning}'")
     pid = wait_until(lambda: (job.checkout / "pid").exists() and (job.checkout / "pid").read_text())
+    os.mkfifo(job.checkout / "go")
+    wait_until_a_guard_waits_for(box, job.shell.pid)
     os.killpg(job.shell.pid, signal.SIGTERM)
     wait_until_a_guard_waits_for(box, int(pid))
-    (job.checkout / "go").touch()
+    with (job.checkout / "go").open("w"):
+        assert not job.wait(1), "the trap was cut short"
     assert job.wait()
     assert job.log == b"once\ndone\n"
 
@@ -147,9 +156,7 @@ def test_the_next_job_begins_only_when_the_last_ones_workers_are_gone(box, guard
     workers = box.workers()
     finished(box, leak(workers), JOBTRACK_AFTER_SCRIPT_WAIT="60" if guard == "killed" else "1")
     if guard == "killed":
-        (its_guard,) = guards(box)
-        its_guard.kill()
-        its_guard.wait()
+        kill_guard(box)
     assert finished_next_job(box, 2, f"flock --nonblock {workers.folder}/double_fork.lock true")
 
 
@@ -180,8 +187,7 @@ def test_observing_writes_the_history_and_nothing_is_ended_then_or_later(box, sl
     assert job.wait()
     assert earlier.left()
     if guard == "is killed":
-        (its_guard,) = guards(box)
-        its_guard.kill()
+        kill_guard(box)
     wait_until(lambda: not guards(box))
     job.start_after_script("success", "jobtrack reap")
     assert job.wait()
@@ -189,13 +195,79 @@ def test_observing_writes_the_history_and_nothing_is_ended_then_or_later(box, sl
 
     assert workers.left()
     assert len(slurm.queue()) == 1
-    assert box.journals() == []
     (entry,) = [entry for entry in history.listed(box) if entry["observed"]]
     assert {one["kind"]: one["outcome"] for one in entry["things"]} == dict.fromkeys(
         ("gpu", "job", "process"), "planned"
     )
     assert entry["gpus_freed"] == 0
     assert entry["gpus_observed"] == 1
+
+    found = history.ranked(box, "project")["a/b"]
+    assert box.jobtrack("reap", "--run", entry["run"]).code == 0
+    assert workers.left() == set()
+    assert slurm.queue() == {}
+    assert history.ranked(box, "project")["a/b"] | {"gpus_freed": 0} == found
+
+
+@pytest.mark.parametrize("observe", ["0", "1"], ids=["ending", "observing"])
+def test_what_a_project_records_and_never_reaps_counts_as_its_leak(box, observe):
+    workers = box.workers()
+    box.write("builds-1/tests.sh", f"jobtrack record-pid $$\n{leak(workers)}")
+    finished(box, "bash tests.sh", JOBTRACK_OBSERVE=observe)
+    wait_until(lambda: not guards(box))
+    assert history.ranked(box, "project")["a/b"]["leaks"] == 1
+    assert bool(workers.left()) == (observe == "1")
+
+
+def test_an_observed_run_leaves_the_ledger_once_it_holds_nothing(box):
+    workers = box.workers()
+    finished(box, leak(workers), JOBTRACK_OBSERVE="1")
+    wait_until(lambda: not guards(box))
+    (journal,) = box.journals()
+    os.kill(workers.pid("double_fork"), signal.SIGKILL)
+    wait_until(lambda: not box.processes())
+    assert finished_next_job(box, 2, JOBTRACK_OBSERVE="1")
+    assert not journal.exists()
+
+
+@pytest.mark.parametrize(
+    "how", ["JOBTRACK_STATE_DIR=$PWD/moved", "env -i PATH=$PATH HOME=$PWD"], ids=["moved", "env -i"]
+)
+def test_a_spare_holds_although_the_job_has_changed_its_state_directory(box, slurm, how):
+    finished(box, f"{how} jobtrack spare --job $(sbatch --hold --parsable --wrap true)")
+    wait_until(lambda: not guards(box))
+    assert len(slurm.queue()) == 1
+
+
+def test_an_after_script_whose_command_shows_no_variables_is_waited_for(box):
+    workers = box.workers()
+    job = HookedJob(box, 1)
+    job.start(leak(workers), "until [ -e script-may-end ]; do sleep 0.01; done")
+    workers.ready("double_fork")
+    # It begins first, so that it is there when the guard looks.
+    later = HookedJob(box, 1)
+    later.start_after_script("success", "env -i /bin/sh -c '>begun; until [ -e go ]; do sleep 0.01; done'", "sleep 600")
+    wait_until((job.checkout / "begun").exists)
+    (job.checkout / "script-may-end").touch()
+    wait_until(lambda: box.records("seen"))
+    assert box.jobtrack("status", "--json", env={"JOBTRACK_OUTPUT_DIR": None}).json["runs"][0]["state"] == "running"
+    (job.checkout / "go").touch()
+    wait_until_a_guard_waits_for(box, later.shell.pid)
+    assert workers.left()
+
+
+def test_with_the_shipped_launcher_a_jobs_python_variables_change_nothing(box):
+    launcher = (CHECKOUT / "docs/recipes/jobtrack").read_text().replace("/opt/jobtrack/bin/python", sys.executable)
+    box.write("bin/jobtrack", launcher).chmod(0o755)
+    box.write("lib/sitecustomize.py", "print('debug')")
+    variables = {
+        "PYTHONPATH": str(box.path / "lib"),
+        "PYTHONHOME": "/nowhere",
+        "PATH": f"{box.path}/bin:{box.env['PATH']}",
+    }
+    job = finished(box, "setsid -f sleep 600 >/dev/null 2>&1", **variables)
+    assert (job.shell.returncode, job.log) == (0, b"")
+    assert history.awaited(box)[0]["leaks"] == 1
 
 
 @pytest.mark.parametrize("own", ["jobtrack run --", "bash -c 'jobtrack record-pid $$; \"$@\"; :' bash"])
@@ -229,7 +301,7 @@ def test_a_job_that_is_recorded_outside_any_run_goes_with_the_projects_reap(box,
 
 def test_a_project_that_only_reaps_gets_the_report_of_the_hooks_run(box):
     workers = box.workers()
-    job = finished(box, leak(workers), JOBTRACK_AFTER_SCRIPT_WAIT="60")
+    job = finished(box, leak(workers), "jobtrack spare -- true", ":", JOBTRACK_AFTER_SCRIPT_WAIT="60")
     job.start_after_script("success", "jobtrack reap --fail-on-leak --junit leaks.xml")
     assert job.wait()
     assert job.shell.returncode == 1
@@ -247,6 +319,12 @@ def test_what_the_job_has_spared_stays(box, slurm):
     wait_until(lambda: not guards(box))
     assert by_command.left() == by_pid.left() == {"double_fork"}
     assert len(slurm.queue()) == 1
+
+
+def test_a_spared_last_command_does_not_shield_what_the_job_started_before(box):
+    workers = box.workers()
+    finished(box, f"{{ {workers.script('plain_child')}; }} >/dev/null 2>&1", "exec jobtrack spare -- true")
+    wait_until(lambda: not workers.left())
 
 
 def test_calling_it_twice_or_through_a_wrapper_records_the_shell_once(box):

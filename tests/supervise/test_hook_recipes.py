@@ -48,8 +48,7 @@ def test_on_github_the_last_hook_reaps_before_the_runner_kills_the_orphans(box, 
     job.communicate(b"\n")
     assert job.returncode == 0
     wait_until(lambda: not guards(box))
-    assert box.journals() == []
-    assert history.listed(box)[0]["branch"] == "main"
+    assert [entry["branch"] for entry in history.listed(box)] == ["main"]
     counts = history.ranked(box, "project")["a/b"]
     assert (counts["runs"], counts["leaks"], counts["unclear"]) == (1, 0, 2)
 

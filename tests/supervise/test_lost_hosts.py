@@ -67,7 +67,7 @@ def test_without_proof_of_the_timeout_the_jobs_stay(box, slurm, times):
     lost_run(box, 1, **times)
     result = sweep(box, "--older-than=0")
     assert result.code == 0
-    assert result.json["runs"][0]["left"]
+    assert "time" in result.json["runs"][0]["left"]
     assert len(slurm.queue()) == 1
 
 

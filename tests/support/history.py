@@ -44,7 +44,15 @@ def things(number=1, kind="process", outcome="ended", test=""):
 
 def entry(project="a/b", *found, days_ago=0, **fields):
     job = {"job": "1", "job_name": "", "branch": "", "url": ""}
-    usual = {"number": 1, "by": "reap", "observed": False, "host": "gpu01", "user": "ci", "ending": "exited"}
+    usual = {
+        "number": 1,
+        "by": "reap",
+        "observed": False,
+        "counted_before": False,
+        "host": "gpu01",
+        "user": "ci",
+        "ending": "exited",
+    }
     usual |= {"run": f"{next(_runs):015x}", "result": "clean", "time": time.time() - days_ago * DAY}
     return Entry(project=project, things=list(found), **job | usual | fields)
 

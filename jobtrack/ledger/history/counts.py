@@ -27,7 +27,7 @@ def counted_as(things: Things, entry: Entry) -> str:
         return ""
     if things.kind == ItemKind.GPU:
         return GPUS_FREED if things.outcome == Outcome.ENDED else GPUS_OBSERVED
-    return _BY_ENDING.get(entry.ending, UNCLEAR)
+    return "" if entry.counted_before else _BY_ENDING.get(entry.ending, UNCLEAR)
 
 
 def is_unresolved(things: Things) -> bool:

@@ -41,6 +41,8 @@ class Entry(NamedTuple):
     by: str
     # It has only looked, as under `hook --observe`.
     observed: bool
+    # An entry that only looked has counted these things already.
+    counted_before: bool
     host: str
     user: str
     project: str

@@ -1,0 +1,34 @@
+"""Writes down what is spared, so that every run which may claim the thing hears of it."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from jobtrack.ledger import files, records
+from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.records import Record
+from jobtrack.linux import procfs, search_path
+from jobtrack.record import hooked, opening
+from jobtrack.record.stand_in_ledger import Target
+
+
+def add(journal: Journal, spares: Sequence[Record], owner: str = "") -> bool:
+    """Whether any journal took them. `owner` is the run that a spared process had, else this process's counts.
+
+    Under the hook, a spare alone does not give the project a run of its own.
+    """
+    directories, carried = journal.directories, owner or opening.carried(0, os.environ)
+    lines = "".join(map(records.to_line, spares))
+    elsewhere = [target.add(lines) for target in _capturing() if directories.state_journals not in target.journals]
+    in_hooks = hooked.add(directories, carried, spares)
+    if in_hooks and hooked.is_hooks(carried, directories):
+        return True
+    return journal.add(*spares) or in_hooks or any(elsewhere)
+
+
+def _capturing() -> Iterator[Target]:
+    """The runs whose stand-ins are on the PATH. A job that has changed its HOME since has another state directory."""
+    paths = (procfs.variable(procfs.raw_environ(one), "PATH") for one in procfs.ancestors(os.getpid()))
+    folders = (*os.get_exec_path(), *(folder for path in paths for folder in path.split(os.pathsep)))
+    for folder in dict.fromkeys(folders):
+        if description := files.text_of(os.path.join(folder, search_path.CAPTURE_TARGET)):
+            yield Target(folder, description)
