@@ -76,7 +76,7 @@ def _may_be_after_script(process: Process) -> bool:
         return False
     leader = procfs.process(process.group)
     is_runners = leader is not None and callers.is_runners_shell(leader)
-    return is_runners and is_within(procfs.link(f"/proc/{process.pid}/cwd"), os.path.normpath(checkout))
+    return is_runners and is_within(procfs.link(f"/proc/{process.pid}/cwd"), os.path.realpath(checkout))
 
 
 def _shell_of_after_script(process: Process, environ: Mapping[str, str], job: ci.CiJob) -> Process | None:
