@@ -28,6 +28,13 @@ class Focus(NamedTuple):
 
     signs: tuple[bytes, ...]
     run_ids: tuple[str, ...] = ()
+    # It may also take the runs of any job that has timed out by then.
+    timed_out_by: float = 0
+
+    @classmethod
+    def on_host(cls, host: str, now: float) -> "Focus":
+        """For a sweep."""
+        return cls((_as_written("host", host),), timed_out_by=now)
 
     @classmethod
     def on(cls, job: CiJob | None, output: str | None, run_ids: Iterable[str] = ()) -> "Focus":
@@ -60,9 +67,14 @@ def read(names: Iterable[str], folder: int, focus: Focus) -> dict[str, bytes]:
                 os.close(fd)
         except OSError:
             continue
-        if _says_whose_it_is(data) and not any(map(data.__contains__, signs)):
+        if _says_whose_it_is(data) and not any(map(data.__contains__, signs)) and not _has_timed_out(data, focus):
             found[name] = data
     return found
+
+
+def _has_timed_out(data: bytes, focus: Focus) -> bool:
+    found = re.search(rb'"times_out":(\d+)', data) if focus.timed_out_by else None
+    return found is not None and float(found[1]) <= focus.timed_out_by
 
 
 def _says_whose_it_is(data: bytes) -> bool:

@@ -42,7 +42,8 @@ def note_sweep(ledger: Ledger, deadline: Deadline) -> None:
 
 
 def _append(state: str, added: Sequence[Entry]) -> None:
-    if store.append(state, added):
+    is_first_of_the_day = store.append(state, added)
+    if is_first_of_the_day and len(store.day_files(store.folder_in(state))) > 1:
         _expire(state)
 
 

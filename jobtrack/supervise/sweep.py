@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from jobtrack.base import settings
+from jobtrack.base import clock, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Request
@@ -11,7 +11,8 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.linux import signals
+from jobtrack.ledger.set_aside import Focus
+from jobtrack.linux import place, signals
 from jobtrack.reap import choose, write_history
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.observe import observe
@@ -38,14 +39,15 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards."""
     deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
     reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
-    rules = Rules(Ledger.read(directories, deadline), options, reach)
+    ledger = Ledger.read(directories, deadline, Focus.on_host(place.hostname(), clock.now()))
+    rules = Rules(ledger, options, reach)
     if observe:
         _observe_due(rules, options, deadline)
         write_history.note_sweep(rules.ledger, deadline)
         return
     if guarded := rules.guarded_with_processes():
         _wait_for_guards(guarded, deadline.within(deadline.left / 2))
-        rules = Rules(Ledger.read(directories, deadline), options, reach)
+        rules = Rules(ledger.again(deadline), options, reach)
     _sweep(rules, options, deadline, lambda report: None)
 
 

@@ -10,7 +10,8 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.ledger import set_aside
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from tests.support.sandbox import gitlab
+from tests.support.runner import HOOK
+from tests.support.sandbox import JOB_SHELL, gitlab
 
 OWN, OTHER = gitlab(1), gitlab(2, JOBTRACK_OUTPUT_DIR=None)
 SUBMIT = "sbatch --hold --parsable --output=/dev/null --wrap true"
@@ -72,6 +73,22 @@ def test_a_path_that_another_live_job_has_recorded_still_stays(box):
     box.jobtrack("record-path", shared, env=OWN)
     box.start_run(env=OTHER | {"ROOT_SCRIPT": f"jobtrack record-path {shared}"})
     assert box.reap(env=OWN).outcomes("path") == {str(shared): "spared"}
+
+
+def test_the_hooks_sweep_takes_this_hosts_runs_and_those_that_have_timed_out_elsewhere(box, slurm):
+    box.start_run(env=OTHER | {"ROOT_SCRIPT": f"{SUBMIT} | jobtrack record-job -"})
+
+    def move(record):
+        if record["type"] == "run" and record["ci"]["job"] == "2":
+            record["place"]["host"] = "runner7"
+            record.update(time=record["time"] - 7200, times_out=record["time"] - 3600)
+
+    box.rewrite_journals(move)
+    local = box.start_run("double_fork", env=gitlab(f"3{os.getpid()}"), via=JOB_SHELL)
+    local.kill_root()
+    box.shell(f"{HOOK}; :", env=OWN)
+    assert local.left() == set()
+    assert slurm.queue() == {}
 
 
 def test_a_journal_that_may_be_any_jobs_is_still_reported(box):

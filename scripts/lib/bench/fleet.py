@@ -35,11 +35,9 @@ def _report_hook(what, cluster=None, measure=_hook_time):
 
 
 def _hook_after_a_killed_job(box, number):
-    earlier = start_sleepers(box, 8, "plain", gitlab(1000 + number))
-    earlier.kill()
-    earlier.wait()
-    seconds = _hook_time(box, number, JOBTRACK_OLDER_THAN=0)
-    assert not box.processes()
+    box.shell("jobtrack record-pid $$; for _ in {1..8}; do setsid -f sleep 600; done", env=gitlab(1000 + number))
+    seconds = _hook_time(box, number)
+    assert "sleep 600" not in box.command_lines().values()
     return seconds
 
 
@@ -48,6 +46,10 @@ def hook():
     _report_hook("the same when it has to sweep 8 workers", measure=_hook_after_a_killed_job)
     with crowd(5000):
         _report_hook("the same among 5,000 processes")
+    with sandbox() as box:
+        _add_other_runs(box, None, host="gpu07")
+        times = sorted(_hook_time(box, number) for number in range(5))
+        report("the same beside 10,000 runs of other hosts", times[2], "s")
 
 
 def _entry(rng, number, now):
@@ -66,6 +68,7 @@ def _entry(rng, number, now):
         number=1,
         by="guard",
         observed=False,
+        counted_before=False,
         host=f"gpu{rng.randrange(20):02}",
         user="gitlab-runner",
         project=project,
@@ -95,20 +98,21 @@ def history():
             report("its memory", ours.megabytes, "MB", **goals[1])
 
 
-def _add_other_runs(box, cluster):
+def _add_other_runs(box, cluster, host=None):
     """Copies of a real run's journal, each with another ID and another CI job. With Slurm, each has a job."""
     script = "sbatch --hold --output=/dev/null --wrap true; " * bool(cluster) + "echo; exec sleep 600"
     with sandbox(cluster) as other:
         other.start(["jobtrack", "run", "--", "sh", "-c", script], gitlab(7), stdout=subprocess.PIPE).stdout.readline()
         records = other.records_in(other.journals()[0])
-    rng, folder = random.Random(1), box.folder("state/runs")
+    rng, folder, host = random.Random(1), box.folder("state/runs"), host or os.uname().nodename
+    records[0]["place"]["host"], records[0]["times_out"] = host, time.time() + 3600
     for number in range(1_000_000, 1_000_000 + OTHER_RUNS):
         records[0]["ci"]["job"] = str(number)
         for record in records:
             record.update({key: type(record[key])(number) for key in ("id", "sid") if key in record})
         run_id = mark.new_id(rng.getrandbits(64))
         lines = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
-        (folder / f"{run_id}.{os.uname().nodename}.{os.geteuid()}.jsonl").write_text(lines)
+        (folder / f"{run_id}.{host}.{os.geteuid()}.jsonl").write_text(lines)
         box.folder(f"state/files/{run_id}")
 
 
