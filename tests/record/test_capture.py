@@ -1,5 +1,6 @@
 """Jobs that nobody recorded."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 from string import Template
 
+import psutil
 import pytest
 
 from tests.support.sandbox import CHECKOUT, WITHOUT_SLURM, wait_until
@@ -54,7 +56,8 @@ def test_an_allocation_is_found_after_all_that_knew_of_it_was_killed(box, slurm,
     everything = [process for process in box.processes() if "SLURM_STEP_ID" not in process.environ()]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in everything:
-            process.send_signal(signum)
+            with contextlib.suppress(psutil.NoSuchProcess):  # A helper of the stand-in may have ended by itself.
+                process.send_signal(signum)
     assert box.reap().code == 0
     assert slurm.queue() == {}
 

@@ -1,5 +1,6 @@
 """A sweep and the runs of a host that it cannot see, in a state directory that both share."""
 
+import os
 import time
 from datetime import datetime, timedelta, timezone
 
@@ -83,7 +84,10 @@ def test_a_long_list_of_runs_that_were_passed_over_ends_with_their_reasons(box):
     box.start_run(env=gitlab(1))
     (journal,) = box.journals()
     for number in range(25):
-        box.write(f"state/runs/{number:010x}00000.gpu07.0.jsonl", journal.read_text().replace('"host":"', '"host":"x'))
+        box.write(
+            f"state/runs/{number:010x}00000.gpu07.{os.getuid()}.jsonl",
+            journal.read_text().replace('"host":"', '"host":"x'),
+        )
     journal.unlink()
     assert "and 5 more runs that were not taken: on another host" in box.jobtrack("sweep").out
 
