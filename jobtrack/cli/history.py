@@ -62,7 +62,7 @@ def _print_entries(histories: Histories, oldest: float, *, json: bool) -> None:
         _print_json(histories, entries=list(map(history.entry_as_json, entries)))
     else:
         shown = entries[-_MOST_ROWS_ON_A_TERMINAL:] if sys.stdout.isatty() else entries
-        _print_table(history.listing(shown), len(entries) - len(shown))
+        _print_table(history.listing(shown), len(entries) - len(shown), are_entries=True)
 
 
 def _print_json(histories: Histories, **fields: object) -> None:
@@ -70,13 +70,14 @@ def _print_json(histories: Histories, **fields: object) -> None:
     print(as_json.render(result, **fields, notes=[*histories.notes, *histories.problems]))
 
 
-def _print_table(table: Table, left_out: int) -> None:
+def _print_table(table: Table, left_out: int, *, are_entries: bool = False) -> None:
     if not table.rows:
         print("The history has nothing for this time.")
     elif sys.stdout.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_table_with_bars(table, sys.stdout)
+        show = terminal.show_entries if are_entries else terminal.show_table_with_bars
+        show(table, sys.stdout)
     else:
         print(*table.lines(), sep="\n")
     if left_out:

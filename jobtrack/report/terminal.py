@@ -46,9 +46,23 @@ def show_table_with_bars(content: "history.Table", stream: TextIO) -> None:
             table.add_column(width=_LONGEST_BAR)
     for row, length in zip(content.rows, content.bars, strict=True):
         cells = list(map(Text, row))
-        bar = Text("█" * math.ceil(length / longest * _LONGEST_BAR), style="red")
-        table.add_row(*cells[:place], bar, *cells[place:])
+        table.add_row(*cells[:place], _bar(length, longest), *cells[place:])
     Console(file=stream).print(table)
+
+
+def show_entries(content: "history.Table", stream: TextIO) -> None:
+    """The last column would not fit beside the others, so it gets a line of its own."""
+    short_rows = content._replace(titles=content.titles[:-1], rows=[row[:-1] for row in content.rows])
+    title, *lines = short_rows.lines()
+    console, longest = Console(file=stream, soft_wrap=True), max(content.bars) or 1
+    console.print(Text(title, style="bold"))
+    for line, row, length in zip(lines, content.rows, content.bars, strict=True):
+        console.print(Text(line.ljust(len(title))), _bar(length, longest))
+        console.print(Text(f"  {row[-1]}", style="dim"))
+
+
+def _bar(length: int, longest: int) -> Text:
+    return Text("█" * math.ceil(length / longest * _LONGEST_BAR), style="red")
 
 
 @contextmanager

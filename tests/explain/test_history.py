@@ -71,6 +71,13 @@ def test_on_a_terminal_the_bars_show_the_leaks(box, week):
     assert [line.count("█") for line in terminal.screen.splitlines()] == [0, 12, 2, 0]
 
 
+def test_on_a_narrow_terminal_an_entry_keeps_its_tests_name_whole(box, week):
+    with Terminal(box, ["jobtrack", "history"], {"COLUMNS": "80"}) as terminal:
+        assert terminal.exit_code() == 0
+    assert "ended 4 processes (worker) from t.py::serve" in terminal.screen
+    assert "█" * 12 in terminal.screen
+
+
 def test_an_empty_history_and_wrong_calls(box):
     assert box.jobtrack("history").out == "The history has nothing for this time.\n"
     assert not box.state.exists()
