@@ -9,6 +9,7 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import State, Thing
 from jobtrack.kinds.slurm_jobs import matching
 from jobtrack.kinds.slurm_jobs.matching import Part, Queue
+from jobtrack.kinds.slurm_jobs.other_claims import Rival
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.table import PROCESSES, REMOTE
 from jobtrack.ledger.run import Run
@@ -33,7 +34,7 @@ class SpecialParts(NamedTuple):
     # A run was recorded in them. It gets its teardown, and its node a visit, before they go.
     hosting: Sequence[Part]
     # The live run that has a better claim on a row than this weak one, if any.
-    rival_for: Callable[[RecordedJob, QueuedJob], Run | None]
+    rival_for: Callable[[RecordedJob, QueuedJob], Rival | None]
 
     def spared_from(self, job: RecordedJob) -> list[Part]:
         spared = [part for spare, part in self.spared if not job.overrules(spare)]
@@ -126,6 +127,10 @@ class TrackedJob:
             self._found(listed, special)
         elif unspared:
             self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name)
+        elif rival := self._doubtful_rival(matching.without(listed, spared), special):
+            self.set_outcome(
+                Outcome.UNKNOWN, f"left: it has been requeued, and run {short(rival.id)} may have submitted it"
+            )
         elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
             self._not_found(listed, objections)
         else:
@@ -135,7 +140,18 @@ class TrackedJob:
         if objection := matching.objection(self.recorded, row, self._options.clock_skew):
             return objection
         rival = special.rival_for(self.recorded, row) if self.recorded.is_weak else None
-        return f"it belongs to run {short(rival.id)}, which is still going" if rival else ""
+        return f"it belongs to run {short(rival.run.id)}, which is still going" if rival else ""
+
+    def _doubtful_rival(self, parts: Sequence[Part], special: SpecialParts) -> Run | None:
+        """One that keeps this run from cancelling the job, and yet does not show that the job is not this run's."""
+        skew = self._options.clock_skew
+        requeued = (part.row for part in parts if part.row.restarts and self.recorded.is_weak)
+        rivals = (
+            special.rival_for(self.recorded, row)
+            for row in requeued
+            if not matching.objection(self.recorded, row, skew)
+        )
+        return next((rival.run for rival in rivals if rival and rival.is_doubtful), None)
 
     def _not_found(self, spared: Sequence[Part], objections: Sequence[str]) -> None:
         if self.attempts:

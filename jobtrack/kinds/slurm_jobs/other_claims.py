@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
@@ -16,6 +17,12 @@ from jobtrack.slurm.client import QueuedJob
 def runs_naming(rows: Iterable[QueuedJob], scene: Scene) -> list[Run]:
     """The other runs that may have a claim on one of these jobs."""
     return scene.other_runs_naming({number for row in rows for number in (row.whole, row.number, row.session)})
+
+
+class Rival(NamedTuple):
+    run: Run
+    # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
+    is_doubtful: bool
 
 
 class OtherClaims:
@@ -35,7 +42,7 @@ class OtherClaims:
     def _windows(self) -> dict[tuple[int, int], list[sessions.Window]]:
         return sessions.by_session(window for run in self._runs for window in sessions.windows(run))
 
-    def rival_for(self, weak: RecordedJob, row: QueuedJob) -> Run | None:
+    def rival_for(self, weak: RecordedJob, row: QueuedJob) -> Rival | None:
         """A capture wins over both. A line of jobs.txt also loses to another run's record-job."""
         if not self._runs:
             return None
@@ -48,6 +55,9 @@ class OtherClaims:
         windows = (
             window for window in self._windows.get((row.uid, row.session), ()) if not sessions.doubts(window, row)
         )
-        claimants += [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
-        keeping = (run for run in claimants if all(spare.job.number != row.whole for spare in spared_jobs.of([run])))
-        return next((run for run in keeping if self._request.view.is_rival(run, weak.run)), None)
+        by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
+        for run in (*claimants, *by_session):
+            has_spared_it = any(spare.job.number == row.whole for spare in spared_jobs.of([run]))
+            if not has_spared_it and self._request.view.is_rival(run, weak.run):
+                return Rival(run, is_doubtful=row.restarts > 0 and run not in claimants)
+        return None

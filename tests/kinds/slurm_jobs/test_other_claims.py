@@ -1,6 +1,7 @@
 """A job ID that is only written down loses to other runs, to a spare, and to having been seen gone."""
 
 import shutil
+import time
 
 import pytest
 
@@ -35,6 +36,23 @@ def test_a_typed_id_loses_to_another_live_runs_capture(box, slurm, way):
     _, job = neighbours_job(box, slurm, way)
     box.jobtrack("record-job", job, env=gitlab(1))
     assert box.reap(env=gitlab(1)).outcomes("job") == {job: "not_ours"}
+    assert list(slurm.queue()) == [job]
+
+
+def test_a_requeued_job_that_only_a_session_ties_to_another_run_is_unknown(box, slurm):
+    _, job = neighbours_job(box, slurm, "session")
+    slurm.call("scontrol", "release", job)
+    slurm.wait_for(job)
+    slurm.call("scontrol", "requeuehold", job)
+    slurm.wait_for(job, "PENDING")
+    # The requeue has reset the job's time. The other run's session is known to have lasted until then.
+    box.rewrite_journals(
+        lambda record: record["type"] == "session" and record.update(since=record["time"], time=time.time())
+    )
+    box.jobtrack("record-job", job, env=gitlab(1))
+    result = box.reap(env=gitlab(1))
+    assert result.code == 3
+    assert "may have submitted it" in result.item(job)["detail"]
     assert list(slurm.queue()) == [job]
 
 
