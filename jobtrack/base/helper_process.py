@@ -6,7 +6,6 @@ Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in 
 import contextlib
 import marshal
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _START_TIMEOUT = 1.0
-_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # A helper stays listed after its end, since a scan may have seen it a moment before.
 _started: set[int] = set()
 _starts_under_way: set[threading.Event] = set()
@@ -64,14 +62,6 @@ def start_command(argv: Sequence[str], **how: Any) -> "subprocess.Popen[bytes]":
         command = subprocess.Popen(argv, start_new_session=True, **how)
         _started.add(command.pid)
     return command
-
-
-def python_running(module: str, *, isolated: bool) -> list[str]:
-    """The command that calls `main` in one of jobtrack's modules. An isolated one ignores PYTHONPATH and the like."""
-    program = f"import sys; sys.path += sys.argv[1].split(':'); from {module} import main; main()"
-    libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
-    # The interpreter behind a virtual environment, which outlives the checkout.
-    return [os.path.realpath(sys.executable), "-IS" if isolated else "-S", "-c", program, ":".join(libraries)]
 
 
 class Helper(Generic[T]):
@@ -164,7 +154,7 @@ def _serve(work: Callable[[], object], writer: int) -> NoReturn:
 def keep_only(fd: int) -> int:
     """Closes all but this descriptor and returns its new number: a child left behind must not hold the job's log."""
     os.dup2(fd, 3)
-    os.set_inheritable(3, False)
+    os.set_inheritable(3, False)  # A program that this child spawns must not keep it open.
     null = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
         os.dup2(null, standard)

@@ -180,11 +180,7 @@ def state_dir(environ: Mapping[str, str] = os.environ) -> str:
     if named := environ.get(STATE_DIR.variable):
         return absolute(named)
     home = environ.get("XDG_STATE_HOME", "")
-    return os.path.join(home, "jobtrack") if os.path.isabs(home) else default_state_dir("")
-
-
-def default_state_dir(user: str) -> str:
-    return absolute(state_dir_under(f"~{user}"))
+    return os.path.join(home, "jobtrack") if os.path.isabs(home) else absolute(state_dir_under("~"))
 
 
 def state_dir_under(home: str) -> str:

@@ -11,7 +11,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.cli import questions
 from jobtrack.cli.targets import Targets
-from jobtrack.explain.holders import Answer, Holder, Way, is_in_reach, way_for
+from jobtrack.explain.holders import Answer, Holder, Standing, is_in_reach, standing_of
 from jobtrack.explain.who import Resource
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
@@ -28,8 +28,8 @@ def of(port: int | None, gpu: int | None, directories: Directories, options: Opt
     resource = Resource(port, gpu)
     view, answer = Viewpoint(), resource.holders(directories)
     in_reach = [holder for holder in answer.holders if is_in_reach(holder)]
-    taken = [holder for holder in in_reach if way_for(holder) is Way.ABANDONED_RUN]
-    undecided = [holder for holder in in_reach if way_for(holder) in (Way.LIVE_RUN, Way.BY_ITSELF)]
+    taken = [holder for holder in in_reach if standing_of(holder) is Standing.ABANDONED_RUN]
+    undecided = [holder for holder in in_reach if standing_of(holder) in (Standing.LIVE_RUN, Standing.LONE)]
     if undecided:
         questions.tell(described(undecided))
         may_ask = questions.can_ask() and not view.ci and not options.dry_run
@@ -53,8 +53,8 @@ def described(holders: Sequence[Holder]) -> Iterator[str]:
 
 def _state_without_ledger(holder: Holder) -> RunState:
     """An orphan no longer shows whether its job goes on."""
-    is_below_its_job = not holder.ci or callers.job_shell(holder.ci, int(holder.id))
-    return RunState.RUNNING if is_below_its_job else RunState.UNSEEN
+    has_lost_its_job = holder.ci and not callers.job_shell(holder.ci, int(holder.id))
+    return RunState.UNSEEN if has_lost_its_job else RunState.RUNNING
 
 
 def _targets(holders: Sequence[Holder], ledger: Ledger, view: Viewpoint) -> Targets:
@@ -97,9 +97,10 @@ def _complete(
 
 
 def _still_holding(holder: Holder, resource: Resource) -> Item:
-    if way_for(holder) is Way.NO_NEED:
+    standing = standing_of(holder)
+    if standing is Standing.IDLE:
         outcome, detail = Outcome.UNTRACKED, "left: it has the card open, and holds no memory there"
-    elif way_for(holder) is Way.NONE:
+    elif standing is Standing.NO_PROCESS:
         outcome, detail = Outcome.UNKNOWN, f"pid {holder.id}: {holder.detail}"
     elif not is_in_reach(holder):
         outcome, detail = Outcome.UNKNOWN, f"it is user {holder.user}'s: sudo jobtrack reap {resource.flag}"
@@ -107,7 +108,7 @@ def _still_holding(holder: Holder, resource: Resource) -> Item:
         outcome, detail = Outcome.REMAINS, f"it holds {resource.name} now: jobtrack who {resource.flag}"
     return Item(
         kind=holder.kind,
-        id=holder.gpus[0].gpu if way_for(holder) is Way.NONE else holder.id,
+        id=holder.gpus[0].gpu if standing is Standing.NO_PROCESS else holder.id,
         outcome=outcome,
         evidence=holder.evidence,
         command=holder.command,

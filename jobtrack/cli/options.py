@@ -45,6 +45,6 @@ def of(setting: Setting[Any], metavar: str | None = None) -> Callable[[F], F]:
     return click.option(setting.flag, envvar=setting.variable, show_envvar=True, **attributes)
 
 
-all_users = click.option("--all-users", is_flag=True, help="For root: those of every user of this host.")
+all_users = click.option("--all-users", is_flag=True, help="For root: cover every user of this host.")
 PORT, GPU = click.IntRange(1, 65535), click.IntRange(0, 1023)
 output = click.option("-o", settings.OUTPUT_DIR.flag, "output", metavar="DIR", help=settings.OUTPUT_DIR.help)

@@ -4,7 +4,6 @@ from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options, printing
 from jobtrack.ledger.journal import Directories
-from jobtrack.supervise import as_user
 from jobtrack.supervise.status import status
 
 
@@ -25,7 +24,9 @@ def command(output: str | None, all_users: bool, json: bool, **tuning: object) -
         raise click.UsageError("--all-users reads the state directories, so it takes no -o")
     with printing.progress("looking"):
         if all_users:
-            report = as_user.for_all_users(as_user.Errand(tuned), deadline)
+            from jobtrack.supervise import as_user
+
+            report = as_user.for_all_users(as_user.Task(tuned), deadline)
         else:
             report = status(Directories.from_settings(output), tuned, deadline)
     printing.show(report, deadline, json=json, status=True)

@@ -35,7 +35,7 @@ def command(
     if all_users:
         from jobtrack.supervise import as_user
 
-        report = as_user.for_all_users(as_user.Errand(tuned, sweep=reach), deadline)
+        report = as_user.for_all_users(as_user.Task(tuned, sweep=reach), deadline)
         show(report)
     else:
         report = sweep(Directories.from_settings()._replace(output=None), tuned, deadline, reach, show)

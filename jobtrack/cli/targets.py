@@ -25,5 +25,5 @@ class Targets(NamedTuple):
             return Report()
         from jobtrack.supervise import as_user
 
-        errands = {place: as_user.Errand(options, runs=tuple(runs)) for place, runs in self.of_users.items()}
-        return as_user.carry_out(errands, deadline)
+        tasks = {place: as_user.Task(options, runs=tuple(runs)) for place, runs in self.of_users.items()}
+        return as_user.carry_out(tasks, deadline)

@@ -81,15 +81,11 @@ def _print_json(answer: Answer, steps: Sequence[Step]) -> None:
 
 
 def _print_holders(found: Sequence[Holder]) -> None:
-    noun = "job" if found[0].kind is ItemKind.JOB else "pid"
+    noun, title = ("job", "job") if found[0].kind is ItemKind.JOB else ("pid", "PID")
     if sys.stdout.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_table(
-            ("job" if noun == "job" else "PID", *_TITLES),
-            [_row(holder, if_orphaned="yes") for holder in found],
-            sys.stdout,
-        )
+        terminal.show_table((title, *_TITLES), [_row(holder, if_orphaned="yes") for holder in found], sys.stdout)
     else:
         for holder in found:
             print(noun, text.columns(*_row(holder, if_orphaned="orphaned")))

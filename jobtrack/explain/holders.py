@@ -81,16 +81,17 @@ class Answer(NamedTuple):
         return Result.REMAINS if self.holders else Result.CLEAN
 
 
-class Way(enum.Enum):
-    """To be rid of a holder."""
+class Standing(enum.Enum):
+    """Decides how a holder can be ended. The first is the safest to end."""
 
     ABANDONED_RUN = enum.auto()
     LIVE_RUN = enum.auto()
-    BY_ITSELF = enum.auto()
+    # No run's reap would end it.
+    LONE = enum.auto()
     # It takes no room on the card.
-    NO_NEED = enum.auto()
+    IDLE = enum.auto()
     # It is an entry in the driver's list, and no process.
-    NONE = enum.auto()
+    NO_PROCESS = enum.auto()
 
 
 def owner(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
@@ -109,14 +110,14 @@ def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
     return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
 
 
-def way_for(holder: Holder) -> Way:
+def standing_of(holder: Holder) -> Standing:
     if holder.kind is ItemKind.GPU:
-        return Way.NONE
+        return Standing.NO_PROCESS
     if holder.owner and holder.goes_with_run and holder.owner.is_abandoned:
-        return Way.ABANDONED_RUN
+        return Standing.ABANDONED_RUN
     if holder.is_idle:
-        return Way.NO_NEED
-    return Way.LIVE_RUN if holder.goes_with_run else Way.BY_ITSELF
+        return Standing.IDLE
+    return Standing.LIVE_RUN if holder.goes_with_run else Standing.LONE
 
 
 def is_in_reach(holder: Holder) -> bool:
@@ -131,8 +132,9 @@ class Step(NamedTuple):
 
 def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
     """The safest first. `flag` is the one that was asked with, such as "--port 80". `reap` has it too."""
-    ordered = sorted(holders, key=lambda holder: way_for(holder).value)
-    steps = (_step(holder, flag) for holder in ordered if way_for(holder) not in (Way.NONE, Way.NO_NEED))
+    to_end = [holder for holder in holders if standing_of(holder) not in (Standing.NO_PROCESS, Standing.IDLE)]
+    to_end.sort(key=lambda holder: standing_of(holder).value)
+    steps = (_step(holder, flag) for holder in to_end)
     first_of_each: dict[str, Step] = {}
     for step in steps:
         first_of_each.setdefault(step.command, step)
@@ -140,15 +142,17 @@ def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
 
 
 def _step(holder: Holder, flag: str) -> Step:
-    way, sudo = way_for(holder), "" if is_in_reach(holder) else "sudo "
+    standing, sudo = standing_of(holder), "" if is_in_reach(holder) else "sudo "
     by_run = f"{sudo}jobtrack reap --run {short(holder.run)}"
-    if way is Way.ABANDONED_RUN:
+    if standing is Standing.ABANDONED_RUN:
         return Step(by_run, "the run is abandoned")
-    if holder.kind is ItemKind.JOB and way is Way.LIVE_RUN:
+    if holder.kind is ItemKind.JOB and standing is Standing.LIVE_RUN:
         return Step(by_run, "only if you are sure: the run is not seen to be over, and this does not ask")
     if holder.kind is ItemKind.JOB:
         return Step(f"{sudo}scancel {holder.id}", "only if you are sure: no reap will cancel it")
     if sudo and holder.run and not holder.owner:
         return Step(f"sudo jobtrack who {flag or holder.id}", "only root can read that user's ledger")
     command = f"{sudo}jobtrack reap {flag or f'--pid {holder.id}'}"
-    return Step(command, "asks first: the run is not seen to be over" if way is Way.LIVE_RUN else "asks first")
+    if standing is Standing.LIVE_RUN:
+        return Step(command, "asks first: the run is not seen to be over")
+    return Step(command, "asks first")

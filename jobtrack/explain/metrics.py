@@ -14,7 +14,6 @@ from jobtrack.ledger.history import counts, expiry, store
 from jobtrack.ledger.history.counts import Total, Totals
 from jobtrack.ledger.history.entries import NewerFormat
 
-_NO_PROJECT = "(no project)"
 _TRIES = 3
 _COUNTERS = {
     counts.RUNS: "Runs that were reaped or observed.",
@@ -111,7 +110,7 @@ def _by_project(
     """Two names may look the same once they are safe to print, and node_exporter refuses a series twice."""
     by_label: dict[str, int] = defaultdict(int)
     for project, value in values.items():
-        by_label[text.inert(project) or _NO_PROJECT] += value
+        by_label[text.inert(project) or counts.NO_PROJECT] += value
     metric = family(name, meaning, labels=["project"])
     for label, value in sorted(by_label.items()):
         metric.add_metric([label], value)

@@ -48,8 +48,10 @@ def _with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
     """By the same look as a reap's, so a record of an earlier job with this ID does not count."""
     for scene in ledgers.scenes[::-1]:
         runs = [run for run in scene.runs if run.uid == row.uid and run.is_recorded and run.may_have_jobs]
+        if not runs:
+            continue
         request = ledgers.request()
-        for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things if runs else ():
+        for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things:
             job, item = thing.handle and thing.handle.job, thing.item
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):

@@ -249,7 +249,7 @@ class Ledger:
         return None
 
     def runs_set_aside(self, run_ids: Iterable[str]) -> list[Run]:
-        """Those of these IDs that are."""
+        """Parses the runs with these IDs, if their journals were set aside."""
         wanted = [run_id for run_id in run_ids if run_id in self.aside.names_of]
         names = [name for run_id in wanted if run_id not in self._from_aside for name in self.aside.names_of[run_id]]
         if names:

@@ -346,7 +346,7 @@ def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
 def _add(content: Content, number: int, line: bytes) -> None:
     import json
 
-    for text in _pieces(line):
+    for text in pieces(line):
         try:
             if record := _decode(json.loads(text)):
                 content.records.append(record)
@@ -380,7 +380,7 @@ def _add_bad(content: Content, line: BadLine) -> None:
         bad.append(line)
 
 
-def _pieces(line: bytes) -> Iterator[bytes]:
+def pieces(line: bytes) -> Iterator[bytes]:
     """All that may be a record. One can follow a torn one. Inside a JSON string these quotes would be escaped."""
     first, *others = line.split(START)
     for piece in (first, *(START + other for other in others)):

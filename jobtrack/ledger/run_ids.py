@@ -18,7 +18,7 @@ def of_root(place: Place, root: Identity, enclosing: str, attempt: int = 0) -> s
 
 def of_hook(place: Place, root: Identity, enclosing: str) -> str:
     """A project may record the same shell. That is then a run of its own, nested in this one."""
-    return of_root(place, root, enclosing, attempt=-1)
+    return of_root(place, root, enclosing, attempt=-1)  # No other run uses a negative attempt.
 
 
 def is_root(run_id: str, place: Place, process: Identity) -> bool:

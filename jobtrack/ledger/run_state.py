@@ -96,7 +96,7 @@ class Viewpoint:
         return run.ci is not None and run.ci.key in self._witnesses.jobs_in_after_script
 
     def is_left_to_its_guard(self, run: Run) -> bool:
-        """That of a hook waits for the rest of the job, which others cannot tell from its end."""
+        """A hook's guard waits for the rest of the job. Only it knows whether more of the job is to come."""
         return run.opened.hooked and self.sight(run) is Sight.HERE and any(map(procfs.living, run.guards))
 
     def awaits_own_reap(self, run: Run) -> bool:

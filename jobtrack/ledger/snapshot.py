@@ -27,7 +27,7 @@ class _Content(NamedTuple):
     raw: list[_Raw]
     aside: dict[str, bytes] | None = None
     # The names of the journals, if they are so many that some may be set aside.
-    unsorted: Sequence[str] = ()
+    to_sort_out: Sequence[str] = ()
 
 
 class File(NamedTuple):
@@ -95,7 +95,7 @@ def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
 
 
 def as_files(journals: Mapping[str, bytes], names: Iterable[str], directories: Directories) -> tuple[File, ...]:
-    """Of those that were set aside."""
+    """Turns these of the journals that were set aside into files, for parsing."""
     return tuple(File(f"{directories.state_journals}/{name}", os.geteuid(), 0, journals[name], "") for name in names)
 
 
@@ -132,7 +132,7 @@ def _start(
             if not (fields := helper.result(deadline)):
                 return Folder()
             content = _Content._make(fields)
-            parts = _in_shares(sort_out, content.unsorted, deadline) if sort_out and content.unsorted else []
+            parts = _in_shares(sort_out, content.to_sort_out, deadline) if sort_out and content.to_sort_out else []
         except HelperFailed as error:
             failure = File(*_unreadable(path, str(error)))
             return before._replace(files=(*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
@@ -157,15 +157,16 @@ def _in_shares(read: Callable[[Sequence[str]], _Content], names: Sequence[str], 
 
 def _read_state(directories: Directories, before: Snapshot) -> _Content:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
-    new = [name for name in files.names_in(directories.state_journals) if name not in before.state.set_aside]
-    is_crowded = before.focus is not None and len(new) > set_aside.FEW
+    listed = files.names_in(directories.state_journals) if before.focus else []
+    new = [name for name in listed if name not in before.state.set_aside]
+    is_crowded = len(new) > set_aside.FEW
     found = _read_plain_file_if_any(os.path.join(directories.state, files.SPARED_FILE)) if directories.output else []
     if not is_crowded:
         found += _read_runs(directories, new if before.state.set_aside else None)
     if directories.builds:
         found += _read_journals(directories.builds)
     wanted = [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
-    return _Content(wanted, unsorted=new if is_crowded else ())
+    return _Content(wanted, to_sort_out=new if is_crowded else ())
 
 
 def _read_runs(directories: Directories, only: Sequence[str] | None) -> list[_Raw]:

@@ -21,9 +21,14 @@ _WRITE_TIMEOUT = 5.0
 _STAND_INS_KEPT_FOR = 30 * 86400
 
 
+def write_in_helper(work: Callable[[], object], deadline: Deadline) -> None:
+    """Raises HelperFailed if the work fails or hangs."""
+    Helper(work).result(deadline.within(_WRITE_TIMEOUT, at_least=0.5))
+
+
 def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
     try:
-        Helper(work).result(deadline.within(_WRITE_TIMEOUT, at_least=0.5))
+        write_in_helper(work, deadline)
     except HelperFailed:
         return False
     return True

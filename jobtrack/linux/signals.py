@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.linux import pidfds, procfs
 from jobtrack.linux.procfs import Identity, Moment
 
+# What a runner or a person sends to cancel a job.
+CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: the number is a thread's.
 _TICKS_TO_NOTICE = procfs.TICKS // 10
 

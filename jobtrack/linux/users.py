@@ -19,10 +19,7 @@ class User(NamedTuple):
 
 @functools.cache
 def name_of(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+    return with_id(uid).name
 
 
 def with_id(uid: int) -> User:

@@ -110,12 +110,12 @@ def by_rules(
     everything: bool = False,
     confirmed: Sequence[Run] = (),
     can_ask: bool = False,
-    to_show: bool = False,
+    for_status: bool = False,
 ) -> Choice:
     """The rules are in docs/manual-cleanup.md. `confirmed` are undecided runs that the user has said yes to."""
     _require_directory(ledger, view)
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
-    if view.ci and not to_show:
+    if view.ci and not for_status:
         runs = [run for run in runs if not run.opened.hooked or _is_for_the_jobs_reap(run, runs, view)]
     refusals = []
     if ledger.pid_file:

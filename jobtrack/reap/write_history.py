@@ -6,9 +6,10 @@ from functools import partial
 
 from jobtrack.base import clock, text
 from jobtrack.base.deadline import Deadline
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Request
+from jobtrack.ledger import updates
 from jobtrack.ledger.history import store
 from jobtrack.ledger.history.entries import Entry, Things
 from jobtrack.ledger.reader import Ledger
@@ -17,7 +18,6 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import users
 from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome, Report, RunEnd
 
-_WRITE_TIMEOUT = 5.0
 # These bound the size of an entry.
 _MOST_GROUPS, _MOST_IDS, _MOST_GPUS, _LONGEST_TEXT = 50, 5, 16, 300
 # Kind, name, outcome and test.
@@ -62,7 +62,7 @@ def _attempt(write: Callable[[], None], ledger: Ledger, deadline: Deadline) -> N
     if ledger.snapshot.state.hung:
         return
     try:
-        Helper(write).result(deadline.within(_WRITE_TIMEOUT, at_least=0.5))
+        updates.write_in_helper(write, deadline)
     except HelperFailed as error:
         warn(f"cannot write the history in {ledger.directories.state}: {error}")
 

@@ -17,7 +17,7 @@ def run_id() -> str:
     return named if mark.is_run_id(named) else ""
 
 
-def is_hooks(some_run: str, directories: Directories) -> bool:
+def is_hook_run(some_run: str, directories: Directories) -> bool:
     """Also after `env -i` and in after_script, which lack the hook's variables."""
     if not some_run or some_run == run_id():
         return bool(some_run)
@@ -26,7 +26,7 @@ def is_hooks(some_run: str, directories: Directories) -> bool:
 
 def add(directories: Directories, carried: str, added: Sequence[Record]) -> bool:
     """To the journal of the hook's run around `carried`, if that is in this state directory."""
-    hook = run_id() or (carried if is_hooks(carried, directories) else "")
+    hook = run_id() or (carried if is_hook_run(carried, directories) else "")
     if not hook or not (opened := _opening(hook, directories)):
         return False
     try:

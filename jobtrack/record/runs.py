@@ -70,7 +70,7 @@ def record_process(
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
-    if not was_recorded and hooked.is_hooks(enclosing, directories):
+    if not was_recorded and hooked.is_hook_run(enclosing, directories):
         hooked.add(directories, enclosing, [Members(clock.now(), runs=(run_id,))])
     if not was_recorded and not becomes:
         from jobtrack.record import children
@@ -161,7 +161,7 @@ def current_journal(directories: Directories) -> Journal:
     It is never that of the runner's hook. What a project records stays its own, for its own reap.
     """
     run_id = opening.carried(0, os.environ)
-    if not run_id or hooked.is_hooks(run_id, directories):
+    if not run_id or hooked.is_hook_run(run_id, directories):
         environ, output = callers.ci_environ(), directories.output or ""
         run_id = run_ids.rootless(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
     return _journal_of(run_id, directories)
@@ -213,12 +213,12 @@ def spare_process(pid: int, directories: Directories) -> bool:
     journal = current_journal(directories)
     process = _worker_of(opening.carried(0, os.environ) or journal.run_id, pid) or own_process(pid)
     owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
-    if owner and owner != journal.run_id and not hooked.is_hooks(owner, directories):
+    if owner and owner != journal.run_id and not hooked.is_hook_run(owner, directories):
         journal = Journal(directories, owner, lambda: Opened(clock.now(), place.here(), marked=bool(mark.read(pid)[0])))
     owner = owner or mark.NO_RUN
     is_marked = mark.write(pid, mark.SPARED, owner)
     # A shell replaces itself with its last command. What the whole job has started before is not that command's.
-    was_the_jobs_shell = pid == os.getpid() and hooked.is_hooks(owner, directories)
+    was_the_jobs_shell = pid == os.getpid() and hooked.is_hook_run(owner, directories)
     tree = [process] if was_the_jobs_shell else [process, *procfs.descendants(pid)]
     for member in tree[1:]:
         if procfs.living(member.identity):

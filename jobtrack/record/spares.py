@@ -12,17 +12,17 @@ from jobtrack.record.stand_in_ledger import Target
 
 
 def add(journal: Journal, spares: Sequence[Record], owner: str = "") -> bool:
-    """Whether any journal took them. `owner` is the run that a spared process had, else this process's counts.
+    """Whether any journal took them. `owner` is the run of a spared process. The default is this process's run.
 
     Under the hook, a spare alone does not give the project a run of its own.
     """
     directories, carried = journal.directories, owner or opening.carried(0, os.environ)
     lines = "".join(map(records.to_line, spares))
     elsewhere = [target.add(lines) for target in _capturing() if directories.state_journals not in target.journals]
-    in_hooks = hooked.add(directories, carried, spares)
-    if in_hooks and hooked.is_hooks(carried, directories):
+    in_hook_run = hooked.add(directories, carried, spares)
+    if in_hook_run and hooked.is_hook_run(carried, directories):
         return True
-    return journal.add(*spares) or in_hooks or any(elsewhere)
+    return journal.add(*spares) or in_hook_run or any(elsewhere)
 
 
 def _capturing() -> Iterator[Target]:

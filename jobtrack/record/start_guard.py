@@ -13,6 +13,7 @@ from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Identity
 from jobtrack.record.runs import Recorded
 
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # In a variable, so that no `pkill -f pytest` finds the guard by what it guards.
 HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
 # GitHub and Jenkins kill whatever carries their cookie when the job ends, which is when the guard is needed.
@@ -20,6 +21,7 @@ _NOT_PASSED_ON = (
     *(settings.RUN_VARIABLE, label.VARIABLE, "RUNNER_TRACKING_ID"),
     *("JENKINS_NODE_COOKIE", "JENKINS_SERVER_COOKIE", "HUDSON_COOKIE", "HUDSON_SERVER_COOKIE", "BUILD_ID"),
 )
+_PROGRAM = "import sys; sys.path += sys.argv[1].split(':'); from jobtrack.supervise.guard import main; main()"
 # The shell waits until it has lost the mark, starts the guard, and leaves it to init.
 _DETACH = 'read _; "$@" </dev/null >/dev/null 2>&1 & echo $!'
 
@@ -39,7 +41,10 @@ def start_guard(
 
 def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int] = ()) -> Identity | None:
     environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
-    guard = helper_process.python_running("jobtrack.supervise.guard", isolated=bool(sys.flags.isolated))
+    libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
+    flags = "-IS" if sys.flags.isolated else "-S"
+    # The interpreter behind a virtual environment, which outlives the checkout.
+    guard = [os.path.realpath(sys.executable), flags, "-c", _PROGRAM, ":".join(libraries)]
     with helper_process.start_command(
         ["/bin/sh", "-c", _DETACH, "sh", *guard],
         stdin=subprocess.PIPE,

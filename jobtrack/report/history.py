@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jobtrack.base import codec, text
 from jobtrack.ledger.history import counts
 from jobtrack.ledger.history.entries import Entry, Things
+from jobtrack.linux.mark import short
 from jobtrack.results import ItemKind, Outcome
 
 _MOST_THINGS_NAMED = 4
@@ -19,7 +20,7 @@ _TITLES = {
     counts.GPUS_FREED: "GPUs freed",
     counts.GPUS_OBSERVED: "GPUs held",
 }
-_NO_NAME = {"project": "(no project)", "test": "(no test)", "host": "(no host)"}
+_NO_NAME = {"project": counts.NO_PROJECT, "test": "(no test)", "host": "(no host)"}
 _VERBS: dict[str, str] = {Outcome.PLANNED: "would end", Outcome.REMAINS: "REMAINS:", Outcome.UNKNOWN: "UNKNOWN:"}
 
 
@@ -63,7 +64,7 @@ def listing(entries: Sequence[Entry]) -> Table:
 def _row(entry: Entry, leaks: int) -> list[str]:
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time))
     job = " ".join(filter(None, (entry.job, entry.job_name)))
-    cells = [when, entry.run[:8], entry.project, job, entry.branch, entry.host, entry.ending.replace("_", " ")]
+    cells = [when, short(entry.run), entry.project, job, entry.branch, entry.host, entry.ending.replace("_", " ")]
     return [text.inert(cell) or "-" for cell in (*cells, str(leaks), _found(entry))]
 
 

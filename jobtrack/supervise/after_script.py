@@ -14,6 +14,7 @@ from jobtrack.linux.scan import Scanner
 # GitLab's defaults.
 _KILL_AFTER_CANCEL = 600.0
 _AFTER_SCRIPT_TIMEOUT = 300.0
+# For a job that has set a limit of its own.
 _LONGEST_AFTER_SCRIPT = 86400.0
 
 

@@ -24,6 +24,7 @@ from jobtrack.linux import search_path
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
 from jobtrack.results import Problem, Report
+from jobtrack.ssh.route import FAR_PATH
 from jobtrack.supervise.status import status
 from jobtrack.supervise.sweep import sweep
 from jobtrack.supervise.sweep_rules import Reach
@@ -33,12 +34,12 @@ _OVERTIME = 10.0
 _MOST_WARNINGS = 10
 # The user can read that process's environment, so it gets none of root's other variables.
 _PASSED_ON = (
-    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "JOBTRACK_SSH_PATH"),
+    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", FAR_PATH),
     *(setting.variable for setting in (settings.DEV_DIR, settings.SHM_DIR, settings.SHARED_DAEMONS)),
 )
 
 
-class Errand(NamedTuple):
+class Task(NamedTuple):
     """With neither a sweep nor runs, it asks for the status."""
 
     options: Options
@@ -46,31 +47,31 @@ class Errand(NamedTuple):
     runs: tuple[str, ...] = ()
 
 
-def for_all_users(errand: Errand, deadline: Deadline) -> Report:
+def for_all_users(task: Task, deadline: Deadline) -> Report:
     found = state_dirs.find(deadline)
-    report = carry_out(dict.fromkeys(found.state_dirs, errand), deadline)
+    report = carry_out(dict.fromkeys(found.state_dirs, task), deadline)
     return report.joined_with(Report(items=tuple(problem.as_item() for problem in found.problems)))
 
 
-def carry_out(errands: Mapping[StateDir, Errand], deadline: Deadline) -> Report:
+def carry_out(tasks: Mapping[StateDir, Task], deadline: Deadline) -> Report:
     """All at once, so that one user's hung file system or slow workers hold up nobody else's."""
 
     def send(state_dir: StateDir) -> Report:
-        return _send(state_dir, errands[state_dir], deadline)
+        return _send(state_dir, tasks[state_dir], deadline)
 
-    reports = thread.for_each(send, list(errands), _AT_ONCE, Deadline(deadline.left + _OVERTIME + 1))
-    in_order = (reports[one] if one in reports else _failure(one, "time ran out") for one in errands)
+    reports = thread.for_each(send, list(tasks), _AT_ONCE, Deadline(deadline.left + _OVERTIME + 1))
+    in_order = (reports[one] if one in reports else _failure(one, "time ran out") for one in tasks)
     return reduce(Report.joined_with, in_order, Report())
 
 
-def _send(state_dir: StateDir, errand: Errand, deadline: Deadline) -> Report:
-    errand = errand._replace(options=errand.options._replace(deadline=deadline.left))
+def _send(state_dir: StateDir, task: Task, deadline: Deadline) -> Report:
+    task = task._replace(options=task.options._replace(deadline=deadline.left))
     try:
         child = _start(state_dir)
     except OSError as error:
         return _failure(state_dir, f"cannot start {sys.executable} as that user: {cause(error)}")
     try:
-        answer, warnings = child.communicate(json.dumps(codec.encode(errand)).encode(), deadline.left + _OVERTIME)
+        answer, warnings = child.communicate(json.dumps(codec.encode(task)).encode(), deadline.left + _OVERTIME)
         report = codec.decode(Report, json.loads(answer))
     except subprocess.TimeoutExpired:
         child.kill()
@@ -108,18 +109,18 @@ def _failure(state_dir: StateDir, reason: str) -> Report:
     return Report(items=(problem.as_item(),))
 
 
-def _do(errand: Errand) -> Report:
-    directories, deadline = Directories(None, settings.state_dir()), Deadline(errand.options.deadline)
-    if errand.sweep:
-        return sweep(directories, errand.options, deadline, errand.sweep)
-    if not errand.runs:
-        return status(directories, errand.options, deadline)
+def _do(task: Task) -> Report:
+    directories, deadline = Directories(None, settings.state_dir()), Deadline(task.options.deadline)
+    if task.sweep:
+        return sweep(directories, task.options, deadline, task.sweep)
+    if not task.runs:
+        return status(directories, task.options, deadline)
     ledger, view = Ledger.read(directories, deadline), Viewpoint()
-    runs = [run for run in ledger.runs.values() if run.id in errand.runs and run.uid == view.uid]
-    return reap(choose.exactly(ledger, view, runs), errand.options, deadline)
+    runs = [run for run in ledger.runs.values() if run.id in task.runs and run.uid == view.uid]
+    return reap(choose.exactly(ledger, view, runs), task.options, deadline)
 
 
 if __name__ == "__main__":
     log.use_own_sink()
-    print(json.dumps(codec.encode(_do(codec.decode(Errand, json.load(sys.stdin))))), flush=True)
+    print(json.dumps(codec.encode(_do(codec.decode(Task, json.load(sys.stdin))))), flush=True)
     os._exit(0)  # Python's own exit would wait for a thread that the kernel blocks.

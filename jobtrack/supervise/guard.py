@@ -28,17 +28,17 @@ _WRAPPER_OVERTIME = 10.0
 
 def main() -> None:
     handover = Handover.from_json(os.environ.pop(HANDOVER_VARIABLE))
-    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # What cancels the run must not cancel its guard.
+    for signum in signals.CANCELS:  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
     with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
         if handover.runs[0].opened.hooked:
             from jobtrack.supervise import hook_guard
 
-            _load_ahead()
-            hook_guard.guard(handover)
+            cancel, seen = _wait(handover)
+            hook_guard.finish(handover, cancel, seen)
         elif first or handover.wrapper:
-            _load_ahead()
-            _guard(handover)
+            cancel, seen = _wait(handover)
+            _finish(handover, cancel, seen)
 
 
 def _load_ahead() -> None:
@@ -59,10 +59,15 @@ def _load_package(package: ModuleType) -> None:
                 _load_package(loaded)
 
 
-def _guard(handover: Handover) -> None:
+def _wait(handover: Handover) -> tuple[EarlierSignal, Seen]:
+    """Until a watched process dies. Returns when a cancel may have been sent, and what became of the root."""
+    _load_ahead()
     signals.wait_for_any(handover.watch, Deadline(math.inf))
     cancel = EarlierSignal.noticed_now()
-    seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
+    return cancel, Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
+
+
+def _finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
     if handover.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
         signals.wait_for_any([handover.wrapper], Deadline(handover.options.deadline + _WRAPPER_OVERTIME))
     deadline = Deadline(handover.options.deadline)

@@ -49,7 +49,7 @@ def after_job() -> None:
 
 
 def _has_been_called() -> bool:
-    """A project may call it too, on a runner that has."""
+    """A project's script may call the hook again after the runner has called it."""
     return mark.same_family(hooked.run_id(), opening.carried(0, os.environ))
 
 
@@ -87,7 +87,7 @@ class _Hook:
     def _log(self, message: str) -> None:
         writer = hook_log.Writer(self.directories.state, self._job.title)
         with contextlib.suppress(HelperFailed):
-            Helper(partial(writer.write, f"jobtrack: {message}"), unsafe=True).result(Deadline(_LOG_TIMEOUT))
+            Helper(partial(writer.write, message), unsafe=True).result(Deadline(_LOG_TIMEOUT))
 
 
 def _hand_to_later_steps(exports: Exports) -> None:

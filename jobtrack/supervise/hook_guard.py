@@ -1,7 +1,5 @@
 """The end of a job that the runner's hook has recorded: waits until it has no more use for its things, and reaps."""
 
-import math
-
 from jobtrack.base import ci, clock
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
@@ -25,18 +23,15 @@ from jobtrack.supervise import after_script
 _SIGNAL_LAG = 0.1
 
 
-def guard(handover: Handover) -> None:
-    handed = handover.runs[0]
-    signals.wait_for_any(handover.watch, Deadline(math.inf))
-    cancel, noticed = EarlierSignal.noticed_now(), clock.now()
-    seen = Seen(noticed, procfs.now(), ended=not procfs.living(handed.opened.root))
+def finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
+    """For the guard, once the run's root or the job's shell has died."""
     options = handover.options
     (run, *_) = choose.handed_over(handover, Deadline(options.deadline), [seen]).taken
     is_gitlab = run.ci is not None and run.ci.provider == ci.GITLAB
     ending = _wait_for_rest_of_job(run, handover, cancel) if is_gitlab else RunEnd.UNKNOWN
 
     deadline = Deadline(options.deadline)
-    choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(noticed, ending)])
+    choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(seen.time, ending)])
     if run.opened.observed:
         observe(choice.ledger, choice.view, choice.taken[:1], options, deadline, Caller.GUARD)
         return

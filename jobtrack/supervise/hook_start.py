@@ -1,7 +1,6 @@
 """Makes a whole CI job a run: records the process that its commands come from, and gives it a guard and capture."""
 
 import os
-import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,11 +13,10 @@ from jobtrack.ledger.journal import Directories, Journal
 from jobtrack.ledger.records import RUN_SESSION
 from jobtrack.linux import callers, mark, place, procfs, programs
 from jobtrack.linux.procfs import Process
+from jobtrack.linux.signals import CANCELS
 from jobtrack.record import capture, opening, runs, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.supervise import after_script, job_shell
-
-_CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Exports(NamedTuple):
@@ -83,7 +81,7 @@ def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
     # The sentinel inherits both. It is no part of the run, and no user of its directory.
     mark.write(0, mark.SPARED, mark.NO_RUN)
     os.chdir("/")
-    sentinel = job_shell.start_sentinel(root.group, _CANCELS, reader) if is_gitlab else None
+    sentinel = job_shell.start_sentinel(root.group, CANCELS, reader) if is_gitlab else None
     watch = tuple(filter(None, (recorded.opened.root, recorded.opened.shell)))
     log = tuple(after_script.log_of(root.pid))
     handover = start_guard.handover_for(recorded, options)

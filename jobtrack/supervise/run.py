@@ -18,7 +18,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, procfs, programs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.linux.signals import EarlierSignal
+from jobtrack.linux.signals import CANCELS, EarlierSignal
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
@@ -27,7 +27,6 @@ from jobtrack.supervise.held_child import HeldChild
 from jobtrack.supervise.job_shell import ShellWatch
 from jobtrack.supervise.relay import Relay
 
-_CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _SHELL_DIED, _ALL_WRITTEN = signal.SIGRTMIN, signal.SIGRTMIN + 1
 _LAST_WORDS_TIMEOUT = 1.0
@@ -61,7 +60,7 @@ def run(
     """Exits as the command did, whatever became of the clean-up."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # A signal that the caller ignores, as under nohup, stays ignored. The others wait until they are asked for.
-    heard: list[int] = [signum for signum in (*_CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
+    heard: list[int] = [signum for signum in (*CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
     heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heard, ALL_WERE_SIGNALLED])
     relay = Relay()
@@ -96,7 +95,7 @@ def run(
 def _wait_for_last_words(relay: Relay, grace: Deadline) -> None:
     """A filter behind `exec > >(...)` may be far behind when the command ends. It is waited for while it writes."""
     while relay.wait_for_writers(grace.within(_LAST_WORDS_TIMEOUT)):
-        if grace.over or signal.sigpending() & {*_CANCELS, _SHELL_DIED}:
+        if grace.over or signal.sigpending() & {*CANCELS, _SHELL_DIED}:
             return
 
 
@@ -128,7 +127,7 @@ def _while_the_log_is_read(
         if info := signal.sigtimedwait(heard, deadline.timeout):
             if info.si_signo == _ALL_WRITTEN:
                 return
-            if info.si_signo in (*_CANCELS, _SHELL_DIED):
+            if info.si_signo in (*CANCELS, _SHELL_DIED):
                 deadline = deadline.within(after_a_cancel)
 
 
@@ -196,7 +195,7 @@ def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], ob
 def _watch_shell(started: Started, heard: Sequence[int]) -> ShellWatch | None:
     if shell := started.recorded.opened.shell:
         with never_raising("watch the job's shell"):
-            cancels = [signum for signum in _CANCELS if signum in heard]
+            cancels = [signum for signum in CANCELS if signum in heard]
             return ShellWatch(shell, cancels, partial(signal.pthread_kill, threading.get_ident(), _SHELL_DIED))
     return None
 
@@ -251,7 +250,7 @@ def _how_it_ended(cancel: int | None, child: HeldChild) -> RunEnd:
     """A command that has crashed has ended by itself."""
     if cancel:
         return RunEnd.CANCELLED
-    was_killed = child.code in [128 + signum for signum in (*_CANCELS, signal.SIGKILL)]
+    was_killed = child.code in [128 + signum for signum in (*CANCELS, signal.SIGKILL)]
     return RunEnd.KILLED if was_killed else RunEnd.EXITED
 
 

@@ -11,5 +11,5 @@ from jobtrack.results import Report
 
 
 def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
-    choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=True, to_show=True)
+    choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=True, for_status=True)
     return reap(choice, options._replace(dry_run=True), deadline)

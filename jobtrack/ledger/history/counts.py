@@ -10,12 +10,12 @@ from jobtrack.results import INTERRUPTIONS, ItemKind, Outcome, RunEnd
 RUNS, LEAKS, INTERRUPTED, UNCLEAR = "runs", "leaks", "interrupted", "unclear"
 GPUS_FREED, GPUS_OBSERVED = "gpus_freed", "gpus_observed"
 REMAINS, UNKNOWN = Outcome.REMAINS.value, Outcome.UNKNOWN.value
-# These only ever grow. The last two of `ALL` fall when a later reap settles the run.
-GROWING = (RUNS, LEAKS, INTERRUPTED, UNCLEAR, GPUS_FREED, GPUS_OBSERVED)
-ALL = (*GROWING, REMAINS, UNKNOWN)
+# The last two fall when a later reap settles the run. The others only ever grow.
+ALL = (RUNS, LEAKS, INTERRUPTED, UNCLEAR, GPUS_FREED, GPUS_OBSERVED, REMAINS, UNKNOWN)
 # Bounds the number of time series. The projects that come after these are counted together.
 MOST_PROJECTS = 500
 OTHER_PROJECTS = "(other)"
+NO_PROJECT = "(no project)"
 
 _FOUND = (Outcome.ENDED.value, Outcome.REQUESTED.value, Outcome.PLANNED.value)
 _BY_ENDING: dict[str, str] = {RunEnd.EXITED.value: LEAKS} | {ending.value: INTERRUPTED for ending in INTERRUPTIONS}
@@ -35,7 +35,7 @@ def is_unresolved(things: Things) -> bool:
 
 
 class Unresolved:
-    """What the latest reap of each run has left open. No later reap comes for a run that is only observed."""
+    """What the latest reap of each run has left open. One that only observed has failed at nothing."""
 
     def __init__(self) -> None:
         self._latest: dict[str, tuple[int, float]] = {}

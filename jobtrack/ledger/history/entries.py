@@ -1,6 +1,6 @@
 """The lines of the history. docs/history.md describes the format; released histories must stay readable.
 
-Every key is always written, and read by position: `base/codec.py` would take too long for 100,000 entries.
+Every key is always written. The lines have a reader of their own, since `base/codec.py` is too slow for 100,000.
 """
 
 import json
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, get_origin
 from jobtrack.base import codec
 
 VERSION = 1
-START = b'{"v":'
 _LATEST_TIME = 1e11
 _LARGEST_COUNT = 1 << 32
+_LARGEST_MEMORY = 1 << 64
 
 
 class Things(NamedTuple):
@@ -81,7 +81,7 @@ def from_line(line: bytes) -> Entry:
 
 def _are_sound(things: Things) -> bool:
     are_texts = {str}.issuperset(map(type, things.ids + things.gpus))
-    return are_texts and 0 <= things.number < _LARGEST_COUNT and things.memory >> 64 == 0
+    return are_texts and 0 <= things.number < _LARGEST_COUNT and 0 <= things.memory < _LARGEST_MEMORY
 
 
 def _reader_of(shape: Any) -> Callable[[dict[str, Any]], Any]:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import time
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 from jobtrack.base import clock
 from jobtrack.base.errors import cause
-from jobtrack.ledger import files
+from jobtrack.ledger import files, records
 from jobtrack.ledger.history import entries
 from jobtrack.ledger.history.entries import Entry, NewerFormat
 from jobtrack.ledger.journal import Directories, opened_folder
@@ -108,9 +109,7 @@ class Reader:
 
     def _entries_in_odd_line(self, line: bytes, path: str, number: int) -> Iterator[Entry]:
         """A whole entry can follow a torn one, or the zeros that a crash has left."""
-        first, *others = line.removeprefix(b"\xef\xbb\xbf").split(entries.START)
-        pieces = (piece.strip(b"\0\r\n\t ") for piece in (first, *(entries.START + other for other in others)))
-        for piece in filter(None, pieces):
+        for piece in records.pieces(line.removeprefix(BOM_UTF8)):
             try:
                 yield entries.from_line(piece)
             except NewerFormat:

@@ -6,11 +6,11 @@ import random
 import subprocess
 import time
 
-from jobtrack.ledger.history import entries, store
 from jobtrack.ledger.history.entries import Entry, Things
 from jobtrack.linux import mark
 from scripts.lib.bench.measure import compare, cost, crowd, report, sandbox, side_by_side, start_sleepers
 from tests.support.guards import guards
+from tests.support.history import write as write_history
 from tests.support.sandbox import gitlab, wait_until
 from tests.support.slurm import Cluster
 
@@ -85,10 +85,8 @@ def _entry(rng, number, now):
 def history():
     rng, now = random.Random(1), time.time()
     with sandbox() as box:
-        folder = box.folder("state/history")
-        for entry in (_entry(rng, number, now) for number in range(ENTRIES)):
-            with (folder / f"{store.day_of(entry.time)}.{entry.host}.{os.geteuid()}.jsonl").open("a") as file:
-                file.write(entries.to_line(entry))
+        for number in range(ENTRIES):
+            write_history(box, _entry(rng, number, now))
         groups = box.jobtrack("history", "--by", "project", "--json").json["groups"]
         assert sum(group["runs"] for group in groups) == ENTRIES
         for words in (["--by", "project"], ["--prometheus"]):
