@@ -161,6 +161,8 @@ class Item(NamedTuple):
     # Of what was found over ssh: the route's ID, and the label of the test. Neither is stored or printed.
     via: str = ""
     label: int = 0
+    # Of a Slurm batch job that has started: the file with its standard output, where that can be known.
+    log: str = ""
 
     @property
     def key(self) -> tuple[str, str, str, str]:

@@ -242,6 +242,7 @@ class StoredItem(NamedTuple):
     memory: int | None = None
     pids: tuple[int, ...] = ()
     is_janitor: bool = False
+    log: str = ""
 
 
 # In place of a `Caller`: it has only looked, and has written to the history what a reap would end.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from jobtrack.base.deadline import Deadline
-from jobtrack.slurm import call, ids
+from jobtrack.slurm import call, ids, log_path
 from jobtrack.slurm.call import Complaint, Reply
 from jobtrack.slurm.client import ENDED_STATES, QueuedJob, SlurmAbsent, SlurmError
 from jobtrack.slurm.ids import JobId
@@ -13,7 +13,7 @@ from jobtrack.slurm.ids import JobId
 _FIELDS = (
     *("JobID", "UserID", "State", "SubmitTime", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
     *("RestartCnt", "AllocSID", "AllocNodes", "NodeList", "Dependency", "Name", "WorkDir"),
-    *("BatchHost", "StartTime", "EndTime"),
+    *("BatchHost", "StartTime", "EndTime", "BatchFlag", "StdOut", "UserName"),
 )
 _SINGLE_REQUEST_FROM = (24, 5)
 _FIRST_FEDERATED_ID = 1 << 26
@@ -153,10 +153,10 @@ def _jobs(run: Runner, filters: Sequence[str], cluster: str, deadline: Deadline)
 
 def _job(*cells: str) -> QueuedJob:
     number, uid, state, submitted, array, tasks, leader, component, restarts, session, host, nodes, *rest = cells
-    dependency, name, directory, batch_host, started, ended = rest
+    dependency, name, directory, batch_host, started, ended, batch_flag, output, user = rest
     in_array = tasks != "N/A"
     in_heterogeneous = leader.isdigit() and leader != "0"
-    return QueuedJob(
+    job = QueuedJob(
         number=int(number),
         uid=int(uid),
         state=state,
@@ -176,3 +176,5 @@ def _job(*cells: str) -> QueuedJob:
         started=int(started) if started.isdigit() else 0,
         ended=int(ended) if ended.isdigit() else 0,
     )
+    log = "" if batch_flag == "0" or output == "(null)" else log_path.of(job, output, user)
+    return job._replace(log=log) if log else job

@@ -53,6 +53,8 @@ class QueuedJob(NamedTuple):
     batch_host: str = ""
     started: float = 0
     ended: float = 0
+    # Where its standard output goes. `log_path.py` says when this is empty.
+    log: str = ""
 
     @property
     def whole(self) -> int:

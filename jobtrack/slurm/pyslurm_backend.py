@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed, NoRoomForHelper
-from jobtrack.slurm import config, ids
+from jobtrack.linux import users
+from jobtrack.slurm import config, ids, log_path
 from jobtrack.slurm.client import ENDED_STATES, QueuedJob, SlurmAbsent, SlurmError, SlurmNotCalled, require_config_file
 from jobtrack.slurm.ids import JobId
 
@@ -78,9 +79,12 @@ def _jobs(
     select: Callable[[Any], list[Any]], uids: Collection[int], cluster: str, deadline: Deadline
 ) -> list[QueuedJob]:
     rows = _call(lambda slurm: [_row(job) for job in select(slurm) if job.user_id in uids], cluster, deadline)
-    for row in rows:
-        row["tasks"] = ids.parse_tasks(row["tasks"]) if row["tasks"] else ()
-    return [QueuedJob(**row) for row in rows]
+    return [_job(**row) for row in rows]
+
+
+def _job(tasks: str, output: str, user: str, **fields: Any) -> QueuedJob:
+    job = QueuedJob(tasks=ids.parse_tasks(tasks) if tasks else (), **fields)
+    return job._replace(log=log_path.of(job, output, user))
 
 
 def _row(job: Any) -> dict[str, Any]:
@@ -106,6 +110,8 @@ def _row(job: Any) -> dict[str, Any]:
         "batch_host": job.batch_host or "",
         "started": job.start_time or 0,
         "ended": job.end_time or 0,
+        "output": _text(job, "standard_output") if job.is_batch_job else "",
+        "user": users.name_of(job.user_id),
     }
 
 

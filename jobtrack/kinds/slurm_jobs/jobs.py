@@ -123,6 +123,7 @@ class TrackedJob:
         self.wanted = [part for part in unspared if matching.came_from_the_call(self.recorded, part.row)]
         self._own = self._active = self._under_id = self._due = ()
         self._is_awaited = False
+        self._note_log(self.wanted or ours)
         if self.wanted:
             self._found(listed, special)
         elif unspared:
@@ -135,6 +136,13 @@ class TrackedJob:
             self._not_found(listed, objections)
         else:
             self._not_found(ours, objections)
+
+    def _note_log(self, parts: Sequence[Part]) -> None:
+        """An array gets the log of the first of its tasks that was seen to have started. A step has none."""
+        with_log = [part.row for part in parts if part.row.log and part.id.step is None]
+        if with_log and not self.item.log:
+            first = min(with_log, key=lambda row: [tasks.start for tasks in row.tasks])
+            self.item = self.item._replace(log=text.masked(first.log))
 
     def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
         if objection := matching.objection(self.recorded, row, self._options.clock_skew):
