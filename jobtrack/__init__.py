@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE: without this word, pytest warns when a program has imported jobtrack before it calls pytest.main.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["JobTracker"]
 
 # Every pytest in the environment and every captured sbatch imports this file, so it imports nothing, not even typing.

@@ -1,11 +1,14 @@
-"""The pytest11 entry point. It loads in every pytest run, so until it is asked for it only declares its options."""
+"""The pytest11 entry point. It loads in every pytest run, so outside a run it only declares its options."""
 
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
+
+from jobtrack.linux import mark
 
 if TYPE_CHECKING:
     from jobtrack.pytest_support.fixture import Jobtrack
@@ -56,6 +59,16 @@ def _start_if_asked(config: pytest.Config, options: object) -> None:
         from jobtrack.pytest_support.start import start
 
         start(config, options)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """By now any conftest has recorded its run. A pytest that a test has started leaves the naming to that test."""
+    if session.config.pluginmanager.has_plugin("jobtrack-tracking") or "PYTEST_CURRENT_TEST" in os.environ:
+        return
+    if os.environ.get("JOBTRACK_RUN") or mark.read(0)[0] == mark.RUN:
+        from jobtrack.pytest_support import progress
+
+        progress.start(session.config)
 
 
 @pytest.fixture

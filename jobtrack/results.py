@@ -46,6 +46,7 @@ class Outcome(Word):
 DEAD = (Outcome.ENDED, Outcome.GONE)
 LEFT_BEHIND = (Outcome.ENDED, Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS)
 UNSETTLED = (Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
+ALARMING = (Outcome.REMAINS, Outcome.UNKNOWN)
 
 
 class Evidence(Word):
@@ -158,6 +159,15 @@ class Item(NamedTuple):
     is_janitor: bool = False
     # Of a deferred command that has failed: the last lines that it printed.
     output: tuple[str, ...] = ()
+    # Of a process whose fate is that of the Slurm job or the container that it runs in: the ID of that item.
+    in_job: str = ""
+    in_container: str = ""
+    # A process of jobtrack's own, such as the stand-in around an sbatch.
+    is_helper: bool = False
+    # Its detail has a warning, which needs attention whatever the outcome.
+    has_warning: bool = False
+    # It remains or is unknown for a cause that may pass, such as a controller that did not answer.
+    worth_retrying: bool = False
     # Of what was found over ssh: the route's ID, and the label of the test. Neither is stored or printed.
     via: str = ""
     label: int = 0
@@ -194,6 +204,7 @@ class Problem(NamedTuple):
     run: str = ""
     # What sort of thing it may hide.
     kind: str = ItemKind.PROCESS
+    worth_retrying: bool = False
 
     def as_item(self) -> Item:
         return Item(
@@ -203,6 +214,7 @@ class Problem(NamedTuple):
             evidence=Evidence.LEDGER,
             run=self.run,
             detail=self.detail,
+            worth_retrying=self.worth_retrying,
         )
 
 
@@ -216,6 +228,8 @@ class RunSummary(NamedTuple):
     left: LeftBecause | None = None
     user: str = ""
     ending: RunEnd = RunEnd.UNKNOWN
+    # The tests that had begun and not ended: one for each pytest process.
+    tests: tuple[str, ...] = ()
 
 
 class Earlier(NamedTuple):
@@ -237,10 +251,10 @@ class Report(NamedTuple):
     partly_traced: bool = False
     # A kind raised or hung, so the reap could not finish.
     broke_off: bool = False
-    # The command that would take up what is unfinished.
+    # The command that would take up what is worth another try.
     retry: str = ""
     superseded_by: str = ""
-    # Ends the last line in place of the usual words.
+    # A sentence that leads the text report in place of the usual words.
     conclusion: str = ""
 
     def joined_with(self, other: "Report") -> "Report":
@@ -259,14 +273,15 @@ class Report(NamedTuple):
         return any(item.outcome in outcomes for item in self.items)
 
     @property
-    def needs_choice(self) -> bool:
-        return any(run.left is LeftBecause.NEEDS_CHOICE for run in self.runs)
+    def undecided(self) -> list[RunSummary]:
+        """The runs that a yes would take."""
+        return [run for run in self.runs if run.left is LeftBecause.NEEDS_CHOICE]
 
     @property
     def result(self) -> Result:
         if self.has(Outcome.REMAINS, Outcome.PLANNED):
             return Result.REMAINS
-        if self.has(Outcome.UNKNOWN, Outcome.REQUESTED) or self.needs_choice:
+        if self.has(Outcome.UNKNOWN, Outcome.REQUESTED) or self.undecided:
             return Result.UNKNOWN
         return Result.CLEAN
 
@@ -293,6 +308,6 @@ class Report(NamedTuple):
     def exit_code(self) -> int:
         if self.has(Outcome.REMAINS) and not self.dry_run:
             return 1
-        if self.needs_choice and not self.dry_run:
+        if self.undecided and not self.dry_run:
             return 2
         return 3 if self.has(Outcome.UNKNOWN) else 0

@@ -1,12 +1,18 @@
-"""Diagnostics through loguru, which is imported only when there is something to say."""
+"""Warnings and the lines of --verbose, through loguru, which is imported only when there is something to say."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from io import TextIOBase
 
 from jobtrack.base.errors import cause
 
+_LONGEST_CALL = 200
 _own_sink_wanted = False
+_is_verbose = False
+# Where the lines of --verbose go in jobtrack's own processes, if not to standard error.
+_trace_stream: TextIOBase | None = None
 
 
 def use_own_sink() -> None:
@@ -15,7 +21,53 @@ def use_own_sink() -> None:
     _own_sink_wanted = True
 
 
+def be_verbose(stream: TextIOBase | None = None) -> None:
+    global _is_verbose, _trace_stream
+    _is_verbose, _trace_stream = True, stream
+
+
+def is_verbose() -> bool:
+    """For callers whose lines take time to put together."""
+    return _is_verbose
+
+
 def warn(message: str) -> None:
+    _log("WARNING", message)
+
+
+def trace(message: str) -> None:
+    """A decision or a step, for --verbose."""
+    if _is_verbose:
+        from jobtrack.base import text
+
+        seconds, fraction = divmod(time.time(), 1)
+        time_of_day = f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{int(fraction * 1000):03}"
+        with contextlib.suppress(Exception):  # A log that fails must not stop a reap.
+            _log("DEBUG", f"{time_of_day} {text.without_secrets(message)}")
+
+
+@contextlib.contextmanager
+def timed(what: str) -> Iterator[None]:
+    """For a call to anything outside jobtrack. Its start is logged too, since it may hang."""
+    trace(f"begin: {what}")
+    began = time.monotonic()
+    try:
+        yield
+    except Exception as error:
+        trace(f"failed after {time.monotonic() - began:.3f} s: {what}: {cause(error)}")
+        raise
+    trace(f"done in {time.monotonic() - began:.3f} s: {what}")
+
+
+def timed_command(argv: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    if not _is_verbose:
+        return contextlib.nullcontext()
+    from jobtrack.base import text
+
+    return timed(text.command_line(argv, text.secret_values(), _LONGEST_CALL))
+
+
+def _log(level: str, message: str) -> None:
     global _own_sink_wanted
     from jobtrack.base.text import inert
 
@@ -23,13 +75,20 @@ def warn(message: str) -> None:
     try:
         from loguru import logger
     except (ImportError, OSError):  # The virtual environment was deleted, or no descriptor is left.
-        print(line, file=sys.stderr)
+        _write(f"{line}\n", level)
         return
     if _own_sink_wanted:
         _own_sink_wanted = False
         logger.remove()
-        logger.add(lambda text: print(text, end="", file=sys.stderr), format="{message}", diagnose=False)
-    logger.opt(depth=1).warning("{}", line)
+        logger.add(
+            lambda text: _write(text, text.record["level"].name), level="DEBUG", format="{message}", diagnose=False
+        )
+    logger.opt(depth=2).log(level, "{}", line)
+
+
+def _write(line: str, level: str) -> None:
+    stream = _trace_stream if _trace_stream and level == "DEBUG" else sys.stderr
+    stream.write(line)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,13 @@ def masked(text: str) -> str:
     return text
 
 
+def without_secrets(text: str) -> str:
+    """As `masked`, and also without the values of this process's secret variables."""
+    for secret in secret_values():
+        text = text.replace(secret, MASK)
+    return masked(text)
+
+
 def _has_hint(text: str) -> bool:
     """Most texts have none, and compiling the patterns for nothing would take a twentieth of a reap."""
     lower = text.lower()

@@ -12,14 +12,25 @@ import click
 from jobtrack import __version__
 from jobtrack.base import log
 from jobtrack.base.errors import WrongCall, cause
-from jobtrack.cli import streams
+from jobtrack.cli import options, streams
 
-_COMMANDS = (
-    *("record-pid", "record-job", "record-container", "record-path", "defer"),
-    *("reap", "status", "who", "run", "sweep", "spare", "doctor", "epilog", "hook", "history"),
-)
+_COMMANDS_BY_TASK = {
+    "Protect a CI job": ("run", "hook"),
+    "Record what a run owns, or what it is to keep": (
+        "record-pid",
+        "record-job",
+        "record-container",
+        "record-path",
+        "defer",
+        "spare",
+    ),
+    "Clean up": ("reap", "sweep", "epilog"),
+    "Look, and change nothing": ("status", "who", "history", "doctor"),
+}
+_COMMANDS = [name for names in _COMMANDS_BY_TASK.values() for name in names]
 # Only a reap calls it, over ssh.
 _FAR_END = "visit"
+_LONGEST_SUMMARY = 100
 
 
 class _Commands(click.Group):
@@ -27,16 +38,36 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in (*_COMMANDS, _FAR_END):
-            return None
-        command: click.Command = importlib.import_module(f"jobtrack.cli.{cmd_name.replace('-', '_')}").command
-        return command
+        return _load(cmd_name) if cmd_name in (*_COMMANDS, _FAR_END) else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for task, names in _COMMANDS_BY_TASK.items():
+            with formatter.section(task):
+                formatter.write_dl(
+                    [(name.ljust(width), _load(name).get_short_help_str(_LONGEST_SUMMARY)) for name in names]
+                )
+
+
+def _load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"jobtrack.cli.{name.replace('-', '_')}").command
+    return command
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="jobtrack", message="%(prog)s %(version)s")
+@options.verbose
 def group() -> None:
-    """Record what a CI run starts, and end it: processes, GPU workers, Slurm jobs, containers and files."""
+    """Record what a CI job starts, and end it: processes, GPU workers, Slurm jobs, containers and files.
+
+    A run is one recorded process, usually pytest, and all that it starts. To reap a run is to end what it owns, and to
+    confirm that this is gone. `jobtrack COMMAND --help` explains a command, with an example.
+
+    \b
+    Examples:
+      jobtrack run -- pytest
+      jobtrack who --gpu 0
+    """
 
 
 def main() -> NoReturn:

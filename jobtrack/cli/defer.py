@@ -12,11 +12,14 @@ from jobtrack.record import commands, runs
 @click.command("defer", context_settings=options.TAKES_COMMAND)
 @options.output
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@options.verbose
 def command(output: str | None, words: Sequence[str]) -> None:
-    """Have the reap run a command.
+    """Have the reap run a command that undoes something.
+
+    It runs in this directory, after the run's processes are gone. Of several, the last one runs first.
 
     \b
-    It runs in this directory, after the run's processes are gone, and the last one first:
+    Example:
       jobtrack defer -- kubectl delete namespace ci-8812
     """
     try:

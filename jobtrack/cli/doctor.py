@@ -13,10 +13,15 @@ from jobtrack.report import as_json
 @click.command("doctor")
 @options.output
 @options.of(settings.JSON)
+@options.verbose
 def command(output: str | None, json: bool) -> int:
     """Check what would make clean-up fail here.
 
     Exit 1: a check failed. Warnings exit 0.
+
+    \b
+    Example:
+      jobtrack doctor
     """
     checks = doctor.examine(Directories.from_settings(output))
     worst = max((health.status for health in checks.values()), key=list(Status).index)

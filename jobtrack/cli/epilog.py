@@ -12,10 +12,15 @@ from jobtrack.supervise.epilog import epilog
 @options.of(settings.DEADLINE)
 @options.of(settings.DRY_RUN)
 @options.of(settings.JSON)
+@options.verbose
 def command(job: int, json: bool, **tuning: object) -> int:
     """End what Slurm job JOB has left on this node.
 
     For Slurm's Epilog, as the job's user. It does not ask whether the job is over. It exits as reap does.
+
+    \b
+    Example:
+      jobtrack epilog "$SLURM_JOB_ID"
     """
     tuned = settings.options(**tuning)
     deadline = Deadline(tuned.deadline)

@@ -21,10 +21,15 @@ _MOST_ROWS_ON_A_TERMINAL = 100
 @click.option("--prometheus", is_flag=True, help="Print metrics for node_exporter's textfile collector.")
 @options.of(settings.DEADLINE)
 @options.of(settings.JSON)
+@options.verbose
 def command(since: float | None, by: str | None, all_users: bool, prometheus: bool, deadline: float, json: bool) -> int:
-    """List what the reaps have found, or rank who leaks.
+    """List what earlier reaps have found, or rank who leaks.
 
     Exit 3: a part of the history could not be read.
+
+    \b
+    Example:
+      jobtrack history --since 7d --by project
     """
     if prometheus and (by or since is not None):
         raise click.UsageError("--prometheus counts the whole history by project, so it takes no --since and no --by")

@@ -20,7 +20,7 @@ from jobtrack.ledger.run_state import RunState, Viewpoint
 from jobtrack.linux import callers, place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.reap import choose, unrecorded_runs
-from jobtrack.report import plain
+from jobtrack.report import words
 from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunSummary
 
 
@@ -41,7 +41,7 @@ def of(port: int | None, gpu: int | None, directories: Directories, options: Opt
 
 def described(holders: Sequence[Holder]) -> Iterator[str]:
     for holder in holders:
-        held = (plain.gpus(holder.gpus), *(f"port {port}" for port in holder.ports))
+        held = (words.gpus(holder.gpus), *(f"port {port}" for port in holder.ports))
         yield text.columns(f"pid {holder.id}", holder.command, *held, holder.test and f"from {holder.test}")
         if holder.owner:
             remark = "" if holder.goes_with_run else f"its reap leaves this process: {holder.detail}"

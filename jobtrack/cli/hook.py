@@ -5,17 +5,23 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.log import warn
+from jobtrack.cli import options
 from jobtrack.supervise import hook
 
 
 @click.command("hook")
 @click.option("--observe", is_flag=True, help=f"{settings.OBSERVE.help} Default: {settings.OBSERVE.variable}.")
 @click.option("--end", is_flag=True, help="For GitHub's job-completed hook and Buildkite's pre-exit hook.")
+@options.verbose
 def command(observe: bool, end: bool) -> None:
-    """Protect every job of a runner: eval "$(jobtrack hook)".
+    """Protect every job of a runner, with one line in the runner's configuration.
 
-    It sweeps, and makes the job a run with a guard and capture. It prints only lines for the shell, and exits 0.
-    What goes wrong is written to hook.log in the state directory.
+    It ends what earlier jobs have left, and has this job cleaned up when it is over. It prints only lines for the
+    job's shell, and exits 0. What goes wrong is written to hook.log in the state directory.
+
+    \b
+    Example:
+      eval "$(jobtrack hook)"
     """
     if os.isatty(1) and not end:
         warn('nothing was done. A runner calls this before each job, as: eval "$(jobtrack hook)"')

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from jobtrack.base import settings
+from jobtrack.base import log, settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.settings import Setting
 
@@ -45,6 +45,20 @@ def of(setting: Setting[Any], metavar: str | None = None) -> Callable[[F], F]:
     return click.option(setting.flag, envvar=setting.variable, show_envvar=True, **attributes)
 
 
+def _be_verbose(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
+    """The variable is read here and not by click, since a wrong value of it must not fail a job."""
+    if is_given or settings.VERBOSE.read():
+        log.be_verbose()
+
+
+verbose = click.option(
+    "-v",
+    settings.VERBOSE.flag,
+    is_flag=True,
+    expose_value=False,
+    callback=_be_verbose,
+    help=f"{settings.VERBOSE.help} Default: {settings.VERBOSE.variable}.",
+)
 all_users = click.option("--all-users", is_flag=True, help="For root: cover every user of this host.")
 PORT, GPU = click.IntRange(1, 65535), click.IntRange(0, 1023)
 output = click.option("-o", settings.OUTPUT_DIR.flag, "output", metavar="DIR", help=settings.OUTPUT_DIR.help)

@@ -38,6 +38,7 @@ _JUNIT_TIMEOUT = 5.0
 @options.of(settings.JUNIT, metavar="FILE")
 @options.of(settings.SLURM_BACKEND)
 @options.of(settings.SUDO)
+@options.verbose
 def command(
     output: str | None,
     run_id: str | None,
@@ -51,11 +52,21 @@ def command(
     junit: str,
     **tuning: object,
 ) -> int:
-    """End what a run owns, confirm it, and report.
+    """End what a run owns, confirm that it is gone, and report.
+
+    In a CI job it takes that job's runs. By hand it takes the runs of the output directory, and asks before it ends one
+    that a CI job may still need.
 
     \b
-    Exit 0: all is confirmed gone, or nothing was recorded.  1: something remains.
-    2: a wrong call, or a choice that needs a yes.  3: something could not be checked.
+    Exit 0: all is confirmed gone, or nothing was recorded.
+    Exit 1: something remains.
+    Exit 2: a wrong call, or a choice that needs a yes.
+    Exit 3: something could not be checked.
+
+    \b
+    Examples:
+      jobtrack reap --dry-run
+      jobtrack reap --run 7f3a91c2
     """
     if sum(given is not None for given in (run_id, pid, port, gpu, everything or None)) > 1:
         raise click.UsageError("--run, --pid, --port, --gpu and --all exclude each other")

@@ -20,13 +20,16 @@ from jobtrack.slurm.ids import JobId
 @click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
 @options.output
 @click.option("--via", metavar="HOST", help="Slurm is reached by ssh to this host. Default: JOBTRACK_SLURM_HOST.")
+@options.verbose
 def command(job_ids: Sequence[str], output: str | None, via: str | None) -> None:
-    """Record Slurm jobs as the run's.
+    """Have the reap cancel Slurm jobs.
+
+    With "-" for ID it reads the output of sbatch, srun or salloc, and passes it on.
 
     \b
-    With "-" for ID it reads the output of sbatch, srun or salloc, and passes it on:
+    Examples:
       sbatch job.sh | jobtrack record-job -
-      srun ./train 2>&1 | jobtrack record-job -
+      srun hostname 2>&1 | jobtrack record-job -
       ssh login sbatch job.sh | jobtrack record-job --via login -
     """
     reads_srun = "-" in job_ids and _is_fed_by_srun()  # Asked first, since srun may end soon.

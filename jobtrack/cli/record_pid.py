@@ -14,10 +14,15 @@ from jobtrack.record import runs
 @click.argument("pid", type=options.PID, required=False)
 @options.output
 @options.of(settings.GUARD)
+@options.verbose
 def command(pid: int | None, output: str | None, guard: bool) -> None:
-    """Record a process as the root of a run.
+    """Begin a run: a reap will end this process and all that it starts.
 
     Without PID that is the caller, or the pytest behind a wrapper such as `sh -c` or `uv run`.
+
+    \b
+    Example:
+      jobtrack record-pid 5120
     """
     if pid is None:
         pid = caller.pid if (caller := callers.caller()) else 1

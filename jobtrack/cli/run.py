@@ -11,7 +11,7 @@ from jobtrack.cli import options, streams
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
 from jobtrack.record import capture
-from jobtrack.results import Evidence, Item, Outcome, Report
+from jobtrack.results import ALARMING, Evidence, Item, Outcome, Report
 from jobtrack.supervise.run import RunOptions, run
 
 
@@ -28,6 +28,7 @@ from jobtrack.supervise.run import RunOptions, run
 @options.of(settings.SLURM_BACKEND)
 @options.of(settings.SUDO)
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@options.verbose
 def command(
     output: str | None,
     supersede: str,
@@ -39,9 +40,14 @@ def command(
     words: Sequence[str],
     **tuning: object,
 ) -> None:
-    """Run a command, and reap it when it ends or is cancelled.
+    """Run a command, and end what it leaves when it exits or is cancelled.
 
-    It exits as the command did. What there was to clean is reported on standard error.
+    It exits as the command did. If anything was left, a report goes to standard error.
+
+    \b
+    Examples:
+      jobtrack run -- pytest
+      jobtrack run --tmp --grace 30s -- pytest -x
     """
     run_options = RunOptions(
         supersede=supersede,
@@ -63,9 +69,11 @@ def _show(report: Report, *, grace: float) -> None:
 
         logs.add_step_summary(report)
         with streams.waiting_until(Deadline(max(grace, streams.SHORTEST_WAIT))):
+            print(file=sys.stderr)  # The command may have been cut short in the middle of a line.
             logs.show(report, sys.stderr)
 
 
 def _is_worth_telling(item: Item) -> bool:
     is_routine = item.evidence == Evidence.OWN_TMPDIR and item.outcome is Outcome.ENDED
-    return item.outcome is not Outcome.GONE and not is_routine
+    is_own = item.is_helper and item.outcome not in ALARMING
+    return item.outcome is not Outcome.GONE and not is_routine and not is_own

@@ -25,13 +25,24 @@ _LEDGER_TIMEOUT = 20.0
 @options.output
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its subtree.")
 @click.option("--job", metavar="ID", help="This Slurm job.")
-@click.option("--container", metavar="ID", help="This container, by its name or ID.")
+@click.option(
+    "--container", metavar="ID", help="This container, by its name or ID. An engine's ID gives that engine up."
+)
 @click.option("--host", metavar="HOST", help="All processes on this ssh host. It is not visited.")
 @click.option("--path", metavar="PATH", help="This path, with any recorded directory that holds it.")
 @click.option("--deferred", metavar="ID", help="This deferred command, by the ID that reports show. It is never run.")
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
+@options.verbose
 def command(output: str | None, pid: int | None, job: str | None, words: Sequence[str], **owned: str | None) -> int:
-    """Keep a process, a job, a container, a host or a path from being reaped."""
+    """Keep a process, a job, a container, a host or a path from being reaped.
+
+    With a COMMAND, it runs that command, and no reap ends it or what it starts.
+
+    \b
+    Examples:
+      jobtrack spare --job 8812
+      jobtrack spare -- sbatch job.sh
+    """
     if sum(given is not None for given in (pid, job, words or None, *owned.values())) != 1:
         raise click.UsageError(
             "give one of --pid PID, --job ID, --container ID, --host HOST, --path PATH, --deferred ID and -- COMMAND"

@@ -13,10 +13,15 @@ from jobtrack.supervise.status import status
 @options.of(settings.DEADLINE)
 @options.of(settings.JSON)
 @options.of(settings.SLURM_BACKEND)
+@options.verbose
 def command(output: str | None, all_users: bool, json: bool, **tuning: object) -> int:
-    """Show the runs, their state and what they hold.
+    """Show the runs, whether each is over, and what it still holds.
 
-    It changes nothing. Exit 3: something could not be checked.
+    Exit 3: something could not be checked.
+
+    \b
+    Example:
+      jobtrack status
     """
     tuned = settings.options(**tuning, dry_run=True)
     deadline = Deadline(tuned.deadline)

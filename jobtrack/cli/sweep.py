@@ -21,13 +21,18 @@ from jobtrack.supervise.sweep_rules import Reach
 @options.of(settings.JSON)
 @options.of(settings.SLURM_BACKEND)
 @options.of(settings.SUDO)
+@options.verbose
 def command(
     older_than: float, include_recent: bool, by_hand_too: bool, all_users: bool, json: bool, **tuning: object
 ) -> int:
-    """Reap this user's abandoned runs on this host.
+    """Reap what this user's earlier CI jobs have left on this host.
 
     For a timer, or the start of the next job. It never takes the run of a CI job that is still going.
     Of a GitLab job on another host that is past its timeout, it cancels the Slurm jobs. It exits as reap does.
+
+    \b
+    Example:
+      jobtrack sweep --include-recent
     """
     tuned = settings.options(**tuning)
     deadline = Deadline(tuned.deadline)

@@ -12,7 +12,7 @@ from jobtrack.explain import holders, who
 from jobtrack.explain.holders import Answer, Holder, Step
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
-from jobtrack.report import as_json, plain
+from jobtrack.report import as_json, words
 from jobtrack.results import ItemKind
 
 _TITLES = ("holds", "age", "user", "orphaned", "command", "run")
@@ -27,10 +27,15 @@ _TITLES = ("holds", "age", "user", "orphaned", "command", "run")
 @click.option("--job", metavar="ID", help="This Slurm job.")
 @options.output
 @options.of(settings.JSON)
+@options.verbose
 def command(pid: int | None, port: int | None, gpu: int | None, job: str | None, output: str | None, json: bool) -> int:
-    """Say whose a process, a port, a GPU or a Slurm job is, and what to run next. Alone: list every GPU holder.
+    """Say who owns a process, a port, a GPU or a Slurm job, and what to run next.
 
-    Exit 3: something could not be looked at.
+    Without arguments it lists every process that holds a GPU. Exit 3: something could not be looked at.
+
+    \b
+    Example:
+      jobtrack who --port 29500
     """
     if sum(given is not None for given in (pid, port, gpu, job)) > 1:
         raise click.UsageError("give only one of PID, --port, --gpu and --job")
@@ -92,7 +97,7 @@ def _print_holders(found: Sequence[Holder]) -> None:
 
 
 def _row(holder: Holder, *, if_orphaned: str) -> list[str]:
-    held = [plain.gpus(holder.gpus), *(f"port {port}" for port in holder.ports)]
+    held = [words.gpus(holder.gpus), *(f"port {port}" for port in holder.ports)]
     age = "" if holder.age is None else text.age(holder.age)
     orphaned = if_orphaned if holder.orphaned else ""
     container = holder.container and f"in container {holder.container_name or holder.container[:12]}"
@@ -106,4 +111,6 @@ def _owner(holder: Holder) -> str:
     test = f"from {holder.test}" if holder.test else ""
     if not holder.run:
         return text.columns("" if holder.kind is ItemKind.GPU else "not tracked", holder.detail, job, test)
-    return text.columns(f"run {short(holder.run)}", f"[{holder.evidence}]", holder.detail, job, test)
+    return text.columns(
+        f"run {short(holder.run)}", words.evidence(holder.kind, holder.evidence), holder.detail, job, test
+    )

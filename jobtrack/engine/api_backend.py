@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
-from jobtrack.base import text, thread
+from jobtrack.base import log, text, thread
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.engine import command
@@ -76,7 +76,11 @@ class ApiBackend:
         from http.client import HTTPConnection, HTTPException
 
         try:
-            with self._connection(deadline) as connected, contextlib.closing(HTTPConnection("localhost")) as http:
+            with (
+                log.timed(f"container engine: {method} {path}"),
+                self._connection(deadline) as connected,
+                contextlib.closing(HTTPConnection("localhost")) as http,
+            ):
                 http.sock = connected
                 http.request(method, path)
                 response = http.getresponse()

@@ -5,9 +5,9 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from jobtrack.base import helper_process, settings, text
+from jobtrack.base import helper_process, log, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.engine.address import PODMAN_VARIABLES, Address
@@ -45,7 +45,8 @@ def start(address: Address, words: Sequence[str], **streams: Any) -> "subprocess
 
 def finish(process: "subprocess.Popen[bytes]", deadline: Deadline) -> Reply:
     try:
-        output, errors = process.communicate(timeout=deadline.timeout)
+        with log.timed_command(cast(Sequence[str], process.args)):
+            output, errors = process.communicate(timeout=deadline.timeout)
     except subprocess.TimeoutExpired:
         abandon(process)
         raise EngineError(NO_ANSWER) from None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from jobtrack.base import log
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
@@ -46,7 +47,8 @@ def read(seconds: float) -> Reading:
     try:
         import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
 
-        cards = Helper(lambda: _cards(pynvml), unsafe=True).result(Deadline(seconds))
+        with log.timed("ask NVML for the cards and their processes"):
+            cards = Helper(lambda: _cards(pynvml), unsafe=True).result(Deadline(seconds))
         return Reading(tuple(map(Card._make, cards)))
     except HelperHung:
         return NO_ANSWER

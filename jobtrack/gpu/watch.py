@@ -141,11 +141,12 @@ class GpuWatch:
         item = Item(
             kind=ItemKind.GPU, id="?", outcome=Outcome.UNKNOWN, evidence=Evidence.NVML, run=run, pids=tuple(pids)
         )
+        unchecked = item._replace(worth_retrying=True)
         if reading.error:
-            return [item._replace(detail=f"memory unknown: {reading.error}")]
+            return [unchecked._replace(detail=f"memory unknown: {reading.error}")]
         dead = attribution.strays(reading).intersection(pids)
         unread = [card for card in reading.cards if card.error]
-        items = [item._replace(id=card.name, detail=f"memory unknown: {card.error}") for card in unread]
+        items = [unchecked._replace(id=card.name, detail=f"memory unknown: {card.error}") for card in unread]
         for card in reading.cards:
             if listed := dead.intersection(card.clients):
                 items.append(_still_listed(item, card, listed))
@@ -180,8 +181,10 @@ class GpuWatch:
             item = _still_listed(item, card, listed)
         if item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
             item = item._replace(pids=tuple(sorted({*holders.certain_entries, *holders.pids})))
+        if item.outcome is Outcome.UNKNOWN:
+            item = item._replace(worth_retrying=True)
         if before and (warning := _mps_warning(holders, before, after)):
-            item = item._replace(detail=". ".join(filter(None, (item.detail, warning))))
+            item = item._replace(detail=". ".join(filter(None, (item.detail, warning))), has_warning=True)
         return item
 
 

@@ -13,7 +13,7 @@ from jobtrack.results import UNSETTLED, Item, Outcome
 from jobtrack.ssh import destinations
 from jobtrack.ssh import route as routes
 from jobtrack.ssh.route import Route
-from jobtrack.ssh.shell import Unreachable
+from jobtrack.ssh.shell import NoRoute
 
 # Each connection takes three descriptors.
 _MOST_AT_ONCE = 200
@@ -43,17 +43,17 @@ def by_way(records: Iterable[Owned]) -> dict[Way, list[Owned]]:
 
 
 def route_of(way: Way, records: Sequence[Owned], scene: Scene, request: Request) -> Route:
-    """Raises Unreachable. Without the state directory, as in a job's second container, a name may still lead there."""
+    """Raises NoRoute. Without the state directory, as in a job's second container, a name may still lead there."""
     if not routes.is_id(way.route_id):
-        raise Unreachable("its record holds no host name")
+        raise NoRoute("its record holds no host name")
     recorded_on = {owned.record.place.host for owned in records} - {request.view.here.host}
     if recorded_on and _is_loopback(way.host):
-        raise Unreachable(f"that name means another host here. Reap on {min(recorded_on)}")
+        raise NoRoute(f"that name means another host here. Reap on {min(recorded_on)}")
     for run_id in dict.fromkeys(owned.run.id for owned in records):
         if route := ssh_records.stored(way.route_id, scene.ledger.directories, run_id):
             return route
     if way.route_id != routes.destination_of(way.route_id):
-        raise Unreachable("the run gave ssh options, and only its state directory has them. Reap with that one")
+        raise NoRoute("the run gave ssh options, and only its state directory has them. Reap with that one")
     return destinations.route_to(way.route_id)
 
 

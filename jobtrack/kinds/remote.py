@@ -39,6 +39,10 @@ class Unreachable(Exception):
     """A visit brought no answer."""
 
 
+class NoWayThere(Unreachable):
+    """No later visit can bring one either."""
+
+
 class Remote:
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -84,7 +88,8 @@ class Remote:
                     raise Unreachable("no answer in time")
                 self._keep_answer(runs_on[node], items)
             except (Unreachable, SlurmError) as error:
-                self._answers |= {run.id: [self._unknown(run, str(error))] for run in runs_on[node]}
+                may_pass = not isinstance(error, NoWayThere)
+                self._answers |= {run.id: [self._unknown(run, str(error), may_pass=may_pass)] for run in runs_on[node]}
 
     def _keep_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
         """The node may also answer for runs that are nested in these, which only it knows."""
@@ -98,19 +103,20 @@ class Remote:
         for run_id, of_run in answers.items():
             self._answers.setdefault(run_id, of_run)
 
-    def _unknown(self, run: Run, reason: str) -> Item:
+    def _unknown(self, run: Run, reason: str, *, may_pass: bool = True) -> Item:
         detail = f"{run.place.host} cannot be reached: {reason}"
-        return self._request.view.absent_root(run)._replace(outcome=Outcome.UNKNOWN, detail=detail)
+        root = self._request.view.absent_root(run)
+        return root._replace(outcome=Outcome.UNKNOWN, detail=detail, worth_retrying=may_pass)
 
 
 def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
-        raise Unreachable("its record names no usable job and node")
+        raise NoWayThere("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
     try:
         reply = node_step.run(node.job, node.name, [sys.executable, "-m", _FAR_END], limit, handover.to_json().encode())
     except node_step.JobIsOver:
-        raise Unreachable(f"its job {node.job} is over there. Reap on that node") from None
+        raise NoWayThere(f"its job {node.job} is over there. Reap on that node") from None
     if (items := visit_answer.items_in(reply.output)) is not None:
         return items
     if visit_answer.STARTED in reply.output and not options.dry_run:

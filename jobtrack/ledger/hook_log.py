@@ -1,4 +1,4 @@
-"""The file in which the runner's hook says what went wrong, since the job's log must stay as it is."""
+"""Logs in the state directory, for those that may not write to the job's log: the runner's hook, and a guard."""
 
 import contextlib
 import io
@@ -9,10 +9,12 @@ from jobtrack.base.text import inert, last_words
 from jobtrack.ledger import files
 
 _LARGEST_LOG = 1 << 20
+# What has gone wrong in the hook, and the lines of --verbose.
+WARNINGS, VERBOSE = "hook.log", "verbose.log"
 
 
 def path_in(state: str) -> str:
-    return os.path.join(state, "hook.log")
+    return os.path.join(state, WARNINGS)
 
 
 def last_recent_line(state: str) -> str:
@@ -25,10 +27,11 @@ def last_recent_line(state: str) -> str:
 
 
 class Writer(io.TextIOBase):
-    """Stands in for standard error. A full log becomes hook.log.1."""
+    """Stands in for standard error. A full log gets ".1" added to its name, and a new one begins."""
 
-    def __init__(self, state: str, job: str) -> None:
+    def __init__(self, state: str, job: str, name: str = WARNINGS) -> None:
         self._state = state
+        self._name = name
         self._job = job
 
     def write(self, text: str) -> int:
@@ -41,7 +44,7 @@ class Writer(io.TextIOBase):
 
     def _append(self, lines: str) -> None:
         os.makedirs(self._state, 0o700, exist_ok=True)
-        path = path_in(self._state)
+        path = os.path.join(self._state, self._name)
         if os.path.exists(path) and os.path.getsize(path) > _LARGEST_LOG:
             os.replace(path, f"{path}.1")
         files.append(path, lines)

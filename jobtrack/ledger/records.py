@@ -242,6 +242,10 @@ class StoredItem(NamedTuple):
     memory: int | None = None
     pids: tuple[int, ...] = ()
     is_janitor: bool = False
+    in_job: str = ""
+    in_container: str = ""
+    is_helper: bool = False
+    has_warning: bool = False
     log: str = ""
 
 

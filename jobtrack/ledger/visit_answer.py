@@ -12,7 +12,9 @@ STARTED = b"jobtrack visit started\n"
 def to_line(items: Iterable[Item]) -> bytes:
     keys = ("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test")
     keys_of_holdings = ("gpus", "ports", "memory", "pids")
-    answer = [codec.encode_fields(item, (*keys, *keys_of_holdings, "output", "is_janitor")) for item in items]
+    keys_for_the_text = ("in_job", "in_container", "is_helper", "has_warning", "worth_retrying")
+    all_keys = (*keys, *keys_of_holdings, "output", "is_janitor", *keys_for_the_text)
+    answer = [codec.encode_fields(item, all_keys) for item in items]
     return json.dumps(answer).encode() + b"\n"
 
 

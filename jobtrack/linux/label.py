@@ -35,6 +35,11 @@ def maker(label: int) -> int:
     return label >> _TEST_BITS + _FIXTURE_BITS
 
 
+def is_of_a_test(label: int) -> bool:
+    """Whether the plugin has made it for a whole test, or for the time between tests."""
+    return not label & (_HASHED | _FIXTURE_MASK)
+
+
 def test_part(label: int) -> int:
     return label & ~_FIXTURE_MASK
 
@@ -79,9 +84,7 @@ def public_name(name: str) -> str:
         return name
     from jobtrack.base import text
 
-    for secret in text.secret_values():
-        name = name.replace(secret, text.MASK)
-    return text.shortened(text.masked(name), _LONGEST_NAME)
+    return text.shortened(text.without_secrets(name), _LONGEST_NAME)
 
 
 def value(label: int) -> int:

@@ -14,7 +14,7 @@ from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
-from jobtrack.report import plain
+from jobtrack.report import words
 from jobtrack.results import Item, ItemKind
 
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ class Leaks:
             elif item.key not in self._listed:
                 self._listed.add(item.key)
                 where = f"on {item.host}" if item.via else ""
-                line = text.columns(plain.subject(item), item.command or item.name, where, item.detail)
+                line = text.columns(words.subject(item), item.command or item.name, where, item.detail)
                 yield Leak(value, line, is_deferred=item.kind == ItemKind.COMMAND)
 
 
@@ -195,4 +195,4 @@ def _gpus_of(processes: Collection[Process]) -> dict[Identity, str]:
 
     watch = GpuWatch(Deadline(_GPU_TIMEOUT))
     watch.note({process.identity: open_files.of(process).devices for process in processes})
-    return {identity: plain.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}
+    return {identity: words.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}

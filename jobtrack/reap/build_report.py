@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from jobtrack.base import log
 from jobtrack.ledger import stored_items
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
@@ -11,7 +12,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
-from jobtrack.results import UNATTENDED, UNSETTLED, Caller, Earlier, Item, ItemKind, Report, RunSummary
+from jobtrack.results import ALARMING, UNATTENDED, Caller, Earlier, Item, ItemKind, Report, RunEnd, RunSummary
 
 if TYPE_CHECKING:  # A reap that takes no run loads neither.
     from jobtrack.kinds.interface import Findings
@@ -23,6 +24,8 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     taken = [_summary(run, choice.taken, choice.ledger, choice.view) for run in choice.taken]
     left = [choice.view.summary(run, reason) for run, reason in choice.left]
     problems = [problem.as_item() for problem in choice.problems]
+    for run in (*taken, *left) if log.is_verbose() else ():
+        log.trace(_decision_on(run))
     return Report(
         runs=(*taken, *left),
         items=(*problems, *choice.items),
@@ -31,6 +34,12 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
         dry_run=dry_run,
         partly_traced=choice.partly_traced,
     )
+
+
+def _decision_on(run: RunSummary) -> str:
+    job = run.ci.title if run.ci else "no CI job"
+    decision = f"left alone: {run.left}" if run.left else "chosen"
+    return f"run {short(run.id)} ({job}, on {run.host}, {run.state}): {decision}"
 
 
 def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view: Viewpoint) -> Report:
@@ -50,14 +59,16 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
         notes=(*before.notes, *findings.notes),
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
-        retry=_retry_command(taken.runs, taken.ledger, items),
+        retry=_retry_command(taken.runs, taken.ledger, [*items, *before.items, *late_problems]),
     )
 
 
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
-    from jobtrack.ledger import run_end
+    from jobtrack.ledger import run_end, running_tests
 
-    return view.summary(run)._replace(ending=run_end.of(run, taken, ledger, view))
+    ending = run_end.of(run, taken, ledger, view)
+    tests = () if ending is RunEnd.EXITED else running_tests.of(run)
+    return view.summary(run)._replace(ending=ending, tests=tests)
 
 
 def _lasting_problems(taken: "TakenRuns") -> list[Item]:
@@ -89,8 +100,8 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
 
 
 def _retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -> str:
-    """Empty when none of the runs has anything unsettled."""
-    ids = {item.run for item in items if item.outcome in UNSETTLED}
+    """Empty when another reap would only say the same."""
+    ids = {item.run for item in items if item.outcome in ALARMING and item.worth_retrying}
     unsettled = [run for run in runs if run.id in ids]
     if not unsettled:
         return ""

@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
-from jobtrack.base import text, thread
+from jobtrack.base import log, text, thread
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
 from jobtrack.kinds.interface import Findings, Look, Request, Scene, Thing
 from jobtrack.kinds.table import Row
 from jobtrack.ledger.records import Owns
@@ -126,7 +125,7 @@ class Driver:
                 try:
                     lane.kind.end(last, self.waiting)
                 except Exception as error:
-                    warn(cause(error))
+                    log.warn(cause(error))
                     failed += [thing.item._replace(outcome=Outcome.UNKNOWN) for thing in last]
         return failed
 
@@ -138,6 +137,7 @@ class Driver:
 
     def _after_look(self, lane: Lane, scene: Scene, after_ending: bool, look: Look) -> None:
         lane.look = look
+        lane.narration.tell(look.things, scene)
         self._has_looked_since_reading = True
         self._open_kinds()
         due = [thing for thing in look.things if lane.may_end and scene.is_due(thing)]
@@ -155,6 +155,7 @@ class Driver:
         """Even when time has run out, each kind gets one more go."""
         lane.may_end = not self.waiting.over
         lane.has_ended = True
+        log.trace(f"{lane.row.name}: ending {len(things)}, with {self.waiting.left:.1f} s left")
         end = partial(lane.kind.end, things, self.waiting)
         self._call(lane, end, lambda _: self._look(lane, after_ending=True))
 

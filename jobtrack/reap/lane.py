@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from jobtrack.base import log
 from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.interface import Findings, Kind, Look, State
 from jobtrack.kinds.table import Row
 from jobtrack.ledger.run import Run
 from jobtrack.linux.mark import short
+from jobtrack.reap import narration
 from jobtrack.results import Item, Outcome, Problem
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -19,6 +21,7 @@ class Lane:
         self.row = row
         self.look = Look()
         self.findings = Findings()
+        self.narration = narration.Looks(row.name)
         # One of its calls is under way.
         self.is_busy = False
         # Something has happened since its last look began.
@@ -49,6 +52,7 @@ class Lane:
             self._pause = min(self._pause * 1.5, _LONGEST_PAUSE)
 
     def fail(self, reason: str) -> None:
+        log.trace(f"{self.row.name}: given up: {reason}")
         self.failure = reason
         self.is_busy = self.is_behind = self.in_turn = False
         self.next_poll = None
@@ -68,8 +72,11 @@ class Lane:
         items = {thing.item: thing.item for thing in self.look.things}
         for thing in self.look.things:
             if thing.state is not State.SETTLED:
-                items[thing.item] = thing.item._replace(outcome=Outcome.UNKNOWN, detail=self.failure)
+                items[thing.item] = thing.item._replace(
+                    outcome=Outcome.UNKNOWN, detail=self.failure, worth_retrying=True
+                )
         return items.values()
 
     def _unknown(self, runs: Sequence[Run], detail: str) -> list[Item]:
-        return [Problem(short(run.id), detail, run.id, self.row.item_kind).as_item() for run in runs]
+        problems = (Problem(short(run.id), detail, run.id, self.row.item_kind, worth_retrying=True) for run in runs)
+        return [problem.as_item() for problem in problems]

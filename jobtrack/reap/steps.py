@@ -10,7 +10,7 @@ from jobtrack.linux import mark, signals
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.reap import build_report
+from jobtrack.reap import build_report, narration
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver
 from jobtrack.reap.taken_runs import TakenRuns
@@ -43,6 +43,7 @@ def reap(
 
     report = report._replace(broke_off=driver.has_failed_kind)
     report = build_report.with_findings(report, findings, taken, request.view)
+    narration.tell_results(report.items)
     if not options.dry_run:
         write_result(request, taken, report, findings.postponed)
     deliver(report)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from jobtrack.base import clock, helper_process, settings
+from jobtrack.base import clock, helper_process, log, settings
 from jobtrack.base.settings import Options
 from jobtrack.ledger.handover import HandedRun, Handover
 from jobtrack.ledger.records import Guarded
@@ -41,6 +41,8 @@ def start_guard(
 
 def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int] = ()) -> Identity | None:
     environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    if log.is_verbose():
+        environ[settings.VERBOSE.variable] = "1"
     libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
     flags = "-IS" if sys.flags.isolated else "-S"
     # The interpreter behind a virtual environment, which outlives the checkout.

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from jobtrack.base.text import inert
 from jobtrack.ledger import files
-from jobtrack.report import plain
+from jobtrack.report import item_lines, words
 from jobtrack.results import INTERRUPTIONS, Item, ItemKind, Outcome, Report
 
 _PASSING = (Outcome.ENDED, Outcome.PLANNED)
@@ -47,7 +47,7 @@ def render(report: Report) -> bytes:
     for item in left:
         _add_case(suite, item, "skipped", "left in place")
     for item in commands:
-        name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {plain.subject(item)}"
+        name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {words.subject(item)}"
         ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
     if not (leaks or unknown or skipped):
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
@@ -57,9 +57,9 @@ def render(report: Report) -> bytes:
 
 def _add_case(suite: ElementTree.Element, item: Item, tag: str, title: str) -> None:
     # GitLab shows only the first of several cases with one name, so the name has the ID and the host.
-    what = " ".join(filter(None, (plain.subject(item), item.name, item.host and f"on {item.host}")))
+    what = " ".join(filter(None, (words.subject(item), item.name, item.host and f"on {item.host}")))
     name = f"{title}: {what}"
     case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
     # This file becomes an artifact, and a deferred command is kept only in the state directory.
-    line = inert(plain.item_line(item._replace(command="") if item.kind == ItemKind.COMMAND else item))
+    line = inert(item_lines.of_item(item._replace(command="") if item.kind == ItemKind.COMMAND else item))
     ElementTree.SubElement(case, tag, message=line, type=item.outcome.value).text = line

@@ -7,23 +7,23 @@ from typing import TextIO
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.report import plain
-from jobtrack.results import Report, Result
+from jobtrack.results import Report
 
 _LARGEST_SUMMARY = 200
 _ERASE_LINE = "\x1b[0K"
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
-    details, summary = plain.details(report, status=status), plain.summary(report, status=status)
+    text = plain.text_of(report, status=status)
     if stream.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_lines([*details, plain.Line(summary)], stream)
+        terminal.show_lines(text.lines, stream)
         return
-    lines = [line.text for line in details]
-    if lines and os.environ.get("GITLAB_CI"):
-        lines = _folded(lines, collapsed=report.result is Result.CLEAN)
-    print(*lines, summary, sep="\n", file=stream, flush=True)
+    lead, details, verdict = ([line.text for line in part] for part in text)
+    if details and os.environ.get("GITLAB_CI"):
+        details = _folded(details, collapsed=not report.dry_run)
+    print("\n".join((*lead, *details, *verdict)), file=stream, flush=True)
 
 
 def _folded(lines: list[str], *, collapsed: bool) -> list[str]:
@@ -37,8 +37,8 @@ def _folded(lines: list[str], *, collapsed: bool) -> list[str]:
 def add_step_summary(report: Report) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
-        lines = [line.text for line in plain.details(report)[:_LARGEST_SUMMARY]]
-        lines.append(plain.summary(report))
+        text = plain.text_of(report)
+        lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
         try:
             with open(path, "a", encoding="utf-8") as file:
                 print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)

@@ -1,42 +1,22 @@
-"""The report as lines of text."""
+"""The report as lines of text: what the reader must know or do, then the details, then the verdict."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
-from jobtrack.base import ci, clock, text
+from jobtrack.base import clock, text
 from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.results import (
-    DEAD,
-    Caller,
-    Earlier,
-    Evidence,
-    GpuUse,
-    Item,
-    ItemKind,
-    LeftBecause,
-    Outcome,
-    Report,
-    Result,
-    RunSummary,
-)
+from jobtrack.report import folding, item_lines, summary, words
+from jobtrack.report.folding import Entry
+from jobtrack.results import Caller, Earlier, LeftBecause, Outcome, Report, RunEnd, RunSummary
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
-# A kind that is not listed goes by its name, and is "ended".
-_NOUNS: dict[str, str] = {ItemKind.PROCESS: "pid", ItemKind.GPU: "GPU"}
-_VERBS: dict[str, str] = {
-    ItemKind.PROCESS: "killed",
-    ItemKind.JOB: "cancelled",
-    ItemKind.GPU: "freed",
-    ItemKind.SHM: "removed",
-    ItemKind.NETWORK: "removed",
-    ItemKind.PATH: "removed",
-    ItemKind.COMMAND: "ran",
-}
-_ALARMING = (Outcome.REMAINS, Outcome.UNKNOWN)
+# A longer subject, such as a path, does not push the other lines' facts to the right.
+_WIDEST_SUBJECT = 22
 
 
 class Line(NamedTuple):
@@ -44,156 +24,149 @@ class Line(NamedTuple):
 
     text: str
     outcome: Outcome | None = None
-    heads_a_run: bool = False
+    is_bold: bool = False
 
 
-def details(report: Report, *, status: bool = False) -> list[Line]:
-    """All but the last line."""
-    by_run = defaultdict(list)
-    for item in report.items:
-        by_run[item.run].append(item)
-    lines: list[Line] = []
-    for run in report.runs:
-        earlier = [one for one in report.earlier if one.run == run.id]
-        if not run.left and (status or earlier or run.id in by_run):
-            lines += _taken_run(run, earlier, by_run.pop(run.id, []), status)
-    if of_no_run := [item for items in by_run.values() for item in items]:
-        lines += [Line("ledger"), *_item_lines(of_no_run, "  ", "")]
-    lines += _runs_not_taken([run for run in report.runs if run.left])
-    lines += [Line(f"note: {note}") for note in report.notes]
-    return [line._replace(text=text.inert(line.text)) for line in lines]
+class Text(NamedTuple):
+    """A log may fold the details away, and nothing else."""
+
+    lead: list[Line]
+    details: list[Line]
+    verdict: list[Line]
+
+    @property
+    def lines(self) -> list[Line]:
+        return [*self.lead, *self.details, *self.verdict]
 
 
-def _taken_run(run: RunSummary, earlier: Sequence[Earlier], items: Sequence[Item], status: bool) -> Iterator[Line]:
-    yield _heading(run, with_state=status)
-    for reap in earlier:
-        who = "its guard" if reap.by is Caller.GUARD else f"jobtrack {reap.by}"
-        yield Line(f"  reaped by {who} {text.age(clock.now() - reap.time)} ago:")
-        yield from _item_lines(reap.items, "    ", run.host)
-    yield from _item_lines(items, "  ", run.host, status=status)
-
-
-def _runs_not_taken(runs: Sequence[RunSummary]) -> Iterator[Line]:
-    """All that need a choice, and others as far as there is room."""
-    undecided = [run for run in runs if run.left is LeftBecause.NEEDS_CHOICE]
-    others = [run for run in runs if run.left is not LeftBecause.NEEDS_CHOICE]
-    room = max(0, _MOST_RUNS_MENTIONED - len(undecided))
-    for run in (*undecided, *others[:room]):
-        yield _heading(run, with_state=True)
-    for reason, count in Counter(run.left for run in others[room:]).items():
-        yield Line(f"and {count} more {'run that was' if count == 1 else 'runs that were'} not taken: {reason}")
-
-
-def _heading(run: RunSummary, *, with_state: bool) -> Line:
-    words = [f"run {short(run.id)}" if is_run_id(run.id) else run.id]
-    if run.user and run.user != users.name_of(os.geteuid()):
-        words.append(f"user {run.user}")
-    if run.ci:
-        words.append(_ci_title(run.ci))
-    words.append(f"on {run.host}")
-    if with_state:
-        words.append(run.state)
-    if with_state and run.ci and run.ci.url:
-        words.append(run.ci.url)
-    if run.left:
-        words.append(f"not taken: {run.left}")
-    return Line("  ".join(words), heads_a_run=is_run_id(run.id))
-
-
-def _ci_title(job: ci.CiJob) -> str:
-    status = os.environ.get("CI_JOB_STATUS")
-    if status and ci.same_job(job, ci.job_of(os.environ)):
-        return f"{job.title} ({status})"
-    return job.title
-
-
-def _item_lines(items: Sequence[Item], indent: str, host: str, *, status: bool = False) -> Iterator[Line]:
-    counts: Counter[tuple[str, Outcome]] = Counter()
-    for item in items:
-        counts[item.kind, item.outcome] += 1
-        if counts[item.kind, item.outcome] <= _MOST_LINES:
-            yield Line(indent + item_line(item, host, status=status), item.outcome)
-            yield from (Line(f"{indent}  | {printed}") for printed in item.output)
-    for (kind, outcome), count in counts.items():
-        if count > _MOST_LINES:
-            yield Line(f"{indent}and {count - _MOST_LINES} more of kind {kind}, {outcome}: --json lists all")
-
-
-def item_line(item: Item, host: str = "", *, status: bool = False) -> str:
-    """`host` is the one that the heading above the line has named."""
-    return f"{_verb(item, status):<10} {subject(item):<10}  {_facts(item, host)}"
-
-
-def subject(item: Item) -> str:
-    if item.evidence == Evidence.LEDGER:
-        return item.id
-    is_long_hash = item.kind in (ItemKind.CONTAINER, ItemKind.NETWORK) and len(item.id) == 64
-    return f"{_NOUNS.get(item.kind, item.kind)} {item.id[:12] if is_long_hash else item.id}"
-
-
-def _facts(item: Item, host: str) -> str:
-    is_elsewhere = host and item.host and item.host != host
-    return text.columns(
-        item.command or item.name,
-        "" if item.memory is None else text.size(item.memory),
-        gpus(item.gpus),
-        _ports(item),
-        f"from {item.test}" if item.test else "",
-        f"on {item.host}" if is_elsewhere else "",
-        item.detail,
-        f"[{item.evidence}]",
+def text_of(report: Report, *, status: bool = False) -> Text:
+    entries = _without_needless_logs(folding.entries_of(report), report)
+    return Text(
+        lead=_inert(_lead(report, entries, status=status)),
+        details=_inert(_details(report, entries, status=status)),
+        verdict=_sentences([summary.verdict(report, status=status)]),
     )
 
 
-def _ports(item: Item) -> str:
-    if not item.ports:
+def _lead(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator[Line]:
+    what_is_open = _sentences([summary.what_is_open(report, entries)])
+    what_happened = _sentences([summary.what_happened(report, entries, status=status)])
+    yield from what_is_open or what_happened
+    yield from _by_run([entry for entry in entries if entry.needs_attention], report.runs, status=status)
+    yield from (_heading(run, with_state=True) for run in report.undecided)
+    yield from _sentences(summary.next_steps(report))
+    if what_is_open:
+        yield from what_happened
+    yield from _sentences(summary.running_tests(run, dry_run=report.dry_run) for run in report.runs)
+    yield from (Line(f"note: {note}") for note in report.notes)
+
+
+def _details(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator[Line]:
+    yield from _by_run([entry for entry in entries if not entry.needs_attention], report.runs, status=status)
+    if status:
+        listed = {entry.item.run for entry in entries}
+        yield from (_heading(run, with_state=True) for run in report.runs if not run.left and run.id not in listed)
+    passed_over = [run for run in report.runs if run.left not in (None, LeftBecause.NEEDS_CHOICE)]
+    yield from _runs_passed_over(passed_over, room=max(0, _MOST_RUNS_MENTIONED - len(report.undecided)))
+
+
+def _sentences(texts: Iterable[str]) -> list[Line]:
+    return [Line(sentence, is_bold=True) for sentence in texts if sentence]
+
+
+def _inert(lines: Iterable[Line]) -> list[Line]:
+    return [line._replace(text=text.inert(line.text)) for line in lines]
+
+
+def _without_needless_logs(entries: Sequence[Entry], report: Report) -> list[Entry]:
+    """A job's log helps to find out why a run was cut short."""
+    calm = {run.id for run in report.runs if run.ending is RunEnd.EXITED or _goes_on(run)}
+    return [
+        entry._replace(item=entry.item._replace(log="")) if entry.item.log and entry.item.run in calm else entry
+        for entry in entries
+    ]
+
+
+def _goes_on(run: RunSummary) -> bool:
+    return run.ending is RunEnd.UNKNOWN and words.is_running(run)
+
+
+def _by_run(entries: Sequence[Entry], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
+    """Those of no run come first, so that they stand under no run's heading."""
+    taken = {run.id: run for run in runs if not run.left}
+    of_run = defaultdict(list)
+    for entry in entries:
+        run_id = entry.earlier.run if entry.earlier else entry.item.run
+        of_run[run_id if run_id in taken else ""].append(entry)
+    yield from _table(of_run.pop("", []), "  ", "", status=status)
+    for run in (run for run in taken.values() if run.id in of_run):
+        yield _heading(run, with_state=status)
+        for earlier, its in groupby(of_run[run.id], key=lambda entry: entry.earlier):
+            if earlier:
+                yield Line(f"  reaped by {_reaper(earlier)} {text.age(clock.now() - earlier.time)} ago:")
+            yield from _table(its, "    " if earlier else "  ", run.host, status=status)
+
+
+def _reaper(earlier: Earlier) -> str:
+    return "its guard" if earlier.by is Caller.GUARD else f"jobtrack {earlier.by}"
+
+
+def _table(entries: Iterable[Entry], indent: str, host: str, *, status: bool) -> Iterator[Line]:
+    rows, left_out = _within_limit(folding.like_ones(entries))
+    verbs = [item_lines.verb_of(row[0], status=status) for row in rows]
+    subjects = [item_lines.subject_of(row) for row in rows]
+    verb_width = max(map(len, verbs), default=0)
+    subject_width = max((len(subject) for subject in subjects if len(subject) <= _WIDEST_SUBJECT), default=0)
+    for row, verb, subject in zip(rows, verbs, subjects, strict=True):
+        line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, host)}"
+        yield Line(line.rstrip(), None if row[0].earlier else row[0].item.outcome)
+        yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
+    for (kind, outcome), count in left_out.items():
+        yield Line(f"{indent}and {words.counted(count, f'more {words.noun(kind)}')}, {outcome}: --json lists all")
+
+
+def _within_limit(rows: Iterable[list[Entry]]) -> tuple[list[list[Entry]], Counter[tuple[str, Outcome]]]:
+    """Also how many things of each kind and outcome get no line."""
+    shown = []
+    lines: Counter[tuple[str, Outcome]] = Counter()
+    left_out: Counter[tuple[str, Outcome]] = Counter()
+    for row in rows:
+        sort = row[0].item.kind, row[0].item.outcome
+        lines[sort] += 1
+        if lines[sort] <= _MOST_LINES:
+            shown.append(row)
+        else:
+            left_out[sort] += len(row)
+    return shown, left_out
+
+
+def _runs_passed_over(runs: Sequence[RunSummary], room: int) -> Iterator[Line]:
+    for run in runs[:room]:
+        yield _heading(run, with_state=True)
+    for reason, count in Counter(run.left for run in runs[room:] if run.left).items():
+        yield Line(f"and {words.counted(count, 'more run')}, each left alone: {words.REASONS[reason]}")
+
+
+def _heading(run: RunSummary, *, with_state: bool) -> Line:
+    """Such as "run 7f3a91c2 of GitLab job 8812 on gpu07 was cancelled"."""
+    parts = [f"run {short(run.id)}" if is_run_id(run.id) else run.id]
+    if run.ci:
+        parts.append(f"of {run.ci.title}")
+    if run.user and run.user != users.name_of(os.geteuid()):
+        parts.append(f"by user {run.user}")
+    if run.host:
+        parts.append(f"on {run.host}")
+    if with_state:
+        parts.append(words.STATES.get(run.state, run.state))
+    elif run.ending in words.ENDINGS:
+        parts.append(words.ENDINGS[run.ending])
+    url = run.ci.url if with_state and run.ci else ""
+    return Line(text.columns(" ".join(parts) + _why_left(run), url))
+
+
+def _why_left(run: RunSummary) -> str:
+    if not run.left:
         return ""
-    noun = "port" if len(item.ports) == 1 else "ports"
-    listed = f"{noun} {', '.join(map(str, item.ports))}"
-    return f"freed {listed}" if item.outcome in DEAD else listed
-
-
-def gpus(uses: Iterable[GpuUse]) -> str:
-    return "; ".join(f"GPU {use.gpu}, {_memory(use)}" for use in uses)
-
-
-def _memory(use: GpuUse) -> str:
-    return "memory unknown" if use.memory is None else text.size(use.memory)
-
-
-def _verb(item: Item, status: bool) -> str:
-    if item.outcome is Outcome.ENDED:
-        return _VERBS.get(item.kind, "ended")
-    if item.outcome is Outcome.PLANNED:
-        planned = "would run" if item.kind == ItemKind.COMMAND else "would end"
-        return "holds" if status else planned
-    return item.outcome.upper() if item.outcome in _ALARMING else item.outcome.replace("_", " ")
-
-
-def summary(report: Report, *, status: bool = False) -> str:
-    """The last line: the result, and the next step when one is needed."""
-    sentences = filter(None, (_tally(report, status), _conclusion(report)))
-    line = ". ".join(sentences) + "."
-    if report.has(*_ALARMING) and report.retry and not report.dry_run:
-        line += f" Try again: {report.retry}"
-    return text.inert(line)
-
-
-def _tally(report: Report, status: bool) -> str:
-    counts = Counter(item.outcome for item in report.items)
-    words = {outcome: outcome.replace("_", " ") for outcome in Outcome if outcome is not Outcome.GONE}
-    words[Outcome.PLANNED] = "held" if status else "would be ended"
-    words[Outcome.REMAINS] = "remains" if counts[Outcome.REMAINS] == 1 else "remain"
-    return ", ".join(f"{counts[outcome]} {word}" for outcome, word in words.items() if counts[outcome])
-
-
-def _conclusion(report: Report) -> str:
-    if report.conclusion:
-        return report.conclusion
-    if report.needs_choice:
-        return "Choose with --run ID, or take them all with --all"
-    if not report.items and all(run.left for run in report.runs):
-        return "No run was taken" if report.runs else "Nothing was recorded"
-    if report.result is not Result.CLEAN:
-        return ""
-    return "Clean, as far as could be traced" if report.partly_traced else "Clean"
+    if run.left is LeftBecause.STILL_GOING and words.is_running(run):
+        return ". Left alone."
+    return f". Left alone: {words.REASONS[run.left]}."

@@ -22,7 +22,7 @@ _STYLES: dict[Outcome | None, str] = {Outcome.REMAINS: "bold red", Outcome.UNKNO
 def show_lines(lines: Iterable[Line], stream: TextIO) -> None:
     console = Console(file=stream, soft_wrap=True)
     for line in lines:
-        style = "bold" if line.heads_a_run else _STYLES.get(line.outcome, "")
+        style = "bold" if line.is_bold else _STYLES.get(line.outcome, "")
         console.print(Text(line.text, style=style))
 
 

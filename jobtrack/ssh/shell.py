@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from typing import IO, NamedTuple, cast
 
-from jobtrack.base import helper_process, settings, text
+from jobtrack.base import helper_process, log, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.ssh.route import FAR_PATH, Route
@@ -37,6 +37,10 @@ _MOST_LOGINS, _LOGIN_PAUSE = 4, 0.2
 
 class Unreachable(Exception):
     """There is no shell to be had on the host, or it did not answer in time."""
+
+
+class NoRoute(Unreachable):
+    """This reap does not know the way to the host, so another try cannot help."""
 
 
 class ConnectionLost(Unreachable):
@@ -62,7 +66,8 @@ class Shell:
     def open(self, program: str, deadline: Deadline) -> bool:
         """Logs in, and returns whether the program is there. Many sites put it on PATH only in a login shell."""
         self.close()
-        self._log_in(deadline.within(_LOGIN_TIMEOUT))
+        with log.timed(f"log in to {self._route.host} with ssh"):
+            self._log_in(deadline.within(_LOGIN_TIMEOUT))
         if self._finds(program, deadline):
             return True
         greeting = _Greeting()
@@ -74,7 +79,8 @@ class Shell:
         return self._finds(program, deadline)
 
     def run(self, argv: Sequence[str], deadline: Deadline, stdin: str = "") -> Answer:
-        return self.run_script(f"printf %s {shlex.quote(stdin)} | {shlex.join(argv)}", deadline)
+        with log.timed_command(["ssh", self._route.host, *argv]):
+            return self.run_script(f"printf %s {shlex.quote(stdin)} | {shlex.join(argv)}", deadline)
 
     def run_script(self, script: str, deadline: Deadline) -> Answer:
         """What it does to the shell's variables lasts. It must not read standard input."""

@@ -3,6 +3,7 @@
 So whatever a ledger names is signalled, cancelled, removed or run as that user, and root writes no file there.
 """
 
+import io
 import json
 import os
 import subprocess
@@ -45,6 +46,7 @@ class Task(NamedTuple):
     options: Options
     sweep: Reach | None = None
     runs: tuple[str, ...] = ()
+    verbose: bool = False
 
 
 def for_all_users(task: Task, deadline: Deadline) -> Report:
@@ -65,19 +67,22 @@ def carry_out(tasks: Mapping[StateDir, Task], deadline: Deadline) -> Report:
 
 
 def _send(state_dir: StateDir, task: Task, deadline: Deadline) -> Report:
-    task = task._replace(options=task.options._replace(deadline=deadline.left))
+    task = task._replace(options=task.options._replace(deadline=deadline.left), verbose=log.is_verbose())
     try:
         child = _start(state_dir)
     except OSError as error:
         return _failure(state_dir, f"cannot start {sys.executable} as that user: {cause(error)}")
     try:
         answer, warnings = child.communicate(json.dumps(codec.encode(task)).encode(), deadline.left + _OVERTIME)
-        report = codec.decode(Report, json.loads(answer))
+        report_line, *traces = os.fsdecode(answer).split("\n")
+        report = codec.decode(Report, json.loads(report_line))
     except subprocess.TimeoutExpired:
         child.kill()
         return _failure(state_dir, "no answer in time")
     except ValueError:
         return _failure(state_dir, text.last_words(warnings) or f"its jobtrack ended with code {child.returncode}")
+    for line in filter(None, traces):
+        log.trace(f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}")
     lines = os.fsdecode(warnings).splitlines()[:_MOST_WARNINGS]
     notes = (f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}" for line in lines)
     return report._replace(notes=(*report.notes, *notes))
@@ -120,7 +125,15 @@ def _do(task: Task) -> Report:
     return reap(choose.exactly(ledger, view, runs), task.options, deadline)
 
 
-if __name__ == "__main__":
+def _answer(task: Task) -> None:
+    """The lines of --verbose follow the report. Standard error is for warnings, which become its notes."""
+    traces = io.StringIO()
     log.use_own_sink()
-    print(json.dumps(codec.encode(_do(codec.decode(Task, json.load(sys.stdin))))), flush=True)
+    if task.verbose:
+        log.be_verbose(traces)
+    print(json.dumps(codec.encode(_do(task))), traces.getvalue(), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    _answer(codec.decode(Task, json.load(sys.stdin)))
     os._exit(0)  # Python's own exit would wait for a thread that the kernel blocks.

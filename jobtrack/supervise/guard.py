@@ -8,13 +8,15 @@ import importlib
 import math
 import os
 import signal
+import sys
 from types import ModuleType
 
-from jobtrack.base import clock
+from jobtrack.base import clock, log, settings
 from jobtrack.base.deadline import Deadline
+from jobtrack.ledger import hook_log
 from jobtrack.ledger.handover import Handover
 from jobtrack.ledger.records import Seen
-from jobtrack.linux import gpu_files, procfs, signals
+from jobtrack.linux import gpu_files, mark, procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.reap import choose
@@ -28,6 +30,8 @@ _WRAPPER_OVERTIME = 10.0
 
 def main() -> None:
     handover = Handover.from_json(os.environ.pop(HANDOVER_VARIABLE))
+    if settings.VERBOSE.read():
+        _log_to_a_file(handover)
     for signum in signals.CANCELS:  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
     with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
@@ -39,6 +43,14 @@ def main() -> None:
         elif first or handover.wrapper:
             cancel, seen = _wait(handover)
             _finish(handover, cancel, seen)
+
+
+def _log_to_a_file(handover: Handover) -> None:
+    title = f"guard of run {mark.short(handover.runs[0].id)}"
+    sys.stderr = hook_log.Writer(handover.directories.state, title, hook_log.VERBOSE)
+    log.use_own_sink()
+    log.be_verbose()
+    log.trace(f"waiting for the end of pid {' or '.join(str(process.pid) for process in handover.watch)}")
 
 
 def _load_ahead() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from jobtrack.base import ci, settings
+from jobtrack.base import ci, log, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.helper_process import Helper, HelperFailed
@@ -76,6 +76,8 @@ class _Hook:
     def attempt(self, action: str, work: Callable[[], T], seconds: float) -> T | None:
         def with_log() -> T:
             sys.stderr = hook_log.Writer(self.directories.state, self._job.title)
+            if log.is_verbose():
+                log.be_verbose(hook_log.Writer(self.directories.state, self._job.title, hook_log.VERBOSE))
             return work()
 
         try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from threading import Thread
 
 from jobtrack.base.deadline import Deadline
-from jobtrack.linux import procfs, signals
+from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 
 
@@ -53,6 +53,7 @@ def start_sentinel(group: int, cancels: Collection[int], reader: int) -> Identit
             setpgroup=group,
             setsigmask=signal.valid_signals() - set(cancels),
         )
+        mark.write(pid, mark.SPARED, mark.NO_RUN)  # It is no part of a run around this one.
         process = procfs.process(pid)
         return process.identity if process else None
     return None

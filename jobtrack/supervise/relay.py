@@ -12,6 +12,7 @@ import threading
 
 from jobtrack.base import clock, helper_process
 from jobtrack.base.deadline import Deadline
+from jobtrack.linux import mark
 
 _CHUNK = 1 << 16
 
@@ -89,9 +90,12 @@ class Relay:
 
 def _leave_a_reader(source: int) -> None:
     """What was spared would die of SIGPIPE at its next write. The reader ends with the last writer."""
-    null = subprocess.DEVNULL
-    reader = ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"]
-    helper_process.start_command(reader, stdin=source, stdout=null, stderr=null, cwd="/").wait()
+    detach = ["/bin/sh", "-c", "exec 3<&0; cat <&3 >/dev/null & echo $!"]
+    shell = helper_process.start_command(
+        detach, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
+    )
+    if reader := shell.communicate()[0]:  # The reap of a run around this one has to leave it too.
+        mark.write(int(reader), mark.SPARED, mark.NO_RUN)
 
 
 def _move(source: int, log: int, most: int) -> int:

@@ -12,7 +12,9 @@ from tests.support.golden import with_placeholders
 from tests.support.gpus import GIB
 from tests.support.sandbox import PROGRAMS, Workers, gitlab
 
-JOB = gitlab(8812, CI_JOB_STATUS="canceled")
+# A test that runs at the same time must not pass for this job's after_script.
+SERVER = f"gitlab{os.getpid()}.example"
+JOB = gitlab(8812, CI_JOB_STATUS="canceled", CI_SERVER_HOST=SERVER)
 OUTCOMES = ("ended", "gone", "requested", "planned", "spared", "not_ours", "untracked", "remains", "unknown")
 
 
@@ -47,6 +49,7 @@ def cancelled_job(box, gpus, slurm):
 
     port = facts.pop("port")
     patterns = {re.escape(str(segment)): "/dev/shm/nccl-SEGMENT", re.escape(str(box.path)): "/BOX"}
+    patterns |= {SERVER: "gitlab.example"}
     patterns |= {f"{run}|{run[:8]}": "RUN", f"{other_run}|{other_run[:8]}": "OTHER_RUN"}
     patterns |= {rf"\b{re.escape(os.uname().nodename)}\b": "HOST", rf"(port |\[\s+){port}\b": r"\1PORT"}
     for name, job in jobs.items():

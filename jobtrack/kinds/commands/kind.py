@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from jobtrack.base import settings, text
+from jobtrack.base import log, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
@@ -21,7 +21,7 @@ from jobtrack.kinds.table import CONTAINERS, PROCESSES, REMOTE, SSH_HOSTS
 from jobtrack.ledger import deferred
 from jobtrack.ledger.deferred import CommandFiles, Deferred
 from jobtrack.ledger.journal import Directories
-from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import ALARMING, DEAD, Evidence, Item, ItemKind, Outcome
 
 _AFTER = (REMOTE, PROCESSES, SSH_HOSTS, CONTAINERS)
 # A command that hangs leaves this much of the deadline to each that comes after it, and to the paths.
@@ -115,7 +115,8 @@ class Commands:
             environ["TMPDIR"] = command.tmpdir
         work = partial(running.run, command.stored, environ, timeout, command.is_own_job)
         try:
-            value, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
+            with log.timed(f"deferred command {command.stored.id}"):
+                value, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
             command.fate = Outcome.UNKNOWN, f"not known to have run: {error}"
             return
@@ -151,6 +152,9 @@ class Commands:
         item = self._as_command(command.owned.item(scene, *(fate or waiting)))
         if not command.deferred:
             return Thing(item, State.SETTLED)
+        item = item._replace(
+            worth_retrying=item.outcome in ALARMING and command.deferred.host == self._request.view.here.host
+        )
         # The log of another CI job is for another project's eyes.
         if command.is_own_job or not self._request.view.ci:
             item = item._replace(command=text.command_line(command.deferred.argv, self._secrets), output=command.output)

@@ -24,7 +24,7 @@ from jobtrack.ledger.engines import ContainerData, EngineUse
 from jobtrack.ledger.records import Keeps
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, signals
-from jobtrack.results import UNSETTLED, Item, ItemKind, Outcome
+from jobtrack.results import ALARMING, UNSETTLED, Item, ItemKind, Outcome
 
 # conmon runs podman's clean-up when its container has ended, and must not be ended in the middle of that.
 _CONMON_TIMEOUT = 5.0
@@ -201,6 +201,7 @@ class Containers:
             detail=text.masked(detail),
             test=self._scene.ledger.test_name(run, one.label),
             gpus=self._gpus.of(listed.id),
+            worth_retrying=outcome in ALARMING and one.claim.verdict is not Verdict.DOUBTFUL,
         )
 
     def _items_of_records(self) -> list[Item]:
@@ -211,17 +212,22 @@ class Containers:
             if engine.error and container_id not in self._tracked:
                 run_id, evidence = started.claim.run.id, started.claim.evidence
                 item = Item(kind=ItemKind.CONTAINER, id=container_id, outcome=Outcome.UNKNOWN, evidence=evidence)
-                items[run_id, container_id] = item._replace(run=run_id, detail=text.masked(engine.failure))
+                items[run_id, container_id] = item._replace(
+                    run=run_id, detail=text.masked(engine.failure), worth_retrying=True
+                )
         return list(items.values())
 
     def _unlisted(self, engine: Engine) -> Iterator[Item]:
         for one in engine.followed if engine.error else ():
             if not one.is_released:
-                yield self._unchecked(one, engine.failure)
+                yield self._unanswered(one, engine)
         seen = [one.listed for one in self._tracked.values() if isinstance(one.listed, Container)]
         for one in engine.recorded:
             if not one.is_released and not any(known.is_meant_by(one.record.id, one.record.time) for known in seen):
-                yield self._unchecked(one, engine.failure) if engine.error else one.item(self._scene, Outcome.GONE)
+                yield self._unanswered(one, engine) if engine.error else one.item(self._scene, Outcome.GONE)
+
+    def _unanswered(self, one: Owned, engine: Engine) -> Item:
+        return self._unchecked(one, engine.failure)._replace(worth_retrying=True)
 
     def _unchecked(self, one: Owned, reason: str) -> Item:
         remedy = f"If it is gone for good: jobtrack spare --container {one.record.id}"

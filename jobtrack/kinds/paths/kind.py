@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
+from jobtrack.base import log
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
@@ -55,6 +56,11 @@ class RecordedPath:
             self.found is Found.PROTECTED or bool(self.found is Found.SAME and self.needed_by)
         )
 
+    @property
+    def is_worth_retrying(self) -> bool:
+        """It could not be examined, or time ran out."""
+        return self.found is None or self.is_due
+
     def fate(self, *, dry_run: bool) -> tuple[Outcome, str]:
         if self.found is Found.ABSENT or (self.found is Found.REPLACED and self.was_attempted):
             return Outcome.ENDED if self.was_attempted else Outcome.GONE, ""
@@ -100,10 +106,13 @@ class Paths:
         self._note_users([one for one in paths if one.is_due], (), deadline)
         # The inner ones first, so that each is seen to go.
         due = sorted((one for one in paths if one.is_due), key=lambda one: one.path, reverse=True)
+        if not due:
+            return
         wanted = [self._wanted(one) for one in due]
         timeout = deadline.within(deadline.left - _SHORTEST_TIMEOUT, at_least=_SHORTEST_TIMEOUT)
         try:
-            obstacles = Helper(lambda: list(map(on_disk.remove, wanted))).result(timeout) if due else []
+            with log.timed(f"remove {', '.join(one.path for one in due)}"):
+                obstacles = Helper(lambda: list(map(on_disk.remove, wanted))).result(timeout)
         except HelperFailed as error:
             obstacles = [str(error)] * len(due)
         for one, obstacle in zip(due, obstacles, strict=True):
@@ -195,6 +204,7 @@ class Paths:
     def _item(self, one: RecordedPath) -> Item:
         latest = one.records[-1]
         item = latest.item(self._scene, *one.fate(dry_run=self._request.options.dry_run))
+        item = item._replace(worth_retrying=one.is_worth_retrying)
         return item._replace(evidence=Evidence.OWN_TMPDIR, is_janitor=True) if latest.data.is_tmpdir else item
 
 

@@ -9,11 +9,13 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
+from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
 from jobtrack.ssh import prefixes
 
 # An outcome, and the detail that explains it.
 Fate = tuple[Outcome, str]
+# With these verdicts, a process inside a Slurm job or a container has no fate of its own.
+_GUESTS = (Verdict.FOLLOWS_JOB, Verdict.FOLLOWS_CONTAINER, Verdict.SPARED)
 
 
 class Describer:
@@ -32,6 +34,7 @@ class Describer:
         name, command = self._name_and_command(claim.process, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
         its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
+        goes_with_its_host = claim.verdict in _GUESTS or outcome in (*DEAD, Outcome.PLANNED)
         return Item(
             kind=ItemKind.PROCESS,
             id=str(claim.process.pid),
@@ -46,7 +49,14 @@ class Describer:
             label=its_label,
             gpus=gpus,
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or self._is_fork_server(claim),
+            in_job=claim.trace.job.partition(";")[0] if goes_with_its_host else "",
+            in_container=claim.container if goes_with_its_host else "",
+            is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,
+            worth_retrying=outcome is Outcome.REMAINS and self._has_run_out_of_time(claim),
         )
+
+    def _has_run_out_of_time(self, claim: Claim) -> bool:
+        return claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
 
     def _is_fork_server(self, claim: Claim) -> bool:
         """Like a janitor, it exits after its last client. The first answer stands, since the parent may be ended."""
@@ -78,6 +88,7 @@ class Describer:
             evidence=Evidence.MARKED,
             run=run.id,
             detail="a process keeps forking and exiting",
+            worth_retrying=True,
         )
 
     def hidden_below(self, anchor: Claim) -> Item:
@@ -133,6 +144,14 @@ class Describer:
             return Outcome.PLANNED, f"goes with {host}"
         is_passed_on = of_host in (Outcome.SPARED, Outcome.NOT_OURS, Outcome.REQUESTED, Outcome.UNKNOWN)
         return of_host if is_passed_on else Outcome.REMAINS, f"inside {host}, which has not ended"
+
+
+def _is_jobtrack(argv: tuple[str, ...]) -> bool:
+    """Its own command, such as a nested `jobtrack run`, or a stand-in. This decides only what the text report shows."""
+    program, _ = programs.target_of(argv)
+    if program.endswith("stand_in.py"):
+        return any(word.endswith(f"/jobtrack/record/{program}") for word in argv)
+    return program == "jobtrack"
 
 
 def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:

@@ -21,7 +21,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.ledger.ssh_records import HostUse
 from jobtrack.ledger.ssh_visit import Answer, Question, RecordedThere
 from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
-from jobtrack.ssh.shell import Unreachable
+from jobtrack.ssh.shell import NoRoute, Unreachable
 
 # pytest's teardown may use its workers there, and a client that still lives could start more.
 _AFTER = (PROCESSES,)
@@ -46,6 +46,7 @@ class Host:
         self.found: dict[tuple[str, str, str, str], Item] = {}
         # Why it has no answer.
         self.fate: tuple[Outcome, str] = Outcome.UNKNOWN, "time ran out"
+        self.is_worth_retrying = True
         # It has run only Slurm's commands and `source`, and has no jobtrack.
         self.is_only_a_login = False
         self.needs: tuple[str, ...] = ()
@@ -84,7 +85,8 @@ class Host:
         """Each keeps a run in the ledger. The outermost run's mark finds its nested runs' processes too."""
         runs = [run for run in self.runs if run.id == self.way.family] or self.runs
         item = Item(ItemKind.HOST, self.way.host, outcome, Evidence.RECORDED, via=self.way.route_id)
-        return [item._replace(run=run.id, detail=text.masked(detail)) for run in runs]
+        item = item._replace(detail=text.masked(detail), worth_retrying=self.is_worth_retrying)
+        return [item._replace(run=run.id) for run in runs]
 
     def take(self, answer: Answer, scene: Scene) -> None:
         self.answer = answer
@@ -152,7 +154,7 @@ class Hosts:
 
     def _visit(self, host: Host, deadline: Deadline) -> None:
         scene, records = self._scene, host.records
-        host.answer, host.is_only_a_login = None, False
+        host.answer, host.is_only_a_login, host.is_worth_retrying = None, False, True
         try:
             if reason := sparing.reason_to_spare(host.way, records[0].run, scene, self._request):
                 host.fate = Outcome.SPARED, reason
@@ -162,9 +164,11 @@ class Hosts:
                 host.take(visit(route, self._question(host), deadline), scene)
         except NoAnswer as error:
             host.fate = Outcome.UNKNOWN, str(error)
+            host.is_worth_retrying = False
             host.is_only_a_login = isinstance(error, NotInstalled) and all(one.data.only_sourced for one in records)
         except Unreachable as error:
             host.fate = Outcome.UNKNOWN, f"cannot be reached: {error}"
+            host.is_worth_retrying = not isinstance(error, NoRoute)
         host.visited_for = [one.record for one in records]
 
     def _question(self, host: Host) -> Question:

@@ -1,0 +1,53 @@
+"""Notes which test is running, in a pytest that something else has recorded: conftest, or `jobtrack run`."""
+
+from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
+
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from jobtrack.base import clock
+from jobtrack.base.log import never_raising
+from jobtrack.ledger import files
+from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.records import Scope
+from jobtrack.linux import label
+from jobtrack.record import opening, runs
+from jobtrack.tracker import current_directories
+
+
+def start(config: pytest.Config) -> None:
+    with never_raising("note the running test"):
+        journal = runs.current_journal(current_directories())
+        if journal.run_id == opening.carried(0, os.environ):  # It is not, in a run of the runner's hook.
+            config.pluginmanager.register(Progress(journal), "jobtrack-progress")
+
+
+class Progress:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._file_name = files.journal_name(journal.run_id)
+        self._pid = os.getpid()
+        self._tests = 0
+        self._is_between_tests = False
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
+        self._tests += 1
+        self._note(self._tests, item.nodeid)
+        outcome = yield
+        self._is_between_tests = not outcome.excinfo
+
+    def pytest_sessionfinish(self) -> None:
+        if self._is_between_tests:
+            self._note(0, "")
+
+    def _note(self, number: int, name: str) -> None:
+        """It begins no journal: one that is missing has been dropped, or lies in a directory that is not known here."""
+        with never_raising("note the running test"):
+            folders = self._journal.directories.journals
+            with_journal = [folder for folder in folders if os.path.exists(os.path.join(folder, self._file_name))]
+            scope = Scope(clock.now(), label.make(self._pid, number), label.public_name(name))
+            self._journal.add(scope, folders=with_journal)

@@ -1,0 +1,140 @@
+"""The words that the text report has for kinds, outcomes, evidence and runs. The JSON keeps the enums' own values."""
+
+from collections.abc import Iterable, Sequence
+
+from jobtrack.base import text
+from jobtrack.results import ALARMING, Evidence, GpuUse, Item, ItemKind, LeftBecause, Outcome, RunEnd, RunSummary
+
+# In each table, a kind or an evidence that is not listed goes by its own name.
+_BEFORE_AN_ID: dict[str, str] = {ItemKind.PROCESS: "pid", ItemKind.GPU: "GPU"}
+_NOUNS: dict[str, str] = {
+    ItemKind.JOB: "Slurm job",
+    ItemKind.GPU: "GPU",
+    ItemKind.SHM: "shared memory segment",
+    ItemKind.ENGINE: "container engine",
+    ItemKind.HOST: "ssh host",
+    ItemKind.COMMAND: "deferred command",
+}
+# What was done, and what a dry run would do.
+_VERBS: dict[str, tuple[str, str]] = {
+    ItemKind.PROCESS: ("killed", "kill"),
+    ItemKind.JOB: ("cancelled", "cancel"),
+    ItemKind.GPU: ("freed", "free"),
+    ItemKind.SHM: ("removed", "remove"),
+    ItemKind.NETWORK: ("removed", "remove"),
+    ItemKind.PATH: ("removed", "remove"),
+    ItemKind.COMMAND: ("ran", "run"),
+}
+_EVIDENCE: dict[str, str] = {
+    Evidence.RECORDED: "recorded by this run",
+    Evidence.MARKED: "started by this run",
+    Evidence.ENVIRONMENT: "has this run's JOBTRACK_RUN",
+    Evidence.DESCENDANT: "descends from this run",
+    Evidence.PID_FILE: "named in pytest.pid",
+    Evidence.JOBS_FILE: "listed in jobs.txt",
+    Evidence.IN_SLURM_JOB: "started in the Slurm job",
+    Evidence.CAPTURED: "submitted by this run",
+    Evidence.SESSION: "submitted from this run's session",
+    Evidence.NVML: "held by this run",
+    Evidence.DEVICE_FILE: "opened by this run",
+    Evidence.OPEN_OR_MAPPED: "used by this run",
+    Evidence.LABELLED: "labelled by this run",
+    Evidence.OWN_TMPDIR: "this run's TMPDIR",
+    Evidence.DEFERRED: "deferred by this run",
+    Evidence.NONE: "",
+    Evidence.LEDGER: "",
+}
+ENDINGS = {
+    RunEnd.CANCELLED: "was cancelled",
+    RunEnd.TIMED_OUT: "timed out",
+    RunEnd.KILLED: "was killed",
+    RunEnd.SUPERSEDED: "was superseded",
+}
+# By the value of a `RunState`.
+STATES = {
+    "running": "is still running",
+    "abandoned": "is abandoned",
+    "finished": "has been cleaned up",
+    "unseen": "may still be running",
+}
+# Each follows "Left alone:" or "because".
+REASONS = {
+    LeftBecause.OTHER_CI_JOB: "it belongs to another CI job",
+    LeftBecause.NOT_THIS_JOB: "this job did not start it",
+    LeftBecause.NEEDS_CHOICE: "ending it needs your yes",
+    LeftBecause.UNSEEN: "its processes cannot be seen from here",
+    LeftBecause.STILL_GOING: "its CI job, or a run around it, is still running",
+    LeftBecause.TOO_RECENT: "its last record is younger than --older-than",
+    LeftBecause.RECORDED_BY_HAND: "it was recorded outside CI, and only `sweep --all` ends such runs",
+    LeftBecause.OTHER_HOST: "it is on another host",
+    LeftBecause.NOT_TIMED_OUT: "it cannot be seen from here, and its CI job has not timed out yet",
+    LeftBecause.NO_TIMEOUT: "it is on another host, and its CI job's timeout is not known",
+    LeftBecause.OBSERVED_UNSEEN: "it cannot be seen from here, and `hook --observe` recorded it only to watch",
+    LeftBecause.GUARDED: "its guard is about to clean it up",
+    LeftBecause.OBSERVED: "`hook --observe` recorded it only to watch",
+}
+
+
+def subject(item: Item) -> str:
+    """Such as "pid 12". JUnit's cases are named by it, so it stays as it is."""
+    if item.evidence == Evidence.LEDGER:
+        return item.id
+    is_long_hash = item.kind in (ItemKind.CONTAINER, ItemKind.NETWORK) and len(item.id) == 64
+    return f"{_BEFORE_AN_ID.get(item.kind, item.kind)} {item.id[:12] if is_long_hash else item.id}"
+
+
+def noun(kind: str) -> str:
+    return _NOUNS.get(kind, kind)
+
+
+def counted(count: int, singular: str) -> str:
+    if count == 1:
+        return f"1 {singular}"
+    return f"{count} {singular}es" if singular.endswith("s") else f"{count} {singular}s"
+
+
+def in_a_row(phrases: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    *first, last = phrases
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def done_to(kind: str) -> str:
+    return _VERBS.get(kind, ("ended", "end"))[0]
+
+
+def to_do_to(kind: str) -> str:
+    return _VERBS.get(kind, ("ended", "end"))[1]
+
+
+def verb(item: Item, *, status: bool = False) -> str:
+    if item.outcome is Outcome.ENDED:
+        return done_to(item.kind)
+    if item.outcome is Outcome.PLANNED:
+        return "holds" if status else f"would {to_do_to(item.kind)}"
+    return item.outcome.upper() if item.outcome in ALARMING else item.outcome.replace("_", " ")
+
+
+def evidence(kind: str, found: str) -> str:
+    """In brackets. Empty where there is none."""
+    is_root = kind == ItemKind.PROCESS and found == Evidence.RECORDED
+    said = "this run's main process" if is_root else _EVIDENCE.get(found, found)
+    return f"({said})" if said else ""
+
+
+def gpus(uses: Iterable[GpuUse]) -> str:
+    return "; ".join(f"GPU {use.gpu}, {_memory(use)}" for use in uses)
+
+
+def _memory(use: GpuUse) -> str:
+    return "memory unknown" if use.memory is None else text.size(use.memory)
+
+
+def ports(numbers: Sequence[int]) -> str:
+    if not numbers:
+        return ""
+    return f"{'port' if len(numbers) == 1 else 'ports'} {', '.join(map(str, numbers))}"
+
+
+def is_running(run: RunSummary) -> bool:
+    return run.state == "running"
