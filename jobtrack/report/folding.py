@@ -50,12 +50,12 @@ def _place_and_id(item: Item) -> tuple[str, str, str]:
 
 
 def _with_guests_inside(entries: Sequence[Entry]) -> list[Entry]:
-    outcomes = {(entry.item.kind, entry.item.id): entry.item.outcome for entry in entries}
+    hosts = {(entry.item.kind, entry.item.id): entry for entry in entries}
     guests: dict[tuple[str, str], list[Item]] = defaultdict(list)
     others = []
     for entry in entries:
         host = _host_of(entry.item)
-        if host and host in outcomes and _shares_fate(entry.item, outcomes[host]):
+        if host and host in hosts and _shares_fate(entry, hosts[host]):
             guests[host].append(entry.item)
         elif not host or entry.item.outcome is not Outcome.GONE:  # Else it has left with a host that is not listed.
             others.append(entry)
@@ -63,14 +63,18 @@ def _with_guests_inside(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _host_of(item: Item) -> tuple[str, str] | None:
+    if item.kind != ItemKind.PROCESS:
+        return None
     if item.in_job:
         return ItemKind.JOB, item.in_job
     return (ItemKind.CONTAINER, item.in_container) if item.in_container else None
 
 
-def _shares_fate(guest: Item, of_host: Outcome) -> bool:
+def _shares_fate(guest: Entry, host: Entry) -> bool:
     """A worker that has outlived its job keeps its own line."""
-    return guest.outcome is of_host or (guest.outcome in DEAD and of_host in (Outcome.ENDED, Outcome.REQUESTED))
+    if guest.item.outcome in DEAD and host.item.outcome in (Outcome.ENDED, Outcome.REQUESTED):
+        return True
+    return guest.item.outcome is host.item.outcome and guest.needs_attention == host.needs_attention
 
 
 def like_ones(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -65,7 +65,7 @@ def _what_was_done(entries: Sequence[Entry]) -> str:
     ended = _having(entries, Outcome.ENDED)
     clauses = _clauses(ended, dry_run=False)
     if requested := _counts([entry.item for entry in _having(entries, Outcome.REQUESTED)]):
-        clauses.append(f"asked Slurm to end {words.in_a_row(requested)}")
+        clauses.append(f"asked to end {words.in_a_row(requested)}")
     return _joined(clauses)
 
 

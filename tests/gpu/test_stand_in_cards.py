@@ -122,7 +122,7 @@ def test_when_nvml_fails_or_hangs_all_is_ended_and_the_gpu_is_unknown(box, gpus,
     report = reaper.communicate(timeout=30)[0].decode()
     assert reaper.returncode == 3
     assert run.left() == set()
-    assert "UNKNOWN    GPU nvidia0  memory unknown: NVML" in report
+    assert "UNKNOWN  GPU nvidia0  memory unknown: NVML" in report
     assert box.reap("--deadline", "3").code == 3, "it stays unknown for as long as NVML does not answer"
     assert "FAIL  nvml" in box.jobtrack("doctor", timeout=30).out
 
@@ -196,9 +196,9 @@ def test_a_process_that_outlives_sigkill_is_reported_with_state_gpu_and_host_and
 
     assert result.code == 1
     assert slurm.queue() == {}
-    (line,) = [line for line in result.out.splitlines() if f"REMAINS    pid {pid}" in line]
+    (line,) = [line for line in result.out.splitlines() if f"REMAINS  pid {pid}" in line]
     assert all(word in line for word in ("in state D", "GPU 0", f"drain {os.uname().nodename}"))
-    assert "Try again: jobtrack reap" in result.out
+    assert "Try again" not in result.out
     server.kill()
     assert box.reap().code == 0
 

@@ -7,7 +7,7 @@ import pytest
 from tests.host.support.box import ROOT, daemon, never_signalled, stay
 from tests.host.support.machine import call, wait_until
 from tests.host.support.slurm import submit, submit_and_record
-from tests.support.sandbox import NOBODY, RUN, alive
+from tests.support.sandbox import NOBODY, RUN, alive, gist
 
 both_versions = pytest.mark.parametrize("nfs", ["3", "4.2"], indirect=True)
 
@@ -50,8 +50,8 @@ def test_run_captures_jobs_with_its_stand_ins_on_it(box, nfs, slurm):
 
     result = box.run([*RUN, box.script("job", daemon("worker"), submit("own", "--hold"))])
 
-    assert "2 ended. Clean." in result.err, result
-    assert "[captured]" in result.err
+    assert gist(result.err) == "jobtrack cancelled 1 Slurm job, and killed 1 process. Clean.", result
+    assert "(submitted by this run)" in result.err
     assert not alive(box.pid("worker"))
     assert slurm.queue() == {}
 

@@ -7,7 +7,7 @@ import pytest
 from tests.host.support.box import ROOT, daemon, never_signalled, stay
 from tests.host.support.machine import RECIPES, RUNNER, call
 from tests.host.support.slurm import submit, submit_and_record
-from tests.support.sandbox import RUN, alive, gitlab
+from tests.support.sandbox import RUN, alive, gist, gitlab
 
 # The runner's user on a host of another name, from which the node's processes count as out of sight.
 ON_LOGIN_HOST = [
@@ -78,7 +78,7 @@ def test_a_reap_inside_a_job_ends_the_runs_workers_and_leaves_the_allocation(box
 
     job = start_job(box, "job", daemon("bystander"), str(tests), "jobtrack reap >report")
 
-    assert "1 ended. Clean." in (box.path / "report").read_text()
+    assert gist((box.path / "report").read_text()) == "jobtrack killed 1 process. Clean."
     assert not alive(box.pid("worker"))
     assert alive(box.pid("bystander"))
     assert slurm.queue() == {job: "RUNNING"}

@@ -60,7 +60,8 @@ def test_the_timer_sweeps_an_abandoned_run_and_leaves_a_live_job_and_a_neighbour
         call("systemctl", "stop", TIMER)
 
     assert unit_property(SERVICE, "Result") == "success"
-    assert "1 ended. Clean." in unit_log(SERVICE)
+    assert "jobtrack killed 1 process." in unit_log(SERVICE)
+    assert "Clean." in unit_log(SERVICE)
     assert not alive(box.pid("worker1"))
     assert alive(box.pid("worker2"))
     assert alive(box.pid(2))

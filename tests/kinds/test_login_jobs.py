@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support.sandbox import NOBODY, gitlab, wait_until
+from tests.support.sandbox import NOBODY, gist, gitlab, wait_until
 from tests.support.slurm import HELD
 from tests.support.ssh_hosts import SHELLS, detached
 
@@ -69,14 +69,14 @@ def test_each_way_to_submit_leaves_nothing(box, slurm, hosts, login, script):
         (login.home / ".bashrc").write_text(f"export SLURM_CONF={slurm.conf}\n")
     result = hosts.run(script)
     assert slurm.queue() == {}
-    assert result.err.count("  cancelled ") == 1, result
+    assert gist(result.err).count("cancelled 1 Slurm job") == 1, result
     assert result.err.endswith("Clean.\n")
 
 
 def test_a_submission_that_outlives_its_client_is_waited_for(box, slurm, hosts, login):
     box.write(login.home / "slow", f"touch {box.path}/up; sleep 1.5")
     result = hosts.run(f"ssh login '. ./slow; {SUBMIT}' & until [ -e up ]; do sleep 0.01; done")
-    assert "[session]" in result.err
+    assert "(submitted from this run's session)" in result.err
     assert result.err.endswith("Clean.\n")
     assert slurm.queue() == {}
 
@@ -120,7 +120,10 @@ def test_what_a_sourced_file_starts_is_ended_where_there_is_jobtrack_and_a_spare
     workers = box.workers()
     sourced = box.write("env.sh", detached(workers, "double_fork").strip('"'))
     script = f"ssh node '. {sourced}; {SUBMIT}'; ssh login '. /dev/null; squeue'"
-    assert hosts.run(script, env={"SLURM_CONF": slurm.conf}).err.endswith("2 ended. Clean.\n")
+    assert (
+        gist(hosts.run(script, env={"SLURM_CONF": slurm.conf}).err)
+        == "jobtrack cancelled 1 Slurm job, and killed 1 process. Clean."
+    )
     assert workers.left() == set()
     refused = hosts.run("ssh node jobtrack spare --job 12")
     assert refused.code == 2
@@ -182,7 +185,7 @@ def test_a_login_host_that_hangs_delays_no_other_and_its_jobs_stay_for_the_next_
 
 def test_a_spared_host_is_not_visited_but_is_given_up_only_after_a_reap_has_failed(box, slurm, hosts, login):
     script = f"jobtrack spare --host login; ssh login ls; ssh login {SUBMIT}"
-    assert hosts.run(script).err.endswith("1 ended, 1 spared. Clean.\n")
+    assert gist(hosts.run(script).err) == "jobtrack cancelled 1 Slurm job. It spared 1 ssh host. Clean."
     hosts.abandon(script, env=JOB)
     login.power_off()
     assert hosts.reap(env=JOB).code == 3
@@ -214,7 +217,7 @@ def test_via_takes_the_options_of_the_followed_call_and_a_spared_job_stays(box, 
         jobtrack record-job --via by-options {recorded}""")
     assert len(slurm.queue()) == 1
     assert recorded not in slurm.queue()
-    assert "1 ended, 1 spared. Clean." in result.err
+    assert gist(result.err) == "jobtrack cancelled 1 Slurm job. It spared 1 Slurm job. Clean."
 
 
 def test_no_capture_holds_over_ssh_too(box, slurm, hosts, login):

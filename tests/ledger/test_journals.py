@@ -18,7 +18,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 from jobtrack.record import stand_in_ledger
-from tests.support.sandbox import gitlab
+from tests.support.sandbox import gitlab, squeezed
 
 SAMPLES = Path(__file__).parent / "samples"
 times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
@@ -165,9 +165,9 @@ def test_a_stored_item_of_a_later_release_is_still_shown(box):
     reaped = {"v": 1, "type": "reaped", "time": 1, "by": "guard", "processes_gone": True, "clean": False}
     with box.journals()[0].open("a") as journal:
         print(json.dumps(reaped | {"items": [item, item | {"id": "db", "outcome": "paused"}]}), file=journal)
-    shown = box.jobtrack("status").out
-    assert "ended      container web  [label]" in shown
-    assert "UNKNOWN    container db  [label]" in shown
+    shown = squeezed(box.jobtrack("status").out)
+    assert "ended  container web  (label)" in shown
+    assert "unchecked  container db  (label)" in shown
 
 
 def test_a_runs_files_are_removed_without_following_a_link(box):

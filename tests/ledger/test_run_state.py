@@ -7,7 +7,7 @@ import pytest
 
 from jobtrack.linux import place
 from jobtrack.linux.place import Place, Sight
-from tests.support.sandbox import JENKINS, JOB_SHELL, RUN, WHOLE_HOST, alive, gitlab, over, wait_until
+from tests.support.sandbox import JENKINS, JOB_SHELL, RUN, WHOLE_HOST, alive, gist, gitlab, over, wait_until
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@"; exit $?', "bash"]
@@ -69,7 +69,7 @@ def test_a_sweep_on_a_host_of_the_same_name_leaves_the_run_and_its_job(box, slur
 def test_without_any_boot_id_run_still_confirms_its_own(box):
     workers = box.workers()
     result = box.run([*over(box, BOOT_ID, ""), *RUN, "sh", "-c", workers.script("double_fork")])
-    assert "1 ended. Clean." in result.err
+    assert gist(result.err) == "jobtrack killed 1 process. Clean."
 
 
 @pytest.mark.root

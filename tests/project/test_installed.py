@@ -42,4 +42,4 @@ def test_the_main_job_runs(box, slurm, source):
     assert box.reap().code == 0
     assert run.left() == set()
     assert slurm.queue() == {}
-    assert "[captured]" in box.jobtrack("run", "--", "sbatch", "--hold", "--wrap", "true").err
+    assert "(submitted by this run)" in box.jobtrack("run", "--", "sbatch", "--hold", "--wrap", "true").err

@@ -91,12 +91,15 @@ def test_what_ended_the_run_still_does(box, slurm, leftovers, command, env, code
 @pytest.mark.parametrize(
     ("command", "shown"),
     [
-        ("jobtrack status", "holds      job {job}"),
+        ("jobtrack status", "holds  Slurm job {job}"),
         ("jobtrack reap --run {run:.8} --dry-run", "from test_sample.py::test_submits"),
-        ("jobtrack who {pid}", "run {run:.8}  [marked]  abandoned  https://gitlab.example/a/b/-/jobs/8812"),
+        (
+            "jobtrack who {pid}",
+            "run {run:.8}  (started by this run)  abandoned  https://gitlab.example/a/b/-/jobs/8812",
+        ),
         ("jobtrack who --port {port}", "pid {pid}  port {port}"),
         ("jobtrack who", "No process is seen to hold a GPU."),
-        ("jobtrack sweep", "not taken: too recent"),
+        ("jobtrack sweep", "its last record is younger than --older-than"),
         ("jobtrack doctor", "this user has 1 in the queue"),
     ],
 )

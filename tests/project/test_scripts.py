@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm_installed")]
 def test_the_demo_shows_leftovers_and_then_none(box):
     result = box.run([sys.executable, "-m", "scripts.lib.demo"], cwd=CHECKOUT)
     assert result.code == 0, result
-    assert "5 ended. Clean." in result.out, result
+    assert "jobtrack cancelled 2 Slurm jobs, killed 3 processes, and freed port" in result.out, result
     assert result.out.endswith("nothing\n"), result
 
 

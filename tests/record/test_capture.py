@@ -18,6 +18,8 @@ from tests.support.sandbox import CHECKOUT, WITHOUT_SLURM, wait_until
 from tests.support.slurm import HELD
 from tests.support.terminal import Terminal
 
+BY_ITS_ID, BY_ITS_SESSION = "(submitted by this run)", "(submitted from this run's session)"
+
 
 def under_run(box, script, *flags, **how):
     return box.jobtrack("run", *flags, "--", "bash", "-c", script, **how)
@@ -31,11 +33,11 @@ def start_under_run(box, script, **how):
 @pytest.mark.parametrize(
     ("command", "evidence"),
     [
-        (f"sbatch {HELD}", "captured"),
-        (f"sbatch --parsable {HELD}", "captured"),
-        (f"setsid -w sbatch --quiet {HELD}", "session"),
-        (f"{shutil.which('sbatch')} {HELD}", "session"),
-        ("setsid -w salloc --no-shell", "session"),
+        (f"sbatch {HELD}", BY_ITS_ID),
+        (f"sbatch --parsable {HELD}", BY_ITS_ID),
+        (f"setsid -w sbatch --quiet {HELD}", BY_ITS_SESSION),
+        (f"{shutil.which('sbatch')} {HELD}", BY_ITS_SESSION),
+        ("setsid -w salloc --no-shell", BY_ITS_SESSION),
     ],
     ids=["sbatch", "parsable", "quiet", "absolute path", "salloc"],
 )
@@ -45,7 +47,7 @@ def test_a_job_belongs_to_the_run_however_it_is_submitted(box, slurm, command, e
     assert result.code == 0
     assert list(slurm.queue()) == [neighbour]
     assert "cancelled" in result.err
-    assert f"[{evidence}]" in result.err
+    assert evidence in result.err
     assert box.files_apart_from_history() == []
 
 
@@ -256,7 +258,7 @@ def test_a_caller_that_ignores_sigchld_gets_its_job_and_no_complaint(box, slurm)
     result = box.jobtrack("run", "--", sys.executable, "-c", code)
     assert result.code == 0
     assert "Traceback" not in result.err
-    assert "[captured]" in result.err
+    assert "(submitted by this run)" in result.err
 
 
 @pytest.mark.parametrize("words", ["-M far", "-Mfar", "--clusters=far,lab", "-J x --cluster far"])

@@ -39,7 +39,7 @@ def test_a_sites_wrapper_runs_once_and_its_job_is_captured(box, slurm, runs, sea
     assert result.code == 0, result
     assert calls_of_wrapper(box) == 1
     assert result.out.endswith("\nsite\n")
-    assert "[captured]" in result.err
+    assert "(submitted by this run)" in result.err
     assert slurm.queue() == {}
 
 
@@ -54,7 +54,7 @@ def test_a_wrapper_that_the_job_puts_in_front_runs_once(box, slurm, search):
 
 def test_a_wrapper_without_a_first_line_runs_as_from_a_shell(box, slurm):
     path = f"{install_wrapper(box, REAL, first_line='')}:{box.env['PATH']}"
-    assert "[captured]" in box.run([*RUN, "sh", "-c", f"sbatch {HELD}"], {"PATH": path}).err
+    assert "(submitted by this run)" in box.run([*RUN, "sh", "-c", f"sbatch {HELD}"], {"PATH": path}).err
 
 
 @pytest.mark.parametrize("with_wrapper", [False, True], ids=["alone", "with a wrapper"])
@@ -82,7 +82,7 @@ subprocess.check_call([shutil.which("sbatch"), *"{HELD}".split()], env={{"SLURM_
 """
     result = box.run([*RUN, sys.executable, "-c", code], {"PATH": f"{box.path}/opt:{box.env['PATH']}"})
     assert result.out.startswith("from opt\n")
-    assert "[captured]" in result.err
+    assert "(submitted by this run)" in result.err
 
 
 LINK = 'mkdir bin; ln -s "$(command -v sbatch)" bin'
@@ -92,7 +92,7 @@ LINK = 'mkdir bin; ln -s "$(command -v sbatch)" bin'
 def test_a_link_to_what_the_job_has_found_as_sbatch_works(box, slurm, call):
     result = box.run([*RUN, "bash", "-ec", f"{LINK}; {call} {HELD}; true"])
     assert result.code == 0, result
-    assert "[captured]" in result.err
+    assert "(submitted by this run)" in result.err
 
 
 @pytest.mark.parametrize(("via", "jobs_left"), [((), 1), (RUN, 0)], ids=["outside a run", "in a later run"])

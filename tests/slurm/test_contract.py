@@ -258,7 +258,7 @@ def test_reaps_own_job_goes_last_and_after_the_report(box, slurm):
     box.run(["sbatch", "--output=report", "--wrap", script])
     wait_until(lambda: not slurm.queue(), 60)
     report = (box.path / "report").read_text()
-    assert "40 ended, 1 requested" in report
+    assert "jobtrack cancelled 40 Slurm jobs, and asked to end 1 Slurm job." in report
     assert "cancelled last" in report
 
 

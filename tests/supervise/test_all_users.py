@@ -35,7 +35,10 @@ def test_root_sees_and_frees_the_node_and_leaves_a_live_job(node):
     status = node.jobtrack("status", "--all-users", "--json")
     states = sorted((run["user"], run["state"]) for run in status.json["runs"])
     assert states == [("ann", "abandoned"), ("ann", "running"), ("bob", "abandoned")]
-    assert "user bob" in node.jobtrack("status", "--all-users").out
+    verbose = node.jobtrack("status", "--all-users", "-v")
+    assert "user bob" in verbose.out
+    assert "note:" not in verbose.out
+    assert re.search(r"user bob: .*: chosen", verbose.err)
     assert bobs.left()
 
     result = node.jobtrack(*SWEEP)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.guards import waiting_guard
-from tests.support.sandbox import NOBODY, RUN, alive, gitlab, refusing, wait_until
+from tests.support.sandbox import NOBODY, RUN, alive, gist, gitlab, refusing, wait_until
 from tests.support.terminal import CTRL_Z, Terminal
 
 
@@ -22,7 +22,7 @@ def test_a_worker_without_mark_variable_or_parent_is_ended(box, via):
     workers = box.workers()
     result = box.run([*via, *RUN, "sh", "-c", workers.script("without_evidence")])
     assert workers.left() == set()
-    assert "1 ended. Clean." in result.err
+    assert gist(result.err) == "jobtrack killed 1 process. Clean."
     wait_until(lambda: not box.processes())
 
 

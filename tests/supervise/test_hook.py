@@ -296,7 +296,8 @@ def test_a_job_that_is_recorded_outside_any_run_goes_with_the_projects_reap(box,
     job = finished(
         box, leak(service), "sbatch -H --wrap true | jobtrack record-job -", "jobtrack reap", "squeue -h", held
     )
-    assert job.log.endswith(b"1 ended. Clean.\nstill there\n")
+    assert b"jobtrack cancelled 1 Slurm job.\n" in job.log
+    assert job.log.endswith(b"Clean.\nstill there\n")
 
 
 def test_a_project_that_only_reaps_gets_the_report_of_the_hooks_run(box):

@@ -89,7 +89,7 @@ def test_a_long_list_of_runs_that_were_passed_over_ends_with_their_reasons(box):
             journal.read_text().replace('"host":"', '"host":"x'),
         )
     journal.unlink()
-    assert "and 5 more runs that were not taken: on another host" in box.jobtrack("sweep").out
+    assert "and 5 more runs, each left alone: it is on another host" in box.jobtrack("sweep").out
 
 
 @pytest.mark.parametrize("started", ["2026-01-01T10:00:00Z", "2026-01-01T11:00:00+01:00", "2026-01-01T10:00:00.000Z"])

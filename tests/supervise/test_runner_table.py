@@ -87,7 +87,8 @@ def test_a_cancel_or_the_script_timeout(pipeline, set_up, status):
     assert ci.job.cancel(), "after_script would start ten minutes late"
     assert ci.job.after_script(status) == 0
     ci.assert_nothing_left()
-    assert f"GitLab job {ci.job.id} ({status})".encode() in ci.job.log
+    ending = "was cancelled" if status == "canceled" else "timed out"
+    assert f"GitLab job {ci.job.id} on {os.uname().nodename} {ending}".encode() in ci.job.log
 
 
 @pytest.mark.parametrize("set_up", ["run", "guard"])

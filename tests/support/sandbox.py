@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -67,6 +68,17 @@ def gitlab(job, **more):
 
 def refusing(what):
     return [sys.executable, PROGRAMS / "refusing.py", what]
+
+
+def gist(report):
+    """The first sentence of a text report that says what jobtrack did, and its verdict."""
+    lines = report.splitlines()
+    return f"{next(line for line in lines if line.startswith('jobtrack '))} {lines[-1]}"
+
+
+def squeezed(report):
+    """Without the spaces that line its columns up."""
+    return re.sub("  +", "  ", report)
 
 
 class Result:

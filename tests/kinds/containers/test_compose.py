@@ -126,7 +126,7 @@ def test_the_env_file_still_counts_when_it_names_a_file_in_another_directory(box
     box.write("sub/a.yml", ONE_MORE.replace("sleep 600", "sleep ${SECONDS_TO_SLEEP}"))
     box.write(".env", "COMPOSE_FILE=sub/a.yml\nSECONDS_TO_SLEEP=600\n")
     result = box.shell(f"jobtrack run --containers -- {compose_2} {UP}")
-    assert "[labelled]" in result.err
+    assert "(labelled by this run)" in result.err
     assert engine.names() == set()
 
 
@@ -144,5 +144,5 @@ def test_the_runs_own_down_still_works(box, engine, compose_2):
     )
     assert result.code == 0, result
     assert "Recreate" not in result.err
-    assert "[labelled]" not in result.err
+    assert "(labelled by this run)" not in result.err
     assert engine.names() == set()

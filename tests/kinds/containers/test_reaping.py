@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.engine import IMAGE
 from tests.support.guards import waiting_guard
-from tests.support.sandbox import alive, gitlab, wait_until
+from tests.support.sandbox import alive, gist, gitlab, squeezed, wait_until
 
 OURS, THEIRS = gitlab(1), gitlab(2)
 
@@ -44,7 +44,7 @@ def test_a_run_removes_what_it_created_and_leaves_a_neighbours(box, engine, live
     )
     assert engine.names() == {"unlabelled", "theirs"}
     assert engine.networks() == {"site", "their-net"}
-    assert "4 ended. Clean." in result.err
+    assert gist(result.err) == "jobtrack ended 3 containers, and removed 1 network. Clean."
 
 
 def test_anonymous_volumes_go_and_named_ones_and_images_stay(box, engine):
@@ -103,7 +103,7 @@ def test_a_later_reap_removes_what_a_killed_run_left(box, engine, live_run, reap
 def test_status_a_dry_run_and_junit_show_them(box, engine, live_run):
     live_run(OURS, create("web"), "docker network create net").abandon()
     short_id = engine.inspect("web")["Id"][:12]
-    assert f"holds      container {short_id}  web ({IMAGE}:latest)" in box.jobtrack("status", env=OURS).out
+    assert f"holds  container {short_id}  web ({IMAGE}:latest)" in squeezed(box.jobtrack("status", env=OURS).out)
     planned = box.reap("--dry-run", env=OURS)
     assert outcomes(planned) == {"web": "planned"}
     assert outcomes(planned, "network") == {"net": "planned"}

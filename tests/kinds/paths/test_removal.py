@@ -41,7 +41,7 @@ def test_a_file_and_a_tree_go_and_what_stands_beside_them_stays(box):
 def test_status_a_dry_run_and_junit_show_it(box):
     folder = box.folder("scratch")
     record(box, folder)
-    assert f"holds      path {folder}" in box.jobtrack("status", env=OURS).out
+    assert f"holds  path {folder}" in box.jobtrack("status", env=OURS).out
     assert box.reap("--dry-run", env=OURS).outcomes("path") == {str(folder): "planned"}
     assert folder.exists()
 

@@ -36,7 +36,7 @@ def test_an_identical_run_of_another_ci_job_in_the_same_directory_is_only_mentio
     assert ours.left() == set()
     assert theirs.left() == set(KINDS)
     assert "GitLab job 2" in result.out
-    assert "not taken" in result.out
+    assert "Left alone: it belongs to another CI job." in result.out
 
 
 def test_the_same_job_number_on_another_server_is_another_job(box):

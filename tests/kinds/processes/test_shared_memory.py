@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.live_run import LiveRun
-from tests.support.sandbox import NOBODY, gitlab
+from tests.support.sandbox import NOBODY, gitlab, squeezed
 
 NAMES = {
     "vLLM": "vllm_shm_",
@@ -99,9 +99,9 @@ def test_the_jobs_reap_names_the_files_that_an_earlier_one_has_left(box, segment
     weights = segment("weights-")
     script = f"exec 3>{weights}; sleep 600 & mkdir own; jobtrack record-path own; rmdir own; mkdir own"
     box.jobtrack("run", "--", "bash", "-ec", script, env=gitlab(1))
-    report = box.jobtrack("reap", env=gitlab(1)).out
-    assert f"spared     shm {weights}" in report
-    assert f"not ours   path {box.path}/own" in report
+    report = squeezed(box.jobtrack("reap", env=gitlab(1)).out)
+    assert f"spared  shm {weights}" in report
+    assert f"not ours  path {box.path}/own" in report
 
 
 def test_joblibs_folder_goes_with_its_last_segment(box, segment):

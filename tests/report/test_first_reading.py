@@ -1,0 +1,131 @@
+"""What a new user reads after real runs."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.sandbox import RUN, gist, gitlab, squeezed, wait_until
+
+SUITE = """
+    import pathlib, time
+
+    def test_quick():
+        pass
+
+    def test_slow():
+        pathlib.Path("up").touch()
+        time.sleep(600)
+"""
+CANCELLED = gitlab(1, CI_JOB_STATUS="canceled")
+
+
+def sleepers(box):
+    return [process for process in box.processes() if process.name() == "sleep"]
+
+
+def test_running_jobs_and_a_server_get_a_line_each_with_the_log_of_each_job(box, slurm):
+    # The first task of an array has a job ID of its own.
+    submit = "sbatch -J train --wrap 'sleep 600; true'; sbatch --array=1-2 --wrap 'sleep 600; true'"
+    run = box.start_run("listening", env=gitlab(1, ROOT_SCRIPT=f"({submit}) | jobtrack record-job -"))
+    wait_until(lambda: len(sleepers(box)) == 3)
+    pid, port = run.ready("listening").split()
+    run.kill_root()
+
+    plan = box.jobtrack("reap", "--dry-run", env=CANCELLED).out
+    assert plan.startswith(f"jobtrack would cancel 2 Slurm jobs, kill 1 process, and free port {port}.\n")
+    assert "with 4 processes inside" in plan
+    report = squeezed(box.jobtrack("reap", env=CANCELLED).out)
+    _, heading, train, array, root, server, verdict = report.splitlines()
+    job = int(train.split()[3])
+    assert heading.endswith("was cancelled")
+    assert train.endswith(f"with 2 processes inside  (recorded by this run)  log: {box.path}/slurm-{job}.out")
+    assert array.endswith(f"with 4 processes inside  (recorded by this run)  log: {box.path}/slurm-{job + 1}_1.out")
+    assert root.endswith("had already ended")
+    assert server.startswith(f"  killed  pid {pid}")
+    assert verdict == "Clean."
+
+
+@pytest.mark.parametrize(
+    ("command", "conftest"),
+    [
+        ("pytest --jobtrack", ""),
+        ("pytest --jobtrack -p xdist -n2", ""),
+        ("pytest", "from jobtrack import JobTracker; JobTracker.record_pid()"),
+        ("pytest", "import subprocess; subprocess.run(['jobtrack', 'record-pid'])"),
+        ("jobtrack run -- pytest -p xdist -n2", ""),
+    ],
+    ids=["plugin", "plugin with xdist", "JobTracker", "record-pid", "run with xdist"],
+)
+def test_the_test_that_was_running_is_named_though_it_has_started_nothing(box, command, conftest):
+    box.write("conftest.py", conftest)
+    box.write("test_it.py", SUITE)
+    env = gitlab(1, PYTEST_PLUGINS="jobtrack.pytest_plugin")
+    job = box.start(command.split(), env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    wait_until((box.path / "up").exists)
+    if "xdist" in command:  # The other worker has to be through with its test.
+        wait_until(lambda: any(not scope["name"] for scope in box.records("scope")))
+    assert " is running test_it.py::test_slow.\n" in box.jobtrack("status", env=env).out
+    job.send_signal(signal.SIGTERM)
+    job.wait()
+    assert " was cancelled during test_it.py::test_slow.\n" in box.jobtrack("reap", env=CANCELLED).out
+
+
+@pytest.mark.parametrize("flags", ["", "--jobtrack"])
+def test_no_test_is_named_when_the_cancel_comes_after_pytest(box, flags):
+    box.write("test_it.py", SUITE)
+    script = f"pytest -p jobtrack -k quick {flags} && kill -TERM $PPID; sleep 600"
+    result = box.run([*RUN, "sh", "-c", script], gitlab(1))
+    assert "was cancelled" in result.err
+    assert "during" not in result.err
+
+
+def test_a_pytest_that_knows_another_state_directory_begins_no_journal_there(box):
+    box.write("test_it.py", SUITE)
+    elsewhere = "env -u JOBTRACK_OUTPUT_DIR JOBTRACK_STATE_DIR=elsewhere pytest -p jobtrack -k quick"
+    result = box.run([*RUN, *elsewhere.split()])
+    assert result.code == 0
+    assert result.err == ""
+    assert not (box.path / "elsewhere").exists()
+
+
+def test_stand_ins_and_a_nested_run_are_in_the_json_only(box, slurm):
+    inner = "jobtrack run -- sh -c 'touch up; exec sleep 600'"
+    box.start([*RUN, "sh", "-c", f"sbatch --hold --wait --wrap true & {inner}; true"], stderr=subprocess.DEVNULL)
+    wait_until(lambda: (box.path / "up").exists() and box.records("job"))
+    commands = [item["command"] for item in box.jobtrack("status", "--json").items("process")]
+    assert sum("stand_in.py" in command or "jobtrack run" in command for command in commands) == 4
+    shown = box.jobtrack("status").out
+    assert shown.startswith("jobtrack found 2 runs, holding 1 Slurm job and 3 processes.\n")
+    assert "stand_in.py" not in shown
+
+
+def test_what_is_spared_in_a_nested_run_keeps_the_reader_of_its_output(box):
+    writer = "until [ -e go ]; do sleep 0.01; done; echo late && touch survived"
+    box.write("inner.sh", f"jobtrack spare -- sh -c 'touch up; {writer}' & until [ -e up ]; do sleep 0.01; done")
+    result = box.shell("jobtrack run -- sh -c 'jobtrack run -- sh inner.sh | head -c 0' ")
+    assert "cat" not in result.err.split()
+    (box.path / "go").touch()
+    wait_until((box.path / "survived").exists)
+
+
+def test_another_try_is_offered_when_slurm_was_down_and_it_helps(box, slurm):
+    box.jobtrack("record-job", slurm.submit("--hold"))
+    report = box.jobtrack("reap", env={"SLURM_CONF": box.path / "missing.conf"}).out
+    (step,) = [line for line in report.splitlines() if line.startswith("Try again: ")]
+    assert gist(box.shell(step.removeprefix("Try again: ")).out) == "jobtrack cancelled 1 Slurm job. Clean."
+
+
+@pytest.mark.parametrize("change", [{"place": {"host": "gpu07"}}, {"v": 99}], ids=["other host", "newer format"])
+def test_no_other_try_is_offered_when_it_would_only_say_the_same(box, change):
+    box.python("from jobtrack import JobTracker; JobTracker.record_pid()", env=gitlab(1))
+    box.rewrite_journals(lambda record: record.update(change))
+    result = box.jobtrack("reap", env=gitlab(1))
+    assert result.code == 3
+    assert "Try again" not in result.out
+
+
+def test_the_report_of_run_begins_on_a_line_of_its_own(box):
+    script = f"{sys.executable} -c 'import time; time.sleep(600)' & printf dots >&2"
+    assert box.run([*RUN, "sh", "-c", script]).err.startswith("dots\njobtrack killed 1 process.\n")
