@@ -57,7 +57,7 @@ def _lead(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator
     yield from _sentences(summary.next_steps(report))
     if what_is_open:
         yield from what_happened
-    yield from _sentences(summary.running_tests(run, dry_run=report.dry_run) for run in report.runs)
+    yield from _sentences(summary.running_tests(report))
     yield from (Line(f"note: {note}") for note in report.notes)
 
 

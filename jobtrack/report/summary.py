@@ -137,19 +137,21 @@ def _ports(holders: Sequence[Item]) -> list[str]:
     return [words.ports(ports) if len(ports) <= _MOST_NAMED else words.counted(len(ports), "port")]
 
 
-def running_tests(run: RunSummary, *, dry_run: bool) -> str:
-    """Empty unless the run was in the middle of a test."""
-    if not run.tests or run.left:
-        return ""
-    named = list(run.tests[:_MOST_NAMED])
-    if len(run.tests) > _MOST_NAMED:
-        named.append(words.counted(len(run.tests) - _MOST_NAMED, "more test"))
-    if run.ending in words.ENDINGS:
-        happened = f"{words.ENDINGS[run.ending]} during"
+def running_tests(report: Report) -> list[str]:
+    """A line for each run that was in the middle of a test."""
+    taken = [run for run in report.runs if not run.left]
+    return [_running_tests_of(run, report, names_the_run=len(taken) > 1) for run in taken if run.tests]
+
+
+def _running_tests_of(run: RunSummary, report: Report, *, names_the_run: bool) -> str:
+    goes_on = report.dry_run and words.is_running(run)
+    if len(run.tests) == 1:
+        subject = "The test that is" if goes_on else "The test that was"
     else:
-        happened = "is running" if dry_run and words.is_running(run) else "ended during"
-    title = f"Run {short(run.id)}" if is_run_id(run.id) else run.id
-    return f"{title} {happened} {words.in_a_row(named)}."
+        subject = "The tests that are" if goes_on else "The tests that were"
+    where = f" in run {short(run.id)}" if names_the_run else ""
+    rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
+    return f"{subject} running{where}: {', '.join(run.tests[:_MOST_NAMED])}{rest}"
 
 
 def next_steps(report: Report) -> list[str]:

@@ -43,6 +43,7 @@ def show_what_is_left(box, cluster):
 
 def demonstrate(box, cluster):
     box.env |= gitlab(8812) | (cluster.env | {"PATH": box.env["PATH"]} if cluster else {})
+    box.env["PYTEST_PLUGINS"] = "jobtrack.pytest_plugin"  # The sandbox keeps pytest from loading it by itself.
     box.write("conftest.py", CONFTEST), box.write("engine.py", ENGINE)
     box.write("test_engine.py", TEST.format(jobs=["-J train", "-J evaluate --hold"] if cluster else []))
 

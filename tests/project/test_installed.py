@@ -1,4 +1,4 @@
-"""The main job, from a copy that is installed outside the checkout."""
+"""The main job and the README's examples, from a copy that is installed outside the checkout."""
 
 import shutil
 import site
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import jobtrack
+from tests.support import manual
 from tests.support.sandbox import CHECKOUT
 
 
@@ -33,6 +34,7 @@ def test_the_main_job_runs(box, slurm, source):
     """)
     assert installed.code == 0, installed
     assert installed.out.startswith(str(venv)), installed
+    box.write("venv/bin/pytest", f'#!/bin/sh\nexec {venv}/bin/python -m pytest "$@"\n').chmod(0o755)
     box.env["PATH"] = f"{venv}/bin:{box.env['PATH']}"
     assert box.run([venv / "bin/python", "-m", "jobtrack", "--version"]).out == f"jobtrack {jobtrack.__version__}\n"
 
@@ -43,3 +45,7 @@ def test_the_main_job_runs(box, slurm, source):
     assert run.left() == set()
     assert slurm.queue() == {}
     assert "(submitted by this run)" in box.jobtrack("run", "--", "sbatch", "--hold", "--wrap", "true").err
+
+    examples = manual.Examples(box, slurm)
+    for language, text in manual.blocks("README.md", "sh", "python"):
+        examples.run(language, text)

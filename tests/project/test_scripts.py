@@ -1,4 +1,4 @@
-"""The demo, and the short form of the soak."""
+"""The short form of the soak. test_transcripts.py runs the demo."""
 
 import sys
 
@@ -7,13 +7,6 @@ import pytest
 from tests.support.sandbox import CHECKOUT
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm_installed")]
-
-
-def test_the_demo_shows_leftovers_and_then_none(box):
-    result = box.run([sys.executable, "-m", "scripts.lib.demo"], cwd=CHECKOUT)
-    assert result.code == 0, result
-    assert "jobtrack cancelled 2 Slurm jobs, killed 3 processes, and freed port" in result.out, result
-    assert result.out.endswith("nothing\n"), result
 
 
 @pytest.mark.root

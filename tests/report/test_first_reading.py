@@ -66,10 +66,10 @@ def test_the_test_that_was_running_is_named_though_it_has_started_nothing(box, c
     wait_until((box.path / "up").exists)
     if "xdist" in command:  # The other worker has to be through with its test.
         wait_until(lambda: any(not scope["name"] for scope in box.records("scope")))
-    assert " is running test_it.py::test_slow.\n" in box.jobtrack("status", env=env).out
+    assert "\nThe test that is running: test_it.py::test_slow\n" in box.jobtrack("status", env=env).out
     job.send_signal(signal.SIGTERM)
     job.wait()
-    assert " was cancelled during test_it.py::test_slow.\n" in box.jobtrack("reap", env=CANCELLED).out
+    assert "\nThe test that was running: test_it.py::test_slow\n" in box.jobtrack("reap", env=CANCELLED).out
 
 
 @pytest.mark.parametrize("flags", ["", "--jobtrack"])
@@ -78,7 +78,7 @@ def test_no_test_is_named_when_the_cancel_comes_after_pytest(box, flags):
     script = f"pytest -p jobtrack -k quick {flags} && kill -TERM $PPID; sleep 600"
     result = box.run([*RUN, "sh", "-c", script], gitlab(1))
     assert "was cancelled" in result.err
-    assert "during" not in result.err
+    assert "was running" not in result.err
 
 
 def test_a_pytest_that_knows_another_state_directory_begins_no_journal_there(box):

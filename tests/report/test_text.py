@@ -120,7 +120,7 @@ def test_what_needs_attention_comes_first_and_stays_outside_gitlabs_fold(monkeyp
         "MPS",
         "pid 4",
         "Try again",
-        "timed out during t.py::slow",
+        "was running: t.py::slow",
         "less evidence",
     ):
         assert words_in_lead in lead

@@ -1,0 +1,97 @@
+"""Each transcript of the manual is what jobtrack prints, apart from numbers and names."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import manual
+from tests.support.manual import shape
+from tests.support.sandbox import CHECKOUT, gitlab, wait_until
+
+LEAKS = "============================ jobtrack: left behind ============================="
+CHECKED = {
+    "README.md": ["$ jobtrack reap"],
+    "manual-cleanup.md": ["$ jobtrack who --port 29500"],
+    "pytest.md": [LEAKS],
+    "reports.md": ["$ jobtrack reap", "$ jobtrack reap -v"],
+}
+TRAINING = """
+    import pathlib, subprocess, time
+
+    def test_train():
+        subprocess.run("sbatch -J train --wrap 'sleep 600' | jobtrack record-job -", shell=True)
+        for seconds in ("600", "700"):
+            subprocess.Popen(["sleep", seconds])
+        pathlib.Path("up").touch()
+        time.sleep(600)
+"""
+
+
+def shown(page, first_line):
+    return shape(manual.transcripts(page)[first_line])
+
+
+def test_this_file_knows_every_transcript():
+    found = {page: list(manual.transcripts(page)) for page in manual.PAGES if manual.transcripts(page)}
+    assert found == CHECKED
+
+
+@pytest.mark.slurm
+@pytest.mark.usefixtures("slurm_installed")
+def test_the_readme_shows_the_reap_of_the_demo_which_leaves_nothing(box):
+    result = box.run([sys.executable, "-m", "scripts.lib.demo"], cwd=CHECKOUT)
+    assert result.code == 0, result
+    report, _, left = result.out.partition("$ jobtrack reap\n")[2].partition("\n# Left:\n")
+    assert shape(report) == shown("README.md", "$ jobtrack reap")
+    assert left == "nothing\n"
+
+
+def test_who(box):
+    script = f"jobtrack record-pid $$; {sys.executable} -u -m http.server --bind 127.0.0.1 0 >log &"
+    box.shell(script, env=gitlab(8812))
+    (port,) = wait_until(
+        lambda: (box.path / "log").exists() and re.findall(r"port (\d+)", (box.path / "log").read_text())
+    )
+    output = box.jobtrack("who", "--port", port).out.replace("-u -m http.server --bind 127.0.0.1", "-m http.server")
+    assert shape(output) == shown("manual-cleanup.md", "$ jobtrack who --port 29500")
+
+
+def test_the_plugins_list_of_leaks(box, slurm):
+    test = """
+        import subprocess
+
+        def test_submits():
+            subprocess.run("sleep 600 & sbatch --hold --wrap true", shell=True)
+    """
+    output = box.run(["pytest", "-p", "jobtrack", "--jobtrack", box.write("test_sample.py", test)]).out
+    assert shape(output.partition(f"{LEAKS}\n")[2])[:-1] == shown("pytest.md", LEAKS)
+
+
+@pytest.fixture
+def cancelled_training(box, slurm):
+    box.env |= gitlab(8812, JOBTRACK_SLURM_BACKEND="cli", JOBTRACK_OUTPUT_DIR=None)
+    box.write("conftest.py", "from jobtrack import JobTracker; JobTracker.record_pid()")
+    box.write("test_gpu.py", TRAINING)
+    tests = box.start(["pytest", "-p", "jobtrack"], stdout=subprocess.DEVNULL)
+    wait_until((box.path / "up").exists)
+    tests.terminate()
+    tests.wait()
+    box.env["CI_JOB_STATUS"] = "canceled"
+
+
+def test_a_report_with_slurm_down(box, slurm, cancelled_training):
+    # The real squeue says this too, but only after many seconds.
+    complaint = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
+    box.write("bin/squeue", f"#!/bin/sh\necho '{complaint}' >&2; exit 1\n").chmod(0o755)
+    result = box.jobtrack("reap", env={"PATH": f"{box.path}/bin:{box.env['PATH']}"})
+    print(result.out)
+    assert shape(result.out) == shown("reports.md", "$ jobtrack reap")
+
+
+def test_the_verbose_log(box, cancelled_training):
+    log = box.jobtrack("reap", "-v").err
+    print(log)
+    lines = shape(log)
+    assert [line for line in shown("reports.md", "$ jobtrack reap -v") if line not in lines] == []
