@@ -34,7 +34,7 @@ def _decision(thing: Thing, scene: Scene) -> str:
         return "to be ended after the report, since this reap runs in it"
     if thing.inside and not scene.is_due(thing):
         kind, host = thing.inside
-        return f"to be ended only when {host} of {kind} is gone, since it runs in that"
+        return f"runs inside {host} ({kind}), and is ended only once that is gone"
     awaited = [kind for kind in thing.after if kind in scene.in_turn]
     return f"to be ended after {' and '.join(awaited)}" if awaited else "to be ended"
 

@@ -33,7 +33,7 @@ def test_the_examples_run(box, slurm, page, request):
 
 
 def test_every_command_has_examples_in_its_help_and_they_run(box, slurm, engine, hosts):
-    hosts.start("login")
+    (hosts.start("login").home / "job.sh").write_text("#!/bin/sh\n")
     examples = Examples(box, slurm)
     # The reap's example needs its run to be there still, and record-pid's makes a live one.
     for name in sorted(COMMANDS, key=lambda name: name != "reap"):
@@ -50,7 +50,7 @@ def test_the_help_groups_the_commands_by_task(box):
 def test_each_message_on_the_troubleshooting_page_is_one_that_jobtrack_has():
     cells = re.findall(r"^\| (`.*?`) \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE)
     messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
-    pieces = [piece for message in messages for piece in re.split(r"\b(?:N|PATH|PORT|STATE)\b", message)]
+    pieces = [piece for message in messages for piece in re.split(r"\b(?:N|HOST|PATH|PORT|STATE)\b", message)]
     assert len(messages) > 50
     assert [piece for piece in pieces if piece.strip(" ,") not in SOURCE] == []
 
@@ -103,7 +103,7 @@ def test_links_lead_to_headings_that_exist(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_flag_that_a_page_gives_to_a_command_exists(page):
     """Also in the blocks that need root or a whole machine, and in running text."""
-    calls = re.findall(rf"\bjobtrack ({'|'.join(COMMANDS)}) ((?:(?! -- )[^`|#\n])*)", PAGES[page].read_text())
+    calls = re.findall(rf"\bjobtrack ({'|'.join(COMMANDS)}) ((?:(?!-- )[^`|#(\n])*)", PAGES[page].read_text())
     given = {(name, flag) for name, words in calls for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", words)}
     known = {(name, flag) for name, command in COMMANDS.items() for option in command.params for flag in option.opts}
     assert given - known == set()

@@ -21,7 +21,7 @@ TRAINING = """
     import pathlib, subprocess, time
 
     def test_train():
-        subprocess.run("sbatch -J train --wrap 'sleep 600' | jobtrack record-job -", shell=True)
+        subprocess.run("sbatch --hold --wrap true | jobtrack record-job -", shell=True)
         for seconds in ("600", "700"):
             subprocess.Popen(["sleep", seconds])
         pathlib.Path("up").touch()
@@ -66,7 +66,7 @@ def test_the_plugins_list_of_leaks(box, slurm):
             subprocess.run("sleep 600 & sbatch --hold --wrap true", shell=True)
     """
     output = box.run(["pytest", "-p", "jobtrack", "--jobtrack", box.write("test_sample.py", test)]).out
-    assert shape(output.partition(f"{LEAKS}\n")[2])[:-1] == shown("pytest.md", LEAKS)
+    assert shape(output.partition(f"{LEAKS}\n")[2].partition("=")[0]) == shown("pytest.md", LEAKS)
 
 
 @pytest.fixture
@@ -86,12 +86,10 @@ def test_a_report_with_slurm_down(box, slurm, cancelled_training):
     complaint = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
     box.write("bin/squeue", f"#!/bin/sh\necho '{complaint}' >&2; exit 1\n").chmod(0o755)
     result = box.jobtrack("reap", env={"PATH": f"{box.path}/bin:{box.env['PATH']}"})
-    print(result.out)
     assert shape(result.out) == shown("reports.md", "$ jobtrack reap")
 
 
 def test_the_verbose_log(box, cancelled_training):
-    log = box.jobtrack("reap", "-v").err
-    print(log)
-    lines = shape(log)
+    box.start(["tail", "-f", "/dev/null"], {"CI_JOB_ID": ""})
+    lines = shape(box.jobtrack("reap", "-v").err)
     assert [line for line in shown("reports.md", "$ jobtrack reap -v") if line not in lines] == []

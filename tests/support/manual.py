@@ -34,7 +34,7 @@ def shape(output):
     }
     for pattern, placeholder in varying.items():
         output = re.sub(pattern, placeholder, output)
-    return squeezed(output).splitlines()
+    return squeezed(output).strip().splitlines()
 
 
 class Examples:
