@@ -251,6 +251,8 @@ class Report(NamedTuple):
     partly_traced: bool = False
     # A kind raised or hung, so the reap could not finish.
     broke_off: bool = False
+    # The IDs of the runs of which something was left only for now, for a later sweep.
+    postponed: tuple[str, ...] = ()
     # The command that would take up what is worth another try.
     retry: str = ""
     superseded_by: str = ""
@@ -266,11 +268,17 @@ class Report(NamedTuple):
             earlier=self.earlier + other.earlier,
             partly_traced=self.partly_traced or other.partly_traced,
             broke_off=self.broke_off or other.broke_off,
+            postponed=self.postponed + other.postponed,
             retry="" if self.retry and other.retry else self.retry or other.retry,
         )
 
     def has(self, *outcomes: Outcome) -> bool:
         return any(item.outcome in outcomes for item in self.items)
+
+    @property
+    def holding(self) -> set[str]:
+        """The IDs of the runs that a later reap has work for. Their journals have to stay."""
+        return {item.run for item in self.items if item.outcome in UNSETTLED}.union(self.postponed)
 
     @property
     def undecided(self) -> list[RunSummary]:

@@ -15,7 +15,7 @@ from jobtrack.reap.choose import Choice
 from jobtrack.results import ALARMING, UNATTENDED, Caller, Earlier, Item, ItemKind, Report, RunEnd, RunSummary
 
 if TYPE_CHECKING:  # A reap that takes no run loads neither.
-    from jobtrack.kinds.interface import Findings
+    from jobtrack.kinds.interface import Findings, Request
     from jobtrack.reap.taken_runs import TakenRuns
 
 
@@ -42,10 +42,11 @@ def _decision_on(run: RunSummary) -> str:
     return f"run {short(run.id)} ({job}, on {run.host}, {run.state}): {decision}"
 
 
-def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view: Viewpoint) -> Report:
+def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", request: "Request") -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
     from jobtrack.reap import remembered
 
+    view = request.view
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger, view) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
@@ -59,7 +60,8 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", view
         notes=(*before.notes, *findings.notes),
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
-        retry=_retry_command(taken.runs, taken.ledger, [*items, *before.items, *late_problems]),
+        postponed=tuple(findings.postponed),
+        retry=_retry_command(taken, [*items, *before.items, *late_problems], request.caller),
     )
 
 
@@ -99,18 +101,20 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     return found
 
 
-def _retry_command(runs: Sequence[Run], ledger: Ledger, items: Iterable[Item]) -> str:
+def _retry_command(taken: "TakenRuns", items: Iterable[Item], caller: Caller) -> str:
     """Empty when another reap would only say the same."""
     ids = {item.run for item in items if item.outcome in ALARMING and item.worth_retrying}
-    unsettled = [run for run in runs if run.id in ids]
+    unsettled = [run for run in taken.runs if run.id in ids]
     if not unsettled:
         return ""
     only = unsettled[0] if len(unsettled) == 1 else None
     if only and only.root and only.origin is Origin.NAMED_PID:
         return f"jobtrack reap --pid {only.root.pid}"
     words = ["jobtrack", "reap"]
-    if ledger.directories.output:
-        words += ["-o", ledger.directories.output]
+    if output := taken.ledger.directories.output:
+        words += ["-o", output]
     if only and only.is_recorded:
         words += ["--run", short(only.id)]
+    elif caller is Caller.SWEEP:  # A reap that names no run would not take a sweep's.
+        return ""
     return shlex.join(words)

@@ -13,7 +13,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose, write_history
 from jobtrack.reap.steps import reap
-from jobtrack.results import UNSETTLED, Caller, Outcome
+from jobtrack.results import Caller, Outcome
 
 
 def observe(
@@ -32,7 +32,7 @@ def observe(
     looked = Reaped(clock.now(), OBSERVER, processes_gone=False, clean=False)
     updates.add(ledger, [(run, looked) for run in new], deadline)
 
-    holding = {item.run for item in report.items if item.outcome in UNSETTLED}
+    holding = report.holding
     empty = [run.id for run in observed if holding.isdisjoint(inner.id for inner in ledger.with_nested([run]))]
     with_survivors = {item.run for item in report.items if item.outcome is not Outcome.GONE}
     updates.retire(ledger.again(deadline), empty, deadline, outlived=with_survivors)

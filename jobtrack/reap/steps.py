@@ -42,7 +42,7 @@ def reap(
     findings = driver.confirm()
 
     report = report._replace(broke_off=driver.has_failed_kind)
-    report = build_report.with_findings(report, findings, taken, request.view)
+    report = build_report.with_findings(report, findings, taken, request)
     narration.tell_results(report.items)
     if not options.dry_run:
         write_result(request, taken, report, findings.postponed)

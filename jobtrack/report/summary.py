@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from jobtrack.base import text
-from jobtrack.linux.mark import is_run_id, short
+from jobtrack.linux.mark import short
 from jobtrack.report import words
 from jobtrack.report.folding import Entry
 from jobtrack.results import ALARMING, DEAD, Evidence, Item, ItemKind, LeftBecause, Outcome, Report, Result, RunSummary

@@ -17,7 +17,7 @@ from jobtrack.reap import choose, write_history
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.observe import observe
 from jobtrack.reap.steps import reap
-from jobtrack.results import UNSETTLED, Caller, LeftBecause, Report
+from jobtrack.results import Caller, LeftBecause, Report
 from jobtrack.supervise.sweep_rules import Reach, Rules
 
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
@@ -60,9 +60,7 @@ def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
 
 def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
     ledger, choice = rules.ledger, rules.choice()
-    report = _with_usable_retry(
-        reap(choice, options, deadline, Caller.SWEEP, lambda one: deliver(_with_usable_retry(one)))
-    )
+    report = reap(choice, options, deadline, Caller.SWEEP, deliver)
     if not options.dry_run:
         _observe_due(rules, options, deadline)
         droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
@@ -70,11 +68,6 @@ def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable
         updates.remove_strays(ledger, rules.cutoff, deadline)
         write_history.note_sweep(ledger, deadline)
     return report
-
-
-def _with_usable_retry(report: Report) -> Report:
-    """A `jobtrack reap` that names no run would not take a sweep's."""
-    return report if "--run" in report.retry else report._replace(retry="")
 
 
 def _observe_due(rules: Rules, options: Options, deadline: Deadline) -> None:
@@ -88,7 +81,7 @@ def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> 
         return []
     choice = choose.exactly(swept.ledger, swept.view, by_hand)
     report = reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
-    holding = {item.run for item in report.items if item.outcome in UNSETTLED}
+    holding = report.holding
     families = {run.family for run in choice.taken if run.id in holding}
     empty = [run for run in choice.taken if run.family not in families]
     write_history.add(empty, report, Request(Caller.SWEEP, options, swept.view, deadline), swept.ledger)
