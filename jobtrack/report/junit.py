@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 
 from jobtrack.base.text import inert
 from jobtrack.ledger import files
+from jobtrack.linux.mark import short
 from jobtrack.report import item_lines, words
-from jobtrack.results import INTERRUPTIONS, Item, ItemKind, Outcome, Report
+from jobtrack.results import INTERRUPTIONS, Item, ItemKind, LeftBecause, Outcome, Report
 
 _PASSING = (Outcome.ENDED, Outcome.PLANNED)
 
@@ -33,8 +34,9 @@ def render(report: Report) -> bytes:
     commands = [item for item in all_items if item.kind == ItemKind.COMMAND and item.outcome in _PASSING]
     suites = ElementTree.Element("testsuites")
     skipped = len(left) + len(interrupted)
-    cases = (len(leaks) + len(unknown) + skipped or 1) + len(commands)
-    counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(len(unknown))}
+    errors = len(unknown) + len(report.undecided)
+    cases = (len(leaks) + errors + skipped or 1) + len(commands)
+    counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(errors)}
     if skipped:
         counts["skipped"] = str(skipped)
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
@@ -42,6 +44,13 @@ def render(report: Report) -> bytes:
         _add_case(suite, item, "failure", "left behind")
     for item in unknown:
         _add_case(suite, item, "error", "not checked")
+    for run in report.undecided:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="jobtrack", name=inert(f"not checked: run {short(run.id)}")
+        )
+        ElementTree.SubElement(
+            case, "error", message=words.REASONS[LeftBecause.NEEDS_CHOICE], type=Outcome.UNKNOWN.value
+        )
     for item in interrupted:
         _add_case(suite, item, "skipped", f"interrupted ({endings[item.run].replace('_', ' ')})")
     for item in left:
@@ -49,7 +58,7 @@ def render(report: Report) -> bytes:
     for item in commands:
         name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {words.subject(item)}"
         ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    if not (leaks or unknown or skipped):
+    if not (leaks or errors or skipped):
         ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
     ElementTree.indent(suites)
     return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"

@@ -62,6 +62,13 @@ def test_junit_has_a_failure_for_each_leak_and_fail_on_leak_exits_1(box):
     assert ElementTree.parse(box.path / "reports/leaks.xml").find("testsuite").get("failures") == "0"
 
 
+def test_junit_does_not_pass_a_run_that_still_needs_a_yes(box):
+    box.start_run(env=gitlab(1))
+    assert box.reap("--junit", "leaks.xml").code == 2
+    (case,) = ElementTree.parse(box.path / "leaks.xml").iter("testcase")
+    assert case.find("error").get("message") == "ending it needs your yes"
+
+
 def test_a_junit_file_that_cannot_be_written_stops_no_clean_up(box):
     run = box.start_run("double_fork")
     result = box.reap("--junit", "/dev/null/x.xml")
