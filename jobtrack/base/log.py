@@ -5,8 +5,12 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from io import TextIOBase
+from typing import TYPE_CHECKING
 
 from jobtrack.base.errors import cause
+
+if TYPE_CHECKING:
+    from loguru import Logger
 
 _LONGEST_CALL = 200
 _own_sink_wanted = False
@@ -24,6 +28,7 @@ def use_own_sink() -> None:
 def be_verbose(stream: TextIOBase | None = None) -> None:
     global _is_verbose, _trace_stream
     _is_verbose, _trace_stream = True, stream
+    _logger()  # Now, since threads that set the sink up at once would lose lines.
 
 
 def is_verbose() -> bool:
@@ -68,22 +73,28 @@ def timed_command(argv: Sequence[str]) -> contextlib.AbstractContextManager[None
 
 
 def _log(level: str, message: str) -> None:
-    global _own_sink_wanted
     from jobtrack.base.text import inert
 
     line = f"jobtrack: {inert(message)}"
+    if logger := _logger():
+        logger.opt(depth=2).log(level, "{}", line)
+    else:
+        _write(f"{line}\n", level)
+
+
+def _logger() -> "Logger | None":
+    global _own_sink_wanted
     try:
         from loguru import logger
     except (ImportError, OSError):  # The virtual environment was deleted, or no descriptor is left.
-        _write(f"{line}\n", level)
-        return
+        return None
     if _own_sink_wanted:
         _own_sink_wanted = False
         logger.remove()
         logger.add(
             lambda text: _write(text, text.record["level"].name), level="DEBUG", format="{message}", diagnose=False
         )
-    logger.opt(depth=2).log(level, "{}", line)
+    return logger
 
 
 def _write(line: str, level: str) -> None:

@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
 class State(enum.Enum):
     LIVE = "proved to be the run's, and yet to be ended"
-    LEAVING = "asked to end, and still there"
+    LEAVING = "on its way out, or waiting for something that is"
     SETTLED = "gone, or left as it is"
 
 

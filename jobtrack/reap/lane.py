@@ -21,7 +21,7 @@ class Lane:
         self.row = row
         self.look = Look()
         self.findings = Findings()
-        self.narration = narration.Looks(row.name)
+        self.narration = narration.Looks(row.name, dry_run=not may_end)
         # One of its calls is under way.
         self.is_busy = False
         # Something has happened since its last look began.

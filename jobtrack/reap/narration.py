@@ -1,4 +1,4 @@
-"""What --verbose says of a reap: which runs it takes, what each look decides, and what became of each thing."""
+"""What --verbose says of a reap: what each look decides, and what became of each thing."""
 
 from collections.abc import Iterable
 
@@ -11,14 +11,18 @@ from jobtrack.results import Item
 class Looks:
     """Of one kind. A thing is mentioned again only when the decision on it has changed."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, *, dry_run: bool) -> None:
+        self._dry_run = dry_run
         self._kind = kind
         self._said: set[str] = set()
 
     def tell(self, things: Iterable[Thing], scene: Scene) -> None:
         if not log.is_verbose():
             return
-        lines = dict.fromkeys(f"{self._kind}: {_title(thing.item)}: {_decision(thing, scene)}" for thing in things)
+        decisions = (
+            (thing.item, _outcome(thing.item) if self._dry_run else _decision(thing, scene)) for thing in things
+        )
+        lines = dict.fromkeys(f"{self._kind}: {_title(item)}: {decision}" for item, decision in decisions)
         for line in lines:
             if line not in self._said:
                 log.trace(line)
@@ -29,7 +33,7 @@ def _decision(thing: Thing, scene: Scene) -> str:
     if thing.state is State.SETTLED:
         return _outcome(thing.item)
     if thing.state is State.LEAVING:
-        return "asked to end, and still there"
+        return "on its way out, or waiting for something that is"
     if thing.last:
         return "to be ended after the report, since this reap runs in it"
     if thing.inside and not scene.is_due(thing):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.results import ALARMING, DEAD, Earlier, Item, ItemKind, Outcome, Report
+from jobtrack.results import ALARMING, DEAD, Earlier, Evidence, Item, ItemKind, Outcome, Report
 
 # A look says this of a thing that is no longer there.
 _ABSENT = (Outcome.GONE, Outcome.NOT_OURS)
@@ -82,7 +82,8 @@ def like_ones(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     groups: dict[object, list[Entry]] = defaultdict(list)
     for number, entry in enumerate(entries):
         item = entry.item
-        if item.kind in (ItemKind.PROCESS, ItemKind.JOB) and item.id[:1].isdigit() and not item.log:
+        has_a_number = item.id[:1].isdigit() and item.evidence != Evidence.LEDGER
+        if item.kind in (ItemKind.PROCESS, ItemKind.JOB) and has_a_number and not item.log:
             origin = item.kind, item.evidence, item.host, item.test, item.in_job, item.in_container
             groups[origin, item.outcome, item.detail, tuple(_pieces(title_of(item))[::2])].append(entry)
         else:

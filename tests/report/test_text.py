@@ -18,6 +18,7 @@ from jobtrack.results import (
     Item,
     LeftBecause,
     Outcome,
+    Problem,
     Report,
     RunEnd,
     RunSummary,
@@ -86,6 +87,11 @@ def test_a_process_that_has_outlived_its_job_or_cannot_be_ended_keeps_its_line()
     assert "killed  pid 7  worker  left behind by Slurm job 2  SIGTERM  (started by this run)" in escaped
     stuck = lines(job(2), process(7, outcome=Outcome.REMAINS, in_job="2", detail="inside Slurm job 2;lab"))
     assert stuck[2] == "REMAINS  pid 7  worker  inside Slurm job 2, which has not ended  (started by this run)"
+
+
+def test_runs_that_could_not_be_checked_are_not_taken_for_workers():
+    shown = lines(*(Problem(run_id, "it is another user's").as_item() for run_id in ("7f3a91c2", "1b3a91c2")))
+    assert shown[1:3] == ["UNKNOWN  7f3a91c2  it is another user's", "UNKNOWN  1b3a91c2  it is another user's"]
 
 
 def test_what_a_guard_has_ended_is_listed_once():
