@@ -111,6 +111,17 @@ class LeftBecause(Word):
     OBSERVED = "only observed"
 
 
+class RunState(Word):
+    RUNNING = "running"
+    ABANDONED = "abandoned"
+    FINISHED = "finished"
+    UNSEEN = "unseen"
+
+    @property
+    def may_be_alive(self) -> bool:
+        return self in (RunState.RUNNING, RunState.UNSEEN)
+
+
 class RunEnd(Word):
     """How a run came to its end."""
 
@@ -220,7 +231,7 @@ class Problem(NamedTuple):
 
 class RunSummary(NamedTuple):
     id: str
-    state: str
+    state: RunState
     host: str
     ci: CiJob | None = None
     pid: int | None = None

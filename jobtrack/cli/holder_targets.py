@@ -16,12 +16,12 @@ from jobtrack.explain.who import Resource
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import callers, place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.reap import choose, unrecorded_runs
 from jobtrack.report import words
-from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunSummary
+from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunState, RunSummary
 
 
 def of(port: int | None, gpu: int | None, directories: Directories, options: Options, *, yes: bool) -> Targets:
@@ -121,5 +121,5 @@ def _still_holding(holder: Holder, resource: Resource) -> Item:
 def _not_taken(holder: Holder) -> RunSummary:
     if holder.owner and holder.goes_with_run:
         return holder.owner.summary._replace(left=LeftBecause.NEEDS_CHOICE)
-    state, host = _state_without_ledger(holder).value, place.hostname()
+    state, host = _state_without_ledger(holder), place.hostname()
     return RunSummary(f"pid {holder.id}", state, host, holder.ci, int(holder.id), LeftBecause.NEEDS_CHOICE, holder.user)

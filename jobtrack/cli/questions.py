@@ -6,9 +6,8 @@ from collections.abc import Iterable
 
 from jobtrack.base import text
 from jobtrack.base.ci import CiJob
-from jobtrack.ledger.run_state import RunState
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.results import RunSummary
+from jobtrack.results import RunState, RunSummary
 
 
 def can_ask() -> bool:
@@ -22,7 +21,7 @@ def tell(lines: Iterable[str]) -> None:
 
 def about_run(run: RunSummary) -> str:
     title = f"run {short(run.id)}" if is_run_id(run.id) else run.id
-    return text.columns(title, f"on {run.host}", whose(run.user, run.ci, RunState(run.state)))
+    return text.columns(title, f"on {run.host}", whose(run.user, run.ci, run.state))
 
 
 def whose(user: str, job: CiJob | None, state: RunState) -> str:

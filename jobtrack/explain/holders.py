@@ -9,11 +9,11 @@ from jobtrack.base import ci
 from jobtrack.base.ci import CiJob
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunSummary
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunState, RunSummary
 
 _MOST_COMMANDS = 10
 
@@ -97,9 +97,9 @@ class Standing(enum.Enum):
 def owner(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
     summary = view.summary(run)
     if _is_still_needed(run, ledger, view):
-        summary = summary._replace(state=RunState.RUNNING.value)
+        summary = summary._replace(state=RunState.RUNNING)
     is_observed = any(outer.opened.observed for outer in ledger.lineage(run))
-    return Owner(summary, run.uid, state_dir, not RunState(summary.state).may_be_alive and not is_observed)
+    return Owner(summary, run.uid, state_dir, not summary.state.may_be_alive and not is_observed)
 
 
 def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:

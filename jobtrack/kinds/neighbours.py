@@ -12,12 +12,11 @@ from jobtrack.kinds.owned import Owned
 from jobtrack.ledger import owned_paths
 from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState
 from jobtrack.linux import callers, procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.results import Caller
+from jobtrack.results import Caller, RunState
 
 
 class Start(NamedTuple):

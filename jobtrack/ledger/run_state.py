@@ -1,6 +1,5 @@
 """What can be seen of a run from this process: whether its place is in sight, and whether it is over."""
 
-import enum
 import os
 from collections.abc import Collection
 from functools import cached_property
@@ -12,21 +11,10 @@ from jobtrack.linux import callers, place, procfs, programs, users
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Place, Sight
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunSummary
+from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState, RunSummary
 
 if TYPE_CHECKING:
     from jobtrack.ledger.witnesses import Witnesses
-
-
-class RunState(enum.Enum):
-    RUNNING = "running"
-    ABANDONED = "abandoned"
-    FINISHED = "finished"
-    UNSEEN = "unseen"
-
-    @property
-    def may_be_alive(self) -> bool:
-        return self in (RunState.RUNNING, RunState.UNSEEN)
 
 
 class Viewpoint:
@@ -167,7 +155,7 @@ class Viewpoint:
         state = self.state(run)
         if state is RunState.ABANDONED and not self.in_this_job(run) and self.is_left_to_its_guard(run):
             state = RunState.RUNNING
-        return RunSummary(run.id, state.value, run.place.host, run.ci, pid, left, users.name_of(run.uid))
+        return RunSummary(run.id, state, run.place.host, run.ci, pid, left, users.name_of(run.uid))
 
     def absent_root(self, run: Run, *, found_inside: bool = False) -> Item:
         """For a root that no scan saw under its own PID. `found_inside` says that one saw some process of the run."""

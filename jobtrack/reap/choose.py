@@ -9,10 +9,10 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Record
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux.mark import short
-from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem
+from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState
 
 if TYPE_CHECKING:
     from jobtrack.ledger.handover import Handover

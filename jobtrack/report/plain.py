@@ -11,7 +11,7 @@ from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
 from jobtrack.report import folding, item_lines, summary, words
 from jobtrack.report.folding import Entry
-from jobtrack.results import Caller, Earlier, LeftBecause, Outcome, Report, RunEnd, RunSummary
+from jobtrack.results import Caller, Earlier, LeftBecause, Outcome, Report, RunEnd, RunState, RunSummary
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
@@ -88,7 +88,7 @@ def _without_needless_logs(entries: Sequence[Entry], report: Report) -> list[Ent
 
 
 def _goes_on(run: RunSummary) -> bool:
-    return run.ending is RunEnd.UNKNOWN and words.is_running(run)
+    return run.ending is RunEnd.UNKNOWN and run.state is RunState.RUNNING
 
 
 def _by_run(entries: Sequence[Entry], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
@@ -157,7 +157,7 @@ def _heading(run: RunSummary, *, with_state: bool) -> Line:
     if run.host:
         parts.append(f"on {run.host}")
     if with_state:
-        parts.append(words.STATES.get(run.state, run.state))
+        parts.append(words.STATES[run.state])
     elif run.ending in words.ENDINGS:
         parts.append(words.ENDINGS[run.ending])
     url = run.ci.url if with_state and run.ci else ""
@@ -167,6 +167,6 @@ def _heading(run: RunSummary, *, with_state: bool) -> Line:
 def _why_left(run: RunSummary) -> str:
     if not run.left:
         return ""
-    if run.left is LeftBecause.STILL_GOING and words.is_running(run):
+    if run.left is LeftBecause.STILL_GOING and run.state is RunState.RUNNING:
         return ". Left alone."
     return f". Left alone: {words.REASONS[run.left]}."

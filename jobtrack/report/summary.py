@@ -7,7 +7,19 @@ from jobtrack.base import text
 from jobtrack.linux.mark import short
 from jobtrack.report import words
 from jobtrack.report.folding import Entry
-from jobtrack.results import ALARMING, DEAD, Evidence, Item, ItemKind, LeftBecause, Outcome, Report, Result, RunSummary
+from jobtrack.results import (
+    ALARMING,
+    DEAD,
+    Evidence,
+    Item,
+    ItemKind,
+    LeftBecause,
+    Outcome,
+    Report,
+    Result,
+    RunState,
+    RunSummary,
+)
 
 _MOST_NAMED = 8
 _NOTHING_ENDED = "Nothing was ended"
@@ -56,7 +68,7 @@ def _why_nothing_was_ended(runs: Sequence[RunSummary]) -> str:
     (run,) = runs
     assert run.left
     is_anothers = run.left in (LeftBecause.OTHER_CI_JOB, LeftBecause.STILL_GOING, LeftBecause.NEEDS_CHOICE)
-    if run.ci and is_anothers and words.is_running(run):
+    if run.ci and is_anothers and run.state is RunState.RUNNING:
         return f"{_NOTHING_ENDED}: the one run here belongs to {run.ci.title}, which is still running."
     return f"{_NOTHING_ENDED}: jobtrack has left the one run here alone, because {words.REASONS[run.left]}."
 
@@ -144,7 +156,7 @@ def running_tests(report: Report) -> list[str]:
 
 
 def _running_tests_of(run: RunSummary, report: Report, *, names_the_run: bool) -> str:
-    goes_on = report.dry_run and words.is_running(run)
+    goes_on = report.dry_run and run.state is RunState.RUNNING
     if len(run.tests) == 1:
         subject = "The test that is" if goes_on else "The test that was"
     else:

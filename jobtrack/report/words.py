@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from jobtrack.base import text
-from jobtrack.results import ALARMING, Evidence, GpuUse, Item, ItemKind, LeftBecause, Outcome, RunEnd, RunSummary
+from jobtrack.results import (
+    ALARMING,
+    Evidence,
+    GpuUse,
+    Item,
+    ItemKind,
+    LeftBecause,
+    Outcome,
+    RunEnd,
+    RunState,
+)
 
 # In each table, a kind or an evidence that is not listed goes by its own name.
 _BEFORE_AN_ID: dict[str, str] = {ItemKind.PROCESS: "pid", ItemKind.GPU: "GPU"}
@@ -50,12 +60,11 @@ ENDINGS = {
     RunEnd.KILLED: "was killed",
     RunEnd.SUPERSEDED: "was superseded",
 }
-# By the value of a `RunState`.
 STATES = {
-    "running": "is still running",
-    "abandoned": "is abandoned",
-    "finished": "has been cleaned up",
-    "unseen": "may still be running",
+    RunState.RUNNING: "is still running",
+    RunState.ABANDONED: "is abandoned",
+    RunState.FINISHED: "has been cleaned up",
+    RunState.UNSEEN: "may still be running",
 }
 # Each follows "Left alone:" or "because".
 REASONS = {
@@ -134,7 +143,3 @@ def ports(numbers: Sequence[int]) -> str:
     if not numbers:
         return ""
     return f"{'port' if len(numbers) == 1 else 'ports'} {', '.join(map(str, numbers))}"
-
-
-def is_running(run: RunSummary) -> bool:
-    return run.state == "running"

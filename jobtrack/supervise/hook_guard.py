@@ -9,14 +9,14 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Ended, Seen
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux import callers, procfs, signals
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.reap import choose
 from jobtrack.reap.observe import observe
 from jobtrack.reap.steps import reap
-from jobtrack.results import Caller, RunEnd
+from jobtrack.results import Caller, RunEnd, RunState
 from jobtrack.supervise import after_script
 
 # A signal to a group reaches its members one after the other.

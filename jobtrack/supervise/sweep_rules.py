@@ -8,10 +8,10 @@ from jobtrack.base.settings import Options
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import LOGIN
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import RunState, Viewpoint
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
-from jobtrack.results import Caller, ItemKind, LeftBecause
+from jobtrack.results import Caller, ItemKind, LeftBecause, RunState
 
 
 class Reach(NamedTuple):

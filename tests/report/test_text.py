@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobtrack.base.ci import CiJob
-from jobtrack.ledger.run_state import RunState
 from jobtrack.report import logs, plain, words
 from jobtrack.results import (
     ALARMING,
@@ -21,11 +20,12 @@ from jobtrack.results import (
     Problem,
     Report,
     RunEnd,
+    RunState,
     RunSummary,
 )
 from tests.support.sandbox import squeezed
 
-RUN = RunSummary("7f3a91c20000000", "abandoned", "gpu07", CiJob("GitLab", "git.example", "8812"))
+RUN = RunSummary("7f3a91c20000000", RunState.ABANDONED, "gpu07", CiJob("GitLab", "git.example", "8812"))
 GIB = 1 << 30
 
 
@@ -145,7 +145,7 @@ def test_each_log_is_named_unless_the_run_has_ended_by_itself(ending, is_named):
 
 
 def test_a_reap_that_ends_nothing_says_why():
-    running = RUN._replace(state="running", left=LeftBecause.NEEDS_CHOICE)
+    running = RUN._replace(state=RunState.RUNNING, left=LeftBecause.NEEDS_CHOICE)
     shown = lines(runs=(running,))
     assert shown[0] == "Nothing was ended: the one run here belongs to GitLab job 8812, which is still running."
     assert shown[-1] == "To end that run, repeat this command with --yes."
@@ -154,7 +154,7 @@ def test_a_reap_that_ends_nothing_says_why():
 
 def test_every_value_has_its_words():
     assert set(words.REASONS) == set(LeftBecause)
-    assert set(words.STATES) == {state.value for state in RunState}
+    assert set(words.STATES) == set(RunState)
     without_words = [found for found in Evidence if words.evidence("job", found) == f"({found})"]
     assert without_words == [Evidence.NAMED_PID]
 
