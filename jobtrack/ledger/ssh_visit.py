@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.settings import Options
+from jobtrack.ledger import visit_answer
 from jobtrack.ledger.handover import HandedRun
 from jobtrack.results import Item
 
@@ -49,7 +50,8 @@ class Answer(NamedTuple):
     recorded: tuple[RecordedThere, ...] = ()
 
     def to_line(self) -> str:
-        return f"\n{_ANSWER}{json.dumps(codec.encode(self))}\n"
+        fields = codec.encode(self._replace(items=())) | {"items": list(map(visit_answer.fields_of, self.items))}
+        return f"\n{_ANSWER}{json.dumps(fields)}\n"
 
 
 def question_in(text: str) -> Question:
@@ -64,7 +66,9 @@ def answer_in(output: bytes) -> Answer | None:
     """None when the output has no whole answer."""
     line = output.rpartition(f"\n{_ANSWER}".encode())[2].partition(b"\n")[0]
     try:
-        answer = codec.decode(Answer, json.loads(line))
-    except (ValueError, RecursionError):
+        fields = json.loads(line)
+        items = list(map(visit_answer.with_known_outcome, fields.get("items", ())))
+        answer = codec.decode(Answer, fields | {"items": items})
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return None
     return answer if answer.version == VERSION else None
