@@ -113,8 +113,7 @@ def _in_pytest() -> bool:
 
 
 def _settings() -> tuple[str | None, ...]:
-    names = (settings.OUTPUT_DIR.variable, "OUTPUT_PATH", settings.STATE_DIR.variable, "XDG_STATE_HOME", "HOME")
-    return tuple(map(os.environ.get, names))
+    return tuple(map(os.environ.get, (*settings.DIRECTORY_VARIABLES, "HOME")))
 
 
 def current_directories() -> Directories:

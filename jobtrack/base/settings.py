@@ -84,6 +84,7 @@ OUTPUT_DIR = Setting(
     "output_dir", str, "", "Where the job keeps its records. Default: JOBTRACK_OUTPUT_DIR, else OUTPUT_PATH."
 )
 STATE_DIR = Setting("state_dir", str, "")
+DIRECTORY_VARIABLES = (OUTPUT_DIR.variable, "OUTPUT_PATH", STATE_DIR.variable, "XDG_STATE_HOME")
 DEV_DIR = Setting("dev_dir", str, "/dev")
 SHM_DIR = Setting("shm_dir", str, "/dev/shm")
 GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 10s.")
@@ -102,6 +103,7 @@ NO_CAPTURE = Setting("no_capture", switch, False, "Do not record the jobs of sba
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
 CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and Compose create, and remove it.")
 SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
+# JOBTRACK_SSH_PATH is defined in ssh/route.py, since the stand-in for ssh has no time to import this table.
 SLURM_HOST = Setting("slurm_host", str.strip, "")
 TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
 DISABLE = Setting("disable", switch, False)
@@ -171,9 +173,8 @@ def with_directories_of(job_environ: Mapping[str, str]) -> Mapping[str, str]:
     """What has stripped a CI job's variables has stripped these too. A relative path was meant from somewhere else."""
     if job_environ is os.environ:
         return os.environ
-    names = (OUTPUT_DIR.variable, "OUTPUT_PATH", STATE_DIR.variable, "XDG_STATE_HOME")
-    inherited = {name: job_environ[name] for name in names if os.path.isabs(job_environ.get(name, ""))}
-    return inherited | {name: os.environ[name] for name in names if name in os.environ}
+    inherited = {name: job_environ[name] for name in DIRECTORY_VARIABLES if os.path.isabs(job_environ.get(name, ""))}
+    return inherited | {name: os.environ[name] for name in DIRECTORY_VARIABLES if name in os.environ}
 
 
 def output_dir(given: str | None = None, environ: Mapping[str, str] = os.environ) -> str | None:

@@ -50,9 +50,7 @@ def finish(process: "subprocess.Popen[bytes]", deadline: Deadline) -> Reply:
     except subprocess.TimeoutExpired:
         abandon(process)
         raise EngineError(NO_ANSWER) from None
-    lines = os.fsdecode(errors).strip().splitlines()
-    complaint = text.shortened(lines[-1], LONGEST_COMPLAINT) if lines else f"exit {process.returncode}"
-    return Reply(process.returncode, output, complaint)
+    return Reply(process.returncode, output, text.last_words(errors) or f"exit {process.returncode}")
 
 
 def abandon(process: "subprocess.Popen[bytes]") -> None:

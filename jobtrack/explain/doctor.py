@@ -15,6 +15,7 @@ from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.ledger import files, hook_log, journal
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux import gpu_files, procfs, search_path
+from jobtrack.linux.mounts import is_within
 
 _CHECK_TIMEOUT = 6.0
 _NOT_IN_GITLAB = "not in a GitLab job: run doctor in one to check this"
@@ -49,8 +50,8 @@ def _output(directories: Directories, deadline: Deadline) -> Health:
 
 
 def _state(directories: Directories, deadline: Deadline) -> Health:
-    checkout = os.environ.get("CI_PROJECT_DIR") or os.environ.get("GITHUB_WORKSPACE")
-    if checkout and os.path.join(directories.state, "").startswith(os.path.join(checkout, "")):
+    checkout = ci.checkout_of(os.environ)
+    if checkout and is_within(directories.state, os.path.normpath(checkout)):
         return Health(
             Status.FAIL, f"{directories.state} is erased by the next checkout", "move JOBTRACK_STATE_DIR out of it"
         )

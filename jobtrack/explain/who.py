@@ -98,7 +98,12 @@ def _stray_entries(reading: Reading) -> list[Holder]:
     strays = attribution.strays(reading)
     return [
         Holder(
-            str(pid), Outcome.UNTRACKED, Evidence.NVML, ItemKind.GPU, gpus=(GpuUse(card.name, memory),), detail=detail
+            id=str(pid),
+            outcome=Outcome.UNTRACKED,
+            evidence=Evidence.NVML,
+            kind=ItemKind.GPU,
+            gpus=(GpuUse(card.name, memory),),
+            detail=detail,
         )
         for card in reading.cards
         for pid, memory in card.clients.items()
@@ -145,9 +150,9 @@ def _facts(process: Process) -> Holder | None:
         known = psutil.Process(process.pid)
         parent = known.parent()
         return Holder(
-            str(process.pid),
-            Outcome.UNTRACKED,
-            Evidence.NONE,
+            id=str(process.pid),
+            outcome=Outcome.UNTRACKED,
+            evidence=Evidence.NONE,
             command=text.command_or_name(procfs.argv(process), process.name),
             user=known.username(),
             age=round(clock.now() - known.create_time(), 1),

@@ -24,10 +24,10 @@ def about_job(job: JobId, directories: Directories) -> Answer:
     if not row:
         return Answer([])
     holder = Holder(
-        str(job),
-        Outcome.UNTRACKED,
-        Evidence.NONE,
-        ItemKind.JOB,
+        id=str(job),
+        outcome=Outcome.UNTRACKED,
+        evidence=Evidence.NONE,
+        kind=ItemKind.JOB,
         command=text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}"),
         user=users.name_of(row.uid),
         age=round(clock.now() - row.submitted, 1),
@@ -50,7 +50,7 @@ def _with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
         runs = [run for run in scene.runs if run.uid == row.uid and run.is_recorded and run.may_have_jobs]
         if not runs:
             continue
-        request = ledgers.request()
+        request = ledgers.request()._replace(options=settings.options(dry_run=True))
         for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things:
             job, item = thing.handle and thing.handle.job, thing.item
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)

@@ -9,6 +9,7 @@ from jobtrack.base import codec, text
 from jobtrack.ledger.history import counts
 from jobtrack.ledger.history.entries import Entry, Things
 from jobtrack.linux.mark import short
+from jobtrack.report.words import counted
 from jobtrack.results import ItemKind, Outcome
 
 _MOST_THINGS_NAMED = 4
@@ -83,8 +84,7 @@ def _in_words(things: Things) -> str:
         verb = {Outcome.ENDED.value: "freed", Outcome.PLANNED.value: "would free"}.get(things.outcome, verb)
         words = [verb, f"GPU {', '.join(things.gpus)}", f"({text.size(things.memory)})" if things.memory else "", test]
     else:
-        noun = things.kind if things.number == 1 else things.kind + ("es" if things.kind.endswith("s") else "s")
-        words = [verb, str(things.number), noun, things.name and f"({things.name})", test]
+        words = [verb, counted(things.number, things.kind), things.name and f"({things.name})", test]
     return " ".join(filter(None, words))
 
 

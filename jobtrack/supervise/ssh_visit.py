@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 
-from jobtrack.base import clock, settings
+from jobtrack.base import clock, helper_process, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.digest import digest
 from jobtrack.ledger import journal, records, ssh_visit
@@ -89,12 +89,15 @@ def _doubts(question: Question, deadline: Deadline) -> Iterator[str]:
 def _can_mark(run_id: str, deadline: Deadline) -> bool:
     argv = ["sh", "-c", f"{prefixes.marking(run_id)} cat /proc/self/limits"]
     try:
-        done = subprocess.run(argv, capture_output=True, timeout=deadline.within(_MARK_TIMEOUT, at_least=1).left)
+        shell = helper_process.start_command(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     except BlockingIOError:  # The run's workers have used up the limit on processes.
         return True
+    try:
+        limits, _ = shell.communicate(timeout=deadline.within(_MARK_TIMEOUT, at_least=1).left)
     except subprocess.TimeoutExpired:
+        shell.kill()
         return False
-    return b"%d" % mark.value(mark.RUN, run_id) in done.stdout.split()
+    return b"%d" % mark.value(mark.RUN, run_id) in limits.split()
 
 
 def _yet_to_be_marked(run_ids: Sequence[str]) -> list[Process]:
@@ -121,4 +124,11 @@ def _ended_earlier(report: Report) -> list[Item]:
 
 
 def _unknown(run_id: str, detail: str) -> Item:
-    return Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, run=run_id, detail=detail)
+    return Item(
+        kind=ItemKind.HOST,
+        id=place.hostname(),
+        outcome=Outcome.UNKNOWN,
+        evidence=Evidence.RECORDED,
+        run=run_id,
+        detail=detail,
+    )

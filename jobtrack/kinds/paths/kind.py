@@ -17,13 +17,16 @@ from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.paths import on_disk
 from jobtrack.kinds.paths.needs import Needs
 from jobtrack.kinds.paths.on_disk import Found, Wanted
-from jobtrack.kinds.table import COMMANDS, CONTAINERS, LOGIN_JOBS, PROCESSES, REMOTE, SLURM_JOBS, SSH_HOSTS
+from jobtrack.kinds.table import (
+    KINDS,
+    PATHS,
+)
 from jobtrack.ledger.owned_paths import PathData
 from jobtrack.linux import file_identity, path_users
 from jobtrack.linux.mounts import are_nested
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
-_AFTER = (REMOTE, PROCESSES, SLURM_JOBS, SSH_HOSTS, LOGIN_JOBS, CONTAINERS, COMMANDS)
+_AFTER = tuple(row.name for row in KINDS if row.name != PATHS)
 _EXAMINE_TIMEOUT = 15.0
 # For how long a cancelled job, or anything else that is on its way out, holds the removal up.
 _LEAVING_TIMEOUT = 40.0

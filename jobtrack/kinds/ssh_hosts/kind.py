@@ -84,7 +84,9 @@ class Host:
     def own_items(self, outcome: Outcome, detail: str) -> list[Item]:
         """Each keeps a run in the ledger. The outermost run's mark finds its nested runs' processes too."""
         runs = [run for run in self.runs if run.id == self.way.family] or self.runs
-        item = Item(ItemKind.HOST, self.way.host, outcome, Evidence.RECORDED, via=self.way.route_id)
+        item = Item(
+            kind=ItemKind.HOST, id=self.way.host, outcome=outcome, evidence=Evidence.RECORDED, via=self.way.route_id
+        )
         item = item._replace(detail=text.masked(detail), worth_retrying=self.is_worth_retrying)
         return [item._replace(run=run.id) for run in runs]
 
