@@ -3,16 +3,16 @@
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
 import os
+import resource
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
-from jobtrack.linux import mark
-
 if TYPE_CHECKING:
     from jobtrack.pytest_support.fixture import Jobtrack
 
+_LIMIT_WITH_THE_MARK = 10  # As in linux/mark.py, which a pytest outside any run is not to load.
 _SETTINGS = {
     "jobtrack": "Record this run, and capture its Slurm jobs.",
     "jobtrack_dir": "The output directory. Turns tracking on.",
@@ -65,7 +65,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """By now any conftest has recorded its run. A pytest that a test has started leaves the naming to that test."""
     if session.config.pluginmanager.has_plugin("jobtrack-tracking") or "PYTEST_CURRENT_TEST" in os.environ:
         return
-    if os.environ.get("JOBTRACK_RUN") or mark.read(0)[0] == mark.RUN:
+    may_be_marked = resource.getrlimit(_LIMIT_WITH_THE_MARK)[0] != resource.RLIM_INFINITY
+    if may_be_marked or os.environ.get("JOBTRACK_RUN"):
         from jobtrack.pytest_support import progress
 
         progress.start(session.config)

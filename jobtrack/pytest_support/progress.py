@@ -21,7 +21,7 @@ from jobtrack.tracker import current_directories
 def start(config: pytest.Config) -> None:
     with never_raising("note the running test"):
         journal = runs.current_journal(current_directories())
-        if journal.run_id == opening.carried(0, os.environ):  # It is not, in a run of the runner's hook.
+        if journal.run_id == opening.carried(0, os.environ):  # It is not for a spared pytest, or under the hook alone.
             config.pluginmanager.register(Progress(journal), "jobtrack-progress")
 
 
