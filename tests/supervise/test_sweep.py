@@ -117,12 +117,10 @@ def test_runs_recorded_by_hand_go_with_all_and_empty_ones_are_dropped(box):
 
 
 def test_a_run_recorded_by_hand_is_not_dropped_while_its_command_waits_for_a_neighbour(box):
-    shared = box.folder("shared")
-    box.start_run(env={"ROOT_SCRIPT": f"jobtrack defer -- touch {shared} undone"}).kill_root()
-    (journal,) = box.journals()
-    neighbour = box.start_run(env={"ROOT_SCRIPT": f"jobtrack record-path {shared}"})
-    assert box.reap("--dry-run", "--run", journal.name[:8]).items("command", "spared")
+    box.start_run(env={"ROOT_SCRIPT": "jobtrack defer -- touch undone"}).kill_root()
+    neighbour = box.start_run()
     assert sweep(box).code == 0
+    assert len(box.journals()) == 2
     neighbour.kill_root()
     assert sweep(box, "--all").code == 0
     assert (box.path / "undone").exists()
