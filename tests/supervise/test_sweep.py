@@ -117,13 +117,14 @@ def test_runs_recorded_by_hand_go_with_all_and_empty_ones_are_dropped(box):
 
 
 def test_a_run_recorded_by_hand_is_not_dropped_while_its_command_waits_for_a_neighbour(box):
-    box.start_run(env={"ROOT_SCRIPT": "jobtrack defer -- touch undone"}).kill_root()
-    neighbour = box.start_run()
+    checkout = box.folder()
+    box.start_run(env={"ROOT_SCRIPT": "jobtrack defer -- touch undone"}, cwd=checkout).kill_root()
+    neighbour = box.start_run(cwd=checkout)
     assert sweep(box).code == 0
     assert len(box.journals()) == 2
     neighbour.kill_root()
     assert sweep(box, "--all").code == 0
-    assert (box.path / "undone").exists()
+    assert (checkout / "undone").exists()
 
 
 def test_jobs_that_a_ci_job_with_no_shell_and_no_root_recorded_are_left(box):
