@@ -27,17 +27,19 @@ def reap_jobs(count):
     return measured
 
 
-def cancel_one_by_one():
+def cancel_in_bulk(count):
     with cluster_and_box() as (cluster, box):
-        return cost(box, "sh", "-c", 'for job; do scancel "$job"; done', "sh", *submit(cluster, 1000))
+        measured = cost(box, "scancel", *submit(cluster, count))
+        assert not cluster.queue()
+    return measured
 
 
 def cancelling():
     with cluster_and_box() as (cluster, _):
         version = cluster.version
-    ours, theirs = side_by_side(5, lambda: reap_jobs(1000), cancel_one_by_one)
-    what = f"reap 1,000 pending jobs on {version[0]}.{version[1]:02}, faster than a scancel for each"
-    compare(what, ours, theirs, least=15 if version >= (24, 5) else 6)
+    ours, theirs = side_by_side(7, lambda: reap_jobs(1000), lambda: cancel_in_bulk(1000))
+    what = f"reap 1,000 pending jobs on {version[0]}.{version[1]:02}, beside one bulk scancel"
+    compare(what, ours, theirs, most=1.25)
     report("  its peak memory", ours.megabytes, "MB", most=60)
 
 
