@@ -11,7 +11,9 @@ import stat
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import BinaryIO
+    from typing import BinaryIO, TypeVar
+
+    T = TypeVar("T")
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
@@ -97,14 +99,15 @@ def _check(info: os.stat_result, link_owner: int | None) -> None:
         raise OSError("it is a link to another user's file")
 
 
-def _whole(file: "BinaryIO", size: int) -> bytes:
-    return file.read(size)
+def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, bytes]:
+    """The owner, the time of the last change, and the content."""
+    return read_with(lambda file, size: file.read(size), path, limit, folder)
 
 
-def read(
-    path: str, limit: int, folder: int | None = None, content_of: "Callable[[BinaryIO, int], bytes]" = _whole
-) -> tuple[int, float, bytes]:
-    """The owner, the time of the last change, and the content. `content_of` gets the file and its size."""
+def read_with(
+    content_of: "Callable[[BinaryIO, int], T]", path: str, limit: int, folder: int | None
+) -> "tuple[int, float, T]":
+    """As `read`. `content_of` gets the file and its size."""
     _check(os.stat(path, dir_fd=folder), None)
     fd, info = open_regular(path, os.O_RDONLY, folder)
     with open(fd, "rb") as file:

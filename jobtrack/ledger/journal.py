@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from jobtrack.base import clock, settings
 from jobtrack.base.errors import cause
@@ -13,6 +13,7 @@ from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
 from jobtrack.linux import callers, label
 
+T = TypeVar("T")
 _LARGEST_JOURNAL = 128 << 20
 _BLOCK, _LONGEST_RECORD = 1 << 16, 8 << 20
 
@@ -68,31 +69,30 @@ def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
         os.close(folder)
 
 
-def read(name: str, folder: int) -> tuple[int, float, bytes]:
-    """As `files.read`. Of other text that has got into a journal, it keeps only the beginning."""
-    return files.read(name, _LARGEST_JOURNAL, folder, _without_other_text)
+def read(name: str, folder: int, keep: Callable[[Iterator[bytes]], T]) -> tuple[int, float, T]:
+    """As `files.read`. `keep` gets the text in pieces. Of other text in a journal, it gets only the beginning."""
+    return files.read_with(lambda file, size: keep(_without_other_text(file, size)), name, _LARGEST_JOURNAL, folder)
 
 
-def _without_other_text(file: BinaryIO, size: int) -> bytes:
-    kept, other_lines = [], 0
+def _without_other_text(file: BinaryIO, size: int) -> Iterator[bytes]:
+    other_lines = 0
     while block := file.read(min(_BLOCK, size - file.tell())):
         block += file.readline(min(_LONGEST_RECORD, size - file.tell()))
         if other_lines > records.MOST_BAD_LINES:
-            kept += re.findall(re.escape(records.START) + rb".*\n?", block)
+            yield from re.findall(re.escape(records.START) + rb".*\n?", block)
         elif len(block) > _BLOCK and records.START not in block:  # Other text, however few lines it has.
-            kept.append(block[:_BLOCK] + b"\n")
+            yield block[:_BLOCK] + b"\n"
             other_lines = records.MOST_BAD_LINES + 1
         else:
-            kept.append(block)
+            yield block
             other_lines += block.count(b"\n") - block.count(records.START)
-    return b"".join(kept)
 
 
 def opening_in(path: str, run_id: str) -> Opened | None:
     """The record that named the run's root in one copy."""
     try:
         with opened_folder(path) as folder:
-            _, _, data = read(files.journal_name(run_id), folder)
+            _, _, data = read(files.journal_name(run_id), folder, b"".join)
     except OSError:
         return None
     openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)

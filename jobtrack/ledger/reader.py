@@ -102,6 +102,7 @@ class Ledger:
             in_output=output is not None and (lies_in_output or names_output),
             is_rootless=is_rootless,
             condition=condition,
+            label_names=self._parsed.label_names[first.uid, first.run_id],
             presumed=None if has_root or is_rootless else self._presumed_opening(journals, openings, condition),
         )
 
@@ -118,12 +119,13 @@ class Ledger:
 
     def _condition_of(self, journals: list[File], found: list[Record], *, is_named: bool) -> Condition:
         """Also names the lines that cannot be read. A torn one is named until a reap has reported it."""
-        whole_copies = [file for file in journals if not self._parsed.content_of(file).bad_lines]
-        bad = [(file, line) for file in journals for line in self._parsed.content_of(file).bad_lines]
+        whole_copies = [file for file in journals if not self._parsed.bad_lines_of(file)]
+        bad = [(file, line) for file in journals for line in self._parsed.bad_lines_of(file)]
         if len(bad) > records.MOST_BAD_LINES:  # They are other text, and no pieces of records.
             whole_copies = []
         newer = [(file, line) for file, line in bad if line.newer]
-        torn = [(file, line) for file, line in bad if not line.newer and not _is_in_any(line.text, whole_copies)]
+        lost = _in_none_of(whole_copies, {line.text for _, line in bad if not line.newer})
+        torn = [(file, line) for file, line in bad if not line.newer and line.text in lost]
         torn_lines = len({line.text for _, line in torn})
         for file, line in _lines_to_name(newer):
             self._problem(file, "is in a newer format: upgrade jobtrack", line.number, file.run_id)
@@ -136,7 +138,7 @@ class Ledger:
         return Condition(bool(newer), torn_lines, lost_a_job or lost_its_start, is_read_in_part)
 
     def _begins_with_opening(self, journal: File) -> bool:
-        return any(isinstance(record, Opened) for record in self._parsed.content_of(journal).records[:1])
+        return isinstance(self._parsed.first_record_of(journal), Opened)
 
     def _presumed_opening(self, journals: list[File], openings: list[Opened], condition: Condition) -> Opened:
         """Whoever joined the run has written down where they were. Else the file's name gives at least the host."""
@@ -294,7 +296,7 @@ class Ledger:
             return ""
         adopters = (other for other in self.runs.values() if run.id in other.adopted)
         for known in chain(self.lineage(run), adopters):
-            names = known.scopes.get(label.fixture_part(value)), known.scopes.get(label.test_part(value))
+            names = [known.label_names.name_of(part) for part in (label.fixture_part(value), label.test_part(value))]
             if any(names):
                 return " of ".join(filter(None, names))
         return ""
@@ -304,8 +306,12 @@ def _lines_to_name(bad_lines: list[tuple[File, BadLine]]) -> list[tuple[File, Ba
     return bad_lines if len(bad_lines) <= _MOST_LINES_NAMED else bad_lines[: records.LINES_NAMED_OF_OTHER_TEXT]
 
 
-def _is_in_any(text: bytes, journals: list[File]) -> bool:
-    return any(text in journal.data for journal in journals)
+def _in_none_of(journals: list[File], pieces: set[bytes]) -> set[bytes]:
+    for text in (text for journal in journals for text in journal.texts()):
+        if not pieces:
+            break
+        pieces = {piece for piece in pieces if piece not in text}
+    return pieces
 
 
 def _opens_rootless_run(opening: Opened, journal: File) -> bool:

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
@@ -328,11 +328,12 @@ def from_lines(data: bytes) -> Content:
     return from_lines_in_time(data, Deadline(math.inf))[0]
 
 
-def from_lines_in_time(data: bytes, deadline: Deadline) -> tuple[Content, bool]:
+def from_lines_in_time(data: bytes, deadline: Deadline, first_line: int = 1) -> tuple[Content, bool]:
     """Also whether that is all. When time runs out, only the essential records are taken from the rest."""
-    content, is_complete = Content([], []), True
+    content = Content([], [])
+    is_complete = first_line == 1 or not deadline.over
     essential = re.compile(_ESSENTIAL)
-    for number, line in _lines(data):
+    for number, line in _lines(data, first_line):
         if is_complete and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
             is_complete = False
         if is_complete or essential.search(line):
@@ -340,8 +341,10 @@ def from_lines_in_time(data: bytes, deadline: Deadline) -> tuple[Content, bool]:
     return content, is_complete
 
 
-def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
-    return enumerate(io.BytesIO(data.removeprefix(b"\xef\xbb\xbf")), 1)
+def _lines(data: bytes, first_line: int) -> Iterator[tuple[int, bytes]]:
+    if first_line == 1:
+        data = data.removeprefix(b"\xef\xbb\xbf")
+    return enumerate(io.BytesIO(data), first_line)
 
 
 def _add(content: Content, number: int, line: bytes) -> None:
@@ -352,9 +355,9 @@ def _add(content: Content, number: int, line: bytes) -> None:
             if record := _decode(json.loads(text)):
                 content.records.append(record)
         except _NewerFormat:
-            _add_bad(content, BadLine(number, text, newer=True))
+            _add_bad(content.bad_lines, BadLine(number, text, newer=True))
         except (ValueError, KeyError, TypeError, RecursionError):
-            _add_bad(content, BadLine(number, text))
+            _add_bad(content.bad_lines, BadLine(number, text))
 
 
 class _NewerFormat(Exception):
@@ -374,9 +377,16 @@ def _decode(fields: dict[str, Any]) -> Record | None:
     return codec.decode(kind, fields)
 
 
-def _add_bad(content: Content, line: BadLine) -> None:
+def limited(bad_lines: Iterable[BadLine]) -> list[BadLine]:
+    """Those that count for one journal."""
+    kept: list[BadLine] = []
+    for line in bad_lines:
+        _add_bad(kept, line)
+    return kept
+
+
+def _add_bad(bad: list[BadLine], line: BadLine) -> None:
     """Past the limit, one in a newer format still has to be known of."""
-    bad = content.bad_lines
     if len(bad) <= MOST_BAD_LINES or (line.newer and not bad[-1].newer):
         bad.append(line)
 

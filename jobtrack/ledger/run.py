@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
+from jobtrack.ledger.label_names import LabelNames
 from jobtrack.ledger.records import (
     OBSERVER,
     Count,
@@ -20,7 +21,6 @@ from jobtrack.ledger.records import (
     Reaped,
     Record,
     Released,
-    Scope,
     Seen,
     Session,
     Spared,
@@ -78,6 +78,7 @@ class Run:
         in_output: bool = False,
         is_rootless: bool = False,
         condition: Condition = _WHOLE,
+        label_names: LabelNames | None = None,
         presumed: Opened | None = None,
     ) -> None:
         """`presumed` is what could be found out about a run whose journal does not name its root."""
@@ -88,6 +89,8 @@ class Run:
         # It has only jobs, and never had a root.
         self.is_rootless = is_rootless or origin is Origin.JOBS_FILE
         self.condition = condition
+        # They take the place of its journals' `Scope` records.
+        self.label_names = label_names or LabelNames()
         self._presumed = presumed
         # Two named tuples of different types can be equal.
         unique = {(type(record), record): record for record in records}
@@ -113,6 +116,7 @@ class Run:
             in_output=self.in_output,
             is_rootless=self.is_rootless,
             condition=self.condition,
+            label_names=self.label_names,
             presumed=self._presumed,
         )
 
@@ -165,10 +169,6 @@ class Run:
         return [guarded.guard for guarded in self.all(Guarded)]
 
     @cached_property
-    def scopes(self) -> dict[int, str]:
-        return {scope.label: scope.name for scope in self.all(Scope)}
-
-    @cached_property
     def daemons(self) -> list[Daemon]:
         """The latest record of each."""
         return list({daemon.process: daemon for members in self.all(Members) for daemon in members.daemons}.values())
@@ -179,7 +179,7 @@ class Run:
         own = (
             record for record in self.records if not isinstance(record, Reaped | Superseded | Spared | Keeps | Released)
         )
-        return max([self.opened.time, *(record.time for record in own)])
+        return max(self.opened.time, self.label_names.latest, max((record.time for record in own), default=0))
 
     @property
     def submissions(self) -> int:

@@ -1,7 +1,7 @@
 """The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, cast
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, cast
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
-from jobtrack.ledger import files, journal, set_aside
+from jobtrack.ledger import files, journal, packing, set_aside
 from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.packing import Block
 from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux import mark, users
 
@@ -18,7 +19,9 @@ _LARGEST_PLAIN_FILE = 16 << 20
 _READ_TIMEOUT = 15.0
 _READERS = 4
 # The fields of a File, as a helper can return them.
-_Raw = tuple[str, int, float, bytes, str, int | None]
+_Raw = tuple[str, int, float, bytes, str, int | None, tuple[tuple[int, bytes], ...]]
+# Each block that is known, by itself. Equal blocks of several copies and readings share their memory.
+_Blocks = dict[Block, Block]
 
 
 class _Content(NamedTuple):
@@ -34,10 +37,21 @@ class File(NamedTuple):
     path: str
     uid: int
     changed: float
+    # Of a long journal, only the text after its `blocks`.
     data: bytes
     error: str
     # Root has written it, but NFS has given it to this user. `uid` is then 0.
     squashed_to: int | None = None
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(block.size for block in self.blocks)
+
+    def texts(self) -> Iterator[bytes]:
+        """All its content, a part at a time. No line lies in two parts."""
+        yield from (block.text() for block in self.blocks)
+        yield self.data
 
     @property
     def name(self) -> str:
@@ -80,7 +94,8 @@ def take(directories: Directories, deadline: Deadline, before: Snapshot | None =
     sort_out = partial(_sort_out, directories, before.focus) if before.focus else None
     state = _start(directories.state, partial(_read_state, directories, before), before.state, timeout, sort_out)
     output = _start(directories.output, partial(_read_output, directories), before.output, timeout)
-    return _with_relatives(Snapshot(state(), output(), before.focus), directories)
+    blocks = {block: block for file in (*before.state.files, *before.output.files) for block in file.blocks}
+    return _with_relatives(Snapshot(state(blocks), output(blocks), before.focus), directories)
 
 
 def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
@@ -91,7 +106,7 @@ def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
         found = _read_state(Directories(None, state), Snapshot()).raw
         return _Content([raw for raw in found if File._make(raw).uid in (user.uid, -1)])
 
-    return Snapshot(_start(state, read, Folder(), deadline.within(_READ_TIMEOUT), unsafe=True)())
+    return Snapshot(_start(state, read, Folder(), deadline.within(_READ_TIMEOUT), unsafe=True)({}))
 
 
 def as_files(journals: Mapping[str, bytes], names: Iterable[str], directories: Directories) -> tuple[File, ...]:
@@ -103,7 +118,9 @@ def _with_relatives(taken: Snapshot, directories: Directories) -> Snapshot:
     state = taken.state
     if not taken.focus or not state.set_aside:
         return taken
-    journals = ((file.run_id, file.data) for file in (*state.files, *taken.output.files) if file.run_id)
+    journals = (
+        (file.run_id, text) for file in (*state.files, *taken.output.files) if file.run_id for text in file.texts()
+    )
     if not (names := set_aside.relatives(state.set_aside, journals, taken.focus)):
         return taken
     rest = dict(state.set_aside)
@@ -121,28 +138,36 @@ def _start(
     sort_out: Callable[[Sequence[str]], _Content] | None = None,
     *,
     unsafe: bool = False,
-) -> Callable[[], Folder]:
+) -> Callable[[_Blocks], Folder]:
     """Begins to read a directory. The function that it returns waits for the result."""
     if path is None or before.hung:
-        return lambda: before
+        return lambda _: before
     helper = Helper(lambda: tuple(read() or ()), unsafe=unsafe)
 
-    def finish() -> Folder:
+    def finish(blocks: _Blocks) -> Folder:
         try:
             if not (fields := helper.result(deadline)):
                 return Folder()
             content = _Content._make(fields)
             parts = _in_shares(sort_out, content.to_sort_out, deadline) if sort_out and content.to_sort_out else []
         except HelperFailed as error:
-            failure = File(*_unreadable(path, str(error)))
+            failure = File._make(_unreadable(path, str(error)))
             return before._replace(files=(*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
         aside = before.set_aside
         for part in parts:
             aside = {**aside, **part.aside} if part.aside else aside
-        found = (File._make(raw) for part in (content, *parts) for raw in part.raw)
+        found = (_file(raw, blocks) for part in (content, *parts) for raw in part.raw)
         return Folder(tuple(found), exists=True, set_aside=aside)
 
     return finish
+
+
+def _file(raw: _Raw, known: _Blocks) -> File:
+    file = File._make(raw)
+    if not file.blocks:
+        return file
+    blocks = map(Block._make, file.blocks)
+    return file._replace(blocks=tuple(known.setdefault(block, block) for block in blocks))
 
 
 def _in_shares(read: Callable[[Sequence[str]], _Content], names: Sequence[str], deadline: Deadline) -> list[_Content]:
@@ -165,7 +190,7 @@ def _read_state(directories: Directories, before: Snapshot) -> _Content:
         found += _read_runs(directories, new if before.state.set_aside else None)
     if directories.builds:
         found += _read_journals(directories.builds)
-    wanted = [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
+    wanted = [raw for raw in found if not _is_left_to_the_caller(_file(raw, {}), directories.visited)]
     return _Content(wanted, to_sort_out=new if is_crowded else ())
 
 
@@ -198,7 +223,9 @@ def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
         return os.path.basename(file.folder) in visited
     is_of_this_host = file.name.startswith(files.journal_name(file.run_id).removesuffix("jsonl"))
     is_of_the_family = mark.same_family(file.run_id, visited[0])
-    return (is_of_the_family and not is_of_this_host) or (file.run_id in visited and b'"root":' in file.data)
+    if is_of_the_family and not is_of_this_host:
+        return True
+    return file.run_id in visited and any(b'"root":' in text for text in file.texts())
 
 
 def _read_output(directories: Directories) -> _Content | None:
@@ -217,7 +244,7 @@ def _read_journals(path: str, only: Sequence[str] | None = None) -> list[_Raw]:
     try:
         with journal.opened_folder(path) as folder:
             names = sorted(filter(_is_journal, os.listdir(folder) if only is None else only))
-            return [raw for name in names for raw in _read_journal(path, name, folder)]
+            return [raw for name in names for raw in _read_journal(os.path.join(path, name), name, folder)]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -229,11 +256,19 @@ def _is_journal(name: str) -> bool:
 
 
 def _read_plain_file(path: str) -> list[_Raw]:
-    return _read(path, partial(files.read, path, _LARGEST_PLAIN_FILE))
+    def read() -> _Raw:
+        uid, changed, data = files.read(path, _LARGEST_PLAIN_FILE)
+        return path, uid, changed, data, "", None, ()
+
+    return _read(path, read)
 
 
 def _read_journal(path: str, name: str, folder: int) -> list[_Raw]:
-    found = map(File._make, _read(os.path.join(path, name), partial(journal.read, name, folder)))
+    def read() -> _Raw:
+        uid, changed, (blocks, rest) = journal.read(name, folder, packing.pack)
+        return path, uid, changed, rest, "", None, tuple((size, compressed) for size, compressed in blocks)
+
+    found = map(File._make, _read(path, read))
     as_meant = (file._replace(uid=0, squashed_to=file.uid) if _is_squashed(file, folder) else file for file in found)
     return [cast(_Raw, tuple(file)) for file in as_meant]
 
@@ -245,16 +280,15 @@ def _is_squashed(journal: File, folder: int) -> bool:
     return journal.uid in files.NOBODY or files.squashes_root_to(journal.uid, ".", folder)
 
 
-def _read(path: str, read: Callable[[], tuple[int, float, bytes]]) -> list[_Raw]:
+def _read(path: str, read: Callable[[], _Raw]) -> list[_Raw]:
     """Empty when there is no such file."""
     try:
-        uid, changed, data = read()
+        return [read()]
     except FileNotFoundError:
         return []
     except OSError as error:
         return [_unreadable(path, cause(error))]
-    return [(path, uid, changed, data, "", None)]
 
 
 def _unreadable(path: str, reason: str) -> _Raw:
-    return path, -1, 0, b"", reason, None
+    return path, -1, 0, b"", reason, None, ()

@@ -144,8 +144,12 @@ def test_the_sample_of_version_1_opens_whole(box):
     lines = {line for path in box.journals(box.output / ".jobtrack") for line in path.read_text().splitlines()}
     assert ledger.problems == []
     assert ledger.pid_file is None
-    assert len(found) == len(lines)
-    assert {type(record) for record in found} == set(records.Record.__args__) - {records.Ended, Owns, Released, Keeps}
+    scopes = [record for record in map(json.loads, lines) if record["type"] == "scope"]
+    assert len(found) + len(scopes) == len(lines)
+    for scope in scopes:
+        assert scope["name"] in {run.label_names.name_of(scope["label"]) for run in ledger.runs.values()}
+    of_later_releases = {records.Ended, Owns, Released, Keeps}
+    assert {Scope, *map(type, found)} == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"
     assert run.root.pid == int((box.output / "pytest.pid").read_text())

@@ -10,7 +10,7 @@ from jobtrack.kinds.interface import Scene
 from jobtrack.kinds.over_ssh import Way
 from jobtrack.kinds.owned import Owned
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import LOGIN, SUBMIT_SESSION, Job, Record, Scope, Session, SessionEnd, Spared
+from jobtrack.ledger.records import LOGIN, SUBMIT_SESSION, Job, Record, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.ledger.ssh_records import JobCall, LoginSession, job_of
@@ -26,7 +26,11 @@ class RunThere(Run):
     def __init__(self, run: Run, records: Sequence[Owned], spares: Iterable[Spared]) -> None:
         translated = [record for one in _without_outdated(records) for record in _as_local(one)]
         super().__init__(
-            run.id, run.uid, [run.opened, *run.all(Scope), *spares, *translated], is_rootless=run.is_rootless
+            run.id,
+            run.uid,
+            [run.opened, *spares, *translated],
+            is_rootless=run.is_rootless,
+            label_names=run.label_names,
         )
         self._released = [one for one in records if one.record.kind == ItemKind.JOB and one.is_released]
 

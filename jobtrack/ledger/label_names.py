@@ -1,0 +1,50 @@
+"""The tests and fixtures that a run's labels stand for.
+
+A run can have millions of them, and a reap asks for a few. As objects they would take several times the memory, so they
+are kept as lines of text, in buckets that are short enough to search.
+"""
+
+from collections import defaultdict
+
+from jobtrack.ledger.records import Scope
+
+# A prime, since the low bits of most labels are zero.
+_BUCKETS = 32749
+
+
+class LabelNames:
+    """It keeps the newest record of each label."""
+
+    def __init__(self) -> None:
+        # The time of the newest record of all.
+        self.latest = 0.0
+        # Each record is a newline, "LABEL TIME NAME" and a tab. The name is escaped, so it has neither.
+        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
+
+    def add(self, scope: Scope) -> None:
+        time, label, name = scope
+        if time > self.latest:
+            self.latest = time
+        bucket = self._buckets[label % _BUCKETS]
+        beginning = b"\n%d " % label
+        entry = b"%s%r %s\t" % (beginning, time, name.encode("unicode_escape"))
+        if beginning not in bucket:
+            bucket += entry
+            return
+        known = _entry_in(bucket, beginning)
+        if float(known.split()[1]) <= time:
+            bucket[:] = bucket.replace(known, entry)
+
+    def name_of(self, label: int) -> str:
+        """Empty if no record has that label."""
+        bucket = self._buckets.get(label % _BUCKETS, b"")
+        beginning = b"\n%d " % label
+        if beginning not in bucket:
+            return ""
+        _, _, name = _entry_in(bytes(bucket), beginning).split(b" ", 2)
+        return name.removesuffix(b"\t").decode("unicode_escape")
+
+
+def _entry_in(bucket: bytes | bytearray, beginning: bytes) -> bytes | bytearray:
+    start = bucket.index(beginning)
+    return bucket[start : bucket.index(b"\t", start) + 1]
