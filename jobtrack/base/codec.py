@@ -3,12 +3,15 @@
 import enum
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
+# A text that many records have, such as a host's name. Once decoded, they share one string.
+Common = Annotated[str, "common"]
 
 
 class RawJson(str):
@@ -65,20 +68,23 @@ def _decoder(kind: Any) -> _Decoder:
     if get_origin(kind) is tuple:
         member = _decoder(get_args(kind)[0])
         return lambda value: tuple(map(member, _checked(list, value)))
-    if kind is RawJson:
-        return to_raw
+    if kind in _SCALARS:
+        return _SCALARS[kind]
     if issubclass(kind, enum.Enum):
         return cast(_Decoder, kind)
     if issubclass(kind, tuple):
         return _record_decoder(kind)
-    return _number if kind is float else functools.partial(_checked, kind)
+    return functools.partial(_checked, kind)
 
 
 def _record_decoder(kind: Any) -> _Decoder:
     fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
 
     def decode_record(value: Any) -> Any:
-        given = {name: fields[name](field) for name, field in _checked(dict, value).items() if name in fields}
+        given = {}
+        for name, field in _checked(dict, value).items():
+            if name in fields:
+                given[name] = fields[name](field)
         try:
             return kind(**given)
         except TypeError:
@@ -88,12 +94,25 @@ def _record_decoder(kind: Any) -> _Decoder:
 
 
 def _checked(kind: type, value: Any) -> Any:
-    if type(value) is not kind or (isinstance(value, int) and abs(value) >> 64):
+    if type(value) is not kind:
         raise ValueError(f"expected {kind.__name__}")
+    return value
+
+
+def _integer(value: Any) -> int:
+    if type(value) is not int or abs(value) >> 64:
+        raise ValueError("expected int")
     return value
 
 
 def _number(value: Any) -> float:
     if type(value) is float and math.isfinite(value):
         return value
-    return float(_checked(int, value))
+    return float(_integer(value))
+
+
+def _common(value: Any) -> str:
+    return sys.intern(_checked(str, value))
+
+
+_SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, Common: _common, RawJson: to_raw}

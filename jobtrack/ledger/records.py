@@ -1,14 +1,15 @@
 """The records of a journal. docs/ledger.md describes the format; released ledgers must stay readable."""
 
+import functools
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.ci import CiJob
-from jobtrack.base.codec import RawJson
+from jobtrack.base.codec import Common, RawJson
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.opt_out import Cookie
 from jobtrack.linux.place import Place
@@ -18,6 +19,7 @@ from jobtrack.linux.procfs import Identity
 _FORMATS = (1, 2)
 _KINDS_OF_FORMAT_1 = ("process", "gpu", "shm", "job")
 START = b'{"v":'
+_BLANKS = b"\0\r\n\t "
 # A file with more lines than this that make no sense is not damaged, but holds other text.
 MOST_BAD_LINES = 1000
 LINES_NAMED_OF_OTHER_TEXT = 5
@@ -94,7 +96,7 @@ class Members(NamedTuple):
 class Job(NamedTuple):
     time: float
     id: str
-    cluster: str = ""
+    cluster: Common = ""
     label: int = 0
     # For an ID that a stand-in read from sbatch: that call's session, and when it began.
     sid: int = 0
@@ -115,13 +117,13 @@ class Session(NamedTuple):
     """A session from which jobs may have been submitted."""
 
     time: float
-    host: str
+    host: Common
     sid: int
-    kind: str
-    cluster: str = ""
+    kind: Common
+    cluster: Common = ""
     label: int = 0
     # Set inside a PID namespace, where equal session IDs on one host are common.
-    directory: str = ""
+    directory: Common = ""
     # Of a CI job's terminal: the jobs that it had submitted before the run.
     before: tuple[int, ...] = ()
     # Of a Slurm job's session: that job, and when it started.
@@ -332,12 +334,12 @@ def from_lines_in_time(data: bytes, deadline: Deadline, first_line: int = 1) -> 
     """Also whether that is all. When time runs out, only the essential records are taken from the rest."""
     content = Content([], [])
     is_complete = first_line == 1 or not deadline.over
-    essential = re.compile(_ESSENTIAL)
+    load = _json_loader()
     for number, line in _lines(data, first_line):
         if is_complete and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
             is_complete = False
-        if is_complete or essential.search(line):
-            _add(content, number, line)
+        if is_complete or re.search(_ESSENTIAL, line):
+            _add(content, number, line, load)
     return content, is_complete
 
 
@@ -347,12 +349,29 @@ def _lines(data: bytes, first_line: int) -> Iterator[tuple[int, bytes]]:
     return enumerate(io.BytesIO(data), first_line)
 
 
-def _add(content: Content, number: int, line: bytes) -> None:
+@functools.cache
+def _json_loader() -> Callable[[bytes], Any]:
+    """As `json.loads`, which spends half its time on finding the encoding and skipping spaces."""
     import json
 
+    decode = json.JSONDecoder().raw_decode
+
+    def load(piece: bytes) -> Any:
+        if not piece.startswith(START):
+            return json.loads(piece)
+        text = piece.decode(errors="surrogatepass")
+        value, end = decode(text)
+        if end != len(text):
+            raise ValueError("there is more after the record")
+        return value
+
+    return load
+
+
+def _add(content: Content, number: int, line: bytes, load: Callable[[bytes], Any]) -> None:
     for text in pieces(line):
         try:
-            if record := _decode(json.loads(text)):
+            if record := _decode(load(text)):
                 content.records.append(record)
         except _NewerFormat:
             _add_bad(content.bad_lines, BadLine(number, text, newer=True))
@@ -391,9 +410,10 @@ def _add_bad(bad: list[BadLine], line: BadLine) -> None:
         bad.append(line)
 
 
-def pieces(line: bytes) -> Iterator[bytes]:
+def pieces(line: bytes) -> list[bytes]:
     """All that may be a record. One can follow a torn one. Inside a JSON string these quotes would be escaped."""
+    if line.rfind(START) == 0:
+        return [line.rstrip(_BLANKS)]
     first, *others = line.split(START)
-    for piece in (first, *(START + other for other in others)):
-        if piece := piece.strip(b"\0\r\n\t "):
-            yield piece
+    stripped = (piece.strip(_BLANKS) for piece in (first, *(START + other for other in others)))
+    return [piece for piece in stripped if piece]

@@ -1,10 +1,11 @@
 """A run: the union of its records."""
 
 import enum
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from jobtrack.ledger.label_names import LabelNames
@@ -92,9 +93,7 @@ class Run:
         # They take the place of its journals' `Scope` records.
         self.label_names = label_names or LabelNames()
         self._presumed = presumed
-        # Two named tuples of different types can be equal.
-        unique = {(type(record), record): record for record in records}
-        self.records = sorted(unique.values(), key=lambda record: record.time)
+        self.records = sorted(_once_each(records), key=attrgetter("time"))
         self._by_type: dict[type, list[Record]] = {}
         for record in self.records:
             self._by_type.setdefault(type(record), []).append(record)
@@ -281,6 +280,16 @@ class Run:
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
+
+
+def _once_each(records: Iterable[Record]) -> Iterator[Record]:
+    # By type, since two named tuples of different types can be equal.
+    seen: dict[type, set[Record]] = defaultdict(set)
+    for record in records:
+        of_its_type = seen[type(record)]
+        if record not in of_its_type:
+            of_its_type.add(record)
+            yield record
 
 
 def _latest(reaps: list[Reaped]) -> list[Reaped]:
