@@ -323,7 +323,10 @@ def _opens_rootless_run(opening: Opened, journal: File) -> bool:
 
 
 def _bare_jobs(jobs_file: File, listed: "Iterable[JobId]", journalled: list[Job]) -> list[Job]:
-    known = {text for job in journalled for text in (job.id, f"{job.id};{job.cluster}")}
+    bare = {str(job): job for job in listed}
+    for record in journalled:
+        bare.pop(record.id, None)
+        bare.pop(f"{record.id};{record.cluster}", None)
     # `since` tells them from the IDs that somebody has named to record-job.
     when = jobs_file.changed
-    return [Job(when, str(job.local), job.cluster, since=when) for job in listed if str(job) not in known]
+    return [Job(when, str(job.local), job.cluster, since=when) for job in bare.values()]

@@ -34,6 +34,7 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.results import Evidence
 
 R = TypeVar("R", bound=Record)
+_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, Keeps, Released)
 
 
 class Origin(enum.Enum):
@@ -175,10 +176,9 @@ class Run:
     @cached_property
     def last_record(self) -> float:
         """What others write about a run does not make it any younger."""
-        own = (
-            record for record in self.records if not isinstance(record, Reaped | Superseded | Spared | Keeps | Released)
-        )
-        return max(self.opened.time, self.label_names.latest, max((record.time for record in own), default=0))
+        last_of_each_type = (records[-1] for records in self._by_type.values())
+        own = (record.time for record in last_of_each_type if not isinstance(record, _WRITTEN_BY_OTHERS))
+        return max(self.opened.time, self.label_names.latest, *own)
 
     @property
     def submissions(self) -> int:

@@ -45,7 +45,10 @@ class JobId(NamedTuple):
 
     @property
     def local(self) -> "JobId":
-        return self._replace(cluster="") if self.cluster else self
+        return self.on("") if self.cluster else self
+
+    def on(self, cluster: str) -> "JobId":
+        return JobId(self.number, self.tasks, self.component, self.step, cluster)
 
 
 def parse(text: str) -> JobId:
@@ -70,7 +73,7 @@ def from_record(text: str, cluster: str = "") -> JobId | None:
         return None
     if not cluster:
         return job
-    return job._replace(cluster=cluster) if is_cluster(cluster) else None
+    return job.on(cluster) if is_cluster(cluster) else None
 
 
 @functools.lru_cache(64)

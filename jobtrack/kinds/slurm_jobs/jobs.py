@@ -50,6 +50,12 @@ class Portion(NamedTuple):
 
 
 class TrackedJob:
+    # A reap has one for each job that the run has ever recorded.
+    __slots__ = (
+        *("recorded", "item", "wanted", "_own", "_active", "_under_id", "_due", "_is_awaited"),
+        *("_options", "_first_state", "_attempts", "_is_cancelled", "_error"),
+    )
+
     def __init__(self, recorded: RecordedJob, test: str, options: Options) -> None:
         self.recorded = recorded
         self.item = Item(
@@ -74,13 +80,13 @@ class TrackedJob:
         self._options = options
         self._first_state = ""
         # By `Portion.hosts_a_run`: the two portions are cancelled at different times, and each has its own tries.
-        self._attempts = {False: 0, True: 0}
+        self._attempts: tuple[int, ...] = (0, 0)
         self._is_cancelled = False
         self._error = ""
 
     @property
     def attempts(self) -> int:
-        return max(self._attempts.values())
+        return max(self._attempts)
 
     @property
     def outcome_for_guests(self) -> Outcome:
@@ -93,9 +99,13 @@ class TrackedJob:
         self.recorded = self.recorded.merged_with(again)
 
     def set_outcome(self, outcome: Outcome, detail: str, name: str = "") -> None:
-        self.item = self.item._replace(outcome=outcome, detail=detail, name=self.item.name or shown_name(name))
+        item = self.item
+        if outcome is not item.outcome or detail != item.detail or (name and not item.name):
+            self.item = item._replace(outcome=outcome, detail=detail, name=item.name or shown_name(name))
 
     def things(self) -> list[Thing]:
+        if self.item.outcome is Outcome.GONE:
+            return [Thing(self.item, State.SETTLED)]
         things = []
         for portion in self._due:
             # A retry waits until the processes are ended, so that the controller has time to recover.
@@ -115,14 +125,17 @@ class TrackedJob:
             self.set_outcome(Outcome.UNKNOWN, reason)
 
     def look_in(self, queue: Queue, special: SpecialParts) -> None:
+        self.wanted = self._own = self._active = self._under_id = self._due = ()
+        self._is_awaited = False
+        if not queue.rows_under(self.recorded.id.number):
+            self._not_found((), ())
+            return
         listed = queue.parts(self.recorded.id)
         spared = special.spared_from(self.recorded)
         objections = [self._objection(part.row, special) for part in listed]
         ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
         unspared = matching.without(ours, spared)
         self.wanted = [part for part in unspared if matching.came_from_the_call(self.recorded, part.row)]
-        self._own = self._active = self._under_id = self._due = ()
-        self._is_awaited = False
         self._note_log(self.wanted or ours)
         if self.wanted:
             self._found(listed, special)
@@ -196,9 +209,11 @@ class TrackedJob:
 
     def _plan(self, listed: Sequence[Part], present: Sequence[Part], hosting: Sequence[Part]) -> None:
         # A job that is being requeued shows as leaving too, and comes back unless it has been cancelled.
-        leaving = {part for part in present if part.row.is_leaving and self.attempts}
-        self._active = [part for part in present if part not in leaving]
-        self._under_id = [part for part in listed if part not in leaving]
+        self._active, self._under_id = present, listed
+        if self.attempts:
+            leaving = {part for part in present if part.row.is_leaving}
+            self._active = [part for part in present if part not in leaving]
+            self._under_id = [part for part in listed if part not in leaving]
         row = (self._active or present)[0].row
         due = self._portions(hosting)
         if self._options.no_wait and (self._is_cancelled or not self._active):
@@ -223,8 +238,10 @@ class TrackedJob:
 
     def begin_cancel(self, portions: Sequence[Portion]) -> list[Part]:
         """Counts a try, and returns what to ask Slurm for."""
+        attempts = list(self._attempts)
         for portion in portions:
-            self._attempts[portion.hosts_a_run] += 1
+            attempts[portion.hosts_a_run] += 1
+        self._attempts = tuple(attempts)
         chosen = [part for portion in portions for part in portion.parts]
         return matching.to_cancel(self.recorded.id, self._under_id, chosen)
 

@@ -109,12 +109,9 @@ class SlurmJobs:
         records = [(run.key, run.submissions) for run in runs]
         if records != self._records_read:
             self._records_read = records
-            jobs, self._malformed = recorded.jobs_of(runs)
+            jobs, self._malformed = recorded.jobs_of(runs, self._slurm.target)
             for job in jobs:
-                self._track(job._replace(id=self._addressed(job.id)), scene)
-
-    def _addressed(self, job: JobId) -> JobId:
-        return job._replace(cluster=self._slurm.target(job.cluster))
+                self._track(job, scene)
 
     def _is_tracked(self, job: RecordedJob) -> bool:
         return (job.run.uid, job.id) in self._jobs
@@ -164,7 +161,7 @@ class SlurmJobs:
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
         found = unrecorded.by_session(queue.rows, query.windows, scene)
         jobs = [*query.jobs, *(self._track(job, scene) for job in found if not self._is_tracked(job))]
-        special = {uid: self._special_parts(uid, cluster, queue, scene) for uid in query.uids}
+        special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
         self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
@@ -191,7 +188,9 @@ class SlurmJobs:
                 detail = f"cannot look for them: {reason}"
                 self._unsearched.append(recorded.unknown(run, "unrecorded", Evidence.SESSION, detail))
 
-    def _special_parts(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> SpecialParts:
+    def _special_parts(
+        self, uid: int, cluster: str, jobs: Sequence[TrackedJob], queue: Queue, scene: Scene
+    ) -> SpecialParts:
         def is_on_cluster(name: str) -> bool:
             return self._slurm.target(name) == cluster
 
@@ -201,8 +200,9 @@ class SlurmJobs:
         spares = spared_jobs.of(scene.ledger.runs.values())
         has_bare_lines = any(run.origin is Origin.JOBS_FILE for run in scene.runs)
         plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
-        weak = (job.recorded for job in self._jobs.values() if job.recorded.is_weak)
-        weakly_claimed = (part.row for job in weak for part in parts_of(job.run.uid, job.id))
+        listed = (job.recorded for job in jobs if queue.rows_under(job.recorded.id.number))
+        weak = (job for job in listed if job.is_weak and job.run.uid == uid)
+        weakly_claimed = (row for job in weak for row in queue.rows_under(job.id.number))
         return SpecialParts(
             spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
             plainly_spared=[

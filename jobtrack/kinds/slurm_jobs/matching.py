@@ -31,8 +31,12 @@ class Queue:
             if row.number != row.whole:
                 self._by_number[row.number].append(row)
 
+    def rows_under(self, number: int) -> Sequence[QueuedJob]:
+        """Those that have it as their own number, or as that of their array or their leader."""
+        return self._by_number.get(number, ())
+
     def parts(self, job: JobId) -> list[Part]:
-        return [part for row in self._by_number.get(job.number, ()) if (part := self._part(job, row))]
+        return [part for row in self.rows_under(job.number) if (part := self._part(job, row))]
 
     def allocations(self, numbers: Collection[str]) -> list[Part]:
         """For each SLURM_JOB_ID its own row, or all components when it is heterogeneous."""
@@ -41,10 +45,10 @@ class Queue:
 
     def is_leaving_or_gone(self, number: int) -> bool:
         """For a SLURM_JOB_ID, which does not tell the components of a heterogeneous job apart."""
-        return all(row.is_leaving for row in self._by_number.get(number, ()) if number in (row.number, row.leader))
+        return all(row.is_leaving for row in self.rows_under(number) if number in (row.number, row.leader))
 
     def _own_row(self, number: int) -> QueuedJob | None:
-        return next((row for row in self._by_number.get(number, ()) if row.number == number), None)
+        return next((row for row in self.rows_under(number) if row.number == number), None)
 
     def _part(self, job: JobId, row: QueuedJob) -> Part | None:
         tasks = ids.common(job.tasks, row.tasks) if job.tasks else row.tasks
@@ -58,7 +62,7 @@ class Queue:
             return Part(row, JobId(row.number, step=job.step)) if is_meant and is_running else None
         if row.leader and row.state == "PENDING":  # Slurm cancels a waiting heterogeneous job only as a whole.
             return Part(row, JobId(row.leader))
-        return Part(row, row.id._replace(tasks=tasks))
+        return Part(row, JobId(row.whole, tasks, row.component))
 
 
 def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
@@ -101,6 +105,8 @@ def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:
+    if not exempt:
+        return list(parts)
     return [rest for part in parts if (rest := _rest_of(part, exempt))]
 
 

@@ -1,6 +1,6 @@
 """Reads from the ledger which jobs to look for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jobtrack.ledger.records import Job
@@ -58,23 +58,39 @@ class RecordedJob(NamedTuple):
         )
 
 
-def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
-    """The jobs of these runs, and an unknown item for each record whose ID cannot be read."""
+def jobs_of(runs: Iterable[Run], address: Callable[[str], str] | None = None) -> tuple[list[RecordedJob], list[Item]]:
+    """The jobs of these runs, and an unknown item for each record whose ID cannot be read.
+
+    `address` gives the name by which each job's cluster is called from here.
+    """
     jobs, malformed = [], []
     for run in runs:
         for record in run.all(Job):
-            if job_id := ids.from_record(record.id, record.cluster):
-                jobs.append(_recorded(run, job_id, record))
-            else:
+            if not (job_id := ids.from_record(record.id, record.cluster)):
                 malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
+                continue
+            if address:
+                job_id = job_id.on(address(job_id.cluster))
+            jobs.append(_recorded(run, job_id, record))
     return jobs, malformed
 
 
 def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
     evidence = _evidence(run, record)
-    job = RecordedJob(run, job_id, record.time, evidence, record.label, record.sid, record.since, record.last_pid)
     is_typed = evidence is Evidence.RECORDED and not record.since
-    return job._replace(first=record.time, typed=record.time if is_typed else 0, seen_gone=record in run.jobs_seen_gone)
+    return RecordedJob(
+        run=run,
+        id=job_id,
+        time=record.time,
+        evidence=evidence,
+        label=record.label,
+        sid=record.sid,
+        since=record.since,
+        last_pid=record.last_pid,
+        first=record.time,
+        typed=record.time if is_typed else 0,
+        seen_gone=record in run.jobs_seen_gone,
+    )
 
 
 def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:
