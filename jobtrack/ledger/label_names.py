@@ -30,10 +30,10 @@ class LabelNames:
         entry = b"%s%r %s\t" % (beginning, time, name.encode("unicode_escape"))
         if beginning not in bucket:
             bucket += entry
-            return
-        known = _entry_in(bucket, beginning)
-        if float(known.split()[1]) <= time:
-            bucket[:] = bucket.replace(known, entry)
+        elif entry not in bucket:
+            known = _entry_in(bucket, beginning)
+            if float(known.split()[1]) <= time:
+                bucket[:] = bucket.replace(known, entry)
 
     def name_of(self, label: int) -> str:
         """Empty if no record has that label."""

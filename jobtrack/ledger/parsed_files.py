@@ -43,10 +43,13 @@ class ParsedFiles:
         self._parts: dict[_PartKey, _Part] = {}
         self._journals: dict[File, list[_Part]] = {}
         known = before._parts if before else {}
+        complete = {key: part for key, part in known.items() if part.is_complete}
         timeout = Deadline(self._timeout)
         journals = [file for file in (*snapshot.state.files, *snapshot.output.files) if file.run_id]
         for journal in sorted(journals, key=lambda file: file.size):  # So that one which is too long costs only itself.
-            self._journals[journal] = self._parts_of(journal, known, timeout)
+            # What there was no time for gets another try only when its journal has changed.
+            is_unchanged = before is not None and journal in before._journals
+            self._journals[journal] = self._parts_of(journal, known if is_unchanged else complete, timeout)
 
     def _parts_of(self, journal: File, known: dict[_PartKey, _Part], timeout: Deadline) -> list[_Part]:
         run = journal.uid, journal.run_id

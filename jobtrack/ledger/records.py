@@ -334,11 +334,11 @@ def from_lines_in_time(data: bytes, deadline: Deadline, first_line: int = 1) -> 
     """Also whether that is all. When time runs out, only the essential records are taken from the rest."""
     content = Content([], [])
     is_complete = first_line == 1 or not deadline.over
-    load = _json_loader()
+    essential, load = re.compile(_ESSENTIAL), _json_loader()
     for number, line in _lines(data, first_line):
         if is_complete and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
             is_complete = False
-        if is_complete or re.search(_ESSENTIAL, line):
+        if is_complete or essential.search(line):
             _add(content, number, line, load)
     return content, is_complete
 
