@@ -1,12 +1,14 @@
 """A run: the union of its records."""
 
 import enum
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from jobtrack.ledger.label_names import LabelNames
 from jobtrack.ledger.records import (
     OBSERVER,
     Count,
@@ -20,7 +22,6 @@ from jobtrack.ledger.records import (
     Reaped,
     Record,
     Released,
-    Scope,
     Seen,
     Session,
     Spared,
@@ -33,6 +34,7 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.results import Evidence
 
 R = TypeVar("R", bound=Record)
+_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, Keeps, Released)
 
 
 class Origin(enum.Enum):
@@ -78,6 +80,7 @@ class Run:
         in_output: bool = False,
         is_rootless: bool = False,
         condition: Condition = _WHOLE,
+        label_names: LabelNames | None = None,
         presumed: Opened | None = None,
     ) -> None:
         """`presumed` is what could be found out about a run whose journal does not name its root."""
@@ -88,10 +91,10 @@ class Run:
         # It has only jobs, and never had a root.
         self.is_rootless = is_rootless or origin is Origin.JOBS_FILE
         self.condition = condition
+        # They take the place of its journals' `Scope` records.
+        self.label_names = label_names or LabelNames()
         self._presumed = presumed
-        # Two named tuples of different types can be equal.
-        unique = {(type(record), record): record for record in records}
-        self.records = sorted(unique.values(), key=lambda record: record.time)
+        self.records = sorted(_once_each(records), key=attrgetter("time"))
         self._by_type: dict[type, list[Record]] = {}
         for record in self.records:
             self._by_type.setdefault(type(record), []).append(record)
@@ -113,6 +116,7 @@ class Run:
             in_output=self.in_output,
             is_rootless=self.is_rootless,
             condition=self.condition,
+            label_names=self.label_names,
             presumed=self._presumed,
         )
 
@@ -165,10 +169,6 @@ class Run:
         return [guarded.guard for guarded in self.all(Guarded)]
 
     @cached_property
-    def scopes(self) -> dict[int, str]:
-        return {scope.label: scope.name for scope in self.all(Scope)}
-
-    @cached_property
     def daemons(self) -> list[Daemon]:
         """The latest record of each."""
         return list({daemon.process: daemon for members in self.all(Members) for daemon in members.daemons}.values())
@@ -176,10 +176,9 @@ class Run:
     @cached_property
     def last_record(self) -> float:
         """What others write about a run does not make it any younger."""
-        own = (
-            record for record in self.records if not isinstance(record, Reaped | Superseded | Spared | Keeps | Released)
-        )
-        return max([self.opened.time, *(record.time for record in own)])
+        last_of_each_type = (records[-1] for records in self._by_type.values())
+        own = (record.time for record in last_of_each_type if not isinstance(record, _WRITTEN_BY_OTHERS))
+        return max(self.opened.time, self.label_names.latest, *own)
 
     @property
     def submissions(self) -> int:
@@ -281,6 +280,16 @@ class Run:
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
+
+
+def _once_each(records: Iterable[Record]) -> Iterator[Record]:
+    # By type, since two named tuples of different types can be equal.
+    seen: dict[type, set[Record]] = defaultdict(set)
+    for record in records:
+        of_its_type = seen[type(record)]
+        if record not in of_its_type:
+            of_its_type.add(record)
+            yield record
 
 
 def _latest(reaps: list[Reaped]) -> list[Reaped]:
