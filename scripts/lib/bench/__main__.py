@@ -11,7 +11,8 @@ WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture, ssh.login_jobs, fle
 WITH_ENGINE = (containers.labelling, containers.removing)
 WITH_HOSTS = (ssh.following, ssh.visits, ssh.login_jobs)
 SECTIONS = (
-    *(processes.reaping, processes.gpu_overhead, processes.guard, overhead.commands, overhead.wrapper, overhead.plugin),
+    *(processes.reaping, processes.crowded_run, processes.gpu_overhead, processes.guard),
+    *(overhead.commands, overhead.wrapper, overhead.plugin, overhead.leaking_tests),
     *(*WITH_SLURM, *WITH_ENGINE, containers.removing_on_docker, ssh.following, ssh.visits),
     *(fleet.hook, fleet.history, fleet.crowded_ledger),
     *(paths.tree, growth.growth, processes.methods, card.gpu),

@@ -31,6 +31,12 @@ PLUGIN_START = """
     plugin.pytest_configure(config)
     print(time.perf_counter() - begin)
 """
+LEAKING_TESTS = """
+    import subprocess, pytest
+    @pytest.mark.parametrize("n", range(30))
+    def test_it(n):
+        subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+"""
 
 
 def commands():
@@ -67,7 +73,7 @@ def plugin():
         report("the plugin, installed but not asked for, adds to pytest's start", times[5] * 1000, "ms", most=5)
     with crowd(5000), sandbox() as box:
         box.write("test_many.py", "import pytest\n@pytest.mark.parametrize('n', range(3000))\ndef test_it(n): pass")
-        pytest = [shutil.which("pytest", path=box.env["PATH"]), "-q", "-p", "jobtrack", "-p", "no:cacheprovider"]
+        pytest = _pytest(box)
 
         def tracked():
             return cost(box, *pytest, "--jobtrack", env={"JOBTRACK_OUTPUT_DIR": box.folder()})
@@ -79,3 +85,17 @@ def plugin():
             "ms",
             most=0.5,
         )
+
+
+def leaking_tests():
+    def whole_pytest(*flags):
+        with sandbox() as box:
+            box.write("test_leaking.py", LEAKING_TESTS)
+            return cost(box, *_pytest(box), *flags)
+
+    ours, bare = side_by_side(5, lambda: whole_pytest("--jobtrack"), whole_pytest)
+    compare("30 tests that each leak a process, beside no --jobtrack", ours, bare, most=4)
+
+
+def _pytest(box):
+    return [shutil.which("pytest", path=box.env["PATH"]), "-q", "-p", "jobtrack", "-p", "no:cacheprovider"]

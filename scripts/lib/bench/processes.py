@@ -11,7 +11,7 @@ import psutil
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.linux import procfs, signals
-from scripts.lib.bench.measure import compare, cost, crowd, report, sandbox, side_by_side, start_sleepers
+from scripts.lib.bench.measure import compare, cost, crowd, median, report, sandbox, side_by_side, start_sleepers
 from tests.support.sandbox import HARD_WORKERS, gitlab
 
 
@@ -31,7 +31,7 @@ def reaping():
             return measured
 
         ours, theirs = side_by_side(9, lambda: reap_workers(box), pgrep)
-        compare("reap 200 workers among 5,000 processes, beside one pgrep -f", ours, theirs, most=0.7)
+        compare("reap 200 workers among 5,000 processes, beside one pgrep -f", ours, theirs, most=0.6)
         report("  its peak memory", ours.megabytes, "MB", most=60)
 
     with sandbox() as box:
@@ -40,6 +40,25 @@ def reaping():
             theirs = cost(box, "pgrep", "-f", "^no such command", code=1)
             ours = cost(box, "jobtrack", "reap", env=gitlab(1))
         compare("  once, with the 5,000 younger than the run", ours, theirs, most=1.5)
+
+
+def crowded_run():
+    """The crowd cannot come and go for each run, so the turns are of five runs each."""
+    crowded, empty = [], []
+    with sandbox() as box:
+
+        def leaking_run():
+            box.env["JOBTRACK_OUTPUT_DIR"] = box.folder()
+            measured = cost(box, "jobtrack", "run", "--", "setsid", "-f", "sleep", "600")
+            assert not box.processes()
+            return measured
+
+        for _ in range(3):
+            empty += [leaking_run() for _ in range(5)]
+            with crowd(5000):
+                crowded += [leaking_run() for _ in range(5)]
+    what = "run with one leak among 5,000 processes, beside an empty host"
+    compare(what, median(crowded), median(empty), most=1.2)
 
 
 def gpu_overhead():
