@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.records import Job, Keeps, Owns, Session, Spared
-from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan, signals
+from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
+from jobtrack.pytest_support.exit_watch import ExitWatch
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
 from jobtrack.report import plain
@@ -38,6 +39,13 @@ class Suspects(NamedTuple):
     scope: int
     processes: dict[Process, int]
     records: Sequence[Job | Session | Owns]
+
+
+class Watched(NamedTuple):
+    scope: int
+    # How each process looked when its scope ended.
+    as_left: dict[Identity, Leak]
+    exits: ExitWatch
 
 
 class Leaks:
@@ -69,10 +77,36 @@ class Leaks:
             pending[:] = [record for record in pending if not self._is_due(record, record.label, scope)]
         return Suspects(scope, self._due_processes(scope), due)
 
-    def examine(self, suspects: Suspects, holders: Holders) -> list[Leak]:
+    def watch(self, suspects: Suspects, holders: Holders, *, wait: bool) -> Watched:
+        """Gives the processes their time to die. Unless it is told to wait, that time passes during the next tests."""
+        found = self._hand_over(dict(suspects.processes), holders)
+        as_left = {process.identity: _leak(process, value) for process, value in found.items()}
+        return Watched(suspects.scope, as_left, ExitWatch(as_left.keys(), _TIME_TO_DIE, wait=wait))
+
+    def leaked_processes(self, watched: Watched, holders: Holders) -> list[Leak]:
+        """Once the watch is over. One that has outlived its time is a leak, even if it is gone by now."""
+        survivors = {one: leak for one, leak in watched.as_left.items() if one in watched.exits.survivors}
+        now = {identity: procfs.living(identity) for identity in survivors}
+        gone = [survivors[identity] for identity, process in now.items() if not process]
+        alive = {process: survivors[identity].label for identity, process in now.items() if process}
+        alive |= self._born_meanwhile(watched, holders)
+        alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
+        gpus = _gpus_of(alive)
+        return [*gone, *(_leak(process, value, gpus.get(process.identity, "")) for process, value in alive.items())]
+
+    def _born_meanwhile(self, watched: Watched, holders: Holders) -> dict[Process, int]:
+        """Such as the child of one that was turning into a daemon."""
+        if any(scope == watched.scope for scope, _ in holders):  # The fixture has been set up again.
+            return {}
+        self._births.catch_up()
+        due = self._due_processes(watched.scope)
+        in_time = {process: value for process, value in due.items() if process.start <= watched.exits.ends_at}
+        return self._hand_over(in_time, holders)
+
+    def leaked_records(self, suspects: Suspects, holders: Holders) -> list[Leak]:
         submissions = [record for record in suspects.records if not isinstance(record, Owns)]
         owned = [record for record in suspects.records if isinstance(record, Owns)]
-        return [*self._processes(suspects, holders), *self._jobs(submissions, holders), *self._owned(owned, holders)]
+        return [*self._jobs(submissions, holders), *self._owned(owned, holders)]
 
     def _is_due(self, thing: Identity | Job | Session | Owns, value: int, scope: int) -> bool:
         if thing in self._handed_to:
@@ -86,20 +120,6 @@ class Leaks:
             del self._births.labelled[identity]
         found = {process: value for identity, value in due.items() if (process := procfs.living(identity))}
         return {process: value for process, value in found.items() if not self._is_exempt(process)}
-
-    def _processes(self, suspects: Suspects, holders: Holders) -> Iterator[Leak]:
-        if not suspects.processes:
-            return
-        found = self._hand_over(dict(suspects.processes), holders)
-        signals.wait_for_all([process.identity for process in found], Deadline(_TIME_TO_DIE))
-        if self._births.catch_up() and all(scope != suspects.scope for scope, _ in holders):
-            found |= self._hand_over(self._due_processes(suspects.scope), holders)
-        alive = {now: value for process, value in found.items() if (now := procfs.living(process.identity))}
-        alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
-        gpus = _gpus_of(alive)
-        for process, value in alive.items():
-            command = text.command_or_name(procfs.argv(process), process.name)
-            yield Leak(value, text.columns(f"pid {process.pid}", command, gpus.get(process.identity, "")))
 
     def _hand_over(self, found: dict[Process, int], holders: Holders) -> dict[Process, int]:
         """Returns those that no wider fixture holds, itself or by way of an ancestor or a session."""
@@ -173,6 +193,11 @@ class Leaks:
                 where = f"on {item.host}" if item.via else ""
                 line = text.columns(plain.subject(item), item.command or item.name, where, item.detail)
                 yield Leak(value, line, is_deferred=item.kind == ItemKind.COMMAND)
+
+
+def _leak(process: Process, value: int, gpus: str = "") -> Leak:
+    command = text.command_or_name(procfs.argv(process), process.name)
+    return Leak(value, text.columns(f"pid {process.pid}", command, gpus))
 
 
 def _names_of(item: Item) -> set[str]:

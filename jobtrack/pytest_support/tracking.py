@@ -16,7 +16,8 @@ from jobtrack.base.log import never_raising
 from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
-from jobtrack.pytest_support.leaks import Leak, Leaks, Suspects
+from jobtrack.pytest_support import exit_watch
+from jobtrack.pytest_support.leaks import Holders, Leak, Leaks, Suspects, Watched
 from jobtrack.record.runs import Recorded
 from jobtrack.results import RunEnd
 
@@ -58,6 +59,7 @@ class Tracking:
         self._unchecked = False
         self._fixtures: dict[tuple[str, int], int] = {}
         self._ended: list[tuple[Suspects, Sequence[str]]] = []
+        self._watched: list[tuple[Watched, Sequence[str]]] = []
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
@@ -88,7 +90,11 @@ class Tracking:
         return text.inert(f"jobtrack: run {short(self._recorded.run_id)} {state}")
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
+        if self._wide and (nextitem is None or nextitem.parent is not item.parent):
+            # After this test a wider fixture may be torn down, and end what the tests before it have leaked.
+            with never_raising("look for leaks"):
+                self._wait_for_watched()
         self._test_number = next(_test_numbers)
         self._item, self._unchecked = item, True
         with never_raising("label a test"):
@@ -152,7 +158,7 @@ class Tracking:
         with never_raising("look for leaks"):
             if (value := label.make(self._pid, self._test_number)) != self._idle:
                 self._close(value, self._allowed())
-            if self._ended:
+            if self._ended or self._watched:
                 # The test is over, and the waiting that follows is not its own.
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
@@ -183,13 +189,42 @@ class Tracking:
             self._ended.append((suspects, allowed))
 
     def _examine(self) -> None:
+        if not self._leaks:
+            return
+        if os.getpid() != self._pid:  # Under pytest-forked. The parent reports what it is watching.
+            self._watched.clear()
         holders = [(wide.label, wide.value) for wide in self._wide.values()]
-        while self._leaks and self._ended:
+        self._examine_watched(self._leaks, holders)
+        while self._ended:
             suspects, allowed = self._ended.pop(0)
-            for leak in self._leaks.examine(suspects, holders):
-                if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
-                    self._unreported.append(self._line(leak))
-                    self._has_unreported_leak |= not leak.is_deferred
+            if suspects.processes:
+                watched = self._leaks.watch(suspects, holders, wait=self._has_to_wait_for(suspects))
+                self._watched.append((watched, allowed))
+                self._examine_watched(self._leaks, holders)
+            self._note(self._leaks.leaked_records(suspects, holders), allowed)
+
+    def _has_to_wait_for(self, suspects: Suspects) -> bool:
+        """An error must be its own test's. A forked test is about to exit. A job may end with its client."""
+        if self._mode == "fail" or os.getpid() != self._pid or suspects.records:
+            return True
+        sizes = [len(watched.as_left) for watched, _ in self._watched]
+        return not exit_watch.has_room_for([*sizes, len(suspects.processes)])
+
+    def _examine_watched(self, leaks: Leaks, holders: Holders) -> None:
+        """In the order of the tests, as far as their time is up."""
+        while self._watched and self._watched[0][0].exits.is_over():
+            watched, allowed = self._watched.pop(0)
+            self._note(leaks.leaked_processes(watched, holders), allowed)
+
+    def _wait_for_watched(self) -> None:
+        for watched, _ in self._watched:
+            watched.exits.wait()
+
+    def _note(self, leaks: Sequence[Leak], allowed: Sequence[str]) -> None:
+        for leak in leaks:
+            if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
+                self._unreported.append(self._line(leak))
+                self._has_unreported_leak |= not leak.is_deferred
 
     def _line(self, leak: Leak) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
@@ -207,6 +242,8 @@ class Tracking:
         with never_raising("look for leaks"):
             if self._unchecked:
                 self._close(label.make(self._pid, self._test_number), self._allowed())
+            self._examine()
+            self._wait_for_watched()
             self._examine()
         self._reported += self._unreported
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported

@@ -9,6 +9,14 @@ def leave(kind, folder=os.environ["WORKERS"], **environ):
         time.sleep(0.01)
     return process
 """
+# pytest-forked 1.7.5 fails every test under pytest 9.2, with or without jobtrack, since reports have a new field.
+MEND_FORKED = """
+    import pytest_forked
+    original = pytest_forked.serialize_report
+    def serialize(report):
+        return {name: value for name, value in original(report).items() if name != "_id"} | {"nodeid": report.nodeid}
+    pytest_forked.serialize_report = serialize
+"""
 
 
 class Suite:
@@ -18,6 +26,10 @@ class Suite:
         self.box, self.workers = box, box.workers()
         box.write("helpers.py", HELPERS)
         box.env |= {"WORKERS": self.workers.folder, "WORKER": self.workers.command("")[1]}
+
+    def mend_forked(self):
+        if pytest.version_tuple >= (9, 2):
+            self.box.write("conftest.py", MEND_FORKED)
 
     def command(self, text, *flags):
         path = self.box.write("test_it.py", text)

@@ -30,14 +30,6 @@ TWENTY = """
         import threading
         threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 """
-# pytest-forked 1.7.5 fails every test under pytest 9.2, with or without jobtrack, since reports have a new field.
-MEND_FORKED = """
-    import pytest_forked
-    original = pytest_forked.serialize_report
-    def serialize(report):
-        return {name: value for name, value in original(report).items() if name != "_id"} | {"nodeid": report.nodeid}
-    pytest_forked.serialize_report = serialize
-"""
 CULPRITS = [f"test_it.py::test_{name}" for name in ("detached", "job", "retitled")]
 
 
@@ -61,9 +53,8 @@ def test_fail_makes_each_leak_an_error_of_its_test(suite, slurm):
 @pytest.mark.parametrize(
     "flags", [("-p", "pytest_forked", "--forked"), ("-p", "timeout", "--timeout=60", "--timeout-method=thread")]
 )
-def test_it_works_with_other_plugins(box, suite, flags):
-    if pytest.version_tuple >= (9, 2):
-        box.write("conftest.py", MEND_FORKED)
+def test_it_works_with_other_plugins(suite, flags):
+    suite.mend_forked()
     result = suite.run(
         "def test_tidy(): pass\ndef test_it(): leave('retitled')\ndef test_later(): pass", "--jobtrack", *flags
     )
@@ -188,8 +179,9 @@ def test_the_wait_for_a_leak_is_not_counted_against_the_tests_timeout(suite, met
             subprocess.Popen(["sleep", "600"])
             time.sleep(1.6)
     """
-    result = suite.run(test, "--jobtrack", "-p", "timeout", f"--timeout-method={method}")
-    assert result.code == 0
+    result = suite.run(test, "--jobtrack-leaks=fail", "-p", "timeout", f"--timeout-method={method}")
+    assert "1 passed, 1 error" in result.out
+    assert "Timeout" not in result.out
     assert result.culprits == ["test_it.py::test_it"]
 
 
@@ -214,9 +206,8 @@ def test_an_interrupted_tests_leak_is_listed(suite):
     assert suite.run(test, "--jobtrack").culprits == ["test_it.py::test_it"]
 
 
-def test_a_forked_test_does_not_answer_for_its_parents_fixture(box, suite):
-    if pytest.version_tuple >= (9, 2):
-        box.write("conftest.py", MEND_FORKED)
+def test_a_forked_test_does_not_answer_for_its_parents_fixture(suite):
+    suite.mend_forked()
     test = """
         @pytest.fixture(scope="module")
         def server():
