@@ -18,6 +18,8 @@ _SIGCHLD = 17
 _MEMORY_LOCK_TIMEOUT = 2.0
 # Processes whose memory could not be read in time. Each further try would leave another thread behind.
 _locked: set["Identity"] = set()
+# For each PID, the inode of its entry in /proc. It is new when the PID is reused.
+Inodes = dict[int, int]
 
 
 class Identity(NamedTuple):
@@ -93,6 +95,11 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def inodes() -> Inodes:
+    with os.scandir("/proc") as entries:
+        return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+
+
 def process(pid: int) -> Process | None:
     return parse(pid, stat(pid))
 
@@ -140,10 +147,11 @@ def everyone() -> Iterator[Process]:
     return (found for found in map(process, pids()) if found and not found.dead)
 
 
-def descendants(pid: int) -> list[Process]:
-    """Parents before their children."""
+def descendants(pid: int, older: Inodes | None = None) -> list[Process]:
+    """Parents before their children. Processes that are known to be `older` than it are not read."""
+    candidates = [other for other, inode in inodes().items() if older.get(other) != inode] if older else pids()
     children: dict[int, list[Process]] = {}
-    for found in filter(None, map(process, pids())):
+    for found in filter(None, map(process, candidates)):
         children.setdefault(found.parent, []).append(found)
     tree = children.pop(pid, [])
     for member in tree:
@@ -202,7 +210,8 @@ def link(path: str) -> str:
 def read_memory(found: Process, name: str, *, whole: bool = True) -> bytes:
     """cmdline, environ or maps. These wait for the process's memory lock, which a thread stuck in a driver keeps."""
     path = f"{directory(found)}/{name}"
-    if found.state != "D" and found.threads == 1:
+    # A new thread takes a PID, and a scan during which one was taken proves nothing.
+    if found.pid == os.getpid() or (found.state != "D" and found.threads == 1):
         return read(path, whole=whole)
     from jobtrack.base.deadline import Deadline
     from jobtrack.base.thread import Task

@@ -1,12 +1,12 @@
 """Takes snapshots of the processes that are young enough to belong to a run, with what each carries."""
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
-from jobtrack.linux import container_processes, label, mark, place, procfs
-from jobtrack.linux.procfs import Process
+from jobtrack.linux import container_processes, label, mark, older, place, procfs
+from jobtrack.linux.procfs import Identity, Inodes, Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
 _EXEC_TICKS = procfs.TICKS // 4
@@ -88,24 +88,30 @@ def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details 
 class Scanner:
     """Later scans read only what is new or was asked for."""
 
-    def __init__(self, oldest: int, *, with_environment: bool = False) -> None:
+    def __init__(self, oldest: int, *, with_environment: bool = False, fingerprint: str = "") -> None:
+        """`fingerprint` is that of processes which need no look, as linux/older.py makes it."""
         self.oldest = oldest
+        self.fingerprint = fingerprint
         self._with_environment = with_environment
-        # For each PID that need not be read again: the inode of its /proc entry, which is new when the PID is reused,
-        # and what was seen there.
-        self._inodes: dict[int, int] = {}
+        # The processes that need not be read again, and what was seen of them.
+        self._inodes: Inodes = {}
         self._remembered: dict[int, SeenProcess] = {}
         self._too_old: set[int] = set()
         self._last_pid_before = 0
+        self._own_lineage = procfs.own_lineage()
 
-    def scan(self, refresh: Container[int] = ()) -> Scan:
+    def scan(self, refresh: Collection[int] = (), anchors: Container[Identity] = ()) -> Scan:
         last_pid = procfs.last_pid()
+        self._anchors = anchors
+        self._dead_before_listing = set(filter(_is_dead, refresh))
         self._any_born = last_pid != self._last_pid_before
         self._may_have_missed = False
         self._past_exec = procfs.now() - _EXEC_TICKS
         self._last_pid_before = last_pid
-        with os.scandir("/proc") as entries:
-            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        inodes = procfs.inodes()
+        if not self._inodes:
+            self._inodes = older.recognized(self.fingerprint, inodes)
+            self._too_old.update(self._inodes)
         found = {}
         for pid, inode in inodes.items():
             is_known = self._inodes.get(pid) == inode and pid not in refresh
@@ -128,13 +134,23 @@ class Scanner:
         if not process:
             del self._inodes[pid]
         if not process or process.dead:
-            # It may have forked after the listing, unless nothing at all has since the scan before.
-            self._may_have_missed |= self._any_born
+            self._may_have_missed |= self._may_have_forked_after_listing(pid, process)
             return None
         seen = look_at(process, with_environment=self._with_environment)
         if process.start < self._past_exec:
             self._remembered[pid] = seen
         else:
             del self._inodes[pid]
-            self._may_have_missed |= seen == SeenProcess(process)
+            # This process and those that it runs under get no signal, whatever they turn out to carry.
+            self._may_have_missed |= seen == SeenProcess(process) and pid not in self._own_lineage
         return seen
+
+    def _may_have_forked_after_listing(self, pid: int, dead: Process | None) -> bool:
+        """Not if nothing at all has forked since the scan before. An anchor never forks."""
+        is_anchor = dead is not None and dead.identity in self._anchors
+        return self._any_born and not is_anchor and pid not in self._dead_before_listing
+
+
+def _is_dead(pid: int) -> bool:
+    process = procfs.process(pid)
+    return process is None or process.dead

@@ -88,16 +88,23 @@ class Finder:
             stopped_containers=stopped_containers,
         )
         self._spared_starters = _spared_that_may_have_children(here)
-        oldest = self.index.oldest
-        if oldest is not None and (self._scanner is None or oldest < self._scanner.oldest):
-            by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
-            self._scanner = Scanner(oldest, with_environment=by_job)
+        self._renew_scanner()
+
+    def _renew_scanner(self) -> None:
+        """If it passes over processes that may be those of a run which has just been added."""
+        oldest, fingerprint = self.index.oldest, self.index.fingerprint
+        if oldest is None:
+            return
+        if self._scanner and self._scanner.oldest <= oldest and self._scanner.fingerprint in ("", fingerprint):
+            return
+        by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
+        self._scanner = Scanner(oldest, with_environment=by_job, fingerprint=fingerprint)
 
     def scan(self) -> list[Claim]:
         """Returns the targets: the processes that may be signalled, and have not had their SIGKILL."""
         if not self._scanner:
             return []
-        self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors})
+        self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors}, anchors=self.index.anchors)
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
         details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
