@@ -20,9 +20,15 @@ _FEWEST_IN_A_RANGE = 16
 _NO_INODE = 1
 
 
-def than(ticks: int) -> Inodes:
-    """The processes that started before then."""
-    return {pid: inode for pid, inode in procfs.inodes().items() if _started_before(pid, ticks)}
+def processes(before: int | None = None) -> Inodes:
+    """Those that started before that tick, or before now. Empty on a failure, which only costs the reap time."""
+    try:
+        listed = procfs.inodes()
+        if before is None:
+            return listed
+        return {pid: inode for pid, inode in listed.items() if _started_before(pid, before)}
+    except OSError:
+        return {}
 
 
 def _started_before(pid: int, ticks: int) -> bool:

@@ -66,7 +66,7 @@ def record_process(
     mark.write(root.pid, mark.RUN, run_id)
     older_processes: Inodes = {}
     if not (opened := next(filter(None, openings.values()), None)):
-        older_processes = (listed_before or {}) if becomes else older.than(root.start)
+        older_processes = (listed_before or {}) if becomes else older.processes(before=root.start)
         opened = opening.of_root(root, run_id, enclosing, directories)
         opened = opened._replace(name=becomes or root.name, exported=exported, key=key, anchor=anchor)
         opened = opened._replace(pytest=pytest or opened.pytest, older=older.fingerprint(older_processes))

@@ -15,7 +15,7 @@ from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark, procfs, programs, signals
+from jobtrack.linux import mark, older, procfs, programs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity, Inodes
 from jobtrack.linux.signals import CANCELS, EarlierSignal
@@ -64,7 +64,7 @@ def run(
     heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heard, ALL_WERE_SIGNALLED])
     relay = Relay()
-    listed_before = _list_processes()
+    listed_before = older.processes()
     child = HeldChild(command, relay.connect_command, mask)
     relay.start()
     started = _start(child, listed_before, directories, options, asked)
@@ -130,14 +130,6 @@ def _while_the_log_is_read(
                 return
             if info.si_signo in (*CANCELS, _SHELL_DIED):
                 deadline = deadline.within(after_a_cancel)
-
-
-def _list_processes() -> Inodes:
-    """It only makes the reap faster, so a failure is not worth a warning."""
-    try:
-        return procfs.inodes()
-    except OSError:
-        return {}
 
 
 def _start(
