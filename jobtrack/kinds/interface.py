@@ -52,6 +52,8 @@ class Look(NamedTuple):
     again: bool = False
     # By ID, the outcome of the hosts that other kinds' things are inside. One that is surely leaving is GONE.
     hosts: Mapping[str, Outcome] = {}
+    # For a host that is only a part of an item: the ID of that item.
+    item_ids: Mapping[str, str] = {}
 
 
 class Findings(NamedTuple):

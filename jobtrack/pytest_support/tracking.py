@@ -239,6 +239,9 @@ class Tracking:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """An interrupted run tears its test and its fixtures down only now."""
+        if self._item and not self._unchecked:
+            with never_raising("note that no test is running"):
+                self._name(self._idle, "")
         with never_raising("look for leaks"):
             if self._unchecked:
                 self._close(label.make(self._pid, self._test_number), self._allowed())

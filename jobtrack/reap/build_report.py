@@ -66,10 +66,10 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", requ
 
 
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
-    from jobtrack.ledger import run_end, running_tests
+    from jobtrack.ledger import run_end
 
     ending = run_end.of(run, taken, ledger, view)
-    tests = () if ending is RunEnd.EXITED else running_tests.of(run)
+    tests = () if ending is RunEnd.EXITED else run.label_names.running_tests
     return view.summary(run)._replace(ending=ending, tests=tests)
 
 

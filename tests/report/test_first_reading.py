@@ -35,13 +35,14 @@ def test_running_jobs_and_a_server_get_a_line_each_with_the_log_of_each_job(box,
 
     plan = box.jobtrack("reap", "--dry-run", env=CANCELLED).out
     assert plan.startswith(f"jobtrack would cancel 2 Slurm jobs, kill 1 process, and free port {port}.\n")
+    assert "with 2 processes inside" in plan
     assert "with 4 processes inside" in plan
     report = squeezed(box.jobtrack("reap", env=CANCELLED).out)
     _, heading, train, array, root, server, verdict = report.splitlines()
     job = int(train.split()[3])
     assert heading.endswith("was cancelled")
-    assert train.endswith(f"with 2 processes inside  (recorded by this run)  log: {box.path}/slurm-{job}.out")
-    assert array.endswith(f"with 4 processes inside  (recorded by this run)  log: {box.path}/slurm-{job + 1}_1.out")
+    assert train.endswith(f"(recorded by this run)  log: {box.path}/slurm-{job}.out")
+    assert array.endswith(f"(recorded by this run)  log: {box.path}/slurm-{job + 1}_1.out")
     assert root.endswith("had already ended")
     assert server.startswith(f"  killed  pid {pid}")
     assert verdict == "Clean."

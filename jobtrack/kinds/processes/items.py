@@ -34,6 +34,7 @@ class Describer:
         name, command = self._name_and_command(claim.process, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
         its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
+        job = claim.trace.job.partition(";")[0]
         goes_with_its_host = claim.verdict in _GUESTS or outcome in (*DEAD, Outcome.PLANNED)
         return Item(
             kind=ItemKind.PROCESS,
@@ -49,7 +50,7 @@ class Describer:
             label=its_label,
             gpus=gpus,
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or self._is_fork_server(claim),
-            in_job=claim.trace.job.partition(";")[0] if goes_with_its_host else "",
+            in_job=scene.look_of(SLURM_JOBS).item_ids.get(job, job) if goes_with_its_host else "",
             in_container=claim.container if goes_with_its_host else "",
             is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,
             worth_retrying=outcome is Outcome.REMAINS and self._has_run_out_of_time(claim),

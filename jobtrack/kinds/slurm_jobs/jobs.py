@@ -66,6 +66,7 @@ class TrackedJob:
             run=recorded.run.id,
             detail="time ran out",
             test=test,
+            worth_retrying=True,
         )
         if recorded.seen_gone:
             self.set_outcome(Outcome.GONE, "seen gone by an earlier reap")
@@ -98,10 +99,12 @@ class TrackedJob:
             self.set_outcome(Outcome.UNKNOWN, "time ran out")
         self.recorded = self.recorded.merged_with(again)
 
-    def set_outcome(self, outcome: Outcome, detail: str, name: str = "") -> None:
+    def set_outcome(self, outcome: Outcome, detail: str, name: str = "", *, is_in_doubt: bool = False) -> None:
+        """Another reap does not help with a job that may be someone else's."""
         item = self.item
         if outcome is not item.outcome or detail != item.detail or (name and not item.name):
-            self.item = item._replace(outcome=outcome, detail=detail, name=item.name or shown_name(name))
+            name = item.name or shown_name(name)
+            self.item = item._replace(outcome=outcome, detail=detail, name=name, worth_retrying=not is_in_doubt)
 
     def things(self) -> list[Thing]:
         if self.item.outcome is Outcome.GONE:
@@ -140,11 +143,10 @@ class TrackedJob:
         if self.wanted:
             self._found(listed, special)
         elif unspared:
-            self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name)
+            self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name, is_in_doubt=True)
         elif rival := self._doubtful_rival(matching.without(listed, spared), special):
-            self.set_outcome(
-                Outcome.UNKNOWN, f"left: it has been requeued, and run {short(rival.id)} may have submitted it"
-            )
+            detail = f"left: it has been requeued, and run {short(rival.id)} may have submitted it"
+            self.set_outcome(Outcome.UNKNOWN, detail, is_in_doubt=True)
         elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
             self._not_found(listed, objections)
         else:

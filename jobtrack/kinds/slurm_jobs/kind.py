@@ -66,6 +66,8 @@ class SlurmJobs:
         self._malformed: list[Item] = []
         self._unsearched: list[Item] = []
         self._hosts: dict[str, Outcome] = {}
+        # By the own number of each job that was seen running. It differs from the item's ID for an array's task.
+        self._item_ids: dict[str, str] = {}
         self._records_read: list[tuple[tuple[int, str], int]] = []
         self._searches = 0
 
@@ -85,7 +87,7 @@ class SlurmJobs:
         may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
         # The end of the processes' turn brings another look. Polling before that would only load the controller.
         awaits_a_job = PROCESSES not in scene.in_turn and any(thing.state is State.LEAVING for thing in things)
-        return Look(things, again=may_land_late or awaits_a_job, hosts=dict(self._hosts))
+        return Look(things, again=may_land_late or awaits_a_job, hosts=dict(self._hosts), item_ids=dict(self._item_ids))
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
         self._slurm.deadline = deadline
@@ -164,6 +166,7 @@ class SlurmJobs:
         special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
+        self._item_ids |= {str(part.row.number): job.item.id for job in jobs for part in job.wanted if part.row.nodes}
         self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
         spared = [part.row for some in special.values() for _, part in some.spared]
         unrecorded.note_sessions(jobs, queue.rows, scene)
@@ -186,7 +189,8 @@ class SlurmJobs:
         for run in dict.fromkeys((*(window.run for window in windows), *damaged)):
             if not any(item.run == run.id for item in self._unsearched):
                 detail = f"cannot look for them: {reason}"
-                self._unsearched.append(recorded.unknown(run, "unrecorded", Evidence.SESSION, detail))
+                unsearched = recorded.unknown(run, "unrecorded", Evidence.SESSION, detail)
+                self._unsearched.append(unsearched._replace(worth_retrying=True))
 
     def _special_parts(
         self, uid: int, cluster: str, jobs: Sequence[TrackedJob], queue: Queue, scene: Scene

@@ -209,6 +209,7 @@ def _unchecked_item(one: Owned, scene: Scene, reason: str) -> Item:
     way, is_job = over_ssh.way_of(one), one.record.kind == ItemKind.JOB
     return one.item(scene, Outcome.UNKNOWN, reason)._replace(
         kind=ItemKind.JOB,
+        worth_retrying=True,
         id=job_of(one.record) if is_job else "unrecorded",
         evidence=Evidence.RECORDED if is_job else Evidence.SESSION,
         host=way.host,
