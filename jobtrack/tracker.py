@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import cast
 
-from jobtrack.base import settings
+from jobtrack.base import log, settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising
 from jobtrack.ledger import files
@@ -117,6 +117,9 @@ def _settings() -> tuple[str | None, ...]:
 
 
 def current_directories() -> Directories:
+    """Every method begins with this."""
+    if settings.VERBOSE.read():
+        log.be_verbose()
     return _pinned.get(_settings()) or Directories.from_settings()
 
 

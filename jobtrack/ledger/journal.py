@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from jobtrack.base import clock, settings
+from jobtrack.base import clock, log, settings
 from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
 from jobtrack.ledger import files, records
 from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
-from jobtrack.linux import callers, label
+from jobtrack.linux import callers, label, mark
 
 T = TypeVar("T")
 _LARGEST_JOURNAL = 128 << 20
@@ -128,7 +127,10 @@ class Journal:
         lines = "".join(map(records.to_line, (*_name_of_test(added), *added)))
         written = False
         for path in self.directories.journals if folders is None else folders:
-            with self._warning(path):
+            with (
+                self._warning(path),
+                log.timed(f"add {len(added)} to the records of run {mark.short(self.run_id)} in {path}"),
+            ):
                 append(path, self.run_id, self._header, lines)
                 written = True
         return written
@@ -175,4 +177,4 @@ class Journal:
         except OSError as error:
             if path not in self._warned:
                 self._warned.add(path)
-                warn(f"cannot write {path}: {cause(error)}")
+                log.warn(f"cannot write {path}: {cause(error)}")

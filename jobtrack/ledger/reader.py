@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from jobtrack.base import ci
+from jobtrack.base import ci, log
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.text import masked, shortened
@@ -58,10 +58,12 @@ class Ledger:
     @classmethod
     def read(cls, directories: Directories, deadline: Deadline, focus: Focus | None = None) -> "Ledger":
         """With a focus, `runs` may lack those of other jobs. `set_aside.py` says which."""
-        return cls(directories, snapshot.take(directories, deadline, Snapshot(focus=focus)), deadline)
+        with log.timed(f"read the ledger in {' and '.join(filter(None, (directories.state, directories.output)))}"):
+            return cls(directories, snapshot.take(directories, deadline, Snapshot(focus=focus)), deadline)
 
     def again(self, deadline: Deadline) -> "Ledger":
-        taken = snapshot.take(self.directories, deadline, self.snapshot)
+        with log.timed("read the ledger again"):
+            taken = snapshot.take(self.directories, deadline, self.snapshot)
         return self if taken == self.snapshot else Ledger(self.directories, taken, deadline, self)
 
     def _merge_journals(self) -> None:

@@ -50,7 +50,7 @@ class Scan(NamedTuple):
     calm: bool
     steady: bool
     listed: Container[int]
-    too_old: Container[int] = ()
+    too_old: Collection[int] = ()
 
 
 def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:

@@ -4,8 +4,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from jobtrack.base import clock
-from jobtrack.base.log import warn
+from jobtrack.base import clock, log
 from jobtrack.kinds.interface import Request
 from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
@@ -42,6 +41,9 @@ def write_result(request: Request, taken: TakenRuns, report: Report, postponed: 
         verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in postponed)
 
     done = _write_down(verdicts, report, request, taken.ledger)
+    for run, reaped in verdicts.items():
+        fate = "leaves" if run.id in done else "stays in"
+        log.trace(f"run {short(run.id)} is {'clean' if reaped.clean else 'not clean'}, and {fate} the state directory")
     write_history.add(taken.runs, report, request, taken.ledger)
     updates.retire(taken.ledger, done, request.deadline, outlived=_outlived(taken.runs, report.items))
     for run, reaped in verdicts.items():
@@ -72,7 +74,7 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
     for run, reaped in kept:
         is_own = run.is_recorded and run.uid == request.view.uid
         if is_own and run.id not in written and (reaped.items or reaped.remaining):
-            warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
+            log.warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
     return done
 
 

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jobtrack.base import helper_process, text
+from jobtrack.base import helper_process, log, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.linux import search_path
@@ -38,18 +38,21 @@ class Reply(NamedTuple):
 
 
 def run(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Reply:
-    command = _start(argv)
-    try:
-        output, errors = command.communicate(stdin, timeout=deadline.timeout)
-    except subprocess.TimeoutExpired:
-        command.kill()  # And no wait: it may be in state D.
-        raise SlurmError(f"{argv[0]} did not answer in time") from None
+    with log.timed_command(argv):
+        command = _start(argv)
+        try:
+            output, errors = command.communicate(stdin, timeout=deadline.timeout)
+        except subprocess.TimeoutExpired:
+            command.kill()  # And no wait: it may be in state D.
+            raise SlurmError(f"{argv[0]} did not answer in time") from None
     return reply_of(argv[0], command.returncode, output, errors)
 
 
 def reply_of(name: str, code: int, output: bytes, errors: bytes) -> Reply:
     complaints = frozenset(complaint for complaint in Complaint if complaint.value in errors)
     reason = text.last_words(errors) or f"{name} exited with {code}"
+    if code:
+        log.trace(f"{name} exited with {code}: {reason}")
     return Reply(code, output, complaints, reason)
 
 

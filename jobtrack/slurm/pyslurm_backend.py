@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from jobtrack.base import log
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed, NoRoomForHelper
 from jobtrack.linux import users
@@ -58,7 +59,8 @@ def _call(work: Callable[[Any], T], cluster: str, deadline: Deadline) -> T:
         return work(pyslurm)
 
     try:
-        return Helper(in_child, unsafe=True).result(deadline)
+        with log.timed("ask Slurm through pyslurm"):
+            return Helper(in_child, unsafe=True).result(deadline)
     except NoRoomForHelper as error:
         raise SlurmNotCalled(f"pyslurm: {error}") from None
     except HelperFailed as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from jobtrack.base import helper_process, opt_out
+from jobtrack.base import helper_process, log, opt_out
 from jobtrack.base.deadline import Deadline
 from jobtrack.kinds.interface import Request
 from jobtrack.kinds.processes import bystanders, fork_loops, orphans, ownership, shm
@@ -25,6 +25,7 @@ from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
 
 if TYPE_CHECKING:
     from jobtrack.kinds.processes.sharing import Sharing
+    from jobtrack.kinds.processes.strangers import Strangers
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
@@ -107,6 +108,9 @@ class Finder:
         self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors}, anchors=self.index.anchors)
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
+        if log.is_verbose():
+            known = {os.getpid(), *helper_process.pids(), *traces}
+            self._strangers.tell(self.last_scan, [one for pid, one in seen.items() if pid not in known])
         details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
         if len(details) < len(traces):  # One has exited since the scan, and may have forked first.
             self.last_scan = self.last_scan._replace(steady=False)
@@ -154,6 +158,12 @@ class Finder:
             return claims
         self._sharing.examine(new, claims, judge, self._ledger, self.index.runs)
         return judge()
+
+    @cached_property
+    def _strangers(self) -> "Strangers":
+        from jobtrack.kinds.processes.strangers import Strangers
+
+        return Strangers()
 
     @cached_property
     def _sharing(self) -> "Sharing":

@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from jobtrack.base import clock
+from jobtrack.base import clock, log
 from jobtrack.kinds.interface import Request
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.run import Origin
@@ -91,6 +91,7 @@ class Sender:
                     self._note(claim, signum)
 
     def _note(self, claim: Claim, signum: signal.Signals) -> None:
+        log.trace(f"sent {signum.name} to pid {claim.process.pid}")
         self.last_signal[claim.process.identity] = signum
         if signum == signal.SIGKILL:
             self.killed_at[claim.process.identity] = clock.monotonic()

@@ -1,11 +1,10 @@
 """Signals other users' processes through sudo, so that sudoers decides."""
 
-import os
 import signal
 import subprocess
 from collections.abc import Sequence
 
-from jobtrack.base import helper_process, text
+from jobtrack.base import helper_process, log, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.linux import procfs
@@ -39,8 +38,9 @@ def _call_kill(uid: int, processes: Sequence[Identity], signum: signal.Signals, 
     argv = ["sudo", "-n", *user, "kill", f"-{signum.name.removeprefix('SIG')}", *(str(one.pid) for one in processes)]
     null = subprocess.DEVNULL
     try:
-        sudo = helper_process.start_command(argv, stdin=null, stdout=null, stderr=subprocess.PIPE, cwd="/")
-        complaint = os.fsdecode(sudo.communicate(timeout=timeout.left)[1]).strip()
+        with log.timed_command(argv):
+            sudo = helper_process.start_command(argv, stdin=null, stdout=null, stderr=subprocess.PIPE, cwd="/")
+            _, errors = sudo.communicate(timeout=timeout.left)
     except subprocess.TimeoutExpired:
         sudo.terminate()
         return "sudo did not answer in time"
@@ -48,4 +48,4 @@ def _call_kill(uid: int, processes: Sequence[Identity], signum: signal.Signals, 
         return f"cannot run sudo: {cause(error)}"
     if not sudo.returncode:
         return ""
-    return text.shortened(text.masked(complaint.rpartition("\n")[2]), 200) or f"sudo exited with {sudo.returncode}"
+    return text.shortened(text.masked(text.last_words(errors)), 200) or f"sudo exited with {sudo.returncode}"
