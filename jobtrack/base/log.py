@@ -12,7 +12,8 @@ from jobtrack.base.errors import cause
 if TYPE_CHECKING:
     from loguru import Logger
 
-_LONGEST_CALL = 200
+# Of an outside command: what is searched for secrets, and then what is shown of each word and of all.
+_LONGEST_COMMAND, _LONGEST_WORD, _LONGEST_CALL = 2000, 40, 200
 _own_sink_wanted = False
 _is_verbose = False
 # Where the lines of --verbose go in jobtrack's own processes, if not to standard error.
@@ -69,7 +70,8 @@ def timed_command(argv: Sequence[str]) -> contextlib.AbstractContextManager[None
         return contextlib.nullcontext()
     from jobtrack.base import text
 
-    return timed(text.command_line(argv, text.secret_values(), _LONGEST_CALL))
+    words = text.command_line(argv, text.secret_values(), _LONGEST_COMMAND).split(" ")
+    return timed(text.shortened(" ".join(text.shortened(word, _LONGEST_WORD) for word in words), _LONGEST_CALL))
 
 
 def _log(level: str, message: str) -> None:

@@ -20,12 +20,11 @@ from jobtrack.slurm.ids import JobId
 def command(job_ids: Sequence[str], output: str | None, via: str | None) -> None:
     """Have the reap cancel Slurm jobs.
 
-    With "-" for ID it reads the output of sbatch, srun or salloc, and passes it on.
+    With "-" for ID it reads the output of sbatch, srun or salloc, and passes it on. The last two need `2>&1`.
 
     \b
     Examples:
       sbatch job.sh | jobtrack record-job -
-      srun hostname 2>&1 | jobtrack record-job -
       ssh login sbatch job.sh | jobtrack record-job --via login -
     """
     reads_srun = "-" in job_ids and given_jobs.is_fed_by_srun()  # Asked first, since srun may end soon.

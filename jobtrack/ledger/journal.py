@@ -129,7 +129,7 @@ class Journal:
         for path in self.directories.journals if folders is None else folders:
             with (
                 self._warning(path),
-                log.timed(f"add {len(added)} to the records of run {mark.short(self.run_id)} in {path}"),
+                log.timed(f"write to the journal of run {mark.short(self.run_id)} in {path}"),
             ):
                 append(path, self.run_id, self._header, lines)
                 written = True

@@ -10,7 +10,7 @@ from jobtrack.linux import mark, signals
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.reap import build_report, narration
+from jobtrack.reap import anchors, build_report, narration
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver
 from jobtrack.reap.taken_runs import TakenRuns
@@ -45,7 +45,8 @@ def reap(
     report = build_report.with_findings(report, findings, taken, request)
     narration.tell_results(report.items)
     if not options.dry_run:
-        write_result(request, taken, report, findings.postponed)
+        for run in write_result(request, taken, report):
+            anchors.dismiss(run, request.view)
     deliver(report)
     failures = driver.end_last_things()
     return report._replace(items=(*report.items, *failures))

@@ -1,6 +1,5 @@
 """The end of a reap: writes each run's verdict and its history entry, and drops the runs that are clean."""
 
-import signal
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -10,7 +9,6 @@ from jobtrack.ledger import stored_items, updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import OVER_SSH, Owns, Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import procfs, signals
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Sight
 from jobtrack.reap import remembered, write_history
@@ -31,14 +29,15 @@ from jobtrack.results import (
 _MOST_ITEMS_KEPT = 2000
 
 
-def write_result(request: Request, taken: TakenRuns, report: Report, postponed: Collection[str]) -> None:
+def write_result(request: Request, taken: TakenRuns, report: Report) -> list[Run]:
+    """Returns the runs whose processes are gone for good."""
     items_of: dict[str, list[Item]] = defaultdict(list)
     for item in report.items:
         items_of[item.run].append(item)
     verdicts = {}
     for run in taken.runs:
         part = Report(items=tuple(items_of[run.id]), broke_off=report.broke_off)
-        verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in postponed)
+        verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in report.postponed)
 
     done = _write_down(verdicts, report, request, taken.ledger)
     for run, reaped in verdicts.items():
@@ -52,8 +51,7 @@ def write_result(request: Request, taken: TakenRuns, report: Report, postponed: 
 
             with_journal = unrecorded_runs.with_journal(run, reaped, taken.ledger.directories)
             updates.begin_in_state(taken.ledger, with_journal, request.deadline)
-        if reaped.processes_gone and request.view.sight(run) is Sight.HERE:
-            _dismiss_anchor(run)
+    return [run for run, reaped in verdicts.items() if reaped.processes_gone]
 
 
 def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request, ledger: Ledger) -> set[str]:
@@ -135,16 +133,6 @@ def _stored(items: Sequence[Item]) -> tuple[StoredItem, ...]:
 def _is_found_without_state(run: Run, in_output: Collection[str]) -> bool:
     """By the reap that is to show what `run` or a guard has ended. A CI job's may have no output directory."""
     return run.ci is None and run.id in in_output
-
-
-def _dismiss_anchor(run: Run) -> None:
-    """If it still lives, all that is below it has been spared."""
-    anchor = run.opened.anchor
-    if not anchor or not (found := procfs.with_user(anchor.pid)):
-        return
-    _, its_user = found
-    if its_user == run.uid:
-        signals.send(anchor, signal.SIGKILL)
 
 
 def _outlived(runs: Sequence[Run], items: Sequence[Item]) -> Collection[str]:

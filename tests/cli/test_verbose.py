@@ -61,10 +61,18 @@ def test_the_command_of_run_keeps_its_own_flag_and_its_environment(box):
     assert re.match(LINE, result.err)
 
 
-def test_a_failed_call_is_logged_with_its_cause(box, slurm):
+@pytest.mark.parametrize(
+    ("squeue", "logged"),
+    [
+        ("echo refused >&2; exit 1", "squeue exited with 1: refused"),
+        ("exec sleep 600", r"failed after [\d.]+ s: squeue"),
+    ],
+)
+def test_a_failed_call_is_logged_with_its_cause(box, slurm, squeue, logged):
     box.jobtrack("record-job", "12")
-    env = {"SLURM_CONF": box.path / "missing.conf", "JOBTRACK_SLURM_BACKEND": "cli"}
-    assert re.search(r"failed after [\d.]+ s: squeue .*does not exist", box.reap("-v", env=env).err)
+    box.write("bin/squeue", f"#!/bin/sh\n{squeue}\n").chmod(0o755)
+    env = {"PATH": f"{box.path}/bin:{box.env['PATH']}", "JOBTRACK_SLURM_BACKEND": "cli"}
+    assert re.search(logged, box.reap("-v", "--deadline=1", env=env).err)
 
 
 def test_titles_stay_text_and_secrets_stay_secret(box):
@@ -91,7 +99,7 @@ def test_the_hook_keeps_it_out_of_the_jobs_log_and_out_of_its_warnings(box):
     job.start("echo hello")
     assert job.wait()
     assert job.log == b"hello\n"
-    assert "GitLab job 1: " in (box.state / "verbose.log").read_text()
+    assert f"GitLab job {job.id}: " in (box.state / "verbose.log").read_text()
     assert not (box.state / "hook.log").exists()
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from jobtrack.base import clock
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.thread import Task
+from jobtrack.kinds.slurm_jobs.host_names import same_host
 from jobtrack.kinds.slurm_jobs.jobs import TrackedJob
-from jobtrack.kinds.slurm_jobs.sessions import same_host
 from jobtrack.ledger.records import JOB_SESSION, Session
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry

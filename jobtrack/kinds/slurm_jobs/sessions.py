@@ -4,11 +4,11 @@ Session IDs are PIDs: they are reused, and equal in different namespaces. So one
 session for this run, and only together with the user, the submit host and the time.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jobtrack.kinds.slurm_jobs.host_names import same_host
 from jobtrack.ledger.records import (
     JOB_SESSION,
     RUN_SESSION,
@@ -122,20 +122,3 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
     if session.directory and not is_within(row.directory, session.directory):
         found.append("its directory is outside the run's, and another container may have the same session ID")
     return found
-
-
-def same_host(one: str, other: str) -> bool:
-    """The controller names a host after its address, which need not give the host's own name."""
-    if one.lower() == other.lower() or other.lower().startswith(f"{one.lower()}."):
-        return True
-    return bool(_addresses(one) & _addresses(other))
-
-
-@functools.cache
-def _addresses(host: str) -> frozenset[str]:
-    import socket
-
-    try:
-        return frozenset(str(address[4][0]) for address in socket.getaddrinfo(host, None))
-    except (OSError, ValueError):
-        return frozenset()
