@@ -30,7 +30,9 @@ def shape(output):
         rf"  (?:gitlab-runner|{re.escape(getpass.getuser())})  ": "  USER  ",
         r"\bpython[\d.]*": "python",
         r"\b\d+ (?:s|min|h)  ": "AGE  ",
-        r"\b\d+ (?=process|Slurm job)|\d+": lambda number: number[0] if number[0].endswith(" ") else "N",
+        r"\d\d:\d\d:\d\d\.\d+": "TIME",
+        # Any number but a count of things.
+        r"\d+(?!\d| process| Slurm job)": "N",
     }
     for pattern, placeholder in varying.items():
         output = re.sub(pattern, placeholder, output)
