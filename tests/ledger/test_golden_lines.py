@@ -56,3 +56,5 @@ def test_every_field_of_every_record_keeps_its_name_and_its_place(golden):
     for line, record in zip(lines.splitlines(), found, strict=True):
         keys[type(record)] |= json.loads(line).keys()
     assert keys == {kind: {"v", "type", *kind._fields} for kind in keys}
+    stored_items = (item for line in lines.splitlines() for item in json.loads(line).get("items", ()))
+    assert {key for item in stored_items for key in item} == set(records.StoredItem._fields)
