@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
+import contextlib
 import os
 from collections.abc import Generator
 from typing import Any
@@ -16,6 +17,9 @@ from jobtrack.ledger.records import Scope
 from jobtrack.linux import label
 from jobtrack.record import opening, runs
 from jobtrack.tracker import current_directories
+
+# Far below the size at which a reap refuses a journal.
+_LARGEST_JOURNAL = 16 << 20
 
 
 def start(config: pytest.Config) -> None:
@@ -32,6 +36,7 @@ class Progress:
         self._pid = os.getpid()
         self._tests = 0
         self._is_between_tests = False
+        self._is_full = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -45,9 +50,20 @@ class Progress:
             self._note(0, "")
 
     def _note(self, number: int, name: str) -> None:
-        """It begins no journal: one that is missing has been dropped, or lies in a directory that is not known here."""
+        if self._is_full:
+            return
         with never_raising("note the running test"):
-            folders = self._journal.directories.journals
-            with_journal = [folder for folder in folders if os.path.exists(os.path.join(folder, self._file_name))]
+            sizes = self._journal_sizes()
+            self._is_full = max(sizes.values(), default=0) > _LARGEST_JOURNAL
+            if self._is_full:  # Else the report would name the last test that was noted.
+                number, name = 0, ""
             scope = Scope(clock.now(), label.make(self._pid, number), label.public_name(name))
-            self._journal.add(scope, folders=with_journal)
+            self._journal.add(scope, folders=list(sizes))
+
+    def _journal_sizes(self) -> dict[str, int]:
+        """By folder. A journal that is missing has been dropped or lies elsewhere, and is not begun here."""
+        sizes = {}
+        for folder in self._journal.directories.journals:
+            with contextlib.suppress(OSError):
+                sizes[folder] = os.stat(os.path.join(folder, self._file_name)).st_size
+        return sizes

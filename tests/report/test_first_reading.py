@@ -91,6 +91,23 @@ def test_a_pytest_that_knows_another_state_directory_begins_no_journal_there(box
     assert not (box.path / "elsewhere").exists()
 
 
+def test_a_huge_suite_stops_noting_its_tests_long_before_its_journal_is_too_large(box):
+    conftest = """
+        import glob
+        from jobtrack import JobTracker
+
+        JobTracker.record_pid()
+
+        def pytest_runtest_logfinish():
+            with open(*glob.glob("state/runs/*.jsonl"), "a") as journal:
+                journal.write(" " * (16 << 20) + '{"v":1,"type":"later"}\\n')
+    """
+    box.write("conftest.py", conftest)
+    box.write("test_it.py", "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
+    assert box.run(["pytest", "-p", "jobtrack"]).code == 0
+    assert [scope["name"] for scope in box.records("scope")] == ["test_it.py::test_a", ""]
+
+
 def test_stand_ins_and_a_nested_run_are_in_the_json_only(box, slurm):
     inner = "jobtrack run -- sh -c 'touch up; exec sleep 600'"
     box.start([*RUN, "sh", "-c", f"sbatch --hold --wait --wrap true & {inner}; true"], stderr=subprocess.DEVNULL)
