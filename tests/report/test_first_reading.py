@@ -91,6 +91,30 @@ def test_a_pytest_that_knows_another_state_directory_begins_no_journal_there(box
     assert not (box.path / "elsewhere").exists()
 
 
+def test_the_notes_meet_no_mock_and_print_nothing(box):
+    suite = """
+        import contextlib, pytest
+        from unittest import mock
+
+        MOCKED = ("os.open", "os.write", "os.close", "os.fstat", "json.dumps", "builtins.open")
+
+        @pytest.fixture(scope="module")
+        def mocks():
+            with contextlib.ExitStack() as stack:
+                yield [stack.enter_context(mock.patch(name)) for name in MOCKED]
+
+        @pytest.mark.parametrize("name", ["a", 'b"'])
+        def test_it(mocks, name):
+            assert not any(one.called for one in mocks)
+    """
+    box.write("test_it.py", suite)
+    result = box.run([*RUN, "env", "JOBTRACK_VERBOSE=1", "pytest", "-p", "jobtrack", "-qs"])
+    assert result.code == 0, result
+    assert result.err == ""
+    noted = [scope["name"] for scope in box.records("scope", box.output / ".jobtrack")]
+    assert noted == ["test_it.py::test_it[a]", 'test_it.py::test_it[b"]', ""]
+
+
 def test_a_huge_suite_stops_noting_its_tests_long_before_its_journal_is_too_large(box):
     conftest = """
         import glob
@@ -105,7 +129,7 @@ def test_a_huge_suite_stops_noting_its_tests_long_before_its_journal_is_too_larg
     box.write("conftest.py", conftest)
     box.write("test_it.py", "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
     assert box.run(["pytest", "-p", "jobtrack"]).code == 0
-    assert [scope["name"] for scope in box.records("scope")] == ["test_it.py::test_a", ""]
+    assert [scope["name"] for scope in box.records("scope")] == ["test_it.py::test_a", "test_it.py::test_b", ""]
 
 
 def test_stand_ins_and_a_nested_run_are_in_the_json_only(box, slurm):
