@@ -143,6 +143,10 @@ class Result(Word):
     UNKNOWN = "unknown"
 
 
+# In place of an ID: the Slurm jobs that a run may have submitted without a record.
+UNRECORDED = "unrecorded"
+
+
 class GpuUse(NamedTuple):
     gpu: str
     memory: int | None = None
@@ -189,6 +193,11 @@ class Item(NamedTuple):
     def key(self) -> tuple[str, str, str, str]:
         """The same for one thing in every report."""
         return self.run, self.host, self.kind, self.id
+
+    @property
+    def is_one_thing(self) -> bool:
+        """Else it stands for something that could not be searched: a file, a whole run, or a queue."""
+        return self.evidence != Evidence.LEDGER and self.id != UNRECORDED
 
     @property
     def is_leak(self) -> bool:

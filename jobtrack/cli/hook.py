@@ -16,8 +16,9 @@ from jobtrack.supervise import hook
 def command(observe: bool, end: bool) -> None:
     """Protect every job of a runner, with one line in the runner's configuration.
 
-    It ends what earlier jobs have left, and has this job cleaned up when it is over. It prints only lines for the
-    job's shell, and exits 0. What goes wrong is written to hook.log in the state directory.
+    It ends what earlier jobs have left. It also starts a background process, which cleans up after this job.
+    It prints only lines for the job's shell, and exits 0. What goes wrong is written to hook.log in the state
+    directory.
 
     \b
     Example:

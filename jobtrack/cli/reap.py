@@ -25,7 +25,9 @@ _JUNIT_TIMEOUT = 5.0
     "--run", "run_id", metavar="ID", help="Only this run, by the ID that reports show, and those nested in it."
 )
 @click.option("--pid", type=options.PID, metavar="PID", help="This process and its tree, tracked or not. Needs a yes.")
-@click.option("--port", type=options.PORT, metavar="N", help="The abandoned runs that hold it. Others need a yes.")
+@click.option(
+    "--port", type=options.PORT, metavar="N", help="Free this port. Needs a yes unless its holder's run is over."
+)
 @click.option("--gpu", type=options.GPU, metavar="N", help="As --port, for the GPU that nvidia-smi shows as N.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")

@@ -133,6 +133,7 @@ class Step(NamedTuple):
 def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
     """The safest first. `flag` is the one that was asked with, such as "--port 80". `reap` has it too."""
     to_end = [holder for holder in holders if standing_of(holder) not in (Standing.NO_PROCESS, Standing.IDLE)]
+    to_end = [holder for holder in to_end if not holder.process or holder.process.pid != 1]  # No reap takes PID 1.
     to_end.sort(key=lambda holder: standing_of(holder).value)
     steps = (_step(holder, flag) for holder in to_end)
     first_of_each: dict[str, Step] = {}

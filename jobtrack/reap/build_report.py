@@ -69,7 +69,9 @@ def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) ->
     from jobtrack.ledger import run_end
 
     ending = run_end.of(run, taken, ledger, view)
-    tests = () if ending is RunEnd.EXITED else run.label_names.running_tests
+    # The plugin of an earlier release has recorded pytest's own end, but not that of its last test.
+    has_finished_its_tests = ending is RunEnd.EXITED and run.opened.pytest and not run.opened.anchor
+    tests = () if has_finished_its_tests else run.label_names.running_tests
     return view.summary(run)._replace(ending=ending, tests=tests)
 
 

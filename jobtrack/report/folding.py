@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.results import ALARMING, DEAD, Earlier, Evidence, Item, ItemKind, Outcome, Report
+from jobtrack.results import ALARMING, DEAD, Earlier, Item, ItemKind, Outcome, Report
 
 # A look says this of a thing that is no longer there.
 _ABSENT = (Outcome.GONE, Outcome.NOT_OURS)
@@ -36,7 +36,8 @@ def entries_of(report: Report) -> list[Entry]:
 
 def _once_each(report: Report) -> list[Entry]:
     """The latest word on a thing stands. But that it is gone says less than who has ended it."""
-    earlier = [Entry(item, reap) for reap in report.earlier for item in reap.items]
+    # What an earlier reap could not search, this one has searched, or names again.
+    earlier = [Entry(item, reap) for reap in report.earlier for item in reap.items if item.is_one_thing]
     ended = {_place_and_id(item) for item in (*report.earlier_items, *report.items) if item.outcome is Outcome.ENDED}
     news = [item for item in report.items if item.outcome not in _ABSENT or _place_and_id(item) not in ended]
     known_now = {item.key for item in news}
@@ -71,7 +72,7 @@ def _host_of(item: Item) -> tuple[str, str] | None:
 
 
 def _shares_fate(guest: Entry, host: Entry) -> bool:
-    """A worker that has outlived its job keeps its own line."""
+    """A worker that is left of a job which had ended before keeps its own line."""
     if guest.item.outcome in DEAD and host.item.outcome in (Outcome.ENDED, Outcome.REQUESTED):
         return True
     return guest.item.outcome is host.item.outcome and guest.needs_attention == host.needs_attention
@@ -82,7 +83,7 @@ def like_ones(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     groups: dict[object, list[Entry]] = defaultdict(list)
     for number, entry in enumerate(entries):
         item = entry.item
-        has_a_number = item.id[:1].isdigit() and item.evidence != Evidence.LEDGER
+        has_a_number = item.id[:1].isdigit() and item.is_one_thing
         if item.kind in (ItemKind.PROCESS, ItemKind.JOB) and has_a_number and not item.log:
             origin = item.kind, item.evidence, item.host, item.test, item.in_job, item.in_container
             groups[origin, item.outcome, item.detail, tuple(_pieces(title_of(item))[::2])].append(entry)

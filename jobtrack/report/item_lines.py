@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from jobtrack.base import text
 from jobtrack.report import folding, words
 from jobtrack.report.folding import Entry
-from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
+from jobtrack.results import DEAD, UNRECORDED, Evidence, GpuUse, Item, ItemKind, Outcome
 
 _MOST_IDS = 1000
 _PAST: dict[Outcome, str] = {Outcome.REMAINS: "remained", Outcome.UNKNOWN: "unchecked"}
@@ -30,7 +30,9 @@ def subject_of(entries: Sequence[Entry]) -> str:
     item = entries[0].item
     if len(entries) > 1:
         return words.counted(len(entries), words.noun(item.kind))
-    is_job = item.kind == ItemKind.JOB and item.evidence != Evidence.LEDGER
+    if item.id == UNRECORDED:
+        return "unrecorded Slurm jobs"
+    is_job = item.kind == ItemKind.JOB and item.is_one_thing
     return f"Slurm {words.subject(item)}" if is_job else words.subject(item)
 
 
@@ -48,11 +50,18 @@ def facts_of(entries: Sequence[Entry], host: str = "") -> str:
         f"from {first.test}" if first.test else "",
         f"on {first.host}" if is_elsewhere else "",
         _detail(first),
-        f"with {words.counted(len(guests), 'process')} inside" if guests else "",
+        _guests(guests, are_all_known=not entries[0].earlier),
         _evidence(first),
         f"log: {first.log}" if first.log else "",
         _ids(items) if len(items) > 1 else "",
     )
+
+
+def _guests(guests: Sequence[Item], *, are_all_known: bool) -> str:
+    """Of an earlier reap, only those that it has signalled itself are known."""
+    inside = f"with {words.counted(len(guests), 'process')} inside" if guests and are_all_known else ""
+    killed = [guest for guest in guests if guest.outcome is Outcome.ENDED]
+    return text.columns(inside, f"killed {_ids(killed)} in it" if killed else "")
 
 
 def _added_up(uses: Iterable[GpuUse]) -> list[GpuUse]:
@@ -81,7 +90,8 @@ def _detail_of_guest(item: Item) -> str:
         return text.columns(f"left behind by {host}", item.detail)
     if item.outcome in (Outcome.PLANNED, Outcome.SPARED):
         return f"started in {host}"
-    return f"inside {host}, which has not ended"
+    remedy = ". If the job is this run's, scancel it" if item.in_job and item.outcome is Outcome.REMAINS else ""
+    return f"inside {host}, which has not ended{remedy}"
 
 
 def _evidence(item: Item) -> str:
@@ -92,4 +102,5 @@ def _evidence(item: Item) -> str:
 def _ids(items: Sequence[Item]) -> str:
     listed = ", ".join(item.id for item in items[:_MOST_IDS])
     rest = f" and {len(items) - _MOST_IDS} more, which --json lists" if len(items) > _MOST_IDS else ""
-    return f"{'pids' if items[0].kind == ItemKind.PROCESS else 'jobs'} {listed}{rest}"
+    noun = "pid" if items[0].kind == ItemKind.PROCESS else "job"
+    return f"{noun}{'s' if len(items) > 1 else ''} {listed}{rest}"

@@ -53,7 +53,7 @@ def _lead(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator
     what_happened = _sentences([summary.what_happened(report, entries, status=status)])
     yield from what_is_open or what_happened
     yield from _by_run([entry for entry in entries if entry.needs_attention], report.runs, status=status)
-    yield from (_heading(run, with_state=True) for run in report.undecided)
+    yield from (_run_left_alone(run, report) for run in report.undecided)
     yield from _sentences(summary.next_steps(report))
     if what_is_open:
         yield from what_happened
@@ -67,7 +67,7 @@ def _details(report: Report, entries: Sequence[Entry], *, status: bool) -> Itera
         listed = {entry.item.run for entry in entries}
         yield from (_heading(run, with_state=True) for run in report.runs if not run.left and run.id not in listed)
     passed_over = [run for run in report.runs if run.left not in (None, LeftBecause.NEEDS_CHOICE)]
-    yield from _runs_passed_over(passed_over, room=max(0, _MOST_RUNS_MENTIONED - len(report.undecided)))
+    yield from _runs_passed_over(passed_over, report, room=max(0, _MOST_RUNS_MENTIONED - len(report.undecided)))
 
 
 def _sentences(texts: Iterable[str]) -> list[Line]:
@@ -80,7 +80,7 @@ def _inert(lines: Iterable[Line]) -> list[Line]:
 
 def _without_needless_logs(entries: Sequence[Entry], report: Report) -> list[Entry]:
     """A job's log helps to find out why a run was cut short."""
-    calm = {run.id for run in report.runs if run.ending is RunEnd.EXITED or _goes_on(run)}
+    calm = {run.id for run in report.runs if (run.ending is RunEnd.EXITED and not run.tests) or _goes_on(run)}
     return [
         entry._replace(item=entry.item._replace(log="")) if entry.item.log and entry.item.run in calm else entry
         for entry in entries
@@ -140,11 +140,17 @@ def _within_limit(rows: Iterable[list[Entry]]) -> tuple[list[list[Entry]], Count
     return shown, left_out
 
 
-def _runs_passed_over(runs: Sequence[RunSummary], room: int) -> Iterator[Line]:
+def _runs_passed_over(runs: Sequence[RunSummary], report: Report, room: int) -> Iterator[Line]:
     for run in runs[:room]:
-        yield _heading(run, with_state=True)
+        yield _run_left_alone(run, report)
     for reason, count in Counter(run.left for run in runs[room:] if run.left).items():
         yield Line(f"and {words.counted(count, 'more run')}, each left alone: {words.REASONS[reason]}")
+
+
+def _run_left_alone(run: RunSummary, report: Report) -> Line:
+    """Of the only run, the first line has said why."""
+    is_explained = len(report.runs) == 1 and not report.items and not report.conclusion
+    return _heading(run._replace(left=None) if is_explained else run, with_state=True)
 
 
 def _heading(run: RunSummary, *, with_state: bool) -> Line:

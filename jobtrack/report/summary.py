@@ -10,7 +10,6 @@ from jobtrack.report.folding import Entry
 from jobtrack.results import (
     ALARMING,
     DEAD,
-    Evidence,
     Item,
     ItemKind,
     LeftBecause,
@@ -32,9 +31,9 @@ def what_is_open(report: Report, entries: Sequence[Entry]) -> str:
     clauses = []
     if remaining := _counts([item for item in items if item.outcome is Outcome.REMAINS]):
         clauses.append(f"{'cannot' if report.dry_run else 'could not'} end {words.in_a_row(remaining)}")
-    if in_doubt := _counts([item for item in unknown if item.evidence != Evidence.LEDGER]):
+    if in_doubt := _counts([item for item in unknown if item.is_one_thing]):
         clauses.append(f"is not sure about {words.in_a_row(in_doubt)}")
-    if any(item.evidence == Evidence.LEDGER for item in unknown):
+    if not all(item.is_one_thing for item in unknown):
         clauses.append("could not check everything")
     return f"jobtrack {_joined(clauses)}:" if clauses else ""
 
@@ -156,14 +155,13 @@ def running_tests(report: Report) -> list[str]:
 
 
 def _running_tests_of(run: RunSummary, report: Report, *, names_the_run: bool) -> str:
+    """Its pytest may have died long before the run did, so this does not say when the test was running."""
     goes_on = report.dry_run and run.state is RunState.RUNNING
-    if len(run.tests) == 1:
-        subject = "The test that is" if goes_on else "The test that was"
-    else:
-        subject = "The tests that are" if goes_on else "The tests that were"
-    where = f" in run {short(run.id)}" if names_the_run else ""
+    subject = "Test" if len(run.tests) == 1 else "Tests"
+    where = f" of run {short(run.id)}" if names_the_run else ""
+    what = "begun and not finished yet" if goes_on else "that began and did not finish"
     rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
-    return f"{subject} running{where}: {', '.join(run.tests[:_MOST_NAMED])}{rest}"
+    return f"{subject}{where} {what}: {', '.join(run.tests[:_MOST_NAMED])}{rest}"
 
 
 def next_steps(report: Report) -> list[str]:
@@ -185,6 +183,8 @@ def _how_to_choose(undecided: Sequence[RunSummary]) -> str:
 def verdict(report: Report, *, status: bool) -> str:
     """The last line. Empty when nothing was looked at, and when `status` finds only what runs may well hold."""
     if not report.items and not has_looked(report):
+        return ""
+    if status and report.result is Result.CLEAN and any(run.state is RunState.RUNNING for run in report.runs):
         return ""
     if report.result is Result.CLEAN:
         return "Clean, as far as could be traced." if report.partly_traced else "Clean."

@@ -50,7 +50,7 @@ def test_the_help_groups_the_commands_by_task(box):
 def test_each_message_on_the_troubleshooting_page_is_one_that_jobtrack_has():
     cells = re.findall(r"^\| (`.*?`) \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE)
     messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
-    pieces = [piece for message in messages for piece in re.split(r"\b(?:N|HOST|PATH|PORT|STATE)\b", message)]
+    pieces = [piece for message in messages for piece in re.split(r"\b(?:N|ACTION|HOST|PATH|PORT|STATE)\b", message)]
     assert len(messages) > 50
     assert [piece for piece in pieces if piece.strip(" ,") not in SOURCE] == []
 

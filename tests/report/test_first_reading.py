@@ -67,10 +67,10 @@ def test_the_test_that_was_running_is_named_though_it_has_started_nothing(box, c
     wait_until((box.path / "up").exists)
     if "xdist" in command:  # The other worker has to be through with its test.
         wait_until(lambda: any(not scope["name"] for scope in box.records("scope")))
-    assert "\nThe test that is running: test_it.py::test_slow\n" in box.jobtrack("status", env=env).out
+    assert "\nTest begun and not finished yet: test_it.py::test_slow\n" in box.jobtrack("status", env=env).out
     job.send_signal(signal.SIGTERM)
     job.wait()
-    assert "\nThe test that was running: test_it.py::test_slow\n" in box.jobtrack("reap", env=CANCELLED).out
+    assert "\nTest that began and did not finish: test_it.py::test_slow\n" in box.jobtrack("reap", env=CANCELLED).out
 
 
 @pytest.mark.parametrize("flags", ["", "--jobtrack"])
@@ -79,7 +79,15 @@ def test_no_test_is_named_when_the_cancel_comes_after_pytest(box, flags):
     script = f"pytest -p jobtrack -k quick {flags} && kill -TERM $PPID; sleep 600"
     result = box.run([*RUN, "sh", "-c", script], gitlab(1))
     assert "was cancelled" in result.err
-    assert "was running" not in result.err
+    assert "did not finish" not in result.err
+
+
+def test_a_test_that_has_killed_its_pytest_is_named_though_the_run_has_ended_by_itself(box):
+    box.write("test_it.py", "import os\ndef test_hangs(): os.system('sleep 600 &'); os._exit(1)")
+    assert (
+        "\nTest that began and did not finish: test_it.py::test_hangs\n"
+        in box.run([*RUN, "pytest", "-p", "jobtrack"]).err
+    )
 
 
 def test_a_pytest_that_knows_another_state_directory_begins_no_journal_there(box):

@@ -73,25 +73,42 @@ def test_workers_that_differ_in_more_than_numbers_keep_their_own_lines(differenc
 
 @pytest.mark.parametrize(
     ("host", "inside"),
-    [(job(2), {"in_job": "2"}), (Item("container", "c" * 64, Outcome.ENDED, "labelled"), {"in_container": "c" * 64})],
+    [
+        (job(2), {"in_job": "2"}),
+        (Item("container", "c" * 64, Outcome.ENDED, "labelled", RUN.id), {"in_container": "c" * 64}),
+    ],
 )
 def test_processes_go_into_the_line_of_what_they_ran_in(host, inside):
     shown = lines(host, process(7, outcome=Outcome.GONE, ports=(80,), **inside), process(8, **inside))
     assert "1 Slurm job, and freed port 80." in shown[0] or "1 container, and freed port 80." in shown[0]
-    assert sum("freed port 80" in line and "with 2 processes inside" in line for line in shown) == 1
-    assert not any("pid" in line for line in shown)
+    assert len(shown) == 4
+    assert "freed port 80  with 2 processes inside  killed pid 8 in it" in shown[2]
 
 
 def test_a_process_that_has_outlived_its_job_or_cannot_be_ended_keeps_its_line():
     escaped = lines(job(2, Outcome.GONE), process(7, in_job="2", detail="SIGTERM"))
     assert "killed  pid 7  worker  left behind by Slurm job 2  SIGTERM  (started by this run)" in escaped
+    detail = "inside Slurm job 2, which has not ended. If the job is this run's, scancel it"
     stuck = lines(job(2), process(7, outcome=Outcome.REMAINS, in_job="2", detail="inside Slurm job 2;lab"))
-    assert stuck[2] == "REMAINS  pid 7  worker  inside Slurm job 2, which has not ended  (started by this run)"
+    assert stuck[2] == f"REMAINS  pid 7  worker  {detail}  (started by this run)"
 
 
 def test_runs_that_could_not_be_checked_are_not_taken_for_workers():
     shown = lines(*(Problem(run_id, "it is another user's").as_item() for run_id in ("7f3a91c2", "1b3a91c2")))
     assert shown[1:3] == ["UNKNOWN  7f3a91c2  it is another user's", "UNKNOWN  1b3a91c2  it is another user's"]
+
+
+def test_a_queue_that_could_not_be_searched_is_not_counted_as_a_job_and_is_forgotten_once_it_was():
+    unsearched = job("unrecorded", Outcome.UNKNOWN, name="", evidence=Evidence.SESSION, detail="Slurm is down")
+    shown = lines(job(2, Outcome.UNKNOWN), unsearched)
+    assert shown[0] == "jobtrack is not sure about 1 Slurm job, and could not check everything:"
+    assert shown[3] == "UNKNOWN  unrecorded Slurm jobs  Slurm is down"
+    assert lines(earlier=by_guard(unsearched)) == ["jobtrack found nothing left to end.", "Clean."]
+
+
+def test_status_does_not_call_a_live_run_clean():
+    shown = lines(process(7, outcome=Outcome.SPARED), runs=(RUN._replace(state=RunState.RUNNING),), status=True)
+    assert not any("Clean" in line for line in shown)
 
 
 def test_what_a_guard_has_ended_is_listed_once():
@@ -126,7 +143,7 @@ def test_what_needs_attention_comes_first_and_stays_outside_gitlabs_fold(monkeyp
         "MPS",
         "pid 4",
         "Try again",
-        "was running: t.py::slow",
+        "did not finish: t.py::slow",
         "less evidence",
     ):
         assert words_in_lead in lead

@@ -24,7 +24,7 @@ from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import search_path
-from jobtrack.results import Evidence, Item, Outcome
+from jobtrack.results import UNRECORDED, Evidence, Item, Outcome
 from jobtrack.slurm import config, ids
 from jobtrack.slurm.client import Client, SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.slurm.connect import Connection, connect
@@ -189,7 +189,7 @@ class SlurmJobs:
         for run in dict.fromkeys((*(window.run for window in windows), *damaged)):
             if not any(item.run == run.id for item in self._unsearched):
                 detail = f"cannot look for them: {reason}"
-                unsearched = recorded.unknown(run, "unrecorded", Evidence.SESSION, detail)
+                unsearched = recorded.unknown(run, UNRECORDED, Evidence.SESSION, detail)
                 self._unsearched.append(unsearched._replace(worth_retrying=True))
 
     def _special_parts(

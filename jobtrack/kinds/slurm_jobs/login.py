@@ -18,7 +18,7 @@ from jobtrack.kinds.slurm_jobs.kind import SlurmJobs
 from jobtrack.kinds.table import PROCESSES, REMOTE, SSH_HOSTS
 from jobtrack.ledger.records import LOGIN, Keeps, Reaped
 from jobtrack.ledger.ssh_records import JobCall, LoginSession, job_of
-from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNRECORDED, UNSETTLED, Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm import ids
 from jobtrack.slurm.client import SlurmError
 from jobtrack.slurm.login_backend import LoginClient
@@ -210,7 +210,7 @@ def _unchecked_item(one: Owned, scene: Scene, reason: str) -> Item:
     return one.item(scene, Outcome.UNKNOWN, reason)._replace(
         kind=ItemKind.JOB,
         worth_retrying=True,
-        id=job_of(one.record) if is_job else "unrecorded",
+        id=job_of(one.record) if is_job else UNRECORDED,
         evidence=Evidence.RECORDED if is_job else Evidence.SESSION,
         host=way.host,
         via=way.route_id,
