@@ -161,7 +161,7 @@ class SlurmJobs:
     def _match(self, cluster: str, query: Query, queue: Queue, scene: Scene) -> None:
         unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._options))
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
-        found = unrecorded.by_session(queue.rows, query.windows, scene)
+        found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
         jobs = [*query.jobs, *(self._track(job, scene) for job in found if not self._is_tracked(job))]
         special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:

@@ -12,6 +12,7 @@ from jobtrack.kinds.slurm_jobs.jobs import TrackedJob, shown_name
 from jobtrack.kinds.slurm_jobs.other_claims import runs_naming
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
+from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
 from jobtrack.slurm.client import QueuedJob
@@ -26,20 +27,37 @@ class Unrecorded:
         self._cluster = cluster
         self._slurm = slurm
         self._skew = options.clock_skew
+        self._dry_run = options.dry_run
         self._probed: set[tuple[int, str]] = set()
 
-    def by_session(self, rows: Sequence[QueuedJob], windows: Sequence[Window], scene: Scene) -> Iterator[RecordedJob]:
+    def by_session(
+        self, rows: Sequence[QueuedJob], windows: Sequence[Window], tracked: Collection[tuple[int, JobId]], scene: Scene
+    ) -> Iterator[RecordedJob]:
         """Those that a session proves to be a run's. Each look begins with this."""
         self.doubtful = {}
         own_sessions = {window.session.sid for window in windows}
         if not (rows := [row for row in rows if row.session in own_sessions]):
             return
-        for window, row, doubts in sessions.leads(rows, windows, runs_naming(rows, scene), self._skew):
+        rivals = runs_naming(rows, scene)
+        leads = list(sessions.leads(rows, windows, rivals, self._skew))
+        if any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads):
+            leads = list(sessions.leads(rows, windows, [*rivals, *self._latest_rivals(rows, scene)], self._skew))
+        for window, row, doubts in leads:
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
                 self._doubt(window.run, row, doubts[0], outcome, Evidence.SESSION)
             else:
                 yield RecordedJob(window.run, self._id_of(row), row.submitted, Evidence.SESSION, window.session.label)
+
+    def _latest_rivals(self, rows: Sequence[QueuedJob], scene: Scene) -> list[Run]:
+        """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
+        known = scene.ledger
+        is_hung = known.snapshot.state.hung or known.snapshot.output.hung
+        # Behind a login host, the scene's ledger is a translation that no directory has.
+        if self._dry_run or is_hung or self._slurm.is_elsewhere:
+            return []
+        latest = Ledger.read(known.directories, self._slurm.deadline, known.snapshot.focus)
+        return runs_naming(rows, scene._replace(ledger=latest))
 
     def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
         """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""

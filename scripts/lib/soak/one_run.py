@@ -116,8 +116,8 @@ class OneRun:
         if (self.folder / "signals").exists() or set(states.values()) - {"R", "S", "D"}:
             self.world.violation(self, "a neighbour was signalled", states)
         submitted, queued = (self.folder / "jobs").read_text().split(), self.world.jobs_of(self.name)
-        if set(submitted) - set(queued):
-            self.world.violation(self, "a neighbour's job was cancelled", f"of {submitted} only {queued} are left")
+        for job in set(submitted) - set(queued):
+            self.world.violation(self, "a neighbour's job was cancelled", self.world.fate_of(job))
         self.world.counts.update({"processes": len(born), "jobs": len(submitted)})
 
     def _doom(self, shell):

@@ -65,6 +65,12 @@ class World:
         with self.controller:
             return self.cluster.call("squeue", "-h", "-o", "%i", f"--name={name}").split()
 
+    def fate_of(self, job):
+        """Tells a cancel from a failure inside Slurm, for as long as the controller remembers the job."""
+        with self.controller:
+            fate = self.cluster.call("squeue", "-h", "--states=all", "-j", job, "-o", "%T (%r)", check=False)
+        return f"job {job} is {fate or 'forgotten'}"
+
     def violation(self, who, kind, detail=""):
         self.violations.append(kind)
         print(f"VIOLATION {who}: {kind}: {detail}", flush=True)

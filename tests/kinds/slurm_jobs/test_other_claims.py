@@ -1,10 +1,13 @@
 """A job ID that is only written down loses to other runs, to a spare, and to having been seen gone."""
 
+import os
 import shutil
 import time
 
 import pytest
 
+from jobtrack.ledger import records
+from jobtrack.ledger.records import SUBMIT_SESSION, Session
 from tests.support.sandbox import RUN, gitlab, wait_until
 from tests.support.slurm import HELD
 
@@ -113,3 +116,20 @@ def test_an_old_spare_does_not_hold_for_a_new_job_with_its_id(box, slurm):
     box.write("state/spared.txt", f"{job} # 1700000000\n")
     box.write("out/jobs.txt", f"{job}\n")
     assert box.reap().outcomes("job") == {job: "ended"}
+
+
+def test_a_job_that_a_neighbour_records_while_the_queue_is_listed_is_not_taken_by_its_session(box, slurm, wrapped):
+    submit = "jobtrack record-pid $$; sbatch --hold --wrap true | jobtrack record-job -; touch submitted; sleep 600"
+    script = f"until [ -e listing ]; do sleep 0.01; done; {submit}"
+    neighbour = box.start(["bash", "-c", script], gitlab(2, JOBTRACK_OUTPUT_DIR=None))
+    # An sbatch of this run has timed out, and the ID of its session has since gone to the neighbour.
+    box.jobtrack("record-job", "9999999", env=gitlab(1))
+    session = Session(time.time(), os.uname().nodename, neighbour.pid, SUBMIT_SESSION)
+    with box.journals()[0].open("a") as journal:
+        journal.write(records.to_line(session))
+    wrapped("squeue", 'touch listing; until [ -e submitted ]; do sleep 0.01; done; exec $real "$@"')
+
+    result = box.reap(env=gitlab(1, JOBTRACK_SLURM_BACKEND="cli"))
+
+    assert len(slurm.queue()) == 1
+    assert result.code == 0
