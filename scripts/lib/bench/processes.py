@@ -44,7 +44,7 @@ def reaping():
 
 def crowded_run():
     """The crowd cannot come and go for each run, so the turns are of five runs each."""
-    crowded, empty = [], []
+    crowded, empty, crowded_control, empty_control = [], [], [], []
     with sandbox() as box:
 
         def leaking_run():
@@ -53,12 +53,19 @@ def crowded_run():
             assert not box.processes()
             return measured
 
+        def control():
+            """On some hosts the crowd slows down every start of a program."""
+            return cost(box, "sh", "-c", "for _ in $(seq 100); do /bin/true; done")
+
         for _ in range(3):
             empty += [leaking_run() for _ in range(5)]
+            empty_control += [control() for _ in range(5)]
             with crowd(5000):
                 crowded += [leaking_run() for _ in range(5)]
+                crowded_control += [control() for _ in range(5)]
     what = "run with one leak among 5,000 processes, beside an empty host"
     compare(what, median(crowded), median(empty), most=1.2)
+    compare("  the same for 100 /bin/true, without jobtrack", median(crowded_control), median(empty_control), most=None)
 
 
 def gpu_overhead():
