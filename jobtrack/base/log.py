@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from io import TextIOBase
 from typing import TYPE_CHECKING
 
+from jobtrack.base import clock
 from jobtrack.base.errors import cause
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def trace(message: str) -> None:
     if _is_verbose:
         from jobtrack.base import text
 
-        seconds, fraction = divmod(time.time(), 1)
+        seconds, fraction = divmod(clock.now(), 1)
         time_of_day = f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{int(fraction * 1000):03}"
         with contextlib.suppress(Exception):  # A log that fails must not stop a reap.
             _log("DEBUG", f"{time_of_day} {text.without_secrets(message)}")
@@ -55,14 +56,17 @@ def trace(message: str) -> None:
 @contextlib.contextmanager
 def timed(what: str) -> Iterator[None]:
     """For a call to anything outside jobtrack. Its start is logged too, since it may hang."""
+    if not _is_verbose:
+        yield
+        return
     trace(f"begin: {what}")
-    began = time.monotonic()
+    began = clock.monotonic()
     try:
         yield
     except Exception as error:
-        trace(f"failed after {time.monotonic() - began:.3f} s: {what}: {cause(error)}")
+        trace(f"failed after {clock.monotonic() - began:.3f} s: {what}: {cause(error)}")
         raise
-    trace(f"done in {time.monotonic() - began:.3f} s: {what}")
+    trace(f"done in {clock.monotonic() - began:.3f} s: {what}")
 
 
 def timed_command(argv: Sequence[str]) -> contextlib.AbstractContextManager[None]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.results import ALARMING, DEAD, Earlier, Item, ItemKind, Outcome, Report
+from jobtrack.results import ALARMING, DEAD, UNRECORDED, Earlier, Item, ItemKind, Outcome, Report
 
 # A look says this of a thing that is no longer there.
 _ABSENT = (Outcome.GONE, Outcome.NOT_OURS)
@@ -36,8 +36,8 @@ def entries_of(report: Report) -> list[Entry]:
 
 def _once_each(report: Report) -> list[Entry]:
     """The latest word on a thing stands. But that it is gone says less than who has ended it."""
-    # What an earlier reap could not search, this one has searched, or names again.
-    earlier = [Entry(item, reap) for reap in report.earlier for item in reap.items if item.is_one_thing]
+    # A queue that an earlier reap could not search, this one has searched, or names again.
+    earlier = [Entry(item, reap) for reap in report.earlier for item in reap.items if item.id != UNRECORDED]
     ended = {_place_and_id(item) for item in (*report.earlier_items, *report.items) if item.outcome is Outcome.ENDED}
     news = [item for item in report.items if item.outcome not in _ABSENT or _place_and_id(item) not in ended]
     known_now = {item.key for item in news}

@@ -50,9 +50,8 @@ def _log_to_a_file(handover: Handover) -> None:
     sys.stderr = hook_log.Writer(handover.directories.state, title, hook_log.VERBOSE)
     log.use_own_sink()
     log.be_verbose()
-    log.trace(
-        f"waiting for the end of pid {' or '.join(str(process.pid) for process in dict.fromkeys(handover.watch))}"
-    )
+    pids = dict.fromkeys(str(process.pid) for process in handover.watch)
+    log.trace(f"waiting for the end of pid {' or '.join(pids)}")
 
 
 def _load_ahead() -> None:

@@ -103,6 +103,19 @@ def test_the_hook_keeps_it_out_of_the_jobs_log_and_out_of_its_warnings(box):
     assert not (box.state / "hook.log").exists()
 
 
+@pytest.mark.parametrize("verbose", ["0", "1"])
+def test_timing_a_call_takes_no_value_from_a_tests_mocked_clock(box, verbose):
+    code = """
+        from unittest import mock
+        from jobtrack import JobTracker
+        JobTracker.record_job(11)
+        with mock.patch("time.monotonic") as clock:
+            JobTracker.record_job(12)
+        print(clock.called)
+    """
+    assert box.python(code, env={"JOBTRACK_VERBOSE": verbose}).out == "False\n"
+
+
 def test_in_a_program_it_goes_to_that_programs_sinks(box):
     code = """
         from loguru import logger
