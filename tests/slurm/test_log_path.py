@@ -41,7 +41,7 @@ def test_each_started_job_names_the_file_that_it_writes_to(box, slurm):
     (folder / "100%j").mkdir(parents=True)
     plain = [
         submit(slurm, folder / "100%j"),
-        submit(slurm, folder, "--job-name=train", "--output=100%%j/%x-%u-%j-%J-%A-%a-%n-%t-%8j-%%j.log"),
+        submit(slurm, folder, "--job-name=train", "--output=100%%j/%x-%j-%J-%A-%a-%n-%t-%8j-%%j.log"),
         submit(slurm, folder, f"--output={ODD_NAME}.%j"),
         submit(slurm, folder, f"--job-name={ODD_NAME}", "--output=%x.out"),
         submit(slurm, "/", f"--output={folder}/absolute-%j"),
@@ -56,6 +56,14 @@ def test_each_started_job_names_the_file_that_it_writes_to(box, slurm):
     assert logs[array] == f"{folder}/slurm-{array}_3.out"
     assert logs[f"{padded}_1"] == f"{folder}/{padded}.001"
     assert all(map(os.path.isfile, logs.values()))
+
+
+@pytest.mark.usefixtures("local_backend")  # The tests' login host has another name for an ordinary user.
+def test_the_users_name_is_filled_in(box, slurm):
+    folder = box.folder()
+    job = submit(slurm, folder, "--output=%u.out")
+    wait_for_logs(folder, 1)
+    assert first_line(logs_after_a_run(box, job)[job]) == f"job {job}"
 
 
 def test_no_log_is_named_where_there_is_none_and_a_secret_is_masked(box, slurm):
