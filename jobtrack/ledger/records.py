@@ -69,8 +69,6 @@ class Opened(NamedTuple):
     # `jobtrack hook` has recorded it, and not the project. If it is `observed`, nothing of it is ended unasked.
     hooked: bool = False
     observed: bool = False
-    # The fingerprint of the processes that were there before the root and its anchor, as linux/older.py makes it.
-    older: str = ""
 
 
 class Daemon(NamedTuple):

@@ -147,11 +147,10 @@ def everyone() -> Iterator[Process]:
     return (found for found in map(process, pids()) if found and not found.dead)
 
 
-def descendants(pid: int, older: Inodes | None = None) -> list[Process]:
-    """Parents before their children. Processes that are known to be `older` than it are not read."""
-    candidates = [other for other, inode in inodes().items() if older.get(other) != inode] if older else pids()
+def descendants(pid: int) -> list[Process]:
+    """Parents before their children."""
     children: dict[int, list[Process]] = {}
-    for found in filter(None, map(process, candidates)):
+    for found in filter(None, map(process, pids())):
         children.setdefault(found.parent, []).append(found)
     tree = children.pop(pid, [])
     for member in tree:

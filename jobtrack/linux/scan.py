@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
-from jobtrack.linux import container_processes, label, mark, older, place, procfs
+from jobtrack.linux import container_processes, label, mark, place, procfs
 from jobtrack.linux.procfs import Identity, Inodes, Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
@@ -88,10 +88,8 @@ def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details 
 class Scanner:
     """Later scans read only what is new or was asked for."""
 
-    def __init__(self, oldest: int, *, with_environment: bool = False, fingerprint: str = "") -> None:
-        """`fingerprint` is that of processes which need no look, as linux/older.py makes it."""
+    def __init__(self, oldest: int, *, with_environment: bool = False) -> None:
         self.oldest = oldest
-        self.fingerprint = fingerprint
         self._with_environment = with_environment
         # The processes that need not be read again, and what was seen of them.
         self._inodes: Inodes = {}
@@ -109,9 +107,6 @@ class Scanner:
         self._past_exec = procfs.now() - _EXEC_TICKS
         self._last_pid_before = last_pid
         inodes = procfs.inodes()
-        if not self._inodes:
-            self._inodes = older.recognized(self.fingerprint, inodes)
-            self._too_old.update(self._inodes)
         found = {}
         for pid, inode in inodes.items():
             is_known = self._inodes.get(pid) == inode and pid not in refresh

@@ -5,18 +5,18 @@ import os
 from jobtrack.base import ci, clock
 from jobtrack.ledger.records import Members
 from jobtrack.linux import callers, mark, procfs
-from jobtrack.linux.procfs import Identity, Inodes, Process
+from jobtrack.linux.procfs import Identity, Process
 
 _MARKING_PASSES = 5
 
 
-def take(root: Process, run_id: str, enclosing: str, job: ci.CiJob | None, older: Inodes) -> Members | None:
+def take(root: Process, run_id: str, enclosing: str, job: ci.CiJob | None) -> Members | None:
     """Again and again while they fork. Returns those that took no mark, and the runs that go with this one."""
     seen: set[Identity] = set()
     unmarked, adopted = [], set()
     for _ in range(_MARKING_PASSES):
         changed = False
-        for child in _without_others(procfs.descendants(root.pid, older), (run_id, enclosing), job):
+        for child in _without_others(procfs.descendants(root.pid), (run_id, enclosing), job):
             if child.identity in seen or child.dead:
                 continue
             seen.add(child.identity)

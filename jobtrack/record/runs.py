@@ -10,8 +10,8 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.ledger import run_ids
 from jobtrack.ledger.journal import Directories, Journal, opening_in
 from jobtrack.ledger.records import Job, Members, Opened, Spared
-from jobtrack.linux import callers, label, mark, older, place, procfs, programs
-from jobtrack.linux.procfs import Identity, Inodes, Process
+from jobtrack.linux import callers, label, mark, place, procfs, programs
+from jobtrack.linux.procfs import Identity, Process
 from jobtrack.record import hooked, opening
 from jobtrack.slurm import config
 from jobtrack.slurm.ids import JobId
@@ -48,13 +48,11 @@ def record_process(
     becomes: str = "",
     key: str = "",
     anchor: Identity | None = None,
-    listed_before: Inodes | None = None,
     keep_pid_file: bool = False,
 ) -> Recorded:
     """Makes a process the root of a run.
 
     `exported` says that the caller sets JOBTRACK_RUN in it, and `becomes` that it is a fresh fork about to run that.
-    `listed_before` are the processes that were there before that fork and its anchor.
     """
     root = callers.controller_of(own_process(pid))
     if not becomes:
@@ -64,12 +62,10 @@ def record_process(
     if not becomes:
         _refuse_anothers_process(root, enclosing, directories)
     mark.write(root.pid, mark.RUN, run_id)
-    older_processes: Inodes = {}
     if not (opened := next(filter(None, openings.values()), None)):
-        older_processes = (listed_before or {}) if becomes else older.processes(before=root.start)
         opened = opening.of_root(root, run_id, enclosing, directories)
         opened = opened._replace(name=becomes or root.name, exported=exported, key=key, anchor=anchor)
-        opened = opened._replace(pytest=pytest or opened.pytest, older=older.fingerprint(older_processes))
+        opened = opened._replace(pytest=pytest or opened.pytest)
     journal = Journal(directories, run_id, lambda: opened)
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
@@ -79,7 +75,7 @@ def record_process(
     if not was_recorded and not becomes:
         from jobtrack.record import children
 
-        if members := children.take(root, run_id, enclosing, opened.ci, older_processes):
+        if members := children.take(root, run_id, enclosing, opened.ci):
             journal.add(members)
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):

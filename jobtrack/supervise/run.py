@@ -15,9 +15,9 @@ from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark, older, procfs, programs, signals
+from jobtrack.linux import mark, procfs, programs, signals
 from jobtrack.linux.mark import short
-from jobtrack.linux.procfs import Identity, Inodes
+from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import CANCELS, EarlierSignal
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
@@ -64,10 +64,9 @@ def run(
     heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heard, ALL_WERE_SIGNALLED])
     relay = Relay()
-    listed_before = older.processes()
     child = HeldChild(command, relay.connect_command, mask)
     relay.start()
-    started = _start(child, listed_before, directories, options, asked)
+    started = _start(child, directories, options, asked)
     if started and asked.supersede and _gives_way(started.recorded, options, show):
         child.send(signal.SIGTERM)
     watch = _watch_shell(started, heard) if started and asked.watch_shell else None
@@ -132,9 +131,7 @@ def _while_the_log_is_read(
                 deadline = deadline.within(after_a_cancel)
 
 
-def _start(
-    child: HeldChild, listed_before: Inodes, directories: Directories, options: Options, asked: RunOptions
-) -> Started | None:
+def _start(child: HeldChild, directories: Directories, options: Options, asked: RunOptions) -> Started | None:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
@@ -145,7 +142,6 @@ def _start(
             becomes=child.name,
             key=asked.supersede,
             anchor=child.anchor,
-            listed_before=listed_before,
         )
         if child.anchor:
             mark.write(child.anchor.pid, mark.ANCHOR, recorded.run_id)

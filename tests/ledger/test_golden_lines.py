@@ -30,7 +30,6 @@ def varying(box):
         r'"[0-9a-f]{15}"': '"RUN"',
         r'"id":"\d+"': '"id":"N"',
         r'"(time|since|ticks|pid|start|sid|session|label|namespace|init_start|last_pid)":[\d.]+': r'"\1":N',
-        r'"older":"[^"]+"': '"older":"FINGERPRINT"',
         # Not every machine has an ID.
         r',"machine":\d+': "",
         # It is set only inside a PID namespace.

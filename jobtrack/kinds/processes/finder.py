@@ -93,13 +93,11 @@ class Finder:
 
     def _renew_scanner(self) -> None:
         """If it passes over processes that may be those of a run which has just been added."""
-        oldest, fingerprint = self.index.oldest, self.index.fingerprint
-        if oldest is None:
-            return
-        if self._scanner and self._scanner.oldest <= oldest and self._scanner.fingerprint in ("", fingerprint):
+        oldest = self.index.oldest
+        if oldest is None or (self._scanner and self._scanner.oldest <= oldest):
             return
         by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
-        self._scanner = Scanner(oldest, with_environment=by_job, fingerprint=fingerprint)
+        self._scanner = Scanner(oldest, with_environment=by_job)
 
     def scan(self) -> list[Claim]:
         """Returns the targets: the processes that may be signalled, and have not had their SIGKILL."""

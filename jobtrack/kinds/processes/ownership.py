@@ -103,7 +103,6 @@ class RunIndex:
         self.runs = sorted((run for run in (*here, *elsewhere_on_host) if run.has_processes), key=lambda run: -run.uid)
         self._by_id = {run.id: run for run in self.runs if run.is_recorded}
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
-        self._here = here
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, Evidence.DESCENDANT) for run in local for member in run.members}
         self.anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
@@ -120,15 +119,6 @@ class RunIndex:
         starts = [*(run.began for run in self.runs), *(anchor.start for anchor in self.anchors)]
         return min(starts, default=None)
 
-    @property
-    def fingerprint(self) -> str:
-        """Of processes that are older than all the runs. Only the first run's says that, and only for its user."""
-        oldest = self.oldest
-        first = [run for run in self.runs if _first_tick(run) == oldest]
-        if len(first) != 1 or first[0] not in self._here:
-            return ""
-        return first[0].opened.older if all(run.uid == first[0].uid for run in self.runs) else ""
-
     def evidence(self, seen: SeenProcess) -> Trace | None:
         """All but descent from a process that is in the same snapshot."""
         recorded = self._recorded.get(seen.process.identity)
@@ -144,11 +134,6 @@ class RunIndex:
             if number and (run := self._by_job.get(number)):
                 return Trace(run, run.evidence)
         return recorded
-
-
-def _first_tick(run: Run) -> int:
-    anchor = run.opened.anchor
-    return min(run.began, anchor.start) if anchor else run.began
 
 
 def _number_of(slurm_job: str) -> str:
