@@ -123,7 +123,8 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
     inside = _containers_of([process.pid for process in holders], tracked, ledgers)
     found = []
     for process, holder in holders.items():
-        forebears = (process.group, process.session)
+        root = tracked[process.pid].handle.trace.run.root if process.pid in tracked else None
+        forebears = (process.group, process.session, *([root.pid] if root else ()))
         shares = attribution.shares(process.pid, held[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
         holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.base.log import warn
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import procfs
+from jobtrack.linux import procfs, title
 from jobtrack.record import runs
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
@@ -42,6 +42,7 @@ def is_fed_by_srun() -> bool:
 
 def record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:
     """Line by line, since `sbatch --wait` prints the ID long before it ends."""
+    title.show_as("record-job")
     any_found, starts_a_line = False, True
     while piece := sys.stdin.buffer.readline(ids.LONGEST_LINE):
         if starts_a_line:

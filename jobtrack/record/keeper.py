@@ -13,6 +13,7 @@ import os
 import select
 import time
 
+from jobtrack.linux import title
 from jobtrack.record.real_command import Command
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
@@ -50,6 +51,7 @@ class Listener:
 
 def run(command: Command, listener: Listener) -> int:
     """Ends as the command does."""
+    title.show_as("keeper")
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
     lifeline, caller_end = os.pipe()
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)

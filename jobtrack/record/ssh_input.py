@@ -7,6 +7,7 @@ import fcntl
 import os
 import select
 
+from jobtrack.linux import title
 from jobtrack.record.real_command import Command
 from jobtrack.ssh.calls import Call
 
@@ -58,6 +59,7 @@ def begin_with(first_line: "Callable[[], bytes]") -> None:
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PAGE)
     if os.fork() == 0:
         try:
+            title.show_as("ssh input")
             os.close(reader)
             null = os.open(os.devnull, os.O_WRONLY)
             for stream in (1, 2):

@@ -14,16 +14,25 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.record.runs import Recorded
 
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-# In a variable, so that no `pkill -f pytest` finds the guard by what it guards.
 HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
 # GitHub and Jenkins kill whatever carries their cookie when the job ends, which is when the guard is needed.
 _NOT_PASSED_ON = (
     *(settings.RUN_VARIABLE, label.VARIABLE, "RUNNER_TRACKING_ID"),
     *("JENKINS_NODE_COOKIE", "JENKINS_SERVER_COOKIE", "HUDSON_COOKIE", "HUDSON_SERVER_COOKIE", "BUILD_ID"),
 )
-_PROGRAM = "import sys; sys.path += sys.argv[1].split(':'); from jobtrack.supervise.guard import main; main()"
+# The caller waits for the PID, so the job cannot go on while its guard still shows as a Python.
+_PROGRAM = """
+import os, sys
+sys.path += sys.argv[1].split(":")
+from jobtrack.linux import title
+title.show_as("guard")
+os.write(1, b"%d" % os.getpid())
+os.dup2(2, 1)
+from jobtrack.supervise.guard import main
+main()
+"""
 # The shell waits until it has lost the mark, starts the guard, and leaves it to init.
-_DETACH = 'read _; "$@" </dev/null >/dev/null 2>&1 & echo $!'
+_DETACH = 'read _; "$@" </dev/null &'
 
 
 def handover_for(recorded: Recorded, options: Options) -> Handover:
@@ -57,7 +66,7 @@ def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int]
         env=environ | {HANDOVER_VARIABLE: handover.to_json()},
     ) as shell:
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
-        process = procfs.process(int(shell.communicate(b"\n")[0]))
+        process = procfs.process(int(shell.communicate(b"\n")[0] or 0))
     if process:
         recorded.journal.add(Guarded(clock.now(), process.identity))
     return process and process.identity

@@ -11,11 +11,11 @@ import signal
 import sys
 from types import ModuleType
 
-from jobtrack.base import clock, log, settings
+from jobtrack.base import clock, helper_process, log, settings
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger import hook_log
+from jobtrack.ledger import hook_log, journal, records
 from jobtrack.ledger.handover import Handover
-from jobtrack.ledger.records import Seen
+from jobtrack.ledger.records import Guarded, Seen
 from jobtrack.linux import gpu_files, mark, procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.signals import EarlierSignal
@@ -34,6 +34,8 @@ def main() -> None:
         _log_to_a_file(handover)
     for signum in signals.CANCELS:  # What cancels the run must not cancel its guard.
         signal.signal(signum, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: _make_way(handover))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
         if handover.runs[0].opened.hooked:
             from jobtrack.supervise import hook_guard
@@ -43,6 +45,21 @@ def main() -> None:
         elif first or handover.wrapper:
             cancel, seen = _wait(handover)
             _finish(handover, cancel, seen)
+
+
+def _make_way(handover: Handover) -> None:
+    """Goes on under a new PID. GitLab's Docker executor signals one process at a time, and waits for each to exit."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        pid = helper_process.fork()
+    except OSError:
+        return
+    if pid and (successor := procfs.process(pid)):
+        run, line = handover.runs[0], records.to_line(Guarded(clock.now(), successor.identity))
+        for folder in handover.directories.journals:
+            with contextlib.suppress(OSError):
+                journal.append(folder, run.id, lambda: run.opened, line, create_folder=False)
+        os._exit(0)
 
 
 def _log_to_a_file(handover: Handover) -> None:
@@ -76,6 +93,7 @@ def _wait(handover: Handover) -> tuple[EarlierSignal, Seen]:
     """Until a watched process dies. Returns when a cancel may have been sent, and what became of the root."""
     _load_ahead()
     signals.wait_for_any(handover.watch, Deadline(math.inf))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     cancel = EarlierSignal.noticed_now()
     return cancel, Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
 

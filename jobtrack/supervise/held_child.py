@@ -21,17 +21,19 @@ _ANCHOR_EXIT_TIMEOUT = 0.05
 class HeldChild:
     """It is kept from starting until it has been recorded and marked.
 
+    Off a terminal it gets a new session and a new process group, and leads neither. A leader could not call `setsid`.
+
     This process is a subreaper too. So the command becomes its child if the anchor is killed, and no exit code is lost.
     """
 
     def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
         self.name = os.path.basename(command[0])[:15] or "?"
-        self.own_session = not on_terminal()
         self._code: int | None = None
         gate, self._gate = os.pipe()
         self._news, news = os.pipe()
         is_prepared, prepared = os.pipe()
         can_anchor = anchor.become_subreaper()
+        self.own_session = can_anchor and not on_terminal()
         self._child = helper_process.fork()
         if self._child == 0:
             try:
@@ -45,26 +47,31 @@ class HeldChild:
                 os._exit(126)
         for fd in (gate, news, prepared):
             os.close(fd)
-        self.pid = int(os.read(is_prepared, 16) or self._child)
+        # The anchor closes its end when it is ready too.
+        self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
         os.close(is_prepared)
+        self.session = self._child if self.own_session else None
         self.identity = _identity_of(self.pid)
         self.anchor = _identity_of(self._child) if self._child != self.pid else None
 
     def _fork_from_anchor(self, news: int) -> None:
         """Returns in the command's process. Where there is no room for another process, that is this one."""
         anchor.become_subreaper()
+        if self.own_session:
+            os.setsid()
         try:
             command = helper_process.fork()
         except OSError:
             return
-        if command:
-            # From inside a terminal's session it would keep the job's process group from counting as orphaned.
+        if not command:
+            return
+        if self.own_session:
+            _move_to_new_group(command)
+        else:  # From inside a terminal's session it would keep the job's process group from counting as orphaned.
             os.setsid()
-            anchor.serve(command, news)
+        anchor.serve(command, news)
 
     def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
-        if self.own_session:
-            os.setsid()
         connect_output()
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -84,28 +91,24 @@ class HeldChild:
     def ended(self) -> bool:
         """A SIGCHLD comes whenever this may have changed."""
         if self._code is None:
-            self._code = self._code_from_anchor() if self.anchor else self._code_of_own_child()
+            self._collect_children()
+        if self._code is None and Deadline(0).readable(self._news) and (news := os.read(self._news, 1)):
+            self._code = news[0]
         return self._code is not None
 
     @property
     def code(self) -> int | None:
         return self._code if self.ended else None
 
-    def _code_from_anchor(self) -> int | None:
-        if not Deadline(0).readable(self._news):
-            return None
-        if news := os.read(self._news, 1):
-            return news[0]
-        os.waitpid(self._child, 0)
-        self.anchor = None
-        return self._code_of_own_child()
+    def _collect_children(self) -> None:
+        """Orphans too, such as a guard. As long as it is a zombie, it seems to live."""
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
+                if ended.si_pid == self.pid:
+                    self._code = anchor.exit_code(ended)
 
-    def _code_of_own_child(self) -> int | None:
-        """Orphans are this process's too now, and are collected on the way."""
-        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
-            if ended.si_pid == self.pid:
-                return anchor.exit_code(ended)
-        return None
+    def has_left_nothing(self) -> bool:
+        return self.anchor is not None and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT))
 
     def collect(self, timeout: Deadline) -> int:
         if not self.ended and self.identity and not signals.wait_for_any([self.identity], timeout):
@@ -113,9 +116,18 @@ class HeldChild:
         for _ in Deadline(_KILL_TIMEOUT).polls(0.001, 0.05):
             if self.ended:
                 break
-        if self.anchor and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT)):
-            os.waitpid(self._child, 0)  # Only so does the command's CPU time reach `time`.
+        if self.has_left_nothing():
+            self._collect_children()  # Only so does the command's CPU time reach `time`.
         return 128 + signal.SIGKILL if self._code is None else self._code
+
+
+def _move_to_new_group(pid: int) -> None:
+    """Out of the anchor's, which a `kill -KILL 0` must not reach. A child that exits at once lends its PID."""
+    with contextlib.suppress(OSError):
+        if (leader := helper_process.fork()) == 0:
+            os._exit(0)
+        os.setpgid(leader, leader)
+        os.setpgid(pid, leader)
 
 
 def _identity_of(pid: int) -> Identity | None:

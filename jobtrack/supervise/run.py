@@ -1,36 +1,31 @@
 """`jobtrack run`: records a command before it starts, and reaps it when it ends or is cancelled."""
 
-import math
 import os
 import signal
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from jobtrack.base import clock, settings, thread
+from jobtrack.base import clock, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark, procfs, programs, signals
+from jobtrack.linux import mark, procfs, programs, signals, title
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import CANCELS, EarlierSignal
 from jobtrack.record import capture, runs, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
-from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED
 from jobtrack.supervise.held_child import HeldChild
+from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.job_shell import ShellWatch
 from jobtrack.supervise.relay import Relay
 
-_PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-_SHELL_DIED, _ALL_WRITTEN = signal.SIGRTMIN, signal.SIGRTMIN + 1
 _LAST_WORDS_TIMEOUT = 1.0
-_FROM_THE_TERMINAL = 0x80  # SI_KERNEL
 
 
 class RunOptions(NamedTuple):
@@ -58,44 +53,41 @@ def run(
     show: Callable[[Report], object],
 ) -> NoReturn:
     """Exits as the command did, whatever became of the clean-up."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # A signal that the caller ignores, as under nohup, stays ignored. The others wait until they are asked for.
-    heard: list[int] = [signum for signum in (*CANCELS, *_PASSED_ON) if signal.getsignal(signum) is not signal.SIG_IGN]
-    heard += [signal.SIGCHLD, _SHELL_DIED, _ALL_WRITTEN]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heard, ALL_WERE_SIGNALLED])
+    title.show_as("run")
+    inbox = Inbox()
     relay = Relay()
-    child = HeldChild(command, relay.connect_command, mask)
+    child = HeldChild(command, relay.connect_command, inbox.callers_mask)
     relay.start()
     started = _start(child, directories, options, asked)
     if started and asked.supersede and _gives_way(started.recorded, options, show):
         child.send(signal.SIGTERM)
-    watch = _watch_shell(started, heard) if started and asked.watch_shell else None
+    watch = _watch_shell(started, inbox) if started and asked.watch_shell else None
     child.release(started.variables if started else {})
 
-    cancel = _wait(child, heard)
+    cancel = inbox.wait_for(child)
 
     def deliver(report: Report) -> None:
-        _while_the_log_is_read(relay, partial(show, report), heard, options, cancelled=cancel is not None)
+        _while_the_log_is_read(relay, partial(show, report), inbox, options, cancelled=cancel is not None)
 
     if started:
         if cancel is None:
-            _wait_for_last_words(relay, Deadline(options.grace))
+            _wait_for_last_words(relay, inbox, Deadline(options.grace))
         with never_raising("clean up"):
-            _clean_up(started, child, cancel, options, deliver)
+            _clean_up(started, child, cancel, options, deliver, inbox)
     elif cancel:
         child.send(cancel)
     code = child.collect(Deadline(0 if started else options.grace))
     if not relay.finishing:
-        _while_the_log_is_read(relay, lambda: None, heard, options, cancelled=cancel is not None)
+        _while_the_log_is_read(relay, lambda: None, inbox, options, cancelled=cancel is not None)
     if watch:
         watch.close()
     _exit_with(code, on_terminal=not child.own_session)
 
 
-def _wait_for_last_words(relay: Relay, grace: Deadline) -> None:
+def _wait_for_last_words(relay: Relay, inbox: Inbox, grace: Deadline) -> None:
     """A filter behind `exec > >(...)` may be far behind when the command ends. It is waited for while it writes."""
     while relay.wait_for_writers(grace.within(_LAST_WORDS_TIMEOUT)):
-        if grace.over or signal.sigpending() & {*CANCELS, _SHELL_DIED}:
+        if grace.over or inbox.has_a_cancel():
             return
 
 
@@ -109,26 +101,16 @@ def _exit_with(code: int, *, on_terminal: bool) -> NoReturn:
 
 
 def _while_the_log_is_read(
-    relay: Relay, last_words: Callable[[], object], heard: Sequence[int], options: Options, *, cancelled: bool
+    relay: Relay, last_words: Callable[[], object], inbox: Inbox, options: Options, *, cancelled: bool
 ) -> None:
     """Passes on the rest of the output. A slow reader is waited for, but after a cancel only for the grace."""
-    main_thread = threading.get_ident()
 
     def write() -> None:
         with never_raising("report"):
             relay.finish()
             last_words()
-        signal.pthread_kill(main_thread, _ALL_WRITTEN)
 
-    thread.start(write)
-    after_a_cancel = max(options.grace, _LAST_WORDS_TIMEOUT)
-    deadline = Deadline(after_a_cancel if cancelled else math.inf)
-    while not deadline.over:
-        if info := signal.sigtimedwait(heard, deadline.timeout):
-            if info.si_signo == _ALL_WRITTEN:
-                return
-            if info.si_signo in (*CANCELS, _SHELL_DIED):
-                deadline = deadline.within(after_a_cancel)
+    inbox.wait_for_work(write, max(options.grace, _LAST_WORDS_TIMEOUT), cancelled=cancelled)
 
 
 def _start(child: HeldChild, directories: Directories, options: Options, asked: RunOptions) -> Started | None:
@@ -176,8 +158,8 @@ def _own_tmpdir(recorded: Recorded) -> dict[str, str]:
 
 
 def _record_session(recorded: Recorded, child: HeldChild, options: Options) -> Session | None:
-    if child.own_session:
-        return capture.record_session(recorded.journal, child.pid, RUN_SESSION)
+    if child.session:
+        return capture.record_session(recorded.journal, child.session, RUN_SESSION)
     if not recorded.opened.ci:
         return None
     from jobtrack.supervise import ci_terminal
@@ -197,30 +179,20 @@ def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], ob
     return False
 
 
-def _watch_shell(started: Started, heard: Sequence[int]) -> ShellWatch | None:
+def _watch_shell(started: Started, inbox: Inbox) -> ShellWatch | None:
     if shell := started.recorded.opened.shell:
         with never_raising("watch the job's shell"):
-            cancels = [signum for signum in CANCELS if signum in heard]
-            return ShellWatch(shell, cancels, partial(signal.pthread_kill, threading.get_ident(), _SHELL_DIED))
-    return None
-
-
-def _wait(child: HeldChild, heard: Sequence[int]) -> int | None:
-    """The signal that cancelled the run, or None when the command ended."""
-    while not child.ended:
-        info = signal.sigwaitinfo(heard)
-        typed = info.si_code == _FROM_THE_TERMINAL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)
-        if typed and not child.own_session:
-            continue  # The command got it too, and may be a debugger that lives on.
-        if info.si_signo in _PASSED_ON:
-            child.send(info.si_signo)
-        elif info.si_signo != signal.SIGCHLD:
-            return signal.SIGTERM if info.si_signo == _SHELL_DIED else info.si_signo
+            return ShellWatch(shell, inbox.cancels, inbox.tell_that_the_shell_died)
     return None
 
 
 def _clean_up(
-    started: Started, child: HeldChild, cancel: int | None, options: Options, deliver: Callable[[Report], object]
+    started: Started,
+    child: HeldChild,
+    cancel: int | None,
+    options: Options,
+    deliver: Callable[[Report], object],
+    inbox: Inbox,
 ) -> None:
     noticed = EarlierSignal.noticed_now()
     ended = Ended(clock.now(), _how_it_ended(cancel, child))
@@ -229,7 +201,7 @@ def _clean_up(
     from jobtrack.reap import choose
     from jobtrack.reap.steps import reap
 
-    may_have_reached_the_command = cancel and (not child.own_session or ALL_WERE_SIGNALLED in signal.sigpending())
+    may_have_reached_the_command = cancel and (not child.own_session or inbox.all_were_signalled())
     earlier_signal = noticed if may_have_reached_the_command else passed_on
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen, ended])
@@ -248,7 +220,8 @@ def _clean_up(
     )
     # The guard has all its code loaded, so it may succeed where this reap broke off.
     if started.guard and not report.broke_off:
-        signals.send(started.guard, signal.SIGKILL)
+        for guard in {started.guard, *choice.taken[0].guards}:
+            signals.send(guard, signal.SIGKILL)
 
 
 def _how_it_ended(cancel: int | None, child: HeldChild) -> RunEnd:

@@ -35,5 +35,5 @@ def sort_of(file):
 
 def on(node):
     """jobtrack's guard is not the job's. It may take a moment longer than the reap that it shared its work with."""
-    processes = [line for line in node.processes() if "jobtrack.supervise.guard" not in line]
+    processes = [line for line in node.processes() if "jobtrack guard" not in line]
     return Leftovers(processes, set(map(sort_of, node.files())))

@@ -110,7 +110,7 @@ def test_200_kills_at_random_moments_of_a_submit_loop_leak_no_job(box, slurm):
         )
         root = int(wrapper.stdout.readline())
         time.sleep(chance.uniform(0, 0.08))  # The random moment.
-        os.killpg(root, signal.SIGKILL)
+        os.killpg(os.getpgid(root), signal.SIGKILL)
         wrapper.communicate()
         assert slurm.queue() == {}, f"attempt {attempt}"
         shutil.rmtree(box.output)

@@ -10,7 +10,7 @@ from tests.support.sandbox import wait_until
 
 
 def guards(box):
-    return [process for process, command in box.command_lines().items() if "jobtrack.supervise.guard" in command]
+    return [process for process, command in box.command_lines().items() if command.startswith("jobtrack guard")]
 
 
 def waiting_guard(box):

@@ -181,7 +181,7 @@ class Hosts:
         """A run whose `jobtrack run` and guard are killed once the script is through, so that nothing reaps it."""
         process = self.start_run(script, *flags, **how)
         (wrapper,) = psutil.Process(process.pid).children()
-        guards = [one for one, line in self.box.command_lines().items() if "jobtrack.supervise.guard" in line]
+        guards = [one for one, line in self.box.command_lines().items() if "jobtrack guard" in line]
         own = [guard for guard in guards if guard.create_time() >= wrapper.create_time()]
         for one in (*own, wrapper):
             one.kill()

@@ -150,9 +150,7 @@ class Describer:
 def _is_jobtrack(argv: tuple[str, ...]) -> bool:
     """Its own command, such as a nested `jobtrack run`, or a stand-in. This decides only what the text report shows."""
     program, _ = programs.target_of(argv)
-    if program.endswith("stand_in.py"):
-        return any(word.endswith(f"/jobtrack/record/{program}") for word in argv)
-    return program == "jobtrack"
+    return program.partition(" ")[0] == "jobtrack"
 
 
 def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:

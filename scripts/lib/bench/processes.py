@@ -107,7 +107,7 @@ def guard():
         for _ in range(7):
             root = start_sleepers(box, 8, "guard")
             workers = [procfs.process(child.pid).identity for child in psutil.Process(root.pid).children()]
-            (waiting,) = [one for one, command in box.command_lines().items() if "supervise.guard" in command]
+            (waiting,) = [one for one, command in box.command_lines().items() if "jobtrack guard" in command]
             time.sleep(1)
             switches, memory = sum(waiting.num_ctx_switches()), waiting.memory_info().rss / 2**20
             time.sleep(0.5)

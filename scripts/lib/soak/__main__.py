@@ -37,7 +37,7 @@ def sweep_at_last(world):
     """Twice, since the first sweep to meet a torn line reports it."""
 
     def is_reaping(command):
-        return "supervise.guard" in command or "jobtrack run" in command
+        return "jobtrack guard" in command or "jobtrack run" in command
 
     try:
         wait_until(lambda: not any(map(is_reaping, world.box.command_lines().values())), 60)

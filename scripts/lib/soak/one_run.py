@@ -124,7 +124,7 @@ class OneRun:
         if self.ending == "kill the guard":
             for process, command in self.box.command_lines().items():
                 with contextlib.suppress(psutil.Error):
-                    if "supervise.guard" in command and process.environ().get("SOAK_RUN") == self.name:
+                    if "jobtrack guard" in command and process.environ().get("SOAK_RUN") == self.name:
                         process.kill()
         if self.ending in ("kill the root", "kill the guard", "abandon"):
             with contextlib.suppress(psutil.Error, AttributeError):  # Someone has wrongly ended it.

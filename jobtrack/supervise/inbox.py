@@ -1,0 +1,79 @@
+"""The signals that come to `run`. It acts on a cancel, and passes the others on to its command."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+from jobtrack.base import thread
+from jobtrack.base.deadline import Deadline
+from jobtrack.linux.signals import CANCELS
+from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED
+from jobtrack.supervise.command import on_terminal
+from jobtrack.supervise.held_child import HeldChild
+
+# `run`'s threads send these to its main thread.
+_SHELL_DIED, _WORK_DONE = signal.SIGRTMIN, signal.SIGRTMIN + 1
+_JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+# A terminal sends these to its whole foreground group.
+_FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
+_SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL
+
+
+class Inbox:
+    """From its making, every signal waits until it is asked for."""
+
+    def __init__(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        # One that the caller ignores, as under nohup, cancels nothing.
+        self.cancels = [signum for signum in CANCELS if signal.getsignal(signum) is not signal.SIG_IGN]
+        self._heard = signal.valid_signals() - (_JOB_CONTROL if on_terminal() else set())
+        self.callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._heard)
+        self._main_thread = threading.get_ident()
+        self._anchor_was_signalled = False
+
+    def tell_that_the_shell_died(self) -> None:
+        signal.pthread_kill(self._main_thread, _SHELL_DIED)
+
+    def wait_for(self, child: HeldChild) -> int | None:
+        """The signal that cancelled the run, or None when the command ended."""
+        while not child.ended:
+            info = signal.sigwaitinfo(self._heard)
+            is_typed = info.si_code == _SENT_BY_THE_KERNEL and info.si_signo in _FROM_A_TERMINAL
+            if is_typed and not child.own_session:
+                continue  # The command got it too, and may be a debugger that lives on.
+            if cancel := self._cancel_in(info):
+                return cancel
+            if info.si_signo == ALL_WERE_SIGNALLED and child.anchor and info.si_pid == child.anchor.pid:
+                self._anchor_was_signalled = True
+            elif info.si_signo != signal.SIGCHLD and info.si_pid != os.getpid():  # Its own is a SIGPIPE of the relay.
+                child.send(info.si_signo)
+        return None
+
+    def _cancel_in(self, info: signal.struct_siginfo) -> int | None:
+        if info.si_signo == _SHELL_DIED and info.si_pid == os.getpid():
+            return signal.SIGTERM
+        return info.si_signo if info.si_signo in self.cancels else None
+
+    def has_a_cancel(self) -> bool:
+        return not signal.sigpending().isdisjoint({*self.cancels, _SHELL_DIED})
+
+    def all_were_signalled(self) -> bool:
+        return self._anchor_was_signalled or ALL_WERE_SIGNALLED in signal.sigpending()
+
+    def wait_for_work(self, work: Callable[[], object], after_a_cancel: float, *, cancelled: bool) -> None:
+        """Does it in a thread. That may take any time, but after a cancel only so many seconds."""
+
+        def work_and_tell() -> None:
+            work()
+            signal.pthread_kill(self._main_thread, _WORK_DONE)
+
+        thread.start(work_and_tell)
+        deadline = Deadline(after_a_cancel if cancelled else math.inf)
+        while not deadline.over:
+            if info := signal.sigtimedwait(self._heard, deadline.timeout):
+                if info.si_signo == _WORK_DONE and info.si_pid == os.getpid():
+                    return
+                if self._cancel_in(info):
+                    deadline = deadline.within(after_a_cancel)
