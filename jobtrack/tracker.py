@@ -17,7 +17,71 @@ from jobtrack.slurm import ids
 _pinned: dict[tuple[str | None, ...], Directories] = {}
 
 
-class JobTracker:
+class Recorder:
+    """What JobTracker and the plugin's fixture have in common."""
+
+    _makes_output_path = True
+
+    @classmethod
+    def _directories(cls) -> Directories:
+        return current_directories(makes_output_path=cls._makes_output_path)
+
+    @classmethod
+    def _journal(cls) -> Journal:
+        return runs.current_journal(cls._directories())
+
+    @classmethod
+    def record_job(cls, job_id: object, via: str | None = None) -> None:
+        """Records a Slurm job: an ID, or what sbatch, srun or salloc printed.
+
+        `via` is the ssh host through which Slurm is reached. Its default is JOBTRACK_SLURM_HOST.
+        """
+        with never_raising("record a job"):
+            if isinstance(job_id, float):  # As text, 12.0 would name only a step of job 12.
+                job_id = int(job_id) if job_id.is_integer() else f"{job_id} as a float"
+            text = _text_of(job_id)
+            output, found = ids.Output(), []
+            for line in text.splitlines():
+                with never_raising("record a job"):
+                    found += output.new_jobs_in(line)
+            login = settings.slurm_host(via)
+            chatter = (login and output.numbers_before_sbatch) or ()
+            if found:
+                runs.record_jobs([job for job in found if job not in chatter], cls._directories(), login)
+            elif not text.strip():
+                raise WrongCall("the job ID is empty")
+
+    @classmethod
+    def record_container(cls, container: object) -> None:
+        """Records a container: its name or ID, what `docker run -d` printed, or an object of docker-py's."""
+        with never_raising("record a container"):
+            from jobtrack.record import containers
+
+            containers.record_container(_text_of(getattr(container, "id", container)).strip(), cls._journal())
+
+    @classmethod
+    def record_path(cls, *paths: "str | bytes | os.PathLike[str]") -> None:
+        """Has the reap remove these files or directories, which must exist by now."""
+        for path in paths:
+            with never_raising("record a path"):
+                from jobtrack.record.paths import record_path
+
+                record_path(os.fsdecode(path), cls._journal())
+
+    @classmethod
+    def defer(cls, *command: object) -> None:
+        """Has the reap run this command, given as its words or as one list of them."""
+        with never_raising("defer a command"):
+            from jobtrack.record import commands
+
+            is_one_list = len(command) == 1 and isinstance(command[0], list | tuple)
+            words = cast(Sequence[object], command[0]) if is_one_list else command
+            if any(word is None for word in words):
+                raise WrongCall("one of its words is None")
+            commands.defer(list(map(_text_of, words)), cls._journal())
+
+
+class JobTracker(Recorder):
     """Every method warns through loguru and returns when something fails."""
 
     @staticmethod
@@ -36,56 +100,6 @@ class JobTracker:
                 start_guard(recorded)
 
     @staticmethod
-    def record_job(job_id: object, via: str | None = None) -> None:
-        """Records a Slurm job: an ID, or what sbatch, srun or salloc printed.
-
-        `via` is the ssh host through which Slurm is reached. Its default is JOBTRACK_SLURM_HOST.
-        """
-        with never_raising("record a job"):
-            if isinstance(job_id, float):  # As text, 12.0 would name only a step of job 12.
-                job_id = int(job_id) if job_id.is_integer() else f"{job_id} as a float"
-            text = _text_of(job_id)
-            output, found = ids.Output(), []
-            for line in text.splitlines():
-                with never_raising("record a job"):
-                    found += output.new_jobs_in(line)
-            login = settings.slurm_host(via)
-            chatter = (login and output.numbers_before_sbatch) or ()
-            if found:
-                runs.record_jobs([job for job in found if job not in chatter], current_directories(), login)
-            elif not text.strip():
-                raise WrongCall("the job ID is empty")
-
-    @staticmethod
-    def record_container(container: object) -> None:
-        """Records a container: its name or ID, what `docker run -d` printed, or an object of docker-py's."""
-        with never_raising("record a container"):
-            from jobtrack.record import containers
-
-            containers.record_container(_text_of(getattr(container, "id", container)).strip(), _current_journal())
-
-    @staticmethod
-    def record_path(*paths: "str | bytes | os.PathLike[str]") -> None:
-        """Has the reap remove these files or directories, which must exist by now."""
-        for path in paths:
-            with never_raising("record a path"):
-                from jobtrack.record.paths import record_path
-
-                record_path(os.fsdecode(path), _current_journal())
-
-    @staticmethod
-    def defer(*command: object) -> None:
-        """Has the reap run this command, given as its words or as one list of them."""
-        with never_raising("defer a command"):
-            from jobtrack.record import commands
-
-            is_one_list = len(command) == 1 and isinstance(command[0], list | tuple)
-            words = cast(Sequence[object], command[0]) if is_one_list else command
-            if any(word is None for word in words):
-                raise WrongCall("one of its words is None")
-            commands.defer(list(map(_text_of, words)), _current_journal())
-
-    @staticmethod
     def get_pid_file() -> str:
         """The path of pytest.pid."""
         return _plain_path(files.PID_FILE)
@@ -100,10 +114,6 @@ def _text_of(value: object) -> str:
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 
-def _current_journal() -> Journal:
-    return runs.current_journal(current_directories())
-
-
 def _in_pytest() -> bool:
     """Also true under pytest.main(), which no command line shows."""
     frame = sys._getframe()
@@ -116,11 +126,11 @@ def _settings() -> tuple[str | None, ...]:
     return tuple(map(os.environ.get, (*settings.DIRECTORY_VARIABLES, "HOME")))
 
 
-def current_directories() -> Directories:
+def current_directories(*, makes_output_path: bool = True) -> Directories:
     """Every method begins with this."""
     if settings.VERBOSE.read():
         log.be_verbose()
-    return _pinned.get(_settings()) or Directories.from_settings()
+    return _pinned.get(_settings()) or Directories.from_settings(makes_output_path=makes_output_path).without_hung()
 
 
 def _plain_path(name: str) -> str:

@@ -12,6 +12,8 @@ RUN_VARIABLE = "JOBTRACK_RUN"
 SPARED_VARIABLE = "JOBTRACK_SPARED"
 # Names the run that `jobtrack hook` has recorded around this job.
 HOOK_VARIABLE = "JOBTRACK_HOOK_RUN"
+# Names the paths that did not answer when the run began, as PATH does.
+HUNG_VARIABLE = "JOBTRACK_HUNG"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST_DURATION = 10 * 365 * 86400
 
@@ -85,6 +87,7 @@ OUTPUT_DIR = Setting(
 )
 STATE_DIR = Setting("state_dir", str, "")
 DIRECTORY_VARIABLES = (OUTPUT_DIR.variable, "OUTPUT_PATH", STATE_DIR.variable, "XDG_STATE_HOME")
+LOCAL_DIR = Setting("local_dir", _paths, _paths("/var/tmp:/tmp:/dev/shm"))
 DEV_DIR = Setting("dev_dir", str, "/dev")
 SHM_DIR = Setting("shm_dir", str, "/dev/shm")
 GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 10s.")
@@ -103,12 +106,14 @@ NO_CAPTURE = Setting("no_capture", switch, False, "Do not record the jobs of sba
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
 CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and Compose create, and remove it.")
 SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
-# JOBTRACK_SSH_PATH is defined in ssh/route.py, since the stand-in for ssh has no time to import this table.
+# Folders on the ssh hosts, in which to look for jobtrack and for Slurm's commands.
+SSH_PATH = Setting("ssh_path", str, "")
 SLURM_HOST = Setting("slurm_host", str.strip, "")
 TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
 DISABLE = Setting("disable", switch, False)
 OBSERVE = Setting("observe", switch, False, "Only write the history, and end nothing.")
 AFTER_SCRIPT_WAIT = Setting("after_script_wait", duration, 3.0)
+IDLE_WAIT = Setting("idle_wait", duration, 60.0)
 OTHER_STATE_DIRS = Setting("other_state_dirs", _paths, _paths(""))
 SHM_NAMES = Setting("shm_names", _names, _names(""))
 LEAKS = Setting("leaks", str.strip, "warn", choices=("off", "warn", "fail"))
@@ -148,7 +153,7 @@ def options(**given: Any) -> Options:
 def drop_bad_variables() -> list[str]:
     """For the hook, which protects a job whatever is set. Returns what was wrong with each."""
     complaints = []
-    for setting in (GRACE, DEADLINE, OLDER_THAN, CLOCK_SKEW, AFTER_SCRIPT_WAIT, SLURM_BACKEND, SLURM_TRIES):
+    for setting in (GRACE, DEADLINE, OLDER_THAN, CLOCK_SKEW, AFTER_SCRIPT_WAIT, IDLE_WAIT, SLURM_BACKEND, SLURM_TRIES):
         try:
             setting.read()
         except WrongCall as error:
@@ -180,13 +185,6 @@ def with_directories_of(job_environ: Mapping[str, str]) -> Mapping[str, str]:
 def output_dir(given: str | None = None, environ: Mapping[str, str] = os.environ) -> str | None:
     path = given or environ.get(OUTPUT_DIR.variable) or environ.get("OUTPUT_PATH")
     return absolute(path) if path else None
-
-
-def state_dir(environ: Mapping[str, str] = os.environ) -> str:
-    if named := environ.get(STATE_DIR.variable):
-        return absolute(named)
-    home = environ.get("XDG_STATE_HOME", "")
-    return os.path.join(home, "jobtrack") if os.path.isabs(home) else absolute(state_dir_under("~"))
 
 
 def state_dir_under(home: str) -> str:

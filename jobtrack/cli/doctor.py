@@ -1,6 +1,6 @@
 import click
 
-from jobtrack.base import settings
+from jobtrack.base import hung, settings
 from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
 from jobtrack.cli import options
@@ -23,7 +23,8 @@ def command(output: str | None, json: bool) -> int:
     Example:
       jobtrack doctor
     """
-    checks = doctor.examine(Directories.from_settings(output))
+    hung.find([settings.output_dir(output) or ""])
+    checks = doctor.examine(Directories.from_settings(output, makes_output_path=False))
     worst = max((health.status for health in checks.values()), key=list(Status).index)
     if json:
         keys = ("status", "detail", "remedy")

@@ -3,6 +3,7 @@ import click
 from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.cli import options, printing
+from jobtrack.ledger import locations
 from jobtrack.supervise.epilog import epilog
 
 
@@ -26,7 +27,7 @@ def command(job: int, json: bool, **tuning: object) -> int:
     deadline = Deadline(tuned.deadline)
     report = epilog(
         str(job),
-        settings.state_dir(),
+        locations.state_dir(),
         tuned,
         deadline,
         deliver=lambda report: printing.show(report, deadline, json=json),

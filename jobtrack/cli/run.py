@@ -8,7 +8,6 @@ from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import warn
 from jobtrack.cli import options, streams
-from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
 from jobtrack.record import capture
 from jobtrack.results import ALARMING, Evidence, Item, Outcome, Report
@@ -58,7 +57,7 @@ def command(
         ssh=capture.ssh_patterns(ssh),
     )
     tuned = settings.options(**tuning)
-    run(words, Directories.from_settings(output), tuned, run_options, partial(_show, grace=tuned.grace))
+    run(words, output, tuned, run_options, partial(_show, grace=tuned.grace))
 
 
 def _show(report: Report, *, grace: float) -> None:

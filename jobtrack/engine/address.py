@@ -1,16 +1,10 @@
-"""Which engine a call of docker, podman or Compose reaches, in a form that reaches it again from anywhere on the host.
-
-The stand-in for those imports this file, so it keeps to modules that load at once.
-"""
+"""Which engine a call of docker, podman or Compose reaches, in a form that reaches it again from anywhere here."""
 
 import os
+from collections.abc import Mapping
 
 from jobtrack.base.digest import digest
 from jobtrack.engine.calls import COMPOSE, DOCKER, PODMAN, Call, Options, value_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 _UNIX = "unix://"
 _USUAL_SOCKET = "/var/run/docker.sock"
@@ -28,7 +22,7 @@ _PODMAN_OUTPUT_OPTIONS = ("--log-level", "--syslog", "--noout", "--out", "-D", "
 class Address:
     """A program, and the options and variables that lead it to one engine. Some of those options run commands."""
 
-    def __init__(self, program: str, options: Options, variables: "Mapping[str, str] | None" = None) -> None:
+    def __init__(self, program: str, options: Options, variables: Mapping[str, str] | None = None) -> None:
         self.program = program
         self.options = options
         self.variables = dict(variables or {})
@@ -125,20 +119,20 @@ def _tls_options(options: Options, config_folder: str) -> Options:
     return [("--tlsverify" if verifies else "--tls", "true"), *existing]
 
 
-def of_podman(options: Options, environ: "Mapping[str, str]") -> Address:
+def of_podman(options: Options, environ: Mapping[str, str]) -> Address:
     url = value_of(options, "--url", "-H", "--host") or environ.get("CONTAINER_HOST", "")
     if url.startswith(_UNIX) and not value_of(options, "-c", "--connection"):
         return Address.of_socket(url.removeprefix(_UNIX))  # Its service speaks Docker's API.
     return _through_podman(PODMAN, options, environ)
 
 
-def of_local_podman(options: Options, environ: "Mapping[str, str]", program: str) -> Address:
+def of_local_podman(options: Options, environ: Mapping[str, str], program: str) -> Address:
     """Also where the variables name a service: this is the podman behind it."""
     local = {name: value for name, value in environ.items() if not name.startswith("CONTAINER_")}
     return _through_podman(program, options, local)
 
 
-def _through_podman(program: str, options: Options, environ: "Mapping[str, str]") -> Address:
+def _through_podman(program: str, options: Options, environ: Mapping[str, str]) -> Address:
     kept = ((name, value) for name, value in options if name not in _PODMAN_OUTPUT_OPTIONS)
     absolute = [(name, os.path.abspath(value) if name in _PODMAN_PATHS else value) for name, value in kept]
     return Address(program, absolute, {name: environ[name] for name in PODMAN_VARIABLES if name in environ})

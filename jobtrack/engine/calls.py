@@ -1,7 +1,4 @@
-"""Takes a command line of docker, podman or Compose apart.
-
-The stand-in for those imports this file, so it keeps to modules that load at once.
-"""
+"""Takes a command line of docker, podman or Compose apart."""
 
 DOCKER, PODMAN, COMPOSE = "docker", "podman", "docker-compose"
 CLIENTS = (DOCKER, PODMAN, COMPOSE)

@@ -27,7 +27,7 @@ class Reply(NamedTuple):
 
 
 def is_installed(program: str) -> bool:
-    return search_path.real_command(program) is not None
+    return search_path.which(program) is not None
 
 
 def start(address: Address, words: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":

@@ -7,6 +7,7 @@ from functools import partial
 
 from jobtrack.base import ci, settings
 from jobtrack.base.deadline import Deadline
+from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.thread import Task
 from jobtrack.gpu import nvml
@@ -14,13 +15,13 @@ from jobtrack.kinds import table
 from jobtrack.kinds.health import Check, Health, Status
 from jobtrack.ledger import files, hook_log, journal
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import gpu_files, procfs, search_path
+from jobtrack.linux import gpu_files, local_dir, procfs
 from jobtrack.linux.mounts import is_within
 
 _CHECK_TIMEOUT = 6.0
 _NOT_IN_GITLAB = "not in a GitLab job: run doctor in one to check this"
 # What recording needs is shown first.
-_FIRST = ("proc", "mark", "pidfd", "output directory", "state directory")
+_FIRST = ("proc", "mark", "pidfd", "output directory", "state directory", "local directory")
 
 
 def examine(directories: Directories) -> dict[str, Health]:
@@ -32,6 +33,7 @@ def examine(directories: Directories) -> dict[str, Health]:
     checks |= {
         "output directory": partial(_output, directories, deadline),
         "state directory": partial(_state, directories, deadline),
+        "local directory": _local,
         "nvml": partial(_nvml, deadline),
         "hook": partial(_hook, directories, deadline),
         "su": _su,
@@ -55,16 +57,14 @@ def _state(directories: Directories, deadline: Deadline) -> Health:
         return Health(
             Status.FAIL, f"{directories.state} is erased by the next checkout", "move JOBTRACK_STATE_DIR out of it"
         )
-    found = _writable(directories.state_journals, "JOBTRACK_STATE_DIR", deadline)
-    if (
-        found.status == Status.OK
-        and search_path.which("sbatch")
-        and os.statvfs(directories.state).f_flag & os.ST_NOEXEC
-    ):
-        return Health(
-            Status.WARN, f"{directories.state} is mounted noexec, so jobs are not captured", "move JOBTRACK_STATE_DIR"
-        )
-    return found
+    return _writable(directories.state_journals, "JOBTRACK_STATE_DIR", deadline)
+
+
+def _local() -> Health:
+    try:
+        return Health(Status.OK, f"stand-ins go to {local_dir.own()}")
+    except OSError as error:
+        return Health(Status.WARN, "there is none, so no call of sbatch, docker or ssh is seen", cause(error))
 
 
 def _writable(folder: str, variable: str, deadline: Deadline) -> Health:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.ledger import state_dirs
+from jobtrack.ledger import locations, state_dirs
 from jobtrack.ledger.history import counts, store
 from jobtrack.ledger.history.entries import Entry, Things
 from jobtrack.ledger.state_dirs import StateDir
@@ -36,7 +35,7 @@ class Histories:
         # Damaged lines, and the places that may have entries which were not read.
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self._places = [StateDir(users.current(), settings.state_dir())]
+        self._places = [StateDir(users.current(), locations.state_dir())]
         if all_users:
             # Not those that only a living process gives away: their counts would come and go.
             self._places, problems = state_dirs.find(deadline, by_processes=False)

@@ -1,19 +1,15 @@
 """File access that is safe in a directory where others can write: it follows none of their links, waits on no pipe,
 and writes to no file of theirs.
-
-The captured sbatch imports this file, so it keeps to modules that load at once.
 """
 
 import errno
+import json
 import os
 import stat
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import BinaryIO, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
@@ -21,8 +17,12 @@ JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 SPARED_FILE = "spared.txt"
 # Ends the name of an empty file that says: this journal has lost a record.
 LOST = ".lost.jsonl"
-# In the state directory: the folders of a run's stand-ins, the addresses of its container engines, and its ssh routes.
+# Among a run's files: the copies of its stand-ins, the addresses of its container engines, and its ssh routes.
 STAND_INS, ENGINES, ROUTES = "bin", "engines", "ssh"
+# Also there, for its stand-ins: where to record, the run's first record, and the patterns of its ssh hosts.
+CAPTURE_TARGET, CAPTURE_HEADER, SSH_PATTERNS = "capture", "header", "hosts"
+# Also there, if the run leaves Slurm's commands unwatched.
+CAPTURE_NO_JOBS = "no-jobs"
 # The user that NFS makes of root, unless its export names another: nobody, and the older nfsnobody.
 NOBODY = (65534, 4294967294)
 _PAGE = 4096
@@ -105,8 +105,8 @@ def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, 
 
 
 def read_with(
-    content_of: "Callable[[BinaryIO, int], T]", path: str, limit: int, folder: int | None
-) -> "tuple[int, float, T]":
+    content_of: Callable[[BinaryIO, int], T], path: str, limit: int, folder: int | None
+) -> tuple[int, float, T]:
     """As `read`. `content_of` gets the file and its size."""
     _check(os.stat(path, dir_fd=folder), None)
     fd, info = open_regular(path, os.O_RDONLY, folder)
@@ -142,14 +142,10 @@ def text_of(path: str) -> str:
 
 def text_encoding(start: bytes) -> str:
     """Of a file that begins like this. Zeros there are a hole that a crash has left, and say nothing."""
-    import json
-
     return json.detect_encoding(start[:2] if any(start[:2]) else b"")
 
 
 def _encoding_to_append_in(start: bytes) -> str:
-    if start.isascii() and all(start):  # Nearly every file, and the captured sbatch has no time to import json.
-        return "utf-8"
     # The codec "utf-16" would add a second byte order mark, and in this machine's order.
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start) or text_encoding(start)
 
@@ -162,7 +158,7 @@ def append(path: str, lines: str, folder: int | None = None) -> None:
         os.close(fd)
 
 
-def append_to_journal(run_id: str, lines: str, folder: int, header: "Callable[[], str]") -> None:
+def append_to_journal(run_id: str, lines: str, folder: int, header: Callable[[], str]) -> None:
     """A journal without its first record gets one: it is new, or its first write has failed, or it is damaged."""
     fd, size = open_to_append(journal_name(run_id), folder)
     try:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from jobtrack.base import clock, log, settings
+from jobtrack.base import clock, hung, log, settings
 from jobtrack.base.errors import cause
-from jobtrack.ledger import files, records
+from jobtrack.ledger import files, locations, records
 from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
 from jobtrack.linux import callers, label, mark
 
@@ -26,12 +26,23 @@ class Directories(NamedTuple):
     visited: tuple[str, ...] = ()
 
     @classmethod
-    def from_settings(cls, output: str | None = None) -> "Directories":
+    def from_settings(cls, output: str | None = None, *, makes_output_path: bool = True) -> "Directories":
+        """OUTPUT_PATH is a common name, and may be meant for a file that the job is yet to write."""
         job_environ = callers.ci_environ()
         environ = settings.with_directories_of(job_environ)
         beside_checkout = job_environ.get("RUNNER_TEMP_PROJECT_DIR", "")
         builds = os.path.join(beside_checkout, f"jobtrack-{os.geteuid()}") if os.path.isabs(beside_checkout) else None
-        return cls(settings.output_dir(output, environ), settings.state_dir(environ), builds)
+        is_named = output or environ.get(settings.OUTPUT_DIR.variable)
+        path = settings.output_dir(output, environ)
+        if path and not (is_named or makes_output_path or hung.is_known(path) or os.path.isdir(path)):
+            path = None
+        return cls(path, locations.state_dir(environ), builds)
+
+    def without_hung(self) -> "Directories":
+        """For recording. A reap has to report a directory that hangs."""
+        output, builds = (None if hung.is_known(path or "") else path for path in (self.output, self.builds))
+        state = locations.local_state_dir() if hung.is_known(self.state) else self.state
+        return self._replace(output=output, state=state, builds=builds)
 
     @property
     def state_journals(self) -> str:
@@ -52,7 +63,7 @@ class Directories(NamedTuple):
         return [folder for folder in (self.state_journals, self.output_journals, self.copy) if folder]
 
     def files_of(self, run_id: str) -> str:
-        """Holds the run's stand-ins, engines and deferred commands. With no output directory, also its plain files."""
+        """For its stand-ins, engines and deferred commands. With no output directory, also for its plain files."""
         return os.path.join(self.state, "files", run_id)
 
     def plain_files(self, run_id: str) -> str:

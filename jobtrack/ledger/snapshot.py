@@ -232,7 +232,7 @@ def _read_output(directories: Directories) -> _Content | None:
     assert directories.output and directories.output_journals
     try:
         os.close(os.open(directories.output, os.O_DIRECTORY | os.O_PATH))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):  # OUTPUT_PATH may name a file of the project's.
         return None
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))

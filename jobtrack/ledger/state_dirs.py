@@ -11,7 +11,7 @@ from jobtrack.base import settings, thread
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.ledger import files, snapshot
+from jobtrack.ledger import files, locations, snapshot
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.linux import procfs, scan, users
@@ -46,8 +46,10 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
     """`by_processes` adds those that only a living process gives away. `only` are the IDs of the users to look for."""
     if os.geteuid() != 0:
         raise WrongCall("only root can act for other users")
-    candidates = [_Candidate(glob.escape(settings.state_dir()))]
+    candidates = [_Candidate(glob.escape(locations.state_dir()))]
     candidates += [_Candidate(settings.absolute(pattern)) for pattern in settings.OTHER_STATE_DIRS.read()]
+    for parent in settings.LOCAL_DIR.read():
+        candidates.append(_Candidate(os.path.join(glob.escape(parent), "jobtrack-*", locations.LOCAL_STATE)))
     known = users.listed() if only is None else map(users.with_id, only)
     candidates += [_Candidate(settings.state_dir_under(user.home), user) for user in known if user.home]
     if by_processes:
@@ -68,7 +70,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
 
 def _roots_own() -> StateDir:
     """It need not exist yet. `sudo -E` keeps the caller's home, where root must leave nothing."""
-    root, path = users.with_id(0), settings.state_dir()
+    root, path = users.with_id(0), locations.state_dir()
     is_anothers = files.is_in_a_users_folder(Directories(None, path).state_journals)
     return StateDir(root, os.path.realpath(settings.state_dir_under(root.home) if is_anothers else path))
 
@@ -90,7 +92,7 @@ def _state_dir_in(environ: Mapping[str, str]) -> str:
     if named := environ.get(settings.STATE_DIR.variable):
         return home + named[1:] if named.startswith("~/") else named
     if os.path.isabs(environ.get("XDG_STATE_HOME", "")):
-        return settings.state_dir(environ)
+        return os.path.join(environ["XDG_STATE_HOME"], "jobtrack")
     return home and settings.state_dir_under(home)
 
 

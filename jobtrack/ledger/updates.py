@@ -14,7 +14,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import File
-from jobtrack.linux import mark, search_path
+from jobtrack.linux import mark
 
 Entry = tuple[Run, Record]
 _WRITE_TIMEOUT = 5.0
@@ -95,7 +95,7 @@ def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
 def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outlived: Collection[str] = ()) -> None:
     """Removes runs from the state directory.
 
-    A run that is `outlived` keeps its stand-ins, switched off: a shell that lives on remembers where it found srun.
+    A run that is `outlived` keeps its copy of the stand-ins, switched off: a job's shell remembers where it found srun.
     """
     removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
     # An empty journal in the output directory could not take the result, and would count as unknown for ever.
@@ -138,11 +138,10 @@ def _remove_unread_copy(ledger: Ledger, file: File) -> None:
 
 
 def _remove_files(path: str, *, keep_stand_ins: bool = False) -> None:
-    stand_ins = os.path.join(path, files.STAND_INS)
-    if keep_stand_ins and os.path.isdir(stand_ins):
-        for file in (os.path.join(stand_ins, search_path.CAPTURE_TARGET), os.path.join(path, files.JOBS_FILE)):
+    if keep_stand_ins and os.path.isdir(os.path.join(path, files.STAND_INS)):
+        for name in (files.CAPTURE_TARGET, files.JOBS_FILE):
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(file)
+                os.unlink(os.path.join(path, name))
     elif os.path.exists(path):
         import shutil  # Most runs have no such files, and this loads three compression libraries.
 

@@ -1,10 +1,8 @@
 """The mark: a run's ID, kept in the soft RLIMIT_LOCKS, which Linux does not enforce and every child inherits.
 
-    bits 62-60  tag      RUN, one of the two ways to be spared, or ANCHOR
-    bits 59-20  family   shared by an outermost run and all runs nested in it
-    bits 19-0   nest     0 for the outermost run
-
-The captured sbatch imports this file, so it keeps to modules that load at once.
+bits 62-60  tag      RUN, one of the two ways to be spared, or ANCHOR
+bits 59-20  family   shared by an outermost run and all runs nested in it
+bits 19-0   nest     0 for the outermost run
 """
 
 import resource

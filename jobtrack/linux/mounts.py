@@ -14,6 +14,8 @@ class Mount(NamedTuple):
     # What is mounted, as a path within its own file system, and where.
     source: str
     target: str
+    # Such as ext4 or nfs4.
+    file_system: str
 
 
 def id_of(fd: int) -> int:
@@ -36,7 +38,12 @@ def is_mount_point(path: str) -> bool:
 
 def seen_by(pid: int) -> list[Mount]:
     rows = (line.split(b" ") for line in procfs.read(f"/proc/{pid}/mountinfo").split(b"\n") if line)
-    return [Mount(int(row[0]), row[2].decode(), _unescaped(row[3]), _unescaped(row[4])) for row in rows]
+    return list(map(_mount_in, rows))
+
+
+def _mount_in(row: list[bytes]) -> Mount:
+    file_system = _unescaped(row[row.index(b"-", 5) + 1])
+    return Mount(int(row[0]), row[2].decode(), _unescaped(row[3]), _unescaped(row[4]), file_system)
 
 
 def _unescaped(path: bytes) -> str:

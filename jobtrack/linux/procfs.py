@@ -276,6 +276,12 @@ def has_collected_a_child(pid: int) -> bool:
     return page_faults_of_children > 0
 
 
+def work_done(pid: int) -> tuple[bytes, ...]:
+    """Counts that change when it, or a child that it has collected, computes, reads or writes."""
+    page_faults_and_cpu_times = stat(pid).rpartition(b") ")[2].split()[7:15]
+    return (*page_faults_and_cpu_times, read(f"/proc/{pid}/io", whole=False))
+
+
 def last_pid() -> int:
     """The PID that this namespace handed out last, or 0 where the kernel does not say."""
     text = read("/proc/sys/kernel/ns_last_pid", whole=False) or read("/proc/loadavg", whole=False)

@@ -1,27 +1,22 @@
-"""Finds commands on PATH, and tells them from a run's stand-ins for them.
-
-The stand-ins import this file, so it keeps to modules that load at once.
-"""
+"""Finds commands on PATH, and tells them from a run's stand-ins for them."""
 
 import os
+from collections.abc import Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from jobtrack.base import hung
 
-# Beside a run's stand-ins: the file that tells them where to record.
-CAPTURE_TARGET = ".jobtrack-capture"
-# Also there: the run's first record, for a journal that has none yet.
-CAPTURE_HEADER = ".jobtrack-header"
-# Also there, if the run leaves Slurm's commands unwatched.
-CAPTURE_NO_JOBS = ".jobtrack-no-jobs"
-# In the package: the commands that lead to a run's stand-ins for as long as those exist.
-_FORWARDERS = "/jobtrack/record/forwarders"
+# The name of every folder of stand-ins. So one is known without a look at a disk that may hang.
+STAND_INS = "jobtrack-stand-ins"
 
 
-def which(command: str) -> str | None:
-    paths = (os.path.join(folder, command) for folder in os.get_exec_path())
-    return next(filter(is_command, paths), None)
+def which(name: str) -> str | None:
+    """The real command, and never a stand-in."""
+    return next(all_named(name), None)
+
+
+def all_named(name: str) -> Iterator[str]:
+    paths = (os.path.join(folder, name) for folder in _real_folders())
+    return (path for path in paths if is_command(path) and not _is_link_to_stand_in(path))
 
 
 def is_command(path: str) -> bool:
@@ -29,29 +24,17 @@ def is_command(path: str) -> bool:
 
 
 def holds_stand_ins(folder: str) -> bool:
-    """The forwarders count too. Stand-ins that have been switched off still have their header."""
-    signs = (os.path.join(folder, name) for name in (CAPTURE_TARGET, CAPTURE_HEADER))
-    holds_forwarders = folder.endswith(_FORWARDERS) or os.path.dirname(folder).endswith(_FORWARDERS)
-    return holds_forwarders or any(map(os.path.exists, signs))
+    return os.path.basename(folder.rstrip("/")) == STAND_INS
 
 
 def without_stand_ins() -> str:
-    return os.pathsep.join(folder for folder in os.get_exec_path() if not holds_stand_ins(folder))
+    """Also without the folders that are known to hang."""
+    return os.pathsep.join(_real_folders())
 
 
-def real_command(name: str) -> str | None:
-    return next(iter(commands_behind_stand_ins(name, os.get_exec_path())), None)
-
-
-def commands_behind_stand_ins(name: str, folders: "Sequence[str]") -> list[str]:
-    paths = (os.path.join(folder, name) for folder in folders if not holds_stand_ins(folder))
-    return [path for path in paths if is_command(path) and not _is_link_to_stand_in(path)]
+def _real_folders() -> list[str]:
+    return [folder for folder in os.get_exec_path() if not holds_stand_ins(folder) and not hung.is_known(folder)]
 
 
 def _is_link_to_stand_in(path: str) -> bool:
     return os.path.islink(path) and holds_stand_ins(os.path.dirname(os.path.realpath(path)))
-
-
-def note_of_real(stand_ins: str, name: str) -> str:
-    """The file that says where the real command was when the run began."""
-    return os.path.join(stand_ins, f".jobtrack-{name}")

@@ -4,17 +4,18 @@ from __future__ import annotations  # Older releases of pytest do not export the
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pytest
 
-from jobtrack.base import settings
+from jobtrack.base import hung, settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising, warn
-from jobtrack.ledger.journal import Directories
 from jobtrack.linux import label
 from jobtrack.pytest_support.tracking import Tracking
 from jobtrack.record import capture, runs
+from jobtrack.record.directories import usable_directories
 
 
 def start(config: pytest.Config, options: object) -> None:
@@ -26,7 +27,7 @@ def start(config: pytest.Config, options: object) -> None:
     ssh = _ssh_patterns(config, options)
     output = _output_dir(config, options)
     with never_raising("track this run"):
-        directories = Directories.from_settings(output)
+        directories = usable_directories(output)
         recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=True)
         environ = pytest.MonkeyPatch()
         config.add_cleanup(environ.undo)
@@ -36,8 +37,11 @@ def start(config: pytest.Config, options: object) -> None:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
         slurm = not settings.NO_CAPTURE.read()
-        if path := capture.install(recorded.journal, recorded.opened, slurm=slurm, containers=containers, ssh=ssh):
-            environ.setenv("PATH", path)
+        install = partial(
+            capture.install, recorded.journal, recorded.opened, slurm=slurm, containers=containers, ssh=ssh
+        )
+        if folder := hung.give_up_in_time("capture what the tests start", install):
+            environ.setenv("PATH", capture.first_on_path(folder))
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
             from jobtrack.record.start_guard import start_guard
 

@@ -36,7 +36,7 @@ def defer(words: Sequence[str], journal: Journal) -> None:
 
 def _program(name: str) -> str:
     """Links are kept, since a virtual environment's python and busybox go by the name that they are called by."""
-    found = name if "/" in name else search_path.real_command(name)
+    found = name if "/" in name else search_path.which(name)
     if found and search_path.is_command(found):
         return os.path.join(settings.working_directory(), found)
     if " " in name:

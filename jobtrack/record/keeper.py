@@ -3,21 +3,20 @@
     the caller -> the stand-in -> the keeper -> the real command
 
 The keeper outlives a kill of the caller's group, and gives a submission that is under way the time to name its job.
-
-The stand-ins import this file, so it keeps to modules that load at once: no json, re, typing or signal.
 """
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import select
+import signal
 import time
+from collections.abc import Iterable
 
 from jobtrack.linux import title
 from jobtrack.record.real_command import Command
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
-_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _PASSED_ON]
+_SIGNALS = [getattr(signal, f"SIG{name}") for name in _PASSED_ON]
 # How long an sbatch whose caller was killed may go on, to learn its job's ID.
 _IN_FLIGHT_TIMEOUT = 10.0
 
@@ -52,9 +51,9 @@ class Listener:
 def run(command: Command, listener: Listener) -> int:
     """Ends as the command does."""
     title.show_as("keeper")
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # Ignored, it would take the exit code.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would take the exit code.
     lifeline, caller_end = os.pipe()
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     if (keeper := _fork_or_become(command, mask)) == 0:
         os.close(caller_end)
         os._exit(_end_as(_keep(command, listener, lifeline, mask)))
@@ -69,31 +68,31 @@ def occupy_closed_streams() -> None:
     os.close(fd)
 
 
-def _fork_or_become(command: Command, mask: set[int]) -> int:
+def _fork_or_become(command: Command, mask: Iterable[int]) -> int:
     """At the user's limit on processes the command still runs, as it would have."""
     try:
         return os.fork()
     except OSError:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         command.argv = command.argv_without_keeper or command.argv
         command.replace_this_process()
         raise
 
 
-def _keep(command: Command, listener: Listener, lifeline: int, mask: set[int]) -> int:
+def _keep(command: Command, listener: Listener, lifeline: int, mask: Iterable[int]) -> int:
     """Returns the command's wait status."""
     listener.begin()
     output, command_end = os.pipe()
     if (child := _fork_or_become(command, mask)) == 0:
         if listener.reads_output:
             os.dup2(command_end, 1)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         command.replace_this_process()
     os.close(command_end)
     ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    _signal.set_wakeup_fd(wake)
-    _signal.signal(_signal.SIGCHLD, lambda *_: None)
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     _pass_signals_to(child, mask)
     output_goes_on = _follow(child, listener, output, lifeline, ended)
     status = os.waitpid(child, 0)[1]
@@ -121,7 +120,7 @@ def _follow(child: int, listener: Listener, output: int, lifeline: int, ended: i
                 watched.remove(output)
                 os.close(output)
             elif not is_read and listener.has_job:
-                os.kill(child, _signal.SIGTERM)
+                os.kill(child, signal.SIGTERM)
         elif done:
             return output in watched
         listener.look_around()
@@ -131,7 +130,7 @@ def _follow(child: int, listener: Listener, output: int, lifeline: int, ended: i
             watched.remove(lifeline)
             give_up = time.monotonic() + (_IN_FLIGHT_TIMEOUT if listener.names_its_job else 0)
         if give_up is not None and (listener.has_job or time.monotonic() >= give_up):
-            os.kill(child, _signal.SIGTERM)
+            os.kill(child, signal.SIGTERM)
             give_up = None
 
 
@@ -142,7 +141,7 @@ def _follow_in_the_background(listener: Listener, output: int) -> None:
     except OSError:  # Then the caller has to wait for the rest.
         _follow_to_the_end(listener, output)
         return
-    _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _follow_to_the_end(listener, output)
     os._exit(0)
 
@@ -173,7 +172,7 @@ def _pass_output_on(data: bytes) -> bool:
     return True
 
 
-def _pass_signals_to(child: int, mask: set[int]) -> None:
+def _pass_signals_to(child: int, mask: Iterable[int]) -> None:
     def pass_on(signum: int, _frame: object) -> None:
         try:
             # Only while it is an uncollected child is the PID certain to be its own.
@@ -183,16 +182,16 @@ def _pass_signals_to(child: int, mask: set[int]) -> None:
         os.kill(child, signum)
 
     for signum in _SIGNALS:
-        if _signal.getsignal(signum) != _signal.SIG_IGN:
-            _signal.signal(signum, pass_on)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, pass_on)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _end_as(status: int) -> int:
     """Dies of the same signal, or returns the same exit code."""
     if os.WIFSIGNALED(status):
-        if (signum := os.WTERMSIG(status)) != _signal.SIGKILL:
-            _signal.signal(signum, _signal.SIG_DFL)
+        if (signum := os.WTERMSIG(status)) != signal.SIGKILL:
+            signal.signal(signum, signal.SIG_DFL)
         os.kill(os.getpid(), signum)
         return 128 + signum
     return os.WEXITSTATUS(status)

@@ -1,14 +1,14 @@
 """Writes down what is spared, so that every run which may claim the thing hears of it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from jobtrack.ledger import files, records
+from jobtrack.ledger import records
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Record
-from jobtrack.linux import procfs, search_path
+from jobtrack.linux import procfs
 from jobtrack.record import hooked, opening
-from jobtrack.record.stand_in_ledger import Target
+from jobtrack.record.stand_in_ledger import Target, targets_in
 
 
 def add(journal: Journal, spares: Sequence[Record], owner: str = "") -> bool:
@@ -25,10 +25,8 @@ def add(journal: Journal, spares: Sequence[Record], owner: str = "") -> bool:
     return journal.add(*spares) or in_hook_run or any(elsewhere)
 
 
-def _capturing() -> Iterator[Target]:
+def _capturing() -> list[Target]:
     """The runs whose stand-ins are on the PATH. A job that has changed its HOME since has another state directory."""
     paths = (procfs.variable(procfs.raw_environ(one), "PATH") for one in procfs.ancestors(os.getpid()))
     folders = (*os.get_exec_path(), *(folder for path in paths for folder in path.split(os.pathsep)))
-    for folder in dict.fromkeys(folders):
-        if description := files.text_of(os.path.join(folder, search_path.CAPTURE_TARGET)):
-            yield Target(folder, description)
+    return targets_in(folders)

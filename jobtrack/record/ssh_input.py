@@ -1,19 +1,13 @@
-"""Carries the mark where ssh has no command, as in `ssh HOST <<EOF`: as the first line of its input.
-
-The stand-in imports this file, so it keeps to modules that load at once.
-"""
+"""Carries the mark where ssh has no command, as in `ssh HOST <<EOF`: as the first line of its input."""
 
 import fcntl
 import os
 import select
+from collections.abc import Callable
 
 from jobtrack.linux import title
 from jobtrack.record.real_command import Command
 from jobtrack.ssh.calls import Call
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 # As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
 _OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
@@ -52,7 +46,7 @@ def _configuration(command: Command) -> bytes:
     return printed
 
 
-def begin_with(first_line: "Callable[[], bytes]") -> None:
+def begin_with(first_line: Callable[[], bytes]) -> None:
     """From now on, standard input is this line and then what it was. A child sees to that while ssh logs in."""
     reader, writer = os.pipe()
     # With room for one page, the pipe is writable again only when ssh has taken the line.

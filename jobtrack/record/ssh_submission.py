@@ -1,8 +1,6 @@
-"""Captures `ssh HOST sbatch`, as stand_in.py does a local sbatch.
+"""Captures `ssh HOST sbatch`, as stand_ins/slurm.py does a local sbatch.
 
 The remote command begins by announcing its session, in a line that is taken out of the output again.
-
-The stand-in imports this file, so it keeps to modules that load at once.
 """
 
 import os
@@ -23,7 +21,6 @@ _MOST_PRINTED = 10_000
 def run(command: Command, command_begins: int, remote: RemoteCommand, route: Route, targets: list[Target]) -> int:
     """`command_begins` is the index of the remote command's first word."""
     token = f"jobtrack-{os.urandom(8).hex()}"
-    keeper.occupy_closed_streams()
     command.argv_without_keeper = list(command.argv)
     command.argv.insert(command_begins, prefixes.announcing(token))
     return keeper.run(command, Submission(token.encode(), remote, route.id, targets))

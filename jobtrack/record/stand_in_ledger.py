@@ -1,26 +1,32 @@
-"""How a stand-in adds to the ledger. It never fails its command, and standard output stays the user's.
+"""How a stand-in adds to the ledger. It never fails its command, and standard output stays the user's."""
 
-This runs for every call, so it imports only modules that load at once: no json, re or typing.
-"""
-
+import json
 import os
 import time
+from collections.abc import Iterable
 
+from jobtrack.base import hung
+from jobtrack.base.text import inert, masked
 from jobtrack.ledger import files
-from jobtrack.linux import label, mark, search_path
+from jobtrack.linux import label, mark, procfs, search_path
+from jobtrack.record import stand_in_folder
+
+# Bound now, since a test may mock `json.dumps` while the plugin writes with this.
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Target:
     """A run that a stand-in records for."""
 
-    def __init__(self, stand_ins: str, description: str) -> None:
-        self.stand_ins = stand_ins
+    def __init__(self, folder: str, description: str) -> None:
+        self.stand_ins = folder
+        self.files = stand_in_folder.files_of(folder)
         # The folder of its plain files, and those of its journals.
         self.run_id, self.plain_files, *self.journals = description.split("\0")
 
     @property
     def captures_jobs(self) -> bool:
-        return not os.path.exists(os.path.join(self.stand_ins, search_path.CAPTURE_NO_JOBS))
+        return not os.path.exists(os.path.join(self.files, files.CAPTURE_NO_JOBS))
 
     def add(self, lines: str) -> bool:
         """Whether any copy took them."""
@@ -40,7 +46,7 @@ class Target:
         return True
 
     def _header(self) -> str:
-        return files.text_of(os.path.join(self.stand_ins, search_path.CAPTURE_HEADER))
+        return files.text_of(os.path.join(self.files, files.CAPTURE_HEADER))
 
     def note_loss(self) -> None:
         for path in self.journals:
@@ -52,18 +58,38 @@ class Target:
                 continue
 
 
-def targets_before(command: str, folders: list[str]) -> list[Target]:
-    """One for each run whose stand-ins come before the real command, the innermost first. None for what is spared."""
-    tag, _ = mark.read(0)
+def targets_of_call(script: str) -> list[Target]:
+    """The runs whose stand-ins are on PATH, the innermost first. None for what is spared."""
+    tag, own_run = mark.read(0)
     if tag in (mark.SPARED, mark.SHARED):
         return []
+    # The caller may have looked the script up, and called it with another PATH. Another job may have remembered it.
+    called = map(os.path.dirname, (script, procfs.link(script)))
+    own = [folder for folder in called if mark.same_family(stand_in_folder.run_of(folder), own_run)]
+    return targets_in([*os.get_exec_path(), *own])
+
+
+def targets_in(folders: Iterable[str]) -> list[Target]:
+    """Each run once, and without the directories that hang."""
+    by_files: dict[str, str] = {}
+    for folder in filter(search_path.holds_stand_ins, folders):
+        by_files.setdefault(stand_in_folder.files_of(folder), folder)
     targets = []
-    for folder in folders:
-        if os.path.join(folder, os.path.basename(command)) == command:
-            break
-        if description := files.text_of(os.path.join(folder, search_path.CAPTURE_TARGET)):
-            targets.append(Target(folder, description))
+    for its_files in _answering(filter(None, by_files)):
+        if description := files.text_of(os.path.join(its_files, files.CAPTURE_TARGET)):
+            targets.append(Target(by_files[its_files], description))
+    for target in targets:
+        answering = _answering([target.plain_files, *target.journals])
+        target.journals = [path for path in target.journals if path in answering]
+        target.plain_files = target.plain_files if target.plain_files in answering else ""
     return targets
+
+
+def _answering(paths: Iterable[str]) -> list[str]:
+    paths = list(paths)
+    if found := hung.find(paths):
+        warn(f"{', '.join(found)} does not answer, so this call is not recorded there")
+    return [path for path in paths if not hung.is_known(path)]
 
 
 def add_or_note_loss(targets: list[Target], lines: str) -> None:
@@ -88,20 +114,7 @@ def owns_line(kind: str, thing_id: str, data: dict[str, object]) -> str:
 
 
 def warn(message: str) -> None:
-    from jobtrack.base.text import inert, masked
-
     try:
         os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
     except OSError:
         return
-
-
-def _as_json(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f'"{name}":{_as_json(field)}' for name, field in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_as_json, value)) + "]"
-    if not isinstance(value, str):
-        return str(value).lower()
-    units = memoryview(value.encode("utf-16", "surrogatepass")).cast("H")[1:]
-    return '"' + "".join(chr(u) if 32 <= u < 127 and chr(u) not in '"\\' else f"\\u{u:04x}" for u in units) + '"'

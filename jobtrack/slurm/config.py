@@ -1,15 +1,9 @@
-"""What can be known of the local Slurm without calling it.
-
-The captured sbatch imports this file, so it keeps to modules that load at once.
-"""
+"""What can be known of the local Slurm without calling it."""
 
 import os
+from collections.abc import Mapping
 
 from jobtrack.linux import search_path
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
@@ -81,7 +75,7 @@ def own_job() -> str:
     return job if job.isascii() and job.isdigit() else ""
 
 
-def job_alias(environ: "Mapping[str, str]") -> str:
+def job_alias(environ: Mapping[str, str]) -> str:
     """The ID that a user knows an array task by, which SLURM_JOB_ID is not."""
     if array := environ.get("SLURM_ARRAY_JOB_ID"):
         return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}"

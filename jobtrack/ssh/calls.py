@@ -1,7 +1,4 @@
-"""Reads the command line of OpenSSH's client.
-
-The stand-in imports this file, so it keeps to modules that load at once.
-"""
+"""Reads the command line of OpenSSH's client."""
 
 _WITH_VALUE = "BDEFIJLOPQRSWbceilmopw"
 _FLAGS = "1246ACGKMNTVXYZafgknqstvxy"

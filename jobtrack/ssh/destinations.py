@@ -18,4 +18,4 @@ def route_to(typed: str) -> Route:
     if not calls.is_host_name(call.host) or has_port_after_name or not are_plain:
         forms = "HOST, USER@HOST or ssh://USER@HOST:PORT"
         raise WrongCall(f"{typed[:60]!r} is not {forms}. Other options of ssh go into its configuration file")
-    return Route.of_call(call, search_path.real_command("ssh") or "/usr/bin/ssh")
+    return Route.of_call(call, search_path.which("ssh") or "/usr/bin/ssh")

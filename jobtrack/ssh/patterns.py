@@ -1,10 +1,6 @@
-"""The patterns of --ssh, as in ssh_config: `*`, `?`, and `!` before one that excludes.
+"""The patterns of --ssh, as in ssh_config: `*`, `?`, and `!` before one that excludes."""
 
-The stand-in imports this file, so it keeps to modules that load at once.
-"""
-
-# Beside a run's stand-ins: its patterns, one on each line.
-FILE = ".jobtrack-hosts"
+from fnmatch import fnmatchcase
 
 
 def match(patterns: list[str], user: str, host: str) -> bool:
@@ -17,11 +13,5 @@ def match(patterns: list[str], user: str, host: str) -> bool:
 
 
 def _fits(pattern: str, name: str) -> bool:
-    # How much of the name the pattern so far can stand for.
-    lengths = {0}
-    for char in pattern:
-        if char == "*":
-            lengths = set(range(min(lengths, default=len(name) + 1), len(name) + 1))
-        else:
-            lengths = {length + 1 for length in lengths if length < len(name) and char in ("?", name[length])}
-    return len(name) in lengths
+    """A range such as gpu[0001-9999] has become thousands of plain names, and compiling each would take long."""
+    return fnmatchcase(name, pattern) if "*" in pattern or "?" in pattern else name == pattern

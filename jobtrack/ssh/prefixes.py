@@ -1,7 +1,4 @@
-"""What the stand-in puts before a remote command. bash, dash, zsh and tcsh read each of them in the same way.
-
-The stand-in imports this file, so it keeps to modules that load at once.
-"""
+"""What the stand-in puts before a remote command. bash, dash, zsh and tcsh read each of them in the same way."""
 
 from jobtrack.linux import label, mark
 

@@ -1,8 +1,6 @@
 """Tells what a command for the far end's shell may leave there: Slurm jobs, processes, or nothing.
 
 It reads only as much of the shell's grammar as that needs. Whatever it does not know may leave processes.
-
-The stand-in imports this file, so it keeps to modules that load at once.
 """
 
 _SUBMITTING = ("sbatch", "srun", "salloc")

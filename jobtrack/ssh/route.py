@@ -1,17 +1,14 @@
-"""How a run has reached a host: which ssh, with which options, from which directory.
-
-The stand-in imports this file, so it keeps to modules that load at once.
-"""
+"""How a run has reached a host: which ssh, with which options, from which directory."""
 
 import os
 
+from jobtrack.base import settings
 from jobtrack.base.digest import digest
 from jobtrack.linux import search_path
 from jobtrack.ssh import calls
 from jobtrack.ssh.calls import Call, Option
 
-# Folders on the hosts, in which to look for jobtrack and for Slurm's commands.
-FAR_PATH = "JOBTRACK_SSH_PATH"
+FAR_PATH = settings.SSH_PATH.variable
 _VARIABLES = ("SSH_AUTH_SOCK", "KRB5CCNAME", FAR_PATH)
 # The options that say how to get there and log in. The others concern only one call.
 _OF_THE_CONNECTION = "46BFIJKPSbciklmop"

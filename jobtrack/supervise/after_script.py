@@ -10,6 +10,7 @@ from jobtrack.linux import callers, mark, procfs, programs, signals
 from jobtrack.linux.mounts import is_within
 from jobtrack.linux.procfs import Moment, Process
 from jobtrack.linux.scan import Scanner
+from jobtrack.supervise.background import log_of
 
 # GitLab's defaults.
 _KILL_AFTER_CANCEL = 600.0
@@ -18,19 +19,13 @@ _AFTER_SCRIPT_TIMEOUT = 300.0
 _LONGEST_AFTER_SCRIPT = 86400.0
 
 
-def log_of(shell_pid: int) -> set[str]:
-    """The pipes that the runner reads. It goes on only when they have no writer left."""
-    targets = (procfs.link(f"/proc/{shell_pid}/fd/{fd}") for fd in (1, 2))
-    return {target for target in targets if target.startswith("pipe:")}
-
-
-def wait_for_last_output(run: Run, log: set[str], deadline: Deadline, *, only_group: int | None = None) -> None:
-    """As from a filter behind `exec > >(ts)`, a command in the background that is nearly done, or a trap."""
+def wait_for_last_output(run: Run, log: set[str], group: int, deadline: Deadline) -> None:
+    """Of what a cancel of this group has reached: a filter behind `exec > >(ts)`, or a trap."""
     scanner = Scanner(run.began)
 
     def writers() -> list[procfs.Identity]:
         marked = (seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id))
-        awaited = (process for process in marked if only_group in (None, process.group))
+        awaited = (process for process in marked if process.group == group)
         return [process.identity for process in awaited if log & log_of(process.pid)]
 
     while log and (found := writers()) and signals.wait_for_all(found, deadline):

@@ -16,7 +16,7 @@ from jobtrack.base import codec, helper_process, log, settings, text, thread
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.settings import Options
-from jobtrack.ledger import state_dirs
+from jobtrack.ledger import locations, state_dirs
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
@@ -115,7 +115,7 @@ def _failure(state_dir: StateDir, reason: str) -> Report:
 
 
 def _do(task: Task) -> Report:
-    directories, deadline = Directories(None, settings.state_dir()), Deadline(task.options.deadline)
+    directories, deadline = Directories(None, locations.state_dir()), Deadline(task.options.deadline)
     if task.sweep:
         return sweep(directories, task.options, deadline, task.sweep)
     if not task.runs:

@@ -17,9 +17,9 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.ledger import hook_log
-from jobtrack.ledger.journal import Directories
 from jobtrack.linux import callers, mark
 from jobtrack.record import hooked, opening
+from jobtrack.record.directories import usable_directories
 from jobtrack.supervise import hook_guard, hook_start, sweep
 from jobtrack.supervise.hook_start import Exports
 
@@ -57,16 +57,17 @@ class _Hook:
     def __init__(self, job: ci.CiJob) -> None:
         self._job = job
         self._pid = os.getpid()
+        complaints = [f"{complaint}. The default is used" for complaint in settings.drop_bad_variables()]
         # The output directory is the project's. A file of the hook's there could change what the job does.
-        self.directories = Directories.from_settings()._replace(output=None)
-        for complaint in settings.drop_bad_variables():
-            self._log(f"{complaint}. The default is used")
+        self.directories = usable_directories(None, complaints.append)._replace(output=None)
+        for complaint in complaints:
+            self._log(complaint)
         self.options = settings.options()
 
     def sweep(self, *, observe: bool) -> None:
         sweep.before_a_job(self.directories, self.options, observe=observe)
 
-    def start(self, *, observe: bool) -> tuple[dict[str, str], list[str]]:
+    def start(self, *, observe: bool) -> tuple[dict[str, str], str | None]:
         root = hook_start.root_of(self._job, self._pid)
         exports = hook_start.start(root, self.directories, self.options, observe=observe)
         if self._job.provider == ci.GITHUB:
@@ -93,10 +94,10 @@ class _Hook:
 
 
 def _hand_to_later_steps(exports: Exports) -> None:
-    """GitHub reads these files when its hook has ended. It puts each line of the second in front of PATH."""
+    """GitHub reads these files when its hook has ended. It puts the second's line in front of PATH."""
     lines = {
         "GITHUB_ENV": [f"{name}={value}" for name, value in exports.variables.items()],
-        "GITHUB_PATH": exports.first_on_path[::-1],
+        "GITHUB_PATH": [exports.first_on_path] if exports.first_on_path else [],
     }
     for variable, its_lines in lines.items():
         if any("\n" in line for line in its_lines):
@@ -108,5 +109,5 @@ def _hand_to_later_steps(exports: Exports) -> None:
 def _as_shell(exports: Exports) -> str:
     lines = [f"export {name}={shlex.quote(value)}" for name, value in exports.variables.items()]
     if exports.first_on_path:
-        lines.append(f'export PATH={shlex.quote(os.pathsep.join(exports.first_on_path))}"${{PATH:+:$PATH}}"')
+        lines.append(f'export PATH={shlex.quote(exports.first_on_path)}"${{PATH:+:$PATH}}"')
     return "".join(f"{line}\n" for line in lines)

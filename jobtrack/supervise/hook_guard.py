@@ -17,7 +17,7 @@ from jobtrack.reap import choose
 from jobtrack.reap.observe import observe
 from jobtrack.reap.steps import reap
 from jobtrack.results import Caller, RunEnd, RunState
-from jobtrack.supervise import after_script
+from jobtrack.supervise import after_script, background
 
 # A signal to a group reaches its members one after the other.
 _SIGNAL_LAG = 0.1
@@ -28,6 +28,11 @@ def finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
     options = handover.options
     (run, *_) = choose.handed_over(handover, Deadline(options.deadline), [seen]).taken
     is_gitlab = run.ci is not None and run.ci.provider == ci.GITLAB
+    if handover.sentinel:
+        signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
+    if is_gitlab and not procfs.living(run.root) and not _is_cancelled(handover):
+        background.wait_for(run, set(handover.log), options.grace, handover.sentinel)
+        cancel = EarlierSignal.noticed_now() if _is_cancelled(handover) else cancel
     ending = _wait_for_rest_of_job(run, handover, cancel) if is_gitlab else RunEnd.UNKNOWN
 
     deadline = Deadline(options.deadline)
@@ -42,18 +47,21 @@ def finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
     reap(choice, options, deadline, Caller.GUARD, earlier_signal=None if ending is RunEnd.EXITED else cancel)
 
 
+def _is_cancelled(handover: Handover) -> bool:
+    return handover.sentinel is not None and not procfs.living(handover.sentinel)
+
+
 def _wait_for_rest_of_job(run: Run, handover: Handover, cancel: EarlierSignal) -> RunEnd:
     log, grace = set(handover.log), Deadline(handover.options.grace)
-    if handover.sentinel and signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG)):
+    if _is_cancelled(handover):
         ending = RunEnd.CANCELLED
         # What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
-        after_script.wait_for_last_output(run, log, grace, only_group=handover.group)
+        after_script.wait_for_last_output(run, log, handover.group, grace)
         after_script.wait_for_traps(run, log, handover.group, cancel.sent)
     elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
         ending = RunEnd.CANCELLED
     else:
         ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN
-        after_script.wait_for_last_output(run, log, grace)
     status = run_end.of_job(after_script.wait_for(run))
     return ending if status is RunEnd.UNKNOWN else status
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from jobtrack.base import ci, settings
+from jobtrack.base import ci, hung, settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising
 from jobtrack.base.settings import Options
@@ -16,14 +17,14 @@ from jobtrack.linux.procfs import Process
 from jobtrack.linux.signals import CANCELS
 from jobtrack.record import capture, opening, runs, start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.supervise import after_script, job_shell
+from jobtrack.supervise import background, job_shell
 
 
 class Exports(NamedTuple):
     """What the job's commands have to inherit."""
 
     variables: dict[str, str]
-    first_on_path: list[str]
+    first_on_path: str | None
 
 
 def root_of(job: ci.CiJob, hook: int) -> Process:
@@ -48,10 +49,10 @@ def _reader_of_output(hook: int) -> Process | None:
 
 def start(root: Process, directories: Directories, options: Options, *, observe: bool) -> Exports:
     recorded = _record(root, directories, observe=observe)
-    variables = dict.fromkeys((settings.RUN_VARIABLE, settings.HOOK_VARIABLE), recorded.run_id)
-    first_on_path: list[str] = []
+    variables = dict.fromkeys((settings.RUN_VARIABLE, settings.HOOK_VARIABLE), recorded.run_id) | hung.variables()
+    first_on_path = None
     with never_raising("capture what the job starts"):
-        first_on_path = _capture(recorded, root)
+        first_on_path = hung.give_up_in_time("capture what the job starts", partial(_capture, recorded, root))
     if settings.TMP.read() and not observe:
         with never_raising("give the job a TMPDIR of its own"):
             from jobtrack.record import paths
@@ -83,22 +84,21 @@ def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
     os.chdir("/")
     sentinel = job_shell.start_sentinel(root.group, CANCELS, reader) if is_gitlab else None
     watch = tuple(filter(None, (recorded.opened.root, recorded.opened.shell)))
-    log = tuple(after_script.log_of(root.pid))
+    log = tuple(background.log_of(root.pid))
     handover = start_guard.handover_for(recorded, options)
     handover = handover._replace(watch=watch, group=root.group, sentinel=sentinel, log=log)
     start_guard.start_with(handover, recorded, keeps_open=[writer])
 
 
-def _capture(recorded: Recorded, root: Process) -> list[str]:
+def _capture(recorded: Recorded, root: Process) -> str | None:
     slurm, shell = not settings.NO_CAPTURE.read(), recorded.opened.shell
     ssh: Sequence[str] = ()
     with never_raising("follow ssh"):
         ssh = capture.ssh_patterns(())
-    path = capture.install(
+    folder = capture.install(
         recorded.journal, recorded.opened, slurm=slurm, containers=settings.CONTAINERS.read(), ssh=ssh
     )
     # As under `su`. Any other session is the runner's, and shared with its other jobs.
     if slurm and shell and root.session == shell.pid and capture.can_submit():
         capture.record_session(recorded.journal, root.session, RUN_SESSION)
-    folders = capture.with_forwarders(path, recorded.journal.directories.state).split(os.pathsep) if path else []
-    return folders[: -len(os.get_exec_path())]
+    return folder

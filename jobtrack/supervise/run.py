@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from jobtrack.base import clock, settings
+from jobtrack.base import clock, hung, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
-from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, procfs, programs, signals, title
@@ -18,8 +17,10 @@ from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import CANCELS, EarlierSignal
 from jobtrack.record import capture, runs, start_guard
+from jobtrack.record.directories import usable_directories
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
+from jobtrack.supervise import filters
 from jobtrack.supervise.held_child import HeldChild
 from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.job_shell import ShellWatch
@@ -47,7 +48,7 @@ class Started(NamedTuple):
 
 def run(
     command: Sequence[str],
-    directories: Directories,
+    output: str | None,
     options: Options,
     asked: RunOptions,
     show: Callable[[Report], object],
@@ -58,7 +59,7 @@ def run(
     relay = Relay()
     child = HeldChild(command, relay.connect_command, inbox.callers_mask)
     relay.start()
-    started = _start(child, directories, options, asked)
+    started = _start(child, output, options, asked)
     if started and asked.supersede and _gives_way(started.recorded, options, show):
         child.send(signal.SIGTERM)
     watch = _watch_shell(started, inbox) if started and asked.watch_shell else None
@@ -70,8 +71,9 @@ def run(
         _while_the_log_is_read(relay, partial(show, report), inbox, options, cancelled=cancel is not None)
 
     if started:
-        if cancel is None:
-            _wait_for_last_words(relay, inbox, Deadline(options.grace))
+        if cancel is None and not child.has_left_nothing():
+            with never_raising("wait for the command's filters"):
+                filters.wait_for(relay, Deadline(options.grace), inbox.has_a_cancel)
         with never_raising("clean up"):
             _clean_up(started, child, cancel, options, deliver, inbox)
     elif cancel:
@@ -82,13 +84,6 @@ def run(
     if watch:
         watch.close()
     _exit_with(code, on_terminal=not child.own_session)
-
-
-def _wait_for_last_words(relay: Relay, inbox: Inbox, grace: Deadline) -> None:
-    """A filter behind `exec > >(...)` may be far behind when the command ends. It is waited for while it writes."""
-    while relay.wait_for_writers(grace.within(_LAST_WORDS_TIMEOUT)):
-        if grace.over or inbox.has_a_cancel():
-            return
 
 
 def _exit_with(code: int, *, on_terminal: bool) -> NoReturn:
@@ -113,10 +108,11 @@ def _while_the_log_is_read(
     inbox.wait_for_work(write, max(options.grace, _LAST_WORDS_TIMEOUT), cancelled=cancelled)
 
 
-def _start(child: HeldChild, directories: Directories, options: Options, asked: RunOptions) -> Started | None:
+def _start(child: HeldChild, output: str | None, options: Options, asked: RunOptions) -> Started | None:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
+        directories = usable_directories(output)
         recorded = runs.record_process(
             child.pid,
             directories,
@@ -127,7 +123,7 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
         )
         if child.anchor:
             mark.write(child.anchor.pid, mark.ANCHOR, recorded.run_id)
-        variables = {settings.RUN_VARIABLE: recorded.run_id}
+        variables = {settings.RUN_VARIABLE: recorded.run_id} | hung.variables()
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables)
@@ -136,16 +132,22 @@ def _start(child: HeldChild, directories: Directories, options: Options, asked: 
         started = started._replace(guard=guard)
         if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
-        path = capture.install(
-            recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers, ssh=asked.ssh
-        )
-        if path:
-            variables["PATH"] = capture.with_forwarders(path, directories.state)
-        if asked.tmp:
-            variables |= _own_tmpdir(recorded)
-        if asked.capture and capture.can_submit():
-            started = started._replace(session=_record_session(recorded, child, options))
+        prepare = partial(_prepare, started, child, options, asked)
+        started = hung.give_up_in_time("capture what the command starts", prepare) or started
     return started
+
+
+def _prepare(started: Started, child: HeldChild, options: Options, asked: RunOptions) -> Started:
+    recorded, variables = started.recorded, dict(started.variables)
+    folder = capture.install(
+        recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers, ssh=asked.ssh
+    )
+    if folder:
+        variables["PATH"] = capture.first_on_path(folder)
+    if asked.tmp:
+        variables |= _own_tmpdir(recorded)
+    session = _record_session(recorded, child, options) if asked.capture and capture.can_submit() else None
+    return started._replace(variables=variables, session=session)
 
 
 def _own_tmpdir(recorded: Recorded) -> dict[str, str]:
@@ -234,7 +236,7 @@ def _how_it_ended(cancel: int | None, child: HeldChild) -> RunEnd:
 
 def _problems_if_erased(recorded: Recorded) -> list[Problem]:
     directories = recorded.journal.directories
-    if not recorded.written or any(map(os.path.isdir, directories.journals)):
+    if not recorded.written or hung.find(directories.journals) or any(map(os.path.isdir, directories.journals)):
         return []
     detail = "it was erased during the run, so the Slurm jobs, containers and paths that it named may be left"
     return [Problem(directories.state, detail, recorded.run_id, ItemKind.JOB)]

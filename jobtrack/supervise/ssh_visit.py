@@ -6,10 +6,10 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 
-from jobtrack.base import clock, helper_process, settings
+from jobtrack.base import clock, helper_process
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.digest import digest
-from jobtrack.ledger import journal, records, ssh_visit
+from jobtrack.ledger import journal, locations, records, ssh_visit
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Owns
@@ -34,8 +34,8 @@ def answer(question: Question) -> Answer:
         return Answer(ssh_visit.VERSION, here.host)
     doubts = list(_doubts(question, deadline))
     marks = tuple(handed.id for handed in question.runs)
-    own_folder = os.path.join(settings.state_dir(), "visits", f"{marks[0]}-{digest(here):016x}")
-    directories = Directories(own_folder, settings.state_dir(), visited=marks)
+    own_folder = os.path.join(locations.state_dir(), "visits", f"{marks[0]}-{digest(here):016x}")
+    directories = Directories(own_folder, locations.state_dir(), visited=marks)
     view = Viewpoint(own_runs=marks)
     runs = [_run_here(run_id, question, directories) for run_id in marks]
     nested = [Run(handed.id, view.uid, [handed.opened]) for handed in question.nested]

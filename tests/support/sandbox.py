@@ -163,6 +163,7 @@ class Sandbox:
             "CI_JOB_ID": "",  # Else the CI job that runs this suite would be found among the ancestors.
             "JOBTRACK_OUTPUT_DIR": str(self.output),
             "JOBTRACK_STATE_DIR": str(self.state),
+            "JOBTRACK_LOCAL_DIR": str(self.folder("local", 0o1777)),
             "JOBTRACK_DEV_DIR": str(self.path / "dev"),
             # Else a reap would name the segments of a test that runs at the same time.
             "JOBTRACK_SHM_DIR": str(self.path / "shm"),

@@ -18,7 +18,7 @@ from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thin
 from jobtrack.kinds.neighbours import Neighbours
 from jobtrack.kinds.owned import Owned
 from jobtrack.kinds.table import CONTAINERS, PROCESSES, REMOTE, SSH_HOSTS
-from jobtrack.ledger import deferred
+from jobtrack.ledger import deferred, locations
 from jobtrack.ledger.deferred import CommandFiles, Deferred
 from jobtrack.ledger.journal import Directories
 from jobtrack.results import ALARMING, DEAD, Evidence, Item, ItemKind, Outcome
@@ -187,7 +187,7 @@ def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
 
 
 def _check(deadline: Deadline) -> Health:
-    directories = Directories(settings.output_dir(), settings.state_dir())
+    directories = Directories(settings.output_dir(), locations.state_dir())
     remedy = f"move {settings.STATE_DIR.variable}"
 
     def obstacle() -> str:

@@ -1,43 +1,32 @@
-"""Stands in for ssh: `python -I -S ssh_stand_in.py FOLDER NAME ARGUMENT...`.
+"""Stands in for ssh.
 
 For a host that matches, it writes the host down, puts the mark before the remote command, and becomes the real ssh.
 A command that submits Slurm jobs runs under a keeper instead, which hears their IDs.
-
-This runs for every call, so it imports only modules that load at once: no json, re, typing or signal.
 """
 
 import os
-import sys
-
-if __name__ == "__main__":
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
 from jobtrack.ledger import files
-from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, own_label, owns_line, targets_before, warn
+from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, own_label, owns_line, warn
 from jobtrack.ssh import calls, patterns, prefixes
 from jobtrack.ssh.calls import Call
 from jobtrack.ssh.remote_command import RemoteCommand
 from jobtrack.ssh.route import FAR_PATH, Route
 
 
-def main(own_folder: str, name: str, arguments: list[str]) -> None:
-    folders = real_command.folders_from(own_folder)
-    command = Command(real_command.candidates(name, folders), [name, *arguments])
-    real_command.restore_signals()
-    call = Call(arguments)
-    targets = [target for target in targets_before(command.path, folders) if _follows(target, call)]
+def record(command: Command, targets: list[Target]) -> None:
+    call = Call(command.argv[1:])
+    targets = [target for target in targets if _follows(target, call)]
     try:
         if targets:
             _follow(call, command, targets)
     except Exception as error:  # The call goes ahead, whatever fails here.
         warn(f"this call of ssh is not followed: {error}")
-    command.replace_this_process()
 
 
 def _follows(target: Target, call: Call) -> bool:
-    listed = files.text_of(os.path.join(target.stand_ins, patterns.FILE)).split()
+    listed = files.text_of(os.path.join(target.files, files.SSH_PATTERNS)).split()
     return call.starts_a_shell and patterns.match(listed, call.user, call.host)
 
 
@@ -52,7 +41,7 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
         raise ValueError(f"{call.host[:60]!r} is not a host name")
     route = _route(call, command, remote)
     for target in targets:
-        files.write_private(files.route_file(os.path.dirname(target.stand_ins), route.id), os.fsencode(route.to_text()))
+        files.write_private(files.route_file(target.files, route.id), os.fsencode(route.to_text()))
     marking = prefixes.marking(targets[0].run_id, own_label())
     if not call.remote_command:
         _follow_without_command(call, command, marking, route, targets)
@@ -97,7 +86,3 @@ def _follow_without_command(call: Call, command: Command, marking: str, route: R
 
 def _record_host(route: Route, targets: list[Target], data: dict[str, object]) -> None:
     add_or_note_loss(targets, owns_line("host", route.id, data))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3:])

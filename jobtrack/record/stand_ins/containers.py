@@ -1,38 +1,28 @@
-"""Stands in for docker, podman or docker-compose: `python -I -S container_stand_in.py FOLDER NAME ARGUMENT...`.
+"""Stands in for docker, podman or docker-compose.
 
 It writes down which engine the call goes to, adds the run's label, and becomes the real command.
-
-This runs for every call, so apart from Compose's it imports only modules that load at once.
 """
 
 import os
-import sys
-
-if __name__ == "__main__":
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
 from jobtrack.engine import address, labels
 from jobtrack.engine.address import Address
 from jobtrack.engine.calls import Call
 from jobtrack.ledger import files
-from jobtrack.record import real_command
 from jobtrack.record.real_command import Command
-from jobtrack.record.stand_in_ledger import Target, own_label, owns_line, targets_before, warn
+from jobtrack.record.stand_in_ledger import Target, own_label, owns_line, warn
 
 
-def main(own_folder: str, name: str, arguments: list[str]) -> None:
-    folders = real_command.folders_from(own_folder)
-    command = Command(real_command.candidates(name, folders), [name, *arguments])
-    real_command.restore_signals()
+def record(command: Command, targets: list[Target]) -> None:
+    name = command.argv[0]
     # Rootless podman starts itself again through PATH, in a user namespace where it seems to be root.
     is_second_start = "_CONTAINERS_USERNS_CONFIGURED" in os.environ
-    in_reach = [] if is_second_start else targets_before(command.path, folders)
+    in_reach = [] if is_second_start else targets
     if targets := [target for target in in_reach if os.path.exists(os.path.join(target.stand_ins, name))]:
         try:
             command.argv = _recorded(Call(command.argv), command, targets)
         except Exception as error:  # The call goes ahead, whatever fails here.
             warn(f"this call of {name} is not followed: {error}")
-    command.replace_this_process()
 
 
 def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
@@ -53,7 +43,7 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
     from jobtrack.record import compose
 
     try:
-        project, argv = compose.labelled(call, command, engine, own_labels, os.path.dirname(targets[0].stand_ins))
+        project, argv = compose.labelled(call, command, engine, own_labels, targets[0].files)
     except Exception as reason:  # Whatever the cause, the reap must learn of it.
         _record(targets, engine, {"unlabelled": True})
         warn(f"what this call of Compose creates is not labelled: {reason}")
@@ -65,13 +55,9 @@ def _recorded(call: Call, command: Command, targets: list[Target]) -> list[str]:
 
 def _record(targets: list[Target], engine: Address, data: dict[str, object]) -> None:
     """As an `Owns` record with `EngineUse` for its data."""
-    record = owns_line("engine", engine.id, data | {"socket": engine.socket})
+    line = owns_line("engine", engine.id, data | {"socket": engine.socket})
     for target in targets:
-        path = os.path.join(os.path.dirname(target.stand_ins), files.ENGINES, engine.id)
+        path = os.path.join(target.files, files.ENGINES, engine.id)
         if not engine.socket and not os.path.exists(path):
             files.write_private(path, os.fsencode(engine.to_text()))
-        target.add(record)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3:])
+        target.add(line)

@@ -1,43 +1,50 @@
-"""Stands in for sbatch, srun or salloc: `python -I -S stand_in.py FOLDER NAME ARGUMENT...`.
+"""Stands in for sbatch, srun or salloc.
 
 The command runs under a keeper, in a session of its own. The keeper writes its session ID down before the command
 starts, and the job ID as soon as sbatch prints it. The session ID finds the job when even the keeper is killed or
 sbatch times out.
-
-This runs for every submission, so it imports only modules that load at once: no json, re, typing or signal.
 """
 
+import contextlib
 import os
-import sys
 import time
 
-if __name__ == "__main__":
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
-
 from jobtrack.ledger import files
-from jobtrack.record import keeper, real_command
+from jobtrack.linux import search_path
+from jobtrack.record import keeper, stand_in_folder
 from jobtrack.record.real_command import Command
 from jobtrack.record.sbatch_output import SbatchOutput, clusters_in
-from jobtrack.record.stand_in_ledger import Target, line, own_label, targets_before
+from jobtrack.record.stand_in_ledger import Target, line, own_label
 from jobtrack.record.wrapper_sessions import WrapperSessions
 from jobtrack.slurm import config
 
 _INITIAL_NAMESPACE = "pid:[4026531836]"
 
 
-def main(own_folder: str, name: str, arguments: list[str]) -> int:
-    folders = real_command.folders_from(own_folder)
-    found = real_command.candidates(name, folders)
-    real_command.restore_signals()
-    keeper.occupy_closed_streams()
-    command = Command(found, [name, *arguments])
-    if name == "srun" and config.own_job():  # A step in an allocation that is already there.
-        command.replace_this_process()
-    submission = Submission(command, targets_before(command.path, folders))
-    if name != "sbatch" and os.isatty(0) and "--no-shell" not in arguments:  # It needs the terminal's session.
+def record(command: Command, targets: list[Target]) -> None:
+    """Returns only if the command is yet to be run."""
+    name = command.argv[0]
+    if not command.may_be_a_wrapper:
+        command.search_path = _path_for_other_nodes(targets)
+    is_step = name == "srun" and config.own_job()  # In an allocation that is already there.
+    if is_step or not targets:
+        return
+    submission = Submission(command, targets)
+    if name != "sbatch" and os.isatty(0) and "--no-shell" not in command.argv:  # It needs the terminal's session.
         submission.session(os.getsid(0), "shared")
-        command.replace_this_process()
-    return keeper.run(command, submission)
+        return
+    os._exit(keeper.run(command, submission))
+
+
+def _path_for_other_nodes(targets: list[Target]) -> str:
+    """A job inherits PATH, and its node does not have this host's stand-ins."""
+    copies = {}
+    for target in targets:
+        with contextlib.suppress(OSError):
+            if os.pathsep not in target.files:
+                copies[target.stand_ins] = stand_in_folder.copy_for_other_nodes(target.stand_ins)
+    kept = (folder for folder in os.get_exec_path() if folder in copies or not search_path.holds_stand_ins(folder))
+    return os.pathsep.join(copies.get(folder, folder) for folder in kept)
 
 
 class Submission(keeper.Listener):
@@ -99,7 +106,7 @@ class Submission(keeper.Listener):
         for target in self._targets:
             if not target.add(lines) and plain:
                 target.note_loss()
-        for path in {target.plain_files for target in self._targets if plain}:
+        for path in {target.plain_files for target in self._targets if plain and target.plain_files}:
             try:
                 files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
             except OSError:
@@ -108,7 +115,3 @@ class Submission(keeper.Listener):
 
 def _last_pid() -> int:
     return int(files.text_of("/proc/loadavg").rpartition(" ")[2] or 0)
-
-
-if __name__ == "__main__":
-    os._exit(main(sys.argv[1], sys.argv[2], sys.argv[3:]))

@@ -1,0 +1,69 @@
+"""Finds the paths that do not answer, as on a dead file server, so that a job never waits for jobtrack's use of one.
+
+What is found is kept in a variable. All that records inside the job inherits it, and keeps away without another wait.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
+
+from jobtrack.base.deadline import Deadline
+from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.log import warn
+from jobtrack.base.settings import HUNG_VARIABLE
+from jobtrack.base.thread import Task
+
+T = TypeVar("T")
+_TIME_FOR_ALL, _TIME_FOR_EACH, _TIME_FOR_WORK = 1.0, 2.0, 4.0
+
+
+def _known() -> str:
+    return os.environ.get(HUNG_VARIABLE, "")
+
+
+def variables() -> dict[str, str]:
+    """For the job to inherit."""
+    return {HUNG_VARIABLE: _known()} if _known() else {}
+
+
+def is_known(path: str) -> bool:
+    return bool(path) and f":{path}:" in f":{_known()}:"
+
+
+def find(paths: Iterable[str]) -> list[str]:
+    """Those that were not known to hang, and now are."""
+    unknown = [path for path in dict.fromkeys(paths) if path and not is_known(path)]
+    if not unknown or _answers(Helper(partial(_ask_servers, unknown)), Deadline(_TIME_FOR_ALL)):
+        return []
+    helpers = {path: Helper(partial(_ask_servers, [path])) for path in unknown}
+    deadline = Deadline(_TIME_FOR_EACH)
+    if found := [path for path, helper in helpers.items() if not _answers(helper, deadline)]:
+        os.environ[HUNG_VARIABLE] = ":".join(filter(None, (_known(), *found)))
+    return found
+
+
+def _answers(helper: Helper[None], deadline: Deadline) -> bool:
+    try:
+        helper.result(deadline)
+    except HelperFailed:
+        return False
+    return True
+
+
+def _ask_servers(paths: list[str]) -> None:
+    """`stat` may be answered from a cache, and `statvfs` is not. A missing folder would be made in the one above it."""
+    for path in paths:
+        while path != os.path.dirname(path) and not os.path.exists(path):
+            path = os.path.dirname(path)
+        with contextlib.suppress(OSError):
+            os.statvfs(path)
+
+
+def give_up_in_time(action: str, work: Callable[[], T]) -> T | None:
+    """For work that may follow a link or a setting to anywhere. None, with a warning, if it hangs."""
+    if done := Task(lambda: [work()]).result(Deadline(_TIME_FOR_WORK)):
+        return done[0]
+    warn(f"cannot {action}: a file that this needs does not answer")
+    return None

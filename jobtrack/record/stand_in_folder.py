@@ -1,0 +1,164 @@
+"""Writes the folder of stand-ins that a run has on its PATH.
+
+    LOCAL/HASH-RANDOM/shared/jobtrack-stand-ins/    the scripts. All runs that need the same ones share them
+    LOCAL/HASH-RANDOM/RUN -> shared                 so that the entry on PATH names its run
+
+None of this is ever removed, because shells and build tools remember where they have found a command. The name is
+random, so that on another node, where the folder is missing, no other user can make it.
+"""
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Collection, Mapping
+
+from jobtrack.base import settings
+from jobtrack.base.digest import digest
+from jobtrack.engine import calls
+from jobtrack.ledger import files
+from jobtrack.linux import local_dir, procfs, search_path
+from jobtrack.linux.search_path import STAND_INS
+
+SLURM_COMMANDS = ("sbatch", "srun", "salloc")
+ALL_COMMANDS = (*SLURM_COMMANDS, *calls.CLIENTS, "ssh")
+_SIBLINGS = (
+    *("sacct", "sacctmgr", "sattach", "sbcast", "scancel", "scontrol", "scrontab", "scrun", "sdiag", "seff", "sh5util"),
+    *("sinfo", "sjstat", "sprio", "squeue", "sreport", "sshare", "sstat", "strigger", "sview"),
+    *("scp", "sftp", "slogin", "ssh-add", "ssh-agent", "ssh-copy-id", "ssh-keygen", "ssh-keyscan"),
+    *("dockerd", "docker-init", "docker-proxy", "podman-compose", "podman-remote"),
+)
+# A build may look for these above Slurm's commands.
+_IN_SLURMS_PREFIX = ("bin", "etc", "include", "lib", "lib64", "sbin", "share")
+_SHARED = "shared"
+# A link to the folder that holds the files of each run.
+_FILES = ".files"
+# `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
+# The variables have long names because the user's own are passed on.
+_SCRIPT = """\
+#!{shell}
+# jobtrack has put this on PATH. It behaves as the next {name} there, also when jobtrack is gone.
+jobtrack_rest=$PATH: jobtrack_path= jobtrack_search= jobtrack_real={real}
+while [ -n "$jobtrack_rest" ]; do
+  jobtrack_folder=${{jobtrack_rest%%:*}} jobtrack_rest=${{jobtrack_rest#*:}}
+  case ${{jobtrack_folder%/}} in */{stand_ins}) ;; *)
+    jobtrack_path=$jobtrack_path:$jobtrack_folder jobtrack_file=${{jobtrack_folder:-.}}/{name}
+    if [ "$jobtrack_search" = on ] && [ -f "$jobtrack_file" ] && [ -x "$jobtrack_file" ]; then
+      [ "$jobtrack_file" -ef "$0" ] || jobtrack_real=$jobtrack_file jobtrack_search=over
+    fi
+  esac
+  [ "${{jobtrack_folder%/}}" != "${{0%/*}}" ] || jobtrack_search=${{jobtrack_search:-on}}
+done
+{recording}
+PATH=${{jobtrack_path#:}}
+exec "$jobtrack_real" "$@"
+"""
+_RECORDING = """\
+if [ -x {python} ] && [ -r {main} ]; then exec {python} -I -S {main} "$0" "$jobtrack_real" {plain} {name} "$@"; fi\
+"""
+
+
+def make(run_id: str, files_of_runs: str, commands: Mapping[str, str]) -> str:
+    """Returns the entry for PATH. `commands` are the real ones that get a stand-in, by name."""
+    scripts = {name: _script(name, real, _recording(name)) for name, real in commands.items()}
+    links = {}
+    for name in _siblings_of(commands.values()):
+        if plain := _plain_program(name):
+            links[name] = plain
+        elif real := search_path.which(name):
+            scripts[name] = _script(name, real)
+    if "sbatch" in commands:
+        prefix = os.path.dirname(os.path.dirname(settings.absolute(commands["sbatch"])))
+        links |= {f"../{name}": os.path.join(prefix, name) for name in _IN_SLURMS_PREFIX}
+    top = _top_with(scripts, links | {_FILES: files_of_runs})
+    with contextlib.suppress(FileExistsError):
+        os.symlink(_SHARED, os.path.join(top, run_id))
+    return os.path.join(top, run_id, STAND_INS)
+
+
+def _siblings_of(commands: Collection[str]) -> list[str]:
+    """All of a folder that is mostly theirs. Of one such as /usr/bin, only the known ones.
+
+    Python, among others, finds its own files by the path that it is called by.
+    """
+    names = set()
+    for folder in {os.path.dirname(settings.absolute(command)) for command in commands}:
+        listed = files.names_in(folder)
+        known = [name for name in listed if name in (*_SIBLINGS, *ALL_COMMANDS)]
+        names.update(listed if 2 * len(known) >= len(listed) else known)
+    return sorted(name for name in names if name not in ALL_COMMANDS and name.isprintable())
+
+
+def _plain_program(name: str) -> str:
+    """Empty for a script, or for a program that hides another. That may be a wrapper, which searches PATH again."""
+    found = list(search_path.all_named(name))
+    if not found or not all(os.path.samefile(found[0], other) for other in found):
+        return ""
+    with contextlib.suppress(PermissionError), open(found[0], "rb") as file:
+        if file.read(4) != b"\x7fELF":
+            return ""
+    return settings.absolute(found[0])
+
+
+def _script(name: str, real: str, recording: str = "") -> str:
+    shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+    quoted = {"name": shlex.quote(name), "real": shlex.quote(settings.absolute(real))}
+    return _SCRIPT.format(shell=shell, stand_ins=STAND_INS, recording=recording, **quoted)
+
+
+def _recording(name: str) -> str:
+    values = {
+        # The interpreter behind a virtual environment outlives the checkout.
+        "python": os.path.realpath(sys.executable),
+        "main": os.path.join(os.path.dirname(__file__), "main.py"),
+        "plain": _plain_program(name),
+    }
+    return _RECORDING.format(name=name, **{key: shlex.quote(value) for key, value in values.items()})
+
+
+def _top_with(scripts: Mapping[str, str], links: Mapping[str, str]) -> str:
+    local, prefix = local_dir.own(), f"{digest(scripts, links):016x}"[:8]
+    for name in os.listdir(local):
+        if name.startswith(prefix) and _is_whole(os.path.join(local, name, _SHARED, STAND_INS), scripts, links):
+            return os.path.join(local, name)
+    top = os.path.join(local, f"{prefix}-{os.urandom(8).hex()}")
+    folder = os.path.join(top, _SHARED, STAND_INS)
+    for path, mode in ((top, local_dir.SEARCH_ONLY), (os.path.dirname(folder), 0o755), (folder, 0o755)):
+        os.mkdir(path, 0o700)
+        os.chmod(path, mode)
+    for name, script in scripts.items():
+        files.replace(os.path.join(folder, name), os.fsencode(script), 0o700)
+        os.chmod(os.path.join(folder, name), 0o755)
+    for name, target in links.items():
+        os.symlink(target, os.path.join(folder, name))
+    return top
+
+
+def _is_whole(folder: str, scripts: Mapping[str, str], links: Mapping[str, str]) -> bool:
+    """Another run may be writing it, a cleaner of old files may have been there, or a crash may have emptied a file."""
+    has_links = all(procfs.link(os.path.join(folder, name)) == target for name, target in links.items())
+    return has_links and all(files.text_of(os.path.join(folder, name)) == text for name, text in scripts.items())
+
+
+def run_of(folder: str) -> str:
+    return os.path.basename(os.path.dirname(folder.rstrip("/")))
+
+
+def files_of(folder: str) -> str:
+    """The folder in the state directory that holds the files of its run. Empty if the stand-ins are gone."""
+    files_of_runs = procfs.link(os.path.join(folder, _FILES))
+    return files_of_runs and os.path.join(files_of_runs, run_of(folder))
+
+
+def copy_for_other_nodes(folder: str) -> str:
+    """Among the run's files, which a cluster shares. Returns its entry for PATH. Raises OSError."""
+    *_, top, run_id, _ = os.path.normpath(folder).split("/")
+    copy = os.path.join(files_of(folder), files.STAND_INS, top, run_id)
+    if not os.path.exists(copy):
+        import shutil
+
+        unfinished = f"{copy}.{os.urandom(4).hex()}"
+        shutil.copytree(os.path.dirname(os.path.normpath(folder)), unfinished, symlinks=True)
+        with contextlib.suppress(OSError):  # Another submission was quicker.
+            os.rename(unfinished, copy)
+    return os.path.join(copy, STAND_INS)

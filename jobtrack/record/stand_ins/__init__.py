@@ -1,0 +1,1 @@
+"""The commands on a run's PATH that record a call, and then behave as the real ones."""
