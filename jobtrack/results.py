@@ -162,7 +162,9 @@ class Item(NamedTuple):
     run: str = ""
     host: str = ""
     name: str = ""
+    # Of a process: its program and its script. The second has all arguments, masked, and report/shown.py says for whom.
     command: str = ""
+    full_command: str = ""
     detail: str = ""
     test: str = ""
     gpus: tuple[GpuUse, ...] = ()

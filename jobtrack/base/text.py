@@ -1,5 +1,6 @@
 """Makes text from users, processes and jobs safe to print and to store."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -60,18 +61,22 @@ def _has_hint(text: str) -> bool:
 
 def secret_values() -> list[str]:
     """The values of this process's variables whose names say that they are secret."""
-    return [
-        value
-        for name, value in os.environ.items()
-        if len(value) >= 8
-        and _has_hint(name)
-        and re.search(rf"(?i){_SECRET_NAME}$", name)
-        and not value.startswith("/")
-    ]
+    named_so = (os.environ[name] for name in list(os.environ) if _is_secret_variable(name))
+    return [value for value in named_so if len(value) >= 8 and not value.startswith("/")]
+
+
+@functools.cache
+def _is_secret_variable(name: str) -> bool:
+    return _has_hint(name) and re.search(rf"(?i){_SECRET_NAME}$", name) is not None
+
+
+def title(text: str) -> str:
+    """A process's name or title. Some programs put their whole command line there, so it ends at the first flag."""
+    return without_secrets(text.partition(" -")[0])
 
 
 def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 120) -> str:
-    """A command for a report: the program without its directory, and no token."""
+    """For a person's eyes only, since no pattern knows every secret. The program is without its directory."""
     words, flag = [], ""
     for word in argv[:width]:
         for secret in secrets:
@@ -89,11 +94,6 @@ def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 
     if words and words[0].startswith("/") and " " not in words[0]:
         words[0] = os.path.basename(words[0])
     return shortened(masked(" ".join(words).strip()), width)
-
-
-def command_or_name(argv: Sequence[str], name: str) -> str:
-    """A process whose command line cannot be read still has a name."""
-    return command_line(argv, secret_values()) or masked(name)
 
 
 def _names_a_secret(name: str) -> bool:

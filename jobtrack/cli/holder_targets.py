@@ -21,7 +21,7 @@ from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import procfs
 from jobtrack.linux.mark import short
 from jobtrack.reap import choose, unrecorded_runs
-from jobtrack.report import words
+from jobtrack.report import shown, words
 
 
 def of(port: int | None, gpu: int | None, directories: Directories, options: Options, *, yes: bool) -> Targets:
@@ -42,7 +42,8 @@ def of(port: int | None, gpu: int | None, directories: Directories, options: Opt
 def described(holders: Sequence[Holder]) -> Iterator[str]:
     for holder in holders:
         held = (words.gpus(holder.gpus), *(f"port {port}" for port in holder.ports))
-        yield text.columns(f"pid {holder.id}", holder.command, *held, holder.test and f"from {holder.test}")
+        command = shown.command(holder.command, holder.full_command)
+        yield text.columns(f"pid {holder.id}", command, *held, holder.test and f"from {holder.test}")
         if holder.owner:
             remark = "" if holder.goes_with_run else f"its reap leaves this process: {holder.detail}"
             yield "  " + text.columns(questions.about_run(holder.owner.summary), remark)

@@ -9,7 +9,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.cli import streams
-from jobtrack.report import logs
+from jobtrack.report import logs, shown
 from jobtrack.results import Report
 
 
@@ -30,7 +30,7 @@ def _print(report: Report, *, json: bool, status: bool) -> None:
     if json:
         from jobtrack.report import as_json
 
-        print(as_json.of_report(report), flush=True)
+        print(as_json.of_report(shown.as_printed(report)), flush=True)
     else:
         logs.show(report, sys.stdout, status=status)
 

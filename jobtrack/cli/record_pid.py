@@ -33,7 +33,7 @@ def command(pid: int | None, output: str | None, guard: bool) -> None:
 
             start_guard(recorded)
         if recorded.written and (root := recorded.opened.root):
-            name = text.inert(text.masked(recorded.opened.name))
+            name = text.inert(recorded.opened.name)
             streams.tell(f"recorded pid {root.pid} ({name}) as run {short(recorded.run_id)}")
     except OSError as error:
         warn(f"cannot record process {pid}: {cause(error)}")

@@ -12,7 +12,7 @@ from jobtrack.explain import holders, who
 from jobtrack.explain.holders import Answer, Holder, Step
 from jobtrack.ledger.journal import Directories
 from jobtrack.linux.mark import short
-from jobtrack.report import as_json, words
+from jobtrack.report import as_json, shown, words
 from jobtrack.results import ItemKind
 
 _TITLES = ("holds", "age", "user", "orphaned", "command", "run")
@@ -47,6 +47,8 @@ def command(pid: int | None, port: int | None, gpu: int | None, job: str | None,
     else:
         resource = who.Resource(port, gpu)
         answer, flag, nothing = resource.holders(directories), resource.flag, f"{resource.if_free}."
+    with_commands = [one._replace(command=shown.command(one.command, one.full_command)) for one in answer.holders]
+    answer = answer._replace(holders=with_commands)
     steps = holders.next_steps(answer.holders, flag)
     if answer.problems and not answer.holders and port and os.geteuid():
         steps = [Step(f"sudo jobtrack who {flag}", "root can look at every process")]

@@ -39,7 +39,7 @@ def describe(ids: Collection[str], scenes: Iterable[Scene], request: Request) ->
     for scene in scenes:
         for thing in Containers(request).look(scene, request.deadline).things:
             if thing.item.id in ids and thing.handle and thing.handle.claim.verdict in _PROVED:
-                name = text.masked(thing.handle.listed.name)
+                name = text.without_secrets(thing.handle.listed.name)
                 found[thing.item.id] = Inside(thing.item.id, name, run=thing.handle.claim.run, item=thing.item)
     unclaimed = set(ids) - found.keys()
     listed = _listed(request.deadline) if unclaimed else {}
@@ -58,4 +58,4 @@ def _listed(deadline: Deadline) -> dict[str, Container]:
 
 def _by_label(container: Container) -> Inside:
     run_id = container.labels.get(labels.RUN, "")
-    return Inside(container.id, text.masked(container.name), run_id if mark.is_run_id(run_id) else "")
+    return Inside(container.id, text.without_secrets(container.name), run_id if mark.is_run_id(run_id) else "")

@@ -50,6 +50,7 @@ def _still_holding(holder: Holder, resource: Resource) -> Item:
         outcome=outcome,
         evidence=holder.evidence,
         command=holder.command,
+        full_command=holder.full_command,
         detail=detail,
         gpus=holder.gpus,
         ports=holder.ports,

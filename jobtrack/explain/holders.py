@@ -35,6 +35,7 @@ class Holder(NamedTuple):
     evidence: Evidence
     kind: ItemKind = ItemKind.PROCESS
     command: str = ""
+    full_command: str = ""
     user: str = ""
     age: float | None = None
     orphaned: bool | None = None

@@ -18,7 +18,7 @@ from jobtrack.kinds.interface import Thing
 from jobtrack.kinds.processes.kind import Processes
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import gpu_files, label, open_files, procfs, scan, users
+from jobtrack.linux import gpu_files, label, open_files, procfs, programs, scan, users
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Sight
 from jobtrack.linux.procfs import Process
@@ -149,12 +149,13 @@ def _users_behind(holders: Mapping[Process, Holder]) -> set[int]:
 def _facts(process: Process) -> Holder | None:
     try:
         known = psutil.Process(process.pid)
-        parent = known.parent()
+        parent, argv = known.parent(), procfs.argv(process)
         return Holder(
             id=str(process.pid),
             outcome=Outcome.UNTRACKED,
             evidence=Evidence.NONE,
-            command=text.command_or_name(procfs.argv(process), process.name),
+            command=programs.public_command(argv, process.name),
+            full_command=text.command_line(argv, text.secret_values()),
             user=known.username(),
             age=round(clock.now() - known.create_time(), 1),
             orphaned=parent is not None and (parent.pid == 1 or parent.name() in _ADOPTERS),

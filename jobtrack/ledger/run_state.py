@@ -168,7 +168,7 @@ class Viewpoint:
             evidence=run.evidence,
             run=run.id,
             host=run.place.host,
-            name=text.masked(run.opened.name),
+            name=text.title(run.opened.name),
             detail=detail,
         )
 

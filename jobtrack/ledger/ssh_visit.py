@@ -67,7 +67,7 @@ def answer_in(output: bytes) -> Answer | None:
     line = output.rpartition(f"\n{_ANSWER}".encode())[2].partition(b"\n")[0]
     try:
         fields = json.loads(line)
-        items = list(map(visit_answer.with_known_outcome, fields.get("items", ())))
+        items = list(map(visit_answer.as_of_this_release, fields.get("items", ())))
         answer = codec.decode(Answer, fields | {"items": items})
     except (ValueError, TypeError, AttributeError, RecursionError):
         return None

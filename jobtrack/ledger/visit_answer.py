@@ -12,7 +12,7 @@ STARTED = b"jobtrack visit started\n"
 _KEYS = (
     *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
     *("gpus", "ports", "memory", "pids", "output", "is_janitor", "label"),
-    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log"),
+    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log", "full_command"),
 )
 
 
@@ -20,10 +20,13 @@ def fields_of(item: Item) -> dict[str, Any]:
     return codec.encode_fields(item, _KEYS)
 
 
-def with_known_outcome(fields: Any) -> Any:
+def as_of_this_release(fields: Any) -> Any:
     """An outcome that only a later release has is unknown, and does not cost the other items."""
-    is_new = isinstance(fields, dict) and fields.get("outcome") not in list(Outcome)
-    return fields | {"outcome": Outcome.UNKNOWN.value} if is_new else fields
+    if not isinstance(fields, dict):
+        return fields
+    if "full_command" not in fields:  # Release 0.2.0 has all arguments in `command`.
+        fields = fields | {"command": "", "full_command": fields.get("command", "")}
+    return fields if fields.get("outcome") in list(Outcome) else fields | {"outcome": Outcome.UNKNOWN.value}
 
 
 def to_line(items: Iterable[Item]) -> bytes:
@@ -34,6 +37,6 @@ def items_in(output: bytes) -> list[Item] | None:
     """None when the output has no whole answer."""
     line = output.partition(STARTED)[2].partition(b"\n")[0]
     try:
-        return [codec.decode(Item, with_known_outcome(fields)) for fields in json.loads(line)]
+        return [codec.decode(Item, as_of_this_release(fields)) for fields in json.loads(line)]
     except ValueError:
         return None

@@ -10,6 +10,7 @@ from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Process
 
 _SERVERS = ("slurmstepd", "sshd", "systemd", "tmux", "screen")
+_SIGNS_OF_CI = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "bamboo_buildKey", "CODEBUILD_BUILD_ID")
 _NO_RUNNERS = (*_SERVERS, "tini", "dumb-init")
 
 
@@ -38,9 +39,9 @@ def is_interactive_shell(process: Process) -> bool:
     argv = procfs.argv(process)
     if not programs.is_shell(argv):
         return False
-    letters, has_script = programs.shell_flags(argv)
+    letters, script = programs.shell_flags(argv)
     on_terminal = procfs.link(f"/proc/{process.pid}/fd/0").startswith(("/dev/pts/", "/dev/tty", "/dev/console"))
-    return not has_script and ("i" in letters or on_terminal)
+    return not script and ("i" in letters or on_terminal)
 
 
 def ci_environ() -> Mapping[str, str]:
@@ -52,6 +53,12 @@ def ci_environ() -> Mapping[str, str]:
 
 def ci_job() -> ci.CiJob | None:
     return ci.job_of(ci_environ())
+
+
+def is_in_ci() -> bool:
+    """Also under a CI system whose jobs jobtrack cannot tell apart."""
+    is_said = any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in _SIGNS_OF_CI)
+    return is_said or ci_job() is not None
 
 
 def stage() -> str:
@@ -163,5 +170,5 @@ def _leads_its_group(process: Process) -> bool:
 
 
 def _reads_a_script_from_its_input(shell: Process) -> bool:
-    _, has_script = programs.shell_flags(procfs.argv(shell))
-    return not has_script and not is_interactive_shell(shell)
+    _, script = programs.shell_flags(procfs.argv(shell))
+    return not script and not is_interactive_shell(shell)

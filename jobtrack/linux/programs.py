@@ -2,12 +2,19 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
+from jobtrack.base import text
+
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"})
 _WRAPPERS = frozenset({"uv", "uvx", "timeout", "time", "poetry", "pdm", "pipenv", "hatch", "pixi", "xargs", "setsid"})
+_INTERPRETERS = frozenset({"node", "nodejs", "perl", "ruby", "php", "lua", "julia", "Rscript", "java"})
+# Python takes these in one word with another flag, as in -uc.
+_PYTHON_SWITCHES = "[bBdEiIOPqRsSuvx]*"
+_CODE_OR_MODULE = rf"(?s)-{_PYTHON_SWITCHES}([cm])(.*)"
 _PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
 _CI_AGENTS = frozenset(
     {"gitlab-runner", "gitlab-ci-multi-runner", "Runner.Listener", "Runner.Worker", "buildkite-agent", "Agent.Worker"}
@@ -35,13 +42,38 @@ def target_of(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
     if not _is_python_name(_program(argv)):
         return _program(argv), argv[1:]
     for index, word in enumerate(argv[1:], 1):
-        if word == "-c":
+        flag = re.fullmatch(_CODE_OR_MODULE, word)
+        if word == "-" or (flag and flag[1] == "c"):
             break
-        if word.startswith("-m") and word != "-m":
-            return word[2:], argv[index + 1 :]
-        if not word.startswith("-") and argv[index - 1] not in ("-W", "-X"):
+        if flag and flag[2]:
+            return flag[2], argv[index + 1 :]
+        if not word.startswith("-") and not re.fullmatch(rf"-{_PYTHON_SWITCHES}[WX]", argv[index - 1]):
             return os.path.basename(word), argv[index + 1 :]
     return "", ()
+
+
+def public_command(argv: Sequence[str], name: str) -> str:
+    """All of a command that a file or a CI log may have: the program or title, and the script or module."""
+    first = text.title(argv[0]) if argv else ""
+    path, space, rest = first.partition(" ")
+    program = os.path.basename(path) + space + rest if path.startswith("/") and "/" not in rest else first
+    return text.shortened(text.without_secrets(f"{program} {_script_of(argv)}".strip()), 120) or text.title(name)
+
+
+def _script_of(argv: Sequence[str]) -> str:
+    """Never code, as after -c or -e."""
+    program, words = _program(argv), argv[1:]
+    if re.fullmatch(r"(python|pypy)[\d.]*[dmt]?", program):
+        target, arguments = target_of(argv)
+        is_module = target and any(re.fullmatch(_CODE_OR_MODULE, word) for word in words[: len(words) - len(arguments)])
+        return f"-m {target}" if is_module else target
+    if is_shell(argv):
+        letters, script = shell_flags(argv)
+        return "" if set(letters) & set("cCs") or "--command" in words else os.path.basename(script)
+    # Which of their flags take a value is not known here. So the first other word counts if it looks like a script.
+    first = next((word for word in words if not word.startswith("-")), "")
+    is_script = re.fullmatch(r"[\w./@+-]+\.([cm]?js|ts|pl|rb|php|lua|jl|R|jar)", first) or first in words[:1]
+    return os.path.basename(first) if program.rstrip("0123456789.") in _INTERPRETERS and is_script else ""
 
 
 def is_pytest(argv: Sequence[str]) -> bool:
@@ -58,16 +90,16 @@ def is_shell(argv: Sequence[str]) -> bool:
     return _program(argv) in _SHELLS
 
 
-def shell_flags(argv: Sequence[str]) -> tuple[str, bool]:
-    """The one-letter options of a shell, and whether a script or a command follows them."""
+def shell_flags(argv: Sequence[str]) -> tuple[str, str]:
+    """The one-letter options of a shell, and the script or the command that follows them, if any."""
     letters = ""
     for previous, word in pairwise(argv):
         follows_set_option = previous.startswith(("-", "+")) and previous.endswith(("o", "O"))
         if word.startswith(("-", "+")):
             letters += "" if word.startswith("--") else word[1:]
         elif not follows_set_option and previous not in ("--rcfile", "--init-file"):
-            return letters, True
-    return letters, False
+            return letters, word
+    return letters, ""
 
 
 def is_wrapper(argv: Sequence[str]) -> bool:

@@ -15,7 +15,7 @@ from jobtrack.pytest_support.births import Births
 from jobtrack.pytest_support.exit_watch import ExitWatch
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
-from jobtrack.report import words
+from jobtrack.report import shown, words
 from jobtrack.results import Item, ItemKind
 
 if TYPE_CHECKING:
@@ -30,7 +30,11 @@ Holders = Sequence[tuple[int, object]]
 
 class Leak(NamedTuple):
     label: int
+    # For a file, and for the summary. Only the second may have a command's arguments.
     text: str
+    shown: str
+    # What `jobtrack_allow_leaks` is matched against. It is never shown.
+    in_full: Sequence[str]
     # A deferred command is listed too, but is meant to wait for the reap.
     is_deferred: bool = False
 
@@ -168,7 +172,7 @@ class Leaks:
                 self._submissions.pending.append(record)
                 self._handed_to[record] = holder
             else:
-                yield Leak(value, description)
+                yield Leak(value, description, description, [description])
 
     @cached_property
     def _owned_things(self) -> "OwnedThings":
@@ -190,14 +194,22 @@ class Leaks:
                 self._handed_to |= dict.fromkeys(records, holder)
             elif item.key not in self._listed:
                 self._listed.add(item.key)
-                where = f"on {item.host}" if item.via else ""
-                line = text.columns(words.subject(item), item.command or item.name, where, item.detail)
-                yield Leak(value, line, is_deferred=item.kind == ItemKind.COMMAND)
+                yield _leak_of(item, value)
 
 
 def _leak(process: Process, value: int, gpus: str = "") -> Leak:
-    command = text.command_or_name(procfs.argv(process), process.name)
-    return Leak(value, text.columns(f"pid {process.pid}", command, gpus))
+    argv = procfs.argv(process)
+    public = programs.public_command(argv, process.name)
+    commands = (public, text.command_line(argv, text.secret_values()) or public, " ".join(argv))
+    stored, masked, whole = (text.columns(f"pid {process.pid}", command, gpus) for command in commands)
+    return Leak(value, stored, shown.command(stored, masked), [stored, masked, whole])
+
+
+def _leak_of(item: Item, value: int) -> Leak:
+    where, is_deferred = f"on {item.host}" if item.via else "", item.kind == ItemKind.COMMAND
+    commands = (item.command or item.name, item.full_command or item.name)
+    stored, masked = (text.columns(words.subject(item), command, where, item.detail) for command in commands)
+    return Leak(value, stored, masked if is_deferred else shown.command(stored, masked), [stored, masked], is_deferred)
 
 
 def _names_of(item: Item) -> set[str]:

@@ -63,9 +63,11 @@ class Tracking:
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
-        self._unreported: list[str] = []
+        # Each leak's line for a file, and its line for the summary.
+        self._unreported: list[tuple[str, str]] = []
         self._has_unreported_leak = False
         self._reported: list[str] = []
+        self._is_worker = False
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
         self._set_label(self._idle)
@@ -166,8 +168,8 @@ class Tracking:
         if self._unreported:
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
             report = outcome.get_result()
-            lines, self._unreported = self._unreported, []
-            setattr(report, _ATTRIBUTE, lines)
+            setattr(report, _ATTRIBUTE, self._summary_lines())
+            lines, self._unreported = [stored for stored, _ in self._unreported], []
             is_error, self._has_unreported_leak = self._mode == "fail" and self._has_unreported_leak, False
             if is_error and report.failed:
                 report.sections.append(("jobtrack", "\n".join(lines)))
@@ -222,17 +224,25 @@ class Tracking:
 
     def _note(self, leaks: Sequence[Leak], allowed: Sequence[str]) -> None:
         for leak in leaks:
-            if not any(fnmatchcase(leak.text, f"*{pattern}*") for pattern in allowed):
-                self._unreported.append(self._line(leak))
+            if not any(fnmatchcase(line, f"*{pattern}*") for pattern in allowed for line in leak.in_full):
+                self._unreported.append((self._line(leak, leak.text), self._line(leak, leak.shown)))
                 self._has_unreported_leak |= not leak.is_deferred
 
-    def _line(self, leak: Leak) -> str:
+    def _summary_lines(self) -> list[str]:
+        return [shown for _, shown in self._unreported]
+
+    def _line(self, leak: Leak, description: str) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
         verb = "deferred" if leak.is_deferred else "leaked"
-        return text.inert(f"{verb} {leak.text}  from {' of '.join(filter(None, parts))}")
+        return text.inert(f"{verb} {description}  from {' of '.join(filter(None, parts))}")
 
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._is_worker = hasattr(config, "workerinput")
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reported += getattr(report, _ATTRIBUTE, ())
+        if not self._is_worker:  # The lines are taken off, since some plugins write whole reports to a file.
+            self._reported += vars(report).pop(_ATTRIBUTE, ())
         if report.when == "teardown":
             self._unchecked = False
 
@@ -248,8 +258,8 @@ class Tracking:
             self._examine()
             self._wait_for_watched()
             self._examine()
-        self._reported += self._unreported
-        getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._unreported
+        self._reported += self._summary_lines()
+        getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._summary_lines()
         if session.exitstatus != pytest.ExitCode.INTERRUPTED:
             self._note_own_end()
 

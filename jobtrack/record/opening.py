@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from jobtrack.base import ci, clock, opt_out, settings
+from jobtrack.base import ci, clock, opt_out, settings, text
 from jobtrack.ledger import run_ids
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.records import Opened
@@ -43,7 +43,7 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         clock.now(),
         place.here(),
         root.identity,
-        name=root.name,
+        name=text.title(root.name),
         parent=_parent_of(run_id, enclosing),
         ci=job,
         shell=_shell_of(job),
@@ -90,7 +90,9 @@ def _with_facts_of_job(opened: Opened) -> Opened:
     if not job:
         return opened
     return opened._replace(
-        branch=ci.branch_of(job, environ), job_name=ci.name_of(job, environ), times_out=ci.timeout_of(environ)
+        branch=ci.branch_of(job, environ),
+        job_name=text.without_secrets(ci.name_of(job, environ)),
+        times_out=ci.timeout_of(environ),
     )
 
 

@@ -64,7 +64,7 @@ def record_process(
     mark.write(root.pid, mark.RUN, run_id)
     if not (opened := next(filter(None, openings.values()), None)):
         opened = opening.of_root(root, run_id, enclosing, directories)
-        opened = opened._replace(name=becomes or root.name, exported=exported, key=key, anchor=anchor)
+        opened = opened._replace(name=becomes or opened.name, exported=exported, key=key, anchor=anchor)
         opened = opened._replace(pytest=pytest or opened.pytest)
     journal = Journal(directories, run_id, lambda: opened)
     was_recorded = any(openings.values())

@@ -69,6 +69,5 @@ def _add_case(suite: ElementTree.Element, item: Item, tag: str, title: str) -> N
     what = " ".join(filter(None, (words.subject(item), item.name, item.host and f"on {item.host}")))
     name = f"{title}: {what}"
     case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    # This file becomes an artifact, and a deferred command is kept only in the state directory.
-    line = inert(item_lines.of_item(item._replace(command="") if item.kind == ItemKind.COMMAND else item))
+    line = inert(item_lines.of_item(item))
     ElementTree.SubElement(case, tag, message=line, type=item.outcome.value).text = line

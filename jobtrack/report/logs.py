@@ -6,7 +6,7 @@ from typing import TextIO
 
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
-from jobtrack.report import plain
+from jobtrack.report import plain, shown
 from jobtrack.results import Report
 
 _LARGEST_SUMMARY = 200
@@ -14,7 +14,7 @@ _ERASE_LINE = "\x1b[0K"
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
-    text = plain.text_of(report, status=status)
+    text = plain.text_of(shown.as_printed(report), status=status)
     if stream.isatty():
         from jobtrack.report import terminal
 
@@ -37,7 +37,7 @@ def _folded(lines: list[str], *, collapsed: bool) -> list[str]:
 def add_step_summary(report: Report) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
-        text = plain.text_of(report)
+        text = plain.text_of(shown.as_stored(report))
         lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
         try:
             with open(path, "a", encoding="utf-8") as file:

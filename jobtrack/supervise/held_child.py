@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
-from jobtrack.base import helper_process, settings
+from jobtrack.base import helper_process, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.procfs import Identity
@@ -27,7 +27,7 @@ class HeldChild:
     """
 
     def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
-        self.name = os.path.basename(command[0])[:15] or "?"
+        self.name = os.path.basename(text.title(command[0]))[:15] or "?"
         self._code: int | None = None
         gate, self._gate = os.pipe()
         self._news, news = os.pipe()

@@ -157,7 +157,8 @@ class Commands:
         )
         # The log of another CI job is for another project's eyes.
         if command.is_own_job or not self._request.view.ci:
-            item = item._replace(command=text.command_line(command.deferred.argv, self._secrets), output=command.output)
+            line = text.command_line(command.deferred.argv, self._secrets)
+            item = item._replace(full_command=line, output=command.output)
         elif command.output:
             item = item._replace(output=(f"its output is in {command.stored.output_path}",))
         needs = () if is_done else tuple(filter(None, (*command.deferred.paths, command.tmpdir)))

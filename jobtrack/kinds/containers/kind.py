@@ -197,7 +197,9 @@ class Containers:
             evidence=one.claim.evidence,
             run=run.id,
             host=self._request.view.here.host,
-            name=text.masked(f"{listed.name} ({listed.image})" if isinstance(listed, Container) else listed.name),
+            name=text.without_secrets(
+                f"{listed.name} ({listed.image})" if isinstance(listed, Container) else listed.name
+            ),
             detail=text.masked(detail),
             test=self._scene.ledger.test_name(run, one.label),
             gpus=self._gpus.of(listed.id),

@@ -25,13 +25,13 @@ class Describer:
         self._dry_run = request.options.dry_run
         self._secrets = text.secret_values()
         # Masking is slow, and workers are often alike.
-        self._masked: dict[tuple[str, tuple[str, ...]], tuple[str, str]] = {}
+        self._masked: dict[tuple[str, tuple[str, ...]], tuple[str, str, str]] = {}
         self._fork_servers: dict[Identity, bool] = {}
 
     def item(self, claim: Claim, now: Process | None, gpus: tuple[GpuUse, ...], scene: Scene) -> Item:
         """`now` is the process as it is, or None when it is dead."""
         outcome, detail = self._fate(claim, now, bool(gpus), scene)
-        name, command = self._name_and_command(claim.process, claim.details.argv)
+        name, command, full_command = self._name_and_commands(claim.process, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
         its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
         job = claim.trace.job.partition(";")[0]
@@ -45,6 +45,7 @@ class Describer:
             host=self._host,
             name=name,
             command=command,
+            full_command=full_command,
             detail=detail,
             test=scene.ledger.test_name(claim.trace.run, its_label) or claim.details.test,
             label=its_label,
@@ -68,7 +69,7 @@ class Describer:
         return self._fork_servers[process.identity]
 
     def untracked(self, process: Process, run: Run, gpus: tuple[GpuUse, ...]) -> Item:
-        name, command = self._name_and_command(process, procfs.argv(process))
+        name, command, full_command = self._name_and_commands(process, procfs.argv(process))
         return Item(
             kind=ItemKind.PROCESS,
             id=str(process.pid),
@@ -77,6 +78,7 @@ class Describer:
             run=run.id,
             name=name,
             command=command,
+            full_command=full_command,
             detail="born during the run, but nothing ties it to the run",
             gpus=gpus,
         )
@@ -102,10 +104,11 @@ class Describer:
             detail=f"the run's anchor, pid {anchor.process.pid}, still has a child that this user cannot see",
         )
 
-    def _name_and_command(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str]:
+    def _name_and_commands(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str, str]:
         if (process.name, argv) not in self._masked:
-            command = text.command_line(prefixes.as_typed(argv), self._secrets)
-            self._masked[process.name, argv] = text.masked(process.name), command
+            public = programs.public_command(argv, process.name) if argv else ""
+            full = text.command_line(prefixes.as_typed(argv), self._secrets)
+            self._masked[process.name, argv] = text.title(process.name), public, full
         return self._masked[process.name, argv]
 
     def _fate(self, claim: Claim, now: Process | None, holds_gpu: bool, scene: Scene) -> Fate:

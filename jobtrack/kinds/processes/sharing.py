@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import takewhile
 
-from jobtrack.base import clock
+from jobtrack.base import clock, text
 from jobtrack.kinds.interface import Request
 from jobtrack.kinds.processes import helpers
 from jobtrack.kinds.processes.clients import sockets_of_live_runs
@@ -149,7 +149,7 @@ class Sharing:
     def _as_daemon(self, claim: Claim, claims: Claims) -> Daemon | None:
         """None for a daemon's work, and for a daemon that starts nothing."""
         process = claim.process
-        daemon = Daemon(process.identity, process.name, process.session, process.start)
+        daemon = Daemon(process.identity, text.title(process.name), process.session, process.start)
         if claim.verdict is Verdict.SHARED:
             starts_commands = self._is_listed(claim) and programs.may_start_commands(process.name)
             return daemon if starts_commands and _has_had_children(claim, claims) else None

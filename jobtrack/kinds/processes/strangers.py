@@ -1,6 +1,6 @@
 """For --verbose: why a process that a scan has met is not a run's."""
 
-from jobtrack.base import log
+from jobtrack.base import log, text
 from jobtrack.linux import mark
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.scan import Scan, SeenProcess
@@ -19,7 +19,8 @@ class Strangers:
         for seen in strangers:
             if seen.process.identity not in self._told:
                 self._told.add(seen.process.identity)
-                log.trace(f"processes: pid {seen.process.pid} ({seen.process.name}) is not the run's: {_reason(seen)}")
+                name = text.title(seen.process.name)
+                log.trace(f"processes: pid {seen.process.pid} ({name}) is not the run's: {_reason(seen)}")
 
 
 def _reason(seen: SeenProcess) -> str:

@@ -157,7 +157,7 @@ class TrackedJob:
         with_log = [part.row for part in parts if part.row.log and part.id.step is None]
         if with_log and not self.item.log:
             first = min(with_log, key=lambda row: [tasks.start for tasks in row.tasks])
-            self.item = self.item._replace(log=text.masked(first.log))
+            self.item = self.item._replace(log=text.without_secrets(first.log))
 
     def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
         if objection := matching.objection(self.recorded, row, self._options.clock_skew):
@@ -257,4 +257,4 @@ class TrackedJob:
 
 @functools.lru_cache(256)
 def shown_name(name: str) -> str:
-    return text.shortened(text.masked(name), 80)
+    return text.shortened(text.without_secrets(name), 80)

@@ -194,13 +194,13 @@ def _outline_of(run: Run) -> Opened:
 
 def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
     """Only this end knows which words the CI job keeps secret. The far end may have cut one short."""
-    command = item.command
+    command = item.full_command
     for secret in secrets:
         command = command.replace(secret, text.MASK)
         cut_forms = (f"{secret[:length]}..." for length in range(min(len(secret), len(command)), 3, -1))
         if cut := next(filter(command.endswith, cut_forms), ""):
             command = f"{command.removesuffix(cut)}{text.MASK}"
-    return item._replace(command=command)
+    return item._replace(name=text.title(item.name), command=text.without_secrets(item.command), full_command=command)
 
 
 def _dealt_with(answer: Answer) -> list[RecordedThere]:
