@@ -105,7 +105,7 @@ def _choose_by_rules(
     directories: Directories, tuned: Options, deadline: Deadline, *, everything: bool, yes: bool
 ) -> Choice:
     view, asks = Viewpoint(), questions.can_ask() and not tuned.dry_run
-    ledger = Ledger.read(directories, deadline, choose.focus_of_rules(directories, view, everything=everything))
+    ledger = Ledger.read(directories, deadline)
     choice = choose.by_rules(ledger, view, everything=everything, can_ask=asks)
     if not choice.undecided or tuned.dry_run:
         return choice

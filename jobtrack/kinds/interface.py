@@ -1,7 +1,7 @@
 """What every kind offers to a reap, and what it is given. docs/architecture.md says how to add one."""
 
 import enum
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jobtrack.base.deadline import Deadline
@@ -89,25 +89,16 @@ class Scene(NamedTuple):
             self.write(entries, in_output_too)
 
     def other_runs(self) -> list[Run]:
-        """Those in the ledger that this reap has not taken. Among thousands, the next two are much quicker."""
-        return self._others_with(self.ledger.aside.names_of)
-
-    def other_runs_naming(self, numbers: Collection[int]) -> list[Run]:
-        """At least those that have one of these numbers as a Slurm job or a session."""
-        return self._others_with(self.ledger.aside.naming(numbers))
+        """Those in the ledger that this reap has not taken."""
+        taken = {run.key for run in self.runs}
+        return [run for run in self.ledger.runs.values() if run.key not in taken]
 
     def other_runs_that_own(self) -> list[Run]:
         """Those with `Owns` records."""
-        return [run for run in self._others_with(self.ledger.aside.with_owns_records) if run.owned_counts]
+        return [run for run in self.other_runs() if run.owned_counts]
 
-    def runs_with_spares(self) -> list[Run]:
-        """At least those that have spared something, or were superseded. They include this reap's."""
-        return [*self.runs, *self._others_with(())]
-
-    def _others_with(self, set_aside: Iterable[str]) -> list[Run]:
-        taken = {run.key for run in self.runs}
-        known = (*self.ledger.runs.values(), *self.ledger.runs_set_aside(set_aside))
-        return [run for run in known if run.key not in taken]
+    def all_runs(self) -> list[Run]:
+        return [*self.runs, *self.other_runs()]
 
     def look_of(self, kind: str) -> Look:
         return self.looks.get(kind, Look())

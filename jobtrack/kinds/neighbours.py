@@ -69,7 +69,7 @@ class Neighbours:
 
     @cached_property
     def _superseded_runs(self) -> list[Run]:
-        return [run for run in self._scene.runs_with_spares() if run.all(Superseded)]
+        return [run for run in self._scene.all_runs() if run.all(Superseded)]
 
     @cached_property
     def _live_runs(self) -> list[Run]:

@@ -131,7 +131,7 @@ def own_tmpdir(scene: Scene, run: Run) -> str:
 
 def kept(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
-    with_keeps = (other for other in scene.runs_with_spares() if other.all(Keeps) and other.uid == run.uid)
+    with_keeps = (other for other in scene.all_runs() if other.all(Keeps) and other.uid == run.uid)
     related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
     return {keeps.id for other in related for keeps in other.all(Keeps) if keeps.kind == kind}
 

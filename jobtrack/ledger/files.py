@@ -7,9 +7,7 @@ import json
 import os
 import stat
 from collections.abc import Callable
-from typing import BinaryIO, TypeVar
-
-T = TypeVar("T")
+from typing import BinaryIO
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
@@ -105,8 +103,8 @@ def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, 
 
 
 def read_with(
-    content_of: Callable[[BinaryIO, int], T], path: str, limit: int, folder: int | None
-) -> tuple[int, float, T]:
+    content_of: Callable[[BinaryIO, int], bytes], path: str, limit: int, folder: int | None
+) -> tuple[int, float, bytes]:
     """As `read`. `content_of` gets the file and its size."""
     _check(os.stat(path, dir_fd=folder), None)
     fd, info = open_regular(path, os.O_RDONLY, folder)

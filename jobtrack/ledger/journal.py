@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 from jobtrack.base import clock, hung, log, settings
 from jobtrack.base.errors import cause
@@ -12,7 +12,6 @@ from jobtrack.ledger import files, locations, records
 from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
 from jobtrack.linux import callers, label, mark
 
-T = TypeVar("T")
 _LARGEST_JOURNAL = 128 << 20
 _BLOCK, _LONGEST_RECORD = 1 << 16, 8 << 20
 
@@ -79,9 +78,9 @@ def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
         os.close(folder)
 
 
-def read(name: str, folder: int, keep: Callable[[Iterator[bytes]], T]) -> tuple[int, float, T]:
-    """As `files.read`. `keep` gets the text in pieces. Of other text in a journal, it gets only the beginning."""
-    return files.read_with(lambda file, size: keep(_without_other_text(file, size)), name, _LARGEST_JOURNAL, folder)
+def read(name: str, folder: int) -> tuple[int, float, bytes]:
+    """As `files.read`. Of other text in a journal, it keeps only the beginning."""
+    return files.read_with(lambda file, size: b"".join(_without_other_text(file, size)), name, _LARGEST_JOURNAL, folder)
 
 
 def _without_other_text(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -102,7 +101,7 @@ def opening_in(path: str, run_id: str) -> Opened | None:
     """The record that named the run's root in one copy."""
     try:
         with opened_folder(path) as folder:
-            _, _, data = read(files.journal_name(run_id), folder, b"".join)
+            _, _, data = read(files.journal_name(run_id), folder)
     except OSError:
         return None
     openings = b"\n".join(line for line in data.split(b"\n") if b'"type":"run"' in line)

@@ -16,8 +16,7 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.parsed_files import ParsedFiles
 from jobtrack.ledger.records import BadLine, Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run
-from jobtrack.ledger.set_aside import Focus, Index
-from jobtrack.ledger.snapshot import File, Folder, Snapshot
+from jobtrack.ledger.snapshot import File, Snapshot
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
@@ -47,19 +46,14 @@ class Ledger:
         self._parsed: ParsedFiles = ParsedFiles(taken, deadline, before._parsed if before else None)
         self._output_journals = directories.output_journals
         self._unreadable: set[str] = set()
-        self.aside: Index = Index(taken.state.set_aside)
-        self._from_aside: dict[str, Run] = {}
-        if before and before.snapshot.state.set_aside is taken.state.set_aside:
-            self.aside, self._from_aside = before.aside, before._from_aside
         self._merge_journals()
         if taken.output.files:
             self._read_plain_files()
 
     @classmethod
-    def read(cls, directories: Directories, deadline: Deadline, focus: Focus | None = None) -> "Ledger":
-        """With a focus, `runs` may lack those of other jobs. `set_aside.py` says which."""
+    def read(cls, directories: Directories, deadline: Deadline) -> "Ledger":
         with log.timed(f"read the ledger in {' and '.join(filter(None, (directories.state, directories.output)))}"):
-            return cls(directories, snapshot.take(directories, deadline, Snapshot(focus=focus)), deadline)
+            return cls(directories, snapshot.take(directories, deadline), deadline)
 
     def again(self, deadline: Deadline) -> "Ledger":
         with log.timed("read the ledger again"):
@@ -247,20 +241,7 @@ class Ledger:
 
     def named(self, run_id: str) -> Run | None:
         """The run that a mark names, else the outermost one around it."""
-        for wanted in (run_id, mark.outermost(run_id)):
-            if run := self._by_id.get(wanted) or next(iter(self.runs_set_aside([wanted])), None):
-                return run
-        return None
-
-    def runs_set_aside(self, run_ids: Iterable[str]) -> list[Run]:
-        """Parses the runs with these IDs, if their journals were set aside."""
-        wanted = [run_id for run_id in run_ids if run_id in self.aside.names_of]
-        names = [name for run_id in wanted if run_id not in self._from_aside for name in self.aside.names_of[run_id]]
-        if names:
-            journals = snapshot.as_files(self.snapshot.state.set_aside, names, self.directories)
-            parsed = Ledger(self.directories, Snapshot(Folder(journals)))
-            self._from_aside |= {run.id: run for run in parsed.runs.values()}
-        return [self._from_aside[run_id] for run_id in wanted]
+        return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
 
     def may_hide_more_of(self, run: Run) -> bool:
         """Whether a copy of its journal could not be read."""
@@ -309,11 +290,7 @@ def _lines_to_name(bad_lines: list[tuple[File, BadLine]]) -> list[tuple[File, Ba
 
 
 def _in_none_of(journals: list[File], pieces: set[bytes]) -> set[bytes]:
-    for text in (text for journal in journals for text in journal.texts()):
-        if not pieces:
-            break
-        pieces = {piece for piece in pieces if piece not in text}
-    return pieces
+    return {piece for piece in pieces if not any(piece in journal.data for journal in journals)}
 
 
 def _opens_rootless_run(opening: Opened, journal: File) -> bool:

@@ -1,10 +1,9 @@
 """The records of a journal. docs/ledger.md describes the format; released ledgers must stay readable."""
 
-import functools
 import io
+import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
@@ -324,8 +323,6 @@ def _format_of(record: Record) -> int:
 
 
 def to_line(record: Record) -> str:
-    import json  # Here and below, since a reap that finds no journal has no use for it.
-
     fields = {"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}
     return json.dumps(fields, separators=(",", ":")) + "\n"
 
@@ -334,48 +331,22 @@ def from_lines(data: bytes) -> Content:
     return from_lines_in_time(data, Deadline(math.inf))[0]
 
 
-def from_lines_in_time(data: bytes, deadline: Deadline, first_line: int = 1) -> tuple[Content, bool]:
+def from_lines_in_time(data: bytes, deadline: Deadline) -> tuple[Content, bool]:
     """Also whether that is all. When time runs out, only the essential records are taken from the rest."""
     content = Content([], [])
-    is_complete = first_line == 1 or not deadline.over
-    essential, load = re.compile(_ESSENTIAL), _json_loader()
-    for number, line in _lines(data, first_line):
+    is_complete, essential = True, re.compile(_ESSENTIAL)
+    for number, line in enumerate(io.BytesIO(data.removeprefix(b"\xef\xbb\xbf")), 1):
         if is_complete and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
             is_complete = False
         if is_complete or essential.search(line):
-            _add(content, number, line, load)
+            _add(content, number, line)
     return content, is_complete
 
 
-def _lines(data: bytes, first_line: int) -> Iterator[tuple[int, bytes]]:
-    if first_line == 1:
-        data = data.removeprefix(b"\xef\xbb\xbf")
-    return enumerate(io.BytesIO(data), first_line)
-
-
-@functools.cache
-def _json_loader() -> Callable[[bytes], Any]:
-    """As `json.loads`, which spends half its time on finding the encoding and skipping spaces."""
-    import json
-
-    decode = json.JSONDecoder().raw_decode
-
-    def load(piece: bytes) -> Any:
-        if not piece.startswith(START):
-            return json.loads(piece)
-        text = piece.decode(errors="surrogatepass")
-        value, end = decode(text)
-        if end != len(text):
-            raise ValueError("there is more after the record")
-        return value
-
-    return load
-
-
-def _add(content: Content, number: int, line: bytes, load: Callable[[bytes], Any]) -> None:
+def _add(content: Content, number: int, line: bytes) -> None:
     for text in pieces(line):
         try:
-            if record := _decode(load(text)):
+            if record := _decode(json.loads(text)):
                 content.records.append(record)
         except _NewerFormat:
             _add_bad(content.bad_lines, BadLine(number, text, newer=True))
@@ -398,14 +369,6 @@ def _decode(fields: dict[str, Any]) -> Record | None:
     if kind not in (Reaped, Owns, Released, Keeps):
         raise _NewerFormat
     return codec.decode(kind, fields)
-
-
-def limited(bad_lines: Iterable[BadLine]) -> list[BadLine]:
-    """Those that count for one journal."""
-    kept: list[BadLine] = []
-    for line in bad_lines:
-        _add_bad(kept, line)
-    return kept
 
 
 def _add_bad(bad: list[BadLine], line: BadLine) -> None:

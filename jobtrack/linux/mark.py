@@ -14,8 +14,6 @@ _NEST_MASK = (1 << _NEST_BITS) - 1
 _TAG_SHIFT = _NEST_BITS + _FAMILY_BITS
 _ID_DIGITS = _TAG_SHIFT // 4
 NO_RUN = "0" * _ID_DIGITS
-# The part of an ID that is the same in all runs of a family.
-FAMILY_DIGITS = slice(_NEST_BITS // 4, _FAMILY_BITS // 4)
 
 
 def is_run_id(text: str) -> bool:

@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
-from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Record
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux.mark import short
 from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState
 
@@ -66,8 +64,7 @@ def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record
 
     view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
-    directories = handover.directories
-    ledger = Ledger.read(directories, deadline, Focus.on(view.ci, directories.output, (run.id for run in runs)))
+    ledger = Ledger.read(handover.directories, deadline)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
     return exactly(ledger, view, runs)
 
@@ -131,16 +128,7 @@ def by_rules(
     of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
     choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
     root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
-    choice = choice._replace(items=[*refusals, *choice.items], partly_traced=root_is_gone)
-    if ledger.snapshot.state.set_aside and not ledger.directories.output:
-        return choice._replace(notes=["the state directory has too many runs of other jobs to list them"])
-    return choice
-
-
-def focus_of_rules(directories: Directories, view: Viewpoint, *, everything: bool) -> Focus | None:
-    """None where `by_rules` may take, or ask about, any run of the state directory."""
-    is_narrow = directories.output or (view.ci and not everything)
-    return Focus.on(view.ci, directories.output) if is_narrow else None
+    return choice._replace(items=[*refusals, *choice.items], partly_traced=root_is_gone)
 
 
 def _is_for_the_jobs_reap(hooked: Run, runs: Sequence[Run], view: Viewpoint) -> bool:

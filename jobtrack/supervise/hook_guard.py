@@ -10,7 +10,6 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Ended, Seen
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.set_aside import Focus
 from jobtrack.linux import callers, procfs, signals
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.reap import choose
@@ -69,7 +68,7 @@ def _wait_for_rest_of_job(run: Run, handover: Handover, cancel: EarlierSignal) -
 def finish_from_inside(directories: Directories, options: Options) -> None:
     """For the last hook of a GitHub or Buildkite job, while the process that spans the job still lives."""
     deadline, view = Deadline(options.deadline), Viewpoint()
-    ledger = Ledger.read(directories, deadline, Focus.on(view.ci, None))
+    ledger = Ledger.read(directories, deadline)
     runs = [run for run in ledger.runs.values() if run.opened.hooked and view.in_this_job(run) and view.root_lives(run)]
     if not runs or not view.ci:
         return

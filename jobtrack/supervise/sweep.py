@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from jobtrack.base import clock, settings
+from jobtrack.base import settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Request
@@ -11,8 +11,7 @@ from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.set_aside import Focus
-from jobtrack.linux import place, signals
+from jobtrack.linux import signals
 from jobtrack.reap import choose, write_history
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.observe import observe
@@ -39,7 +38,7 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards."""
     deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
     reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
-    ledger = Ledger.read(directories, deadline, Focus.on_host(place.hostname(), clock.now()))
+    ledger = Ledger.read(directories, deadline)
     rules = Rules(ledger, options, reach)
     if observe:
         _observe_due(rules, options, deadline)

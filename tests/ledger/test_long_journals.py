@@ -1,4 +1,4 @@
-"""A long journal is kept in compressed blocks. It must read just as a short one does."""
+"""A long journal reads just as a short one does."""
 
 import os
 
@@ -58,7 +58,6 @@ def test_copies_in_another_order_merge_and_what_is_added_later_is_seen(box, copi
     ledger = ledger.again(Deadline(60))
 
     (run,) = ledger.runs.values()
-    assert all(len(file.blocks) > 1 for file in (*ledger.snapshot.state.files, *ledger.snapshot.output.files))
     assert ledger.problems == []
     assert sorted(job.id for job in run.all(Job)) == sorted([*map(str, range(TESTS)), "late"])
     names = [ledger.test_name(run, label.make(7, number)) for number in range(1, TESTS + 2)]

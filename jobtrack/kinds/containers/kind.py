@@ -144,7 +144,7 @@ class Containers:
         others = owned.other_live_runs(scene, self._request)
         of_others = [one for kind, shape in _SHAPES.items() for one in owned.decoded(others, kind, shape) if one.data]
         here = [one for one in of_others if one.record.place.host == self._request.view.here.host]
-        all_keeps = (keeps for run in scene.runs_with_spares() if run.uid == uid for keeps in run.all(Keeps))
+        all_keeps = (keeps for run in scene.all_runs() if run.uid == uid for keeps in run.all(Keeps))
         spared = {keeps.id for keeps in all_keeps if keeps.kind == ItemKind.CONTAINER}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))

@@ -15,7 +15,7 @@ from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thin
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
 from jobtrack.kinds.slurm_jobs.jobs import Portion, SpecialParts, TrackedJob
 from jobtrack.kinds.slurm_jobs.matching import Part, Queue
-from jobtrack.kinds.slurm_jobs.other_claims import OtherClaims, runs_naming
+from jobtrack.kinds.slurm_jobs.other_claims import OtherClaims
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
 from jobtrack.kinds.slurm_jobs.unrecorded import Unrecorded
@@ -204,9 +204,6 @@ class SlurmJobs:
         spares = spared_jobs.of(scene.ledger.runs.values())
         has_bare_lines = any(run.origin is Origin.JOBS_FILE for run in scene.runs)
         plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
-        listed = (job.recorded for job in jobs if queue.rows_under(job.recorded.id.number))
-        weak = (job for job in listed if job.is_weak and job.run.uid == uid)
-        weakly_claimed = (row for job in weak for row in queue.rows_under(job.id.number))
         return SpecialParts(
             spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
             plainly_spared=[
@@ -217,7 +214,7 @@ class SlurmJobs:
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            rival_for=OtherClaims(runs_naming(weakly_claimed, scene), is_on_cluster, self._request).rival_for,
+            rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,
         )
 
     def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:

@@ -59,7 +59,7 @@ def _runs_there(records: Sequence[Owned], scene: Scene) -> list[Run]:
 
 def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
     """`spare --job` does not say which Slurm it means. So a stranger's counts only if it is younger than the run."""
-    for other in (other for other in scene.runs_with_spares() if other.uid == run.uid):
+    for other in (other for other in scene.all_runs() if other.uid == run.uid):
         is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
         for spared in other.all(Spared):
             if spared.job and (is_related or spared.time >= run.opened.time):

@@ -1,22 +1,17 @@
 """The claims of other live runs, which win over a job ID that somebody has typed or written into jobs.txt."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from jobtrack.kinds.interface import Request, Scene
+from jobtrack.kinds.interface import Request
 from jobtrack.kinds.slurm_jobs import matching, recorded, sessions
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.run import Run
 from jobtrack.results import Evidence
 from jobtrack.slurm.client import QueuedJob
-
-
-def runs_naming(rows: Iterable[QueuedJob], scene: Scene) -> list[Run]:
-    """The other runs that may have a claim on one of these jobs."""
-    return scene.other_runs_naming({number for row in rows for number in (row.whole, row.number, row.session)})
 
 
 class Rival(NamedTuple):

@@ -9,7 +9,6 @@ from jobtrack.base.settings import Options
 from jobtrack.kinds.interface import Scene
 from jobtrack.kinds.slurm_jobs import sessions
 from jobtrack.kinds.slurm_jobs.jobs import TrackedJob, shown_name
-from jobtrack.kinds.slurm_jobs.other_claims import runs_naming
 from jobtrack.kinds.slurm_jobs.recorded import RecordedJob
 from jobtrack.kinds.slurm_jobs.sessions import Window
 from jobtrack.ledger.reader import Ledger
@@ -38,10 +37,10 @@ class Unrecorded:
         own_sessions = {window.session.sid for window in windows}
         if not (rows := [row for row in rows if row.session in own_sessions]):
             return
-        rivals = runs_naming(rows, scene)
+        rivals = scene.other_runs()
         leads = list(sessions.leads(rows, windows, rivals, self._skew))
         if any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads):
-            leads = list(sessions.leads(rows, windows, [*rivals, *self._latest_rivals(rows, scene)], self._skew))
+            leads = list(sessions.leads(rows, windows, [*rivals, *self._latest_rivals(scene)], self._skew))
         for window, row, doubts in leads:
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
@@ -49,15 +48,15 @@ class Unrecorded:
             else:
                 yield RecordedJob(window.run, self._id_of(row), row.submitted, Evidence.SESSION, window.session.label)
 
-    def _latest_rivals(self, rows: Sequence[QueuedJob], scene: Scene) -> list[Run]:
+    def _latest_rivals(self, scene: Scene) -> list[Run]:
         """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
         known = scene.ledger
         is_hung = known.snapshot.state.hung or known.snapshot.output.hung
         # Behind a login host, the scene's ledger is a translation that no directory has.
         if self._dry_run or is_hung or self._slurm.is_elsewhere:
             return []
-        latest = Ledger.read(known.directories, self._slurm.deadline, known.snapshot.focus)
-        return runs_naming(rows, scene._replace(ledger=latest))
+        latest = Ledger.read(known.directories, self._slurm.deadline)
+        return scene._replace(ledger=latest).other_runs()
 
     def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
         """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
@@ -133,4 +132,4 @@ def _unclaimed(rows: Sequence[QueuedJob], jobs: Sequence[TrackedJob], scene: Sce
 
     tracked = {job.recorded.id.number for job in jobs}
     others = sorted((row for row in rows if row.whole not in tracked), key=lambda row: row.whole)
-    return suspects.unclaimed(others, [*runs_naming(others, scene), *scene.runs]) if others else []
+    return suspects.unclaimed(others, scene.all_runs()) if others else []

@@ -5,21 +5,17 @@ import os
 
 import pytest
 
-from jobtrack.base.ci import job_of
-from jobtrack.base.deadline import Deadline
-from jobtrack.ledger import set_aside
-from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.reader import Ledger
 from tests.support.runner import HOOK
 from tests.support.sandbox import JOB_SHELL, gitlab
 
 OWN, OTHER = gitlab(1), gitlab(2, JOBTRACK_OUTPUT_DIR=None)
+CROWD = 201
 SUBMIT = "sbatch --hold --parsable --output=/dev/null --wrap true"
 
 
 @pytest.fixture(autouse=True)
 def crowd(box):
-    for number in range(1000, 1001 + set_aside.FEW):
+    for number in range(1000, 1000 + CROWD):
         job = {"provider": "GitLab", "server": "gitlab.example", "job": str(number)}
         opened = {
             "v": 1,
@@ -31,15 +27,6 @@ def crowd(box):
         }
         line = json.dumps(opened, separators=(",", ":")) + "\n"
         box.write(f"state/runs/{number:010x}00000.gpu07.{os.geteuid()}.jsonl", line)
-
-
-def test_other_jobs_journals_are_not_parsed(box):
-    box.start_run(env=OWN)
-    focus = set_aside.Focus.on(job_of(OWN), None)
-    ledger = Ledger.read(Directories(None, str(box.state)), Deadline(60), focus)
-    assert [run.ci.job for run in ledger.runs.values()] == ["1"]
-    assert ledger.named(f"{1000:010x}00000").ci.job == "1000"
-    assert ledger.again(Deadline(60)) is ledger
 
 
 @pytest.mark.parametrize("job", [OWN, gitlab('1ü"')], ids=["plain", "escaped in JSON"])
@@ -56,8 +43,7 @@ def test_the_jobs_runs_are_taken_with_those_nested_in_them(box, job):
     assert result.code == 0
     assert own.left() == inner.left() == set()
     assert other.left()
-    assert len(box.journals()) == set_aside.FEW + 2
-    assert "too many runs of other jobs" in result.json["notes"][0]
+    assert len(box.journals()) == CROWD + 1
 
 
 def test_another_jobs_capture_and_spare_still_win(box, slurm):
