@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.records import Job, Keeps, Owns, Session, Spared
-from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan
+from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
-from jobtrack.pytest_support.exit_watch import ExitWatch
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
 from jobtrack.report import shown, words
@@ -47,9 +46,17 @@ class Suspects(NamedTuple):
 
 class Watched(NamedTuple):
     scope: int
-    # How each process looked when its scope ended.
-    as_left: dict[Identity, Leak]
-    exits: ExitWatch
+    # The label of each process.
+    labels: dict[Identity, int]
+    # When their time to die is up, also in ticks.
+    deadline: Deadline
+    ends_at: int
+
+    def is_over(self) -> bool:
+        return self.deadline.over or not any(map(procfs.living, self.labels))
+
+    def wait(self) -> None:
+        signals.wait_for_all(self.labels, self.deadline)
 
 
 class Leaks:
@@ -81,22 +88,20 @@ class Leaks:
             pending[:] = [record for record in pending if not self._is_due(record, record.label, scope)]
         return Suspects(scope, self._due_processes(scope), due)
 
-    def watch(self, suspects: Suspects, holders: Holders, *, wait: bool) -> Watched:
-        """Gives the processes their time to die. Unless it is told to wait, that time passes during the next tests."""
+    def watch(self, suspects: Suspects, holders: Holders) -> Watched:
+        """Gives the processes their time to die, which may pass during the next tests."""
         found = self._hand_over(dict(suspects.processes), holders)
-        as_left = {process.identity: _leak(process, value) for process, value in found.items()}
-        return Watched(suspects.scope, as_left, ExitWatch(as_left.keys(), _TIME_TO_DIE, wait=wait))
+        labels = {process.identity: value for process, value in found.items()}
+        ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
+        return Watched(suspects.scope, labels, Deadline(_TIME_TO_DIE), ends_at)
 
     def leaked_processes(self, watched: Watched, holders: Holders) -> list[Leak]:
-        """Once the watch is over. One that has outlived its time is a leak, even if it is gone by now."""
-        survivors = {one: leak for one, leak in watched.as_left.items() if one in watched.exits.survivors}
-        now = {identity: procfs.living(identity) for identity in survivors}
-        gone = [survivors[identity] for identity, process in now.items() if not process]
-        alive = {process: survivors[identity].label for identity, process in now.items() if process}
+        """Once the watch is over."""
+        alive = {process: value for one, value in watched.labels.items() if (process := procfs.living(one))}
         alive |= self._born_meanwhile(watched, holders)
         alive = {process: value for process, value in alive.items() if not self._is_exempt(process)}
         gpus = _gpus_of(alive)
-        return [*gone, *(_leak(process, value, gpus.get(process.identity, "")) for process, value in alive.items())]
+        return [_leak(process, value, gpus.get(process.identity, "")) for process, value in alive.items()]
 
     def _born_meanwhile(self, watched: Watched, holders: Holders) -> dict[Process, int]:
         """Such as the child of one that was turning into a daemon."""
@@ -104,7 +109,7 @@ class Leaks:
             return {}
         self._births.catch_up()
         due = self._due_processes(watched.scope)
-        in_time = {process: value for process, value in due.items() if process.start <= watched.exits.ends_at}
+        in_time = {process: value for process, value in due.items() if process.start <= watched.ends_at}
         return self._hand_over(in_time, holders)
 
     def leaked_records(self, suspects: Suspects, holders: Holders) -> list[Leak]:
@@ -197,7 +202,7 @@ class Leaks:
                 yield _leak_of(item, value)
 
 
-def _leak(process: Process, value: int, gpus: str = "") -> Leak:
+def _leak(process: Process, value: int, gpus: str) -> Leak:
     argv = procfs.argv(process)
     public = programs.public_command(argv, process.name)
     commands = (public, text.command_line(argv, text.secret_values()) or public, " ".join(argv))

@@ -16,7 +16,6 @@ from jobtrack.base.log import never_raising
 from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
-from jobtrack.pytest_support import exit_watch
 from jobtrack.pytest_support.leaks import Holders, Leak, Leaks, Suspects, Watched
 from jobtrack.record.runs import Recorded
 from jobtrack.results import RunEnd
@@ -200,27 +199,27 @@ class Tracking:
         while self._ended:
             suspects, allowed = self._ended.pop(0)
             if suspects.processes:
-                watched = self._leaks.watch(suspects, holders, wait=self._has_to_wait_for(suspects))
+                watched = self._leaks.watch(suspects, holders)
+                if self._has_to_wait_for(suspects):
+                    watched.wait()
                 self._watched.append((watched, allowed))
                 self._examine_watched(self._leaks, holders)
             self._note(self._leaks.leaked_records(suspects, holders), allowed)
 
     def _has_to_wait_for(self, suspects: Suspects) -> bool:
         """An error must be its own test's. A forked test is about to exit. A job may end with its client."""
-        if self._mode == "fail" or os.getpid() != self._pid or suspects.records:
-            return True
-        sizes = [len(watched.as_left) for watched, _ in self._watched]
-        return not exit_watch.has_room_for([*sizes, len(suspects.processes)])
+        return self._mode == "fail" or os.getpid() != self._pid or bool(suspects.records)
 
     def _examine_watched(self, leaks: Leaks, holders: Holders) -> None:
         """In the order of the tests, as far as their time is up."""
-        while self._watched and self._watched[0][0].exits.is_over():
+        while self._watched and self._watched[0][0].is_over():
             watched, allowed = self._watched.pop(0)
             self._note(leaks.leaked_processes(watched, holders), allowed)
 
     def _wait_for_watched(self) -> None:
         for watched, _ in self._watched:
-            watched.exits.wait()
+            watched.wait()
+        self._examine()
 
     def _note(self, leaks: Sequence[Leak], allowed: Sequence[str]) -> None:
         for leak in leaks:
@@ -257,7 +256,6 @@ class Tracking:
                 self._close(label.make(self._pid, self._test_number), self._allowed())
             self._examine()
             self._wait_for_watched()
-            self._examine()
         self._reported += self._summary_lines()
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._summary_lines()
         if session.exitstatus != pytest.ExitCode.INTERRUPTED:

@@ -39,12 +39,13 @@ def test_more_patterns_under_run_leave_the_stand_in_alone_which_a_worker_may_be_
     hosts.start("node")
     tests = f"""
         def test_it():
-            stand_ins = f"{box.state}/files/{{os.environ['JOBTRACK_RUN']}}/bin"
-            assert os.stat(f"{{stand_ins}}/ssh").st_mtime == 1
+            import shutil
+            assert os.stat(shutil.which("ssh")).st_mtime == 1
+            assert os.environ["PATH"].count("jobtrack-stand-ins") == 1
             os.system("ssh node " + {detached(suite.workers, "double_fork")!r})
     """
     pytest = " ".join(suite.command(tests, "--jobtrack-ssh=node"))
-    result = hosts.run(f"touch -d @1 $JOBTRACK_STATE_DIR/files/*/bin/ssh; exec {pytest}", patterns="login")
+    result = hosts.run(f'touch -d @1 "$(command -v ssh)"; exec {pytest}', patterns="login")
     assert result.code == 0, result
     assert "on node  SIGTERM" in result.err
 

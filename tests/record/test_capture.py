@@ -230,7 +230,7 @@ def test_an_outer_run_learns_of_a_nested_runs_jobs_without_its_ledger(box, slurm
 
 
 def test_where_the_stand_ins_python_is_missing_the_command_still_runs(box, slurm):
-    script = f'sed -i "s|-x /|-x /nowhere/|" {box.state}/files/*/bin/sbatch; sbatch {HELD}'
+    script = f'sed -i "s|-x /|-x /nowhere/|" "$(command -v sbatch)"; sbatch {HELD}'
     assert under_run(box, script).out.startswith("Submitted batch job")
 
 

@@ -145,10 +145,10 @@ def test_stand_ins_and_a_nested_run_are_in_the_json_only(box, slurm):
     box.start([*RUN, "sh", "-c", f"sbatch --hold --wait --wrap true & {inner}; true"], stderr=subprocess.DEVNULL)
     wait_until(lambda: (box.path / "up").exists() and box.records("job"))
     commands = [item["command"] for item in box.jobtrack("status", "--json").items("process")]
-    assert sum("stand_in.py" in command or "jobtrack run" in command for command in commands) == 4
+    assert sum(command in ("jobtrack keeper", "jobtrack run") for command in commands) == 4
     shown = box.jobtrack("status").out
     assert shown.startswith("jobtrack found 2 runs, holding 1 Slurm job and 3 processes.\n")
-    assert "stand_in.py" not in shown
+    assert "keeper" not in shown
 
 
 def test_what_is_spared_in_a_nested_run_keeps_the_reader_of_its_output(box):
