@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import PurePath
 
 from jobtrack.base import ci, hung, settings
 from jobtrack.base.deadline import Deadline
@@ -44,7 +43,9 @@ def _is_in_a_checkout(path: str) -> bool:
 
 @functools.cache
 def _has_git_above(path: str, home: str) -> bool:
-    signs = [folder / ".git" for folder in PurePath(path).parents if folder != PurePath(home)]
+    parts = path.split("/")
+    above = ("/".join(parts[:end]) for end in range(2, len(parts)))
+    signs = [os.path.join(folder, ".git") for folder in above if folder != os.path.normpath(home)]
     try:
         return Helper(lambda: any(map(os.path.exists, signs))).result(Deadline(_LOOK_TIMEOUT))
     except HelperFailed:

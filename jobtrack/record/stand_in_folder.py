@@ -110,7 +110,7 @@ def _recording(name: str) -> str:
     values = {
         # The interpreter behind a virtual environment outlives the checkout.
         "python": os.path.realpath(sys.executable),
-        "main": os.path.join(os.path.dirname(__file__), "main.py"),
+        "main": os.path.join(os.path.dirname(__file__), "stand_ins/main.py"),
         "plain": _plain_program(name),
     }
     return _RECORDING.format(name=name, **{key: shlex.quote(value) for key, value in values.items()})
