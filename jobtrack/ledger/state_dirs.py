@@ -14,7 +14,7 @@ from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.ledger import files, locations, snapshot
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.linux import procfs, scan, users
+from jobtrack.linux import local_dir, procfs, scan, users
 from jobtrack.linux.users import User
 from jobtrack.results import Problem
 
@@ -48,8 +48,8 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
         raise WrongCall("only root can act for other users")
     candidates = [_Candidate(glob.escape(locations.state_dir()))]
     candidates += [_Candidate(settings.absolute(pattern)) for pattern in settings.OTHER_STATE_DIRS.read()]
-    for parent in settings.LOCAL_DIR.read():
-        candidates.append(_Candidate(os.path.join(glob.escape(parent), "jobtrack-*", locations.LOCAL_STATE)))
+    for uid, path in local_dir.of_all_users():
+        candidates.append(_Candidate(os.path.join(path, locations.LOCAL_STATE), users.with_id(uid)))
     known = users.listed() if only is None else map(users.with_id, only)
     candidates += [_Candidate(settings.state_dir_under(user.home), user) for user in known if user.home]
     if by_processes:

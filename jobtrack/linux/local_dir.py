@@ -1,8 +1,10 @@
 """This user's directory on a local disk. It allows programs, all users can search it, and nobody else can write it."""
 
 import contextlib
+import glob
 import os
 import stat
+from collections.abc import Iterator
 
 from jobtrack.base import settings
 from jobtrack.linux import mounts
@@ -14,13 +16,29 @@ SEARCH_ONLY = 0o711
 
 def own() -> str:
     """Makes it, in the first place that is fit. Raises OSError if none is."""
-    parents = [settings.absolute(parent) for parent in settings.LOCAL_DIR.read()]
-    for parent in parents:
+    for parent in _fit_parents():
         path = os.path.join(parent, f"jobtrack-{os.geteuid()}")
         with contextlib.suppress(OSError):
-            if _is_fit(os.path.realpath(parent)) and _claim(path):
+            if _claim(path):
                 return path
-    raise OSError(f"none of {', '.join(parents)} is a local folder for programs: set {settings.LOCAL_DIR.variable}")
+    tried = ", ".join(settings.LOCAL_DIR.read())
+    raise OSError(f"no local folder that allows programs is among {tried}: set {settings.LOCAL_DIR.variable}")
+
+
+def of_all_users() -> Iterator[tuple[int, str]]:
+    """With each one's user. Anyone may have made one of the name, so only its owner's counts."""
+    for parent in _fit_parents():
+        for path in glob.glob(os.path.join(glob.escape(parent), "jobtrack-[0-9]*")):
+            with contextlib.suppress(OSError):
+                if path.endswith(f"-{(uid := os.lstat(path).st_uid)}"):
+                    yield uid, path
+
+
+def _fit_parents() -> Iterator[str]:
+    for parent in map(settings.absolute, settings.LOCAL_DIR.read()):
+        with contextlib.suppress(OSError):
+            if _is_fit(os.path.realpath(parent)):
+                yield parent
 
 
 def _is_fit(parent: str) -> bool:

@@ -10,5 +10,5 @@ from jobtrack.ledger.journal import Directories
 def usable_directories(output: str | None, warn: Callable[[str], None] = log.warn) -> Directories:
     named = Directories.from_settings(output)
     if found := hung.find([named.state, named.output or "", named.builds or "", *os.get_exec_path()]):
-        warn(f"no answer from {', '.join(found)}. The run is tracked as far as it can be without")
+        warn(f"no answer from {', '.join(found)}. The job goes on, and is tracked as far as it can be")
     return Directories.from_settings(output, makes_output_path=False).without_hung()

@@ -1,10 +1,11 @@
 """Writes the folder of stand-ins that a run has on its PATH.
 
-    LOCAL/HASH-RANDOM/shared/jobtrack-stand-ins/    the scripts. All runs that need the same ones share them
-    LOCAL/HASH-RANDOM/RUN -> shared                 so that the entry on PATH names its run
+    LOCAL/.HASH-RANDOM/shared/jobtrack-stand-ins/   the scripts. All runs that need the same ones share them
+    LOCAL/.HASH-RANDOM/RUN -> shared                so that the entry on PATH names its run
 
 None of this is ever removed, because shells and build tools remember where they have found a command. The name is
-random, so that on another node, where the folder is missing, no other user can make it.
+random, so that on another node, where the folder is missing, no other user can make it. It is hidden, so that pytest
+does not follow the links in it when it collects tests.
 """
 
 import contextlib
@@ -117,7 +118,7 @@ def _recording(name: str) -> str:
 
 
 def _top_with(scripts: Mapping[str, str], links: Mapping[str, str]) -> str:
-    local, prefix = local_dir.own(), f"{digest(scripts, links):016x}"[:8]
+    local, prefix = local_dir.own(), f".{digest(scripts, links):016x}"[:9]
     for name in os.listdir(local):
         if name.startswith(prefix) and _is_whole(os.path.join(local, name, _SHARED, STAND_INS), scripts, links):
             return os.path.join(local, name)

@@ -31,6 +31,8 @@ def wait_for(relay: Relay, grace: Deadline, is_cancelled: Callable[[], bool]) ->
     while not grace.over and not is_cancelled():
         pause = grace.within(_PAUSE)
         has_written = relay.wait_for_writers(pause)
+        if not has_written and not before.work_done:
+            return
         signals.wait_for_all(before.work_done, pause)
         now = _look(grace)
         gets_on = now.have_unread_input or (now.work_done and now.work_done != before.work_done)

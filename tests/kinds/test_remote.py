@@ -132,3 +132,12 @@ def test_what_a_job_submits_around_the_stand_ins_is_found_by_its_session_on_the_
     (box.path / "go").touch()
     assert run.wait() == 0
     assert cluster.queue() == [neighbour]
+
+
+def test_what_a_job_submits_from_a_node_that_lacks_the_stand_ins_is_captured(box, cluster):
+    """The nodes share this host's disk, so the job deletes the folder."""
+    box.write("job.sh", f"#!/bin/sh\nrm -r {box.path}/local/*; setsid -w sbatch {HELD}\n")
+    result = box.run([*cluster.on("login"), "jobtrack", "run", "--", "sbatch", "--wait", "-w", "node2", "job.sh"])
+    assert "cancelled 1 Slurm job" in result.err
+    assert "(submitted by this run)" in result.err
+    assert cluster.queue() == []

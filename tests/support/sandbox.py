@@ -171,6 +171,7 @@ class Sandbox:
             "DOCKER_HOST": f"unix://{self.path}/no-engine.sock",
             "CONTAINER_HOST": f"unix://{self.path}/no-engine.sock",
             "JOBTRACK_GRACE": "0.5",
+            "JOBTRACK_IDLE_WAIT": "1",
             "SLURM_CONF": str(self.path / "no-slurm.conf"),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }

@@ -1,0 +1,97 @@
+"""What is still at work when a command or a script has ended by itself gets to finish."""
+
+import gzip
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.guards import guards
+from tests.support.runner import HookedJob
+from tests.support.sandbox import RUN, wait_until
+
+NUMBERS = "".join(f"{number}\n" for number in range(1, 1001))
+BUSY = "end = time.monotonic() + 2.5\nwhile time.monotonic() < end: pass"
+PATIENT = {"JOBTRACK_GRACE": "600"}
+UPLOAD = "for part in $(seq 25); do echo $part; sleep 0.1; done; touch uploaded"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "seq 1000 > >(sleep 1.5; gzip >out.gz)",
+        "seq 1000 > >(cat | { sleep 1.5; gzip; } >out.gz)",
+        "mkfifo pipe; { sleep 1.5; gzip >out.gz; } <pipe & seq 1000 >pipe",
+        "seq 1000 > >(python slow.py)",
+    ],
+    ids=["unread input", "a pipeline", "a named pipe", "all read, and computing"],
+)
+def test_a_filter_finishes_also_where_the_log_is_a_file(box, script):
+    write = "gzip.open('out.gz', 'wb').write(data)"
+    box.write("slow.py", f"import gzip, sys, time\ndata = sys.stdin.buffer.read()\n{BUSY}\n{write}")
+    result = box.run([*RUN, "bash", "-c", script], PATIENT)
+    assert result.err == ""
+    assert gzip.decompress((box.path / "out.gz").read_bytes()).decode() == NUMBERS
+
+
+@pytest.mark.parametrize(
+    "script",
+    [": | sleep 600 &", "exec 3<&0; (while :; do :; done) <&3 &", "echo x | jobtrack spare -- setsid -f sleep 600"],
+    ids=["idle with nothing to read", "busy with run's own input", "spared"],
+)
+def test_what_is_no_filter_at_work_is_not_waited_for(box, script):
+    assert box.run([*RUN, "bash", "-c", script], PATIENT, stdin=b"unread", timeout=60).code == 0
+
+
+def test_a_filter_that_never_finishes_is_ended_after_the_grace(box):
+    assert "killed 1 process" in box.run([*RUN, "bash", "-c", "echo x > >(exec sleep 600)"]).err
+
+
+def test_a_cancel_ends_the_wait_for_a_filter(box):
+    script = "echo x > >(while kill -0 $$; do :; done 2>/dev/null; echo behind; exec sleep 600)"
+    wrapper = box.start([*RUN, "bash", "-c", script], PATIENT, stdout=subprocess.PIPE)
+    assert wrapper.stdout.readline() == b"behind\n"
+    wrapper.terminate()
+    assert wrapper.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"({UPLOAD}) &",
+        f"({UPLOAD}) 2>&1 | cat &",
+        f"exec > >(cat) 2>&1; ({UPLOAD}) &",
+        "(python busy.py; touch uploaded) &",
+        f"sleep 600 & ({UPLOAD}) &",
+    ],
+    ids=["alone", "into a filter", "behind the script's filter", "silent", "beside an idle one"],
+)
+def test_the_hooks_guard_waits_for_a_background_command_that_works(box, script):
+    job = HookedJob(box, 1)
+    box.write(job.checkout / "busy.py", f"import time\n{BUSY}")
+    job.start(script)
+    assert job.wait()
+    assert (job.checkout / "uploaded").exists()
+
+
+@pytest.mark.parametrize("behind", ["", "2>&1 | cat", "| cat"], ids=["alone", "into a filter", "output into a filter"])
+@pytest.mark.parametrize("held", ["socket.create_server(('127.0.0.1', 0))", "open(os.environ['CARD'])"])
+def test_a_busy_server_or_gpu_worker_gets_only_the_grace(box, gpus, held, behind):
+    code = f"import os, socket, time\nheld = {held}\nwhile True: print(flush=True); time.sleep(0.01)"
+    job = HookedJob(box, 1, JOBTRACK_IDLE_WAIT="600", CARD=gpus.device("nvidia0"))
+    job.start(f"({sys.executable} {box.write('worker.py', code)}; true) {behind} &")
+    assert job.wait()
+
+
+def test_a_cancel_ends_the_guards_wait_for_a_detached_command(box):
+    job = HookedJob(box, 1, JOBTRACK_IDLE_WAIT="600")
+    job.start("setsid sh -c 'for _ in $(seq 6000); do echo part; sleep 0.1; done' &")
+    wait_until(lambda: job.log.count(b"part") > 10)
+    assert job.cancel()
+    wait_until(lambda: not guards(box))
+
+
+def test_the_guard_waits_no_longer_than_the_jobs_timeout(box):
+    job = HookedJob(box, 1, JOBTRACK_IDLE_WAIT="600", CI_JOB_STARTED_AT="2020-01-01T00:00:00Z", CI_JOB_TIMEOUT="60")
+    job.start("while :; do sleep 0.1; done &")
+    assert job.wait()
