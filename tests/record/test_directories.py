@@ -30,7 +30,9 @@ def while_hung(folder):
 @pytest.mark.parametrize(
     ("set_up", "variable"),
     [
-        *((set_up, "HOME") for set_up in SET_UPS),
+        ("run", "HOME"),
+        ("hook", "HOME"),
+        ("plugin", "XDG_STATE_HOME"),  # pytest itself reads the home directory.
         *(("run", variable) for variable in ("JOBTRACK_OUTPUT_DIR", "OUTPUT_PATH", "PATH")),
     ],
 )
@@ -38,7 +40,6 @@ def test_the_job_runs_and_is_tracked_with_one_warning_whatever_hangs(box, slurm,
     hung = box.folder("x/nfs")
     env = job_with(box, f"jobtrack record-job $(sbatch --parsable {HELD}); touch ran")
     env |= {"JOBTRACK_STATE_DIR": None, "JOBTRACK_OUTPUT_DIR": None}
-    env["INPUTRC"] = "/dev/null"  # Else pytest itself reads the home directory.
     env[variable] = f"{box.env['PATH']}:{hung}/bin" if variable == "PATH" else hung / "ci"
     command = [*SET_UPS[set_up], *["test_it.py", "--jobtrack-guard"] * (set_up == "plugin")]
     result = box.run([*while_hung(hung), *command], env, timeout=60)

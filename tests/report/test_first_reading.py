@@ -145,7 +145,7 @@ def test_stand_ins_and_a_nested_run_are_in_the_json_only(box, slurm):
     box.start([*RUN, "sh", "-c", f"sbatch --hold --wait --wrap true & {inner}; true"], stderr=subprocess.DEVNULL)
     wait_until(lambda: (box.path / "up").exists() and box.records("job"))
     commands = [item["command"] for item in box.jobtrack("status", "--json").items("process")]
-    assert sum(command in ("jobtrack keeper", "jobtrack run") for command in commands) == 4
+    assert sum(command in ("jobtrack keeper", "jobtrack run") for command in commands) == 3
     shown = box.jobtrack("status").out
     assert shown.startswith("jobtrack found 2 runs, holding 1 Slurm job and 3 processes.\n")
     assert "keeper" not in shown

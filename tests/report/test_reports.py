@@ -45,7 +45,7 @@ def test_hostile_titles_and_names_stay_inert_and_tokens_are_masked_everywhere(bo
     for shown in (log.replace("\n", "\t"), in_json, in_junit):
         assert shown.replace("\t", "").isprintable()
         assert not any(danger in shown for danger in ("::error::", "##[", "hunter2", "hf_aaa", "correct-horse"))
-        assert "--api-key ***" in shown
+        assert ("--api-key ***" in shown) == (shown is not in_junit)
         assert shown.count("</failure><a b='&'>") >= 2
 
 

@@ -7,8 +7,8 @@
     <testcase classname="jobtrack" name="interrupted (cancelled): job HELD  train">
       <skipped message="cancelled  Slurm job HELD  train  was PENDING  (recorded by this run)" type="ended">cancelled  Slurm job HELD  train  was PENDING  (recorded by this run)</skipped>
     </testcase>
-    <testcase classname="jobtrack" name="interrupted (cancelled): pid ENGINE  engine --api-ke on HOST">
-      <skipped message="killed  pid ENGINE  engine --api-key ***  GPU 0, 70 GiB  SIGTERM  (started by this run)" type="ended">killed  pid ENGINE  engine --api-key ***  GPU 0, 70 GiB  SIGTERM  (started by this run)</skipped>
+    <testcase classname="jobtrack" name="interrupted (cancelled): pid ENGINE  engine on HOST">
+      <skipped message="killed  pid ENGINE  engine  GPU 0, 70 GiB  SIGTERM  (started by this run)" type="ended">killed  pid ENGINE  engine  GPU 0, 70 GiB  SIGTERM  (started by this run)</skipped>
     </testcase>
     <testcase classname="jobtrack" name="interrupted (cancelled): pid SERVER  server on HOST">
       <skipped message="killed  pid SERVER  server  freed port PORT  SIGTERM  (started by this run)" type="ended">killed  pid SERVER  server  freed port PORT  SIGTERM  (started by this run)</skipped>
