@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from io import TextIOBase
 from typing import TYPE_CHECKING
 
-from jobtrack.base import clock
+from jobtrack.base import clock, text
 from jobtrack.base.errors import cause
 
 if TYPE_CHECKING:
@@ -45,8 +45,6 @@ def warn(message: str) -> None:
 def trace(message: str) -> None:
     """A decision or a step, for --verbose."""
     if _is_verbose:
-        from jobtrack.base import text
-
         seconds, fraction = divmod(clock.now(), 1)
         time_of_day = f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{int(fraction * 1000):03}"
         with contextlib.suppress(Exception):  # A log that fails must not stop a reap.
@@ -72,16 +70,12 @@ def timed(what: str) -> Iterator[None]:
 def timed_command(argv: Sequence[str]) -> contextlib.AbstractContextManager[None]:
     if not _is_verbose:
         return contextlib.nullcontext()
-    from jobtrack.base import text
-
     words = text.command_line(argv, text.secret_values(), _LONGEST_COMMAND).split(" ")
     return timed(text.shortened(" ".join(text.shortened(word, _LONGEST_WORD) for word in words), _LONGEST_CALL))
 
 
 def _log(level: str, message: str) -> None:
-    from jobtrack.base.text import inert
-
-    line = f"jobtrack: {inert(message)}"
+    line = f"jobtrack: {text.inert(message)}"
     if logger := _logger():
         logger.opt(depth=2).log(level, "{}", line)
     else:
@@ -98,7 +92,7 @@ def _logger() -> "Logger | None":
         _own_sink_wanted = False
         logger.remove()
         logger.add(
-            lambda text: _write(text, text.record["level"].name), level="DEBUG", format="{message}", diagnose=False
+            lambda line: _write(line, line.record["level"].name), level="DEBUG", format="{message}", diagnose=False
         )
     return logger
 

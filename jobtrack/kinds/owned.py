@@ -94,7 +94,7 @@ def _obstacle(owned: Owned, request: Request) -> str:
 def _obstacle_of_place(owned: Owned, request: Request, from_any_namespace: bool) -> str:
     run, place = owned.run, owned.record.place
     if not place.namespace and (place.host, place.boot) == (run.place.host, run.place.boot):
-        place = run.place  # A stand-in has no time to find out the rest.
+        place = run.place  # A stand-in records only the host and the boot.
     sight = request.view.sight_of(place, run)
     if sight in _OTHER_MACHINES:
         return f"{sight.value}. Reap on {place.host}"

@@ -2,6 +2,7 @@
 and writes to no file of theirs.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -55,11 +56,9 @@ def open_folder(path: str, *, create: bool = False) -> int:
     folder = os.open(path, flags)
     mode = os.stat(parent).st_mode
     if public and mode & OTHERS_MAY_WRITE:
-        try:  # noqa: SIM105
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
             # Whoever may record in the directory may add a journal, but remove only their own.
             os.fchmod(folder, stat.S_IMODE(mode) | stat.S_ISVTX)
-        except OSError:  # Some file systems have no modes.
-            pass
     return folder
 
 

@@ -11,6 +11,8 @@ Without the plugin there is only pytest's own variable. What is recorded then ge
 import os
 import resource
 
+from jobtrack.base import text
+from jobtrack.base.digest import digest
 from jobtrack.linux.mark import set_soft_limit, soft_limit
 
 VARIABLE = "JOBTRACK_LABEL"
@@ -55,9 +57,9 @@ def read(pid: int, variable: str = "") -> int:
     return from_text(variable)
 
 
-def from_text(text: str) -> int:
+def from_text(digits: str) -> int:
     """0 for anything that is no label."""
-    return int(text) if text.isdecimal() and len(text) < 20 else 0
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else 0
 
 
 def own() -> int:
@@ -68,8 +70,6 @@ def for_a_record() -> tuple[int, str]:
     """The label of what this process records now, and the name that the journal still needs for it, if any."""
     if (given := own()) or not (name := test_in(os.environ.get(TEST_VARIABLE, ""))):
         return given, ""
-    from jobtrack.base.digest import digest
-
     return test_part(_HASHED | digest(name) % _HASHED), name
 
 
@@ -82,8 +82,6 @@ def public_name(name: str) -> str:
     """A test's parameters may hold anything."""
     if "[" not in name and len(name) <= _LONGEST_NAME:
         return name
-    from jobtrack.base import text
-
     return text.shortened(text.without_secrets(name), _LONGEST_NAME)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.base.log import warn
 from jobtrack.ledger.journal import Directories
-from jobtrack.linux import procfs, title
+from jobtrack.linux import open_files, procfs, title
 from jobtrack.record import runs
 from jobtrack.slurm import ids
 from jobtrack.slurm.ids import JobId
@@ -30,8 +30,6 @@ def _take_back(numbers: Sequence[JobId], directories: Directories, via: str) -> 
 
 def is_fed_by_srun() -> bool:
     """Whether the command before this one in the pipeline is srun. Only the shell's children are looked at."""
-    from jobtrack.linux import open_files
-
     own = procfs.process(os.getpid())
     if not own or not (pipe := open_files.pipe_at(own, 0)):
         return False

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from jobtrack.linux import search_path
+from jobtrack.linux import procfs, search_path
 
 
 def restore_signals() -> None:
@@ -28,8 +28,7 @@ class Command:
 
     def environ(self) -> dict[bytes, bytes]:
         # Python adds LC_CTYPE to os.environ in the C locale, and sbatch would hand that to the job.
-        with open("/proc/self/environ", "rb") as file:
-            pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        pairs = [entry.partition(b"=") for entry in procfs.read("/proc/self/environ").split(b"\0")]
         environ = {name: value for name, equals, value in pairs if name and equals}
         if self.search_path is not None and b"PATH" in environ:
             environ[b"PATH"] = os.fsencode(self.search_path)

@@ -1,4 +1,4 @@
-"""Finds the jobs that sbatch names in what it prints. The stand-ins import this file."""
+"""Finds the jobs that sbatch names in what it prints."""
 
 _LONGEST_LINE = 4096
 

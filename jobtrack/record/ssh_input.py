@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import subprocess
 from collections.abc import Callable
 
 from jobtrack.linux import title
@@ -25,25 +26,11 @@ def is_read_by_a_shell(command: Command) -> bool:
 
 
 def _configuration(command: Command) -> bytes:
-    reader, writer = os.pipe()
-    streams = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_DUP2, writer, 1),
-        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
-    ]
-    argv = [command.argv[0], "-G", *command.argv[1:]]
+    argv = [command.path, "-G", *command.argv[1:]]
     try:
-        child = os.posix_spawn(command.path, argv, command.environ(), file_actions=streams)
+        return subprocess.run(argv, env=command.environ(), stdin=subprocess.DEVNULL, capture_output=True).stdout
     except OSError:  # The input is passed on all the same.
         return b""
-    os.close(writer)
-    with open(reader, "rb") as output:
-        printed = output.read()
-    try:  # noqa: SIM105
-        os.waitpid(child, 0)
-    except ChildProcessError:  # The caller ignores SIGCHLD.
-        pass
-    return printed
 
 
 def begin_with(first_line: Callable[[], bytes]) -> None:

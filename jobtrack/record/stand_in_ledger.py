@@ -1,5 +1,6 @@
 """How a stand-in adds to the ledger. It never fails its command, and standard output stays the user's."""
 
+import contextlib
 import json
 import os
 import time
@@ -50,12 +51,10 @@ class Target:
 
     def note_loss(self) -> None:
         for path in self.journals:
-            try:
+            with contextlib.suppress(OSError):
                 folder = files.open_folder(path)
                 files.note_loss(self.run_id, folder)
                 os.close(folder)
-            except OSError:
-                continue
 
 
 def targets_of_call(script: str) -> list[Target]:
@@ -114,7 +113,5 @@ def owns_line(kind: str, thing_id: str, data: dict[str, object]) -> str:
 
 
 def warn(message: str) -> None:
-    try:
+    with contextlib.suppress(OSError):
         os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
-    except OSError:
-        return

@@ -1,13 +1,13 @@
 """The sessions that a site's wrapper begins around the real sbatch.
 
 If that sbatch times out, it prints no ID, and its job has a session that the keeper did not make. It has been waiting
-for at least a second by then, so a quick call costs no look. The stand-ins import this file.
+for at least a second by then, so a quick call costs no look.
 """
 
 import os
 import time
 
-from jobtrack.linux import mark
+from jobtrack.linux import mark, procfs
 
 _FIRST_LOOK = 0.5
 
@@ -32,11 +32,9 @@ class WrapperSessions:
 
 
 def _sessions_below() -> set[int]:
-    """The command must not fail for this, not even when jobtrack has been erased since it began."""
+    """The command must not fail for this."""
     try:
-        from jobtrack.linux import procfs
-
         below = procfs.descendants(os.getpid())
         return {process.session for process in below if mark.read(process.pid)[0] not in (mark.SPARED, mark.SHARED)}
-    except (OSError, ImportError):
+    except OSError:
         return set()

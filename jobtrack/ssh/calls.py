@@ -1,7 +1,8 @@
 """Reads the command line of OpenSSH's client."""
 
-_WITH_VALUE = "BDEFIJLOPQRSWbceilmopw"
-_FLAGS = "1246ACGKMNTVXYZafgknqstvxy"
+import getopt
+
+_OPTIONS = "1246ACGKMNTVXYZafgknqstvxy" + "".join(f"{letter}:" for letter in "BDEFIJLOPQRSWbceilmopw")
 # With one of these, no shell runs a command at the far end.
 _WITHOUT_SHELL = "GNOQVWs"
 _SCHEME = "ssh://"
@@ -20,7 +21,10 @@ class Call:
         self._rest = list(arguments)
         try:
             self._read()
-        except ValueError:  # ssh refuses it, or a later release knows more. Such a call is left as it is.
+        except (
+            ValueError,
+            getopt.GetoptError,
+        ):  # ssh refuses it, or a later release knows more. Such a call is left as it is.
             self.host = ""
 
     def _read(self) -> None:
@@ -37,22 +41,10 @@ class Call:
 
     def _take_options(self) -> bool:
         """Returns whether "--" came after them."""
-        while self._rest and self._rest[0].startswith("-") and self._rest[0] != "-":
-            if (word := self._rest.pop(0)) == "--":
-                return True
-            self._take_letters(word[1:])
-        return False
-
-    def _take_letters(self, letters: str) -> None:
-        for index, letter in enumerate(letters):
-            attached = letters[index + 1 :]
-            if letter in _FLAGS:
-                self.options.append((letter, ""))
-            elif letter in _WITH_VALUE and (attached or self._rest):
-                self.options.append((letter, attached or self._rest.pop(0)))
-                return
-            else:
-                raise ValueError
+        found, rest = getopt.getopt(self._rest, _OPTIONS)
+        taken, self._rest = self._rest[: len(self._rest) - len(rest)], rest
+        self.options += [(flag[1], value) for flag, value in found]
+        return taken[-1:] == ["--"]
 
     def has(self, letters: str) -> bool:
         """Whether any of these options is given."""

@@ -5,11 +5,13 @@ The runner waits for them, so a job may rely on that for an upload. But it would
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from jobtrack.base import clock, settings
 from jobtrack.base.deadline import Deadline
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs, signals
+from jobtrack.linux.lock import lock
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Scanner
 
@@ -24,6 +26,11 @@ def log_of(pid: int) -> set[str]:
     """The pipes that it writes its output to. The runner goes on only when those of the job have no writer left."""
     targets = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in (1, 2))
     return {target for target in targets if target.startswith("pipe:")}
+
+
+def lock_of(run: Run) -> AbstractContextManager[bool]:
+    """The guard has it while it waits. That tells the next job that this one is not over."""
+    return lock(f"background/{run.id}", Deadline(2 * _PAUSE))
 
 
 def wait_for(run: Run, log: set[str], grace: float, sentinel: Identity | None) -> None:

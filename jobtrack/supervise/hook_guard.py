@@ -30,7 +30,8 @@ def finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
     if handover.sentinel:
         signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
     if is_gitlab and not procfs.living(run.root) and not _is_cancelled(handover):
-        background.wait_for(run, set(handover.log), options.grace, handover.sentinel)
+        with background.lock_of(run):
+            background.wait_for(run, set(handover.log), options.grace, handover.sentinel)
         cancel = EarlierSignal.noticed_now() if _is_cancelled(handover) else cancel
     ending = _wait_for_rest_of_job(run, handover, cancel) if is_gitlab else RunEnd.UNKNOWN
 

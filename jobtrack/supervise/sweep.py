@@ -17,6 +17,7 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.observe import observe
 from jobtrack.reap.steps import reap
 from jobtrack.results import Caller, LeftBecause, Report
+from jobtrack.supervise import background
 from jobtrack.supervise.sweep_rules import Reach, Rules
 
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
@@ -52,9 +53,14 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
 
 def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
     for run in runs:
-        while not deadline.over and not Viewpoint().is_in_after_script(run):
+        while not deadline.over and not _goes_on(run):
             if signals.wait_for_all(run.guards, deadline.within(_AFTER_SCRIPT_INTERVAL)):
                 break
+
+
+def _goes_on(run: Run) -> bool:
+    with background.lock_of(run) as has_closed_its_log:
+        return not has_closed_its_log or Viewpoint().is_in_after_script(run)
 
 
 def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:

@@ -95,3 +95,13 @@ def test_the_guard_waits_no_longer_than_the_jobs_timeout(box):
     job = HookedJob(box, 1, JOBTRACK_IDLE_WAIT="600", CI_JOB_STARTED_AT="2020-01-01T00:00:00Z", CI_JOB_TIMEOUT="60")
     job.start("while :; do sleep 0.1; done &")
     assert job.wait()
+
+
+def test_a_new_job_does_not_wait_for_another_jobs_background_command(box):
+    earlier, later = HookedJob(box, 1), HookedJob(box, 2, JOBTRACK_GRACE="3600", JOBTRACK_DEADLINE="3600")
+    earlier.start(f"(until [ -e {box.path}/go ]; do echo part; sleep 0.1; done; touch uploaded) &")
+    wait_until(lambda: earlier.log.count(b"part") > 10)
+    later.start(f"touch {box.path}/go")
+    assert later.wait()
+    assert earlier.wait()
+    assert (earlier.checkout / "uploaded").exists()

@@ -10,7 +10,7 @@ import os
 import time
 
 from jobtrack.ledger import files
-from jobtrack.linux import search_path
+from jobtrack.linux import procfs, search_path
 from jobtrack.record import keeper, stand_in_folder
 from jobtrack.record.real_command import Command
 from jobtrack.record.sbatch_output import SbatchOutput, clusters_in
@@ -94,7 +94,7 @@ class Submission(keeper.Listener):
 
     def _submitted(self, number: str, cluster: str) -> None:
         usual = config.submit_cluster()
-        call = {"sid": os.getpid(), "since": self._since, "last_pid": _last_pid(), "label": own_label()}
+        call = {"sid": os.getpid(), "since": self._since, "last_pid": procfs.last_pid(), "label": own_label()}
         job = line("job", time.time(), {"id": number, "cluster": cluster or usual, **call})
         self._write(job + self._ending(job=True), config.plain_id(number, cluster))
 
@@ -107,11 +107,5 @@ class Submission(keeper.Listener):
             if not target.add(lines) and plain:
                 target.note_loss()
         for path in {target.plain_files for target in self._targets if plain and target.plain_files}:
-            try:
+            with contextlib.suppress(OSError):
                 files.append(os.path.join(path, files.JOBS_FILE), f"{plain}\n")
-            except OSError:
-                continue
-
-
-def _last_pid() -> int:
-    return int(files.text_of("/proc/loadavg").rpartition(" ")[2] or 0)

@@ -7,6 +7,7 @@ A command that submits Slurm jobs runs under a keeper instead, which hears their
 import os
 
 from jobtrack.ledger import files
+from jobtrack.record import ssh_submission
 from jobtrack.record.real_command import Command
 from jobtrack.record.stand_in_ledger import Target, add_or_note_loss, own_label, owns_line, warn
 from jobtrack.ssh import calls, patterns, prefixes
@@ -54,8 +55,6 @@ def _follow(call: Call, command: Command, targets: list[Target]) -> None:
         before.append("exec")
     command.argv = [command.argv[0], *call.head, *before, *call.command]
     if capturing:
-        from jobtrack.record import ssh_submission
-
         os._exit(ssh_submission.run(command, len(call.head) + 1, remote, route, capturing))
 
 

@@ -176,7 +176,7 @@ def test_a_fork_server_that_is_slow_to_exit_is_no_leak_but_its_workers_are(box, 
     """
     job = shlex.join([*map(str, RUN), sys.executable, str(box.write("job.py", program))])
     ran = box.run(["sh", "-c", f"{job}; true"], gitlab(1))
-    assert "forkserver" in ran.err
+    assert f"killed {1 + workers} process" in ran.err
     assert box.reap("--fail-on-leak", env=gitlab(1)).code == code
 
 
