@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import json
 import math
 import sys
 import types
@@ -19,14 +20,10 @@ class RawJson(str):
 
 
 def to_raw(value: Any) -> RawJson:
-    import json
-
     return RawJson(json.dumps(encode(value)))
 
 
 def from_raw(kind: type[T], raw: RawJson) -> T:
-    import json
-
     return decode(kind, json.loads(raw))
 
 
@@ -35,8 +32,6 @@ def encode(value: Any, *, defaults: bool = False) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, RawJson):
-        import json
-
         return json.loads(value)
     if hasattr(value, "_fields"):
         usual = {} if defaults else value._field_defaults

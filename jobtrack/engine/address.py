@@ -1,5 +1,6 @@
 """Which engine a call of docker, podman or Compose reaches, in a form that reaches it again from anywhere here."""
 
+import json
 import os
 from collections.abc import Mapping
 
@@ -99,12 +100,7 @@ def of_docker(options: Options) -> Address:
 def _current_context(folder: str) -> str:
     try:
         with open(os.path.join(folder, "config.json"), "rb") as file:
-            data = file.read()
-        if b"currentContext" not in data:  # Most have none, and json is slow to import.
-            return ""
-        import json
-
-        return str(json.loads(data).get("currentContext", ""))
+            return str(json.load(file).get("currentContext", ""))
     except (OSError, ValueError, AttributeError):
         return ""
 

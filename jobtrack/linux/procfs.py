@@ -243,7 +243,13 @@ def variable(raw: bytes, name: str) -> str:
 
 def environ(found: Process) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in os.fsdecode(raw_environ(found)).split("\0"))
-    return {name: value for name, equals, value in pairs if equals}
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
+def own_environ() -> dict[str, str]:
+    """As this process got it, for a command to inherit. In the C locale Python adds LC_CTYPE to os.environ."""
+    found = process(os.getpid())
+    return (environ(found) if found else {}) or dict(os.environ)
 
 
 class Environ(Mapping[str, str]):

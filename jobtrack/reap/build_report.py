@@ -12,7 +12,7 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
-from jobtrack.results import ALARMING, UNATTENDED, Caller, Earlier, Item, ItemKind, Report, RunEnd, RunSummary
+from jobtrack.results import ALARMING, UNATTENDED, Caller, Earlier, Item, ItemKind, Report, RunSummary
 
 if TYPE_CHECKING:  # A reap that takes no run loads neither.
     from jobtrack.kinds.interface import Findings, Request
@@ -69,10 +69,7 @@ def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) ->
     from jobtrack.ledger import run_end
 
     ending = run_end.of(run, taken, ledger, view)
-    # The plugin of an earlier release has recorded pytest's own end, but not that of its last test.
-    has_finished_its_tests = ending is RunEnd.EXITED and run.opened.pytest and not run.opened.anchor
-    tests = () if has_finished_its_tests else run.label_names.running_tests
-    return view.summary(run)._replace(ending=ending, tests=tests)
+    return view.summary(run)._replace(ending=ending, tests=run.label_names.running_tests)
 
 
 def _lasting_problems(taken: "TakenRuns") -> list[Item]:

@@ -83,10 +83,10 @@ class _Compose:
 
     def model(self, flags: Sequence[str]) -> Model:
         if self._with_all_profiles:
-            return Model(self.ask([*flags, *self._profile_flags, "config"], {b"COMPOSE_PROFILES": b"*"}))
+            return Model(self.ask([*flags, *self._profile_flags, "config"], {"COMPOSE_PROFILES": "*"}))
         return Model(self.ask([*flags, "config"]))
 
-    def ask(self, words: Sequence[str], variables: Mapping[bytes, bytes] | None = None) -> str:
+    def ask(self, words: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
         environ = {**self._environ, **(variables or {})}
         done = subprocess.run([*self._start, *words], stdin=subprocess.DEVNULL, capture_output=True, env=environ)
         if done.returncode != 0:

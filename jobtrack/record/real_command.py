@@ -26,12 +26,10 @@ class Command:
         self.argv_without_keeper: list[str] = []
         self.on_child_exit = signal.getsignal(signal.SIGCHLD)
 
-    def environ(self) -> dict[bytes, bytes]:
-        # Python adds LC_CTYPE to os.environ in the C locale, and sbatch would hand that to the job.
-        pairs = [entry.partition(b"=") for entry in procfs.read("/proc/self/environ").split(b"\0")]
-        environ = {name: value for name, equals, value in pairs if name and equals}
-        if self.search_path is not None and b"PATH" in environ:
-            environ[b"PATH"] = os.fsencode(self.search_path)
+    def environ(self) -> dict[str, str]:
+        environ = procfs.own_environ()
+        if self.search_path is not None and "PATH" in environ:
+            environ["PATH"] = self.search_path
         return environ
 
     def replace_this_process(self) -> None:

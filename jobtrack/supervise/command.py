@@ -2,14 +2,13 @@
 
 import errno
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from jobtrack.base.errors import cause
 from jobtrack.base.text import inert
-from jobtrack.linux import procfs
+from jobtrack.record.real_command import restore_signals
 
 
 def on_terminal() -> bool:
@@ -23,15 +22,8 @@ def on_terminal() -> bool:
     return any(map(os.isatty, range(3)))
 
 
-def callers_environ() -> dict[str, str]:
-    """As this process got it: in the C locale Python adds LC_CTYPE to os.environ."""
-    process = procfs.process(os.getpid())
-    return (procfs.environ(process) if process else {}) or dict(os.environ)
-
-
 def become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    restore_signals()
     try:
         if not command[0]:
             raise FileNotFoundError

@@ -11,8 +11,9 @@ from jobtrack.base import helper_process, settings, text
 from jobtrack.base.deadline import Deadline
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.procfs import Identity
+from jobtrack.record.real_command import restore_signals
 from jobtrack.supervise import anchor
-from jobtrack.supervise.command import become, callers_environ, on_terminal
+from jobtrack.supervise.command import become, on_terminal
 
 _KILL_TIMEOUT = 1.0
 _ANCHOR_EXIT_TIMEOUT = 0.05
@@ -73,8 +74,7 @@ class HeldChild:
 
     def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
         connect_output()
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        restore_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(self._gate)
 
@@ -137,6 +137,6 @@ def _identity_of(pid: int) -> Identity | None:
 
 def _become_when_released(command: Sequence[str], gate: int) -> None:
     if variables := helper_process.read_to_end(gate, Deadline(math.inf)):
-        environ = callers_environ() | marshal.loads(variables)
+        environ = procfs.own_environ() | marshal.loads(variables)
         environ.pop(settings.SUPERSEDE.variable, None)  # Else the runs nested in this one would end each other.
         become(command, environ)

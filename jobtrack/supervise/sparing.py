@@ -11,7 +11,7 @@ from jobtrack.kinds.slurm_jobs import recorded
 from jobtrack.ledger import ssh_records, updates
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.linux import mark, search_path
+from jobtrack.linux import mark, procfs, search_path
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
 from jobtrack.slurm import ids
@@ -52,7 +52,7 @@ def become_spared(words: Sequence[str], directories: Directories) -> None:
     if not commands.on_terminal():
         with contextlib.suppress(PermissionError):  # The run's session would claim the jobs that it submits.
             os.setsid()
-    environ = commands.callers_environ()
+    environ = procfs.own_environ()
     environ.pop(settings.RUN_VARIABLE, None)
     if mark.read(0)[0] != mark.SPARED:
         environ[settings.SPARED_VARIABLE] = "1"
