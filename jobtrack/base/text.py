@@ -71,8 +71,9 @@ def _is_secret_variable(name: str) -> bool:
 
 
 def title(text: str) -> str:
-    """A process's name or title. Some programs put their whole command line there, so it ends at the first flag."""
-    return without_secrets(text.partition(" -")[0])
+    """A process's name or title. Some programs, such as npm, put their arguments there, so only its start is kept."""
+    before_flags = without_secrets(text.partition(" -")[0])
+    return " ".join(before_flags.split(" ")[:2])
 
 
 def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 120) -> str:

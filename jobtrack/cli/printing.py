@@ -30,7 +30,7 @@ def _print(report: Report, *, json: bool, status: bool) -> None:
     if json:
         from jobtrack.report import as_json
 
-        print(as_json.of_report(shown.as_printed(report)), flush=True)
+        print(as_json.of_report(shown.as_data(report)), flush=True)
     else:
         logs.show(report, sys.stdout, status=status)
 

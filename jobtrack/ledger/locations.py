@@ -12,13 +12,17 @@ from jobtrack.linux.mounts import is_within
 
 LOCAL_STATE = "state"
 _LOOK_TIMEOUT = 1.0
+# What Docker gives a user without an account, and Debian a system user.
+_NO_HOMES = ("/", "/nonexistent")
 
 
 def state_dir(environ: Mapping[str, str] = os.environ) -> str:
     if named := environ.get(settings.STATE_DIR.variable):
         return settings.absolute(named)
     in_xdg = os.path.join(environ.get("XDG_STATE_HOME", ""), "jobtrack")
-    in_home = settings.state_dir_under(os.path.expanduser("~"))  # It stays "~" for a user without an account.
+    home = os.path.expanduser("~")  # It stays "~" for a user without an account.
+    is_no_home = home in _NO_HOMES and not os.access("/", os.W_OK)
+    in_home = "" if is_no_home else settings.state_dir_under(home)
     defaults = map(os.path.normpath, filter(os.path.isabs, (in_xdg, in_home)))
     return next((path for path in defaults if not _is_in_a_checkout(path)), "") or local_state_dir()
 

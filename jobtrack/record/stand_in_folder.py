@@ -12,7 +12,7 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from jobtrack.base import settings
 from jobtrack.base.digest import digest
@@ -23,23 +23,27 @@ from jobtrack.linux.search_path import STAND_INS
 
 SLURM_COMMANDS = ("sbatch", "srun", "salloc")
 ALL_COMMANDS = (*SLURM_COMMANDS, *calls.CLIENTS, "ssh")
-_SIBLINGS = (
+_SLURMS_OTHERS = (
     *("sacct", "sacctmgr", "sattach", "sbcast", "scancel", "scontrol", "scrontab", "scrun", "sdiag", "seff", "sh5util"),
     *("sinfo", "sjstat", "sprio", "squeue", "sreport", "sshare", "sstat", "strigger", "sview"),
-    *("scp", "sftp", "slogin", "ssh-add", "ssh-agent", "ssh-copy-id", "ssh-keygen", "ssh-keyscan"),
-    *("dockerd", "docker-init", "docker-proxy", "podman-compose", "podman-remote"),
 )
+_SIBLINGS = {
+    **dict.fromkeys(SLURM_COMMANDS, _SLURMS_OTHERS),
+    "ssh": ("scp", "sftp", "slogin", "ssh-add", "ssh-agent", "ssh-copy-id", "ssh-keygen", "ssh-keyscan"),
+    **dict.fromkeys(calls.CLIENTS, ("dockerd", "docker-init", "docker-proxy", "podman-compose", "podman-remote")),
+}
 # A build may look for these above Slurm's commands.
 _IN_SLURMS_PREFIX = ("bin", "etc", "include", "lib", "lib64", "sbin", "share")
 _SHARED = "shared"
 # A link to the folder that holds the files of each run.
 _FILES = ".files"
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
+# It resets SHELLOPTS and BASHOPTS, so `env` puts back those that the job has exported.
 # The variables have long names because the user's own are passed on.
 _SCRIPT = """\
 #!{shell}
 # jobtrack has put this on PATH. It behaves as the next {name} there, also when jobtrack is gone.
-jobtrack_rest=$PATH: jobtrack_path= jobtrack_search= jobtrack_real={real}
+jobtrack_rest=$PATH: jobtrack_path= jobtrack_search= jobtrack_env= jobtrack_real={real}
 while [ -n "$jobtrack_rest" ]; do
   jobtrack_folder=${{jobtrack_rest%%:*}} jobtrack_rest=${{jobtrack_rest#*:}}
   case ${{jobtrack_folder%/}} in */{stand_ins}) ;; *)
@@ -50,12 +54,17 @@ while [ -n "$jobtrack_rest" ]; do
   esac
   [ "${{jobtrack_folder%/}}" != "${{0%/*}}" ] || jobtrack_search=${{jobtrack_search:-on}}
 done
+[ ! "$jobtrack_real" -ef "$0" ] || {{ echo "$0: this is jobtrack's stand-in, not the real command" >&2; exit 127; }}
+[ -z "$BASH_VERSION" ] || while IFS= read -rd '' jobtrack_entry; do
+  case $jobtrack_entry in SHELLOPTS=*|BASHOPTS=*) jobtrack_env="$jobtrack_env /usr/bin/env $jobtrack_entry"; esac
+done 2>/dev/null </proc/$$/environ
 {recording}
 PATH=${{jobtrack_path#:}}
-exec "$jobtrack_real" "$@"
+exec $jobtrack_env "$jobtrack_real" "$@"
 """
 _RECORDING = """\
-if [ -x {python} ] && [ -r {main} ]; then exec {python} -I -S {main} "$0" "$jobtrack_real" {plain} {name} "$@"; fi\
+[ -x {python} ] && [ -r {main} ] &&
+  exec $jobtrack_env {python} -I -S {main} "$0" "$jobtrack_real" {plain} {name} "$@"\
 """
 
 
@@ -63,7 +72,7 @@ def make(run_id: str, files_of_runs: str, commands: Mapping[str, str]) -> str:
     """Returns the entry for PATH. `commands` are the real ones that get a stand-in, by name."""
     scripts = {name: _script(name, real, _recording(name)) for name, real in commands.items()}
     links = {}
-    for name in _siblings_of(commands.values()):
+    for name in _siblings_of(commands):
         if plain := _plain_program(name):
             links[name] = plain
         elif real := search_path.which(name):
@@ -77,15 +86,16 @@ def make(run_id: str, files_of_runs: str, commands: Mapping[str, str]) -> str:
     return os.path.join(top, run_id, STAND_INS)
 
 
-def _siblings_of(commands: Collection[str]) -> list[str]:
+def _siblings_of(commands: Mapping[str, str]) -> list[str]:
     """All of a folder that is mostly theirs. Of one such as /usr/bin, only the known ones.
 
     Python, among others, finds its own files by the path that it is called by.
     """
     names = set()
-    for folder in {os.path.dirname(settings.absolute(command)) for command in commands}:
+    places = {(os.path.dirname(settings.absolute(real)), _SIBLINGS[name]) for name, real in commands.items()}
+    for folder, theirs in places:
         listed = files.names_in(folder)
-        known = [name for name in listed if name in (*_SIBLINGS, *ALL_COMMANDS)]
+        known = [name for name in listed if name in (*theirs, *ALL_COMMANDS)]
         names.update(listed if 2 * len(known) >= len(listed) else known)
     return sorted(name for name in names if name not in ALL_COMMANDS and name.isprintable())
 

@@ -23,6 +23,11 @@ def as_printed(report: Report) -> Report:
     return report._replace(items=tuple(map(shown, report.items)))
 
 
+def as_data(report: Report) -> Report:
+    """A CI job sends its JSON to a file, which may become an artifact."""
+    return as_stored(report) if callers.is_in_ci() else as_printed(report)
+
+
 def as_stored(report: Report) -> Report:
     return report._replace(items=tuple(map(_without_output, report.items)))
 

@@ -1,6 +1,6 @@
 """Lets the filters behind a command that has ended by itself finish: the `gzip` or `tee` of `> >(...)`, and the like.
 
-A filter is any process that reads a pipe which the run has made. It is waited for as long as it gets on.
+A filter is any process that reads a pipe which the run has made. It is waited for unless it waits for more input.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from jobtrack.base.deadline import Deadline
 from jobtrack.base.thread import Task
 from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
-from jobtrack.supervise.relay import Relay, unread_bytes
+from jobtrack.supervise.relay import Relay
 
 # With no sign of work for this long, nothing is waited for.
 _PAUSE = 1.0
@@ -22,7 +22,8 @@ _PAUSE = 1.0
 class _Filters(NamedTuple):
     # Of each, and of what it has started.
     work_done: dict[Identity, object]
-    have_unread_input: bool
+    # One has unread input, or its input has ended. It may then be quiet, as while a server takes its upload.
+    are_behind: bool
 
 
 def wait_for(relay: Relay, grace: Deadline, is_cancelled: Callable[[], bool]) -> None:
@@ -35,7 +36,7 @@ def wait_for(relay: Relay, grace: Deadline, is_cancelled: Callable[[], bool]) ->
             return
         signals.wait_for_all(before.work_done, pause)
         now = _look(grace)
-        gets_on = now.have_unread_input or (now.work_done and now.work_done != before.work_done)
+        gets_on = now.are_behind or (now.work_done and now.work_done != before.work_done)
         if not has_written and not gets_on:
             return
         before = now
@@ -48,22 +49,22 @@ def _look(deadline: Deadline) -> _Filters:
 
 def _find() -> _Filters:
     found: dict[int, Identity] = {}
-    have_unread_input = False
+    are_behind = False
     for process in procfs.descendants(os.getpid()):
         if process.dead or mark.read(process.pid)[0] in (mark.SPARED, mark.SHARED):
             continue
-        unread = _has_unread_input(process.pid)
-        if unread is not None or process.parent in found:
+        is_behind = _is_behind(process.pid)
+        if is_behind is not None or process.parent in found:
             found[process.pid] = process.identity
-            have_unread_input |= bool(unread)
-    return _Filters({identity: procfs.work_done(pid) for pid, identity in found.items()}, have_unread_input)
+            are_behind |= bool(is_behind)
+    return _Filters({identity: procfs.work_done(pid) for pid, identity in found.items()}, are_behind)
 
 
-def _has_unread_input(pid: int) -> bool | None:
+def _is_behind(pid: int) -> bool | None:
     """None unless its input is a pipe, and another than that of `run` itself."""
     path = f"/proc/{pid}/fd/0"
     with contextlib.suppress(OSError):
         if stat.S_ISFIFO(os.stat(path).st_mode) and procfs.link(path) != procfs.link("/proc/self/fd/0"):
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
-                return unread_bytes(pipe.fileno()) > 0
+                return bool(Deadline(0).readable(pipe.fileno()))
     return None

@@ -76,7 +76,7 @@ class Relay:
                 self._last_output_at[source] = clock.monotonic()
                 if not moved:
                     return
-            waiting = unread_bytes(source)
+            waiting = int.from_bytes(fcntl.ioctl(source, termios.FIONREAD, bytes(4)), sys.byteorder)
             while waiting > 0:
                 waiting -= _move(source, log, waiting)
             if not any(fd == source and events & select.POLLHUP for fd, events in poller.poll(0)):
@@ -86,10 +86,6 @@ class Relay:
         finally:
             self._last_output_at[source] = -math.inf
             os.close(source)
-
-
-def unread_bytes(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def _leave_a_reader(source: int) -> None:

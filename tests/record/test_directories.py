@@ -115,9 +115,10 @@ def test_nothing_is_written_into_a_checkout_that_is_the_home(box, variables):
 
 
 @pytest.mark.root
-def test_a_user_without_an_account_or_a_home_writes_nothing_here_and_root_finds_the_run(box):
+@pytest.mark.parametrize("home", [None, "", "/", "/nonexistent"])
+def test_a_user_without_an_account_or_a_home_writes_nothing_here_and_root_finds_the_run(box, home):
     checkout = box.folder("app")
-    env = gitlab(1, JOBTRACK_STATE_DIR=None, JOBTRACK_OUTPUT_DIR=None, HOME=None)
+    env = gitlab(1, JOBTRACK_STATE_DIR=None, JOBTRACK_OUTPUT_DIR=None, HOME=home)
     run = box.start_run("double_fork", env=env, cwd=checkout, user=23457)
     assert list(checkout.iterdir()) == []
     run.kill_root()

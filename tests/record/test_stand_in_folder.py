@@ -78,9 +78,27 @@ def test_all_of_a_folder_of_slurms_own_is_beside_it_and_nothing_else_of_a_shared
     for name in ("sbatch", "squeue"):
         (box.folder("opt") / name).symlink_to(shutil.which(name))
     box.write("opt/my jobs", '#!/bin/sh\necho "$0"\n').chmod(0o755)
-    script = '"$(dirname "$(command -v sbatch)")/my jobs"; command -v env'
+    script = '"$(dirname "$(command -v sbatch)")/my jobs"; command -v env; command -v scp'
     result = box.run([*RUN, "sh", "-c", script], {"PATH": f"{box.path}/opt:{box.env['PATH']}"})
-    assert result.out == f"{box.path}/opt/my jobs\n{shutil.which('env')}\n"
+    assert result.out == f"{box.path}/opt/my jobs\n{shutil.which('env')}\n{shutil.which('scp')}\n"
+
+
+@pytest.mark.parametrize("call", ["sbatch", "squeue"], ids=["a stand-in", "a sibling"])
+def test_exported_shell_options_reach_the_real_command(box, call):
+    for name in ("sbatch", "squeue"):
+        box.write(f"site/{name}", "#!/bin/sh\nprintenv SHELLOPTS BASHOPTS\n").chmod(0o755)
+    script = ["bash", "-c", f"set -eo pipefail; shopt -s nullglob; export SHELLOPTS BASHOPTS; {call} --version"]
+    env = {"PATH": f"{box.path}/site:{box.env['PATH']}"}
+    assert box.run([*RUN, *script], env).out == box.run(script, env).out != ""
+
+
+def test_a_stand_in_that_is_put_in_the_real_commands_place_does_not_call_itself(box):
+    real = box.write("site/sbatch", "#!/bin/sh\n")
+    real.chmod(0o755)
+    shutil.copy(stand_in(box, env={"PATH": f"{real.parent}:{box.env['PATH']}"}), real)
+    result = box.run([real, "--version"])
+    assert result.code == 127
+    assert "jobtrack's stand-in" in result.err
 
 
 def test_a_siblings_wrapper_that_searches_path_runs_once(box, slurm):

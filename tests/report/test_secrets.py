@@ -63,6 +63,8 @@ def files_with(box, word):
         ("'ray::Trainer.fit()' '' ''", "ray::Trainer.fit()"),
         ("'/opt/chrome/chrome --proxy SECRET'", "chrome"),
         ("'worker redis://:SECRET@db/0'", "worker redis://***@db/0"),
+        ("'npm exec tunnel SECRET'", "npm exec"),
+        ("'gunicorn: worker [app]'", "gunicorn: worker"),
         ("", "name"),
     ],
 )
@@ -98,6 +100,13 @@ def test_runs_report_has_its_own_deferred_command_and_no_argument_of_a_process(b
     assert "true Undo3333" in result.err
     assert SECRET not in result.err
     assert files_with(box, "Undo3333") == []
+
+
+def test_a_jobs_json_has_neither_its_deferred_command_nor_what_that_has_printed(box):
+    box.start_run(env=gitlab(1, ROOT_SCRIPT="jobtrack defer -- sh -c 'echo Undo3333; false'"))
+    result = box.jobtrack("reap", "--json", env=gitlab(1))
+    assert '"kind": "command"' in result.out
+    assert "Undo3333" not in result.out
 
 
 @pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n1"]], ids=["alone", "xdist"])

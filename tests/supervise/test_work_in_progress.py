@@ -23,8 +23,9 @@ UPLOAD = "for part in $(seq 25); do echo $part; sleep 0.1; done; touch uploaded"
         "seq 1000 > >(cat | { sleep 1.5; gzip; } >out.gz)",
         "mkfifo pipe; { sleep 1.5; gzip >out.gz; } <pipe & seq 1000 >pipe",
         "seq 1000 > >(python slow.py)",
+        "seq 1000 > >(gzip >part.gz; sleep 3; mv part.gz out.gz)",
     ],
-    ids=["unread input", "a pipeline", "a named pipe", "all read, and computing"],
+    ids=["unread input", "a pipeline", "a named pipe", "all read, and computing", "all read, and quiet"],
 )
 def test_a_filter_finishes_also_where_the_log_is_a_file(box, script):
     write = "gzip.open('out.gz', 'wb').write(data)"
@@ -36,8 +37,8 @@ def test_a_filter_finishes_also_where_the_log_is_a_file(box, script):
 
 @pytest.mark.parametrize(
     "script",
-    [": | sleep 600 &", "exec 3<&0; (while :; do :; done) <&3 &", "echo x | jobtrack spare -- setsid -f sleep 600"],
-    ids=["idle with nothing to read", "busy with run's own input", "spared"],
+    ["sleep 600 | cat &", "exec 3<&0; (while :; do :; done) <&3 &", "echo x | jobtrack spare -- setsid -f sleep 600"],
+    ids=["waiting for input", "busy with run's own input", "spared"],
 )
 def test_what_is_no_filter_at_work_is_not_waited_for(box, script):
     assert box.run([*RUN, "bash", "-c", script], PATIENT, stdin=b"unread", timeout=60).code == 0
