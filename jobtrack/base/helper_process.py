@@ -6,6 +6,7 @@ Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in 
 import contextlib
 import marshal
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -106,9 +107,7 @@ class Helper(Generic[T]):
         finally:
             os.close(self._pipe)
         if data is None:
-            from signal import SIGKILL
-
-            os.kill(self._pid, SIGKILL)
+            os.kill(self._pid, signal.SIGKILL)
             raise HelperHung("no answer in time")
         with contextlib.suppress(ChildProcessError):  # The host program ignores SIGCHLD.
             os.waitpid(self._pid, 0)

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import socket
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from jobtrack.base import log, text, thread
@@ -15,9 +17,6 @@ from jobtrack.engine import command
 from jobtrack.engine.address import Address
 from jobtrack.engine.calls import value_of
 from jobtrack.engine.client import KILL_TIMEOUT, Container, EngineError, Network
-
-if TYPE_CHECKING:  # Every guard loads this module, and few need these.
-    from socket import socket
 
 # A stop holds its connection for as long as the container takes.
 _MOST_STOPS_AT_ONCE, _MOST_REMOVALS_AT_ONCE = 256, 16
@@ -95,7 +94,7 @@ class ApiBackend:
             return b""
         raise EngineError(_complaint_in(body) or f"HTTP status {response.status}")
 
-    def _connection(self, deadline: Deadline) -> "contextlib.AbstractContextManager[socket]":
+    def _connection(self, deadline: Deadline) -> contextlib.AbstractContextManager[socket.socket]:
         timeout = max(deadline.timeout, _SHORTEST_TIMEOUT)
         path = self._address.socket
         # A site's docker may be a wrapper with more rights.
@@ -131,10 +130,7 @@ def _complaint_in(body: bytes) -> str:
 
 
 @contextlib.contextmanager
-def _over_unix_socket(path: str, timeout: float) -> "Iterator[socket]":
-    import socket
-    import struct
-
+def _over_unix_socket(path: str, timeout: float) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as connection:
         # With Python's own timeout, a connect to a socket whose queue is full fails at once instead of waiting.
         seconds, fraction = divmod(timeout, 1)
@@ -147,9 +143,8 @@ def _over_unix_socket(path: str, timeout: float) -> "Iterator[socket]":
 
 
 @contextlib.contextmanager
-def _over_tcp(address: Address, timeout: float) -> "Iterator[socket]":
-    import socket
-    import ssl
+def _over_tcp(address: Address, timeout: float) -> Iterator[socket.socket]:
+    import ssl  # Every guard loads this module, and few need this.
 
     url, options = urlsplit(address.host), dict(address.options)
     has_tls = "--tlsverify" in options
@@ -167,10 +162,8 @@ def _over_tcp(address: Address, timeout: float) -> "Iterator[socket]":
 
 
 @contextlib.contextmanager
-def _through_docker(address: Address, timeout: float) -> "Iterator[socket]":
+def _through_docker(address: Address, timeout: float) -> Iterator[socket.socket]:
     """docker connects its standard input and output to the engine, wherever that is."""
-    import socket
-
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:

@@ -3,16 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jobtrack.base.deadline import Deadline
-from jobtrack.ledger import records
+from jobtrack.ledger import plain_files, records
 from jobtrack.ledger.label_names import LabelNames
+from jobtrack.ledger.plain_files import JobList
 from jobtrack.ledger.records import BadLine, Record, Scope
 from jobtrack.ledger.snapshot import File, Snapshot
-
-if TYPE_CHECKING:
-    from jobtrack.ledger.plain_files import JobList
 
 _SHORTEST_TIMEOUT = 0.5
 # The user and the ID of a run.
@@ -56,9 +54,7 @@ class ParsedFiles:
     def records_in(self, journals: Iterable[File]) -> list[Record]:
         return [record for key in dict.fromkeys(map(_key_of, journals)) for record in self._parsed[key].records]
 
-    def jobs_in(self, file: File) -> "JobList":
-        from jobtrack.ledger import plain_files
-
+    def jobs_in(self, file: File) -> JobList:
         return plain_files.read_jobs(file.data, Deadline(self._timeout))
 
 

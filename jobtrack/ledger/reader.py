@@ -11,20 +11,20 @@ from jobtrack.base import ci, log
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.text import masked, shortened
-from jobtrack.ledger import files, records, run_ids, snapshot
+from jobtrack.ledger import files, plain_files, records, run_ids, snapshot
 from jobtrack.ledger.journal import Directories
 from jobtrack.ledger.parsed_files import ParsedFiles
+from jobtrack.ledger.plain_files import JobList
 from jobtrack.ledger.records import BadLine, Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
+from jobtrack.slurm.ids import JobId
 
 if TYPE_CHECKING:
-    from jobtrack.ledger.plain_files import JobList
     from jobtrack.ledger.witnesses import Witnesses
-    from jobtrack.slurm.ids import JobId
 
 _MOST_LINES_NAMED = 100
 
@@ -158,8 +158,6 @@ class Ledger:
     @cached_property
     def plainly_spared(self) -> "list[tuple[int, JobId, float]]":
         """The jobs in either spared.txt, with the user who owns the file, and the time."""
-        from jobtrack.ledger import plain_files
-
         return [
             (file.uid, job, plain_files.time_of_spare(comment, file.changed))
             for file, listed in self._spare_lists
@@ -167,8 +165,6 @@ class Ledger:
         ]
 
     def _read_plain_files(self) -> None:
-        from jobtrack.ledger import plain_files
-
         known = [run for run in self.runs.values() if run.in_output]
         for file in (file for file in self.snapshot.output.files if not file.run_id and not file.error):
             squashed = [journal for journal in self.snapshot.output.files if journal.squashed_to == file.uid]
@@ -183,7 +179,7 @@ class Ledger:
                 if pid and not any(run.root and run.root.pid == pid and run.uid == file.uid for run in known):
                     self.pid_file = pid, file
 
-    def _jobs_in(self, file: File, run_id: str = "") -> "Collection[JobId]":
+    def _jobs_in(self, file: File, run_id: str = "") -> Collection[JobId]:
         listed = self._parsed.jobs_in(file)
         if not run_id or not listed.is_whole:  # In a run's own copy the journal makes up for a torn line.
             self._name_refused(file, listed.refused, run_id)
@@ -301,7 +297,7 @@ def _opens_rootless_run(opening: Opened, journal: File) -> bool:
     return run_ids.rootless(opening.ci, opening.output, opening.place.host, int(uid), opening.stage) == journal.run_id
 
 
-def _bare_jobs(jobs_file: File, listed: "Iterable[JobId]", journalled: list[Job]) -> list[Job]:
+def _bare_jobs(jobs_file: File, listed: Iterable[JobId], journalled: list[Job]) -> list[Job]:
     bare = {str(job): job for job in listed}
     for record in journalled:
         bare.pop(record.id, None)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
+from importlib.util import find_spec
 from typing import TypeVar
 
 from jobtrack.base.deadline import Deadline
@@ -22,8 +23,6 @@ def connect(backend: str) -> Client:
         from jobtrack.slurm.cli_backend import CommandClient
 
         return CommandClient()
-    from importlib.util import find_spec
-
     if backend != "cli" and find_spec("pyslurm"):
         from jobtrack.slurm.pyslurm_backend import PyslurmClient
 

@@ -1,6 +1,7 @@
 """Whether two names mean one host. Records and the queue cannot tell, so it asks the resolver."""
 
 import functools
+import socket
 
 from jobtrack.base.deadline import Deadline
 from jobtrack.base.thread import Task
@@ -22,8 +23,6 @@ def _addresses(host: str) -> frozenset[str]:
 
 
 def _resolved(host: str) -> frozenset[str]:
-    import socket
-
     try:
         return frozenset(str(address[4][0]) for address in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
