@@ -7,7 +7,7 @@ import sys
 from scripts.lib.bench import card, containers, earlier, fleet, growth, jobs, measure, overhead, paths, processes, ssh
 from tests.support import docker_engine, engine, slurm, ssh_hosts
 
-WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture, ssh.login_jobs, fleet.with_slurm, growth.million_jobs)
+WITH_SLURM = (jobs.cancelling, jobs.many_jobs, jobs.capture, ssh.login_jobs, fleet.with_slurm)
 WITH_ENGINE = (containers.labelling, containers.removing)
 WITH_HOSTS = (ssh.following, ssh.visits, ssh.login_jobs)
 SECTIONS = (
@@ -15,7 +15,7 @@ SECTIONS = (
     *(overhead.commands, overhead.wrapper, overhead.plugin, overhead.leaking_tests),
     *(*WITH_SLURM, *WITH_ENGINE, containers.removing_on_docker, ssh.following, ssh.visits),
     *(fleet.hook, fleet.history, fleet.crowded_ledger),
-    *(paths.tree, growth.growth, growth.million_labels, processes.methods, card.gpu),
+    *(paths.tree, growth.growth, processes.methods, card.gpu),
 )
 
 

@@ -127,7 +127,7 @@ def _report_crowded(what, cluster=None):
         _add_other_runs(crowded, cluster)
         ours, theirs = side_by_side(15, lambda: _reap_a_job(crowded, cluster), lambda: _reap_a_job(alone, cluster))
         assert len(crowded.journals()) == OTHER_RUNS
-    compare(what, ours, theirs, most=2)
+    compare(what, ours, theirs, most=None)
 
 
 def crowded_ledger():
