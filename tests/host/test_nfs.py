@@ -45,7 +45,7 @@ def test_a_user_records_and_reaps_with_both_directories_on_it(box, nfs, slurm):
 
 
 @both_versions
-def test_run_captures_jobs_with_its_stand_ins_on_it(box, nfs, slurm):
+def test_run_captures_jobs_with_both_directories_on_it(box, nfs, slurm):
     box.use_directories(nfs / "out", nfs / "state")
 
     result = box.run([*RUN, box.script("job", daemon("worker"), submit("own", "--hold"))])

@@ -9,6 +9,7 @@ import pytest
 from tests.host.support.machine import call, wait_until
 
 SERVICES = ("munge", "slurmctld", "slurmd")
+CONFIGURATION_FILE = Path("/etc/slurm/slurm.conf")
 EPILOG = Path("/etc/slurm/epilog.sh")
 NO_EPILOG = "#!/bin/sh\n"
 CONFIGURATION = f"""\
@@ -47,7 +48,7 @@ def submit_and_record(name, *flags, **how):
 
 class Cluster:
     def start(self):
-        Path("/etc/slurm/slurm.conf").write_text(CONFIGURATION)
+        CONFIGURATION_FILE.write_text(CONFIGURATION)
         Path("/etc/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v2\n")
         self.set_epilog(NO_EPILOG)
         # Slurm resolves with AI_ADDRCONFIG, which finds nothing while 127.0.0.1 is the host's only IPv4 address.
@@ -113,6 +114,7 @@ def cluster():
     started.start()
     yield started
     started.stop()
+    CONFIGURATION_FILE.unlink()  # Or later runs would find a Slurm that does not answer.
 
 
 @pytest.fixture
