@@ -114,8 +114,10 @@ def test_one_that_fails_remains_with_its_last_lines_and_only_it_is_tried_again(b
     (failed,) = result.items("command", "remains")
     assert result.code == 1
     assert "exit 1" in failed["detail"]
-    assert failed["output"][-2:] == ["100000", "the cluster is away"]
-    assert len(failed["output"]) == 10
+    assert failed["output"] == []
+    outside_ci = only(box.reap("--run", failed["run"]))
+    assert outside_ci["output"][-2:] == ["100000", "the cluster is away"]
+    assert len(outside_ci["output"]) == 10
     assert "the cluster is away" in box.jobtrack("reap", env=OURS).out
 
     box.write("back", "")
