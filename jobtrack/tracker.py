@@ -130,7 +130,7 @@ def current_directories(*, makes_output_path: bool = True) -> Directories:
     """Every method begins with this."""
     if settings.VERBOSE.read():
         log.be_verbose()
-    return _pinned.get(_settings()) or Directories.from_settings(makes_output_path=makes_output_path).without_hung()
+    return _pinned.get(_settings()) or Directories.for_recording(makes_output_path=makes_output_path)
 
 
 def _plain_path(name: str) -> str:

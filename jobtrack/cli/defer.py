@@ -23,6 +23,6 @@ def command(output: str | None, words: Sequence[str]) -> None:
       jobtrack defer -- kubectl delete namespace ci-8812
     """
     try:
-        commands.defer(words, runs.current_journal(Directories.from_settings(output).without_hung()))
+        commands.defer(words, runs.current_journal(Directories.for_recording(output)))
     except OSError as error:
         warn(f"cannot defer the command: {cause(error)}")

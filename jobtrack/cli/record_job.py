@@ -28,7 +28,7 @@ def command(job_ids: Sequence[str], output: str | None, via: str | None) -> None
       ssh login sbatch job.sh | jobtrack record-job --via login -
     """
     reads_srun = "-" in job_ids and given_jobs.is_fed_by_srun()  # Asked first, since srun may end soon.
-    directories, login = Directories.from_settings(output).without_hung(), settings.slurm_host(via)
+    directories, login = Directories.for_recording(output), settings.slurm_host(via)
     if login:
         _check_destination(login)
     found: list[JobId] = []

@@ -27,7 +27,7 @@ def command(pid: int | None, output: str | None, guard: bool) -> None:
     if pid is None:
         pid = caller.pid if (caller := callers.caller()) else 1
     try:
-        recorded = runs.record_process(pid, Directories.from_settings(output).without_hung())
+        recorded = runs.record_process(pid, Directories.for_recording(output))
         if guard:
             from jobtrack.record.start_guard import start_guard
 

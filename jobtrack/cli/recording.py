@@ -10,7 +10,7 @@ from jobtrack.record import runs
 
 def record_each(given: Iterable[str], record: Callable[[str, Journal], None], output: str | None) -> None:
     """The good ones are recorded, whatever stands beside them."""
-    journal = runs.current_journal(Directories.from_settings(output).without_hung())
+    journal = runs.current_journal(Directories.for_recording(output))
     refusals = []
     for one in given:
         try:

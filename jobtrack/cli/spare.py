@@ -37,7 +37,7 @@ def command(output: str | None, pid: int | None, job: str | None, words: Sequenc
         raise click.UsageError(
             "give one of --pid PID, --job ID, --container ID, --host HOST, --path PATH, --deferred ID and -- COMMAND"
         )
-    directories = Directories.from_settings(output, makes_output_path=False).without_hung()
+    directories = Directories.for_recording(output, makes_output_path=False)
     if words:
         sparing.become_spared(words, directories)
     if pid is not None:

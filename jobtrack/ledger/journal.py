@@ -37,11 +37,13 @@ class Directories(NamedTuple):
             path = None
         return cls(path, locations.state_dir(environ), builds)
 
-    def without_hung(self) -> "Directories":
-        """For recording. A reap has to report a directory that hangs."""
-        output, builds = (None if hung.is_known(path or "") else path for path in (self.output, self.builds))
-        state = locations.local_state_dir() if hung.is_known(self.state) else self.state
-        return self._replace(output=output, state=state, builds=builds)
+    @classmethod
+    def for_recording(cls, output: str | None = None, *, makes_output_path: bool = True) -> "Directories":
+        """Without those that are known to hang. A reap keeps them, since it has to report them."""
+        named = cls.from_settings(output, makes_output_path=makes_output_path)
+        output, builds = (None if hung.is_known(path or "") else path for path in (named.output, named.builds))
+        state = locations.local_state_dir() if hung.is_known(named.state) else named.state
+        return cls(output, state, builds)
 
     @property
     def state_journals(self) -> str:

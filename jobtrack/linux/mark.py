@@ -9,6 +9,7 @@ import resource
 
 LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
 NONE, RUN, SPARED, SHARED, ANCHOR = 0, 0b101, 0b110, 0b100, 0b111
+LEFT_ALONE = (SPARED, SHARED)
 _NEST_BITS, _FAMILY_BITS = 20, 40
 _NEST_MASK = (1 << _NEST_BITS) - 1
 _TAG_SHIFT = _NEST_BITS + _FAMILY_BITS

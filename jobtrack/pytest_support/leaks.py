@@ -150,7 +150,7 @@ class Leaks:
         if _serves_later_tests(process, argv):
             self._servers.add(process.identity)
             return True
-        if programs.is_janitor(process.name, argv) or scan.look_at(process).tag in (mark.SPARED, mark.SHARED):
+        if programs.is_janitor(process.name, argv) or scan.look_at(process).tag in mark.LEFT_ALONE:
             return True
         if self._has_opted_out(process) or container_processes.is_podman_helper(process.name, argv):
             return True

@@ -36,9 +36,7 @@ def install(
         return None
     try:
         _describe_run(journal, opened, ssh, captures_jobs=slurm)
-        folder = stand_in_folder.make(
-            journal.run_id, os.path.dirname(journal.directories.files_of(journal.run_id)), found
-        )
+        folder = stand_in_folder.make(journal.run_id, journal.directories.files_of(""), found)
     except OSError as error:
         warn(f"{_what_is_missed(found)}: {error.filename or 'no place for stand-ins'}: {cause(error)}")
         return None

@@ -11,4 +11,4 @@ def usable_directories(output: str | None, warn: Callable[[str], None] = log.war
     named = Directories.from_settings(output)
     if found := hung.find([named.state, named.output or "", named.builds or "", *os.get_exec_path()]):
         warn(f"no answer from {', '.join(found)}. The job goes on, and is tracked as far as it can be")
-    return Directories.from_settings(output, makes_output_path=False).without_hung()
+    return Directories.for_recording(output, makes_output_path=False)

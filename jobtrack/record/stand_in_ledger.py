@@ -19,9 +19,8 @@ _as_json = json.JSONEncoder(separators=(",", ":")).encode
 class Target:
     """A run that a stand-in records for."""
 
-    def __init__(self, folder: str, description: str) -> None:
-        self.stand_ins = folder
-        self.files = stand_in_folder.files_of(folder)
+    def __init__(self, stand_ins: str, its_files: str, description: str) -> None:
+        self.stand_ins, self.files = stand_ins, its_files
         # The folder of its plain files, and those of its journals.
         self.run_id, self.plain_files, *self.journals = description.split("\0")
 
@@ -60,7 +59,7 @@ class Target:
 def targets_of_call(script: str) -> list[Target]:
     """The runs whose stand-ins are on PATH, the innermost first. None for what is spared."""
     tag, own_run = mark.read(0)
-    if tag in (mark.SPARED, mark.SHARED):
+    if tag in mark.LEFT_ALONE:
         return []
     # The caller may have looked the script up, and called it with another PATH. Another job may have remembered it.
     called = map(os.path.dirname, (script, procfs.link(script)))
@@ -76,7 +75,7 @@ def targets_in(folders: Iterable[str]) -> list[Target]:
     targets = []
     for its_files in _answering(filter(None, by_files)):
         if description := files.text_of(os.path.join(its_files, files.CAPTURE_TARGET)):
-            targets.append(Target(by_files[its_files], description))
+            targets.append(Target(by_files[its_files], its_files, description))
     for target in targets:
         answering = _answering([target.plain_files, *target.journals])
         target.journals = [path for path in target.journals if path in answering]

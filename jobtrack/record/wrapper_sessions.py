@@ -35,6 +35,6 @@ def _sessions_below() -> set[int]:
     """The command must not fail for this."""
     try:
         below = procfs.descendants(os.getpid())
-        return {process.session for process in below if mark.read(process.pid)[0] not in (mark.SPARED, mark.SHARED)}
+        return {process.session for process in below if mark.read(process.pid)[0] not in mark.LEFT_ALONE}
     except OSError:
         return set()

@@ -85,7 +85,7 @@ def _writers_to(pipes: set[str], commands: Sequence[Command]) -> list[Command]:
 
 def _is_a_server(command: Command) -> bool:
     """It holds a GPU or listens on a port. What is spared stays in any case, and is not waited for either."""
-    if mark.read(command[0].pid)[0] in (mark.SPARED, mark.SHARED):
+    if mark.read(command[0].pid)[0] in mark.LEFT_ALONE:
         return True
     held = [open_files.of(process) for process in command]
     sockets = {socket for files in held for socket in files.sockets}

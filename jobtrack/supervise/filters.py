@@ -51,7 +51,7 @@ def _find() -> _Filters:
     found: dict[int, Identity] = {}
     are_behind = False
     for process in procfs.descendants(os.getpid()):
-        if process.dead or mark.read(process.pid)[0] in (mark.SPARED, mark.SHARED):
+        if process.dead or mark.read(process.pid)[0] in mark.LEFT_ALONE:
             continue
         is_behind = _is_behind(process.pid)
         if is_behind is not None or process.parent in found:

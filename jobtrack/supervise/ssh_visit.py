@@ -34,8 +34,9 @@ def answer(question: Question) -> Answer:
         return Answer(ssh_visit.VERSION, here.host)
     doubts = list(_doubts(question, deadline))
     marks = tuple(handed.id for handed in question.runs)
-    own_folder = os.path.join(locations.state_dir(), "visits", f"{marks[0]}-{digest(here):016x}")
-    directories = Directories(own_folder, locations.state_dir(), visited=marks)
+    state = locations.state_dir()
+    own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
+    directories = Directories(own_folder, state, visited=marks)
     view = Viewpoint(own_runs=marks)
     runs = [_run_here(run_id, question, directories) for run_id in marks]
     nested = [Run(handed.id, view.uid, [handed.opened]) for handed in question.nested]
