@@ -162,8 +162,9 @@ class Item(NamedTuple):
     run: str = ""
     host: str = ""
     name: str = ""
-    # Of a process: its program and its script. The second has all arguments, masked, and report/shown.py says for whom.
+    # A process's program and its script, without arguments.
     command: str = ""
+    # With its arguments, masked. report/shown.py says who may see it.
     full_command: str = ""
     detail: str = ""
     test: str = ""

@@ -63,7 +63,7 @@ def _ask_servers(paths: list[str]) -> None:
 
 def give_up_in_time(action: str, work: Callable[[], T]) -> T | None:
     """For work that may follow a link or a setting to anywhere. None, with a warning, if it hangs."""
-    if done := Task(lambda: [work()]).result(Deadline(_TIME_FOR_WORK)):
+    if done := Task(lambda: [work()]).result(Deadline(_TIME_FOR_WORK)):  # In a list, since the work may return None.
         return done[0]
     warn(f"cannot {action}: a file that this needs does not answer")
     return None

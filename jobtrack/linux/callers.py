@@ -10,8 +10,8 @@ from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Process
 
 _SERVERS = ("slurmstepd", "sshd", "systemd", "tmux", "screen")
-_SIGNS_OF_CI = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "bamboo_buildKey", "CODEBUILD_BUILD_ID")
 _NO_RUNNERS = (*_SERVERS, "tini", "dumb-init")
+_SIGNS_OF_CI = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "bamboo_buildKey", "CODEBUILD_BUILD_ID")
 
 
 def caller() -> Process | None:

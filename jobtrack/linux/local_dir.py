@@ -26,7 +26,7 @@ def own() -> str:
 
 
 def of_all_users() -> Iterator[tuple[int, str]]:
-    """With each one's user. Anyone may have made one of the name, so only its owner's counts."""
+    """Each user ID and its directory. Anyone can make `jobtrack-UID`, so it counts only if that user owns it."""
     for parent in _fit_parents():
         for path in glob.glob(os.path.join(glob.escape(parent), "jobtrack-[0-9]*")):
             with contextlib.suppress(OSError):

@@ -29,11 +29,11 @@ Holders = Sequence[tuple[int, object]]
 
 class Leak(NamedTuple):
     label: int
-    # For a file, and for the summary. Only the second may have a command's arguments.
-    text: str
-    shown: str
+    # Only the text for the summary may have a command's arguments.
+    for_a_file: str
+    for_the_summary: str
     # What `jobtrack_allow_leaks` is matched against. It is never shown.
-    in_full: Sequence[str]
+    to_match: Sequence[str]
     # A deferred command is listed too, but is meant to wait for the reap.
     is_deferred: bool = False
 
@@ -48,7 +48,7 @@ class Watched(NamedTuple):
     scope: int
     # The label of each process.
     labels: dict[Identity, int]
-    # When their time to die is up, also in ticks.
+    # When their time to die is up. `ends_at` is in ticks, to compare with a process's start.
     deadline: Deadline
     ends_at: int
 

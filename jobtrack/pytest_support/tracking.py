@@ -223,8 +223,8 @@ class Tracking:
 
     def _note(self, leaks: Sequence[Leak], allowed: Sequence[str]) -> None:
         for leak in leaks:
-            if not any(fnmatchcase(line, f"*{pattern}*") for pattern in allowed for line in leak.in_full):
-                self._unreported.append((self._line(leak, leak.text), self._line(leak, leak.shown)))
+            if not any(fnmatchcase(line, f"*{pattern}*") for pattern in allowed for line in leak.to_match):
+                self._unreported.append((self._line(leak, leak.for_a_file), self._line(leak, leak.for_the_summary)))
                 self._has_unreported_leak |= not leak.is_deferred
 
     def _summary_lines(self) -> list[str]:

@@ -39,6 +39,7 @@ _SHARED = "shared"
 _FILES = ".files"
 # `bash -p` reads no start-up file and passes exported functions on, such as `module`. dash drops them.
 # It resets SHELLOPTS and BASHOPTS, so `env` puts back those that the job has exported.
+# The loop takes the first command on PATH after the script's own folder, and else the one that was there at first.
 # The variables have long names because the user's own are passed on.
 _SCRIPT = """\
 #!{shell}
@@ -87,9 +88,9 @@ def make(run_id: str, files_of_runs: str, commands: Mapping[str, str]) -> str:
 
 
 def _siblings_of(commands: Mapping[str, str]) -> list[str]:
-    """All of a folder that is mostly theirs. Of one such as /usr/bin, only the known ones.
+    """Every name in a folder that is mostly these commands' own. From one such as /usr/bin, only the known names.
 
-    Python, among others, finds its own files by the path that it is called by.
+    A link to any other program could break it: Python finds its own files by the path that it is called by.
     """
     names = set()
     places = {(os.path.dirname(settings.absolute(real)), _SIBLINGS[name]) for name, real in commands.items()}

@@ -1,4 +1,4 @@
-"""Who sees a command's arguments. No pattern knows every secret, so a file never has them, and a CI log hardly ever."""
+"""Who sees a command's arguments. No pattern knows every secret, so only a person outside CI sees them all."""
 
 from jobtrack.base import ci
 from jobtrack.linux import callers, mark
@@ -14,13 +14,13 @@ def as_printed(report: Report) -> Report:
     in_ci, job = callers.is_in_ci(), callers.ci_job()
     own_runs = [run.id for run in report.runs if ci.same_job(run.ci, job)]
 
-    def shown(item: Item) -> Item:
+    def printed(item: Item) -> Item:
         is_own_deferred = item.kind == ItemKind.COMMAND and any(mark.same_family(item.run, run) for run in own_runs)
         if in_ci and not is_own_deferred:
             return _without_output(item) if item.full_command else item
         return item._replace(command=item.full_command or item.command)
 
-    return report._replace(items=tuple(map(shown, report.items)))
+    return report._replace(items=tuple(map(printed, report.items)))
 
 
 def as_data(report: Report) -> Report:

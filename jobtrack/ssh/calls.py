@@ -21,10 +21,8 @@ class Call:
         self._rest = list(arguments)
         try:
             self._read()
-        except (
-            ValueError,
-            getopt.GetoptError,
-        ):  # ssh refuses it, or a later release knows more. Such a call is left as it is.
+        except (ValueError, getopt.GetoptError):
+            # ssh refuses it, or a later release knows more. Such a call is left as it is.
             self.host = ""
 
     def _read(self) -> None:

@@ -20,7 +20,7 @@ _LONGEST_AFTER_SCRIPT = 86400.0
 
 
 def wait_for_last_output(run: Run, log: set[str], group: int, deadline: Deadline) -> None:
-    """Of what a cancel of this group has reached: a filter behind `exec > >(ts)`, or a trap."""
+    """From the cancelled group's processes, such as a filter behind `exec > >(ts)`, or a trap."""
     scanner = Scanner(run.began)
 
     def writers() -> list[procfs.Identity]:

@@ -1,6 +1,6 @@
 """Lets the filters behind a command that has ended by itself finish: the `gzip` or `tee` of `> >(...)`, and the like.
 
-A filter is any process that reads a pipe which the run has made. It is waited for unless it waits for more input.
+A filter is any process that reads a pipe which the run has made. One that only waits for more input gets no time.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _PAUSE = 1.0
 
 
 class _Filters(NamedTuple):
-    # Of each, and of what it has started.
+    # Of each filter, and of each process that it has started.
     work_done: dict[Identity, object]
     # One has unread input, or its input has ended. It may then be quiet, as while a server takes its upload.
     are_behind: bool
@@ -61,7 +61,7 @@ def _find() -> _Filters:
 
 
 def _is_behind(pid: int) -> bool | None:
-    """None unless its input is a pipe, and another than that of `run` itself."""
+    """None if it is no filter: its input is no pipe, or is the input of `run` itself."""
     path = f"/proc/{pid}/fd/0"
     with contextlib.suppress(OSError):
         if stat.S_ISFIFO(os.stat(path).st_mode) and procfs.link(path) != procfs.link("/proc/self/fd/0"):

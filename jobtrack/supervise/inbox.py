@@ -22,7 +22,7 @@ _SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL
 
 
 class Inbox:
-    """From its making, every signal waits until it is asked for."""
+    """Blocks the signals, so that each waits until it is asked for."""
 
     def __init__(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

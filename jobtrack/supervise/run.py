@@ -132,12 +132,12 @@ def _start(child: HeldChild, output: str | None, options: Options, asked: RunOpt
         started = started._replace(guard=guard)
         if not asked.capture:
             variables[settings.NO_CAPTURE.variable] = "1"
-        prepare = partial(_prepare, started, child, options, asked)
-        started = hung.give_up_in_time("capture what the command starts", prepare) or started
+        set_up = partial(_with_capture, started, child, options, asked)
+        started = hung.give_up_in_time("capture what the command starts", set_up) or started
     return started
 
 
-def _prepare(started: Started, child: HeldChild, options: Options, asked: RunOptions) -> Started:
+def _with_capture(started: Started, child: HeldChild, options: Options, asked: RunOptions) -> Started:
     recorded, variables = started.recorded, dict(started.variables)
     folder = capture.install(
         recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers, ssh=asked.ssh

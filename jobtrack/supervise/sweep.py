@@ -59,8 +59,8 @@ def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
 
 
 def _goes_on(run: Run) -> bool:
-    with background.lock_of(run) as has_closed_its_log:
-        return not has_closed_its_log or Viewpoint().is_in_after_script(run)
+    with background.lock_of(run) as is_free:  # Its guard has this while it waits for a background command.
+        return not is_free or Viewpoint().is_in_after_script(run)
 
 
 def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
