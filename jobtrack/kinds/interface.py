@@ -21,7 +21,7 @@ class Request(NamedTuple):
     options: Options
     view: Viewpoint
     deadline: Deadline
-    earlier_signal: EarlierSignal | None = None
+    earlier_signal: Callable[[], EarlierSignal | None] = lambda: None
 
 
 class State(enum.Enum):

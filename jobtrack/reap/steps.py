@@ -26,7 +26,7 @@ def reap(
     deadline: Deadline,
     caller: Caller = Caller.REAP,
     deliver: Callable[[Report], object] = lambda report: None,
-    earlier_signal: EarlierSignal | None = None,
+    earlier_signal: Callable[[], EarlierSignal | None] = lambda: None,
 ) -> Report:
     """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job."""
     request = Request(caller, options, choice.view, deadline, earlier_signal)

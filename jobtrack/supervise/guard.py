@@ -103,4 +103,4 @@ def _finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
         signals.wait_for_any([handover.wrapper], Deadline(handover.options.deadline + _WRAPPER_OVERTIME))
     deadline = Deadline(handover.options.deadline)
     choice = choose.handed_over(handover, deadline, [seen])
-    reap(choice, handover.options, deadline, Caller.GUARD, earlier_signal=cancel)
+    reap(choice, handover.options, deadline, Caller.GUARD, earlier_signal=lambda: cancel)

@@ -17,6 +17,7 @@ from jobtrack.supervise.command import become, on_terminal
 
 _KILL_TIMEOUT = 1.0
 _ANCHOR_EXIT_TIMEOUT = 0.05
+_ANCHOR_IDLE_TIMEOUT = 0.5
 
 
 class HeldChild:
@@ -106,6 +107,13 @@ class HeldChild:
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
                 if ended.si_pid == self.pid:
                     self._code = anchor.exit_code(ended)
+
+    def wait_for_idle_anchor(self) -> None:
+        """From a signal until it has told `run`, it is runnable. On a busy host that takes a while."""
+        for _ in Deadline(_ANCHOR_IDLE_TIMEOUT).polls(0.001, 0.01):
+            process = procfs.living(self.anchor)
+            if not process or process.state != "R":
+                return
 
     def has_left_nothing(self) -> bool:
         return self.anchor is not None and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT))

@@ -44,7 +44,8 @@ def finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
     of_the_job = filter(choice.view.in_this_job, choice.ledger.runs.values())
     over = [other for other in of_the_job if other.is_rootless and choice.view.state(other) is not RunState.RUNNING]
     choice = choose.exactly(choice.ledger, choice.view, [*choice.taken, *over])
-    reap(choice, options, deadline, Caller.GUARD, earlier_signal=None if ending is RunEnd.EXITED else cancel)
+    earlier_signal = None if ending is RunEnd.EXITED else cancel
+    reap(choice, options, deadline, Caller.GUARD, earlier_signal=lambda: earlier_signal)
 
 
 def _is_cancelled(handover: Handover) -> bool:

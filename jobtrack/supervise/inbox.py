@@ -59,7 +59,8 @@ class Inbox:
     def has_a_cancel(self) -> bool:
         return not signal.sigpending().isdisjoint({*self.cancels, _SHELL_DIED})
 
-    def all_were_signalled(self) -> bool:
+    def all_were_signalled(self, child: HeldChild) -> bool:
+        child.wait_for_idle_anchor()
         return self._anchor_was_signalled or ALL_WERE_SIGNALLED in signal.sigpending()
 
     def wait_for_work(self, work: Callable[[], object], after_a_cancel: float, *, cancelled: bool) -> None:

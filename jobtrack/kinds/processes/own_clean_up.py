@@ -1,7 +1,7 @@
 """Tells a run's own clean-up from the rest of its processes, so that it can finish."""
 
 import signal
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.linux import procfs, programs
@@ -14,7 +14,7 @@ Claims = Mapping[int, Claim]
 class OwnCleanUp:
     """It is whatever a process has started since it was asked to stop, such as the commands of a shell's trap."""
 
-    def __init__(self, earlier_signal: EarlierSignal | None) -> None:
+    def __init__(self, earlier_signal: Callable[[], EarlierSignal | None]) -> None:
         self._earlier_signal = earlier_signal
         self._asked_at: dict[Identity, Moment] = {}
         # An orphan does not show who started it. It counts from the first request to any process near it.
@@ -30,7 +30,7 @@ class OwnCleanUp:
 
     def find_already_at_work(self, present: Claims) -> list[Claim]:
         """Those that have caught a signal from before the reap, and have started a command since. Each comes once."""
-        if not (earlier := self._earlier_signal):
+        if not (earlier := self._earlier_signal()):
             return []
         young = (claim for claim in present.values() if earlier.sent.is_before_birth_of(claim.process))
         starters = [present[pid] for pid in {claim.process.parent for claim in young} if pid in present]

@@ -1,12 +1,16 @@
 """A run gets to clean up after itself: its traps' commands finish, and so do the helpers that wait for its death."""
 
+import contextlib
 import os
+import select
 import shlex
 import shutil
 import signal
+import socket
 import sys
 import xml.etree.ElementTree as ElementTree
 
+import psutil
 import pytest
 
 from tests.support.sandbox import RUN, alive, gitlab, wait_until
@@ -59,8 +63,16 @@ def test_a_trap_that_run_has_set_off_is_not_interrupted_by_the_reap(box, signum)
 
 def test_a_trap_finishes_when_every_process_is_signalled_as_by_slurm_or_systemd(box):
     job = start_job(box, TRAPS["at exit"], env=PATIENT)
-    for process in box.processes():
-        process.terminate()
+    others = [process for process in box.processes() if process.pid != job.pid]
+    run_id = box.journals()[0].name.partition(".")[0]
+    # `run` comes first. Its reap has got as far as this lock when the others are signalled.
+    with socket.create_server(f"\0jobtrack/reap/{run_id}", family=socket.AF_UNIX) as lock:
+        job.terminate()
+        assert select.select([lock], [], [], 30)[0]
+        for process in others:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        wait_until(lambda: "sleep 1.5" in box.command_lines().values())
     job.wait()
     assert has_cleaned_up(box)
 
