@@ -54,10 +54,17 @@ def target_of(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 def public_command(argv: Sequence[str], name: str) -> str:
     """All of a command that a file or a CI log may have: the program or title, and the script or module."""
-    first = text.title(argv[0]) if argv else ""
+    command = f"{_program_or_title(argv, name)} {_script_of(argv)}".strip() if argv else ""
+    return text.shortened(text.without_secrets(command), 120) or text.title(name)
+
+
+def _program_or_title(argv: Sequence[str], name: str) -> str:
+    """A path with spaces looks like a title that ends in a path, but a title is the only word of its command line."""
+    folder, program = os.path.split(argv[0])
+    is_a_path = len(argv) > 1 or program[:15] == name
+    first = text.title(program if is_a_path and " " in folder else argv[0])
     path, space, rest = first.partition(" ")
-    program = os.path.basename(path) + space + rest if path.startswith("/") and "/" not in rest else first
-    return text.shortened(text.without_secrets(f"{program} {_script_of(argv)}".strip()), 120) or text.title(name)
+    return os.path.basename(path) + space + rest if path.startswith("/") and "/" not in rest else first
 
 
 def _script_of(argv: Sequence[str]) -> str:

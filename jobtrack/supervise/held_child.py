@@ -29,7 +29,7 @@ class HeldChild:
     """
 
     def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
-        self.name = os.path.basename(text.title(command[0]))[:15] or "?"
+        self.name = text.title(os.path.basename(command[0]))[:15] or "?"
         self._code: int | None = None
         gate, self._gate = os.pipe()
         self._news, news = os.pipe()

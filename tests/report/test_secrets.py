@@ -1,6 +1,7 @@
 """No file and no CI log has a process's arguments."""
 
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -59,6 +60,10 @@ def files_with(box, word):
         ("node -e SECRET", "node"),
         ("perl -w /usr/bin/ts.pl SECRET", "perl ts.pl"),
         ("java -Dkey=SECRET -jar app.jar SECRET", "java app.jar"),
+        ("'/builds/My Nice Project/bin/python' train.py SECRET", "python train.py"),
+        ("'My Project - copy/bin/mysql' -pSECRET", "mysql"),
+        ("'/builds/My Nice Project/bin/name'", "name"),
+        ("'/usr/bin/npm exec tunnel hooks/SECRET'", "npm exec"),
         ("VLLM::Worker_TP0", "VLLM::Worker_TP0"),
         ("'ray::Trainer.fit()' '' ''", "ray::Trainer.fit()"),
         ("'/opt/chrome/chrome --proxy SECRET'", "chrome"),
@@ -70,6 +75,14 @@ def files_with(box, word):
 )
 def test_a_command_is_its_program_or_title_and_its_script_or_module(typed, shown):
     assert public_command(shlex.split(typed), "name") == shown
+
+
+def test_spaces_in_a_programs_folder_do_not_cut_its_name(box):
+    shell = shutil.copy("/bin/bash", box.folder("My Nice Project"))
+    script = box.write("job.sh", "kill $PPID; sleep 600 & wait")
+    result = box.run([*RUN, shell, script, SECRET], gitlab(1))
+    assert "  bash job.sh  " in result.err
+    assert {record["name"] for record in box.records("run", box.output / ".jobtrack")} == {"bash"}
 
 
 @pytest.mark.parametrize("ci", [gitlab(1), {"CI": "true"}], ids=["GitLab", "any CI"])
