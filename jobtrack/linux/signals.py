@@ -23,6 +23,8 @@ class EarlierSignal(NamedTuple):
     sent: Moment
     # The one process that it went to. None when it may have reached any.
     target: Identity | None = None
+    # It seems to have gone to every process, as from Slurm or systemd.
+    to_all: bool = False
 
     @classmethod
     def noticed_now(cls) -> "EarlierSignal":

@@ -205,8 +205,9 @@ def _clean_up(
 
     def earlier_signal() -> EarlierSignal | None:
         """The reap asks after its scan. Whoever signals every process may come to `run` well before the others."""
-        may_have_reached_the_command = cancel and (not child.own_session or inbox.all_were_signalled(child))
-        return noticed if may_have_reached_the_command else passed_on
+        if cancel and inbox.all_were_signalled(child):
+            return noticed._replace(to_all=True)
+        return noticed if cancel and not child.own_session else passed_on
 
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen, ended])

@@ -61,18 +61,50 @@ def test_a_trap_that_run_has_set_off_is_not_interrupted_by_the_reap(box, signum)
     assert has_cleaned_up(box)
 
 
-def test_a_trap_finishes_when_every_process_is_signalled_as_by_slurm_or_systemd(box):
-    job = start_job(box, TRAPS["at exit"], env=PATIENT)
+def signal_every_process(box, job, is_cleaning_up):
+    """As Slurm or systemd does. `run` comes first, and its reap waits at its lock while the others are signalled."""
     others = [process for process in box.processes() if process.pid != job.pid]
     run_id = box.journals()[0].name.partition(".")[0]
-    # `run` comes first. Its reap has got as far as this lock when the others are signalled.
     with socket.create_server(f"\0jobtrack/reap/{run_id}", family=socket.AF_UNIX) as lock:
         job.terminate()
         assert select.select([lock], [], [], 30)[0]
         for process in others:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
-        wait_until(lambda: "sleep 1.5" in box.command_lines().values())
+        wait_until(is_cleaning_up)
+    job.wait()
+
+
+def test_a_trap_finishes_when_every_process_is_signalled_as_by_slurm_or_systemd(box):
+    job = start_job(box, TRAPS["at exit"], env=PATIENT)
+    signal_every_process(box, job, lambda: "sleep 1.5" in box.command_lines().values())
+    assert has_cleaned_up(box)
+
+
+def test_a_clean_up_without_commands_gets_no_second_sigterm_when_every_process_is_signalled(box):
+    code = """
+        import signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        time.sleep(0.3)
+        try:
+            open("up", "w")
+            time.sleep(600)
+        finally:
+            open("saving", "w")
+            time.sleep(1.5)
+            open("saved", "w")
+    """
+    job = box.start([*RUN, sys.executable, box.write("job.py", code)], PATIENT)
+    wait_until((box.path / "up").exists)
+    signal_every_process(box, job, (box.path / "saving").exists)
+    assert (box.path / "saved").exists()
+
+
+def test_a_command_is_still_asked_to_stop_when_only_jobtracks_processes_are_signalled(box):
+    job = start_job(box, "trap 'touch first second; exit' TERM", env={"JOBTRACK_GRACE": "4"})
+    (anchor,) = [process for process, line in box.command_lines().items() if line.startswith("jobtrack anchor")]
+    anchor.terminate()
+    job.terminate()
     job.wait()
     assert has_cleaned_up(box)
 
