@@ -7,15 +7,15 @@ _MEMORY_FIELDS = slice(45, 49)
 
 
 def show_as(role: str, *, hide_environment: bool = False) -> None:
-    """The name and the command line become "jobtrack ROLE". Where the kernel refuses, they stay."""
-    title = f"jobtrack {role}".encode()
+    """The name becomes "jobtrack", and the command line "jobtrack ROLE". Where the kernel refuses, they stay."""
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb") as name:
-        name.write(title)
+        # With a space in it, Slurm's proctrack/linuxproc would lose this process and all below it.
+        name.write(b"jobtrack")
     with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/stat", "rb") as stat:
             addresses = stat.read().rpartition(b") ")[2].split()[_MEMORY_FIELDS]
         arguments, end_of_arguments, environment, end_of_environment = map(int, addresses)
-        _overwrite(arguments, end_of_arguments, title)
+        _overwrite(arguments, end_of_arguments, f"jobtrack {role}".encode())
         if hide_environment:
             _overwrite(environment, end_of_environment, b"")
 

@@ -35,7 +35,7 @@ def test_it_stays_in_reach_when_the_jobs_group_and_the_guard_are_killed(box, on_
     waiting_guard(box).kill()
     os.killpg(job.pid, signal.SIGKILL)
     job.wait()
-    assert psutil.Process(run.pid("without_evidence")).parent().name() == "jobtrack anchor"
+    assert "".join(psutil.Process(run.pid("without_evidence")).parent().cmdline()) == "jobtrack anchor"
     assert box.reap(env=gitlab(1)).code == 0
     assert run.left() == set()
     wait_until(lambda: not box.processes())

@@ -78,9 +78,18 @@ def test_none_of_jobtracks_waiting_processes_shows_as_a_python(box, slurm):
     box.start([*RUN, "sh", "-c", f"sbatch --wait {HELD} | jobtrack record-job -"])
     wait_until(lambda: len(box.records("job")) == 2)
     shown = {f"{process.name()} / {line.strip()}" for process, line in box.command_lines().items()}
-    own = {line.partition(" / ")[2] for line in shown if line.startswith("jobtrack")}
-    assert own == {f"jobtrack {role}" for role in ("run", "anchor", "guard", "keeper", "record-job")}
+    own = {line for line in shown if line.startswith("jobtrack")}
+    assert own == {f"jobtrack / jobtrack {role}" for role in ("run", "anchor", "guard", "keeper", "record-job")}
     assert not [line for line in shown if "python" in line]
+
+
+def test_scancel_reaches_a_command_under_run_and_ends_its_job(box, slurm):
+    script = box.write("job.sh", "trap 'touch asked; exit' TERM; touch up; sleep 600 & wait")
+    job = box.run(["sbatch", "--parsable", "--wrap", f"jobtrack run -- bash {script}"]).out.strip()
+    wait_until((box.path / "up").exists)
+    slurm.call("scancel", job)
+    wait_until(lambda: not box.processes() and not slurm.queue())
+    assert (box.path / "asked").exists()
 
 
 @pytest.mark.parametrize(("how", "via"), [("api-guard", ()), ("none", RUN)], ids=["conftest", "run"])
