@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from jobtrack.base import ci, log
 from jobtrack.base.deadline import Deadline
@@ -18,13 +17,11 @@ from jobtrack.ledger.plain_files import JobList
 from jobtrack.ledger.records import BadLine, Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run
 from jobtrack.ledger.snapshot import File, Snapshot
+from jobtrack.ledger.witnesses import Witnesses
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
 from jobtrack.slurm.ids import JobId
-
-if TYPE_CHECKING:
-    from jobtrack.ledger.witnesses import Witnesses
 
 _MOST_LINES_NAMED = 100
 
@@ -43,6 +40,7 @@ class Ledger:
         self.problems: list[Problem] = []
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
+        self.witnesses = Witnesses()
         self._parsed: ParsedFiles = ParsedFiles(taken, deadline, before._parsed if before else None)
         self._output_journals = directories.output_journals
         self._unreadable: set[str] = set()
@@ -142,12 +140,6 @@ class Ledger:
         last_change = max(file.changed for file in journals)
         known = min(openings, key=lambda opening: opening.time, default=Opened(last_change, Place(host)))
         return known if condition.has_newer_lines else self.witnesses.opening_of(journals[0].run_id, known)
-
-    @cached_property
-    def witnesses(self) -> "Witnesses":
-        from jobtrack.ledger.witnesses import Witnesses
-
-        return Witnesses()
 
     @cached_property
     def _spare_lists(self) -> "list[tuple[File, JobList]]":

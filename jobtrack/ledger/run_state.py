@@ -2,19 +2,15 @@
 
 import os
 from collections.abc import Collection
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from jobtrack.base import ci, clock, settings, text
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.witnesses import Witnesses
 from jobtrack.linux import callers, place, procfs, programs, users
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Place, Sight
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState, RunSummary
-
-if TYPE_CHECKING:
-    from jobtrack.ledger.witnesses import Witnesses
 
 
 class Viewpoint:
@@ -28,12 +24,7 @@ class Viewpoint:
         self._older_than = older_than
         self._own_runs = own_runs
         self._sights: dict[Run, Sight] = {}
-
-    @cached_property
-    def _witnesses(self) -> "Witnesses":
-        from jobtrack.ledger.witnesses import Witnesses
-
-        return Witnesses()
+        self._witnesses = Witnesses()
 
     def in_this_job(self, run: Run) -> bool:
         return ci.same_job(run.ci, self.ci)

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jobtrack.base import clock, opt_out, settings, text
 from jobtrack.base.deadline import Deadline
@@ -12,13 +11,11 @@ from jobtrack.linux import container_processes, label, mark, open_files, procfs,
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.pytest_support import held
 from jobtrack.pytest_support.births import Births
+from jobtrack.pytest_support.owned_things import OwnedThings
 from jobtrack.pytest_support.submissions import Submissions
 from jobtrack.record.runs import Recorded
 from jobtrack.report import shown, words
 from jobtrack.results import Item, ItemKind
-
-if TYPE_CHECKING:
-    from jobtrack.pytest_support.owned_things import OwnedThings
 
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
@@ -63,7 +60,7 @@ class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
     def __init__(self, recorded: Recorded) -> None:
-        self._recorded = recorded
+        self._owned_things = OwnedThings(recorded)
         self._opened = recorded.opened
         self._births = Births()
         self._submissions = Submissions(recorded)
@@ -178,12 +175,6 @@ class Leaks:
                 self._handed_to[record] = holder
             else:
                 yield Leak(value, description, description, [description])
-
-    @cached_property
-    def _owned_things(self) -> "OwnedThings":
-        from jobtrack.pytest_support.owned_things import OwnedThings
-
-        return OwnedThings(self._recorded)
 
     def _owned(self, due: Sequence[Owns], holders: Holders) -> Iterator[Leak]:
         if not due:

@@ -12,6 +12,7 @@ from jobtrack.kinds.interface import Request
 from jobtrack.kinds.processes import bystanders, fork_loops, orphans, ownership, shm
 from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Shared, Trace, Verdict
 from jobtrack.kinds.processes.sender import Sender
+from jobtrack.kinds.processes.strangers import Strangers
 from jobtrack.ledger import spared_jobs
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Spared
@@ -25,7 +26,6 @@ from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
 
 if TYPE_CHECKING:
     from jobtrack.kinds.processes.sharing import Sharing
-    from jobtrack.kinds.processes.strangers import Strangers
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
@@ -57,6 +57,7 @@ class Finder:
         # Something of a run was seen to fork and exit faster than a scan can list it.
         self.sees_fork_loop = False
         self._request = request
+        self._strangers = Strangers()
         self._sender = sender
         self._on_found = on_found
         self._quiet_rounds = _QUIET_ROUNDS
@@ -156,12 +157,6 @@ class Finder:
             return claims
         self._sharing.examine(new, claims, judge, self._ledger, self.index.runs)
         return judge()
-
-    @cached_property
-    def _strangers(self) -> "Strangers":
-        from jobtrack.kinds.processes.strangers import Strangers
-
-        return Strangers()
 
     @cached_property
     def _sharing(self) -> "Sharing":
