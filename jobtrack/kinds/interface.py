@@ -21,6 +21,7 @@ class Request(NamedTuple):
     options: Options
     view: Viewpoint
     deadline: Deadline
+    # A function, since the answer can change between the start of the reap and its scan.
     earlier_signal: Callable[[], EarlierSignal | None] = lambda: None
 
 

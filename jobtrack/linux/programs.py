@@ -22,7 +22,8 @@ _CI_AGENTS = frozenset(
 _JENKINS_AGENTS = frozenset({"agent.jar", "remoting.jar", "slave.jar", "swarm-client.jar", "jenkins.war"})
 # These start no commands for their clients, so no stranger's orphan can come from them.
 _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
-_TORCH_SHM_MANAGER = "torch_shm_manag"  # The kernel keeps 15 characters of a name.
+NAME_LENGTH = 15  # The kernel keeps this much of a process's name.
+_TORCH_SHM_MANAGER = "torch_shm_manager"[:NAME_LENGTH]
 
 
 def _program(argv: Sequence[str]) -> str:
@@ -59,12 +60,13 @@ def public_command(argv: Sequence[str], name: str) -> str:
 
 
 def _program_or_title(argv: Sequence[str], name: str) -> str:
-    """A path with spaces looks like a title that ends in a path, but a title is the only word of its command line."""
+    """With spaces, argv[0] may be a path ("/My Project/bin/python") or a title ("/usr/bin/npm run hooks/SECRET")."""
     folder, program = os.path.split(argv[0])
-    is_a_path = len(argv) > 1 or program[:15] == name
-    first = text.title(program if is_a_path and " " in folder else argv[0])
-    path, space, rest = first.partition(" ")
-    return os.path.basename(path) + space + rest if path.startswith("/") and "/" not in rest else first
+    # A title has no arguments after it, and its last part is not the process's name.
+    is_a_path = len(argv) > 1 or program[:NAME_LENGTH] == name
+    title = text.title(program if is_a_path and " " in folder else argv[0])
+    first, space, second = title.partition(" ")
+    return os.path.basename(first) + space + second if first.startswith("/") and "/" not in second else title
 
 
 def _script_of(argv: Sequence[str]) -> str:

@@ -36,7 +36,8 @@ def install(
         return None
     try:
         _describe_run(journal, opened, ssh, captures_jobs=slurm)
-        folder = stand_in_folder.make(journal.run_id, journal.directories.files_of(""), found)
+        files_of_runs = journal.directories.files_of("")
+        folder = stand_in_folder.make(journal.run_id, files_of_runs, found)
     except OSError as error:
         warn(f"{_what_is_missed(found)}: {error.filename or 'no place for stand-ins'}: {cause(error)}")
         return None

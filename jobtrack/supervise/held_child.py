@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jobtrack.base import helper_process, settings, text
 from jobtrack.base.deadline import Deadline
-from jobtrack.linux import procfs, signals
+from jobtrack.linux import procfs, programs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.record.real_command import restore_signals
 from jobtrack.supervise import anchor
@@ -29,7 +29,7 @@ class HeldChild:
     """
 
     def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
-        self.name = text.title(os.path.basename(command[0]))[:15] or "?"
+        self.name = text.title(os.path.basename(command[0]))[: programs.NAME_LENGTH] or "?"
         self._code: int | None = None
         gate, self._gate = os.pipe()
         self._news, news = os.pipe()
@@ -109,7 +109,7 @@ class HeldChild:
                     self._code = anchor.exit_code(ended)
 
     def wait_for_idle_anchor(self) -> None:
-        """From a signal until it has told `run`, it is runnable. On a busy host that takes a while."""
+        """On a busy host the anchor may have a signal, and still be waiting for the CPU to tell `run` of it."""
         for _ in Deadline(_ANCHOR_IDLE_TIMEOUT).polls(0.001, 0.01):
             process = procfs.living(self.anchor)
             if not process or process.state != "R":

@@ -29,14 +29,12 @@ class OwnCleanUp:
             self._first_asked_at.setdefault(_neighbourhood(claim), now)
 
     def find_already_at_work(self, present: Claims) -> list[Claim]:
-        """Those that have caught a signal from before the reap. Each comes once.
-
-        Unless the signal went to all, the only sign of that is a command which they have started since.
-        """
+        """Those that have caught a signal from before the reap. Each comes once."""
         if not (earlier := self._earlier_signal()):
             return []
         young = (claim for claim in present.values() if earlier.sent.is_before_birth_of(claim.process))
         starters = [present[pid] for pid in {claim.process.parent for claim in young} if pid in present]
+        # Unless the signal went to all, only a new child shows that a process has had it.
         reached = present.values() if earlier.to_all else starters
         unasked = (claim for claim in reached if claim.process.identity not in self._asked_at)
         found = [claim for claim in unasked if _may_have_caught(claim, earlier)]

@@ -85,7 +85,7 @@ def test_a_clean_up_without_commands_gets_no_second_sigterm_when_every_process_i
     code = """
         import signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-        time.sleep(0.3)
+        time.sleep(0.3)  # A newly born process would count as younger than the signal.
         try:
             open("up", "w")
             time.sleep(600)
