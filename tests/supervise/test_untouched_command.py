@@ -84,7 +84,8 @@ def test_none_of_jobtracks_waiting_processes_shows_as_a_python(box, slurm):
 
 
 def test_scancel_reaches_a_command_under_run_and_ends_its_job(box, slurm):
-    script = box.write("job.sh", "trap 'touch asked; exit' TERM; touch up; sleep 600 & wait")
+    # Slurm signals children first, so the script must outlast its child to get a signal at all.
+    script = box.write("job.sh", "trap 'touch asked; exit' TERM; touch up; while :; do sleep 600 & wait; done")
     job = box.run(["sbatch", "--parsable", "--wrap", f"jobtrack run -- bash {script}"]).out.strip()
     wait_until((box.path / "up").exists)
     slurm.call("scancel", job)
