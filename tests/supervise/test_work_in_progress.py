@@ -1,6 +1,7 @@
 """What is still at work when a command or a script has ended by itself gets to finish."""
 
 import gzip
+import re
 import subprocess
 import sys
 
@@ -42,6 +43,34 @@ def test_a_filter_finishes_also_where_the_log_is_a_file(box, script):
 )
 def test_what_is_no_filter_at_work_is_not_waited_for(box, script):
     assert box.run([*RUN, "bash", "-c", script], PATIENT, stdin=b"unread", timeout=60).code == 0
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "exec > >(gzip >out.gz) 2>&1; sleep 600 & seq 1000",
+        "exec 2> >(gzip >out.gz); sleep 600 & seq 1000 >&2",
+        "{ sleep 600 & seq 1000; } > >(grep -v debug | gzip >out.gz) 2>&1",
+        "(seq 1000; exec sleep 600) 2>&1 | gzip >out.gz &",
+    ],
+    ids=["both streams", "errors only", "two filters", "the leak's own"],
+)
+def test_a_log_is_whole_though_a_leak_holds_its_pipe(box, script):
+    assert box.run([*RUN, "bash", "-c", script], PATIENT, timeout=60).code == 0
+    assert gzip.decompress((box.path / "out.gz").read_bytes()).decode() == NUMBERS
+    assert box.processes() == []
+
+
+@pytest.mark.parametrize("between", ["", "tee copy |"], ids=["directly", "behind tee"])
+def test_the_data_of_a_leak_is_not_taken_for_whole(box, between):
+    writer, reader = "echo $BASHPID >writer; exec sleep 600", "echo $BASHPID >reader; cat; : >published"
+    script = f"({writer}) | {between} ({reader}) & until [ -s writer -a -s reader ]; do sleep 0.01; done"
+    log = box.run(["jobtrack", "run", "-vv", "--", "bash", "-c", script], PATIENT, timeout=60).err
+    assert not (box.path / "published").exists()
+    # With the wrong order, the reader would still be too slow most of the time.
+    signalled = re.findall(r"sent SIGTERM to pid (\d+)", log)
+    reader, writer = ((box.path / name).read_text().strip() for name in ("reader", "writer"))
+    assert signalled.index(reader) < signalled.index(writer)
 
 
 def test_a_filter_that_never_finishes_is_ended_after_the_grace(box):

@@ -45,7 +45,7 @@ class Ending:
         return targets
 
     def _due_for_sigterm(self, clients: Sequence[Claim], ranks_first: Deadline) -> list[Claim]:
-        workers = self._without_own_clean_up(clients)
+        workers = self._without_own_clean_up(_readers_before_writers(clients))
         filters = log_filters.still_needed(clients, self._own_clean_up.includes)
         workers = [one for one in workers if one.process.pid not in filters]
         if not ranks_first.over:
@@ -126,3 +126,11 @@ class Ending:
 def _without_janitors(targets: Sequence[Claim]) -> list[Claim]:
     janitors = janitors_among(targets)
     return [claim for claim in targets if claim.process.pid not in janitors]
+
+
+def _readers_before_writers(claims: Sequence[Claim]) -> list[Claim]:
+    """Parents, then the youngest child. So no reader in a pipeline takes its writer's death for the end of the data."""
+    places: dict[int, tuple[int, ...]] = {}
+    for process in (claim.process for claim in claims):
+        places[process.pid] = (*places.get(process.parent, ()), -process.start, -process.pid)
+    return sorted(claims, key=lambda claim: places[claim.process.pid])

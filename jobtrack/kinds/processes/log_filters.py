@@ -1,10 +1,10 @@
-"""Finds the `tee` behind a process that is cleaning up, which would die of SIGPIPE without it."""
+"""Finds the filters of a log. Ended too early, one loses what it holds, and its writer dies of SIGPIPE."""
 
-import signal
 from collections.abc import Callable, Collection, Sequence
 
+from jobtrack.kinds.processes.own_clean_up import catches_sigterm
 from jobtrack.kinds.processes.ownership import Claim
-from jobtrack.linux import open_files, procfs, programs
+from jobtrack.linux import open_files, programs
 
 _INPUT, _OUTPUT, _ERRORS = 0, 1, 2
 
@@ -15,24 +15,15 @@ def still_needed(claims: Sequence[Claim], is_cleaning_up: Callable[[Claim], bool
     The reader of a pipe that carries data is none of them. It would take the end of its input for success.
     """
     inputs = {claim.process.pid: pipe for claim in claims if (pipe := open_files.pipe_at(claim.process, _INPUT))}
-    if not inputs:
-        return ()
-    readers = [claim for claim in claims if claim.process.pid in inputs]
-    piped = set(inputs.values())
-    filters: set[int] = set()
+    logs = {open_files.pipe_at(claim.process, _ERRORS) for claim in claims}
+    filters = {pid for pid, pipe in inputs.items() if pipe in logs}
+    # Standard output may be data even behind a `tee`. So its filter stays only for a writer that needs it.
     for writer in claims:
-        output, errors = (open_files.pipe_at(writer.process, fd) for fd in (_OUTPUT, _ERRORS))
-        if not piped.isdisjoint((output, errors)) and (is_cleaning_up(writer) or _catches_sigterm(writer)):
-            for reader in readers:
-                its_input = inputs[reader.process.pid]
-                if its_input == errors or (its_input == output and _logs_output_of(writer, reader)):
-                    filters.add(reader.process.pid)
+        output = open_files.pipe_at(writer.process, _OUTPUT)
+        if output in inputs.values() and (is_cleaning_up(writer) or catches_sigterm(writer)):
+            readers = (claim for claim in claims if inputs.get(claim.process.pid) == output)
+            filters |= {reader.process.pid for reader in readers if _logs_output_of(writer, reader)}
     return _with_those_behind(filters, claims, inputs)
-
-
-def _catches_sigterm(claim: Claim) -> bool:
-    status = procfs.status(claim.process.pid)
-    return status is not None and status.catches(signal.SIGTERM)
 
 
 def _logs_output_of(writer: Claim, reader: Claim) -> bool:

@@ -71,9 +71,13 @@ def _neighbourhood(claim: Claim) -> tuple[str, str]:
 def _may_have_caught(claim: Claim, earlier: EarlierSignal) -> bool:
     if earlier.target:
         return claim.process.identity == earlier.target
-    status = procfs.status(claim.process.pid)
     is_old_enough = not earlier.sent.is_before_birth_of(claim.process)
-    return is_old_enough and status is not None and status.catches(signal.SIGTERM)
+    return is_old_enough and catches_sigterm(claim)
+
+
+def catches_sigterm(claim: Claim) -> bool:
+    status = procfs.status(claim.process.pid)
+    return status is not None and status.catches(signal.SIGTERM)
 
 
 def janitors_among(claims: Sequence[Claim]) -> Collection[int]:
