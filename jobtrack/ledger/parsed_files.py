@@ -38,7 +38,8 @@ class ParsedFiles:
         self._parsed: dict[tuple[_RunKey, bytes], _Parsed] = {}
         known, timeout = before._parsed if before else {}, Deadline(self._timeout)
         journals = [file for file in (*snapshot.state.files, *snapshot.output.files) if file.run_id]
-        for journal in sorted(journals, key=lambda file: file.size):  # So that one which is too long costs only itself.
+        # Shortest first, so that one which is too long costs only itself.
+        for journal in sorted(journals, key=lambda file: len(file.data)):
             run, data = key = _key_of(journal)
             self._parsed[key] = self._parsed.get(key) or known.get(key) or _parse(data, self.label_names[run], timeout)
 

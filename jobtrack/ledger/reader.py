@@ -142,13 +142,13 @@ class Ledger:
         return known if condition.has_newer_lines else self.witnesses.opening_of(journals[0].run_id, known)
 
     @cached_property
-    def _spare_lists(self) -> "list[tuple[File, JobList]]":
+    def _spare_lists(self) -> list[tuple[File, JobList]]:
         everything = (*self.snapshot.state.files, *self.snapshot.output.files)
         lists = (file for file in everything if file.name == files.SPARED_FILE)
         return [(file, self._parsed.jobs_in(file)) for file in lists]
 
     @cached_property
-    def plainly_spared(self) -> "list[tuple[int, JobId, float]]":
+    def plainly_spared(self) -> list[tuple[int, JobId, float]]:
         """The jobs in either spared.txt, with the user who owns the file, and the time."""
         return [
             (file.uid, job, plain_files.time_of_spare(comment, file.changed))

@@ -28,10 +28,6 @@ class File(NamedTuple):
     squashed_to: int | None = None
 
     @property
-    def size(self) -> int:
-        return len(self.data)
-
-    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 

@@ -99,7 +99,7 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
     """
     removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
     # An empty journal in the output directory could not take the result, and would count as unknown for ever.
-    with_content = {file.run_id for file in ledger.snapshot.output.files if file.size}
+    with_content = {file.run_id for file in ledger.snapshot.output.files if file.data}
     empty = [file for file in ledger.snapshot.output.files if file.run_id not in with_content]
     journals = [
         file for file in (*ledger.snapshot.state.files, *empty) if file.uid == os.geteuid() and file.run_id in removable
@@ -121,7 +121,7 @@ def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> 
 
 def _remove_one(ledger: Ledger, file: File, folder: int, *, is_outlived: bool) -> None:
     # One that has grown since it was read names something that nobody has looked for.
-    if os.stat(file.name, dir_fd=folder).st_size == file.size:
+    if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
         # At the far end of a visit they may be shared with the calling reap, which still needs its routes.
         if file.run_id not in ledger.directories.visited:
             _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=is_outlived)

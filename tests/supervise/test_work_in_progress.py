@@ -69,8 +69,8 @@ def test_the_data_of_a_leak_is_not_taken_for_whole(box, between):
     assert not (box.path / "published").exists()
     # With the wrong order, the reader would still be too slow most of the time.
     signalled = re.findall(r"sent SIGTERM to pid (\d+)", log)
-    reader, writer = ((box.path / name).read_text().strip() for name in ("reader", "writer"))
-    assert signalled.index(reader) < signalled.index(writer)
+    reader_pid, writer_pid = ((box.path / name).read_text().strip() for name in ("reader", "writer"))
+    assert signalled.index(reader_pid) < signalled.index(writer_pid)
 
 
 def test_a_filter_that_never_finishes_is_ended_after_the_grace(box):

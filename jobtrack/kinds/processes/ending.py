@@ -45,7 +45,7 @@ class Ending:
         return targets
 
     def _due_for_sigterm(self, clients: Sequence[Claim], ranks_first: Deadline) -> list[Claim]:
-        workers = self._without_own_clean_up(_readers_before_writers(clients))
+        workers = self._without_own_clean_up(_in_signalling_order(clients))
         filters = log_filters.still_needed(clients, self._own_clean_up.includes)
         workers = [one for one in workers if one.process.pid not in filters]
         if not ranks_first.over:
@@ -128,9 +128,13 @@ def _without_janitors(targets: Sequence[Claim]) -> list[Claim]:
     return [claim for claim in targets if claim.process.pid not in janitors]
 
 
-def _readers_before_writers(claims: Sequence[Claim]) -> list[Claim]:
-    """Parents, then the youngest child. So no reader in a pipeline takes its writer's death for the end of the data."""
-    places: dict[int, tuple[int, ...]] = {}
-    for process in (claim.process for claim in claims):
-        places[process.pid] = (*places.get(process.parent, ()), -process.start, -process.pid)
-    return sorted(claims, key=lambda claim: places[claim.process.pid])
+def _in_signalling_order(claims: Sequence[Claim]) -> list[Claim]:
+    """Parents before their children, and younger siblings before older ones.
+
+    A pipeline's reader is younger than its writer. Signalled first, it cannot take that one's death for the data's end.
+    """
+    sort_keys: dict[int, tuple[int, ...]] = {}
+    for process in (claim.process for claim in claims):  # Parents come first.
+        youngest_first = (-process.start, -process.pid)
+        sort_keys[process.pid] = sort_keys.get(process.parent, ()) + youngest_first
+    return sorted(claims, key=lambda claim: sort_keys[claim.process.pid])

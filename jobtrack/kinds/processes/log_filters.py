@@ -18,9 +18,10 @@ def still_needed(claims: Sequence[Claim], is_cleaning_up: Callable[[Claim], bool
     logs = {open_files.pipe_at(claim.process, _ERRORS) for claim in claims}
     filters = {pid for pid, pipe in inputs.items() if pipe in logs}
     # Standard output may be data even behind a `tee`. So its filter stays only for a writer that needs it.
+    piped = set(inputs.values())
     for writer in claims:
         output = open_files.pipe_at(writer.process, _OUTPUT)
-        if output in inputs.values() and (is_cleaning_up(writer) or catches_sigterm(writer)):
+        if output in piped and (is_cleaning_up(writer) or catches_sigterm(writer)):
             readers = (claim for claim in claims if inputs.get(claim.process.pid) == output)
             filters |= {reader.process.pid for reader in readers if _logs_output_of(writer, reader)}
     return _with_those_behind(filters, claims, inputs)
