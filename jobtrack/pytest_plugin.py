@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from jobtrack.pytest_support.fixture import Jobtrack
+    from jobtrack.tracker import Jobtrack
 
 _LIMIT_WITH_THE_MARK = 10  # As in linux/mark.py, which a pytest outside any run is not to load.
 _SETTINGS = {
@@ -75,6 +75,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.fixture
 def jobtrack() -> Jobtrack:
     """Records or spares what a test starts, and defers commands."""
-    from jobtrack.pytest_support.fixture import Jobtrack
+    from jobtrack.tracker import Jobtrack
 
     return Jobtrack()

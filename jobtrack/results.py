@@ -3,7 +3,21 @@
 import enum
 from typing import NamedTuple
 
-from jobtrack.base.ci import CiJob
+
+class CiJob(NamedTuple):
+    provider: str
+    server: str
+    job: str
+    project: str = ""
+    url: str = ""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.provider, self.server, self.job
+
+    @property
+    def title(self) -> str:
+        return f"{self.provider} job {self.job}"
 
 
 class Word(str, enum.Enum):
@@ -342,3 +356,20 @@ class Report(NamedTuple):
         if self.undecided and not self.dry_run:
             return 2
         return 3 if self.has(Outcome.UNKNOWN) else 0
+
+
+# The result of one of `doctor`'s checks.
+
+
+class Status(Word):
+    """From the best to the worst."""
+
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+class Health(NamedTuple):
+    status: Status
+    detail: str
+    remedy: str = ""

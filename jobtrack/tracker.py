@@ -1,17 +1,19 @@
-"""JobTracker: recording from inside a test run, which it must never harm."""
+"""JobTracker and the `jobtrack` fixture: recording from inside a test run, which it must never harm."""
 
 import os
 import sys
 from collections.abc import Sequence
-from typing import cast
+from typing import Protocol, cast
 
 from jobtrack.base import log, settings
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import never_raising
+from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm.record import record_jobs, spare_jobs
 from jobtrack.ledger import files
-from jobtrack.ledger.journal import Directories, Journal
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import Journal
 from jobtrack.record import runs
-from jobtrack.slurm import ids
 
 # A relative directory keeps the meaning it had at record_pid(), when a test changes the working directory.
 _pinned: dict[tuple[str | None, ...], Directories] = {}
@@ -47,7 +49,7 @@ class Recorder:
             login = settings.slurm_host(via)
             chatter = (login and output.numbers_before_sbatch) or ()
             if found:
-                runs.record_jobs([job for job in found if job not in chatter], cls._directories(), login)
+                record_jobs([job for job in found if job not in chatter], cls._directories(), login)
             elif not text.strip():
                 raise WrongCall("the job ID is empty")
 
@@ -55,16 +57,16 @@ class Recorder:
     def record_container(cls, container: object) -> None:
         """Records a container: its name or ID, what `docker run -d` printed, or an object of docker-py's."""
         with never_raising("record a container"):
-            from jobtrack.record import containers
+            from jobtrack.kinds.containers.record import record_container
 
-            containers.record_container(_text_of(getattr(container, "id", container)).strip(), cls._journal())
+            record_container(_text_of(getattr(container, "id", container)).strip(), cls._journal())
 
     @classmethod
     def record_path(cls, *paths: "str | bytes | os.PathLike[str]") -> None:
         """Has the reap remove these files or directories, which must exist by now."""
         for path in paths:
             with never_raising("record a path"):
-                from jobtrack.record.paths import record_path
+                from jobtrack.kinds.paths.record import record_path
 
                 record_path(os.fsdecode(path), cls._journal())
 
@@ -72,13 +74,13 @@ class Recorder:
     def defer(cls, *command: object) -> None:
         """Has the reap run this command, given as its words or as one list of them."""
         with never_raising("defer a command"):
-            from jobtrack.record import commands
+            from jobtrack.kinds.commands.record import defer
 
             is_one_list = len(command) == 1 and isinstance(command[0], list | tuple)
             words = cast(Sequence[object], command[0]) if is_one_list else command
             if any(word is None for word in words):
                 raise WrongCall("one of its words is None")
-            commands.defer(list(map(_text_of, words)), cls._journal())
+            defer(list(map(_text_of, words)), cls._journal())
 
 
 class JobTracker(Recorder):
@@ -95,7 +97,7 @@ class JobTracker(Recorder):
             recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=_in_pytest())
             os.environ[settings.RUN_VARIABLE] = recorded.run_id
             if guard:
-                from jobtrack.record.start_guard import start_guard
+                from jobtrack.record.handover import start_guard
 
                 start_guard(recorded)
 
@@ -141,3 +143,35 @@ def _plain_path(name: str) -> str:
         path = os.path.join(folder, name)
         os.makedirs(folder, exist_ok=True)
     return path
+
+
+# What the `jobtrack` fixture gives a test.
+
+
+class HasPid(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+
+class Jobtrack(Recorder):
+    """A process is a PID, or anything with a `pid`. As with JobTracker, a failure is a warning."""
+
+    _makes_output_path = False
+
+    def record_pid(self, process: int | HasPid) -> None:
+        """For a process that something else started on the test's behalf, such as a daemon."""
+        with never_raising("record a process"):
+            runs.adopt_process(_pid(process), self._directories())
+
+    def spare_job(self, job_id: int | str) -> None:
+        with never_raising("spare a job"):
+            spare_jobs(ids.parse_given(str(job_id)), self._directories())
+
+    def spare_pid(self, process: int | HasPid) -> None:
+        """The process and its subtree are then no leak, and no reap ends them."""
+        with never_raising("spare a process"):
+            runs.spare_process(_pid(process), self._directories())
+
+
+def _pid(process: int | HasPid) -> int:
+    return int(getattr(process, "pid", process))  # type: ignore[arg-type]

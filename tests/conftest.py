@@ -26,9 +26,11 @@ LOCAL_BACKENDS = ["cli", pytest.param("pyslurm", marks=NO_PYSLURM)]
 ALSO_AS_ROOT = [
     Path(__file__).parent / part
     for part in (
-        *("explain", "ledger", "reap", "kinds/processes", "kinds/slurm_jobs"),
-        *("kinds/test_remote.py", "kinds/test_heterogeneous_jobs.py", "kinds/commands/test_trust.py"),
-        *("kinds/paths/test_removal.py", "kinds/paths/test_users.py"),
+        *("explain/test_who.py", "ledger/test_shared_directories.py", "reap/test_choose.py"),
+        *("kinds/processes/test_neighbours.py", "kinds/processes/test_other_claims.py"),
+        *("kinds/processes/test_reused_pids.py", "kinds/processes/test_sparing.py"),
+        *("kinds/slurm/test_other_claims.py", "kinds/slurm/test_unrecorded.py"),
+        *("kinds/commands/test_trust.py", "kinds/paths/test_removal.py", "kinds/paths/test_users.py"),
     )
 ]
 

@@ -6,6 +6,7 @@ import json
 import math
 import sys
 import types
+from _blake2 import blake2b  # hashlib loads OpenSSL first, which takes longer than all the recording.
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
@@ -111,3 +112,7 @@ def _common(value: Any) -> str:
 
 
 _SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, Common: _common, RawJson: to_raw}
+
+
+def digest(*parts: object) -> int:
+    return int.from_bytes(blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest(), "big")

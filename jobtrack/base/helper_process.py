@@ -4,22 +4,25 @@ Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in 
 """
 
 import contextlib
-import marshal
+import errno
 import os
+import pickle
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, cast
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base import log, text
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 
 if TYPE_CHECKING:
     import subprocess
 
 T = TypeVar("T")
-_START_TIMEOUT = 1.0
+_START_TIMEOUT, _EXIT_TIMEOUT = 1.0, 0.5
+NO_ANSWER = "no answer in time"
 # A helper stays listed after its end, since a scan may have seen it a moment before.
 _started: set[int] = set()
 _starts_under_way: set[threading.Event] = set()
@@ -56,17 +59,67 @@ def _starting() -> Iterator[None]:
 
 
 def start_command(argv: Sequence[str], **how: Any) -> "subprocess.Popen[bytes]":
-    """Starts a program in a session of its own. `how` goes to Popen."""
+    """Starts a program in a session of its own. `how` goes to Popen. Each stream that it does not name is a pipe."""
     import subprocess
 
     with _starting():
-        command = subprocess.Popen(argv, start_new_session=True, **how)
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = subprocess.Popen(argv, start_new_session=True, **pipes | how)
         _started.add(command.pid)
     return command
 
 
+class Finished(NamedTuple):
+    code: int
+    output: bytes
+    errors: bytes
+
+    def complaint(self, name: str) -> str:
+        """What to tell the user if it failed."""
+        return text.last_words(self.errors) or f"{name} exited with {self.code}"
+
+
+def run_command(argv: Sequence[str], deadline: Deadline, stdin: bytes = b"", **how: Any) -> Finished:
+    """Raises TimeoutError, or another OSError if it cannot be started."""
+    with log.timed_command(argv):
+        finished = finish_command(start_command(argv, **how), deadline, stdin)
+    if finished.code:
+        log.trace(f"{argv[0]} exited with {finished.code}: {finished.complaint(argv[0])}")
+    return finished
+
+
+def finish_command(command: "subprocess.Popen[bytes]", deadline: Deadline, stdin: bytes | None = None) -> Finished:
+    import subprocess
+
+    try:
+        output, errors = command.communicate(stdin, deadline.timeout)
+    except subprocess.TimeoutExpired:
+        abandon_command(command)
+        raise TimeoutError(errno.ETIMEDOUT, NO_ANSWER) from None
+    return Finished(command.returncode, output, errors)
+
+
+def abandon_command(command: "subprocess.Popen[bytes]") -> None:
+    """Kills it with its group. The wait is short, since it may be in state D."""
+    import subprocess
+
+    for pipe in filter(None, (command.stdin, command.stdout, command.stderr)):
+        with contextlib.suppress(BrokenPipeError):
+            pipe.close()
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if command.returncode is None:
+            exit_of(command.pid)
+            os.killpg(command.pid, signal.SIGKILL)
+            command.wait(_EXIT_TIMEOUT)
+
+
+def exit_of(child: int) -> "os.waitid_result | None":
+    """None while it runs. It stays uncollected, so its PID stays its own. Raises ChildProcessError if it is not so."""
+    return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+
 class Helper(Generic[T]):
-    """Starts at once. The result may hold only what `marshal` can: plain tuples, lists, dicts, bytes and scalars.
+    """Starts at once. The result comes back pickled. A helper that has become another user is closed to that user.
 
     Where no process can be started, `result` does the work in line. That is never done with work that is `unsafe`
     for this process, such as calling a library that may hang or exit.
@@ -108,12 +161,12 @@ class Helper(Generic[T]):
             os.close(self._pipe)
         if data is None:
             os.kill(self._pid, signal.SIGKILL)
-            raise HelperHung("no answer in time")
+            raise HelperHung(NO_ANSWER)
         with contextlib.suppress(ChildProcessError):  # The host program ignores SIGCHLD.
             os.waitpid(self._pid, 0)
         try:
-            return cast(tuple[bool, object], marshal.loads(data))
-        except (EOFError, ValueError):
+            return cast(tuple[bool, object], pickle.loads(data))
+        except (EOFError, pickle.UnpicklingError):
             raise HelperFailed("the helper process died") from None
 
 
@@ -145,7 +198,7 @@ def _serve(work: Callable[[], object], writer: int) -> NoReturn:
     _starts_under_way.clear()  # They are the parent's. This helper may itself reap, and would wait for them.
     try:
         with open(keep_only(writer), "wb") as pipe:
-            pipe.write(marshal.dumps(_attempt(work)))  # type: ignore[arg-type]
+            pipe.write(pickle.dumps(_attempt(work)))
     finally:
         os._exit(0)
 

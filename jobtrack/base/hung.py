@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.base.settings import HUNG_VARIABLE

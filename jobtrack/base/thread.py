@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from queue import Empty, Queue
 from typing import Generic, TypeVar
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 
 T = TypeVar("T")
 K = TypeVar("K")

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module that is imported only when it is called."""
+"""The command line. A command's module is imported only when it is called."""
 
 import contextlib
 import gc
@@ -13,32 +13,36 @@ from jobtrack import __version__
 from jobtrack.base import log
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.cli import options, streams
+from jobtrack.table import KINDS
 
 _COMMANDS_BY_TASK = {
     "Protect a CI job": ("run", "hook"),
     "Record what a run owns, or what it is to keep": (
         "record-pid",
-        "record-job",
-        "record-container",
-        "record-path",
-        "defer",
+        *(row.record_command for row in KINDS if row.record_command),
         "spare",
     ),
     "Clean up": ("reap", "sweep", "epilog"),
     "Look, and change nothing": ("status", "who", "history", "doctor"),
 }
+_MODULES = {
+    **dict.fromkeys(("run", "hook"), "cli.run"),
+    **dict.fromkeys(("record-pid", "spare"), "cli.record"),
+    **dict.fromkeys(("reap", "sweep"), "cli.reap"),
+    **dict.fromkeys(("status", "who", "doctor"), "cli.look"),
+    "history": "history.cli",
+    **{name: f"kinds.{row.folder}.cli" for row in KINDS for name in (row.record_command, *row.other_commands) if name},
+}
 _COMMANDS = [name for names in _COMMANDS_BY_TASK.values() for name in names]
-# Only a reap calls it, over ssh.
-_FAR_END = "visit"
 _LONGEST_SUMMARY = 100
 
 
-class _Commands(click.Group):
+class _CommandGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return _load(cmd_name) if cmd_name in (*_COMMANDS, _FAR_END) else None
+        return _load(cmd_name) if cmd_name in _MODULES else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _COMMANDS))
@@ -50,11 +54,12 @@ class _Commands(click.Group):
 
 
 def _load(name: str) -> click.Command:
-    command: click.Command = importlib.import_module(f"jobtrack.cli.{name.replace('-', '_')}").command
+    module = importlib.import_module(f"jobtrack.{_MODULES[name]}")
+    command: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
     return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="jobtrack", message="%(prog)s %(version)s")
 @options.verbose
 def group() -> None:

@@ -1,16 +1,18 @@
-"""Where a command's report goes."""
+"""Where a command's report goes, and what a person is told before being asked for a yes."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base import text
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.cli import streams
-from jobtrack.report import logs, shown
-from jobtrack.results import Report
+from jobtrack.linux.mark import is_run_id, short
+from jobtrack.report import logs
+from jobtrack.results import CiJob, Report, RunState, RunSummary
 
 
 def show(report: Report, deadline: Deadline, *, json: bool, status: bool = False) -> None:
@@ -30,7 +32,7 @@ def _print(report: Report, *, json: bool, status: bool) -> None:
     if json:
         from jobtrack.report import as_json
 
-        print(as_json.of_report(shown.as_data(report)), flush=True)
+        print(as_json.of_report(logs.as_data(report)), flush=True)
     else:
         logs.show(report, sys.stdout, status=status)
 
@@ -44,3 +46,31 @@ def progress(message: str) -> Iterator[None]:
             yield
     else:
         yield
+
+
+# What a person is told before being asked for a yes: whose it is, and whether they still need it.
+
+
+def can_ask() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+def tell(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(text.inert(line), file=sys.stderr)
+
+
+def about_run(run: RunSummary) -> str:
+    title = f"run {short(run.id)}" if is_run_id(run.id) else run.id
+    return text.columns(title, f"on {run.host}", whose(run.user, run.ci, run.state))
+
+
+def whose(user: str, job: CiJob | None, state: RunState) -> str:
+    subject = "the job" if job else "it"
+    if state is RunState.UNSEEN:
+        going = f"it is not known whether {subject} is still running"
+    else:
+        going = f"{subject} is still running" if state is RunState.RUNNING else f"{subject} is over"
+    if not job:
+        return text.columns(f"user {user}", "no CI job", going)
+    return text.columns(f"user {user}", f"project {job.project or 'unknown'}", job.title, job.url, going)

@@ -1,20 +1,25 @@
+"""`jobtrack reap` and `sweep`."""
+
 from contextlib import ExitStack
+from functools import partial
 
 import click
 
 from jobtrack.base import settings
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
-from jobtrack.cli import options, printing, questions
+from jobtrack.cli import options, printing
 from jobtrack.cli.targets import Targets
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.choose import Choice
 from jobtrack.results import Report
+from jobtrack.supervise.sweep import sweep
+from jobtrack.supervise.sweep_rules import Reach
 
 _JUNIT_TIMEOUT = 5.0
 
@@ -41,7 +46,7 @@ _JUNIT_TIMEOUT = 5.0
 @options.of(settings.SLURM_BACKEND)
 @options.of(settings.SUDO)
 @options.verbose
-def command(
+def reap_command(
     output: str | None,
     run_id: str | None,
     pid: int | None,
@@ -76,20 +81,20 @@ def command(
     directories = Directories.from_settings(output)
     deadline = Deadline(tuned.deadline)
     if run_id is not None:
-        from jobtrack.cli import named_targets
+        from jobtrack.cli.targets import of_run
 
-        targets = named_targets.of_run(run_id, directories, deadline)
+        targets = of_run(run_id, directories, deadline)
     elif pid is not None:
-        from jobtrack.cli import named_targets
+        from jobtrack.cli.targets import of_pid
 
-        targets = named_targets.of_pid(pid, directories, tuned, yes=yes)
+        targets = of_pid(pid, directories, tuned, yes=yes)
     elif port is not None or gpu is not None:
-        from jobtrack.cli import holder_targets
+        from jobtrack.cli.targets import of_holders
 
-        targets = holder_targets.of(port, gpu, directories, tuned, yes=yes)
+        targets = of_holders(port, gpu, directories, tuned, yes=yes)
     else:
         targets = Targets(_choose_by_rules(directories, tuned, deadline, everything=everything, yes=yes))
-    if questions.can_ask():  # The time that a person took to answer is not the reap's.
+    if printing.can_ask():  # The time that a person took to answer is not the reap's.
         deadline = Deadline(tuned.deadline)
 
     report, junit_failed = _reap_and_show(targets, tuned, deadline, json=json, junit=junit)
@@ -104,13 +109,13 @@ def command(
 def _choose_by_rules(
     directories: Directories, tuned: Options, deadline: Deadline, *, everything: bool, yes: bool
 ) -> Choice:
-    view, asks = Viewpoint(), questions.can_ask() and not tuned.dry_run
+    view, asks = Viewpoint(), printing.can_ask() and not tuned.dry_run
     ledger = Ledger.read(directories, deadline)
     choice = choose.by_rules(ledger, view, everything=everything, can_ask=asks)
     if not choice.undecided or tuned.dry_run:
         return choice
     if not yes and asks and not view.ci:
-        questions.tell([questions.about_run(view.summary(run)) for run in choice.undecided])
+        printing.tell([printing.about_run(view.summary(run)) for run in choice.undecided])
         yes = click.confirm("Reap these runs?", err=True)
     return choose.by_rules(choice.ledger, view, confirmed=choice.undecided) if yes else choice
 
@@ -152,3 +157,40 @@ def _write_junit(report: Report, path: str) -> bool:
         warn(f"cannot write {path}: {error}")
         return False
     return True
+
+
+@click.command("sweep")
+@options.of(settings.OLDER_THAN)
+@click.option("--include-recent", is_flag=True, help="Also younger runs, if their CI job is seen to have ended.")
+@click.option("--all", "by_hand_too", is_flag=True, help="Also the runs that were recorded outside CI.")
+@options.all_users
+@options.of(settings.GRACE)
+@options.of(settings.DEADLINE)
+@options.of(settings.DRY_RUN)
+@options.of(settings.JSON)
+@options.of(settings.SLURM_BACKEND)
+@options.of(settings.SUDO)
+@options.verbose
+def sweep_command(
+    older_than: float, include_recent: bool, by_hand_too: bool, all_users: bool, json: bool, **tuning: object
+) -> int:
+    """Reap what this user's earlier CI jobs have left on this host.
+
+    For a timer, or the start of the next job. It never takes the run of a CI job that is still going.
+    Of a GitLab job on another host that is past its timeout, it cancels the Slurm jobs. It exits as reap does.
+
+    \b
+    Example:
+      jobtrack sweep --include-recent
+    """
+    tuned = settings.options(**tuning)
+    deadline = Deadline(tuned.deadline)
+    reach, show = Reach(older_than, include_recent, by_hand_too), partial(printing.show, deadline=deadline, json=json)
+    if all_users:
+        from jobtrack.supervise import as_user
+
+        report = as_user.for_all_users(as_user.UserTask(tuned, sweep=reach), deadline)
+        show(report)
+    else:
+        report = sweep(Directories.from_settings()._replace(output=None), tuned, deadline, reach, show)
+    return report.exit_code

@@ -1,3 +1,7 @@
+"""`jobtrack run` and `hook`."""
+
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -5,12 +9,14 @@ from functools import partial
 import click
 
 from jobtrack.base import settings
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.log import warn
 from jobtrack.cli import options, streams
 from jobtrack.linux.mark import short
 from jobtrack.record import capture
+from jobtrack.record.capture import Following
 from jobtrack.results import ALARMING, Evidence, Item, Outcome, Report
+from jobtrack.supervise.hook import after_job, before_job
 from jobtrack.supervise.run import RunOptions, run
 
 
@@ -28,7 +34,7 @@ from jobtrack.supervise.run import RunOptions, run
 @options.of(settings.SUDO)
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 @options.verbose
-def command(
+def run_command(
     output: str | None,
     supersede: str,
     containers: bool,
@@ -48,14 +54,8 @@ def command(
       jobtrack run -- pytest
       jobtrack run --tmp --grace 30s -- pytest -x
     """
-    run_options = RunOptions(
-        supersede=supersede,
-        capture=not no_capture,
-        watch_shell=not no_watch_shell,
-        containers=containers,
-        tmp=tmp,
-        ssh=capture.ssh_patterns(ssh),
-    )
+    following = Following(not no_capture, containers, capture.ssh_patterns(ssh), tmp)
+    run_options = RunOptions(following, supersede, watch_shell=not no_watch_shell)
     tuned = settings.options(**tuning)
     run(words, output, tuned, run_options, partial(_show, grace=tuned.grace))
 
@@ -76,3 +76,29 @@ def _is_worth_telling(item: Item) -> bool:
     is_routine = item.evidence == Evidence.OWN_TMPDIR and item.outcome is Outcome.ENDED
     is_own = item.is_helper and item.outcome not in ALARMING
     return item.outcome is not Outcome.GONE and not is_routine and not is_own
+
+
+@click.command("hook")
+@click.option("--observe", is_flag=True, help=f"{settings.OBSERVE.help} Default: {settings.OBSERVE.variable}.")
+@click.option("--end", is_flag=True, help="For GitHub's job-completed hook and Buildkite's pre-exit hook.")
+@options.verbose
+def hook_command(observe: bool, end: bool) -> None:
+    """Protect every job of a runner, with one line in the runner's configuration.
+
+    It ends what earlier jobs have left. It also starts a background process, which cleans up after this job.
+    It prints only lines for the job's shell, and exits 0. What goes wrong is written to hook.log in the state
+    directory.
+
+    \b
+    Example:
+      eval "$(jobtrack hook)"
+    """
+    if os.isatty(1) and not end:
+        warn('nothing was done. A runner calls this before each job, as: eval "$(jobtrack hook)"')
+        return
+    observe = observe or settings.OBSERVE.read() or settings.DRY_RUN.read()
+    with contextlib.suppress(Exception):  # Even its log has failed, and the job's must stay as it is.
+        if end:
+            after_job()
+        else:
+            os.write(1, os.fsencode(before_job(observe=observe)))

@@ -9,7 +9,7 @@ import select
 import sys
 from collections.abc import Iterator
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 
 # A log that is full gets this long to take a warning, or a report whose deadline is over.
 SHORTEST_WAIT = 1.0

@@ -2,47 +2,44 @@
 
 import contextlib
 import os
-import re
+from collections.abc import Callable
 from functools import partial
 
-from jobtrack.base import ci, settings
-from jobtrack.base.deadline import Deadline
+from jobtrack import ci, table
+from jobtrack.base import settings, thread
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.base.thread import Task
-from jobtrack.gpu import nvml
-from jobtrack.kinds import table
-from jobtrack.kinds.health import Check, Health, Status
-from jobtrack.ledger import files, hook_log, journal
-from jobtrack.ledger.journal import Directories
-from jobtrack.linux import gpu_files, local_dir, procfs
+from jobtrack.ledger import files, journal, log_files
+from jobtrack.ledger.directories import Directories, local_dir
+from jobtrack.linux import open_files
 from jobtrack.linux.mounts import is_within
+from jobtrack.resources import nvml
+from jobtrack.results import Health, Status
 
 _CHECK_TIMEOUT = 6.0
-_NOT_IN_GITLAB = "not in a GitLab job: run doctor in one to check this"
 # What recording needs is shown first.
 _FIRST = ("proc", "mark", "pidfd", "output directory", "state directory", "local directory")
 
 
 def examine(directories: Directories) -> dict[str, Health]:
-    """All checks at once, under one deadline."""
-    deadline, options = Deadline(_CHECK_TIMEOUT), settings.options()
-    checks: dict[str, Check] = {}
-    for row in table.KINDS:
-        checks |= row.load().checks(options, deadline)
-    checks |= {
+    """All checks at once, under one deadline. One that returns None does not apply here."""
+    deadline = Deadline(_CHECK_TIMEOUT)
+    settings.options()  # It refuses a wrong variable.
+    of_kinds = (getattr(row.load(), "CHECKS", {}) for row in table.KINDS)
+    checks: dict[str, Callable[[], Health | None]] = {
+        **{name: partial(check, deadline) for its_checks in of_kinds for name, check in its_checks.items()},
         "output directory": partial(_output, directories, deadline),
         "state directory": partial(_state, directories, deadline),
         "local directory": _local,
         "nvml": partial(_nvml, deadline),
         "hook": partial(_hook, directories, deadline),
-        "su": _su,
-        "script timeout": _script_timeout,
+        **{name: check for system in ci.SYSTEMS for name, check in system.checks.items()},
     }
-    tasks = {name: Task(checks[name]) for name in dict.fromkeys((*_FIRST, *checks))}
-    overtime = Deadline(_CHECK_TIMEOUT + 1)
+    names = list(dict.fromkeys((*_FIRST, *checks)))
+    answers = thread.for_each(lambda name: checks[name](), names, len(names), Deadline(_CHECK_TIMEOUT + 1))
     silence = Health(Status.FAIL, "no answer in time", "look for processes in state D")
-    return {name: task.result(overtime) or silence for name, task in tasks.items()}
+    return {name: health for name in names if (health := answers.get(name, silence))}
 
 
 def _output(directories: Directories, deadline: Deadline) -> Health:
@@ -62,7 +59,7 @@ def _state(directories: Directories, deadline: Deadline) -> Health:
 
 def _local() -> Health:
     try:
-        return Health(Status.OK, f"stand-ins go to {local_dir.own()}")
+        return Health(Status.OK, f"stand-ins go to {local_dir()}")
     except OSError as error:
         return Health(Status.WARN, "there is none, so no call of sbatch, docker or ssh is seen", cause(error))
 
@@ -88,16 +85,16 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
 
 def _hook(directories: Directories, deadline: Deadline) -> Health:
     try:
-        complaint = Helper(partial(hook_log.last_recent_line, directories.state)).result(deadline)
+        complaint = Helper(partial(log_files.last_recent_line, directories.state)).result(deadline)
     except HelperFailed as error:
         complaint = f"cannot read its log: {error}"
     if complaint:
-        return Health(Status.WARN, complaint, f"see {hook_log.path_in(directories.state)}")
+        return Health(Status.WARN, complaint, f"see {log_files.path_in(directories.state)}")
     return Health(Status.OK, "it has logged no problem in the last day")
 
 
 def _nvml(deadline: Deadline) -> Health:
-    if not gpu_files.nvidia_present():
+    if not open_files.has_nvidia():
         return Health(Status.OK, "no NVIDIA GPU")
     reading = nvml.read(deadline.left)
     if reading.timed_out:
@@ -108,36 +105,3 @@ def _nvml(deadline: Deadline) -> Health:
             Status.FAIL, f"{reading.errors[0]}; GPU memory will be unknown", "check `nvidia-smi` and libnvidia-ml.so.1"
         )
     return Health(Status.OK, f"answers for GPU {', '.join(card.name for card in reading.cards) or 'none'}")
-
-
-def _in_gitlab() -> bool:
-    job = ci.job_of(os.environ)
-    return job is not None and job.provider == ci.GITLAB
-
-
-def _su() -> Health:
-    if not _in_gitlab():
-        return Health(Status.OK, _NOT_IN_GITLAB)
-    if any(ancestor.name in ("su", "runuser") for ancestor in procfs.ancestors(os.getpid())):
-        remedy = "start the tests with `jobtrack run` or with a guard: both notice the job's shell dying"
-        return Health(Status.WARN, "jobs run through su, so a cancel sends the tests no signal", remedy)
-    return Health(Status.OK, "jobs do not run through su")
-
-
-def _script_timeout() -> Health:
-    if not _in_gitlab():
-        return Health(Status.OK, _NOT_IN_GITLAB)
-    limit, job_limit = os.environ.get("RUNNER_SCRIPT_TIMEOUT", ""), os.environ.get("CI_JOB_TIMEOUT", "")
-    remedy = "set RUNNER_SCRIPT_TIMEOUT, such as 55m, some minutes below the job's timeout"
-    if not limit:
-        return Health(Status.WARN, "RUNNER_SCRIPT_TIMEOUT is not set, so a timeout skips after_script", remedy)
-    if not re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit):
-        return Health(Status.WARN, f"the runner ignores RUNNER_SCRIPT_TIMEOUT={limit}: it needs a unit", remedy)
-    seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit)))
-    if not seconds:
-        return Health(Status.WARN, f"to the runner, RUNNER_SCRIPT_TIMEOUT={limit} means no timeout", remedy)
-    if job_limit.isdecimal() and seconds >= int(job_limit):
-        return Health(
-            Status.WARN, f"RUNNER_SCRIPT_TIMEOUT={limit} is not below the job's timeout of {job_limit} s", remedy
-        )
-    return Health(Status.OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")

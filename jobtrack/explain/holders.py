@@ -2,18 +2,24 @@
 
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import ci
-from jobtrack.base.ci import CiJob
+from jobtrack import ci
+from jobtrack.base import settings
+from jobtrack.base.clock import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.ledger import state_dirs
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.linux import users
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunState, RunSummary
+from jobtrack.reap.interface import Request, Scene
+from jobtrack.results import Caller, CiJob, Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunState, RunSummary
 
 _MOST_COMMANDS = 10
 
@@ -70,7 +76,7 @@ class Holder(NamedTuple):
         )
 
 
-class Answer(NamedTuple):
+class HoldersFound(NamedTuple):
     holders: Sequence[Holder]
     # What could not be looked at.
     problems: Sequence[str] = ()
@@ -82,7 +88,7 @@ class Answer(NamedTuple):
         return Result.REMAINS if self.holders else Result.CLEAN
 
 
-class Standing(enum.Enum):
+class HolderState(enum.Enum):
     """Decides how a holder can be ended. The first is the safest to end."""
 
     ABANDONED_RUN = enum.auto()
@@ -95,7 +101,7 @@ class Standing(enum.Enum):
     NO_PROCESS = enum.auto()
 
 
-def owner(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
+def owner_of(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
     summary = view.summary(run)
     if _is_still_needed(run, ledger, view):
         summary = summary._replace(state=RunState.RUNNING)
@@ -111,14 +117,14 @@ def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
     return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
 
 
-def standing_of(holder: Holder) -> Standing:
+def state_of(holder: Holder) -> HolderState:
     if holder.kind is ItemKind.GPU:
-        return Standing.NO_PROCESS
+        return HolderState.NO_PROCESS
     if holder.owner and holder.goes_with_run and holder.owner.is_abandoned:
-        return Standing.ABANDONED_RUN
+        return HolderState.ABANDONED_RUN
     if holder.is_idle:
-        return Standing.IDLE
-    return Standing.LIVE_RUN if holder.goes_with_run else Standing.LONE
+        return HolderState.IDLE
+    return HolderState.LIVE_RUN if holder.goes_with_run else HolderState.LONE
 
 
 def is_in_reach(holder: Holder) -> bool:
@@ -133,9 +139,9 @@ class Step(NamedTuple):
 
 def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
     """The safest first. `flag` is the one that was asked with, such as "--port 80". `reap` has it too."""
-    to_end = [holder for holder in holders if standing_of(holder) not in (Standing.NO_PROCESS, Standing.IDLE)]
+    to_end = [holder for holder in holders if state_of(holder) not in (HolderState.NO_PROCESS, HolderState.IDLE)]
     to_end = [holder for holder in to_end if not holder.process or holder.process.pid != 1]  # No reap takes PID 1.
-    to_end.sort(key=lambda holder: standing_of(holder).value)
+    to_end.sort(key=lambda holder: state_of(holder).value)
     steps = (_step(holder, flag) for holder in to_end)
     first_of_each: dict[str, Step] = {}
     for step in steps:
@@ -144,17 +150,69 @@ def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
 
 
 def _step(holder: Holder, flag: str) -> Step:
-    standing, sudo = standing_of(holder), "" if is_in_reach(holder) else "sudo "
+    standing, sudo = state_of(holder), "" if is_in_reach(holder) else "sudo "
     by_run = f"{sudo}jobtrack reap --run {short(holder.run)}"
-    if standing is Standing.ABANDONED_RUN:
+    if standing is HolderState.ABANDONED_RUN:
         return Step(by_run, "the run is abandoned")
-    if holder.kind is ItemKind.JOB and standing is Standing.LIVE_RUN:
+    if holder.kind is ItemKind.JOB and standing is HolderState.LIVE_RUN:
         return Step(by_run, "only if you are sure: the run is not seen to be over, and this does not ask")
     if holder.kind is ItemKind.JOB:
         return Step(f"{sudo}scancel {holder.id}", "only if you are sure: no reap will cancel it")
     if sudo and holder.run and not holder.owner:
         return Step(f"sudo jobtrack who {flag or holder.id}", "only root can read that user's ledger")
     command = f"{sudo}jobtrack reap {flag or f'--pid {holder.id}'}"
-    if standing is Standing.LIVE_RUN:
+    if standing is HolderState.LIVE_RUN:
         return Step(command, "asks first: the run is not seen to be over")
     return Step(command, "asks first")
+
+
+# The ledgers in which `who` looks for some users' runs.
+
+LOOK_TIMEOUT = 20.0
+
+
+class _Source(NamedTuple):
+    scene: Scene
+    state_dir: StateDir | None = None
+
+
+class Ledgers:
+    def __init__(self, uids: Collection[int], directories: Directories) -> None:
+        self.view = Viewpoint()
+        at_hand = _source(Ledger.read(directories, Deadline(LOOK_TIMEOUT)))
+        # Of two that know a run, the later one counts.
+        if self.view.uid == 0:
+            self._sources = [at_hand, *_read_as_their_users(uids, directories)]
+        else:
+            self._sources = [*_readable(set(uids) - {self.view.uid}), at_hand]
+        self._owners: dict[Run, Owner] = {}
+
+    @property
+    def scenes(self) -> list[Scene]:
+        return [source.scene for source in self._sources]
+
+    def request(self) -> Request:
+        options = Options(dry_run=True, shared_daemons=settings.shared_daemons())
+        return Request(Caller.REAP, options, self.view, Deadline(LOOK_TIMEOUT))
+
+    def owner(self, run: Run) -> Owner:
+        if run not in self._owners:
+            source = next(source for source in self._sources[::-1] if run.key in source.scene.ledger.runs)
+            self._owners[run] = owner_of(run, source.scene.ledger, source.state_dir, self.view)
+        return self._owners[run]
+
+
+def _source(ledger: Ledger, state_dir: StateDir | None = None) -> _Source:
+    return _Source(Scene(list(ledger.runs.values()), ledger), state_dir)
+
+
+def _read_as_their_users(uids: Collection[int], directories: Directories) -> list[_Source]:
+    found = state_dirs.find(Deadline(LOOK_TIMEOUT), only=set(uids)).state_dirs
+    others = (one for one in found if one.user.uid or one.path != os.path.realpath(directories.state))
+    return [_source(one.read(Deadline(LOOK_TIMEOUT)), one) for one in others]
+
+
+def _readable(uids: Collection[int]) -> list[_Source]:
+    homes = filter(None, (users.with_id(uid).home for uid in sorted(uids)))
+    places = (Directories(None, settings.state_dir_under(home)) for home in homes)
+    return [_source(Ledger.read(place, Deadline(LOOK_TIMEOUT))) for place in places]

@@ -7,21 +7,29 @@ from typing import NamedTuple
 
 import psutil
 
-from jobtrack.base import ci, clock, text
+from jobtrack import ci
+from jobtrack.base import clock, settings, text
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
-from jobtrack.explain import containers
-from jobtrack.explain.holders import Answer, Holder
-from jobtrack.explain.ledgers import LOOK_TIMEOUT, Ledgers
-from jobtrack.gpu import attribution, nvml
-from jobtrack.gpu.nvml import Reading
-from jobtrack.kinds.interface import Thing
+from jobtrack.explain.holders import LOOK_TIMEOUT, Holder, HoldersFound, Ledgers
+from jobtrack.kinds.containers.kind import Inside, container_ids_of, describe_containers
 from jobtrack.kinds.processes.kind import Processes
 from jobtrack.kinds.processes.ownership import Claim, Verdict
-from jobtrack.ledger.journal import Directories
-from jobtrack.linux import gpu_files, label, open_files, procfs, programs, scan, users
+from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
+from jobtrack.kinds.slurm.connect import SlurmConnection
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.slurm.jobs import shown_name
+from jobtrack.kinds.slurm.kind import SlurmJobs
+from jobtrack.kinds.slurm.matching import Queue
+from jobtrack.ledger.directories import Directories
+from jobtrack.linux import label, open_files, procfs, programs, scan, users
 from jobtrack.linux.open_files import OpenFiles
-from jobtrack.linux.place import Sight
+from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
+from jobtrack.reap.interface import Thing
+from jobtrack.reap.recorded_things import SPARED_ON_REQUEST
+from jobtrack.resources import gpu_shares, nvml
+from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, ItemKind, Outcome
 
 _UNPROVED = (Verdict.OTHER_USER, Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE)
@@ -50,32 +58,32 @@ class Resource(NamedTuple):
     def if_free(self) -> str:
         return f"Nothing listens on {self.name}" if self.port else f"No process is seen to hold {self.name}"
 
-    def holders(self, directories: Directories) -> Answer:
+    def holders(self, directories: Directories) -> HoldersFound:
         return about_port(self.port, directories) if self.port else about_gpus(directories, self.gpu)
 
 
-def about_process(pid: int, directories: Directories) -> Answer:
+def about_process(pid: int, directories: Directories) -> HoldersFound:
     process = procfs.process(pid)
     if not process or process.dead:
         raise WrongCall(f"there is no process {pid}")
     return _describe({process: open_files.of(process)}, directories)
 
 
-def about_port(port: int, directories: Directories) -> Answer:
+def about_port(port: int, directories: Directories) -> HoldersFound:
     sockets = {socket for socket, number in open_files.listening_ports().items() if number == port}
     if not sockets:
-        return Answer([])
+        return HoldersFound([])
     held = {process: files for process, files in _everything().items() if files.sockets & sockets}
     if not held:
-        return Answer([], [f"port {port} is held by a process that this user may not look at"])
+        return HoldersFound([], [f"port {port} is held by a process that this user may not look at"])
     return _describe(held, directories)
 
 
-def about_gpus(directories: Directories, only: int | None = None) -> Answer:
+def about_gpus(directories: Directories, only: int | None = None) -> HoldersFound:
     """`only` is the number of one card."""
-    everything = _everything() if gpu_files.any_present() else {}
-    reading = nvml.read(LOOK_TIMEOUT) if gpu_files.nvidia_present() else Reading()
-    listed = {pid for card in reading.cards for pid in card.clients} - attribution.strays(reading)
+    everything = _everything() if open_files.has_gpu() else {}
+    reading = nvml.read(LOOK_TIMEOUT) if open_files.has_nvidia() else Reading()
+    listed = {pid for card in reading.cards for pid in card.clients} - gpu_shares.strays(reading)
     held = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
     if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
         raise WrongCall(f"NVML lists no GPU {only} on this host")
@@ -95,7 +103,7 @@ def _everything() -> dict[Process, OpenFiles]:
 
 def _stray_entries(reading: Reading) -> list[Holder]:
     detail = "the driver lists this PID, but no such process holds the card: a dead parent's, or another namespace's"
-    strays = attribution.strays(reading)
+    strays = gpu_shares.strays(reading)
     return [
         Holder(
             id=str(pid),
@@ -111,12 +119,14 @@ def _stray_entries(reading: Reading) -> list[Holder]:
     ]
 
 
-def _describe(held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None) -> Answer:
+def _describe(
+    held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None
+) -> HoldersFound:
     is_about_gpus = reading is not None
     if reading is None:
-        needed = any(attribution.needs_nvml(files.devices) for files in held.values())
+        needed = any(gpu_shares.needs_nvml(files.devices) for files in held.values())
         reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
-    strays, ports = attribution.strays(reading), open_files.listening_ports()
+    strays, ports = gpu_shares.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in held if (holder := _facts(process))}
     ledgers = Ledgers(_users_behind(holders), directories)
     tracked = _tracked(ledgers)
@@ -125,7 +135,7 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
     for process, holder in holders.items():
         root = tracked[process.pid].handle.trace.run.root if process.pid in tracked else None
         forebears = (process.group, process.session, *([root.pid] if root else ()))
-        shares = attribution.shares(process.pid, held[process].devices, reading, strays, forebears)
+        shares = gpu_shares.shares(process.pid, held[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
         holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))
         is_listed = any(share.entries or share.error for share in shares)
@@ -135,13 +145,13 @@ def _describe(held: Mapping[Process, OpenFiles], directories: Directories, readi
         else:
             holder = _without_ledger(holder, process)
         found.append(_in_container(holder, inside[process.pid], ledgers) if process.pid in inside else holder)
-    return Answer(found, sorted(reading.errors))
+    return HoldersFound(found, sorted(reading.errors))
 
 
 def _users_behind(holders: Mapping[Process, Holder]) -> set[int]:
     """A container's process does not run as the user whose run has started it."""
     uids = {holder.uid for holder in holders.values()}
-    if os.geteuid() == 0 and containers.ids_of(process.pid for process in holders):
+    if os.geteuid() == 0 and container_ids_of(process.pid for process in holders):
         uids.update(user.uid for user in users.listed())
     return uids
 
@@ -177,15 +187,15 @@ def _tracked(ledgers: Ledgers) -> dict[int, Thing]:
     return found
 
 
-def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: Ledgers) -> dict[int, containers.Inside]:
+def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: Ledgers) -> dict[int, Inside]:
     """Rootless podman may make no cgroup, but then its conmon is among the run's processes."""
     by_conmon = {pid: tracked[pid].handle.container for pid in pids if pid in tracked and tracked[pid].handle.container}
-    ids = containers.ids_of(pids) | by_conmon
-    described = containers.describe(set(ids.values()), ledgers.scenes, ledgers.request()) if ids else {}
+    ids = container_ids_of(pids) | by_conmon
+    described = describe_containers(set(ids.values()), ledgers.scenes, ledgers.request()) if ids else {}
     return {pid: described[container_id] for pid, container_id in ids.items()}
 
 
-def _in_container(holder: Holder, inside: containers.Inside, ledgers: Ledgers) -> Holder:
+def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
     holder = holder._replace(container=inside.id, container_name=inside.name)
     if inside.run and inside.item:
         why_left = inside.item.detail if inside.item.outcome is Outcome.SPARED else ""
@@ -202,7 +212,7 @@ def _with_run(holder: Holder, thing: Thing, ledgers: Ledgers) -> Holder:
     run, view = claim.trace.run, ledgers.view
     owner = ledgers.owner(run)
     is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
-    root_died = view.sight(run) is Sight.HERE and not view.root_lives(run)
+    root_died = view.visibility(run) is Visibility.HERE and not view.root_lives(run)
     anchor = run.opened.anchor
     is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
     return holder._replace(
@@ -231,3 +241,51 @@ def _without_ledger(holder: Holder, process: Process) -> Holder:
         run=seen.run,
         detail="no ledger in reach",
     )
+
+
+# `jobtrack who --job`: whose is this Slurm job.
+
+
+def about_job(job: JobId, directories: Directories) -> HoldersFound:
+    try:
+        row = _in_queue(job)
+    except SlurmError as error:
+        return HoldersFound([], [f"cannot ask Slurm: {text.masked(str(error))}"])
+    if not row:
+        return HoldersFound([])
+    holder = Holder(
+        id=str(job),
+        outcome=Outcome.UNTRACKED,
+        evidence=Evidence.NONE,
+        kind=ItemKind.JOB,
+        command=text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}"),
+        user=users.name_of(row.uid),
+        age=round(clock.now() - row.submitted, 1),
+        uid=row.uid,
+    )
+    return HoldersFound([_job_with_run(holder, row, Ledgers([row.uid], directories))])
+
+
+def _in_queue(job: JobId) -> QueuedJob | None:
+    slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
+    cluster = slurm.target(job.cluster)
+    uids = set(slurm.owners([job.number], cluster).values())
+    parts = Queue(slurm.jobs_of(uids, cluster, glance=False)).parts(job._replace(step=None)) if uids else []
+    return parts[0].row if parts else None
+
+
+def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
+    """By the same look as a reap's, so a record of an earlier job with this ID does not count."""
+    for scene in ledgers.scenes[::-1]:
+        runs = [run for run in scene.runs if run.uid == row.uid and run.is_recorded and run.may_have_jobs]
+        if not runs:
+            continue
+        request = ledgers.request()._replace(options=settings.options(dry_run=True))
+        for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things:
+            job, item = thing.handle and thing.handle.job, thing.item
+            is_this_job = job and job.recorded.id.number in (row.whole, row.number)
+            if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
+                why_left = SPARED_ON_REQUEST if item.outcome is Outcome.SPARED else ""
+                return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
+    is_out_of_reach = ledgers.view.uid not in (0, row.uid)
+    return holder._replace(detail="that user's ledger may not be in reach" if is_out_of_reach else "")

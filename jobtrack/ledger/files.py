@@ -1,13 +1,16 @@
 """File access that is safe in a directory where others can write: it follows none of their links, waits on no pipe,
 and writes to no file of theirs.
+
+Appending goes through `posix` itself, since it also happens between tests that may have mocked `os`.
 """
 
 import contextlib
 import errno
-import json
 import os
+import posix
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from json import detect_encoding
 from typing import BinaryIO
 
 JOURNALS = ".jobtrack"
@@ -16,12 +19,8 @@ JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 SPARED_FILE = "spared.txt"
 # Ends the name of an empty file that says: this journal has lost a record.
 LOST = ".lost.jsonl"
-# Among a run's files: the copies of its stand-ins, the addresses of its container engines, and its ssh routes.
-STAND_INS, ENGINES, ROUTES = "bin", "engines", "ssh"
-# Also there, for its stand-ins: where to record, the run's first record, and the patterns of its ssh hosts.
-CAPTURE_TARGET, CAPTURE_HEADER, SSH_PATTERNS = "capture", "header", "hosts"
-# Also there, if the run leaves Slurm's commands unwatched.
-CAPTURE_NO_JOBS = "no-jobs"
+# Among a run's files: the copies of its stand-ins, and what tells those where to record.
+STAND_INS, CAPTURE_TARGET = "bin", "capture"
 # The user that NFS makes of root, unless its export names another: nobody, and the older nfsnobody.
 NOBODY = (65534, 4294967294)
 _PAGE = 4096
@@ -30,19 +29,15 @@ _SAFELY = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
 
 
 def journal_name(run_id: str) -> str:
-    host = "".join(char if char.isalnum() or char in "-." else "_" for char in os.uname().nodename)
-    return f"{run_id}.{host}.{os.geteuid()}.jsonl"
-
-
-def route_file(files_of_run: str, route_id: str) -> str:
-    return os.path.join(files_of_run, ROUTES, os.path.basename(route_id))
+    host = "".join(char if char.isalnum() or char in "-." else "_" for char in posix.uname().nodename)
+    return f"{run_id}.{host}.{posix.geteuid()}.jsonl"
 
 
 def open_folder(path: str, *, create: bool = False) -> int:
     """A directory of jobtrack's own, inside the output or the state directory."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     try:
-        return os.open(path, flags)
+        return posix.open(path, flags)
     except FileNotFoundError:
         if not create:
             raise
@@ -52,8 +47,8 @@ def open_folder(path: str, *, create: bool = False) -> int:
     try:
         os.mkdir(path, 0o755 if public else 0o700)
     except FileExistsError:
-        return os.open(path, flags)
-    folder = os.open(path, flags)
+        return posix.open(path, flags)
+    folder = posix.open(path, flags)
     mode = os.stat(parent).st_mode
     if public and mode & OTHERS_MAY_WRITE:
         with contextlib.suppress(OSError):  # Some file systems have no modes.
@@ -70,20 +65,20 @@ def open_regular(path: str, flags: int, folder: int | None = None) -> tuple[int,
     """A link is followed only to a file of the link's own owner."""
     link_owner = None
     try:
-        fd = os.open(path, flags | _SAFELY, 0o644, dir_fd=folder)
+        fd = posix.open(path, flags | _SAFELY, 0o644, dir_fd=folder)
     except OSError as error:
         if error.errno != errno.ELOOP:
             raise
         link_owner = os.lstat(path, dir_fd=folder).st_uid
         _check(os.stat(path, dir_fd=folder), link_owner)  # Merely opening a device can do something.
-        fd = os.open(path, (flags | _SAFELY) & ~(os.O_NOFOLLOW | os.O_CREAT), dir_fd=folder)
+        fd = posix.open(path, (flags | _SAFELY) & ~(os.O_NOFOLLOW | os.O_CREAT), dir_fd=folder)
     try:
-        info = os.fstat(fd)
+        info = posix.fstat(fd)
         _check(info, link_owner)
         if info.st_nlink > 1 and os.stat(os.path.dirname(path) or ".", dir_fd=folder).st_mode & OTHERS_MAY_WRITE:
             raise OSError("it is a hard link in a directory that others can write")
     except OSError:
-        os.close(fd)
+        posix.close(fd)
         raise
     return fd, info
 
@@ -111,18 +106,18 @@ def read_with(
         if info.st_size > limit:
             raise OSError(f"it is larger than {limit >> 20} MiB")
         data = content_of(file, _size_between_writes(fd, info.st_size))
-        return info.st_uid, os.fstat(fd).st_mtime, data
+        return info.st_uid, posix.fstat(fd).st_mtime, data
 
 
 def _size_between_writes(fd: int, size: int) -> int:
     """A file grows a page at a time, so in the middle of someone's write it can end in half a line."""
     while size and size % _PAGE == 0:
         try:
-            os.lseek(fd, 0, os.SEEK_DATA)  # Waits for a write that is under way.
-            os.lseek(fd, 0, os.SEEK_SET)
+            posix.lseek(fd, 0, os.SEEK_DATA)  # Waits for a write that is under way.
+            posix.lseek(fd, 0, os.SEEK_SET)
         except OSError:
             break
-        before, size = size, os.fstat(fd).st_size
+        before, size = size, posix.fstat(fd).st_size
         if size == before:
             break
     return size
@@ -139,7 +134,7 @@ def text_of(path: str) -> str:
 
 def text_encoding(start: bytes) -> str:
     """Of a file that begins like this. Zeros there are a hole that a crash has left, and say nothing."""
-    return json.detect_encoding(start[:2] if any(start[:2]) else b"")
+    return detect_encoding(start[:2] if any(start[:2]) else b"")
 
 
 def _encoding_to_append_in(start: bytes) -> str:
@@ -148,50 +143,37 @@ def _encoding_to_append_in(start: bytes) -> str:
 
 
 def append(path: str, lines: str, folder: int | None = None) -> None:
-    fd, size = open_to_append(path, folder)
-    try:
-        _write_lines(fd, size, lines)
-    finally:
-        os.close(fd)
+    with opened_to_append(path, folder) as (fd, size):
+        write_lines(fd, size, lines)
 
 
-def append_to_journal(run_id: str, lines: str, folder: int, header: Callable[[], str]) -> None:
-    """A journal without its first record gets one: it is new, or its first write has failed, or it is damaged."""
-    fd, size = open_to_append(journal_name(run_id), folder)
-    try:
-        first_line = b"".join(os.pread(fd, _PAGE, 0).partition(b"\n")[:2])
-        if not _has_header(first_line) and not _has_header(os.pread(fd, size, 0)):
-            if size:
-                note_loss(run_id, folder)
-            lines = lines if _has_header(lines.encode()) else header() + lines
-        _write_lines(fd, size, lines)
-    finally:
-        os.close(fd)
-
-
-def _has_header(data: bytes) -> bool:
-    lines = (line for line in data.split(b"\n")[:-1] if b'"type":"run"' in line)
-    return any(line.rstrip().endswith(b"}") and line.count(b"{") <= line.count(b"}") for line in lines)
-
-
-def open_to_append(path: str, folder: int | None) -> tuple[int, int]:
+@contextlib.contextmanager
+def opened_to_append(path: str, folder: int | None, *, create: bool = True) -> Iterator[tuple[int, int]]:
     """The descriptor, and the file's size."""
-    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, folder)
-    if info.st_uid != os.geteuid() and not squashes_root_to(info.st_uid, os.path.dirname(path), folder):
-        os.close(fd)
-        raise OSError("it belongs to another user")
-    return fd, info.st_size
+    fd, info = open_regular(path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), folder)
+    with closing(fd):
+        if info.st_uid != posix.geteuid() and not squashes_root_to(info.st_uid, os.path.dirname(path), folder):
+            raise OSError("it belongs to another user")
+        yield fd, info.st_size
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        posix.close(fd)
 
 
 def squashes_root_to(uid: int, path: str, folder: int | None = None) -> bool:
     """Whether this is root, and its new files in that directory become that user's, as on NFS with root_squash."""
-    if os.geteuid() != 0:
+    if posix.geteuid() != 0:
         return False
     probe = _temporary_in(path)
     try:
-        fd = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-        owner = os.fstat(fd).st_uid
-        os.close(fd)
+        fd = posix.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        owner = posix.fstat(fd).st_uid
+        posix.close(fd)
         os.unlink(probe, dir_fd=folder)
     except OSError:
         return False
@@ -210,26 +192,26 @@ def _temporary_in(path: str) -> str:
     return f"{path or '.'}/.{os.urandom(8).hex()}.tmp"
 
 
-def _write_lines(fd: int, size: int, lines: str) -> None:
+def write_lines(fd: int, size: int, lines: str) -> None:
     """Whole lines with one write, in the encoding that the file already has."""
-    encoding = _encoding_to_append_in(os.pread(fd, 2, 0))
+    encoding = _encoding_to_append_in(posix.pread(fd, 2, 0))
     newline = "\n".encode(encoding)
     data = lines.encode(encoding)
     size = _size_between_writes(fd, size)
-    if size >= len(newline) and os.pread(fd, len(newline), size - len(newline)) != newline:
+    if size >= len(newline) and posix.pread(fd, len(newline), size - len(newline)) != newline:
         data = newline + data
-    if (written := os.write(fd, data)) < len(data):
+    if (written := posix.write(fd, data)) < len(data):
         # What is left of "1234" must not be read as job 12.
-        end = os.lseek(fd, 0, os.SEEK_CUR)
-        if os.fstat(fd).st_size == end:
-            os.ftruncate(fd, end - written)
+        end = posix.lseek(fd, 0, os.SEEK_CUR)
+        if posix.fstat(fd).st_size == end:
+            posix.ftruncate(fd, end - written)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def note_loss(run_id: str, folder: int) -> None:
     """An empty file needs no room on a full disk."""
     name = journal_name(run_id).removesuffix(".jsonl") + LOST
-    os.close(open_regular(name, os.O_WRONLY | os.O_CREAT, folder)[0])
+    posix.close(open_regular(name, os.O_WRONLY | os.O_CREAT, folder)[0])
 
 
 def write_private(path: str, data: bytes) -> None:
@@ -241,8 +223,8 @@ def write_private(path: str, data: bytes) -> None:
 def open_private(path: str, flags: int) -> int:
     """Refuses a file that another user may have written."""
     fd, info = open_regular(path, flags)
-    if info.st_uid != os.geteuid() or info.st_mode & OTHERS_MAY_WRITE:
-        os.close(fd)
+    if info.st_uid != posix.geteuid() or info.st_mode & OTHERS_MAY_WRITE:
+        posix.close(fd)
         raise OSError("another user may have written it")
     return fd
 
@@ -255,7 +237,7 @@ def private_text(path: str) -> str:
 def replace(path: str, data: bytes, mode: int = 0o644) -> None:
     """Readers see the old content or the new. A link at `path` is replaced, never followed."""
     temporary = _temporary_in(os.path.dirname(path))
-    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    fd = posix.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(fd, "wb") as file:
             file.write(data)

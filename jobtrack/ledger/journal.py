@@ -3,81 +3,25 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import BinaryIO
 
-from jobtrack.base import clock, hung, log, settings
+from jobtrack.base import clock, codec, log
 from jobtrack.base.errors import cause
-from jobtrack.ledger import files, locations, records
-from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope
-from jobtrack.linux import callers, label, mark
+from jobtrack.ledger import files, records
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope, Session
+from jobtrack.linux import label, mark, place
+from jobtrack.linux.place import Place
 
+# The first record of a journal, or how to make it when it is needed.
+Header = Opened | Callable[[], Opened]
 _LARGEST_JOURNAL = 128 << 20
-_BLOCK, _LONGEST_RECORD = 1 << 16, 8 << 20
+_PAGE, _BLOCK, _LONGEST_RECORD = 4096, 1 << 16, 8 << 20
 
 
-class Directories(NamedTuple):
-    output: str | None
-    state: str
-    # In a GitLab job: a folder beside the checkout. It outlives the job's container, which the home directory may not.
-    builds: str | None = None
-    # At the far end of a visit over ssh: the runs that it is for. The state directory may be the reap's own, shared.
-    visited: tuple[str, ...] = ()
-
-    @classmethod
-    def from_settings(cls, output: str | None = None, *, makes_output_path: bool = True) -> "Directories":
-        """OUTPUT_PATH is a common name, and may be meant for a file that the job is yet to write."""
-        job_environ = callers.ci_environ()
-        environ = settings.with_directories_of(job_environ)
-        beside_checkout = job_environ.get("RUNNER_TEMP_PROJECT_DIR", "")
-        builds = os.path.join(beside_checkout, f"jobtrack-{os.geteuid()}") if os.path.isabs(beside_checkout) else None
-        is_named = output or environ.get(settings.OUTPUT_DIR.variable)
-        path = settings.output_dir(output, environ)
-        if path and not (is_named or makes_output_path or hung.is_known(path) or os.path.isdir(path)):
-            path = None
-        return cls(path, locations.state_dir(environ), builds)
-
-    @classmethod
-    def for_recording(cls, output: str | None = None, *, makes_output_path: bool = True) -> "Directories":
-        """Without those that are known to hang. A reap keeps them, since it has to report them."""
-        named = cls.from_settings(output, makes_output_path=makes_output_path)
-        output, builds = (None if hung.is_known(path or "") else path for path in (named.output, named.builds))
-        state = locations.local_state_dir() if hung.is_known(named.state) else named.state
-        return cls(output, state, builds)
-
-    @property
-    def state_journals(self) -> str:
-        return os.path.join(self.state, "runs")
-
-    @property
-    def output_journals(self) -> str | None:
-        return self.output and os.path.join(self.output, files.JOURNALS)
-
-    @property
-    def copy(self) -> str:
-        """Where there is no output directory, the second copy of a journal goes here."""
-        return "" if self.output else self.builds or ""
-
-    @property
-    def journals(self) -> list[str]:
-        """The state directory first: it outlives the checkout."""
-        return [folder for folder in (self.state_journals, self.output_journals, self.copy) if folder]
-
-    def files_of(self, run_id: str) -> str:
-        """For its stand-ins, engines and deferred commands. With no output directory, also for its plain files."""
-        return os.path.join(self.state, "files", run_id)
-
-    def plain_files(self, run_id: str) -> str:
-        return self.output or self.files_of(run_id)
-
-
-@contextmanager
-def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
-    folder = files.open_folder(path, create=create)
-    try:
-        yield folder
-    finally:
-        os.close(folder)
+def opened_folder(path: str, *, create: bool = False) -> AbstractContextManager[int]:
+    return files.closing(files.open_folder(path, create=create))
 
 
 def read(name: str, folder: int) -> tuple[int, float, bytes]:
@@ -111,15 +55,38 @@ def opening_in(path: str, run_id: str) -> Opened | None:
     return next((record for record in found if isinstance(record, Opened) and record.root), None)
 
 
-def append(path: str, run_id: str, header: Callable[[], Opened], lines: str, *, create_folder: bool = True) -> None:
-    """`header` is called only when the journal has none."""
-    with opened_folder(path, create=create_folder) as folder:
-        files.append_to_journal(run_id, lines, folder, lambda: records.to_line(header()))
+def append(
+    path: str, run_id: str, added: Sequence[Record], header: Header | None, *, create_folder: bool = False
+) -> int:
+    """Every record gets into a journal here. Returns the size that the journal had.
+
+    One without its first record gets the `header`: it is new, or its first write has failed, or it is damaged.
+    With no `header`, a journal that is missing or empty is not begun.
+    """
+    with (
+        opened_folder(path, create=create_folder) as folder,
+        files.opened_to_append(files.journal_name(run_id), folder, create=header is not None) as (fd, size),
+    ):
+        if header and not _has_header(fd, size):
+            if size:
+                files.note_loss(run_id, folder)
+            if not any(isinstance(record, Opened) for record in added):
+                added = [header if isinstance(header, Opened) else header(), *added]
+        if header or size:
+            files.write_lines(fd, size, "".join(map(records.to_line, added)))
+    return size
+
+
+def _has_header(fd: int, size: int) -> bool:
+    """It is nearly always the first line."""
+    texts = (os.pread(fd, length, 0) for length in (_PAGE, size))
+    lines = (line for text in texts for line in text.split(b"\n")[:-1] if b'"type":"run"' in line)
+    return any(line.rstrip().endswith(b"}") and line.count(b"{") <= line.count(b"}") for line in lines)
 
 
 def _name_of_test(added: Sequence[Record]) -> list[Scope]:
     """Only the plugin writes down beforehand what a label stands for."""
-    if not any(isinstance(record, Job | Owns) and record.label for record in added):
+    if not any(isinstance(record, Job | Session | Owns) and record.label for record in added):
         return []
     its_label, name = label.for_a_record()
     return [Scope(clock.now(), its_label, name)] if name else []
@@ -128,7 +95,9 @@ def _name_of_test(added: Sequence[Record]) -> list[Scope]:
 class Journal:
     """This host's and this user's journal of one run, in both directories."""
 
-    def __init__(self, directories: Directories, run_id: str, header: Callable[[], Opened]) -> None:
+    def __init__(self, directories: Directories, run_id: str, header: Header, *, is_quiet: bool = False) -> None:
+        """A quiet one makes no folder, and a failure is no warning."""
+        self._is_quiet = is_quiet
         self.directories = directories
         self.run_id = run_id
         self._header = header
@@ -136,22 +105,29 @@ class Journal:
 
     def add(self, *added: Record, folders: Sequence[str] | None = None) -> bool:
         """Whether any copy took them."""
-        lines = "".join(map(records.to_line, (*_name_of_test(added), *added)))
+        added = (*_name_of_test(added), *added)
         written = False
         for path in self.directories.journals if folders is None else folders:
             with (
                 self._warning(path),
                 log.timed(f"write to the journal of run {mark.short(self.run_id)} in {path}"),
             ):
-                append(path, self.run_id, self._header, lines)
+                append(path, self.run_id, added, self._header, create_folder=not self._is_quiet)
                 written = True
         return written
 
-    def note_loss(self) -> None:
-        """Tells the reap that the run has a job which its journal does not name."""
+    def file(self, *names: str) -> str:
+        """The path of one of the run's files in the state directory."""
+        return os.path.join(self.directories.files_of(self.run_id), *names)
+
+    def add_or_note_loss(self, *added: Record) -> bool:
+        """For records without which a reap would miss something. If they are lost, it calls the run unknown."""
+        if self.add(*added):
+            return True
         for path in self.directories.journals:
             with self._warning(path), opened_folder(path) as folder:
                 files.note_loss(self.run_id, folder)
+        return False
 
     def add_plain_jobs(self, ids: Sequence[str]) -> None:
         with self._plain_file(files.JOBS_FILE) as path:
@@ -187,6 +163,12 @@ class Journal:
         try:
             yield
         except OSError as error:
-            if path not in self._warned:
+            if path not in self._warned and not self._is_quiet:
                 self._warned.add(path)
                 log.warn(f"cannot write {path}: {cause(error)}")
+
+
+def owns_record(kind: str, thing_id: str, data: tuple[object, ...] | None = None, where: Place | None = None) -> Owns:
+    """`data` is the kind's own named tuple."""
+    owns = Owns(clock.now(), kind, thing_id, where or place.here(), label=label.for_a_record()[0])
+    return owns._replace(data=codec.to_raw(data)) if data else owns

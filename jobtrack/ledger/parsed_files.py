@@ -2,15 +2,30 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.ledger import plain_files, records
-from jobtrack.ledger.label_names import LabelNames
 from jobtrack.ledger.plain_files import JobList
-from jobtrack.ledger.records import BadLine, Record, Scope
+from jobtrack.ledger.records import (
+    NOWHERE,
+    BadLine,
+    Guarded,
+    Job,
+    Members,
+    Opened,
+    Owns,
+    Reaped,
+    Record,
+    Scope,
+    Session,
+    SessionEnd,
+)
+from jobtrack.ledger.run import LabelNames
 from jobtrack.ledger.snapshot import File, Snapshot
+from jobtrack.linux import mark, procfs
+from jobtrack.linux.procfs import Identity
 
 _SHORTEST_TIMEOUT = 0.5
 # The user and the ID of a run.
@@ -73,3 +88,41 @@ def _parse(data: bytes, names: LabelNames, timeout: Deadline) -> _Parsed:
             others.append(record)
     first = content.records[0] if content.records else None
     return _Parsed(others, content.bad_lines, first, is_complete)
+
+
+# Root's journals on NFS with root_squash. They belong to nobody, so root on any client could have written them.
+
+
+def usable_despite_root_squash(records: Iterable[Record], run_id: str, trusted: Sequence[Record]) -> Iterator[Record]:
+    """`trusted` are the records of the run's other copies, which win."""
+    has_trusted_root = any(isinstance(record, Opened) and record.root for record in trusted)
+    trusted_owns = {record for record in trusted if isinstance(record, Owns)}
+    for record in records:
+        if isinstance(record, Opened):
+            if not has_trusted_root:
+                yield _without_targets(record, run_id)
+        elif isinstance(record, Members):
+            yield Members(record.time, daemons=record.daemons)
+        elif isinstance(record, Owns):
+            if record not in trusted_owns:
+                yield Owns(record.time, record.kind, record.id, NOWHERE)
+        elif not isinstance(record, Job | Session | SessionEnd | Guarded):
+            yield record
+
+
+def has_hidden_jobs(records: Sequence[Record], trusted: Sequence[Record]) -> bool:
+    """Whether only the squashed records know of a submission, and no reap has dealt with that."""
+    submissions = {record for record in records if isinstance(record, Job | Session)}
+    is_settled = any(isinstance(one, Reaped) and one.clean and one.covers >= len(submissions) for one in records)
+    return not is_settled and not submissions.issubset(trusted)
+
+
+def _without_targets(opening: Opened, run_id: str) -> Opened:
+    root = opening.root if _is_dead_or_marked(opening.root, run_id) else None
+    without_paths = opening._replace(root=root, anchor=None, output="", copy="")
+    return without_paths._replace(slurm_job="", slurm_alias="", slurm_components=())
+
+
+def _is_dead_or_marked(process: Identity | None, run_id: str) -> bool:
+    living = procfs.living(process)
+    return living is None or mark.read(living.pid)[1] == run_id

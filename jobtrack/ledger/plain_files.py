@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
+from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.ledger import files
 from jobtrack.ledger.records import LINES_NAMED_OF_OTHER_TEXT, MOST_BAD_LINES
-from jobtrack.slurm import ids
-from jobtrack.slurm.ids import JobId
 
 _LARGEST_PID = 1 << 22
 _MOST_LINES_OF_A_PID_FILE = 1000

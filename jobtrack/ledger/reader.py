@@ -2,26 +2,27 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
-from jobtrack.base import ci, log
-from jobtrack.base.deadline import Deadline
+from jobtrack import ci
+from jobtrack.base import log
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.text import masked, shortened
-from jobtrack.ledger import files, plain_files, records, run_ids, snapshot
-from jobtrack.ledger.journal import Directories
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.ledger import files, parsed_files, plain_files, records, snapshot
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.parsed_files import ParsedFiles
 from jobtrack.ledger.plain_files import JobList
 from jobtrack.ledger.records import BadLine, Job, Opened, Reaped, Record
-from jobtrack.ledger.run import Condition, Origin, Run
+from jobtrack.ledger.run import Condition, Origin, Run, id_without_root
+from jobtrack.ledger.run_state import LivingProcesses
 from jobtrack.ledger.snapshot import File, Snapshot
-from jobtrack.ledger.witnesses import Witnesses
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
-from jobtrack.slurm.ids import JobId
 
 _MOST_LINES_NAMED = 100
 
@@ -40,7 +41,7 @@ class Ledger:
         self.problems: list[Problem] = []
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
-        self.witnesses = Witnesses()
+        self.living = LivingProcesses()
         self._parsed: ParsedFiles = ParsedFiles(taken, deadline, before._parsed if before else None)
         self._output_journals = directories.output_journals
         self._unreadable: set[str] = set()
@@ -81,8 +82,8 @@ class Ledger:
         lies_in_output = any(file.folder == self._output_journals for file in journals)
         names_output = any(opening.output == output for opening in openings)
         has_root = any(opening.root for opening in openings)
-        is_rootless = not has_root and any(_opens_rootless_run(opening, first) for opening in openings)
-        condition = self._condition_of(journals, found, is_named=has_root or is_rootless)
+        has_no_root = not has_root and any(_opens_rootless_run(opening, first) for opening in openings)
+        condition = self._condition_of(journals, found, is_named=has_root or has_no_root)
         if hides_jobs:
             condition = condition._replace(has_lost_records=True)
         if own_jobs_file and own_jobs_file.uid == first.uid:
@@ -94,10 +95,10 @@ class Ledger:
             first.uid,
             found,
             in_output=output is not None and (lies_in_output or names_output),
-            is_rootless=is_rootless,
+            has_no_root=has_no_root,
             condition=condition,
             label_names=self._parsed.label_names[first.uid, first.run_id],
-            presumed=None if has_root or is_rootless else self._presumed_opening(journals, openings, condition),
+            presumed=None if has_root or has_no_root else self._presumed_opening(journals, openings, condition),
         )
 
     def _usable_records(self, journals: list[File]) -> tuple[list[Record], bool]:
@@ -106,10 +107,8 @@ class Ledger:
         untrusted = self._parsed.records_in(file for file in journals if file.squashed_to is not None)
         if not untrusted:
             return trusted, False
-        from jobtrack.ledger import squashed
-
-        usable = squashed.usable(untrusted, journals[0].run_id, trusted)
-        return [*trusted, *usable], squashed.has_hidden_jobs(untrusted, trusted)
+        usable = parsed_files.usable_despite_root_squash(untrusted, journals[0].run_id, trusted)
+        return [*trusted, *usable], parsed_files.has_hidden_jobs(untrusted, trusted)
 
     def _condition_of(self, journals: list[File], found: list[Record], *, is_named: bool) -> Condition:
         """Also names the lines that cannot be read. A torn one is named until a reap has reported it."""
@@ -139,7 +138,7 @@ class Ledger:
         host, _ = journals[0].host_and_user
         last_change = max(file.changed for file in journals)
         known = min(openings, key=lambda opening: opening.time, default=Opened(last_change, Place(host)))
-        return known if condition.has_newer_lines else self.witnesses.opening_of(journals[0].run_id, known)
+        return known if condition.has_newer_lines else self.living.opening_of(journals[0].run_id, known)
 
     @cached_property
     def _spare_lists(self) -> list[tuple[File, JobList]]:
@@ -231,6 +230,10 @@ class Ledger:
         """The run that a mark names, else the outermost one around it."""
         return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
 
+    def owners_of(self, kind: str, matches: Callable[[str], bool]) -> list[Run]:
+        """The runs with an `Owns` record of this kind whose ID matches."""
+        return [run for run in self.runs.values() if any(matches(owns.id) for owns in run.owned(kind))]
+
     def may_hide_more_of(self, run: Run) -> bool:
         """Whether a copy of its journal could not be read."""
         return self.snapshot.state.hung or self.snapshot.output.hung or run.id in self._unreadable
@@ -286,7 +289,7 @@ def _opens_rootless_run(opening: Opened, journal: File) -> bool:
     _, uid = journal.host_and_user
     if not uid.isdecimal():
         return False
-    return run_ids.rootless(opening.ci, opening.output, opening.place.host, int(uid), opening.stage) == journal.run_id
+    return id_without_root(opening.ci, opening.output, opening.place.host, int(uid), opening.stage) == journal.run_id
 
 
 def _bare_jobs(jobs_file: File, listed: Iterable[JobId], journalled: list[Job]) -> list[Job]:

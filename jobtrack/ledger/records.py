@@ -7,16 +7,18 @@ import re
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
-from jobtrack.base.ci import CiJob
+from jobtrack.base.clock import Deadline
 from jobtrack.base.codec import Common, RawJson
-from jobtrack.base.deadline import Deadline
-from jobtrack.base.opt_out import Cookie
+from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
+from jobtrack.results import CiJob, Item, Outcome
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
 _FORMATS = (1, 2)
 _KINDS_OF_FORMAT_1 = ("process", "gpu", "shm", "job")
+# Bound now, since a test may mock `json.dumps` while the plugin writes.
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 START = b'{"v":'
 _BLANKS = b"\0\r\n\t "
 # A file with more lines than this that make no sense is not damaged, but holds other text.
@@ -179,11 +181,6 @@ class Scope(NamedTuple):
     name: str
 
 
-# The kinds of `Owns` record whose things are reached with ssh. ledger/ssh_records.py has their data.
-LOGIN = "login"
-OVER_SSH = ("host", "job", LOGIN)
-
-
 class Owns(NamedTuple):
     """A thing of any kind but this host's processes and Slurm jobs."""
 
@@ -208,7 +205,7 @@ class Released(NamedTuple):
     until: float
 
 
-class Keeps(NamedTuple):
+class SparedThing(NamedTuple):
     """As `Spared`, for the kinds that have `Owns` records."""
 
     time: float
@@ -282,7 +279,7 @@ class Reaped(NamedTuple):
 
 
 _OfSubmissions = Job | Session | SessionEnd
-_OfFormat2 = Owns | Released | Keeps
+_OfFormat2 = Owns | Released | SparedThing
 Record = Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped | _OfSubmissions | _OfFormat2
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
@@ -299,7 +296,7 @@ _TYPES: dict[str, type[Record]] = {
     "reaped": Reaped,
     "owns": Owns,
     "released": Released,
-    "keeps": Keeps,
+    "keeps": SparedThing,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 
@@ -324,7 +321,7 @@ def _format_of(record: Record) -> int:
 
 def to_line(record: Record) -> str:
     fields = {"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}
-    return json.dumps(fields, separators=(",", ":")) + "\n"
+    return _as_json(fields) + "\n"
 
 
 def from_lines(data: bytes) -> Content:
@@ -366,7 +363,7 @@ def _decode(fields: dict[str, Any]) -> Record | None:
         kind = _TYPES.get(fields["type"])
         return codec.decode(kind, fields) if kind else None
     kind = _TYPES.get(fields.get("type", ""))
-    if kind not in (Reaped, Owns, Released, Keeps):
+    if kind not in (Reaped, Owns, Released, SparedThing):
         raise _NewerFormat
     return codec.decode(kind, fields)
 
@@ -384,3 +381,43 @@ def pieces(line: bytes) -> list[bytes]:
     first, *others = line.split(START)
     stripped = (piece.strip(_BLANKS) for piece in (first, *(START + other for other in others)))
     return [piece for piece in stripped if piece]
+
+
+# Items on their way into a journal and back. `StoredItem` lists what is kept, whatever else `Item` may have.
+
+
+def stored_item(item: Item) -> StoredItem:
+    return codec.decode(StoredItem, codec.encode(item))
+
+
+def restored_item(stored: StoredItem) -> Item:
+    """An outcome that only a later release knows is unknown."""
+    outcome = stored.outcome if stored.outcome in list(Outcome) else Outcome.UNKNOWN
+    return codec.decode(Item, codec.encode(stored._replace(outcome=outcome)))
+
+
+# Stands for the place of a thing whose record must not be acted on.
+NOWHERE = Place("")
+
+
+# What a visitor to a node prints: one line when it starts, and one with its items when it is done.
+
+# Of an item, in the answer of any visit. The two ends may be different releases.
+_KEYS = (
+    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
+    *("gpus", "ports", "memory", "pids", "output", "is_janitor", "label"),
+    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log", "full_command"),
+)
+
+
+def fields_of(item: Item) -> dict[str, Any]:
+    return codec.encode_fields(item, _KEYS)
+
+
+def as_of_this_release(fields: Any) -> Any:
+    """An outcome that only a later release has is unknown, and does not cost the other items."""
+    if not isinstance(fields, dict):
+        return fields
+    if "full_command" not in fields:  # Release 0.2.0 has all arguments in `command`.
+        fields = fields | {"command": "", "full_command": fields.get("command", "")}
+    return fields if fields.get("outcome") in list(Outcome) else fields | {"outcome": Outcome.UNKNOWN.value}

@@ -8,33 +8,64 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from jobtrack.ledger.label_names import LabelNames
+from jobtrack.base.codec import digest
 from jobtrack.ledger.records import (
     OBSERVER,
     Count,
     Daemon,
     Guarded,
     Job,
-    Keeps,
     Members,
     Opened,
     Owns,
     Reaped,
     Record,
     Released,
+    Scope,
     Seen,
     Session,
     Spared,
+    SparedThing,
     StoredItem,
     Superseded,
 )
 from jobtrack.linux import mark
+from jobtrack.linux.label import is_of_a_test, maker
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence
+from jobtrack.results import CiJob, Evidence
+
+
+class LabelNames:
+    """It keeps the newest record of each label."""
+
+    def __init__(self) -> None:
+        # The time of the newest record of all.
+        self.latest = 0.0
+        self._newest: dict[int, Scope] = {}
+        # By the PID of each pytest process. One that has finished its tests has named an empty one.
+        self._last_tests: dict[int, Scope] = {}
+
+    @property
+    def running_tests(self) -> tuple[str, ...]:
+        """Those that have begun and not ended."""
+        return tuple(dict.fromkeys(scope.name for scope in self._last_tests.values() if scope.name))
+
+    def add(self, scope: Scope) -> None:
+        time, label, _ = scope
+        self.latest = max(self.latest, time)
+        if is_of_a_test(label) and time >= self._last_tests.get(maker(label), scope).time:
+            self._last_tests[maker(label)] = scope
+        if time >= self._newest.get(label, scope).time:
+            self._newest[label] = scope
+
+    def name_of(self, label: int) -> str:
+        """Empty if no record has that label."""
+        return self._newest[label].name if label in self._newest else ""
+
 
 R = TypeVar("R", bound=Record)
-_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, Keeps, Released)
+_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, SparedThing, Released)
 
 
 class Origin(enum.Enum):
@@ -78,7 +109,7 @@ class Run:
         *,
         origin: Origin = Origin.JOURNAL,
         in_output: bool = False,
-        is_rootless: bool = False,
+        has_no_root: bool = False,
         condition: Condition = _WHOLE,
         label_names: LabelNames | None = None,
         presumed: Opened | None = None,
@@ -89,7 +120,7 @@ class Run:
         self.origin = origin
         self.in_output = in_output
         # It has only jobs, and never had a root.
-        self.is_rootless = is_rootless or origin is Origin.JOBS_FILE
+        self.has_no_root = has_no_root or origin is Origin.JOBS_FILE
         self.condition = condition
         # They take the place of its journals' `Scope` records.
         self.label_names = label_names or LabelNames()
@@ -114,7 +145,7 @@ class Run:
             [*self.records, *added],
             origin=self.origin,
             in_output=self.in_output,
-            is_rootless=self.is_rootless,
+            has_no_root=self.has_no_root,
             condition=self.condition,
             label_names=self.label_names,
             presumed=self._presumed,
@@ -131,7 +162,7 @@ class Run:
     @property
     def has_processes(self) -> bool:
         """Also when its root is not known: the ID is the mark."""
-        return not self.is_rootless and not self.is_unidentified
+        return not self.has_no_root and not self.is_unidentified
 
     @property
     def began(self) -> int:
@@ -299,3 +330,34 @@ def _latest(reaps: list[Reaped]) -> list[Reaped]:
 
 def _number_in(job_id: str) -> str:
     return "".join(takewhile(str.isdigit, job_id)).lstrip("0")
+
+
+# A run's ID is a hash over what the run is. So all who record it agree without a lock, and an ID can be checked.
+
+
+def id_of_root(place: Place, root: Identity, enclosing: str, attempt: int = 0) -> str:
+    """A further attempt gives another ID, for the rare case that one is taken."""
+    randomness = digest((place.host, place.boot, place.namespace, place.init_start), root.pid, root.start, attempt)
+    run_id = mark.new_id(randomness)
+    if enclosing and mark.outermost(enclosing) != run_id:
+        return mark.new_id(randomness, enclosing)
+    return run_id
+
+
+def id_of_hook(place: Place, root: Identity, enclosing: str) -> str:
+    """A project may record the same shell. That is then a run of its own, nested in this one."""
+    return id_of_root(place, root, enclosing, attempt=-1)  # No other run uses a negative attempt.
+
+
+def is_root_of(run_id: str, place: Place, process: Identity) -> bool:
+    return id_of_root(place, process, run_id) == run_id
+
+
+def id_without_root(job: CiJob | None, output: str, host: str, uid: int, stage: str = "") -> str:
+    """For the jobs that are recorded outside any run: one ID for each CI job, else directory, else host.
+
+    Jenkins stages can run side by side in one job, so each has its own.
+    """
+    if job and stage:
+        return mark.new_id(digest(job.key, uid, stage, output))
+    return mark.new_id(digest(job.key if job else output or host, uid))

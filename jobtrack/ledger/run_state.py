@@ -1,30 +1,33 @@
 """What can be seen of a run from this process: whether its place is in sight, and whether it is over."""
 
 import os
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import cached_property
 
-from jobtrack.base import ci, clock, settings, text
-from jobtrack.ledger.run import Run
-from jobtrack.ledger.witnesses import Witnesses
-from jobtrack.linux import callers, place, procfs, programs, users
+from jobtrack import ci
+from jobtrack.base import clock, settings, text
+from jobtrack.ledger.records import Opened
+from jobtrack.ledger.run import Run, is_root_of
+from jobtrack.linux import mark, place, procfs, programs, users
 from jobtrack.linux.mark import short
-from jobtrack.linux.place import Place, Sight
-from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState, RunSummary
+from jobtrack.linux.place import Place, Visibility
+from jobtrack.linux.procfs import Identity, Process
+from jobtrack.results import CiJob, Item, ItemKind, LeftBecause, Outcome, Problem, RunState, RunSummary
 
 
 class Viewpoint:
     def __init__(self, *, older_than: float | None = None, own_runs: Collection[str] = ()) -> None:
         """`own_runs` are those that this process has recorded itself, or was started to guard."""
         self.here = place.here()
-        self.ci = callers.ci_job()
+        self.ci = ci.own_job()
         self.uid = os.geteuid()
-        self._stage = callers.stage()
+        self._stage = ci.stage_of(ci.own_environ())
         self._booted = procfs.wall_time(0)
         self._older_than = older_than
         self._own_runs = own_runs
-        self._sights: dict[Run, Sight] = {}
-        self._witnesses = Witnesses()
+        self._visibilities: dict[Run, Visibility] = {}
+        self._living = LivingProcesses()
 
     def in_this_job(self, run: Run) -> bool:
         return ci.same_job(run.ci, self.ci)
@@ -32,23 +35,23 @@ class Viewpoint:
     def may_act_on(self, run: Run) -> bool:
         return self.uid in (0, run.uid)
 
-    def sight(self, run: Run) -> Sight:
-        if run not in self._sights:
-            self._sights[run] = self.sight_of(run.place, run)
-        return self._sights[run]
+    def visibility(self, run: Run) -> Visibility:
+        if run not in self._visibilities:
+            self._visibilities[run] = self.visibility_of(run.place, run)
+        return self._visibilities[run]
 
-    def sight_of(self, there: Place, run: Run) -> Sight:
+    def visibility_of(self, there: Place, run: Run) -> Visibility:
         """Of a place where the run has recorded something."""
         is_own = bool(there.namespace) and (run.id in self._own_runs or self.in_this_job(run))
-        return place.sight(there, self.here, is_own=is_own, booted_since=self._booted > run.last_record)
+        return place.visibility(there, self.here, is_own=is_own, booted_since=self._booted > run.last_record)
 
     def needs_a_visit(self, run: Run) -> bool:
         """Its processes cannot be seen from here, but a step in the Slurm job that it ran in may reach them."""
         ran_in_a_job = bool(run.root and run.opened.slurm_job)
-        return ran_in_a_job and self.sight(run) in (Sight.REMOTE, Sight.HIDDEN)
+        return ran_in_a_job and self.visibility(run) in (Visibility.REMOTE, Visibility.HIDDEN)
 
     def root_lives(self, run: Run) -> bool:
-        return self.sight(run) is Sight.HERE and procfs.living(run.root) is not None
+        return self.visibility(run) is Visibility.HERE and procfs.living(run.root) is not None
 
     def state(self, run: Run) -> RunState:
         if run.finished and not self.root_lives(run):
@@ -57,10 +60,10 @@ class Viewpoint:
 
     def state_of_owner(self, run: Run) -> RunState:
         """Of its CI job, else of its root, whatever has been reaped. Only what is seen makes a run abandoned."""
-        sight = self.sight(run)
+        sight = self.visibility(run)
         if run.is_unidentified:
             return RunState.UNSEEN
-        if sight.over or (run.is_rootless and not run.ci) or self._is_empty_everywhere(run):
+        if sight.over or (run.has_no_root and not run.ci) or self._is_empty_everywhere(run):
             return RunState.ABANDONED
         if not sight.in_view:
             return RunState.UNSEEN
@@ -72,33 +75,33 @@ class Viewpoint:
 
     def is_in_after_script(self, run: Run) -> bool:
         """GitLab starts it once the job's shell is gone. It may use what the script left, and reports the leaks."""
-        return run.ci is not None and run.ci.key in self._witnesses.jobs_in_after_script
+        return run.ci is not None and run.ci.key in self._living.jobs_in_after_script
 
     def is_left_to_its_guard(self, run: Run) -> bool:
         """A hook's guard waits for the rest of the job. Only it knows whether more of the job is to come."""
-        return run.opened.hooked and self.sight(run) is Sight.HERE and any(map(procfs.living, run.guards))
+        return run.opened.hooked and self.visibility(run) is Visibility.HERE and any(map(procfs.living, run.guards))
 
     def awaits_own_reap(self, run: Run) -> bool:
         """Whether it is the run of another job, whose script is over and whose after_script is yet to reap it."""
         is_open = self.state(run) is RunState.ABANDONED and not run.is_postponed
         return is_open and not self.in_this_job(run) and self.is_in_after_script(run)
 
-    def _lives(self, process: Identity, sight: Sight) -> bool:
-        if sight is Sight.HERE:
+    def _lives(self, process: Identity, sight: Visibility) -> bool:
+        if sight is Visibility.HERE:
             return procfs.living(process) is not None
-        return process.start in self._witnesses.start_ticks or not self.here.init_start  # hidepid may hide it.
+        return process.start in self._living.start_ticks or not self.here.init_start  # hidepid may hide it.
 
     def _state_without_witness(self, run: Run) -> RunState:
         """No shell is known to span its job, and no root is seen."""
         # A run that has had its reap, and only waits for a sweep, counts as one whose root is gone.
         root_is_gone = run.root is not None or run.opened.marked or run.is_postponed
-        is_jenkins = run.ci is not None and run.ci.provider == ci.JENKINS
-        if not root_is_gone and not is_jenkins:
+        has_stages = bool(ci.system_of(run.ci).stage)
+        if not root_is_gone and not has_stages:
             return RunState.UNSEEN
-        if run.root and not is_jenkins:
+        if run.root and not has_stages:
             return RunState.ABANDONED
-        # No process spans a Jenkins build, and a journal that lost its start no longer names the shell.
-        if run.ci and (ci.same_build(run.ci, self.ci) or self._witnesses.show_at_work(run.ci)):
+        # No process spans a job with stages, and a journal that lost its start no longer names the shell.
+        if run.ci and (ci.same_build(run.ci, self.ci) or self._living.show_at_work(run.ci)):
             return RunState.RUNNING
         return RunState.ABANDONED if self._has_been_quiet(run) else RunState.UNSEEN
 
@@ -110,7 +113,7 @@ class Viewpoint:
         """Its journal names nothing, and no process of the whole host has its mark."""
         if run.root or run.place.namespace or run.things_recorded or not self._sees_host_of(run):
             return False
-        return self._has_been_quiet(run) and not self._witnesses.carriers_of(run.id)
+        return self._has_been_quiet(run) and not self._living.carriers_of(run.id)
 
     def _sees_host_of(self, run: Run) -> bool:
         return self.here.sees_whole_host and run.place.host == self.here.host
@@ -121,18 +124,18 @@ class Viewpoint:
         return other.family != own.family and not is_same_job and self.state(other).may_be_alive
 
     def state_of_other_stage(self, run: Run, output: str | None) -> RunState | None:
-        """Jenkins stages that run side by side can have one executor, and then count as one job.
+        """Stages that run side by side can have one executor, and then count as one job.
 
         None unless the run may be such a stage's, and that stage may still be going.
         """
         opened, own_stage = run.opened, self._stage
-        if not opened.step or (opened.stage and own_stage == ci.LAST_STAGE):
+        if not opened.step or (opened.stage and own_stage == ci.system_of(run.ci).last_stage):
             return None
-        sight, is_other_stage = self.sight(run), opened.stage != own_stage
-        if sight is not Sight.HERE:
+        sight, is_other_stage = self.visibility(run), opened.stage != own_stage
+        if sight is not Visibility.HERE:
             may_go_on = not sight.over and not run.finished
             return RunState.UNSEEN if own_stage and is_other_stage and may_go_on else None
-        if is_other_stage and self._witnesses.show_at_work(run.ci, opened.stage):
+        if is_other_stage and self._living.show_at_work(run.ci, opened.stage):
             return RunState.RUNNING
         step = procfs.living(opened.step)
         if not step or step.pid in procfs.own_lineage():
@@ -164,20 +167,20 @@ class Viewpoint:
         )
 
     def _fate_of_absent(self, root: Identity, run: Run, found_inside: bool) -> tuple[Outcome, str]:
-        sight = self.sight(run)
-        if sight in (Sight.HIDDEN, Sight.PROBABLY_REPLACED, Sight.NO_BOOT_ID) and found_inside:
-            sight = Sight.INSIDE
-        if sight is Sight.HERE:
+        sight = self.visibility(run)
+        if sight in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED, Visibility.NO_BOOT_ID) and found_inside:
+            sight = Visibility.INSIDE
+        if sight is Visibility.HERE:
             return _fate_of_local(root)
         if sight.over:
             return Outcome.GONE, sight.value
-        if sight is Sight.PROBABLY_REPLACED:
-            return Outcome.GONE, Sight.REPLACED.value
-        if sight is Sight.INSIDE and run.opened.marked:
+        if sight is Visibility.PROBABLY_REPLACED:
+            return Outcome.GONE, Visibility.REPLACED.value
+        if sight is Visibility.INSIDE and run.opened.marked:
             return Outcome.GONE, f"{sight.value}, and was looked for by its mark"
         if run.processes_gone:
             return Outcome.GONE, f"confirmed on {run.place.host}"
-        is_in_container = sight in (Sight.HIDDEN, Sight.INSIDE) and not run.place.sees_whole_host
+        is_in_container = sight in (Visibility.HIDDEN, Visibility.INSIDE) and not run.place.sees_whole_host
         where = "inside that container" if is_in_container else f"on {run.place.host}"
         return Outcome.UNKNOWN, f"not checked: {sight.value}. Reap {where}"
 
@@ -185,7 +188,7 @@ class Viewpoint:
         """For a run without a root, of which no process was found. Its journal may not say where to look."""
         if not run.condition.has_lost_records or run.processes_gone:
             return None
-        sight = self.sight(run)
+        sight = self.visibility(run)
         if sight.in_view or sight.over or (not run.place.namespace and self._sees_host_of(run)):
             return None
         detail = f"its journal has lost its start, and no process here has its mark. Reap on {run.place.host} itself"
@@ -199,3 +202,83 @@ def _fate_of_local(root: Identity) -> tuple[Outcome, str]:
     if now and not now.dead:
         return Outcome.NOT_OURS, "it is never signalled"
     return Outcome.GONE, ""
+
+
+# What the living processes say of runs, where the ledger does not say enough. Most reaps never need to ask.
+
+
+class LivingProcesses:
+    """One listing of the processes, taken when it is first needed."""
+
+    @cached_property
+    def _by_run(self) -> dict[str, list[Process]]:
+        """By the run in their mark. Those without one are under the empty ID."""
+        found = defaultdict(list)
+        for process in procfs.everyone():
+            found[mark.read(process.pid)[1]].append(process)
+        return found
+
+    @cached_property
+    def start_ticks(self) -> frozenset[int]:
+        """They are the same in every PID namespace, so they tell whether a container's process still lives."""
+        return frozenset(process.start for processes in self._by_run.values() for process in processes)
+
+    @cached_property
+    def _jobs_outside_runs(self) -> set[tuple[CiJob | None, str]]:
+        """Each with its stage."""
+        environs = ((process, procfs.environ(process)) for process in self._by_run.get("", ()))
+        at_work = (environ for process, environ in environs if ci.job_of(environ) and not _lingers(process, environ))
+        return {(ci.job_of(environ), ci.stage_of(environ)) for environ in at_work}
+
+    @cached_property
+    def jobs_in_after_script(self) -> set[tuple[str, str, str]]:
+        """Their keys."""
+        environs = (procfs.environ(process) for processes in self._by_run.values() for process in processes)
+        jobs = (ci.job_of(environ) for environ in environs if ci.is_after_script(environ))
+        return {job.key for job in jobs if job}
+
+    def carriers_of(self, run_id: str) -> list[Process]:
+        return self._by_run.get(run_id, [])
+
+    def show_at_work(self, job: CiJob | None, stage: str | None = None) -> bool:
+        """Whether a process that belongs to no run has the variables of the job, or of one of its stages."""
+        return any(
+            ci.same_build(job, seen) and stage in (None, its_stage) for seen, its_stage in self._jobs_outside_runs
+        )
+
+    def opening_of(self, run_id: str, known: Opened) -> Opened:
+        """Fills in what a journal lacks. The ID is a hash over the root, so it shows which process that is, if any."""
+        if not (carriers := self.carriers_of(run_id)):
+            return known
+        here = place.here()
+        root = next((process for process in carriers if is_root_of(run_id, here, process.identity)), None)
+        jobs = (ci.job_of_process(process) for process in ([root] if root else carriers))
+        job = known.ci or next(filter(None, jobs), None)
+        anchors = (process.identity for process in carriers if mark.read(process.pid)[0] == mark.ANCHOR)
+        known = known._replace(anchor=next(anchors, None))
+        if root:
+            shell = ci.job_shell(job, root.pid) if job else None
+            found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)
+            return found._replace(shell=shell.identity) if shell else found
+        # `marked` without a root says that the root was looked for, and is gone.
+        if here.init_start and all(map(_shows_whole_run, carriers)):
+            return known._replace(place=here, ci=job, marked=True)
+        return known._replace(ci=job, marked=False)
+
+
+def _lingers(process: Process, environ: Mapping[str, str]) -> bool:
+    """It is meant to outlive its step, so it does not show that one is going. A running step may have opted out."""
+    argv = procfs.argv(process)
+    is_service = any(system.is_service(environ) for system in ci.SYSTEMS) and not _is_below_step_wrapper(process)
+    is_daemon = programs.is_shared_daemon(process.name, argv, settings.shared_daemons())
+    return ci.is_step_wrapper(environ) or is_service or is_daemon
+
+
+def _is_below_step_wrapper(process: Process) -> bool:
+    return any(ci.is_step_wrapper(procfs.environ(ancestor)) for ancestor in procfs.ancestors(process.pid))
+
+
+def _shows_whole_run(carrier: Process) -> bool:
+    """Not when the run reaches into another PID namespace, where its root may have another PID or be out of sight."""
+    namespace = procfs.link(f"/proc/{carrier.pid}/ns/pid")
+    return carrier.pid != 1 and namespace in ("", procfs.link("/proc/self/ns/pid"))

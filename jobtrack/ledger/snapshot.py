@@ -1,29 +1,27 @@
-"""The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
+"""The file files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
 from jobtrack.ledger import files, journal
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.directories import Directories
 from jobtrack.linux import mark, users
 
 _LARGEST_PLAIN_FILE = 16 << 20
 _READ_TIMEOUT = 15.0
-# The fields of a File, as a helper can return them.
-_Raw = tuple[str, int, float, bytes, str, int | None]
 
 
 class File(NamedTuple):
     path: str
-    uid: int
-    changed: float
-    data: bytes
-    error: str
+    uid: int = -1
+    changed: float = 0
+    data: bytes = b""
+    error: str = ""
     # Root has written it, but NFS has given it to this user. `uid` is then 0.
     squashed_to: int | None = None
 
@@ -70,15 +68,15 @@ def take(directories: Directories, deadline: Deadline, before: Snapshot | None =
 def take_as(user: users.User, state: str, deadline: Deadline) -> Snapshot:
     """For root: what that user has in this state directory, read with that user's rights."""
 
-    def read() -> list[_Raw]:
+    def read() -> list[File]:
         users.become(user)
-        return [raw for raw in _read_state(Directories(None, state)) if File._make(raw).uid in (user.uid, -1)]
+        return [file for file in _read_state(Directories(None, state)) if file.uid in (user.uid, -1)]
 
     return Snapshot(_start(state, read, Folder(), deadline.within(_READ_TIMEOUT), unsafe=True)())
 
 
 def _start(
-    path: str | None, read: Callable[[], list[_Raw] | None], before: Folder, deadline: Deadline, *, unsafe: bool = False
+    path: str | None, read: Callable[[], list[File] | None], before: Folder, deadline: Deadline, *, unsafe: bool = False
 ) -> Callable[[], Folder]:
     """Begins to read a directory. The function that it returns waits for the result."""
     if path is None or before.hung:
@@ -89,14 +87,14 @@ def _start(
         try:
             found = helper.result(deadline)
         except HelperFailed as error:
-            failure = File._make(_unreadable(path, str(error)))
+            failure = File(path, error=str(error))
             return before._replace(files=(*before.files, failure), exists=True, hung=isinstance(error, HelperHung))
-        return Folder() if found is None else Folder(tuple(map(File._make, found)), exists=True)
+        return Folder() if found is None else Folder(tuple(found), exists=True)
 
     return finish
 
 
-def _read_state(directories: Directories) -> list[_Raw]:
+def _read_state(directories: Directories) -> list[File]:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
     found = _read_plain_file_if_any(os.path.join(directories.state, files.SPARED_FILE)) if directories.output else []
     for run_id in sorted(filter(mark.is_run_id, files.names_in(directories.files_of("")))):
@@ -104,10 +102,10 @@ def _read_state(directories: Directories) -> list[_Raw]:
     found += _read_journals(directories.state_journals)
     if directories.builds:
         found += _read_journals(directories.builds)
-    return [raw for raw in found if not _is_left_to_the_caller(File._make(raw), directories.visited)]
+    return [file for file in found if not _is_left_to_the_caller(file, directories.visited)]
 
 
-def _read_plain_file_if_any(path: str) -> list[_Raw]:
+def _read_plain_file_if_any(path: str) -> list[File]:
     return _read_plain_file(path) if os.path.isfile(path) else []
 
 
@@ -124,7 +122,7 @@ def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
     return file.run_id in visited and b'"root":' in file.data
 
 
-def _read_output(directories: Directories) -> list[_Raw] | None:
+def _read_output(directories: Directories) -> list[File] | None:
     assert directories.output and directories.output_journals
     try:
         os.close(os.open(directories.output, os.O_DIRECTORY | os.O_PATH))
@@ -132,41 +130,32 @@ def _read_output(directories: Directories) -> list[_Raw] | None:
         return None
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))
-    found = [raw for path in paths for raw in _read_plain_file(path)]
+    found = [file for path in paths for file in _read_plain_file(path)]
     return found + _read_journals(directories.output_journals)
 
 
-def _read_journals(path: str) -> list[_Raw]:
+def _read_journals(path: str) -> list[File]:
     try:
         with journal.opened_folder(path) as folder:
             names = sorted(filter(_is_journal, os.listdir(folder)))
-            return [raw for name in names for raw in _read_journal(os.path.join(path, name), name, folder)]
+            return [file for name in names for file in _read_journal(os.path.join(path, name), name, folder)]
     except FileNotFoundError:
         return []
     except OSError as error:
-        return [_unreadable(path, "it is a link" if os.path.islink(path) else cause(error))]
+        return [File(path, error="it is a link" if os.path.islink(path) else cause(error))]
 
 
 def _is_journal(name: str) -> bool:
     return name.endswith(".jsonl") and mark.is_run_id(name.partition(".")[0])
 
 
-def _read_plain_file(path: str) -> list[_Raw]:
-    def read() -> _Raw:
-        uid, changed, data = files.read(path, _LARGEST_PLAIN_FILE)
-        return path, uid, changed, data, "", None
-
-    return _read(path, read)
+def _read_plain_file(path: str) -> list[File]:
+    return _read(path, partial(files.read, path, _LARGEST_PLAIN_FILE))
 
 
-def _read_journal(path: str, name: str, folder: int) -> list[_Raw]:
-    def read() -> _Raw:
-        uid, changed, data = journal.read(name, folder)
-        return path, uid, changed, data, "", None
-
-    found = map(File._make, _read(path, read))
-    as_meant = (file._replace(uid=0, squashed_to=file.uid) if _is_squashed(file, folder) else file for file in found)
-    return [cast(_Raw, tuple(file)) for file in as_meant]
+def _read_journal(path: str, name: str, folder: int) -> list[File]:
+    found = _read(path, partial(journal.read, name, folder))
+    return [file._replace(uid=0, squashed_to=file.uid) if _is_squashed(file, folder) else file for file in found]
 
 
 def _is_squashed(journal: File, folder: int) -> bool:
@@ -176,15 +165,11 @@ def _is_squashed(journal: File, folder: int) -> bool:
     return journal.uid in files.NOBODY or files.squashes_root_to(journal.uid, ".", folder)
 
 
-def _read(path: str, read: Callable[[], _Raw]) -> list[_Raw]:
+def _read(path: str, read: Callable[[], tuple[int, float, bytes]]) -> list[File]:
     """Empty when there is no such file."""
     try:
-        return [read()]
+        return [File(path, *read())]
     except FileNotFoundError:
         return []
     except OSError as error:
-        return [_unreadable(path, cause(error))]
-
-
-def _unreadable(path: str, reason: str) -> _Raw:
-    return path, -1, 0, b"", reason, None
+        return [File(path, error=cause(error))]

@@ -8,13 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from jobtrack.base import settings, thread
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall, cause
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.ledger import files, locations, snapshot
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger import files, snapshot
+from jobtrack.ledger.directories import LOCAL_STATE, Directories, local_dirs_of_all_users, state_dir
 from jobtrack.ledger.reader import Ledger
-from jobtrack.linux import local_dir, procfs, scan, users
+from jobtrack.linux import procfs, scan, users
 from jobtrack.linux.users import User
 from jobtrack.results import Problem
 
@@ -30,7 +30,7 @@ class StateDir(NamedTuple):
         return Ledger(Directories(None, self.path), snapshot.take_as(self.user, self.path, deadline), deadline)
 
 
-class Found(NamedTuple):
+class FoundStateDirs(NamedTuple):
     state_dirs: list[StateDir]
     # The places that could not be looked at.
     problems: list[Problem]
@@ -42,14 +42,14 @@ class _Candidate(NamedTuple):
     user: User | None = None
 
 
-def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int] | None = None) -> Found:
+def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int] | None = None) -> FoundStateDirs:
     """`by_processes` adds those that only a living process gives away. `only` are the IDs of the users to look for."""
     if os.geteuid() != 0:
         raise WrongCall("only root can act for other users")
-    candidates = [_Candidate(glob.escape(locations.state_dir()))]
+    candidates = [_Candidate(glob.escape(state_dir()))]
     candidates += [_Candidate(settings.absolute(pattern)) for pattern in settings.OTHER_STATE_DIRS.read()]
-    for uid, path in local_dir.of_all_users():
-        candidates.append(_Candidate(os.path.join(path, locations.LOCAL_STATE), users.with_id(uid)))
+    for uid, path in local_dirs_of_all_users():
+        candidates.append(_Candidate(os.path.join(path, LOCAL_STATE), users.with_id(uid)))
     known = users.listed() if only is None else map(users.with_id, only)
     candidates += [_Candidate(settings.state_dir_under(user.home), user) for user in known if user.home]
     if by_processes:
@@ -57,7 +57,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
     wanted = [one for one in dict.fromkeys(candidates) if only is None or not one.user or one.user.uid in only]
     timeout = deadline.within(min(_SEARCH_TIMEOUT, deadline.left / 4), at_least=1)
     answers = thread.for_each(partial(_look_at, deadline=timeout), wanted, _AT_ONCE, timeout)
-    found = Found([_roots_own()], [])
+    found = FoundStateDirs([_roots_own()], [])
     for candidate in wanted:
         answer = answers.get(candidate, "no answer in time")
         if isinstance(answer, str):
@@ -70,7 +70,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
 
 def _roots_own() -> StateDir:
     """It need not exist yet. `sudo -E` keeps the caller's home, where root must leave nothing."""
-    root, path = users.with_id(0), locations.state_dir()
+    root, path = users.with_id(0), state_dir()
     is_anothers = files.is_in_a_users_folder(Directories(None, path).state_journals)
     return StateDir(root, os.path.realpath(settings.state_dir_under(root.home) if is_anothers else path))
 

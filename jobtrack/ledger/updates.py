@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.thread import Task
-from jobtrack.ledger import files, journal, records
+from jobtrack.ledger import files, journal
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
 from jobtrack.ledger.run import Run
@@ -36,16 +36,12 @@ def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
 
 def _append(folder: str, entries: Sequence[Entry]) -> None:
     for run, record in entries:
-        _append_one(folder, run, record)
-
-
-def _append_one(folder: str, run: Run, record: Record) -> None:
-    is_settled = isinstance(record, Reaped) and record.clean
-    # The first record that an empty journal gets now must not hide the loss.
-    if run.condition.has_lost_records and not is_settled:
-        with journal.opened_folder(folder) as opened:
-            files.note_loss(run.id, opened)
-    journal.append(folder, run.id, lambda: run.opened, records.to_line(record), create_folder=False)
+        is_settled = isinstance(record, Reaped) and record.clean
+        # The first record that an empty journal gets now must not hide the loss.
+        if run.condition.has_lost_records and not is_settled:
+            with journal.opened_folder(folder) as opened:
+                files.note_loss(run.id, opened)
+        journal.append(folder, run.id, [record], run.opened)
 
 
 def _own(entries: Sequence[Entry]) -> list[Entry]:
@@ -81,8 +77,8 @@ def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -
 
 def begin_in_state(ledger: Ledger, run: Run, deadline: Deadline) -> None:
     """Gives a journal to a run that had none."""
-    lines = "".join(map(records.to_line, run.records))
-    _attempt(partial(journal.append, ledger.directories.state_journals, run.id, lambda: run.opened, lines), deadline)
+    folder = ledger.directories.state_journals
+    _attempt(partial(journal.append, folder, run.id, run.records, run.opened, create_folder=True), deadline)
 
 
 def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:

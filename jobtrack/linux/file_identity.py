@@ -3,7 +3,9 @@
 Python offers neither statx(2) nor name_to_handle_at(2), so both are called through ctypes.
 """
 
+import contextlib
 import os
+import stat
 import struct
 from typing import Any, NamedTuple
 
@@ -79,3 +81,23 @@ def _handle(fd: int) -> str:
     handle: bytes = answer.raw[header.size : header.size + length]
     lacks_generation = handle_type == _FILEID_INO64_GEN and not any(handle[-4:])
     return "" if lacks_generation else handle.hex()
+
+
+# When a file, or anything in a directory, was last changed.
+
+
+def has_changed_since(path: str, moment: float) -> bool:
+    """It follows no link and stays on one file system. What cannot be read counts as unchanged."""
+    top = os.lstat(path)
+    if top.st_ctime >= moment:
+        return True
+    waiting = [path] if stat.S_ISDIR(top.st_mode) else []
+    while waiting:
+        with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                info = entry.stat(follow_symlinks=False)
+                if info.st_ctime >= moment:
+                    return True
+                if stat.S_ISDIR(info.st_mode) and info.st_dev == top.st_dev:
+                    waiting.append(entry.path)
+    return False

@@ -12,7 +12,7 @@ import os
 import resource
 
 from jobtrack.base import text
-from jobtrack.base.digest import digest
+from jobtrack.base.codec import digest
 from jobtrack.linux.mark import set_soft_limit, soft_limit
 
 VARIABLE = "JOBTRACK_LABEL"

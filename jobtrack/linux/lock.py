@@ -9,7 +9,7 @@ from _socket import AF_UNIX, SOCK_NONBLOCK, SOCK_STREAM, socket  # `socket` buil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 
 
 @contextmanager

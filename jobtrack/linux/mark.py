@@ -61,6 +61,10 @@ def read(pid: int) -> tuple[int, str]:
     return NONE, ""
 
 
+def is_left_alone(pid: int) -> bool:
+    return read(pid)[0] in LEFT_ALONE
+
+
 def write(pid: int, tag: int, run_id: str) -> bool:
     return set_soft_limit(pid, LIMIT, value(tag, run_id))
 

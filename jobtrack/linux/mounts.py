@@ -1,7 +1,10 @@
 """Which mount a file is on, and what is mounted where."""
 
+import functools
 import os
 import re
+from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple
 
 from jobtrack.linux import procfs
@@ -63,3 +66,18 @@ def is_within(path: str, top: str) -> bool:
 def are_nested(one: str, other: str) -> bool:
     """Whether either path is within the other."""
     return is_within(one, other) or is_within(other, one)
+
+
+OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
+
+
+@functools.cache
+def common_folders() -> frozenset[str]:
+    """That two jobs both use one of these says nothing."""
+    return frozenset(map(os.path.realpath, ("/", os.path.expanduser("~"), *OF_ALL_USERS)))
+
+
+def overlap(ours: Iterable[str], theirs: Iterable[str]) -> bool:
+    """Whether one of these resolved paths holds another, apart from the common folders."""
+    pairs = product(set(ours) - common_folders(), set(theirs) - common_folders())
+    return any(are_nested(one, other) for one, other in pairs)

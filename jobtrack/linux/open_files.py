@@ -1,6 +1,7 @@
 """What a process has open or mapped. It can be read only while the process lives."""
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -8,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jobtrack.base import settings
-from jobtrack.linux import gpu_files, procfs
+from jobtrack.linux import procfs
 from jobtrack.linux.procfs import Process
 
 SHM = os.path.normpath(settings.SHM_DIR.read())
@@ -33,7 +34,7 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
         target = procfs.link(path)
         if target.startswith("socket:["):
             sockets.add(int(target[8:-1]))
-        elif device := gpu_files.name_of(target):
+        elif device := gpu_file(target):
             held.add(device)
         elif with_segments and target.startswith(f"{SHM}/"):
             with contextlib.suppress(OSError):
@@ -71,3 +72,35 @@ def pipe_ends(process: Process) -> set[tuple[str, bool]]:
             with contextlib.suppress(OSError):
                 ends.add((target, bool(os.lstat(f"{folder}/{fd}").st_mode & stat.S_IWUSR)))
     return ends
+
+
+# The device files through which a process holds a GPU.
+
+
+@functools.cache
+def _dev_folder() -> str:
+    return settings.DEV_DIR.read().rstrip("/") + "/"
+
+
+def gpu_file(path: str) -> str:
+    """Such as nvidia0, nvidiactl, kfd or dri/renderD128. Empty for any other file."""
+    name = path[len(_dev_folder()) :] if path.startswith(_dev_folder()) else ""
+    return name if name.startswith(("nvidia", "kfd", "dri/renderD")) else ""
+
+
+def is_nvidia(name: str) -> bool:
+    return name.startswith("nvidia")
+
+
+def minor_of(name: str) -> int | None:
+    """The number in nvidiaN, which need not be the card's index."""
+    digits = name.removeprefix("nvidia")
+    return int(digits) if digits.isdecimal() else None
+
+
+def has_nvidia() -> bool:
+    return os.path.exists(_dev_folder() + "nvidiactl")
+
+
+def has_gpu() -> bool:
+    return has_nvidia() or os.path.exists(_dev_folder() + "kfd")

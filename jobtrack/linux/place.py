@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jobtrack.base.digest import digest
+from jobtrack.base.codec import digest
 from jobtrack.linux import procfs
 
 _INITIAL_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return self._replace(machine=0) == other._replace(machine=0)
 
 
-class Sight(enum.Enum):
+class Visibility(enum.Enum):
     """What can be known, from here, of the processes of a place."""
 
     HERE = "here"
@@ -47,30 +47,33 @@ class Sight(enum.Enum):
     @property
     def over(self) -> bool:
         """It is proved that no process is left there."""
-        return self in (Sight.REBOOTED, Sight.REPLACED)
+        return self in (Visibility.REBOOTED, Visibility.REPLACED)
 
     @property
     def in_view(self) -> bool:
         """A scan here lists all processes of that place."""
-        return self in (Sight.HERE, Sight.INSIDE)
+        return self in (Visibility.HERE, Visibility.INSIDE)
 
     @property
     def searchable(self) -> bool:
         """Marks and start ticks hold across PID namespaces, though PIDs do not."""
-        return self not in (Sight.REBOOTED, Sight.OTHER_BOOT, Sight.REMOTE)
+        return self not in (Visibility.REBOOTED, Visibility.OTHER_BOOT, Visibility.REMOTE)
 
 
 def hostname() -> str:
     return os.uname().nodename
 
 
+def boot_id() -> str:
+    return procfs.read("/proc/sys/kernel/random/boot_id", whole=False).decode().strip()
+
+
 def here() -> Place:
     if procfs.link("/proc/self") != str(os.getpid()):
         raise OSError("/proc is not mounted for this PID namespace, so its PIDs name other processes")
     init = procfs.process(1)  # Hidden under hidepid.
-    boot = procfs.read("/proc/sys/kernel/random/boot_id", whole=False).decode().strip()
     namespace = procfs.link("/proc/self/ns/pid").strip("pid:[]")
-    return Place(hostname(), boot, int(namespace or 0), init.start if init else 0, _machine())
+    return Place(hostname(), boot_id(), int(namespace or 0), init.start if init else 0, _machine())
 
 
 def _machine() -> int:
@@ -89,24 +92,24 @@ def slurm_components(environ: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(found) if environ.get("SLURM_JOB_ID") in found else ()
 
 
-def sight(there: Place, viewer: Place, *, is_own: bool, booted_since: bool) -> Sight:
+def visibility(there: Place, viewer: Place, *, is_own: bool, booted_since: bool) -> Visibility:
     """`is_own`: the viewer belongs to the same run or CI job. `booted_since`: this boot began after its last record."""
     if there.host != viewer.host:
-        return Sight.REMOTE
+        return Visibility.REMOTE
     same_machine = there.machine != 0 and there.machine == viewer.machine
     boots_known = bool(there.boot and viewer.boot)
     if boots_known and there.boot != viewer.boot:
-        return Sight.REBOOTED if same_machine and booted_since else Sight.OTHER_BOOT
+        return Visibility.REBOOTED if same_machine and booted_since else Visibility.OTHER_BOOT
     if not boots_known and not is_own and (booted_since or not same_machine):
-        return Sight.NO_BOOT_ID
+        return Visibility.NO_BOOT_ID
     return _sight_within_boot(there, viewer, is_own)
 
 
-def _sight_within_boot(there: Place, viewer: Place, is_own: bool) -> Sight:
+def _sight_within_boot(there: Place, viewer: Place, is_own: bool) -> Visibility:
     if there.namespace == viewer.namespace:
         init_known = there.init_start and viewer.init_start
-        return Sight.REPLACED if init_known and there.init_start != viewer.init_start else Sight.HERE
+        return Visibility.REPLACED if init_known and there.init_start != viewer.init_start else Visibility.HERE
     if viewer.sees_whole_host:
-        return Sight.INSIDE
+        return Visibility.INSIDE
     is_newer_container = not there.sees_whole_host and viewer.init_start > there.init_start
-    return Sight.PROBABLY_REPLACED if is_own and is_newer_container else Sight.HIDDEN
+    return Visibility.PROBABLY_REPLACED if is_own and is_newer_container else Visibility.HIDDEN

@@ -10,6 +10,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from jobtrack.base.clock import Deadline
+from jobtrack.base.thread import Task
+
 TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
@@ -59,7 +62,7 @@ class Process(NamedTuple):
         return self.state in "ZX" and self.threads <= 1
 
 
-class Status(NamedTuple):
+class ProcessStatus(NamedTuple):
     uid: int
     is_thread: bool
     ignored_signals: int
@@ -158,7 +161,7 @@ def descendants(pid: int) -> list[Process]:
     return tree
 
 
-def status(pid: int) -> Status | None:
+def status(pid: int) -> ProcessStatus | None:
     text = read(f"/proc/{pid}/status")
 
     def field(name: bytes) -> bytes:
@@ -169,7 +172,7 @@ def status(pid: int) -> Status | None:
 
     if not text:
         return None
-    return Status(int(field(b"Uid")), int(field(b"Tgid")) != pid, signal_set(b"SigIgn"), signal_set(b"SigCgt"))
+    return ProcessStatus(int(field(b"Uid")), int(field(b"Tgid")) != pid, signal_set(b"SigIgn"), signal_set(b"SigCgt"))
 
 
 def with_user(pid: int) -> tuple[Process, int] | None:
@@ -212,9 +215,6 @@ def read_memory(found: Process, name: str, *, whole: bool = True) -> bytes:
     # A new thread takes a PID, and a scan during which one was taken proves nothing.
     if found.pid == os.getpid() or (found.state != "D" and found.threads == 1):
         return read(path, whole=whole)
-    from jobtrack.base.deadline import Deadline
-    from jobtrack.base.thread import Task
-
     if found.identity not in _locked:
         if (data := Task(lambda: read(path, whole=whole)).result(Deadline(_MEMORY_LOCK_TIMEOUT))) is not None:
             return data

@@ -3,11 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from jobtrack.base import text
+from jobtrack.linux import procfs
+from jobtrack.linux.procfs import Process
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"})
 _WRAPPERS = frozenset({"uv", "uvx", "timeout", "time", "poetry", "pdm", "pipenv", "hatch", "pixi", "xargs", "setsid"})
@@ -16,10 +18,6 @@ _INTERPRETERS = frozenset({"node", "nodejs", "perl", "ruby", "php", "lua", "juli
 _PYTHON_SWITCHES = "[bBdEiIOPqRsSuvx]*"
 _CODE_OR_MODULE = rf"(?s)-{_PYTHON_SWITCHES}([cm])(.*)"
 _PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
-_CI_AGENTS = frozenset(
-    {"gitlab-runner", "gitlab-ci-multi-runner", "Runner.Listener", "Runner.Worker", "buildkite-agent", "Agent.Worker"}
-)
-_JENKINS_AGENTS = frozenset({"agent.jar", "remoting.jar", "slave.jar", "swarm-client.jar", "jenkins.war"})
 # These start no commands for their clients, so no stranger's orphan can come from them.
 _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
 NAME_LENGTH = 15  # The kernel keeps this much of a process's name.
@@ -115,12 +113,6 @@ def is_wrapper(argv: Sequence[str]) -> bool:
     return "c" in shell_flags(argv)[0] if is_shell(argv) else target_of(argv)[0] in _WRAPPERS
 
 
-def is_ci_agent(argv: Sequence[str]) -> bool:
-    if _program(argv) == "java":
-        return any(os.path.basename(word) in _JENKINS_AGENTS for word in argv)
-    return _program(argv) in _CI_AGENTS
-
-
 def _runs_code(argv: Sequence[str], code: str) -> bool:
     return "-c" in argv and any(code in word for word in argv[1:])
 
@@ -172,3 +164,31 @@ def _is_ssh_master(argv: Sequence[str]) -> bool:
         or word.lower().replace(" ", "=").endswith(("controlmaster=yes", "controlmaster=auto"))
         for word in argv
     )
+
+
+def is_interactive_shell(process: Process) -> bool:
+    argv = procfs.argv(process)
+    if not is_shell(argv):
+        return False
+    letters, script = shell_flags(argv)
+    on_terminal = procfs.link(f"/proc/{process.pid}/fd/0").startswith(("/dev/pts/", "/dev/tty", "/dev/console"))
+    return not script and ("i" in letters or on_terminal)
+
+
+# tmux and screen start commands for whoever asks, and put their own PID into the environment of each.
+
+MULTIPLEXERS = ("tmux", "screen")
+
+
+def servers_in(environ: Mapping[str, str]) -> dict[str, int]:
+    """By the program's name, from TMUX=SOCKET,PID,SESSION and STY=PID.NAME."""
+    words = {"tmux": environ.get("TMUX", "").rpartition(",")[0].rpartition(",")[2]}
+    words["screen"] = environ.get("STY", "").partition(".")[0]
+    return {name: int(word) for name, word in words.items() if word.isdecimal() and len(word) < 10}
+
+
+def is_first_window(server: str, environ: Mapping[str, str]) -> bool:
+    """Whether this is the environment of the window with which a server of that name was started."""
+    if server.startswith("tmux"):
+        return environ.get("TMUX_PANE") == "%0"
+    return server.startswith("screen") and environ.get("WINDOW") == "0"

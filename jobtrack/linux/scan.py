@@ -1,16 +1,14 @@
 """Takes snapshots of the processes that are young enough to belong to a run, with what each carries."""
 
-import os
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
-from jobtrack.linux import container_processes, label, mark, place, procfs
+from jobtrack.linux import label, mark, place, procfs
 from jobtrack.linux.procfs import Identity, Inodes, Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
 _EXEC_TICKS = procfs.TICKS // 4
-_SIGINT = 2
 
 
 class SeenProcess(NamedTuple):
@@ -29,19 +27,6 @@ class SeenProcess(NamedTuple):
     def run(self) -> str:
         """The run that it names, if any."""
         return "" if self.marked == mark.NO_RUN else self.marked or self.variable
-
-
-class Details(NamedTuple):
-    uid: int
-    argv: tuple[str, ...] = ()
-    ignores_interrupt: bool = False
-    label: int = 0
-    # Empty unless a decision may rest on it.
-    environ: Mapping[str, str] = {}
-    # For podman's conmon, if it is this user's: the ID of its container.
-    monitors: str = ""
-    # Without a label: the test that pytest's own variable names.
-    test: str = ""
 
 
 class Scan(NamedTuple):
@@ -70,19 +55,6 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
         job += f";{cluster}"
     components = place.slurm_components(procfs.Environ(raw)) if job and with_environment else ()
     return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), components)
-
-
-def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details | None:
-    process = seen.process
-    if not (status := procfs.status(process.pid)):
-        return None
-    its_label = label.read(process.pid, seen.label)
-    raw = procfs.raw_environ(process) if with_environment or not its_label else b""
-    environ = procfs.Environ(raw) if with_environment else {}
-    test = "" if its_label else label.test_in(procfs.variable(raw, label.TEST_VARIABLE))
-    monitor = container_processes.monitor(process) if status.uid == os.geteuid() else None
-    monitors = monitor.container if monitor else ""
-    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors, test)
 
 
 class Scanner:

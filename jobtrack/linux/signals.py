@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from jobtrack.base.deadline import Deadline
-from jobtrack.linux import pidfds, procfs
+from jobtrack.base.clock import Deadline
+from jobtrack.linux import libc, procfs
 from jobtrack.linux.procfs import Identity, Moment
 
 # What a runner or a person sends to cancel a job.
@@ -37,7 +37,7 @@ def pidfd(pid: int) -> Iterator[int | None]:
     """None where the kernel or a seccomp filter has no pidfds, and for a process that is gone."""
     fd = None
     try:
-        fd = pidfds.open_pidfd(pid)
+        fd = libc.open_pidfd(pid)
     except OSError as error:
         if error.errno not in (*_NO_SUCH_PROCESS, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.ENODEV):
             raise
@@ -56,7 +56,7 @@ def have_pidfds() -> bool:
 def deliver(pid: int, fd: int | None, signum: int) -> None:
     if fd is not None:
         try:
-            return pidfds.send_signal(fd, signum)
+            return libc.send_signal(fd, signum)
         except OSError as error:
             # A seccomp filter may allow the one call and not the other. A true EPERM comes again from kill().
             if error.errno not in (errno.ENOSYS, errno.EPERM):

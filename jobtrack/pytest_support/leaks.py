@@ -1,27 +1,28 @@
 """Finds what has outlived a test or a fixture. It only reports: pytest may still need any of it."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import clock, opt_out, settings, text
-from jobtrack.base.deadline import Deadline
-from jobtrack.ledger.records import Job, Keeps, Owns, Session, Spared
-from jobtrack.linux import container_processes, label, mark, open_files, procfs, programs, scan, signals
+from jobtrack import ci
+from jobtrack.base import clock, settings, text
+from jobtrack.base.clock import Deadline
+from jobtrack.kinds.containers.processes import is_podman_helper, monitor_of
+from jobtrack.ledger.records import Job, Owns, Session, Spared, SparedThing
+from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.pytest_support import held
-from jobtrack.pytest_support.births import Births
-from jobtrack.pytest_support.owned_things import OwnedThings
-from jobtrack.pytest_support.submissions import Submissions
+from jobtrack.pytest_support import fixture_values
+from jobtrack.pytest_support.recorded import RecordedThings, Submissions
 from jobtrack.record.runs import Recorded
-from jobtrack.report import shown, words
+from jobtrack.report import logs, words
+from jobtrack.resources.gpu_watch import GpuWatch
 from jobtrack.results import Item, ItemKind
 
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
 _GPU_TIMEOUT = 10.0
 # The scope and the value of each wider fixture that is still set up.
-Holders = Sequence[tuple[int, object]]
+WideFixtures = Sequence[tuple[int, object]]
 
 
 class Leak(NamedTuple):
@@ -35,7 +36,7 @@ class Leak(NamedTuple):
     is_deferred: bool = False
 
 
-class Suspects(NamedTuple):
+class Leftovers(NamedTuple):
     scope: int
     processes: dict[Process, int]
     records: Sequence[Job | Session | Owns]
@@ -60,7 +61,7 @@ class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
     def __init__(self, recorded: Recorded) -> None:
-        self._owned_things = OwnedThings(recorded)
+        self._owned_things = RecordedThings(recorded)
         self._opened = recorded.opened
         self._births = Births()
         self._submissions = Submissions(recorded)
@@ -76,23 +77,23 @@ class Leaks:
             if procfs.living(server):
                 label.write(server.pid, value)
 
-    def close(self, scope: int) -> Suspects:
+    def close(self, scope: int) -> Leftovers:
         """What a scope that has just ended leaves. This never waits."""
         self._births.catch_up()
         self._submissions.catch_up()
         pending = self._submissions.pending
         if due := [record for record in pending if self._is_due(record, record.label, scope)]:
             pending[:] = [record for record in pending if not self._is_due(record, record.label, scope)]
-        return Suspects(scope, self._due_processes(scope), due)
+        return Leftovers(scope, self._due_processes(scope), due)
 
-    def watch(self, suspects: Suspects, holders: Holders) -> Watched:
+    def watch(self, suspects: Leftovers, holders: WideFixtures) -> Watched:
         """Gives the processes their time to die, which may pass during the next tests."""
         found = self._hand_over(dict(suspects.processes), holders)
         labels = {process.identity: value for process, value in found.items()}
         ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
         return Watched(suspects.scope, labels, Deadline(_TIME_TO_DIE), ends_at)
 
-    def leaked_processes(self, watched: Watched, holders: Holders) -> list[Leak]:
+    def leaked_processes(self, watched: Watched, holders: WideFixtures) -> list[Leak]:
         """Once the watch is over."""
         alive = {process: value for one, value in watched.labels.items() if (process := procfs.living(one))}
         alive |= self._born_meanwhile(watched, holders)
@@ -100,7 +101,7 @@ class Leaks:
         gpus = _gpus_of(alive)
         return [_leak(process, value, gpus.get(process.identity, "")) for process, value in alive.items()]
 
-    def _born_meanwhile(self, watched: Watched, holders: Holders) -> dict[Process, int]:
+    def _born_meanwhile(self, watched: Watched, holders: WideFixtures) -> dict[Process, int]:
         """Such as the child of one that was turning into a daemon."""
         if any(scope == watched.scope for scope, _ in holders):  # The fixture has been set up again.
             return {}
@@ -109,7 +110,7 @@ class Leaks:
         in_time = {process: value for process, value in due.items() if process.start <= watched.ends_at}
         return self._hand_over(in_time, holders)
 
-    def leaked_records(self, suspects: Suspects, holders: Holders) -> list[Leak]:
+    def leaked_records(self, suspects: Leftovers, holders: WideFixtures) -> list[Leak]:
         submissions = [record for record in suspects.records if not isinstance(record, Owns)]
         owned = [record for record in suspects.records if isinstance(record, Owns)]
         return [*self._jobs(submissions, holders), *self._owned(owned, holders)]
@@ -127,13 +128,13 @@ class Leaks:
         found = {process: value for identity, value in due.items() if (process := procfs.living(identity))}
         return {process: value for process, value in found.items() if not self._is_exempt(process)}
 
-    def _hand_over(self, found: dict[Process, int], holders: Holders) -> dict[Process, int]:
+    def _hand_over(self, found: dict[Process, int], holders: WideFixtures) -> dict[Process, int]:
         """Returns those that no wider fixture holds, itself or by way of an ancestor or a session."""
         if not found:
             return found
         everyones = {*procfs.own_lineage(), os.getsid(0)}
         for scope, value in holders:
-            numbers = held.numbers_in(value)
+            numbers = fixture_values.numbers_in(value)
             for process in list(found):
                 ancestors = {ancestor.pid for ancestor in procfs.ancestors(process.pid)}
                 relatives = {process.pid, process.session, *ancestors}
@@ -149,7 +150,7 @@ class Leaks:
             return True
         if programs.is_janitor(process.name, argv) or scan.look_at(process).tag in mark.LEFT_ALONE:
             return True
-        if self._has_opted_out(process) or container_processes.is_podman_helper(process.name, argv):
+        if self._has_opted_out(process) or is_podman_helper(process.name, argv):
             return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
         started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
@@ -157,17 +158,17 @@ class Leaks:
 
     def _has_opted_out(self, process: Process) -> bool:
         job, cookies = self._opened.ci, self._opened.cookies
-        return job is not None and opt_out.has_opted_out(job, cookies, procfs.environ(process))
+        return job is not None and ci.has_opted_out(job, cookies, procfs.environ(process))
 
     def _is_spared_or_shared(self, process: Process) -> bool:
         is_spared = any(spared.process == process.identity for spared in self._submissions.spared)
-        if monitor := container_processes.monitor(process):
+        if monitor := monitor_of(process):
             is_spared |= any(monitor.container == keeps.id for keeps in self._submissions.keeps)
         return is_spared or programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
 
-    def _jobs(self, due: Sequence[Job | Session], holders: Holders) -> Iterator[Leak]:
+    def _jobs(self, due: Sequence[Job | Session], holders: WideFixtures) -> Iterator[Leak]:
         queued = self._submissions.queued(due) if due else []
-        numbers = [(holder, held.numbers_in(value)) for holder, value in holders if queued]
+        numbers = [(holder, fixture_values.numbers_in(value)) for holder, value in holders if queued]
         for job_id, description, value in queued:
             if holder := next((holder for holder, known in numbers if job_id in known), None):
                 record = Job(clock.now(), job_id, label=value)
@@ -176,12 +177,16 @@ class Leaks:
             else:
                 yield Leak(value, description, description, [description])
 
-    def _owned(self, due: Sequence[Owns], holders: Holders) -> Iterator[Leak]:
+    def _owned(self, due: Sequence[Owns], holders: WideFixtures) -> Iterator[Leak]:
         if not due:
             return
-        sparing: list[Keeps | Spared] = [*self._submissions.keeps, *self._submissions.spared]
+        sparing: list[SparedThing | Spared] = [*self._submissions.keeps, *self._submissions.spared]
         things = list(self._owned_things.still_there(due, sparing))
-        texts = [(holder, held.texts_in(value) | held.numbers_in(value)) for holder, value in holders if things]
+        texts = [
+            (holder, fixture_values.texts_in(value) | fixture_values.numbers_in(value))
+            for holder, value in holders
+            if things
+        ]
         for thing in things:
             item, value = thing.item, thing.handle.label
             if holder := next((holder for holder, known in texts if known & _names_of(item)), None):
@@ -198,14 +203,16 @@ def _leak(process: Process, value: int, gpus: str) -> Leak:
     public = programs.public_command(argv, process.name)
     commands = (public, text.command_line(argv, text.secret_values()) or public, " ".join(argv))
     stored, masked, whole = (text.columns(f"pid {process.pid}", command, gpus) for command in commands)
-    return Leak(value, stored, shown.command(stored, masked), [stored, masked, whole])
+    return Leak(value, stored, logs.shown_command(stored, masked), [stored, masked, whole])
 
 
 def _leak_of(item: Item, value: int) -> Leak:
     where, is_deferred = f"on {item.host}" if item.via else "", item.kind == ItemKind.COMMAND
     commands = (item.command or item.name, item.full_command or item.name)
     stored, masked = (text.columns(words.subject(item), command, where, item.detail) for command in commands)
-    return Leak(value, stored, masked if is_deferred else shown.command(stored, masked), [stored, masked], is_deferred)
+    return Leak(
+        value, stored, masked if is_deferred else logs.shown_command(stored, masked), [stored, masked], is_deferred
+    )
 
 
 def _names_of(item: Item) -> set[str]:
@@ -224,8 +231,56 @@ def _serves_later_tests(process: Process, argv: Sequence[str]) -> bool:
 
 
 def _gpus_of(processes: Collection[Process]) -> dict[Identity, str]:
-    from jobtrack.gpu.watch import GpuWatch
-
     watch = GpuWatch(Deadline(_GPU_TIMEOUT))
     watch.note({process.identity: open_files.of(process).devices for process in processes})
     return {identity: words.gpus(share.use for share in shares) for identity, shares in watch.shares.items()}
+
+
+# Finds the processes that one pytest process has labelled, at a cost that does not grow with the machine's load.
+
+# After this long the PID counter may have gone all the way round, so its value says nothing about which are new.
+_FULL_CIRCLE_SECONDS = 2.0
+_WIDEST_RANGE = 5000
+_PASSES = 4
+
+
+class Births:
+    def __init__(self) -> None:
+        self.labelled: dict[Identity, int] = {}
+        self._seen: set[Identity] = set()
+        self._pid = os.getpid()
+        self._started = procfs.now()
+        self._newest, self._looked = procfs.last_pid(), clock.monotonic()
+        # Where the limit is refused, only the variable carries the label.
+        self._by_limit = label.write(0, label.own())
+
+    def catch_up(self) -> bool:
+        """Whether there are new ones. A second pass finds the child of one that was turning into a daemon."""
+        before = len(self.labelled)
+        for _ in range(_PASSES):
+            newest, now = procfs.last_pid(), clock.monotonic()
+            if newest and newest == self._newest:
+                self._looked = now
+                break
+            in_order = 0 < newest - self._newest < _WIDEST_RANGE and now - self._looked < _FULL_CIRCLE_SECONDS
+            # The counter moves a moment before the process shows, so the last one is looked at again.
+            self._look_at(range(self._newest, newest + 1) if in_order else procfs.pids())
+            self._newest, self._looked = newest, now
+            if not newest:
+                break
+        return len(self.labelled) > before
+
+    def _look_at(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            value = label.read(pid) if self._by_limit else self._from_variable(pid)
+            if label.maker(value) == self._pid and pid not in (0, self._pid, os.getpid()):
+                process, _ = procfs.with_user(pid) or (None, None)
+                if process and process.identity not in self._seen:
+                    self._seen.add(process.identity)
+                    self.labelled[process.identity] = value
+
+    def _from_variable(self, pid: int) -> int:
+        process = procfs.process(pid)
+        if not process or process.start < self._started:
+            return 0
+        return label.read(pid, scan.look_at(process, with_environment=True).label)

@@ -15,7 +15,8 @@ from jobtrack.base.log import never_raising, warn
 from jobtrack.linux import label
 from jobtrack.pytest_support.tracking import Tracking
 from jobtrack.record import capture, runs
-from jobtrack.record.directories import usable_directories
+from jobtrack.record.capture import Following, usable_directories
+from jobtrack.record.handover import start_guard
 
 
 def start(config: pytest.Config, options: object) -> None:
@@ -36,15 +37,11 @@ def start(config: pytest.Config, options: object) -> None:
         if directories.output:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
         config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
-        slurm = not settings.NO_CAPTURE.read()
-        install = partial(
-            capture.install, recorded.journal, recorded.opened, slurm=slurm, containers=containers, ssh=ssh
-        )
-        if folder := hung.give_up_in_time("capture what the tests start", install):
-            environ.setenv("PATH", capture.first_on_path(folder))
+        set_up = partial(capture.set_up, recorded, Following(not settings.NO_CAPTURE.read(), containers, ssh))
+        if exports := hung.give_up_in_time("capture what the tests start", set_up):
+            for name, value in exports.as_variables().items():
+                environ.setenv(name, value)
         if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
-            from jobtrack.record.start_guard import start_guard
-
             start_guard(recorded)
 
 

@@ -16,7 +16,7 @@ from jobtrack.base.log import never_raising
 from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
-from jobtrack.pytest_support.leaks import Holders, Leak, Leaks, Suspects, Watched
+from jobtrack.pytest_support.leaks import Leak, Leaks, Leftovers, Watched, WideFixtures
 from jobtrack.record.runs import Recorded
 from jobtrack.results import RunEnd
 
@@ -57,7 +57,7 @@ class Tracking:
         self._item: pytest.Item | None = None
         self._unchecked = False
         self._fixtures: dict[tuple[str, int], int] = {}
-        self._ended: list[tuple[Suspects, Sequence[str]]] = []
+        self._ended: list[tuple[Leftovers, Sequence[str]]] = []
         self._watched: list[tuple[Watched, Sequence[str]]] = []
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
@@ -206,11 +206,11 @@ class Tracking:
                 self._examine_watched(self._leaks, holders)
             self._note(self._leaks.leaked_records(suspects, holders), allowed)
 
-    def _has_to_wait_for(self, suspects: Suspects) -> bool:
+    def _has_to_wait_for(self, suspects: Leftovers) -> bool:
         """An error must be its own test's. A forked test is about to exit. A job may end with its client."""
         return self._mode == "fail" or os.getpid() != self._pid or bool(suspects.records)
 
-    def _examine_watched(self, leaks: Leaks, holders: Holders) -> None:
+    def _examine_watched(self, leaks: Leaks, holders: WideFixtures) -> None:
         """In the order of the tests, as far as their time is up."""
         while self._watched and self._watched[0][0].is_over():
             watched, allowed = self._watched.pop(0)

@@ -2,21 +2,32 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from jobtrack import ci
 from jobtrack.base import log
-from jobtrack.ledger import stored_items
+from jobtrack.ledger import records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Reaped
+from jobtrack.ledger.records import Ended, Reaped, Superseded
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
-from jobtrack.results import ALARMING, UNATTENDED, Caller, Earlier, Item, ItemKind, Report, RunSummary
-
-if TYPE_CHECKING:  # A reap that takes no run loads neither.
-    from jobtrack.kinds.interface import Findings, Request
-    from jobtrack.reap.taken_runs import TakenRuns
+from jobtrack.reap.driver import TakenRuns
+from jobtrack.reap.interface import Findings, Request
+from jobtrack.results import (
+    ALARMING,
+    INTERRUPTIONS,
+    OF_PROCESSES,
+    UNATTENDED,
+    Caller,
+    Earlier,
+    Item,
+    ItemKind,
+    Outcome,
+    Report,
+    RunEnd,
+    RunSummary,
+)
 
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
@@ -44,13 +55,12 @@ def _decision_on(run: RunSummary) -> str:
 
 def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", request: "Request") -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
-    from jobtrack.reap import remembered
 
     view = request.view
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger, view) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
-    items = [*findings.items, *remembered.not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
+    items = [*findings.items, *not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     earlier_items = [item for reap in earlier for item in reap.items]
     has_lost_a_trail = any(item.is_lost_trail for item in (*earlier_items, *items))
@@ -66,9 +76,8 @@ def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", requ
 
 
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
-    from jobtrack.ledger import run_end
 
-    ending = run_end.of(run, taken, ledger, view)
+    ending = _ending_of(run, taken, ledger, view)
     return view.summary(run)._replace(ending=ending, tests=run.label_names.running_tests)
 
 
@@ -93,7 +102,7 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     found: list[Earlier] = []
     for reaped in run.all(Reaped):
         if reaped.by in UNATTENDED and reaped.items:
-            items = tuple(map(stored_items.restore, reaped.items))
+            items = tuple(map(records.restored_item, reaped.items))
             found.append(Earlier(run.id, Caller(reaped.by), reaped.time, items))
         elif reaped.by == Caller.REAP and only_unshown:
             found.clear()
@@ -117,3 +126,64 @@ def _retry_command(taken: "TakenRuns", items: Iterable[Item], caller: Caller) ->
     elif caller is Caller.SWEEP:  # A reap that names no run would not take a sweep's.
         return ""
     return shlex.join(words)
+
+
+# What an earlier reap found remaining is reported until a look finds it gone, also by a reap that cannot look.
+
+_NOT_SEEN_GONE = "as an earlier reap found it: "
+
+
+def not_seen_gone(runs: Sequence[Run], items: Sequence[Item], view: Viewpoint, *, broke_off: bool) -> list[Item]:
+    """`items` are this reap's own findings."""
+    answered = {(item.run, item.kind, item.id) for item in items if item.outcome is not Outcome.UNKNOWN}
+    unchecked = (run for run in runs if run.remaining and not was_looked_at(run, items, view, broke_off=broke_off))
+    earlier = (records.restored_item(item) for run in unchecked for item in run.remaining)
+    return [_as_earlier(item) for item in earlier if (item.run, item.kind, item.id) not in answered]
+
+
+def was_looked_at(run: Run, items: Sequence[Item], view: Viewpoint, *, broke_off: bool) -> bool:
+    """Whether this reap has looked where the run's processes are, itself or through a visit."""
+    sight = view.visibility(run)
+    if sight.over:
+        return True
+    if view.needs_a_visit(run):
+        return not any(
+            item.run == run.id and item.kind in OF_PROCESSES and item.outcome is Outcome.UNKNOWN for item in items
+        )
+    return sight.in_view and not broke_off
+
+
+def _as_earlier(item: Item) -> Item:
+    return item._replace(detail=_NOT_SEEN_GONE + item.detail.removeprefix(_NOT_SEEN_GONE))
+
+
+def _ending_of(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+    """What was seen of the run itself comes first: it may have exited long before its job was cancelled."""
+    own = _recorded(run)
+    if own is RunEnd.EXITED:
+        return own
+    if run.all(Superseded):
+        return RunEnd.SUPERSEDED
+    around = _of_surroundings(run, taken, ledger, view)
+    if own is RunEnd.UNKNOWN:
+        return around
+    # A signal does not say why it was sent. The job may know.
+    return around if around in INTERRUPTIONS and own is not RunEnd.TIMED_OUT else own
+
+
+def _of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+    """By its CI job, else by the nearest run around it that says. The runs that are `taken` may know more."""
+    endings = [ci.ending_of_job(ci.own_environ())] if view.in_this_job(run) else []
+    around = [outer for outer in ledger.lineage(run) if outer is not run]
+    if run.has_no_root:
+        around += [other for other in taken if other.opened.hooked and ci.same_job(other.ci, run.ci)]
+    endings += [_recorded(next((one for one in taken if one.key == outer.key), outer)) for outer in around]
+    return next((ending for ending in endings if ending is not RunEnd.UNKNOWN), RunEnd.UNKNOWN)
+
+
+def _recorded(run: Run) -> RunEnd:
+    first = next((ended for ended in run.all(Ended) if ended.how in list(RunEnd)), None)
+    if not first:
+        return RunEnd.UNKNOWN
+    is_past_timeout = 0 < run.opened.times_out <= first.time
+    return RunEnd.TIMED_OUT if first.how in INTERRUPTIONS and is_past_timeout else RunEnd(first.how)

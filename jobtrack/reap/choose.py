@@ -3,17 +3,25 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobtrack.base.deadline import Deadline
+from jobtrack import ci
+from jobtrack.base import clock
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
+from jobtrack.ledger import files
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Record
-from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.records import Job, Opened, Reaped, Record
+from jobtrack.ledger.run import Condition, Origin, Run, id_of_root
 from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.snapshot import File
+from jobtrack.linux import mark, procfs, programs, scan
 from jobtrack.linux.mark import short
-from jobtrack.results import Item, ItemKind, LeftBecause, Outcome, Problem, RunState
+from jobtrack.linux.procfs import Identity
+from jobtrack.results import Evidence, Item, ItemKind, LeftBecause, Outcome, Problem, RunState
 
 if TYPE_CHECKING:
-    from jobtrack.ledger.handover import Handover
+    from jobtrack.record.handover import Handover
+
 
 _SHORTEST_PREFIX = 4
 
@@ -90,9 +98,8 @@ def with_prefix(runs: Iterable[Run], typed: str) -> list[Run]:
 
 def _by_mark(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
     """`who` also names a run whose ledger is gone. Its processes still say whose they are."""
-    from jobtrack.reap import unrecorded_runs
 
-    found = with_prefix(unrecorded_runs.from_marks(view), prefix)
+    found = with_prefix(from_marks(view), prefix)
     if not found:
         raise WrongCall(f"no run has the ID {prefix.strip()!r}: it may be finished. `jobtrack status` lists the runs")
     if not any(map(view.may_act_on, found)):
@@ -116,15 +123,13 @@ def by_rules(
         runs = [run for run in runs if not run.opened.hooked or _is_for_the_jobs_reap(run, runs, view)]
     refusals = []
     if ledger.pid_file:
-        from jobtrack.reap import unrecorded_runs
-
-        found = unrecorded_runs.from_pid_file(*ledger.pid_file, ledger, view)
+        found = from_pid_file(*ledger.pid_file, ledger, view)
         if isinstance(found, Run):
             runs.append(found)
         else:
             refusals.append(found)
     agreed = runs if everything else confirmed
-    choice = _Rules(ledger, view, runs, agreed, can_ask).apply()
+    choice = _Chooser(ledger, view, runs, agreed, can_ask).apply()
     of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
     choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
     root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
@@ -141,7 +146,7 @@ def _is_for_the_jobs_reap(hooked: Run, runs: Sequence[Run], view: Viewpoint) -> 
     return not hooked.adopted and all(run.opened.hooked for run in runs if view.in_this_job(run))
 
 
-class _Rules:
+class _Chooser:
     def __init__(
         self, ledger: Ledger, view: Viewpoint, runs: Sequence[Run], agreed: Sequence[Run], can_ask: bool
     ) -> None:
@@ -258,3 +263,70 @@ def _require_directory(ledger: Ledger, view: Viewpoint) -> None:
     known = any(run.in_output for run in ledger.runs.values())
     if output and not ledger.snapshot.output.exists and not view.ci and not known:
         raise WrongCall(f"the directory {output} does not exist")
+
+
+# Runs that have no journal: a bare pytest.pid, a PID or a mark that the user names, and a job's leftovers.
+
+
+def from_pid_file(pid: int, file: File, ledger: Ledger, view: Viewpoint) -> Run | Item:
+    """A run when the PID can only be the one that was written down, else the reason why not."""
+
+    def refusal(outcome: Outcome, detail: str) -> Item:
+        item = Item(kind=ItemKind.PROCESS, id=str(pid), outcome=outcome, evidence=Evidence.PID_FILE)
+        return item._replace(run=files.PID_FILE, host=view.here.host, detail=detail)
+
+    if not (found := procfs.with_user(pid)):
+        return refusal(Outcome.GONE, "its children could not be traced")
+    process, uid = found
+    if uid != file.uid:
+        return refusal(Outcome.NOT_OURS, "it is not a process of the file's owner")
+    grain = 1.0 if file.changed.is_integer() else 0.02  # Some file systems keep whole seconds.
+    if procfs.wall_time(process.start) > file.changed + grain:
+        return refusal(Outcome.NOT_OURS, "the PID now belongs to a newer process")
+    if not programs.is_python(procfs.argv(process), procfs.link(f"/proc/{pid}/exe")):
+        return refusal(Outcome.NOT_OURS, "it is not a Python process")
+    opened = Opened(file.changed, view.here, process.identity, process.name, ci=ci.job_of_process(process))
+    run = Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
+    its_run = scan.look_at(process).run
+    other = ledger.named(its_run) if its_run and not mark.same_family(its_run, mark.read(0)[1]) else None
+    if other and view.is_rival(other, run):
+        return refusal(Outcome.NOT_OURS, f"it belongs to run {mark.short(other.id)}, which is still going")
+    return run
+
+
+def with_journal(run: Run, reaped: Reaped, directories: Directories) -> Run:
+    """A bare pytest.pid's run of which something remains. Once its root is dead, only a journal leads there."""
+    assert run.root
+    run_id = id_of_root(run.place, run.root, "")
+    opened = run.opened._replace(output=directories.output or "")
+    reaped = reaped._replace(remaining=tuple(item._replace(run=run_id) for item in reaped.remaining))
+    return Run(run_id, run.uid, [opened, *(record for record in run.records if record != run.opened), reaped])
+
+
+def from_named_pid(pid: int, view: Viewpoint) -> Run:
+    if not (found := procfs.with_user(pid)):
+        raise WrongCall(f"there is no process {pid}")
+    process, uid = found
+    if pid in procfs.own_lineage():
+        raise WrongCall(f"process {pid} is one that this command runs under")
+    if view.uid not in (0, uid):
+        raise WrongCall(f"process {pid} belongs to another user")
+    return Run(f"pid {pid}", uid, [Opened(clock.now(), view.here, process.identity)], origin=Origin.NAMED_PID)
+
+
+def from_marks(view: Viewpoint) -> list[Run]:
+    """Every run that a living process names. It counts as the user's who has its oldest process."""
+    found: dict[str, Run] = {}
+    for process in sorted(procfs.everyone(), key=lambda process: process.start):
+        seen = scan.look_at(process)
+        is_first = seen.run and seen.tag in (mark.NONE, mark.RUN) and seen.run not in found
+        if is_first and (status := procfs.status(process.pid)):
+            opened = Opened(clock.now(), view.here, ci=ci.job_of_process(process), marked=True)
+            found[seen.run] = Run(seen.run, status.uid, [opened], condition=Condition(has_lost_records=True))
+    return list(found.values())
+
+
+def from_slurm_job(job: str, view: Viewpoint) -> Run:
+    """Its root stands for the job, and is older than any process."""
+    opened = Opened(clock.now(), view.here, Identity(0, 0), slurm_job=job)
+    return Run(f"job {job}", view.uid, [opened], origin=Origin.SLURM_JOB)

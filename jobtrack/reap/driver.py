@@ -5,21 +5,62 @@ holds up no other. All decisions are made on the driver's thread, which alone ch
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
 from jobtrack.base import log, text, thread
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.kinds.interface import Findings, Look, Request, Scene, Thing
-from jobtrack.kinds.table import Row
+from jobtrack.ledger import updates
+from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
+from jobtrack.reap.choose import Choice
+from jobtrack.reap.interface import Findings, Look, Request, Scene, Thing
 from jobtrack.reap.lane import Lane
-from jobtrack.reap.taken_runs import TakenRuns
 from jobtrack.results import Evidence, Item, Outcome
+from jobtrack.table import Row
+
+
+class TakenRuns:
+    def __init__(self, choice: Choice, request: Request) -> None:
+        self.ledger = choice.ledger
+        self.runs = list(choice.taken)
+        self._request = request
+        self.takes_latecomers = choice.whole_directory
+
+    def what_to_look_for(self) -> dict[tuple[int, str], object]:
+        """It changes when a run records more, gets its lost first record back, or has a daemon left by another reap."""
+        return {run.key: (run.things_recorded, run.opened, len(run.daemons)) for run in self.runs}
+
+    def read_again(self, deadline: Deadline) -> None:
+        ledger = self.ledger.again(deadline)
+        if ledger is not self.ledger:
+            self.runs = ledger.with_nested([*self.runs, *self._latecomers(ledger)])
+            self.ledger = ledger
+
+    def _latecomers(self, ledger: Ledger) -> list[Run]:
+        """The rootless run and the bare lines that a submitter added while it was being ended."""
+        if not self.takes_latecomers:
+            return []
+        view = self._request.view
+        new = [run for key, run in ledger.runs.items() if key not in self.ledger.runs]
+        rootless = [run for run in new if run.has_no_root and view.may_act_on(run)]
+        return [run for run in rootless if view.in_this_job(run) or (run.in_output and not run.ci)]
+
+    def record(self, entries: Sequence[Entry], in_output_too: bool) -> None:
+        """A dry run keeps the records to itself."""
+        added = defaultdict(list)
+        for run, record in entries:
+            added[run.key].append(record)
+        self.runs = [run.plus(added[run.key]) if run.key in added else run for run in self.runs]
+        if not self._request.options.dry_run:
+            write = updates.add if in_output_too else updates.add_to_state
+            write(self.ledger, entries, self._request.deadline)
+
 
 T = TypeVar("T")
 # Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
@@ -229,13 +270,14 @@ class Driver:
                 continue
             lane = Lane(row, may_end=not self._request.options.dry_run)
             try:
-                lane.kind = row.load().open_kind(self._request)
+                lane.kind = row.open(self._request)
             except Exception as error:
                 lane.fail(_reason_for(error))
             self._lanes = sorted([*self._lanes, lane], key=lambda lane: self._table.index(lane.row))
 
     def _runs_of(self, row: Row) -> list[Run]:
-        return [run for run in self._taken.runs if row.concerns(run, self._request)]
+        is_closed = row.leaves_this_host and self._request.caller.this_host_only
+        return [] if is_closed else [run for run in self._taken.runs if row.concerns(run, self._request.view)]
 
     def _scene(self) -> Scene:
         return Scene(

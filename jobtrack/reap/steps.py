@@ -1,21 +1,30 @@
 """A reap, step by step."""
 
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Sequence
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base import clock
+from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.kinds.interface import Request
-from jobtrack.kinds.table import KINDS
-from jobtrack.linux import mark, signals
-from jobtrack.linux.place import Sight
+from jobtrack.history import writing
+from jobtrack.ledger import updates
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import OBSERVER, Reaped
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.linux import mark, procfs, signals
+from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.reap import anchors, build_report, narration
+from jobtrack.reap import build_report, choose
 from jobtrack.reap.choose import Choice
-from jobtrack.reap.driver import Driver
-from jobtrack.reap.taken_runs import TakenRuns
+from jobtrack.reap.driver import Driver, TakenRuns
+from jobtrack.reap.interface import Request
+from jobtrack.reap.lane import tell_results
 from jobtrack.reap.write_result import write_result
-from jobtrack.results import Caller, Report
+from jobtrack.results import Caller, Outcome, Report
+from jobtrack.table import KINDS
 
 _GUARD_TIMEOUT = 5.0
 
@@ -43,10 +52,10 @@ def reap(
 
     report = report._replace(broke_off=driver.has_failed_kind)
     report = build_report.with_findings(report, findings, taken, request)
-    narration.tell_results(report.items)
+    tell_results(report.items)
     if not options.dry_run:
         for run in write_result(request, taken, report):
-            anchors.dismiss(run, request.view)
+            _dismiss_anchor(run, request.view)
     deliver(report)
     failures = driver.end_last_things()
     return report._replace(items=(*report.items, *failures))
@@ -64,6 +73,52 @@ def _guards_at_work(request: Request, taken: TakenRuns) -> list[Identity]:
     if request.caller is not Caller.REAP or request.options.dry_run:
         return []
     view = request.view
-    over = [run for run in taken.runs if view.sight(run) is Sight.HERE and not view.root_lives(run)]
+    over = [run for run in taken.runs if view.visibility(run) is Visibility.HERE and not view.root_lives(run)]
     # A hook's guard waits for the after_script that this reap may be in.
     return [guard for run in over if not run.opened.hooked for guard in run.guards]
+
+
+# Ends the anchor of a run whose processes are gone. Until that is written down, the anchor is evidence.
+
+
+def _dismiss_anchor(run: Run, view: Viewpoint) -> None:
+    """If it still lives, all that is below it has been spared."""
+    anchor = run.opened.anchor
+    if not anchor or view.visibility(run) is not Visibility.HERE or not (found := procfs.with_user(anchor.pid)):
+        return
+    _, its_user = found
+    if its_user == run.uid:
+        signals.send(anchor, signal.SIGKILL)
+
+
+# What takes the place of a reap under `hook --observe`.
+
+
+def observe(
+    ledger: Ledger, view: Viewpoint, runs: Sequence[Run], options: Options, deadline: Deadline, caller: Caller
+) -> None:
+    """Writes to the history, once, what a reap would end. A run stays in the ledger for as long as it holds something.
+
+    That goes for the runs nested in these too, unless the project has reaped them itself. Those are never dropped here.
+    """
+    if not (observed := [run for run in runs if run.key in ledger.runs]):
+        return
+    choice, only_looking = choose.exactly(ledger, view, observed), options._replace(dry_run=True)
+    report = reap(choice, only_looking, deadline, caller)
+    new = [run for run in choice.taken if not run.all(Reaped)]
+    writing.add(new, report, Request(caller, only_looking, view, deadline), ledger)
+    looked = Reaped(clock.now(), OBSERVER, processes_gone=False, clean=False)
+    updates.add(ledger, [(run, looked) for run in new], deadline)
+
+    holding = report.holding
+    empty = [run.id for run in observed if holding.isdisjoint(inner.id for inner in ledger.with_nested([run]))]
+    with_survivors = {item.run for item in report.items if item.outcome is not Outcome.GONE}
+    updates.retire(ledger.again(deadline), empty, deadline, outlived=with_survivors)
+
+
+# `jobtrack status`: a dry run of a reap of every run.
+
+
+def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
+    choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=True, for_status=True)
+    return reap(choice, options._replace(dry_run=True), deadline)

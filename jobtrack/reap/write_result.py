@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from jobtrack.base import clock, log
-from jobtrack.kinds.interface import Request
-from jobtrack.ledger import stored_items, updates
+from jobtrack.history import writing
+from jobtrack.ledger import records, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import OVER_SSH, Owns, Reaped, Spared, StoredItem
+from jobtrack.ledger.records import Owns, Reaped, Spared, StoredItem
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux.mark import short
-from jobtrack.linux.place import Sight
-from jobtrack.reap import remembered, write_history
-from jobtrack.reap.taken_runs import TakenRuns
+from jobtrack.linux.place import Visibility
+from jobtrack.reap import build_report, choose
+from jobtrack.reap.driver import TakenRuns
+from jobtrack.reap.interface import Request
 from jobtrack.results import (
     OF_PROCESSES,
     UNATTENDED,
@@ -25,6 +26,7 @@ from jobtrack.results import (
     Report,
     Result,
 )
+from jobtrack.table import OF_OTHER_HOSTS
 
 _MOST_ITEMS_KEPT = 2000
 
@@ -43,13 +45,11 @@ def write_result(request: Request, taken: TakenRuns, report: Report) -> list[Run
     for run, reaped in verdicts.items():
         fate = "leaves" if run.id in done else "stays in"
         log.trace(f"run {short(run.id)} is {'clean' if reaped.clean else 'not clean'}, and {fate} the state directory")
-    write_history.add(taken.runs, report, request, taken.ledger)
+    writing.add(taken.runs, report, request, taken.ledger)
     updates.retire(taken.ledger, done, request.deadline, outlived=_outlived(taken.runs, report.items))
     for run, reaped in verdicts.items():
         if run.origin is Origin.PID_FILE and reaped.remaining and run.uid == request.view.uid:
-            from jobtrack.reap import unrecorded_runs
-
-            with_journal = unrecorded_runs.with_journal(run, reaped, taken.ledger.directories)
+            with_journal = choose.with_journal(run, reaped, taken.ledger.directories)
             updates.begin_in_state(taken.ledger, with_journal, request.deadline)
     return [run for run, reaped in verdicts.items() if reaped.processes_gone]
 
@@ -85,15 +85,17 @@ def _verdict(run: Run, part: Report, request: Request, ledger: Ledger, *, is_pos
     open_jobs = [item for item in unsettled if item.kind == ItemKind.JOB]
     on_host = [item for item in unsettled if item.kind in OF_PROCESSES]
     # A newer container of the same job is enough for exit 0, but only a sweep that sees the run can prove it gone.
-    is_presumed_gone = view.sight(run) is Sight.PROBABLY_REPLACED and run.has_processes and not run.processes_gone
+    is_presumed_gone = (
+        view.visibility(run) is Visibility.PROBABLY_REPLACED and run.has_processes and not run.processes_gone
+    )
     may_go_on = view.root_lives(run) or run.has_newer_lines or is_postponed or is_presumed_gone
     processes_gone = not on_host and not may_go_on
     jobs_checked = not (caller.this_host_only and run.may_have_jobs)
     unreleased = (owns for owns in run.all(Owns) if not run.is_released(owns))
-    owns_elsewhere = any(owns.place.host != view.here.host or owns.kind in OVER_SSH for owns in unreleased)
+    owns_elsewhere = any(owns.place.host != view.here.host or owns.kind in OF_OTHER_HOSTS for owns in unreleased)
     all_checked = jobs_checked and not (caller.this_host_only and owns_elsewhere)
     every_job_named = len(open_jobs) <= _MOST_ITEMS_KEPT and all(item.evidence != Evidence.LEDGER for item in open_jobs)
-    was_looked_at = remembered.was_looked_at(run, own_items, view, broke_off=part.broke_off)
+    was_looked_at = build_report.was_looked_at(run, own_items, view, broke_off=part.broke_off)
     unfreed = {pid for item in own_items for pid in item.pids}
     if not was_looked_at:
         unfreed.update(run.unfreed)
@@ -127,7 +129,7 @@ def _notable(items: Sequence[Item]) -> tuple[StoredItem, ...]:
 
 
 def _stored(items: Sequence[Item]) -> tuple[StoredItem, ...]:
-    return tuple(map(stored_items.store, items[:_MOST_ITEMS_KEPT]))
+    return tuple(map(records.stored_item, items[:_MOST_ITEMS_KEPT]))
 
 
 def _is_found_without_state(run: Run, in_output: Collection[str]) -> bool:

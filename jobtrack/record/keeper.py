@@ -12,8 +12,9 @@ import signal
 import time
 from collections.abc import Iterable
 
+from jobtrack.base.helper_process import exit_of
 from jobtrack.linux import title
-from jobtrack.record.real_command import Command
+from jobtrack.record.stand_in import RealCommand
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "CONT")
 _SIGNALS = [getattr(signal, f"SIG{name}") for name in _PASSED_ON]
@@ -48,7 +49,7 @@ class Listener:
         pass
 
 
-def run(command: Command, listener: Listener) -> int:
+def run(command: RealCommand, listener: Listener) -> int:
     """Ends as the command does."""
     title.show_as("keeper")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would take the exit code.
@@ -68,7 +69,7 @@ def occupy_closed_streams() -> None:
     os.close(fd)
 
 
-def _fork_or_become(command: Command, mask: Iterable[int]) -> int:
+def _fork_or_become(command: RealCommand, mask: Iterable[int]) -> int:
     """At the user's limit on processes the command still runs, as it would have."""
     try:
         return os.fork()
@@ -76,10 +77,9 @@ def _fork_or_become(command: Command, mask: Iterable[int]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         command.argv = command.argv_without_keeper or command.argv
         command.replace_this_process()
-        raise
 
 
-def _keep(command: Command, listener: Listener, lifeline: int, mask: Iterable[int]) -> int:
+def _keep(command: RealCommand, listener: Listener, lifeline: int, mask: Iterable[int]) -> int:
     """Returns the command's wait status."""
     listener.begin()
     output, command_end = os.pipe()
@@ -111,7 +111,7 @@ def _follow(child: int, listener: Listener, output: int, lifeline: int, ended: i
     watched, give_up = [ended, lifeline, output], None
     while True:
         # Once it has exited, only what is already in the pipe is its own output.
-        done = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        done = exit_of(child)
         ready, _, _ = select.select(watched, [], [], 0 if done else _time_until(give_up, listener.next_look))
         if output in ready:
             data = os.read(output, 1 << 16)
@@ -176,7 +176,7 @@ def _pass_signals_to(child: int, mask: Iterable[int]) -> None:
     def pass_on(signum: int, _frame: object) -> None:
         try:
             # Only while it is an uncollected child is the PID certain to be its own.
-            os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            exit_of(child)
         except ChildProcessError:
             return
         os.kill(child, signum)

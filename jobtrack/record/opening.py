@@ -3,13 +3,17 @@
 import os
 from collections.abc import Mapping
 
-from jobtrack.base import ci, clock, opt_out, settings, text
-from jobtrack.ledger import run_ids
-from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.records import Opened
-from jobtrack.linux import callers, mark, multiplexers, place, procfs, programs
+from jobtrack import ci
+from jobtrack.base import clock, settings, text
+from jobtrack.kinds.slurm import config
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.records import Members, Opened
+from jobtrack.ledger.run import is_root_of
+from jobtrack.linux import mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.slurm import config
+from jobtrack.results import CiJob
+
+_LONGEST_NAME = 200
 
 
 def environ_of(process: Process) -> Mapping[str, str]:
@@ -38,7 +42,7 @@ def enclosing_run(root: Process) -> str:
 
 def of_root(root: Process, run_id: str, enclosing: str, directories: Directories) -> Opened:
     environ = environ_of(root)
-    job = callers.ci_job() or callers.ci_job_of(root)
+    job = ci.own_job() or ci.job_of_process(root)
     opened = Opened(
         clock.now(),
         place.here(),
@@ -56,10 +60,10 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         slurm_components=place.slurm_components(environ),
         node=environ.get("SLURMD_NODENAME", ""),
         anchor=_anchor_above(root, run_id),
-        stage=callers.stage(),
+        stage=ci.stage_of(ci.own_environ()),
         step=_step_of(job, root),
-        cookies=opt_out.cookies(job, {**callers.ci_environ(), **environ}),
-        servers=tuple(multiplexers.servers_in(environ).values()),
+        cookies=ci.cookies(job, {**ci.own_environ(), **environ}),
+        servers=tuple(programs.servers_in(environ).values()),
         copy=directories.copy,
     )
     return _with_facts_of_job(opened)
@@ -67,9 +71,9 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
 
 def of_joiner(run_id: str, directories: Directories) -> Opened:
     """For a journal that has no first record yet. If the root's own write has failed, this makes up for it."""
-    here, job = place.here(), callers.ci_job()
+    here, job = place.here(), ci.own_job()
     lineage = filter(None, (procfs.process(os.getpid()), *procfs.ancestors(os.getpid())))
-    if root := next((process for process in lineage if run_ids.is_root(run_id, here, process.identity)), None):
+    if root := next((process for process in lineage if is_root_of(run_id, here, process.identity)), None):
         return of_root(root, run_id, run_id, directories)
     opened = Opened(
         clock.now(),
@@ -78,7 +82,7 @@ def of_joiner(run_id: str, directories: Directories) -> Opened:
         shell=_shell_of(job),
         output=directories.output or "",
         marked=mark.read(0) == (mark.RUN, run_id),
-        stage=callers.stage(),
+        stage=ci.stage_of(ci.own_environ()),
         step=_step_of(job, procfs.process(os.getpid())),
         copy=directories.copy,
     )
@@ -86,13 +90,11 @@ def of_joiner(run_id: str, directories: Directories) -> Opened:
 
 
 def _with_facts_of_job(opened: Opened) -> Opened:
-    job, environ = callers.ci_job(), callers.ci_environ()
-    if not job:
-        return opened
+    environ, system = ci.own_environ(), ci.system_of(ci.own_job())
     return opened._replace(
-        branch=ci.branch_of(job, environ),
-        job_name=text.without_secrets(ci.name_of(job, environ)),
-        times_out=ci.timeout_of(environ),
+        branch=next(filter(None, map(environ.get, system.branch)), "")[:_LONGEST_NAME],
+        job_name=text.without_secrets(environ.get(system.job_name, "")[:_LONGEST_NAME]),
+        times_out=system.timeout_of(environ) if system.timeout_of else 0,
     )
 
 
@@ -109,10 +111,77 @@ def _anchor_above(root: Process, run_id: str) -> Identity | None:
     return parent.identity if parent and mark.read(parent.pid) == (mark.ANCHOR, run_id) else None
 
 
-def _step_of(job: ci.CiJob | None, process: Process | None) -> Identity | None:
-    return callers.outermost_in_job(job, process).identity if job and process and job.provider == ci.JENKINS else None
+def _step_of(job: CiJob | None, process: Process | None) -> Identity | None:
+    return ci.outermost_in_job(job, process).identity if job and process and ci.system_of(job).stage else None
 
 
-def _shell_of(job: ci.CiJob | None) -> Identity | None:
-    shell = callers.job_shell(job, os.getpid()) if job else None
+def _shell_of(job: CiJob | None) -> Identity | None:
+    shell = ci.job_shell(job, os.getpid()) if job else None
     return shell.identity if shell else None
+
+
+def caller() -> Process | None:
+    """The parent, or the pytest behind it when only wrappers stand in between."""
+    for ancestor in procfs.ancestors(os.getpid()):
+        argv = procfs.argv(ancestor)
+        if programs.is_pytest(argv) or programs.is_xdist_worker(argv):
+            return ancestor
+        if not programs.is_wrapper(argv):
+            break
+    return procfs.process(os.getppid())
+
+
+def controller_of(process: Process) -> Process:
+    """The xdist controller of a worker. Any other process stands for itself."""
+    if programs.is_xdist_worker(procfs.argv(process)) and (parent := procfs.process(process.parent)):
+        argv = procfs.argv(parent)
+        # The parent of a worker on another host is sshd or a shell.
+        if programs.is_python(argv, procfs.link(f"/proc/{parent.pid}/exe")):
+            return parent
+    return process
+
+
+# Marks what a root has started before it was recorded. Being its child is weak evidence, and other claims win.
+
+_MARKING_PASSES = 5
+
+
+def mark_children(root: Process, run_id: str, enclosing: str, job: CiJob | None) -> Members | None:
+    """Again and again while they fork. Returns those that took no mark, and the runs that go with this one."""
+    seen: set[Identity] = set()
+    unmarked, adopted = [], set()
+    for _ in range(_MARKING_PASSES):
+        changed = False
+        for child in _without_others(procfs.descendants(root.pid), (run_id, enclosing), job):
+            if child.identity in seen or child.dead:
+                continue
+            seen.add(child.identity)
+            tag, carried = mark.read(child.pid)
+            if tag == mark.RUN and carried not in (run_id, enclosing):
+                adopted.add(carried)
+            elif tag in (mark.NONE, mark.RUN) and carried != run_id and child.pid != os.getpid():
+                changed = True
+                if procfs.living(child.identity) and not mark.write(child.pid, mark.RUN, run_id):
+                    unmarked.append(child.identity)
+        if not changed:
+            break
+    return Members(clock.now(), tuple(unmarked), tuple(sorted(adopted))) if unmarked or adopted else None
+
+
+def _without_others(tree: list[Process], own_runs: tuple[str, str], job: CiJob | None) -> list[Process]:
+    """Leaves out the subtrees that are another CI job's or another run's, with the `jobtrack run` above such a run."""
+    others = {process.pid for process in tree if process.pid != os.getpid() and _is_anothers(process, own_runs, job)}
+    others |= {process.parent for process in tree if process.pid in others and mark.read(process.pid)[0] == mark.ANCHOR}
+    others &= {process.pid for process in tree}
+    for process in tree:  # Parents come first.
+        if process.parent in others:
+            others.add(process.pid)
+    return [process for process in tree if process.pid not in others]
+
+
+def _is_anothers(process: Process, own_runs: tuple[str, str], job: CiJob | None) -> bool:
+    """A run of the same CI job is no other's: it is adopted."""
+    tag, carried = mark.read(process.pid)
+    if tag in (mark.RUN, mark.ANCHOR) and not any(mark.same_family(carried, own) for own in own_runs):
+        return not ci.same_job(ci.job_of_process(process), job)
+    return tag == mark.NONE and ci.different_jobs(ci.job_of(procfs.environ(process)), job)

@@ -1,20 +1,21 @@
 """Records processes and jobs. Shared by JobTracker, the commands, `run` and the pytest plugin."""
 
+import functools
 import os
-from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from jobtrack.base import ci, clock
+from jobtrack import ci
+from jobtrack.base import clock
 from jobtrack.base.errors import WrongCall
-from jobtrack.ledger import run_ids
-from jobtrack.ledger.journal import Directories, Journal, opening_in
-from jobtrack.ledger.records import Job, Members, Opened, Spared
-from jobtrack.linux import callers, label, mark, place, procfs, programs
+from jobtrack.base.log import warn
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import Journal, opening_in
+from jobtrack.ledger.records import Members, Opened, Spared
+from jobtrack.ledger.run import id_of_root, id_without_root
+from jobtrack.linux import label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.record import hooked, opening
-from jobtrack.slurm import config
-from jobtrack.slurm.ids import JobId
 
 
 class Recorded(NamedTuple):
@@ -54,7 +55,7 @@ def record_process(
 
     `exported` says that the caller sets JOBTRACK_RUN in it, and `becomes` that it is a fresh fork about to run that.
     """
-    root = callers.controller_of(own_process(pid))
+    root = opening.controller_of(own_process(pid))
     if not becomes:
         _refuse_unfit_root(own_process(root.pid))
     enclosing = opening.enclosing_run(root)
@@ -66,17 +67,14 @@ def record_process(
         opened = opening.of_root(root, run_id, enclosing, directories)
         opened = opened._replace(name=becomes or opened.name, exported=exported, key=key, anchor=anchor)
         opened = opened._replace(pytest=pytest or opened.pytest)
-    journal = Journal(directories, run_id, lambda: opened)
+    journal = Journal(directories, run_id, opened)
     was_recorded = any(openings.values())
     lacking = [folder for folder, known in openings.items() if not known]
     written = journal.add(opened, folders=lacking) or was_recorded
     if not was_recorded and hooked.is_hook_run(enclosing, directories):
-        hooked.add(directories, enclosing, [Members(clock.now(), runs=(run_id,))])
-    if not was_recorded and not becomes:
-        from jobtrack.record import children
-
-        if members := children.take(root, run_id, enclosing, opened.ci):
-            journal.add(members)
+        hooked.add_to_hook_run(directories, enclosing, [Members(clock.now(), runs=(run_id,))])
+    if not was_recorded and not becomes and (members := opening.mark_children(root, run_id, enclosing, opened.ci)):
+        journal.add(members)
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
         journal.set_plain_pid(root.pid)
@@ -84,9 +82,9 @@ def record_process(
 
 
 def _refuse_unfit_root(root: Process) -> None:
-    if callers.is_interactive_shell(root):
+    if programs.is_interactive_shell(root):
         raise WrongCall(f"process {root.pid} is an interactive shell, and a reap would end it: name the test run's PID")
-    if callers.is_ci_agent(root):
+    if ci.is_agent(root):
         remedy = "call record-pid from the process that starts the tests, or use `jobtrack run`"
         raise WrongCall(f"process {root.pid} is the CI agent, and a reap would end its other jobs: {remedy}")
 
@@ -99,8 +97,8 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
         _refuse_parent_of_another_run(root)
         return
     known = next(filter(None, _openings(its_run, directories).values()), None)
-    job = callers.ci_job()
-    if ci.same_job(known.ci if known else callers.ci_job_of(root), job):
+    job = ci.own_job()
+    if ci.same_job(known.ci if known else ci.job_of_process(root), job):
         return
     if known:
         is_same_record = known.root == root.identity and not job and not known.ci
@@ -112,10 +110,10 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
 
 def _refuse_parent_of_another_run(root: Process) -> None:
     """Another job's shell has no mark, but that job's run would end with it."""
-    job = callers.ci_job()
+    job = ci.own_job()
     for process in (root, *(procfs.descendants(root.pid) if job else ())):
         tag, run_id = mark.read(process.pid)
-        is_another_jobs = tag == mark.RUN and ci.different_jobs(callers.ci_job_of(process), job)
+        is_another_jobs = tag == mark.RUN and ci.different_jobs(ci.job_of_process(process), job)
         if is_another_jobs or (tag == mark.ANCHOR and process is root):
             raise WrongCall(f"run {mark.short(run_id)}, which is still going, runs under process {root.pid}")
 
@@ -124,7 +122,7 @@ def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple
     """The run's ID, and the opening that each copy of its journal already has."""
     here = place.here()
     for attempt in count():
-        run_id = run_ids.of_root(here, root.identity, enclosing, attempt)
+        run_id = id_of_root(here, root.identity, enclosing, attempt)
         known = _openings(run_id, directories)
         if all(opened.root == root.identity for opened in known.values() if opened):
             return run_id, known
@@ -162,41 +160,9 @@ def current_journal(directories: Directories) -> Journal:
     """
     run_id = opening.carried(0, os.environ)
     if not run_id or hooked.is_hook_run(run_id, directories):
-        environ, output = callers.ci_environ(), directories.output or ""
-        run_id = run_ids.rootless(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
+        environ, output = ci.own_environ(), directories.output or ""
+        run_id = id_without_root(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
     return _journal_of(run_id, directories)
-
-
-def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "") -> bool:
-    """`via` is the login host through which they are reached, if any."""
-    journal = current_journal(directories)
-    if via:
-        from jobtrack.record import login_jobs
-
-        return login_jobs.record_jobs(job_ids, via, journal)
-    now, usual, scope = clock.now(), config.submit_cluster(), label.for_a_record()[0]
-    written = journal.add(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
-    if not written:
-        journal.note_loss()
-    journal.add_plain_jobs(_plain_ids(job_ids))
-    return written
-
-
-def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
-    from jobtrack.record import spares
-
-    journal = current_journal(directories)
-    written = spares.add(journal, list(map(sparing, job_ids)))
-    journal.add_plain_spares(_plain_ids(job_ids))
-    return written
-
-
-def _plain_ids(job_ids: Sequence[JobId]) -> list[str]:
-    return [config.plain_id(str(job.local), job.cluster) for job in job_ids]
-
-
-def sparing(job: JobId) -> Spared:
-    return Spared(clock.now(), job=str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
 def _worker_of(run_id: str, pid: int) -> Process | None:
@@ -208,8 +174,6 @@ def _worker_of(run_id: str, pid: int) -> Process | None:
 
 def spare_process(pid: int, directories: Directories) -> bool:
     """Takes a process and its subtree out of its run."""
-    from jobtrack.record import spares
-
     journal = current_journal(directories)
     process = _worker_of(opening.carried(0, os.environ) or journal.run_id, pid) or own_process(pid)
     owner = opening.carried(pid, procfs.environ(process)) or mark.read(pid)[1]
@@ -223,4 +187,27 @@ def spare_process(pid: int, directories: Directories) -> bool:
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    return spares.add(journal, [Spared(clock.now(), member.identity) for member in tree], owner) or is_marked
+    return hooked.add_spares(journal, [Spared(clock.now(), member.identity) for member in tree], owner) or is_marked
+
+
+# What the recording of containers, paths and deferred commands has in common.
+
+# Engines give a container's age in whole seconds.
+_AGE_GRAIN = 1.0
+
+
+def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:
+    """An empty variable or a name that was taken can lead to a neighbour's. A birth of 0 is not known."""
+    if birth and birth < _start_of_the_job(journal.directories, journal.run_id) - _AGE_GRAIN:
+        warn(f"{kind} {name} is older than the run, and will be removed. To keep it: jobtrack spare --{kind} {name}")
+
+
+@functools.lru_cache(maxsize=1)
+def _start_of_the_job(directories: Directories, run_id: str) -> float:
+    """0 when it is not known. This reads the whole journal, so a process that records many things asks only once."""
+    openings = (opening_in(folder, run_id) for folder in directories.journals)
+    opened = next(filter(None, openings), None)
+    if not opened or opened.place != place.here():
+        return 0
+    first = opened.shell or opened.root
+    return procfs.wall_time(first.start) if first else 0

@@ -15,25 +15,13 @@ import sys
 from collections.abc import Mapping
 
 from jobtrack.base import settings
-from jobtrack.base.digest import digest
-from jobtrack.engine import calls
+from jobtrack.base.codec import digest
 from jobtrack.ledger import files
-from jobtrack.linux import local_dir, procfs, search_path
+from jobtrack.ledger.directories import SEARCH_ONLY, local_dir
+from jobtrack.linux import procfs, search_path
 from jobtrack.linux.search_path import STAND_INS
+from jobtrack.table import STOOD_IN_FOR
 
-SLURM_COMMANDS = ("sbatch", "srun", "salloc")
-ALL_COMMANDS = (*SLURM_COMMANDS, *calls.CLIENTS, "ssh")
-_SLURMS_OTHERS = (
-    *("sacct", "sacctmgr", "sattach", "sbcast", "scancel", "scontrol", "scrontab", "scrun", "sdiag", "seff", "sh5util"),
-    *("sinfo", "sjstat", "sprio", "squeue", "sreport", "sshare", "sstat", "strigger", "sview"),
-)
-_SIBLINGS = {
-    **dict.fromkeys(SLURM_COMMANDS, _SLURMS_OTHERS),
-    "ssh": ("scp", "sftp", "slogin", "ssh-add", "ssh-agent", "ssh-copy-id", "ssh-keygen", "ssh-keyscan"),
-    **dict.fromkeys(calls.CLIENTS, ("dockerd", "docker-init", "docker-proxy", "podman-compose", "podman-remote")),
-}
-# A build may look for these above Slurm's commands.
-_IN_SLURMS_PREFIX = ("bin", "etc", "include", "lib", "lib64", "sbin", "share")
 _SHARED = "shared"
 # A link to the folder that holds the files of each run.
 _FILES = ".files"
@@ -78,9 +66,9 @@ def make(run_id: str, files_of_runs: str, commands: Mapping[str, str]) -> str:
             links[name] = plain
         elif real := search_path.which(name):
             scripts[name] = _script(name, real)
-    if "sbatch" in commands:
-        prefix = os.path.dirname(os.path.dirname(settings.absolute(commands["sbatch"])))
-        links |= {f"../{name}": os.path.join(prefix, name) for name in _IN_SLURMS_PREFIX}
+    for command, real in reversed(list(commands.items())):  # The first command's prefix counts.
+        prefix = os.path.dirname(os.path.dirname(settings.absolute(real)))
+        links |= {f"../{name}": os.path.join(prefix, name) for name in STOOD_IN_FOR[command].stand_ins.in_prefix}
     top = _top_with(scripts, links | {_FILES: files_of_runs})
     with contextlib.suppress(FileExistsError):
         os.symlink(_SHARED, os.path.join(top, run_id))
@@ -93,12 +81,15 @@ def _siblings_of(commands: Mapping[str, str]) -> list[str]:
     A link to any other program could break it: Python finds its own files by the path that it is called by.
     """
     names = set()
-    places = {(os.path.dirname(settings.absolute(real)), _SIBLINGS[name]) for name, real in commands.items()}
+    places = {
+        (os.path.dirname(settings.absolute(real)), STOOD_IN_FOR[name].stand_ins.siblings)
+        for name, real in commands.items()
+    }
     for folder, theirs in places:
         listed = files.names_in(folder)
-        known = [name for name in listed if name in (*theirs, *ALL_COMMANDS)]
+        known = [name for name in listed if name in (*theirs, *STOOD_IN_FOR)]
         names.update(listed if 2 * len(known) >= len(listed) else known)
-    return sorted(name for name in names if name not in ALL_COMMANDS and name.isprintable())
+    return sorted(name for name in names if name not in STOOD_IN_FOR and name.isprintable())
 
 
 def _plain_program(name: str) -> str:
@@ -122,20 +113,20 @@ def _recording(name: str) -> str:
     values = {
         # The interpreter behind a virtual environment outlives the checkout.
         "python": os.path.realpath(sys.executable),
-        "main": os.path.join(os.path.dirname(__file__), "stand_ins/main.py"),
+        "main": os.path.join(os.path.dirname(__file__), "stand_in_main.py"),
         "plain": _plain_program(name),
     }
     return _RECORDING.format(name=name, **{key: shlex.quote(value) for key, value in values.items()})
 
 
 def _top_with(scripts: Mapping[str, str], links: Mapping[str, str]) -> str:
-    local, prefix = local_dir.own(), f".{digest(scripts, links):016x}"[:9]
+    local, prefix = local_dir(), f".{digest(scripts, links):016x}"[:9]
     for name in os.listdir(local):
         if name.startswith(prefix) and _is_whole(os.path.join(local, name, _SHARED, STAND_INS), scripts, links):
             return os.path.join(local, name)
     top = os.path.join(local, f"{prefix}-{os.urandom(8).hex()}")
     folder = os.path.join(top, _SHARED, STAND_INS)
-    for path, mode in ((top, local_dir.SEARCH_ONLY), (os.path.dirname(folder), 0o755), (folder, 0o755)):
+    for path, mode in ((top, SEARCH_ONLY), (os.path.dirname(folder), 0o755), (folder, 0o755)):
         os.mkdir(path, 0o700)
         os.chmod(path, mode)
     for name, script in scripts.items():

@@ -1,46 +1,73 @@
-"""Prints a report the way the log at hand shows it best: folded in GitLab, in the step summary on GitHub."""
+"""Prints a report the way the log at hand shows it best, and decides who sees which arguments."""
 
 import os
-import time
 from typing import TextIO
 
+from jobtrack import ci
 from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
-from jobtrack.report import plain, shown
-from jobtrack.results import Report
+from jobtrack.linux import mark
+from jobtrack.report import plain
+from jobtrack.results import Item, ItemKind, Report
 
 _LARGEST_SUMMARY = 200
-_ERASE_LINE = "\x1b[0K"
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
-    text = plain.text_of(shown.as_printed(report), status=status)
+    text = plain.text_of(as_printed(report), status=status)
     if stream.isatty():
         from jobtrack.report import terminal
 
         terminal.show_lines(text.lines, stream)
         return
     lead, details, verdict = ([line.text for line in part] for part in text)
-    if details and os.environ.get("GITLAB_CI"):
-        details = _folded(details, collapsed=not report.dry_run)
+    for system in ci.SYSTEMS if details else ():
+        details = system.folded(details, not report.dry_run)
     print("\n".join((*lead, *details, *verdict)), file=stream, flush=True)
 
 
-def _folded(lines: list[str], *, collapsed: bool) -> list[str]:
-    section = f"{int(time.time())}:jobtrack_{os.getpid()}"
-    option = "[collapsed=true]" if collapsed else ""
-    start = f"{_ERASE_LINE}section_start:{section}{option}\r{_ERASE_LINE}jobtrack: details"
-    end = f"{_ERASE_LINE}section_end:{section}\r{_ERASE_LINE}"
-    return [start, *lines, end]
-
-
 def add_step_summary(report: Report) -> None:
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+    for path in filter(None, (os.environ.get(system.summary_file) for system in ci.SYSTEMS)):
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
-        text = plain.text_of(shown.as_stored(report))
+        text = plain.text_of(as_stored(report))
         lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
         try:
             with open(path, "a", encoding="utf-8") as file:
                 print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
         except OSError as error:
             warn(f"cannot write the step summary {path}: {cause(error)}")
+
+
+# Who sees a command's arguments. No pattern knows every secret, so only a person outside CI sees them all.
+
+
+def shown_command(public: str, full: str) -> str:
+    return public if ci.is_in_ci() else full or public
+
+
+def as_printed(report: Report) -> Report:
+    """A person outside CI gets every masked command line. A CI job gets those of its own deferred commands."""
+    in_ci, job = ci.is_in_ci(), ci.own_job()
+    own_runs = [run.id for run in report.runs if ci.same_job(run.ci, job)]
+
+    def printed(item: Item) -> Item:
+        is_own_deferred = item.kind == ItemKind.COMMAND and any(mark.same_family(item.run, run) for run in own_runs)
+        if in_ci and not is_own_deferred:
+            return _without_output(item) if item.full_command else item
+        return item._replace(command=item.full_command or item.command)
+
+    return report._replace(items=tuple(map(printed, report.items)))
+
+
+def as_data(report: Report) -> Report:
+    """A CI job sends its JSON to a file, which may become an artifact."""
+    return as_stored(report) if ci.is_in_ci() else as_printed(report)
+
+
+def as_stored(report: Report) -> Report:
+    return report._replace(items=tuple(map(_without_output, report.items)))
+
+
+def _without_output(item: Item) -> Item:
+    """What a deferred command has printed may repeat its arguments."""
+    return item._replace(output=())

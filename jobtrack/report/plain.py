@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jobtrack.base import clock, text
 from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.report import folding, item_lines, summary, words
-from jobtrack.report.folding import Entry
+from jobtrack.report import item_lines, summary, words
+from jobtrack.report.item_lines import Listed
 from jobtrack.results import Caller, Earlier, LeftBecause, Outcome, Report, RunEnd, RunState, RunSummary
 
 _MOST_LINES = 1000
@@ -40,7 +40,7 @@ class Text(NamedTuple):
 
 
 def text_of(report: Report, *, status: bool = False) -> Text:
-    entries = _without_needless_logs(folding.entries_of(report), report)
+    entries = _without_needless_logs(item_lines.entries_of(report), report)
     return Text(
         lead=_inert(_lead(report, entries, status=status)),
         details=_inert(_details(report, entries, status=status)),
@@ -48,7 +48,7 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     )
 
 
-def _lead(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator[Line]:
+def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
     what_is_open = _sentences([summary.what_is_open(report, entries)])
     what_happened = _sentences([summary.what_happened(report, entries, status=status)])
     yield from what_is_open or what_happened
@@ -61,7 +61,7 @@ def _lead(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator
     yield from (Line(f"note: {note}") for note in report.notes)
 
 
-def _details(report: Report, entries: Sequence[Entry], *, status: bool) -> Iterator[Line]:
+def _details(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
     yield from _by_run([entry for entry in entries if not entry.needs_attention], report.runs, status=status)
     if status:
         listed = {entry.item.run for entry in entries}
@@ -78,7 +78,7 @@ def _inert(lines: Iterable[Line]) -> list[Line]:
     return [line._replace(text=text.inert(line.text)) for line in lines]
 
 
-def _without_needless_logs(entries: Sequence[Entry], report: Report) -> list[Entry]:
+def _without_needless_logs(entries: Sequence[Listed], report: Report) -> list[Listed]:
     """A job's log helps to find out why a run was cut short."""
     calm = {run.id for run in report.runs if (run.ending is RunEnd.EXITED and not run.tests) or _goes_on(run)}
     return [
@@ -91,7 +91,7 @@ def _goes_on(run: RunSummary) -> bool:
     return run.ending is RunEnd.UNKNOWN and run.state is RunState.RUNNING
 
 
-def _by_run(entries: Sequence[Entry], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
+def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
     """Those of no run come first, so that they stand under no run's heading."""
     taken = {run.id: run for run in runs if not run.left}
     of_run = defaultdict(list)
@@ -111,8 +111,8 @@ def _reaper(earlier: Earlier) -> str:
     return "its guard" if earlier.by is Caller.GUARD else f"jobtrack {earlier.by}"
 
 
-def _table(entries: Iterable[Entry], indent: str, host: str, *, status: bool) -> Iterator[Line]:
-    rows, left_out = _within_limit(folding.like_ones(entries))
+def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -> Iterator[Line]:
+    rows, left_out = _within_limit(item_lines.like_ones(entries))
     verbs = [item_lines.verb_of(row[0], status=status) for row in rows]
     subjects = [item_lines.subject_of(row) for row in rows]
     verb_width = max(map(len, verbs), default=0)
@@ -122,10 +122,12 @@ def _table(entries: Iterable[Entry], indent: str, host: str, *, status: bool) ->
         yield Line(line.rstrip(), None if row[0].earlier else row[0].item.outcome)
         yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
     for (kind, outcome), count in left_out.items():
-        yield Line(f"{indent}and {words.counted(count, f'more {words.noun(kind)}')}, {outcome}: --json lists all")
+        yield Line(
+            f"{indent}and {words.counted(count, f'more {words.of_kind(kind).noun}')}, {outcome}: --json lists all"
+        )
 
 
-def _within_limit(rows: Iterable[list[Entry]]) -> tuple[list[list[Entry]], Counter[tuple[str, Outcome]]]:
+def _within_limit(rows: Iterable[list[Listed]]) -> tuple[list[list[Listed]], Counter[tuple[str, Outcome]]]:
     """Also how many things of each kind and outcome get no line."""
     shown = []
     lines: Counter[tuple[str, Outcome]] = Counter()
@@ -176,3 +178,16 @@ def _why_left(run: RunSummary) -> str:
     if run.left is LeftBecause.STILL_GOING and run.state is RunState.RUNNING:
         return ". Left alone."
     return f". Left alone: {words.REASONS[run.left]}."
+
+
+class BarTable(NamedTuple):
+    titles: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    # For each row, the length of its bar, and the title of the column that it stands for.
+    bars: Sequence[int]
+    bars_of: str
+
+    def lines(self) -> list[str]:
+        rows = [self.titles, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

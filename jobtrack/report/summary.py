@@ -6,25 +6,14 @@ from collections.abc import Sequence
 from jobtrack.base import text
 from jobtrack.linux.mark import short
 from jobtrack.report import words
-from jobtrack.report.folding import Entry
-from jobtrack.results import (
-    ALARMING,
-    DEAD,
-    Item,
-    ItemKind,
-    LeftBecause,
-    Outcome,
-    Report,
-    Result,
-    RunState,
-    RunSummary,
-)
+from jobtrack.report.item_lines import Listed
+from jobtrack.results import ALARMING, DEAD, Item, ItemKind, LeftBecause, Outcome, Report, Result, RunState, RunSummary
 
 _MOST_NAMED = 8
 _NOTHING_ENDED = "Nothing was ended"
 
 
-def what_is_open(report: Report, entries: Sequence[Entry]) -> str:
+def what_is_open(report: Report, entries: Sequence[Listed]) -> str:
     """Empty when nothing remains, and nothing is unknown."""
     items = [entry.item for entry in entries if not entry.earlier]
     unknown = [item for item in items if item.outcome is Outcome.UNKNOWN]
@@ -38,7 +27,7 @@ def what_is_open(report: Report, entries: Sequence[Entry]) -> str:
     return f"jobtrack {_joined(clauses)}:" if clauses else ""
 
 
-def what_happened(report: Report, entries: Sequence[Entry], *, status: bool) -> str:
+def what_happened(report: Report, entries: Sequence[Listed], *, status: bool) -> str:
     """Empty when all that there is to say is said by `what_is_open`."""
     if report.conclusion:
         return f"{report.conclusion}."
@@ -72,7 +61,7 @@ def _why_nothing_was_ended(runs: Sequence[RunSummary]) -> str:
     return f"{_NOTHING_ENDED}: jobtrack has left the one run here alone, because {words.REASONS[run.left]}."
 
 
-def _what_was_done(entries: Sequence[Entry]) -> str:
+def _what_was_done(entries: Sequence[Listed]) -> str:
     ended = _having(entries, Outcome.ENDED)
     clauses = _clauses(ended, dry_run=False)
     if requested := _counts([entry.item for entry in _having(entries, Outcome.REQUESTED)]):
@@ -80,30 +69,33 @@ def _what_was_done(entries: Sequence[Entry]) -> str:
     return _joined(clauses)
 
 
-def _what_is_planned(entries: Sequence[Entry]) -> str:
+def _what_is_planned(entries: Sequence[Listed]) -> str:
     clauses = _clauses(_having(entries, Outcome.PLANNED), dry_run=True)
     return f"would {_joined(clauses)}" if clauses else ""
 
 
-def _what_is_held(report: Report, entries: Sequence[Entry]) -> str:
+def _what_is_held(report: Report, entries: Sequence[Listed]) -> str:
     runs = words.counted(sum(not run.left for run in report.runs), "run")
     held = [entry.item for entry in _having(entries, Outcome.PLANNED, Outcome.SPARED) if not entry.earlier]
     things = [*_counts([item for item in held if item.kind != ItemKind.GPU]), *_gpus(held)]
     return f"found {runs}, holding {words.in_a_row(things)}" if things else f"found {runs}"
 
 
-def _what_was_spared(entries: Sequence[Entry], verb: str) -> str:
+def _what_was_spared(entries: Sequence[Listed], verb: str) -> str:
     spared = _counts([entry.item for entry in _having(entries, Outcome.SPARED)])
     return f"{verb} {words.in_a_row(spared)}" if spared else ""
 
 
-def _having(entries: Sequence[Entry], *outcomes: Outcome) -> list[Entry]:
+def _having(entries: Sequence[Listed], *outcomes: Outcome) -> list[Listed]:
     return [entry for entry in entries if entry.item.outcome in outcomes]
 
 
-def _clauses(entries: Sequence[Entry], *, dry_run: bool) -> list[str]:
+def _clauses(entries: Sequence[Listed], *, dry_run: bool) -> list[str]:
     """Such as "killed 2 processes". What the next job gets back comes last."""
-    verb_for = words.to_do_to if dry_run else words.done_to
+
+    def verb_for(kind: str) -> str:
+        return words.of_kind(kind).to_do if dry_run else words.of_kind(kind).done
+
     items = [entry.item for entry in entries]
     by_verb = defaultdict(list)
     for item in items:
@@ -123,7 +115,9 @@ def _joined(clauses: Sequence[str]) -> str:
 
 
 def _counts(items: Sequence[Item]) -> list[str]:
-    return [words.counted(count, words.noun(kind)) for kind, count in Counter(item.kind for item in items).items()]
+    return [
+        words.counted(count, words.of_kind(kind).noun) for kind, count in Counter(item.kind for item in items).items()
+    ]
 
 
 def _gpus(items: Sequence[Item]) -> list[str]:

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jobtrack.report.plain import Line
+from jobtrack.report.plain import BarTable, Line
 from jobtrack.results import Outcome
-
-if TYPE_CHECKING:
-    from jobtrack.report import history
 
 _LONGEST_BAR = 12
 _STYLES: dict[Outcome | None, str] = {Outcome.REMAINS: "bold red", Outcome.UNKNOWN: "bold yellow", Outcome.GONE: "dim"}
@@ -35,7 +32,7 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], stream: Tex
     Console(file=stream).print(table)
 
 
-def show_table_with_bars(content: "history.Table", stream: TextIO) -> None:
+def show_table_with_bars(content: BarTable, stream: TextIO) -> None:
     """The bars stand right of the numbers that they show."""
     place, longest = content.titles.index(content.bars_of) + 1, max(content.bars) or 1
     table = Table(box=None, pad_edge=False)
@@ -50,7 +47,7 @@ def show_table_with_bars(content: "history.Table", stream: TextIO) -> None:
     Console(file=stream).print(table)
 
 
-def show_entries(content: "history.Table", stream: TextIO) -> None:
+def show_entries(content: BarTable, stream: TextIO) -> None:
     """The last column would not fit beside the others, so it gets a line of its own."""
     short_rows = content._replace(titles=content.titles[:-1], rows=[row[:-1] for row in content.rows])
     title, *lines = short_rows.lines()

@@ -3,38 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from jobtrack.base import text
-from jobtrack.results import (
-    ALARMING,
-    Evidence,
-    GpuUse,
-    Item,
-    ItemKind,
-    LeftBecause,
-    Outcome,
-    RunEnd,
-    RunState,
-)
+from jobtrack.results import ALARMING, Evidence, GpuUse, Item, ItemKind, LeftBecause, Outcome, RunEnd, RunState
+from jobtrack.table import KINDS, Words
 
 # In each table, a kind or an evidence that is not listed goes by its own name.
 _BEFORE_AN_ID: dict[str, str] = {ItemKind.PROCESS: "pid", ItemKind.GPU: "GPU"}
-_NOUNS: dict[str, str] = {
-    ItemKind.JOB: "Slurm job",
-    ItemKind.GPU: "GPU",
-    ItemKind.SHM: "shared memory segment",
-    ItemKind.ENGINE: "container engine",
-    ItemKind.HOST: "ssh host",
-    ItemKind.COMMAND: "deferred command",
-}
-# What was done, and what a dry run would do.
-_VERBS: dict[str, tuple[str, str]] = {
-    ItemKind.PROCESS: ("killed", "kill"),
-    ItemKind.JOB: ("cancelled", "cancel"),
-    ItemKind.GPU: ("freed", "free"),
-    ItemKind.SHM: ("removed", "remove"),
-    ItemKind.NETWORK: ("removed", "remove"),
-    ItemKind.PATH: ("removed", "remove"),
-    ItemKind.COMMAND: ("ran", "run"),
-}
+_OF_KINDS = {kind: its for row in KINDS for kind, its in row.words.items()}
 _EVIDENCE: dict[str, str] = {
     Evidence.RECORDED: "recorded by this run",
     Evidence.MARKED: "started by this run",
@@ -92,8 +66,8 @@ def subject(item: Item) -> str:
     return f"{_BEFORE_AN_ID.get(item.kind, item.kind)} {item.id[:12] if is_long_hash else item.id}"
 
 
-def noun(kind: str) -> str:
-    return _NOUNS.get(kind, kind)
+def of_kind(kind: str) -> Words:
+    return _OF_KINDS.get(kind, Words(kind))
 
 
 def counted(count: int, singular: str) -> str:
@@ -108,19 +82,11 @@ def in_a_row(phrases: Sequence[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def done_to(kind: str) -> str:
-    return _VERBS.get(kind, ("ended", "end"))[0]
-
-
-def to_do_to(kind: str) -> str:
-    return _VERBS.get(kind, ("ended", "end"))[1]
-
-
 def verb(item: Item, *, status: bool = False) -> str:
     if item.outcome is Outcome.ENDED:
-        return done_to(item.kind)
+        return of_kind(item.kind).done
     if item.outcome is Outcome.PLANNED:
-        return "holds" if status else f"would {to_do_to(item.kind)}"
+        return "holds" if status else f"would {of_kind(item.kind).to_do}"
     return item.outcome.upper() if item.outcome in ALARMING else item.outcome.replace("_", " ")
 
 

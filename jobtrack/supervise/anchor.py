@@ -5,12 +5,18 @@ is below it is the run's, with or without a mark, and its exit is the kernel's w
 """
 
 import contextlib
+import marshal
+import math
 import os
 import signal
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-from jobtrack.base import helper_process
-from jobtrack.linux import libc, title
+from jobtrack.base import helper_process, settings, text
+from jobtrack.base.clock import Deadline
+from jobtrack.linux import libc, procfs, programs, signals, title
+from jobtrack.linux.procfs import Identity
+from jobtrack.linux.search_path import become, on_terminal, restore_signals
 from jobtrack.linux.signals import CANCELS
 
 try:
@@ -69,3 +75,140 @@ def _tell(wrapper: int, signum: int) -> None:
     if os.getppid() == wrapper:
         with contextlib.suppress(ProcessLookupError):
             os.kill(wrapper, signum)
+
+
+# The process of `run`'s command, below its anchor.
+
+_KILL_TIMEOUT = 1.0
+_ANCHOR_EXIT_TIMEOUT = 0.05
+_ANCHOR_IDLE_TIMEOUT = 0.5
+
+
+class AnchoredCommand:
+    """It is kept from starting until it has been recorded and marked.
+
+    Off a terminal it gets a new session and a new process group, and leads neither. A leader could not call `setsid`.
+
+    This process is a subreaper too. So the command becomes its child if the anchor is killed, and no exit code is lost.
+    """
+
+    def __init__(self, command: Sequence[str], connect_output: Callable[[], None], mask: Iterable[int]) -> None:
+        self.name = text.title(os.path.basename(command[0]))[: programs.NAME_LENGTH] or "?"
+        self._code: int | None = None
+        gate, self._gate = os.pipe()
+        self._news, news = os.pipe()
+        is_prepared, prepared = os.pipe()
+        can_anchor = become_subreaper()
+        self.own_session = can_anchor and not on_terminal()
+        self._child = helper_process.fork()
+        if self._child == 0:
+            try:
+                if can_anchor:
+                    self._fork_from_anchor(news)
+                self._prepare(connect_output, mask)
+                os.write(prepared, b"%d" % os.getpid())
+                os.close(prepared)
+                _become_when_released(command, gate)
+            finally:
+                os._exit(126)
+        for fd in (gate, news, prepared):
+            os.close(fd)
+        # The anchor closes its end when it is ready too.
+        self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
+        os.close(is_prepared)
+        self.session = self._child if self.own_session else None
+        self.identity = _identity_of(self.pid)
+        self.anchor = _identity_of(self._child) if self._child != self.pid else None
+
+    def _fork_from_anchor(self, news: int) -> None:
+        """Returns in the command's process. Where there is no room for another process, that is this one."""
+        become_subreaper()
+        if self.own_session:
+            os.setsid()
+        try:
+            command = helper_process.fork()
+        except OSError:
+            return
+        if not command:
+            return
+        if self.own_session:
+            _move_to_new_group(command)
+        else:  # From inside a terminal's session it would keep the job's process group from counting as orphaned.
+            os.setsid()
+        serve(command, news)
+
+    def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
+        connect_output()
+        restore_signals()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(self._gate)
+
+    def release(self, variables: dict[str, str]) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
+            gate.write(marshal.dumps(variables))
+
+    def send(self, signum: int) -> None:
+        with contextlib.suppress(PermissionError):  # It has become another user.
+            if self.identity:
+                signals.send(self.identity, signum)
+
+    @property
+    def ended(self) -> bool:
+        """A SIGCHLD comes whenever this may have changed."""
+        if self._code is None:
+            self._collect_children()
+        if self._code is None and Deadline(0).readable(self._news) and (news := os.read(self._news, 1)):
+            self._code = news[0]
+        return self._code is not None
+
+    @property
+    def code(self) -> int | None:
+        return self._code if self.ended else None
+
+    def _collect_children(self) -> None:
+        """Orphans too, such as a guard. As long as it is a zombie, it seems to live."""
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
+                if ended.si_pid == self.pid:
+                    self._code = exit_code(ended)
+
+    def wait_for_idle_anchor(self) -> None:
+        """On a busy host the anchor may have a signal, and still be waiting for the CPU to tell `run` of it."""
+        for _ in Deadline(_ANCHOR_IDLE_TIMEOUT).polls(0.001, 0.01):
+            process = procfs.living(self.anchor)
+            if not process or process.state != "R":
+                return
+
+    def has_left_nothing(self) -> bool:
+        return self.anchor is not None and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT))
+
+    def collect(self, timeout: Deadline) -> int:
+        if not self.ended and self.identity and not signals.wait_for_any([self.identity], timeout):
+            self.send(signal.SIGKILL)
+        for _ in Deadline(_KILL_TIMEOUT).polls(0.001, 0.05):
+            if self.ended:
+                break
+        if self.has_left_nothing():
+            self._collect_children()  # Only so does the command's CPU time reach `time`.
+        return 128 + signal.SIGKILL if self._code is None else self._code
+
+
+def _move_to_new_group(pid: int) -> None:
+    """Out of the anchor's, which a `kill -KILL 0` must not reach. A child that exits at once lends its PID."""
+    with contextlib.suppress(OSError):
+        if (leader := helper_process.fork()) == 0:
+            os._exit(0)
+        os.setpgid(leader, leader)
+        os.setpgid(pid, leader)
+
+
+def _identity_of(pid: int) -> Identity | None:
+    process = procfs.process(pid)
+    return process.identity if process else None
+
+
+def _become_when_released(command: Sequence[str], gate: int) -> None:
+    if variables := helper_process.read_to_end(gate, Deadline(math.inf)):
+        environ = procfs.own_environ() | marshal.loads(variables)
+        environ.pop(settings.SUPERSEDE.variable, None)  # Else the runs nested in this one would end each other.
+        become(command[0], command, environ, "jobtrack: ")

@@ -6,27 +6,26 @@ So whatever a ledger names is signalled, cancelled, removed or run as that user,
 import io
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Mapping
 from functools import reduce
 from typing import NamedTuple
 
+from jobtrack import ci
 from jobtrack.base import codec, helper_process, log, settings, text, thread
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.settings import Options
-from jobtrack.ledger import locations, state_dirs
-from jobtrack.ledger.journal import Directories
+from jobtrack.kinds.ssh.route import FAR_PATH
+from jobtrack.ledger import state_dirs
+from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux import search_path
 from jobtrack.reap import choose
-from jobtrack.reap.steps import reap
+from jobtrack.reap.steps import reap, status
 from jobtrack.results import Problem, Report
-from jobtrack.ssh.route import FAR_PATH
-from jobtrack.supervise.status import status
 from jobtrack.supervise.sweep import sweep
 from jobtrack.supervise.sweep_rules import Reach
 
@@ -40,7 +39,7 @@ _PASSED_ON = (
 )
 
 
-class Task(NamedTuple):
+class UserTask(NamedTuple):
     """With neither a sweep nor runs, it asks for the status."""
 
     options: Options
@@ -49,13 +48,13 @@ class Task(NamedTuple):
     verbose: bool = False
 
 
-def for_all_users(task: Task, deadline: Deadline) -> Report:
+def for_all_users(task: UserTask, deadline: Deadline) -> Report:
     found = state_dirs.find(deadline)
     report = carry_out(dict.fromkeys(found.state_dirs, task), deadline)
     return report.joined_with(Report(items=tuple(problem.as_item() for problem in found.problems)))
 
 
-def carry_out(tasks: Mapping[StateDir, Task], deadline: Deadline) -> Report:
+def carry_out(tasks: Mapping[StateDir, UserTask], deadline: Deadline) -> Report:
     """All at once, so that one user's hung file system or slow workers hold up nobody else's."""
 
     def send(state_dir: StateDir) -> Report:
@@ -66,43 +65,38 @@ def carry_out(tasks: Mapping[StateDir, Task], deadline: Deadline) -> Report:
     return reduce(Report.joined_with, in_order, Report())
 
 
-def _send(state_dir: StateDir, task: Task, deadline: Deadline) -> Report:
+def _send(state_dir: StateDir, task: UserTask, deadline: Deadline) -> Report:
     task = task._replace(options=task.options._replace(deadline=deadline.left), verbose=log.is_verbose())
     try:
-        child = _start(state_dir)
+        child = _run_as(state_dir, json.dumps(codec.encode(task)).encode(), Deadline(deadline.left + _OVERTIME))
+        report_line, *traces = os.fsdecode(child.output).split("\n")
+        report = codec.decode(Report, json.loads(report_line))
+    except TimeoutError as error:
+        return _failure(state_dir, cause(error))
     except OSError as error:
         return _failure(state_dir, f"cannot start {sys.executable} as that user: {cause(error)}")
-    try:
-        answer, warnings = child.communicate(json.dumps(codec.encode(task)).encode(), deadline.left + _OVERTIME)
-        report_line, *traces = os.fsdecode(answer).split("\n")
-        report = codec.decode(Report, json.loads(report_line))
-    except subprocess.TimeoutExpired:
-        child.kill()
-        return _failure(state_dir, "no answer in time")
     except ValueError:
-        return _failure(state_dir, text.last_words(warnings) or f"its jobtrack ended with code {child.returncode}")
+        return _failure(state_dir, child.complaint("its jobtrack"))
     for line in filter(None, traces):
         log.trace(f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}")
-    lines = os.fsdecode(warnings).splitlines()[:_MOST_WARNINGS]
+    lines = os.fsdecode(child.errors).splitlines()[:_MOST_WARNINGS]
     notes = (f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}" for line in lines)
     return report._replace(notes=(*report.notes, *notes))
 
 
-def _start(state_dir: StateDir) -> "subprocess.Popen[bytes]":
+def _run_as(state_dir: StateDir, task: bytes, deadline: Deadline) -> helper_process.Finished:
     """It has a session of its own and only pipes, so it cannot reach root's terminal."""
     user = state_dir.user
     identity = {"user": user.uid, "group": user.gid, "extra_groups": user.groups} if user.uid else {}
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     argv = [sys.executable, "-I", "-m", __name__]
-    return helper_process.start_command(argv, cwd="/", env=_environ(state_dir), **identity, **streams)
+    return helper_process.run_command(argv, deadline, task, cwd="/", env=_environ(state_dir), **identity)
 
 
 def _environ(state_dir: StateDir) -> dict[str, str]:
     user = state_dir.user
     environ = {name: value for name, value in os.environ.items() if name in _PASSED_ON or not user.uid}
     if user.uid:
-        # An empty CI_JOB_ID puts it outside any CI job that root may be in.
-        environ |= {"HOME": user.home or "/", "USER": user.name, "LOGNAME": user.name, "CI_JOB_ID": ""}
+        environ |= {"HOME": user.home or "/", "USER": user.name, "LOGNAME": user.name} | ci.OUTSIDE_ANY_JOB
         environ["PATH"] = search_path.without_stand_ins()
         if os.path.isdir(runtime_dir := f"/run/user/{user.uid}"):  # Rootless podman needs it.
             environ["XDG_RUNTIME_DIR"] = runtime_dir
@@ -114,8 +108,8 @@ def _failure(state_dir: StateDir, reason: str) -> Report:
     return Report(items=(problem.as_item(),))
 
 
-def _do(task: Task) -> Report:
-    directories, deadline = Directories(None, locations.state_dir()), Deadline(task.options.deadline)
+def _do(task: UserTask) -> Report:
+    directories, deadline = Directories(None, state_dir()), Deadline(task.options.deadline)
     if task.sweep:
         return sweep(directories, task.options, deadline, task.sweep)
     if not task.runs:
@@ -125,7 +119,7 @@ def _do(task: Task) -> Report:
     return reap(choose.exactly(ledger, view, runs), task.options, deadline)
 
 
-def _answer(task: Task) -> None:
+def _answer(task: UserTask) -> None:
     """The lines of --verbose follow the report. Standard error is for warnings, which become its notes."""
     traces = io.StringIO()
     log.use_own_sink()
@@ -135,5 +129,5 @@ def _answer(task: Task) -> None:
 
 
 if __name__ == "__main__":
-    _answer(codec.decode(Task, json.load(sys.stdin)))
+    _answer(codec.decode(UserTask, json.load(sys.stdin)))
     os._exit(0)  # Python's own exit would wait for a thread that the kernel blocks.

@@ -9,22 +9,22 @@ import math
 import os
 import signal
 import sys
-from types import ModuleType
 
 from jobtrack.base import clock, helper_process, log, settings
-from jobtrack.base.deadline import Deadline
-from jobtrack.ledger import hook_log, journal, records
-from jobtrack.ledger.handover import Handover
-from jobtrack.ledger.records import Guarded, Seen
-from jobtrack.linux import gpu_files, mark, procfs, signals
+from jobtrack.base.clock import Deadline
+from jobtrack.ledger import log_files
+from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.records import Ended, Guarded, Seen
+from jobtrack.linux import mark, open_files, procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.reap import choose
-from jobtrack.reap.steps import reap
-from jobtrack.record.start_guard import HANDOVER_VARIABLE
-from jobtrack.results import Caller
+from jobtrack.reap.steps import observe, reap
+from jobtrack.record.handover import HANDOVER_VARIABLE, Handover
+from jobtrack.results import Caller, RunEnd, RunState
+from jobtrack.supervise import rest_of_job
+from jobtrack.table import KINDS
 
-_PACKAGES_OF_A_REAP = ("reap", "kinds", "ledger", "gpu", "slurm", "engine", "ssh", "linux", "base")
 _WRAPPER_OVERTIME = 10.0
 
 
@@ -36,71 +36,68 @@ def main() -> None:
         signal.signal(signum, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: _make_way(handover))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with lock(f"guard/{handover.runs[0].id}", Deadline(0)) as first:
-        if handover.runs[0].opened.hooked:
-            from jobtrack.supervise import hook_guard
+    handed = handover.runs[0]
+    with lock(f"guard/{handed.id}", Deadline(0)) as is_first:
+        if is_first or handover.wrapper or handed.opened.hooked:
+            _load_ahead()
+            signals.wait_for_any(handover.watch, Deadline(math.inf))
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            _finish(handover, EarlierSignal.noticed_now())
 
-            cancel, seen = _wait(handover)
-            hook_guard.finish(handover, cancel, seen)
-        elif first or handover.wrapper:
-            cancel, seen = _wait(handover)
-            _finish(handover, cancel, seen)
+
+def _load_ahead() -> None:
+    for row in KINDS:
+        row.load()
+    if open_files.has_nvidia():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("pynvml")
+
+
+def _finish(handover: Handover, cancel: EarlierSignal) -> None:
+    """Waits for whatever has the first right to the run's things, and then reaps."""
+    options, opened = handover.options, handover.runs[0].opened
+    seen = Seen(clock.now(), procfs.now(), ended=not procfs.living(opened.root))
+    if handover.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
+        signals.wait_for_any([handover.wrapper], Deadline(options.deadline + _WRAPPER_OVERTIME))
+    deadline, ending = Deadline(options.deadline), RunEnd.UNKNOWN
+    choice = choose.handed_over(handover, deadline, [seen])
+    if opened.hooked:
+        ending, cancel = rest_of_job.wait_for(choice.taken[0], handover, cancel)
+        deadline = Deadline(options.deadline)
+        choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(seen.time, ending)])
+    if opened.observed:
+        observe(choice.ledger, choice.view, choice.taken[:1], options, deadline, Caller.GUARD)
+    else:
+        choice = _with_rest_of_job(choice) if opened.hooked else choice
+        reap(
+            choice, options, deadline, Caller.GUARD, earlier_signal=lambda: None if ending is RunEnd.EXITED else cancel
+        )
+
+
+def _with_rest_of_job(choice: choose.Choice) -> choose.Choice:
+    """As the job's own reap would, a hook's guard also takes what the project has recorded outside any run."""
+    of_the_job = filter(choice.view.in_this_job, choice.ledger.runs.values())
+    over = [other for other in of_the_job if other.has_no_root and choice.view.state(other) is not RunState.RUNNING]
+    return choose.exactly(choice.ledger, choice.view, [*choice.taken, *over])
 
 
 def _make_way(handover: Handover) -> None:
-    """Goes on under a new PID. GitLab's Docker executor signals one process at a time, and waits for each to exit."""
+    """Goes on under a new PID. A runner may signal one process at a time, and wait for each to exit."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         pid = helper_process.fork()
     except OSError:
         return
     if pid and (successor := procfs.process(pid)):
-        run, line = handover.runs[0], records.to_line(Guarded(clock.now(), successor.identity))
-        for folder in handover.directories.journals:
-            with contextlib.suppress(OSError):
-                journal.append(folder, run.id, lambda: run.opened, line, create_folder=False)
+        run_id, opened = handover.runs[0]
+        Journal(handover.directories, run_id, opened, is_quiet=True).add(Guarded(clock.now(), successor.identity))
         os._exit(0)
 
 
 def _log_to_a_file(handover: Handover) -> None:
     title = f"guard of run {mark.short(handover.runs[0].id)}"
-    sys.stderr = hook_log.Writer(handover.directories.state, title, hook_log.VERBOSE)
+    sys.stderr = log_files.Writer(handover.directories.state, title, log_files.VERBOSE)
     log.use_own_sink()
     log.be_verbose()
     pids = dict.fromkeys(str(process.pid) for process in handover.watch)
     log.trace(f"waiting for the end of pid {' or '.join(pids)}")
-
-
-def _load_ahead() -> None:
-    """Whole packages, since any of their modules may import another only when it is needed."""
-    for package in _PACKAGES_OF_A_REAP:
-        _load_package(importlib.import_module(f"jobtrack.{package}"))
-    if gpu_files.nvidia_present():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("pynvml")
-
-
-def _load_package(package: ModuleType) -> None:
-    for name in os.listdir(package.__path__[0]):
-        module = name.removesuffix(".py")
-        if module.isidentifier() and not module.startswith("__"):
-            loaded = importlib.import_module(f"{package.__name__}.{module}")
-            if hasattr(loaded, "__path__"):
-                _load_package(loaded)
-
-
-def _wait(handover: Handover) -> tuple[EarlierSignal, Seen]:
-    """Until a watched process dies. Returns when a cancel may have been sent, and what became of the root."""
-    _load_ahead()
-    signals.wait_for_any(handover.watch, Deadline(math.inf))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    cancel = EarlierSignal.noticed_now()
-    return cancel, Seen(clock.now(), procfs.now(), ended=not procfs.living(handover.runs[0].opened.root))
-
-
-def _finish(handover: Handover, cancel: EarlierSignal, seen: Seen) -> None:
-    if handover.wrapper:  # It reaps, and then ends this guard. If it dies or hangs first, the work falls to the guard.
-        signals.wait_for_any([handover.wrapper], Deadline(handover.options.deadline + _WRAPPER_OVERTIME))
-    deadline = Deadline(handover.options.deadline)
-    choice = choose.handed_over(handover, deadline, [seen])
-    reap(choice, handover.options, deadline, Caller.GUARD, earlier_signal=lambda: cancel)

@@ -8,20 +8,39 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from jobtrack.base import ci, log, settings
-from jobtrack.base.deadline import Deadline
+from jobtrack import ci
+from jobtrack.base import clock, hung, log, settings
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.ledger import hook_log
-from jobtrack.linux import callers, mark
-from jobtrack.record import hooked, opening
-from jobtrack.record.directories import usable_directories
-from jobtrack.supervise import hook_guard, hook_start, sweep
-from jobtrack.supervise.hook_start import Exports
+from jobtrack.base.log import never_raising
+from jobtrack.base.settings import Options
+from jobtrack.kinds.slurm.record import can_submit, record_session
+from jobtrack.ledger import log_files, updates
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import RUN_SESSION, Ended
+from jobtrack.ledger.run import id_of_hook
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.linux import mark, place, procfs, programs
+from jobtrack.linux.procfs import Process
+from jobtrack.linux.signals import CANCELS
+from jobtrack.reap import choose
+from jobtrack.reap.steps import observe, reap
+from jobtrack.record import capture, hooked, opening, runs
+from jobtrack.record.capture import Exports, Following, usable_directories
+from jobtrack.record.handover import handover_for, start_with
+from jobtrack.record.runs import Recorded
+from jobtrack.results import Caller, CiJob, RunEnd
+from jobtrack.supervise import rest_of_job, sweep
+from jobtrack.supervise.inbox import start_sentinel
+
+# `jobtrack hook`: what a runner does before and after each of its jobs.
 
 T = TypeVar("T")
 _RECORD_TIMEOUT = 10.0
@@ -31,32 +50,39 @@ _REAP_OVERTIME = 5.0
 
 def before_job(*, observe: bool) -> str:
     """Returns the lines for the job's shell to evaluate."""
-    job = callers.ci_job()
+    job = ci.own_job()
     if not job or settings.DISABLE.read() or _has_been_called():
         return ""
     hook = _Hook(job)
-    hook.attempt("sweep", partial(hook.sweep, observe=observe), hook.options.deadline + _REAP_OVERTIME)
-    exports = hook.attempt("record the job", partial(hook.start, observe=observe), _RECORD_TIMEOUT)
-    return _as_shell(Exports(*exports)) if exports else ""
+    hook.attempt(
+        "sweep",
+        partial(sweep.before_a_job, hook.directories, hook.options, observe=observe),
+        hook.options.deadline + _REAP_OVERTIME,
+    )
+    exports = hook.attempt(
+        "record the job",
+        partial(_start, job, os.getpid(), hook.directories, hook.options, observe=observe),
+        _RECORD_TIMEOUT,
+    )
+    return _as_shell(exports) if exports else ""
 
 
 def after_job() -> None:
-    job = callers.ci_job()
+    job = ci.own_job()
     if job and not settings.DISABLE.read():
         hook = _Hook(job)
-        finish = partial(hook_guard.finish_from_inside, hook.directories, hook.options)
+        finish = partial(_finish_from_inside, hook.directories, hook.options)
         hook.attempt("reap the job", finish, hook.options.deadline + _REAP_OVERTIME)
 
 
 def _has_been_called() -> bool:
     """A project's script may call the hook again after the runner has called it."""
-    return mark.same_family(hooked.run_id(), opening.carried(0, os.environ))
+    return mark.same_family(hooked.hook_run_id(), opening.carried(0, os.environ))
 
 
 class _Hook:
-    def __init__(self, job: ci.CiJob) -> None:
+    def __init__(self, job: CiJob) -> None:
         self._job = job
-        self._pid = os.getpid()
         complaints = [f"{complaint}. The default is used" for complaint in settings.drop_bad_variables()]
         # The output directory is the project's. A file of the hook's there could change what the job does.
         self.directories = usable_directories(None, complaints.append)._replace(output=None)
@@ -64,21 +90,11 @@ class _Hook:
             self._log(complaint)
         self.options = settings.options()
 
-    def sweep(self, *, observe: bool) -> None:
-        sweep.before_a_job(self.directories, self.options, observe=observe)
-
-    def start(self, *, observe: bool) -> tuple[dict[str, str], str | None]:
-        root = hook_start.root_of(self._job, self._pid)
-        exports = hook_start.start(root, self.directories, self.options, observe=observe)
-        if self._job.provider == ci.GITHUB:
-            _hand_to_later_steps(exports)
-        return exports.variables, exports.first_on_path
-
     def attempt(self, action: str, work: Callable[[], T], seconds: float) -> T | None:
         def with_log() -> T:
-            sys.stderr = hook_log.Writer(self.directories.state, self._job.title)
+            sys.stderr = log_files.Writer(self.directories.state, self._job.title)
             if log.is_verbose():
-                log.be_verbose(hook_log.Writer(self.directories.state, self._job.title, hook_log.VERBOSE))
+                log.be_verbose(log_files.Writer(self.directories.state, self._job.title, log_files.VERBOSE))
             return work()
 
         try:
@@ -88,22 +104,9 @@ class _Hook:
             return None
 
     def _log(self, message: str) -> None:
-        writer = hook_log.Writer(self.directories.state, self._job.title)
+        writer = log_files.Writer(self.directories.state, self._job.title)
         with contextlib.suppress(HelperFailed):
             Helper(partial(writer.write, message), unsafe=True).result(Deadline(_LOG_TIMEOUT))
-
-
-def _hand_to_later_steps(exports: Exports) -> None:
-    """GitHub reads these files when its hook has ended. It puts the second's line in front of PATH."""
-    lines = {
-        "GITHUB_ENV": [f"{name}={value}" for name, value in exports.variables.items()],
-        "GITHUB_PATH": [exports.first_on_path] if exports.first_on_path else [],
-    }
-    for variable, its_lines in lines.items():
-        if any("\n" in line for line in its_lines):
-            raise WrongCall(f"{variable} cannot take a path with a line break in it")
-        with open(os.environ[variable], "ab") as file:
-            file.write(os.fsencode("".join(f"{line}\n" for line in its_lines)))
 
 
 def _as_shell(exports: Exports) -> str:
@@ -111,3 +114,96 @@ def _as_shell(exports: Exports) -> str:
     if exports.first_on_path:
         lines.append(f'export PATH={shlex.quote(exports.first_on_path)}"${{PATH:+:$PATH}}"')
     return "".join(f"{line}\n" for line in lines)
+
+
+# Makes a whole CI job a run: records the process that its commands come from, and gives it a guard and capture.
+
+
+def _root_of(job: CiJob, hook: int) -> Process:
+    """`hook` is the PID of the hook's command. Raises WrongCall where no process spans the job."""
+    system = ci.system_of(job)
+    if not system.spanning_process:
+        raise WrongCall(f"no process spans a {job.provider} build: use `jobtrack run` in its steps")
+    if not system.after_script:
+        if not (worker := ci.job_shell(job, hook)):
+            raise WrongCall(f"the process that runs this {job.provider} job is not among the hook's ancestors")
+        return runs.own_process(worker.pid)
+    shell = _reader_of_output(hook)
+    if not shell or not programs.is_shell(procfs.argv(shell)) or programs.is_interactive_shell(shell):
+        raise WrongCall('the job\'s shell has to call it, as in: eval "$(jobtrack hook)"')
+    return runs.own_process(shell.pid)
+
+
+def _reader_of_output(hook: int) -> Process | None:
+    """The shell that will evaluate it. A subshell or a wrapper in between has the same output as the hook."""
+    output = procfs.link(f"/proc/{hook}/fd/1")
+    return next((one for one in procfs.ancestors(hook) if procfs.link(f"/proc/{one.pid}/fd/1") != output), None)
+
+
+def _start(job: CiJob, hook: int, directories: Directories, options: Options, *, observe: bool) -> Exports:
+    root = _root_of(job, hook)
+    recorded = _record(root, directories, observe=observe)
+    variables = dict.fromkeys((settings.RUN_VARIABLE, settings.HOOK_VARIABLE), recorded.run_id) | hung.variables()
+    captured = None
+    with never_raising("capture what the job starts"):
+        captured = hung.give_up_in_time("capture what the job starts", partial(_capture, recorded, root))
+    with never_raising("start the guard"):
+        _start_guard(recorded, root, options)
+    exports = Exports(variables | captured.variables, captured.first_on_path) if captured else Exports(variables)
+    ci.system_of(job).hand_to_later_steps(*exports)
+    return exports
+
+
+def _record(root: Process, directories: Directories, *, observe: bool) -> Recorded:
+    """What the root has started before, such as an agent of the runner's own set-up, gets no mark."""
+    enclosing = opening.enclosing_run(root)
+    run_id = id_of_hook(place.here(), root.identity, enclosing)
+    mark.write(root.pid, mark.RUN, run_id)
+    opened = opening.of_root(root, run_id, enclosing, directories)
+    opened = opened._replace(exported=True, hooked=True, observed=observe)
+    journal = Journal(directories, run_id, opened)
+    return Recorded(journal, opened, journal.add(opened))
+
+
+def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
+    """Only a parent sees how a process has ended. But a cancel of its whole group also ends a sentinel in it."""
+    reader, writer = os.pipe()
+    # The sentinel inherits both. It is no part of the run, and no user of its directory.
+    mark.write(0, mark.SPARED, mark.NO_RUN)
+    os.chdir("/")
+    sentinel = start_sentinel(root.group, CANCELS, reader) if ci.system_of(recorded.opened.ci).after_script else None
+    watch = tuple(filter(None, (recorded.opened.root, recorded.opened.shell)))
+    log = tuple(rest_of_job.log_of(root.pid))
+    handover = handover_for(recorded, options)
+    handover = handover._replace(watch=watch, group=root.group, sentinel=sentinel, log=log)
+    start_with(handover, recorded, keeps_open=[writer])
+
+
+def _capture(recorded: Recorded, root: Process) -> Exports:
+    slurm, shell = not settings.NO_CAPTURE.read(), recorded.opened.shell
+    ssh: Sequence[str] = ()
+    with never_raising("follow ssh"):
+        ssh = capture.ssh_patterns()
+    tmp = settings.TMP.read() and not recorded.opened.observed
+    exports = capture.set_up(recorded, Following(slurm, settings.CONTAINERS.read(), ssh, tmp))
+    # As under `su`. Any other session is the runner's, and shared with its other jobs.
+    if slurm and shell and root.session == shell.pid and can_submit():
+        record_session(recorded.journal, root.session, RUN_SESSION)
+    return exports
+
+
+def _finish_from_inside(directories: Directories, options: Options) -> None:
+    """For the last hook of a job, while the process that spans the job still lives."""
+    deadline, view = Deadline(options.deadline), Viewpoint()
+    ledger = Ledger.read(directories, deadline)
+    runs = [run for run in ledger.runs.values() if run.opened.hooked and view.in_this_job(run) and view.root_lives(run)]
+    if not runs or not view.ci:
+        return
+    if (ending := ci.ending_of_job(ci.own_environ())) is not RunEnd.UNKNOWN:
+        updates.add(ledger, [(run, Ended(clock.now(), ending)) for run in runs], deadline)
+    if not ci.system_of(view.ci).kills_after_last_hook:  # The project's own hooks may come next.
+        return
+    if runs[0].opened.observed:
+        observe(ledger, view, runs, options, deadline, Caller.GUARD)
+    else:
+        reap(choose.exactly(ledger, view, runs), options, deadline, Caller.GUARD)

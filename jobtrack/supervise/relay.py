@@ -1,5 +1,6 @@
 """Passes a command's output on through pipes of its own, so that no orphan can keep the job's log open."""
 
+import contextlib
 import fcntl
 import math
 import os
@@ -9,10 +10,14 @@ import subprocess
 import sys
 import termios
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jobtrack.base import clock, helper_process
-from jobtrack.base.deadline import Deadline
-from jobtrack.linux import mark
+from jobtrack.base.clock import Deadline
+from jobtrack.base.thread import Task
+from jobtrack.linux import mark, procfs, signals
+from jobtrack.linux.procfs import Identity
 
 _CHUNK = 1 << 16
 
@@ -91,9 +96,7 @@ class Relay:
 def _leave_a_reader(source: int) -> None:
     """What was spared would die of SIGPIPE at its next write. The reader ends with the last writer."""
     detach = ["/bin/sh", "-c", "exec 3<&0; cat <&3 >/dev/null & echo $!"]
-    shell = helper_process.start_command(
-        detach, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
-    )
+    shell = helper_process.start_command(detach, stdin=source, stderr=subprocess.DEVNULL, cwd="/")
     if reader := shell.communicate()[0]:  # The reap of a run around this one has to leave it too.
         mark.write(int(reader), mark.SPARED, mark.NO_RUN)
 
@@ -108,3 +111,60 @@ def _move(source: int, log: int, most: int) -> int:
         except BlockingIOError:
             select.select([], [log], [])
     return len(data)
+
+
+# Lets the filters behind a command that has ended by itself finish: the `gzip` or `tee` of `> >(...)`, and the like.
+
+# With no sign of work for this long, nothing is waited for.
+_PAUSE = 1.0
+
+
+class _Filters(NamedTuple):
+    # Of each filter, and of each process that it has started.
+    work_done: dict[Identity, object]
+    # One has unread input, or its input has ended. It may then be quiet, as while a server takes its upload.
+    are_behind: bool
+
+
+def wait_for_filters(relay: Relay, grace: Deadline, is_cancelled: Callable[[], bool]) -> None:
+    """Also for whatever still writes to the log."""
+    before = _look(grace)
+    while not grace.over and not is_cancelled():
+        pause = grace.within(_PAUSE)
+        has_written = relay.wait_for_writers(pause)
+        if not has_written and not before.work_done:
+            return
+        signals.wait_for_all(before.work_done, pause)
+        now = _look(grace)
+        gets_on = now.are_behind or (now.work_done and now.work_done != before.work_done)
+        if not has_written and not gets_on:
+            return
+        before = now
+
+
+def _look(deadline: Deadline) -> _Filters:
+    """In a thread, since a process's input may be a file on a server that hangs."""
+    return Task(_find).result(deadline) or _Filters({}, False)
+
+
+def _find() -> _Filters:
+    found: dict[int, Identity] = {}
+    are_behind = False
+    for process in procfs.descendants(os.getpid()):
+        if process.dead or mark.is_left_alone(process.pid):
+            continue
+        is_behind = _is_behind(process.pid)
+        if is_behind is not None or process.parent in found:
+            found[process.pid] = process.identity
+            are_behind |= bool(is_behind)
+    return _Filters({identity: procfs.work_done(pid) for pid, identity in found.items()}, are_behind)
+
+
+def _is_behind(pid: int) -> bool | None:
+    """None if it is no filter: its input is no pipe, or is the input of `run` itself."""
+    path = f"/proc/{pid}/fd/0"
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO(os.stat(path).st_mode) and procfs.link(path) != procfs.link("/proc/self/fd/0"):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+                return bool(Deadline(0).readable(pipe.fileno()))
+    return None

@@ -7,35 +7,38 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from jobtrack.base import clock, hung, settings
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
+from jobtrack.kinds.slurm.record import can_submit, record_session
+from jobtrack.ledger import updates
+from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import mark, procfs, programs, signals, title
 from jobtrack.linux.mark import short
+from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import CANCELS, EarlierSignal
-from jobtrack.record import capture, runs, start_guard
-from jobtrack.record.directories import usable_directories
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.record import capture, runs
+from jobtrack.record.capture import Following, usable_directories
+from jobtrack.record.handover import handover_for, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
-from jobtrack.supervise import filters
-from jobtrack.supervise.held_child import HeldChild
-from jobtrack.supervise.inbox import Inbox
-from jobtrack.supervise.job_shell import ShellWatch
-from jobtrack.supervise.relay import Relay
+from jobtrack.supervise.anchor import AnchoredCommand
+from jobtrack.supervise.inbox import Inbox, ShellWatch
+from jobtrack.supervise.relay import Relay, wait_for_filters
 
 _LAST_WORDS_TIMEOUT = 1.0
 
 
 class RunOptions(NamedTuple):
+    following: Following
     supersede: str = ""
-    capture: bool = True
     watch_shell: bool = True
-    containers: bool = False
-    tmp: bool = False
-    ssh: Sequence[str] = ()
 
 
 class Started(NamedTuple):
@@ -57,7 +60,7 @@ def run(
     title.show_as("run")
     inbox = Inbox()
     relay = Relay()
-    child = HeldChild(command, relay.connect_command, inbox.callers_mask)
+    child = AnchoredCommand(command, relay.connect_command, inbox.callers_mask)
     relay.start()
     started = _start(child, output, options, asked)
     if started and asked.supersede and _gives_way(started.recorded, options, show):
@@ -73,7 +76,7 @@ def run(
     if started:
         if cancel is None and not child.has_left_nothing():
             with never_raising("wait for the command's filters"):
-                filters.wait_for(relay, Deadline(options.grace), inbox.has_a_cancel)
+                wait_for_filters(relay, Deadline(options.grace), inbox.has_a_cancel)
         with never_raising("clean up"):
             _clean_up(started, child, cancel, options, deliver, inbox)
     elif cancel:
@@ -108,7 +111,7 @@ def _while_the_log_is_read(
     inbox.wait_for_work(write, max(options.grace, _LAST_WORDS_TIMEOUT), cancelled=cancelled)
 
 
-def _start(child: HeldChild, output: str | None, options: Options, asked: RunOptions) -> Started | None:
+def _start(child: AnchoredCommand, output: str | None, options: Options, asked: RunOptions) -> Started | None:
     """The command runs whatever fails here."""
     started = None
     with never_raising("record the command"):
@@ -128,49 +131,32 @@ def _start(child: HeldChild, output: str | None, options: Options, asked: RunOpt
             variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables)
         own = procfs.process(os.getpid())
-        guard = start_guard.start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=own and own.identity)
+        guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=own and own.identity)
         started = started._replace(guard=guard)
-        if not asked.capture:
+        if not asked.following.slurm:
             variables[settings.NO_CAPTURE.variable] = "1"
-        set_up = partial(_with_capture, started, child, options, asked)
+        set_up = partial(_with_capture, started, child, options, asked.following)
         started = hung.give_up_in_time("capture what the command starts", set_up) or started
     return started
 
 
-def _with_capture(started: Started, child: HeldChild, options: Options, asked: RunOptions) -> Started:
-    recorded, variables = started.recorded, dict(started.variables)
-    folder = capture.install(
-        recorded.journal, recorded.opened, slurm=asked.capture, containers=asked.containers, ssh=asked.ssh
-    )
-    if folder:
-        variables["PATH"] = capture.first_on_path(folder)
-    if asked.tmp:
-        variables |= _own_tmpdir(recorded)
-    session = _record_session(recorded, child, options) if asked.capture and capture.can_submit() else None
+def _with_capture(started: Started, child: AnchoredCommand, options: Options, asked: Following) -> Started:
+    variables = started.variables | capture.set_up(started.recorded, asked).as_variables()
+    session = _record_session(started.recorded, child, options) if asked.slurm and can_submit() else None
     return started._replace(variables=variables, session=session)
 
 
-def _own_tmpdir(recorded: Recorded) -> dict[str, str]:
-    with never_raising("give the command a TMPDIR of its own"):
-        from jobtrack.record import paths
-
-        if path := paths.own_tmpdir(recorded.journal):
-            return {"TMPDIR": path}
-    return {}
-
-
-def _record_session(recorded: Recorded, child: HeldChild, options: Options) -> Session | None:
+def _record_session(recorded: Recorded, child: AnchoredCommand, options: Options) -> Session | None:
     if child.session:
-        return capture.record_session(recorded.journal, child.session, RUN_SESSION)
+        return record_session(recorded.journal, child.session, RUN_SESSION)
     if not recorded.opened.ci:
         return None
-    from jobtrack.supervise import ci_terminal
+    from jobtrack.kinds.slurm.sessions import record_terminal_session
 
-    return ci_terminal.record_session(recorded, options)
+    return record_terminal_session(recorded, options)
 
 
 def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], object]) -> bool:
-    from jobtrack.supervise.supersede import supersede
 
     with never_raising("end the earlier run"):
         result = supersede(recorded, options)
@@ -190,7 +176,7 @@ def _watch_shell(started: Started, inbox: Inbox) -> ShellWatch | None:
 
 def _clean_up(
     started: Started,
-    child: HeldChild,
+    child: AnchoredCommand,
     cancel: int | None,
     options: Options,
     deliver: Callable[[Report], object],
@@ -210,7 +196,7 @@ def _clean_up(
         return noticed if cancel and not child.own_session else passed_on
 
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    choice = choose.handed_over(start_guard.handover_for(started.recorded, options), deadline, [seen, ended])
+    choice = choose.handed_over(handover_for(started.recorded, options), deadline, [seen, ended])
     if started.session:
         choice = choice._replace(taken=[choice.taken[0].plus([started.session]), *choice.taken[1:]])
         choice = choice.with_problems(_problems_if_erased(started.recorded))
@@ -230,7 +216,7 @@ def _clean_up(
             signals.send(guard, signal.SIGKILL)
 
 
-def _how_it_ended(cancel: int | None, child: HeldChild) -> RunEnd:
+def _how_it_ended(cancel: int | None, child: AnchoredCommand) -> RunEnd:
     """A command that has crashed has ended by itself."""
     if cancel:
         return RunEnd.CANCELLED
@@ -246,7 +232,7 @@ def _problems_if_erased(recorded: Recorded) -> list[Problem]:
     return [Problem(directories.state, detail, recorded.run_id, ItemKind.JOB)]
 
 
-def _pass_on(cancel: int | None, child: HeldChild, options: Options) -> EarlierSignal | None:
+def _pass_on(cancel: int | None, child: AnchoredCommand, options: Options) -> EarlierSignal | None:
     """Only SIGINT and SIGHUP, and not to a pytest. The reap itself sends SIGTERM, or SIGINT to a pytest."""
     root = procfs.living(child.identity)
     if cancel not in (signal.SIGINT, signal.SIGHUP) or not root or programs.is_pytest(procfs.argv(root)):
@@ -255,3 +241,39 @@ def _pass_on(cancel: int | None, child: HeldChild, options: Options) -> EarlierS
     child.send(cancel)
     signals.wait_for_any([root.identity], Deadline(min(options.grace / 2, 1)))
     return sent
+
+
+# `run --supersede KEY`: a new run replaces this user's earlier ones with the same key, project and host.
+
+
+def supersede(own: Recorded, options: Options) -> Report | Run:
+    """The report on the earlier runs, or the later run that this one must give way to.
+
+    Each run is recorded before it reads the ledger, so of two that start together at least one sees the other.
+    Whichever does, the earlier one ends.
+    """
+    deadline, view = Deadline(options.deadline), Viewpoint()
+    ledger = Ledger.read(own.journal.directories, deadline)
+    this = Run(own.run_id, view.uid, [own.opened])
+    enclosing = {run.id for run in ledger.lineage(this)}
+    others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing]
+    rivals = [run for run in others if _slot(run) == _slot(this) and not run.finished]
+    later = [run for run in rivals if view.visibility(run) is Visibility.HERE and _birth(run) > _birth(this)]
+    if winner := next(filter(view.root_lives, later), None):
+        return winner
+    earlier = [run for run in rivals if run not in later]
+    if not earlier:
+        return Report()
+    updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
+    return reap(choose.exactly(ledger, view, earlier), options, deadline)
+
+
+def _slot(run: Run) -> tuple[object, ...]:
+    """What two runs must have in common for one to replace the other."""
+    project = run.ci and (run.ci.provider, run.ci.server, run.ci.project)
+    return run.uid, run.place.host, run.opened.key, project
+
+
+def _birth(run: Run) -> tuple[int, int]:
+    assert run.root
+    return run.root.start, run.root.pid

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 
 from jobtrack.base import settings
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.kinds.interface import Request
+from jobtrack.history import writing
 from jobtrack.ledger import updates
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import signals
-from jobtrack.reap import choose, write_history
+from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
-from jobtrack.reap.observe import observe
-from jobtrack.reap.steps import reap
+from jobtrack.reap.interface import Request
+from jobtrack.reap.steps import observe, reap
 from jobtrack.results import Caller, LeftBecause, Report
-from jobtrack.supervise import background
-from jobtrack.supervise.sweep_rules import Reach, Rules
+from jobtrack.supervise import rest_of_job
+from jobtrack.supervise.sweep_rules import Reach, SweepRules
 
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
 _AFTER_SCRIPT_INTERVAL = 0.25
@@ -32,7 +32,7 @@ def sweep(
     reach: Reach,
     deliver: Callable[[Report], object] = lambda report: None,
 ) -> Report:
-    return _sweep(Rules(Ledger.read(directories, deadline), options, reach), options, deadline, deliver)
+    return _sweep(SweepRules(Ledger.read(directories, deadline), options, reach), options, deadline, deliver)
 
 
 def before_a_job(directories: Directories, options: Options, *, observe: bool) -> None:
@@ -40,14 +40,14 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
     reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
     ledger = Ledger.read(directories, deadline)
-    rules = Rules(ledger, options, reach)
+    rules = SweepRules(ledger, options, reach)
     if observe:
         _observe_due(rules, options, deadline)
-        write_history.note_sweep(rules.ledger, deadline)
+        writing.note_sweep(rules.ledger, deadline)
         return
     if guarded := rules.guarded_with_processes():
         _wait_for_guards(guarded, deadline.within(deadline.left / 2))
-        rules = Rules(ledger.again(deadline), options, reach)
+        rules = SweepRules(ledger.again(deadline), options, reach)
     _sweep(rules, options, deadline, lambda report: None)
 
 
@@ -59,11 +59,11 @@ def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
 
 
 def _goes_on(run: Run) -> bool:
-    with background.lock_of(run) as is_free:  # Its guard has this while it waits for a background command.
+    with rest_of_job.background_lock(run) as is_free:  # Its guard has this while it waits for a background command.
         return not is_free or Viewpoint().is_in_after_script(run)
 
 
-def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
+def _sweep(rules: SweepRules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
     ledger, choice = rules.ledger, rules.choice()
     report = reap(choice, options, deadline, Caller.SWEEP, deliver)
     if not options.dry_run:
@@ -71,11 +71,11 @@ def _sweep(rules: Rules, options: Options, deadline: Deadline, deliver: Callable
         droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
         updates.retire(ledger, [run.id for run in droppable], deadline)
         updates.remove_strays(ledger, rules.cutoff, deadline)
-        write_history.note_sweep(ledger, deadline)
+        writing.note_sweep(ledger, deadline)
     return report
 
 
-def _observe_due(rules: Rules, options: Options, deadline: Deadline) -> None:
+def _observe_due(rules: SweepRules, options: Options, deadline: Deadline) -> None:
     observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
 
 
@@ -89,5 +89,5 @@ def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> 
     holding = report.holding
     families = {run.family for run in choice.taken if run.id in holding}
     empty = [run for run in choice.taken if run.family not in families]
-    write_history.add(empty, report, Request(Caller.SWEEP, options, swept.view, deadline), swept.ledger)
+    writing.add(empty, report, Request(Caller.SWEEP, options, swept.view, deadline), swept.ledger)
     return empty

@@ -3,15 +3,16 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from jobtrack.base import ci, clock
+from jobtrack import ci
+from jobtrack.base import clock
 from jobtrack.base.settings import Options
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import LOGIN
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
 from jobtrack.results import Caller, ItemKind, LeftBecause, RunState
+from jobtrack.table import LOGIN
 
 
 class Reach(NamedTuple):
@@ -24,7 +25,7 @@ class Reach(NamedTuple):
     backs_off: bool = False
 
 
-class Rules:
+class SweepRules:
     def __init__(self, ledger: Ledger, options: Options, reach: Reach) -> None:
         self.ledger = ledger
         self.view = Viewpoint(older_than=reach.older_than)
@@ -63,7 +64,7 @@ class Rules:
         ]
 
     def _has_processes(self, run: Run) -> bool:
-        return any(self.ledger.witnesses.carriers_of(inner.id) for inner in self.ledger.with_nested([run]))
+        return any(self.ledger.living.carriers_of(inner.id) for inner in self.ledger.with_nested([run]))
 
     def _reason_to_leave(self, run: Run) -> LeftBecause | None:
         if self._reach.backs_off and self._has_just_failed_at(run):
@@ -83,9 +84,8 @@ class Rules:
         return None
 
     def _reason_to_leave_unseen(self, run: Run) -> LeftBecause | None:
-        """Its host may be gone for good. Once GitLab has given its job up, any host can cancel its Slurm jobs."""
-        is_of_gitlab = run.ci is not None and run.ci.provider == ci.GITLAB
-        if not _may_have_jobs_left(run) or not is_of_gitlab:
+        """Its host may be gone for good. Once its job has timed out, any host can cancel its Slurm jobs."""
+        if not _may_have_jobs_left(run) or not ci.system_of(run.ci).timeout_of:
             return LeftBecause.OTHER_HOST if self._is_elsewhere(run) else LeftBecause.UNSEEN
         if run.opened.observed:
             return LeftBecause.OBSERVED_UNSEEN

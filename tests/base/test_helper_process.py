@@ -1,7 +1,7 @@
 """Helper processes."""
 
 from jobtrack.base import helper_process
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper
 
 

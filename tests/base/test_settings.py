@@ -3,9 +3,9 @@
 import click
 import pytest
 
-from jobtrack import cli
 from jobtrack.base import settings
 from jobtrack.base.errors import WrongCall
+from jobtrack.cli import group
 
 TABLE = {setting.variable: setting for setting in vars(settings).values() if isinstance(setting, settings.Setting)}
 
@@ -17,7 +17,7 @@ def no_variables(monkeypatch):
 
 
 def test_every_flag_with_a_variable_is_in_the_table():
-    commands = [cli.group.get_command(None, name) for name in cli.group.list_commands(None)]
+    commands = [group.get_command(None, name) for name in group.list_commands(None)]
     options = [option for command in commands for option in command.params if isinstance(option, click.Option)]
     for option in filter(lambda option: option.envvar, options):
         assert option.opts == [TABLE[option.envvar].flag]

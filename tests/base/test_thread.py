@@ -1,6 +1,6 @@
 """Work that one thread hands to another."""
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.thread import Mailbox
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobtrack import cli
+from jobtrack.cli import group
 
 
 def test_wrong_calls_exit_2_and_name_the_cause(box):
@@ -24,7 +24,7 @@ def test_wrong_calls_exit_2_and_name_the_cause(box):
     assert "JOBTRACK_SLURM_TRIES" in result.err
 
 
-@pytest.mark.parametrize("command", cli.group.list_commands(None))
+@pytest.mark.parametrize("command", group.list_commands(None))
 def test_every_command_has_help(box, command):
     result = box.jobtrack(command, "--help")
     assert result.code == 0

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from jobtrack.kinds.table import KINDS
 from jobtrack.results import UNSETTLED
+from jobtrack.table import KINDS
 from tests.support.sandbox import PROGRAMS, gitlab, wait_until
 from tests.support.ssh_hosts import detached
 

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.ledger import records
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Keeps, Opened, Owns, Released, Scope, Session, Spared
+from jobtrack.ledger.records import Job, Opened, Owns, Released, Scope, Spared, SparedThing
 from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.record import stand_in_ledger
 from tests.support.sandbox import gitlab, squeezed
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -70,12 +69,6 @@ def test_a_field_of_any_other_type_is_refused_or_usable(record, value, data):
 def test_copies_merge_by_union(some, random):
     copies = [*random.sample(some, len(some)), *some[::2]]
     assert set(Run("0" * 15, 0, copies).records) == set(some)
-
-
-@given(st.text(max_size=20))
-def test_the_stand_in_writes_what_the_reader_reads(directory):
-    line = stand_in_ledger.line("session", 1.5, {"host": "h", "sid": 3, "kind": "submit", "directory": directory})
-    assert records.from_lines(line.encode()) == ([Session(1.5, "h", 3, "submit", directory=directory)], [])
 
 
 def test_a_line_torn_in_one_copy_is_read_from_the_other(box):
@@ -148,7 +141,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert len(found) + len(scopes) == len(lines)
     for scope in scopes:
         assert scope["name"] in {run.label_names.name_of(scope["label"]) for run in ledger.runs.values()}
-    of_later_releases = {records.Ended, Owns, Released, Keeps}
+    of_later_releases = {records.Ended, Owns, Released, SparedThing}
     assert {Scope, *map(type, found)} == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"

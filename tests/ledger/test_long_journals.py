@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.ledger import records
-from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.label_names import LabelNames
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Scope
+from jobtrack.ledger.run import LabelNames
 from jobtrack.linux import label
 from tests.support.sandbox import gitlab
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.ledger import plain_files, records
 from jobtrack.ledger.records import Job, Spared
 from tests.support.sandbox import gitlab

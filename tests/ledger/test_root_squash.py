@@ -20,7 +20,7 @@ def test_root_goes_on_writing_to_files_that_it_has_made_as_nobody(box):
     code = f"""
         import ctypes, os
         from jobtrack import JobTracker
-        import jobtrack.record.children, json, loguru
+        import loguru
         ctypes.CDLL(None).setfsuid({NOBODY})
         JobTracker.record_pid()
         JobTracker.record_job(12)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from jobtrack.linux import place
-from jobtrack.linux.place import Place, Sight
+from jobtrack.linux.place import Place, Visibility
 from tests.support.sandbox import JENKINS, JOB_SHELL, RUN, WHOLE_HOST, alive, gist, gitlab, over, wait_until
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -22,22 +22,22 @@ def sweep(box, **how):
 @pytest.mark.parametrize(
     ("there", "booted_since", "is_own", "expected"),
     [
-        ({"boot": "other"}, True, False, Sight.REBOOTED),
-        ({"boot": "other"}, False, True, Sight.OTHER_BOOT),
-        ({"boot": "other", "machine": 8}, True, True, Sight.OTHER_BOOT),
-        ({"boot": "other", "machine": 0}, True, True, Sight.OTHER_BOOT),
-        ({"boot": ""}, True, False, Sight.NO_BOOT_ID),
-        ({"boot": "", "machine": 0}, False, False, Sight.NO_BOOT_ID),
-        ({"boot": ""}, False, False, Sight.HERE),
-        ({"init_start": 50}, False, False, Sight.REPLACED),
-        ({"namespace": 6, "init_start": 50}, False, True, Sight.PROBABLY_REPLACED),
-        ({"namespace": 6, "init_start": 50}, False, False, Sight.HIDDEN),
-        ({"namespace": 6, "init_start": 150}, False, True, Sight.HIDDEN),
-        ({"namespace": WHOLE_HOST, "init_start": 1}, False, True, Sight.HIDDEN),
+        ({"boot": "other"}, True, False, Visibility.REBOOTED),
+        ({"boot": "other"}, False, True, Visibility.OTHER_BOOT),
+        ({"boot": "other", "machine": 8}, True, True, Visibility.OTHER_BOOT),
+        ({"boot": "other", "machine": 0}, True, True, Visibility.OTHER_BOOT),
+        ({"boot": ""}, True, False, Visibility.NO_BOOT_ID),
+        ({"boot": "", "machine": 0}, False, False, Visibility.NO_BOOT_ID),
+        ({"boot": ""}, False, False, Visibility.HERE),
+        ({"init_start": 50}, False, False, Visibility.REPLACED),
+        ({"namespace": 6, "init_start": 50}, False, True, Visibility.PROBABLY_REPLACED),
+        ({"namespace": 6, "init_start": 50}, False, False, Visibility.HIDDEN),
+        ({"namespace": 6, "init_start": 150}, False, True, Visibility.HIDDEN),
+        ({"namespace": WHOLE_HOST, "init_start": 1}, False, True, Visibility.HIDDEN),
     ],
 )
 def test_what_is_seen_of_a_place(there, booted_since, is_own, expected):
-    assert place.sight(HERE._replace(**there), HERE, is_own=is_own, booted_since=booted_since) is expected
+    assert place.visibility(HERE._replace(**there), HERE, is_own=is_own, booted_since=booted_since) is expected
 
 
 @pytest.mark.root

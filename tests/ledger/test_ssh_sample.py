@@ -5,9 +5,9 @@ import os
 import time
 from pathlib import Path
 
+from jobtrack.kinds.ssh.remote_command import marking_prefix
 from jobtrack.ledger import records
 from jobtrack.linux import place
-from jobtrack.ssh import prefixes
 from tests.support.sandbox import gitlab
 from tests.support.ssh_hosts import detached
 
@@ -26,7 +26,7 @@ def test_a_reap_ends_the_worker_and_both_jobs(box, slurm, hosts):
     """The run gets a new ID, so that no other test takes it for its own."""
     run, workers = f"{os.urandom(5).hex()}00000", box.workers()
     hosts.start("login"), hosts.start("node")
-    box.run(["ssh", "node", prefixes.marking(run), detached(workers, "double_fork").strip('"')])
+    box.run(["ssh", "node", marking_prefix(run), detached(workers, "double_fork").strip('"')])
     began = time.time()
     jobs = {"2@login": slurm.submit("--hold"), "1@ci@login": slurm.submit("--hold")}
     (dead := box.start(["true"])).wait()

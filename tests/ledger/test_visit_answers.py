@@ -2,18 +2,18 @@
 
 import pytest
 
-from jobtrack.ledger import ssh_visit
+from jobtrack.kinds.ssh.visit import VISIT_VERSION, VisitAnswer, answer_in
 from jobtrack.results import Item, Outcome
 
 ITEM = Item("process", "7", Outcome.ENDED, "marked", label=3, in_job="2", log="/a", worth_retrying=True)
 
 
 def test_an_outcome_of_a_later_release_costs_only_its_item():
-    answer = ssh_visit.Answer(ssh_visit.VERSION, "node", (ITEM._replace(outcome=Outcome.SPARED), ITEM))
+    answer = VisitAnswer(VISIT_VERSION, "node", (ITEM._replace(outcome=Outcome.SPARED), ITEM))
     line = answer.to_line().replace('"spared"', '"paused"')
-    assert ssh_visit.answer_in(line.encode()).items == (ITEM._replace(outcome=Outcome.UNKNOWN), ITEM)
+    assert answer_in(line.encode()).items == (ITEM._replace(outcome=Outcome.UNKNOWN), ITEM)
 
 
 @pytest.mark.parametrize("text", ["[]", "7", '{"version": 1, "host": "a", "items": 7}', '{"items": [7]}'])
 def test_another_shape_is_no_answer(text):
-    assert ssh_visit.answer_in(f"\njobtrack visit: {text}\n".encode()) is None
+    assert answer_in(f"\njobtrack visit: {text}\n".encode()) is None

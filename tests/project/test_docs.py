@@ -11,12 +11,12 @@ import click
 import pytest
 import yaml
 
-from jobtrack import cli
 from jobtrack.base import settings
+from jobtrack.cli import group
 from tests.support.manual import PAGES, Examples, blocks
 from tests.support.sandbox import CHECKOUT
 
-COMMANDS = {name: cli.group.get_command(None, name) for name in cli.group.list_commands(None)}
+COMMANDS = {name: group.get_command(None, name) for name in group.list_commands(None)}
 SOURCE = "".join(path.read_text() for path in CHECKOUT.glob("jobtrack/**/*.py"))
 
 

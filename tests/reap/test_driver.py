@@ -5,19 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.kinds.interface import Findings, Look, Request, State, Thing
-from jobtrack.kinds.table import KINDS
-from jobtrack.ledger.journal import Directories
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.records import Job, Seen
 from jobtrack.ledger.run import Run
 from jobtrack.reap import driver as driver_module
 from jobtrack.reap import lane
 from jobtrack.reap.choose import Choice
-from jobtrack.reap.driver import Driver
-from jobtrack.reap.taken_runs import TakenRuns
+from jobtrack.reap.driver import Driver, TakenRuns
+from jobtrack.reap.interface import Findings, Look, Request, State, Thing
 from jobtrack.results import Caller, Item, Outcome
+from jobtrack.table import KINDS
 
 RUN = "73f2cca94b00000"
 WAIT = 30
@@ -45,11 +44,11 @@ class LedgerInMemory(TakenRuns):
 
 
 class FakeKind:
-    """Its own row in the table, its own module, and the kind. The `on_` hooks run at the start of each call."""
+    """Its own row in the table, and the kind. The `on_` hooks run at the start of each call."""
 
     def __init__(self, name, world):
         self.name = self.item_kind = name
-        self.reads = ()
+        self.reads, self.leaves_this_host = (), False
         self.world = world
         self.traits = {}
         self.ended, self.stubborn, self.spared = set(), set(), set()
@@ -58,13 +57,10 @@ class FakeKind:
         self.on_open = self.on_look = self.on_end = self.on_confirm = lambda *arguments: None
         self.looks = 0
 
-    def concerns(self, run, request):
+    def concerns(self, run, view):
         return bool(self._names_in([run]))
 
-    def load(self):
-        return self
-
-    def open_kind(self, request):
+    def open(self, request):
         self.on_open()
         return self
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.sandbox import PROGRAMS, wait_until
 
-CLASSES = {"process": "processes.kind import Processes", "job": "slurm_jobs.kind import SlurmJobs"}
+CLASSES = {"process": "processes.kind import Processes", "job": "slurm.kind import SlurmJobs"}
 
 
 def reap_with(box, patch, *flags):

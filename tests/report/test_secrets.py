@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jobtrack.ledger import ssh_visit
+from jobtrack.kinds.ssh.visit import VISIT_VERSION, answer_in
 from jobtrack.linux.programs import public_command
 from tests.support.sandbox import RUN, gitlab, wait_until
 
@@ -154,6 +154,6 @@ def test_a_name_is_masked_in_the_ledger_and_the_history(box, name):
 
 def test_the_arguments_that_an_earlier_release_answers_with_are_not_public():
     item = '{"kind": "process", "id": "7", "outcome": "ended", "evidence": "marked", "command": "mysql -pSECRET"}'
-    line = f'\njobtrack visit: {{"version": {ssh_visit.VERSION}, "host": "node", "items": [{item}]}}\n'
-    (answered,) = ssh_visit.answer_in(line.encode()).items
+    line = f'\njobtrack visit: {{"version": {VISIT_VERSION}, "host": "node", "items": [{item}]}}\n'
+    (answered,) = answer_in(line.encode()).items
     assert (answered.command, answered.full_command) == ("", "mysql -pSECRET")

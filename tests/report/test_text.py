@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobtrack.base.ci import CiJob
 from jobtrack.report import logs, plain, words
 from jobtrack.results import (
     ALARMING,
     Caller,
+    CiJob,
     Earlier,
     Evidence,
     GpuUse,

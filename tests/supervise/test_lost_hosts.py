@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from jobtrack.base import ci
+from jobtrack import ci
 from tests.support import history
 from tests.support.sandbox import gitlab
 

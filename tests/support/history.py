@@ -6,8 +6,8 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobtrack.ledger.history import entries, store
-from jobtrack.ledger.history.entries import Entry, Things
+from jobtrack.history import store
+from jobtrack.history.store import HistoryEntry, Things
 from tests.support.sandbox import wait_until
 
 DAY = 86400
@@ -54,7 +54,7 @@ def entry(project="a/b", *found, days_ago=0, **fields):
         "ending": "exited",
     }
     usual |= {"run": f"{next(_runs):015x}", "result": "clean", "time": time.time() - days_ago * DAY}
-    return Entry(project=project, things=list(found), **job | usual | fields)
+    return HistoryEntry(project=project, things=list(found), **job | usual | fields)
 
 
 def write(box, *added):
@@ -62,5 +62,5 @@ def write(box, *added):
     for one in added:
         path = box.folder("state/history") / f"{store.day_of(one.time)}.{one.host}.{os.geteuid()}.jsonl"
         with path.open("a") as file:
-            file.write(entries.to_line(one))
+            file.write(store.to_line(one))
     return path

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from jobtrack.slurm.ids import JobId
+from jobtrack.kinds.slurm.ids import JobId
 
 ranges = st.builds(
     lambda first, length, step: range(first, first + length, step),

@@ -10,32 +10,36 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.ledger import deferred, files
-from jobtrack.ledger.deferred import CommandFiles, Deferred, Named
+from jobtrack.base.helper_process import exit_of, start_command
+from jobtrack.kinds.commands.record import CommandFiles, Deferred, Named, named_file
+from jobtrack.ledger import files
+from jobtrack.linux.search_path import start_like_a_shell
 
 STOP_TIMEOUT = 1.0
 
 
-class Ending(enum.Enum):
+class CommandEnding(enum.Enum):
     SUCCEEDED = enum.auto()
     DONE_BEFORE = enum.auto()
     FAILED = enum.auto()
     NOT_RUN = enum.auto()
 
 
-def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool) -> tuple[int, str]:
-    """Returns an Ending's value, and words on it that say nothing of the command."""
+def run(
+    stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
+) -> tuple[CommandEnding, str]:
+    """The words on its ending say nothing of the command."""
     os.setsid()
     _reset_signals()
     try:
         lock = files.open_private(stored.path, os.O_RDWR)
     except FileNotFoundError:  # Another reap has finished the run since this one looked.
-        return Ending.DONE_BEFORE.value, ""
+        return CommandEnding.DONE_BEFORE, ""
     ending, detail = _run_locked(stored, lock, environ, deadline, is_own_job)
     fcntl.flock(lock, fcntl.LOCK_UN)  # Else a daemon that the command has started would hold it for good.
-    return ending.value, detail
+    return ending, detail
 
 
 def _reset_signals() -> None:
@@ -48,20 +52,20 @@ def _reset_signals() -> None:
 
 def _run_locked(
     stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
-) -> tuple[Ending, str]:
+) -> tuple[CommandEnding, str]:
     if not _take(lock, deadline):
-        return Ending.NOT_RUN, "another reap is still running it"
+        return CommandEnding.NOT_RUN, "another reap is still running it"
     if not os.fstat(lock).st_size or not (command := stored.read()):
-        return Ending.DONE_BEFORE, ""
+        return CommandEnding.DONE_BEFORE, ""
     if reason := obstacle(command, is_own_job):
-        return Ending.NOT_RUN, reason
+        return CommandEnding.NOT_RUN, reason
     if failure := _failure_of(command, stored, lock, environ, deadline):
-        return Ending.FAILED, failure
+        return CommandEnding.FAILED, failure
     os.ftruncate(lock, 0)
     os.fsync(lock)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(stored.output_path)
-    return Ending.SUCCEEDED, ""
+    return CommandEnding.SUCCEEDED, ""
 
 
 def _take(lock: int, deadline: Deadline) -> bool:
@@ -93,7 +97,7 @@ def _change_in(command: Deferred) -> str:
 
 def _change_of(named: Named) -> str:
     try:
-        now = deferred.named(named.path, with_change=bool(named.changed))
+        now = named_file(named.path, with_change=bool(named.changed))
     except OSError:
         return "is gone"
     is_same = named.identity.is_same_as(now.identity)
@@ -131,20 +135,12 @@ def _output_file(stored: CommandFiles) -> int:
 
 def _start(command: Deferred, environ: Mapping[str, str], output: int, lock: int) -> "subprocess.Popen[bytes]":
     """The command inherits the lock. So no reap starts a second one beside it, even if this helper is killed."""
-
-    def start(argv: list[str]) -> "subprocess.Popen[bytes]":
-        directory = command.directory.path
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        return subprocess.Popen(
-            argv, cwd=directory, env={**environ, "PWD": directory}, start_new_session=True, pass_fds=[lock], **streams
-        )
-
-    try:
-        return start(command.argv)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    return start(["/bin/sh", *command.argv])  # A script with no "#!" line.
+    directory = command.directory.path
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+    how = streams | {"cwd": directory, "env": {**environ, "PWD": directory}, "pass_fds": [lock]}
+    return start_like_a_shell(
+        lambda path, argv: start_command(argv, executable=path, **how), command.program.path, command.argv
+    )
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
@@ -152,6 +148,6 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(OSError):
         os.killpg(process.pid, signal.SIGTERM)
         for _ in Deadline(STOP_TIMEOUT).polls(0.01, 0.1):
-            if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if exit_of(process.pid):
                 break
         os.killpg(process.pid, signal.SIGKILL)

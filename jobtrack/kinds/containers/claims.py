@@ -4,16 +4,16 @@ import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jobtrack.engine import labels
-from jobtrack.engine.client import PROJECT_LABEL, Container, Network
-from jobtrack.kinds.owned import SPARED_ON_REQUEST, Owned
+from jobtrack.kinds.containers import address
+from jobtrack.kinds.containers.client import PROJECT_LABEL, Container, Network
 from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark
 from jobtrack.linux.mark import short
+from jobtrack.reap.recorded_things import SPARED_ON_REQUEST, RecordedThing
 from jobtrack.results import Evidence, ItemKind
 
 
-class Verdict(enum.Enum):
+class ContainerVerdict(enum.Enum):
     REMOVE = enum.auto()
     # Only its processes are proved to be the run's.
     STOP = enum.auto()
@@ -25,17 +25,17 @@ class Verdict(enum.Enum):
     UNTRACKED = enum.auto()
 
 
-class Claim(NamedTuple):
+class ContainerClaim(NamedTuple):
     run: Run
     evidence: str
-    verdict: Verdict = Verdict.REMOVE
+    verdict: ContainerVerdict = ContainerVerdict.REMOVE
     detail: str = ""
     # Of the test that made it.
     label: int = 0
     # Of a claim by the mark: when its run began, in seconds since the epoch.
     since: float = 0
 
-    def but(self, verdict: Verdict, detail: str) -> "Claim":
+    def but(self, verdict: ContainerVerdict, detail: str) -> "ContainerClaim":
         return self._replace(verdict=verdict, detail=detail)
 
 
@@ -44,71 +44,71 @@ class Records(NamedTuple):
 
     runs: Sequence[Run]
     # Those of the taken runs, on this engine.
-    followed: Sequence[Owned]
-    recorded: Sequence[Owned]
+    followed: Sequence[RecordedThing]
+    recorded: Sequence[RecordedThing]
     # By container, the claim of the run whose mark podman's conmon has.
-    marked: Mapping[str, Claim]
+    marked: Mapping[str, ContainerClaim]
     # The engine and container records of other live runs.
-    of_others: Sequence[Owned]
+    of_others: Sequence[RecordedThing]
     spared: Collection[str]
     # Gets a run's ID from a label, and the taken run that would lose to it.
     is_rival: Callable[[str, Run], bool]
 
     def run_in(self, its_labels: Mapping[str, str]) -> Run | None:
         """The label counts only where the run, or one that it is nested in, has asked for that."""
-        run_id = its_labels.get(labels.RUN, "")
+        run_id = its_labels.get(address.RUN_LABEL, "")
         if not mark.is_run_id(run_id) or all(one.run.family != mark.outermost(run_id) for one in self.followed):
             return None
         by_id = {run.id: run for run in self.runs}
         return by_id.get(run_id) or by_id.get(mark.outermost(run_id))
 
 
-def of_container(container: Container, records: Records, image_labels: Mapping[str, str]) -> Claim | None:
+def of_container(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
     claim = _by_evidence(container, records, image_labels)
-    if not claim or claim.verdict is Verdict.UNTRACKED:
+    if not claim or claim.verdict is ContainerVerdict.UNTRACKED:
         return claim
     if any(container.id.startswith(spared) for spared in records.spared):
-        return claim.but(Verdict.SPARED, SPARED_ON_REQUEST)
-    named_run = container.labels.get(labels.RUN, "")
+        return claim.but(ContainerVerdict.SPARED, SPARED_ON_REQUEST)
+    named_run = container.labels.get(address.RUN_LABEL, "")
     if claim.evidence is not Evidence.LABELLED and mark.is_run_id(named_run) and records.is_rival(named_run, claim.run):
-        return claim.but(Verdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
+        return claim.but(ContainerVerdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
     if user := next((one.run for one in records.of_others if _has_taken_over(one, container)), None):
-        return claim.but(Verdict.IN_USE, _taken_over_by(user))
+        return claim.but(ContainerVerdict.IN_USE, _taken_over_by(user))
     return claim
 
 
-def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> Claim | None:
+def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
     labelled = records.run_in(container.labels)
-    is_inherited = image_labels.get(labels.RUN) == container.labels.get(labels.RUN)
+    is_inherited = image_labels.get(address.RUN_LABEL) == container.labels.get(address.RUN_LABEL)
     if labelled and not is_inherited:
-        return Claim(labelled, Evidence.LABELLED, label=_test_in(container.labels))
+        return ContainerClaim(labelled, Evidence.LABELLED, label=_test_in(container.labels))
     for one in records.recorded:
         if container.is_meant_by(one.record.id, one.record.time):
-            return Claim(one.run, Evidence.RECORDED, label=one.record.label)
+            return ContainerClaim(one.run, Evidence.RECORDED, label=one.record.label)
     if marked := records.marked.get(container.id):
         was_only_started = container.created < int(marked.since) or _is_used_by(records.followed, container)
-        return marked.but(Verdict.ANOTHERS, "the run has only started it") if was_only_started else marked
+        return marked.but(ContainerVerdict.ANOTHERS, "the run has only started it") if was_only_started else marked
     if labelled:
         detail = "left: its label may come from its image, and so anyone may have started it"
-        return Claim(labelled, Evidence.LABELLED, Verdict.DOUBTFUL, detail)
+        return ContainerClaim(labelled, Evidence.LABELLED, ContainerVerdict.DOUBTFUL, detail)
     return _replaced_by_compose(container, records)
 
 
-def _replaced_by_compose(container: Container, records: Records) -> Claim | None:
+def _replaced_by_compose(container: Container, records: Records) -> ContainerClaim | None:
     """A service keeps the label of the container that it had before the run, also when Compose replaces that."""
     for one in records.followed:
         if _is_of_project(one, container.labels) and container.created >= int(one.record.time):
             detail = "it is of the run's Compose project and as young, but lacks the run's label"
-            return Claim(one.run, Evidence.NONE, Verdict.UNTRACKED, detail)
+            return ContainerClaim(one.run, Evidence.NONE, ContainerVerdict.UNTRACKED, detail)
     return None
 
 
-def _has_taken_over(other: Owned, container: Container) -> bool:
+def _has_taken_over(other: RecordedThing, container: Container) -> bool:
     references = (other.record.id,) if other.record.kind == ItemKind.CONTAINER else other.data.uses
     return _any_refers_to(references, other.record.time, container) or _is_of_project(other, container.labels)
 
 
-def _is_used_by(calls: Sequence[Owned], container: Container) -> bool:
+def _is_used_by(calls: Sequence[RecordedThing], container: Container) -> bool:
     return any(_any_refers_to(call.data.uses, call.record.time, container) for call in calls)
 
 
@@ -117,25 +117,27 @@ def _any_refers_to(references: Sequence[str], when: float, container: Container)
     return any(container.is_meant_by(one, when) or container.id.startswith(one) for one in references)
 
 
-def _is_of_project(call: Owned, its_labels: Mapping[str, str]) -> bool:
+def _is_of_project(call: RecordedThing, its_labels: Mapping[str, str]) -> bool:
     project = its_labels.get(PROJECT_LABEL)
     return call.record.kind == ItemKind.ENGINE and bool(project) and call.data.project == project
 
 
-def of_network(network: Network, records: Records, staying: Sequence[Container]) -> Claim | None:
+def of_network(network: Network, records: Records, staying: Sequence[Container]) -> ContainerClaim | None:
     """`staying` are the containers that this reap does not remove. One that is stopped needs its network to start."""
     if not (run := records.run_in(network.labels)):
         return None
-    claim = Claim(run, Evidence.LABELLED, label=_test_in(network.labels))
+    claim = ContainerClaim(run, Evidence.LABELLED, label=_test_in(network.labels))
     for container in staying:
         if any(map(network.is_meant_by, container.networks)):
-            return claim.but(Verdict.IN_USE, f"kept for a later sweep: container {container.name} is connected")
+            return claim.but(
+                ContainerVerdict.IN_USE, f"kept for a later sweep: container {container.name} is connected"
+            )
     if user := next((one.run for one in records.of_others if _has_used(one, network)), None):
-        return claim.but(Verdict.IN_USE, _taken_over_by(user))
+        return claim.but(ContainerVerdict.IN_USE, _taken_over_by(user))
     return claim
 
 
-def _has_used(other: Owned, network: Network) -> bool:
+def _has_used(other: RecordedThing, network: Network) -> bool:
     named = other.data.networks if other.record.kind == ItemKind.ENGINE else ()
     return _is_of_project(other, network.labels) or any(map(network.is_meant_by, named))
 
@@ -145,4 +147,4 @@ def _taken_over_by(run: Run) -> str:
 
 
 def _test_in(its_labels: Mapping[str, str]) -> int:
-    return label.from_text(its_labels.get(labels.TEST, ""))
+    return label.from_text(its_labels.get(address.TEST_LABEL, ""))

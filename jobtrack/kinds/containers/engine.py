@@ -1,34 +1,38 @@
 """One engine during one reap: its latest listing, and the run's things that were ever seen on it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jobtrack.base.deadline import Deadline
-from jobtrack.engine import connect
-from jobtrack.engine.address import Address
-from jobtrack.engine.client import Container, EngineError, Network
-from jobtrack.kinds.containers import claims
-from jobtrack.kinds.containers.claims import Claim, Records, Verdict
-from jobtrack.kinds.interface import State
-from jobtrack.kinds.owned import Owned
-from jobtrack.results import ItemKind, Outcome
+from jobtrack.base.clock import Deadline
+from jobtrack.kinds.containers import claims, connect
+from jobtrack.kinds.containers.address import Address
+from jobtrack.kinds.containers.claims import ContainerClaim, ContainerVerdict, Records
+from jobtrack.kinds.containers.client import Container, EngineError, Network
+from jobtrack.kinds.containers.processes import id_by_cgroup
+from jobtrack.ledger.run import Run
+from jobtrack.linux import open_files, procfs
+from jobtrack.linux.procfs import Identity
+from jobtrack.reap.interface import State
+from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.resources.gpu_watch import GpuWatch
+from jobtrack.results import DEAD, GpuUse, Item, ItemKind, Outcome
 
 _QUERY_TIMEOUT = 30.0
 _SHORTEST_TIMEOUT = 0.5
 # The first can fail because another container of the run still depended on this one.
 _MOST_ATTEMPTS = 2
 _OUTCOMES = {
-    Verdict.SPARED: Outcome.SPARED,
-    Verdict.IN_USE: Outcome.SPARED,
-    Verdict.ANOTHERS: Outcome.NOT_OURS,
-    Verdict.DOUBTFUL: Outcome.UNKNOWN,
-    Verdict.UNTRACKED: Outcome.UNTRACKED,
+    ContainerVerdict.SPARED: Outcome.SPARED,
+    ContainerVerdict.IN_USE: Outcome.SPARED,
+    ContainerVerdict.ANOTHERS: Outcome.NOT_OURS,
+    ContainerVerdict.DOUBTFUL: Outcome.UNKNOWN,
+    ContainerVerdict.UNTRACKED: Outcome.UNTRACKED,
 }
 
 
 class Tracked:
     """A container or a network that some run has a claim on."""
 
-    def __init__(self, engine: "Engine", listed: Container | Network, claim: Claim) -> None:
+    def __init__(self, engine: "Engine", listed: Container | Network, claim: ContainerClaim) -> None:
         self.engine, self.listed, self.claim = engine, listed, claim
         self.kind = ItemKind.CONTAINER if isinstance(listed, Container) else ItemKind.NETWORK
         self.first_state = listed.state if isinstance(listed, Container) else ""
@@ -52,7 +56,7 @@ class Tracked:
 
     @property
     def is_over(self) -> bool:
-        return not self.is_listed or (self.claim.verdict is Verdict.STOP and not self.may_have_processes)
+        return not self.is_listed or (self.claim.verdict is ContainerVerdict.STOP and not self.may_have_processes)
 
     @property
     def state(self) -> State:
@@ -75,7 +79,10 @@ class Tracked:
             return Outcome.UNKNOWN, self.engine.failure
         if dry_run:
             state = f"is {self.first_state}" if self.first_state else ""
-            return Outcome.PLANNED, f"{state}; only to be stopped" if self.claim.verdict is Verdict.STOP else state
+            return (
+                Outcome.PLANNED,
+                f"{state}; only to be stopped" if self.claim.verdict is ContainerVerdict.STOP else state,
+            )
         return Outcome.REMAINS, self.complaint or ("still listed" if self.attempts else "time ran out")
 
 
@@ -84,8 +91,8 @@ class Engine:
         self.address = address
         self.client = connect.connect(address)
         # The taken runs' records that name it.
-        self.followed: list[Owned] = []
-        self.recorded: list[Owned] = []
+        self.followed: list[RecordedThing] = []
+        self.recorded: list[RecordedThing] = []
         # After one failure it is left alone: each further call could take as long.
         self.error = ""
         self.has_listed = False
@@ -113,13 +120,13 @@ class Engine:
             return
         self.containers, self.has_listed = containers, True
 
-    def claims(self, records: Records) -> Iterator[tuple[Container | Network, Claim]]:
+    def claims(self, records: Records) -> Iterator[tuple[Container | Network, ContainerClaim]]:
         staying = []
         for container in self.containers:
             claim = claims.of_container(container, records, self._image_labels.get(container.image_id, {}))
             if claim:
                 yield container, claim
-            if not claim or claim.verdict is not Verdict.REMOVE:
+            if not claim or claim.verdict is not ContainerVerdict.REMOVE:
                 staying.append(container)
         for network in self._networks:
             if claim := claims.of_network(network, records, staying):
@@ -132,7 +139,7 @@ class Engine:
         """Each step leaves half of the time to those after it."""
         containers = [one for one in things if one.kind is ItemKind.CONTAINER]
         running = [one.listed.id for one in containers if one.may_have_processes]
-        removable = [one.listed.id for one in containers if one.claim.verdict is Verdict.REMOVE]
+        removable = [one.listed.id for one in containers if one.claim.verdict is ContainerVerdict.REMOVE]
         networks = [one.listed.id for one in things if one.kind is ItemKind.NETWORK]
         # Engines count in whole seconds.
         seconds = int(min(max(grace, 1) if grace else 0, deadline.left / 4))
@@ -146,3 +153,47 @@ class Engine:
 
 def _half_of(deadline: Deadline) -> Deadline:
     return Deadline(max(deadline.left / 2, _SHORTEST_TIMEOUT))
+
+
+# Confirms the GPU memory of containers whose processes are not the run's own, as under Docker.
+
+# For how long NVML may put off the stop.
+_LONGEST_WAIT = 3.0
+
+
+class ContainerGpus:
+    def __init__(self, deadline: Deadline) -> None:
+        self._watch = GpuWatch(deadline)
+        self._noted: set[str] = set()
+        self._container_of: dict[Identity, str] = {}
+
+    def note(self, container_ids: Collection[str], deadline: Deadline) -> None:
+        """Before they are stopped. Their processes are found by their cgroups, which anyone may read."""
+        new = set(container_ids) - self._noted
+        self._noted |= new
+        if not new or not open_files.has_gpu():
+            return
+        places = {process: id_by_cgroup(process.pid) for process in procfs.everyone()}
+        inside = [process for process, container in places.items() if container in new]
+        self._container_of |= {process.identity: places[process] for process in inside}
+        devices = {process.identity: open_files.of(process).devices for process in inside}
+        forebears = {pid for process in inside for pid in (process.group, process.session)}
+        self._watch.note_in_a_hurry(devices, forebears, min(_LONGEST_WAIT, deadline.left / 4))
+
+    def of(self, container_id: str) -> tuple[GpuUse, ...]:
+        holders = (identity for identity, container in self._container_of.items() if container == container_id)
+        return tuple(share.use for identity in holders for share in self._watch.shares.get(identity, ()))
+
+    def items(self, containers: Mapping[str, Item], runs: Sequence[Run]) -> list[Item]:
+        """`containers` says what became of each, by its ID."""
+        self._watch.catch_up()
+        holders = {}
+        for identity, container in self._container_of.items():
+            item = containers[container]
+            has_survived = item.outcome in DEAD and procfs.living(identity)
+            holders[identity] = item._replace(outcome=Outcome.REMAINS) if has_survived else item
+        items = self._watch.items(holders)
+        for run in runs:  # For any other run the processes' kind looks again.
+            if run.unfreed and not run.has_processes and all(item.run != run.id for item in items):
+                items += self._watch.look_again(run.id, run.unfreed)
+        return items

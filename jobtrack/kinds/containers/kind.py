@@ -1,30 +1,31 @@
 """Containers as a kind."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from jobtrack.base import text
-from jobtrack.base.deadline import Deadline
-from jobtrack.base.settings import Options
+from jobtrack.base.clock import Deadline
 from jobtrack.base.thread import Task
-from jobtrack.engine.address import Address
-from jobtrack.engine.client import Container
-from jobtrack.kinds import owned
-from jobtrack.kinds.containers import guests
-from jobtrack.kinds.containers.claims import Records, Verdict
-from jobtrack.kinds.containers.engine import Engine, Tracked
-from jobtrack.kinds.containers.gpus import ContainerGpus
-from jobtrack.kinds.health import Check
-from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
-from jobtrack.kinds.owned import Owned
-from jobtrack.kinds.table import CONTAINERS, PROCESSES
-from jobtrack.ledger import engines
-from jobtrack.ledger.engines import ContainerData, EngineUse
-from jobtrack.ledger.records import Keeps
+from jobtrack.kinds.containers import address, calls, connect
+from jobtrack.kinds.containers.address import Address
+from jobtrack.kinds.containers.claims import ContainerClaim, ContainerVerdict, Records
+from jobtrack.kinds.containers.client import Container, EngineError
+from jobtrack.kinds.containers.engine import ContainerGpus, Engine, Tracked
+from jobtrack.kinds.containers.processes import id_by_cgroup, monitor_of
+from jobtrack.kinds.containers.record import ContainerData, EngineUse, address_of
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import SparedThing
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark, signals
-from jobtrack.results import ALARMING, UNSETTLED, Item, ItemKind, Outcome
+from jobtrack.linux import label, mark, procfs, programs, signals
+from jobtrack.linux.procfs import Identity
+from jobtrack.reap import recorded_things
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.results import ALARMING, UNSETTLED, Evidence, Item, ItemKind, Outcome
+from jobtrack.table import CONTAINERS, PROCESSES
 
 # conmon runs podman's clean-up when its container has ended, and must not be ended in the middle of that.
 _CONMON_TIMEOUT = 5.0
@@ -41,7 +42,7 @@ class Containers:
         self._request = request
         self._engines: dict[str, Engine] = {}
         self._tracked: dict[str, Tracked] = {}
-        self._started: dict[str, guests.Started] = {}
+        self._started: dict[str, StartedByPodman] = {}
         self._awaited: set[str] = set()
         self._out_of_reach: list[Item] = []
         self._gpus = ContainerGpus(request.deadline)
@@ -50,7 +51,7 @@ class Containers:
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._scene = scene
         self._follow_ledger()
-        self._started |= guests.new_in(scene, set(self._started))
+        self._started |= _newly_started(scene, set(self._started))
         for started in self._started.values():
             self._engine_at(started.engine)
         self._list_and_judge(deadline)
@@ -79,7 +80,9 @@ class Containers:
             self._note_gpus([one for one in self._tracked.values() if one.state is State.LIVE], deadline)
         tracked = {thing_id: self._item(one) for thing_id, one in self._tracked.items()}
         items = [*tracked.values(), *self._gpus.items(tracked, scene.runs), *self._items_of_records()]
-        in_use = (one for one in self._tracked.values() if one.claim.verdict is Verdict.IN_USE and not one.is_over)
+        in_use = (
+            one for one in self._tracked.values() if one.claim.verdict is ContainerVerdict.IN_USE and not one.is_over
+        )
         postponed = {one.claim.run.id for one in in_use}
         self._release(postponed | {item.run for item in items if item.outcome in UNSETTLED})
         return Findings([*items, *self._unlabelled_calls(), *self._out_of_reach], postponed=postponed)
@@ -96,7 +99,7 @@ class Containers:
             known.followed, known.recorded = [], []
         unreachable: dict[tuple[str, str], Item] = {}
         for kind, shape in _SHAPES.items():
-            in_reach, others = owned.sort_out(scene, self._request, kind, shape, from_any_namespace=True)
+            in_reach, others = recorded_things.sort_out(scene, self._request, kind, shape, from_any_namespace=True)
             unreachable |= {(item.run, item.id): item for item in others}
             for one in in_reach:
                 if engine := self._engine_of(one):
@@ -105,11 +108,11 @@ class Containers:
                     unreachable[one.run.id, one.record.id] = self._unchecked(one, _NO_ADDRESS)
         self._out_of_reach = list(unreachable.values())
 
-    def _engine_of(self, one: Owned) -> Engine | None:
+    def _engine_of(self, one: RecordedThing) -> Engine | None:
         engine_id = one.record.id if one.record.kind == ItemKind.ENGINE else one.data.engine
         if engine_id in self._engines:
             return self._engines[engine_id]
-        address = engines.address_of(engine_id, one.data.socket, self._scene.ledger.directories, one.run.id)
+        address = address_of(engine_id, one.data.socket, self._scene.ledger.directories, one.run.id)
         return self._engine_at(address) if address else None
 
     def _list_and_judge(self, deadline: Deadline) -> None:
@@ -141,10 +144,12 @@ class Containers:
     def _records_by_engine(self) -> dict[Engine, Records]:
         """Those that the ledger names come first, since it may allow more than a stop."""
         scene, uid = self._scene, self._request.view.uid
-        others = owned.other_live_runs(scene, self._request)
-        of_others = [one for kind, shape in _SHAPES.items() for one in owned.decoded(others, kind, shape) if one.data]
+        others = recorded_things.other_live_runs(scene, self._request)
+        of_others = [
+            one for kind, shape in _SHAPES.items() for one in recorded_things.decoded(others, kind, shape) if one.data
+        ]
         here = [one for one in of_others if one.record.place.host == self._request.view.here.host]
-        all_keeps = (keeps for run in scene.all_runs() if run.uid == uid for keeps in run.all(Keeps))
+        all_keeps = (keeps for run in scene.all_runs() if run.uid == uid for keeps in run.all(SparedThing))
         spared = {keeps.id for keeps in all_keeps if keeps.kind == ItemKind.CONTAINER}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
@@ -160,7 +165,7 @@ class Containers:
             return False
         if other := ledger.named(run_id):
             return self._request.view.is_rival(other, own)
-        return bool(ledger.witnesses.carriers_of(run_id))
+        return bool(ledger.living.carriers_of(run_id))
 
     def _hosts(self) -> set[str]:
         return {*self._started, *(guest.inside[1] for guest in self._scene.guests_of(CONTAINERS) if guest.inside)}
@@ -203,7 +208,7 @@ class Containers:
             detail=text.masked(detail),
             test=self._scene.ledger.test_name(run, one.label),
             gpus=self._gpus.of(listed.id),
-            worth_retrying=outcome in ALARMING and one.claim.verdict is not Verdict.DOUBTFUL,
+            worth_retrying=outcome in ALARMING and one.claim.verdict is not ContainerVerdict.DOUBTFUL,
         )
 
     def _items_of_records(self) -> list[Item]:
@@ -228,10 +233,10 @@ class Containers:
             if not one.is_released and not any(known.is_meant_by(one.record.id, one.record.time) for known in seen):
                 yield self._unanswered(one, engine) if engine.error else one.item(self._scene, Outcome.GONE)
 
-    def _unanswered(self, one: Owned, engine: Engine) -> Item:
+    def _unanswered(self, one: RecordedThing, engine: Engine) -> Item:
         return self._unchecked(one, engine.failure)._replace(worth_retrying=True)
 
-    def _unchecked(self, one: Owned, reason: str) -> Item:
+    def _unchecked(self, one: RecordedThing, reason: str) -> Item:
         remedy = f"If it is gone for good: jobtrack spare --container {one.record.id}"
         item = one.unchecked_item(self._scene, f"{text.masked(reason)}. {remedy}")
         return item._replace(test="") if one.record.kind == ItemKind.ENGINE else item
@@ -241,7 +246,7 @@ class Containers:
         open_families = {run.family for run in self._scene.runs if run.id in open_runs}
         answering = (engine for engine in self._engines.values() if not engine.error)
         records = (one for engine in answering for one in (*engine.followed, *engine.recorded))
-        owned.release(self._scene, [one for one in records if one.run.family not in open_families])
+        recorded_things.release(self._scene, [one for one in records if one.run.family not in open_families])
 
     def _unlabelled_calls(self) -> list[Item]:
         """As items, since `run` and a guard hand those on to the job's own reap."""
@@ -250,11 +255,97 @@ class Containers:
         return list(dict.fromkeys(one.item(self._scene, Outcome.UNTRACKED, detail) for one in calls))
 
 
-def open_kind(request: Request) -> Containers:
-    return Containers(request)
+# podman's containers that a run has started: their conmon has the run's mark, and says how to reach their podman.
 
 
-def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
-    from jobtrack.kinds.containers import check
+class StartedByPodman(NamedTuple):
+    conmon: Identity
+    engine: Address
+    claim: ContainerClaim
 
-    return {"containers": partial(check.engines, deadline)}
+
+def _newly_started(scene: Scene, known: set[str]) -> dict[str, StartedByPodman]:
+    """By the container's ID."""
+    runs, found = {run.id: run for run in scene.runs}, {}
+    for guest in scene.guests_of(CONTAINERS):
+        assert guest.inside
+        _, container_id = guest.inside
+        process = None if container_id in known else procfs.process(int(guest.item.id))
+        monitor = monitor_of(process) if process else None
+        if process and monitor and monitor.container == container_id:
+            options = calls.EngineCall([calls.PODMAN, *monitor.words]).options
+            engine = address.of_local_podman(options, procfs.environ(process), monitor.podman)
+            run, its_label = runs[guest.item.run], label.read(process.pid)
+            claim = ContainerClaim(
+                run, guest.item.evidence, ContainerVerdict.STOP, label=its_label, since=procfs.wall_time(run.began)
+            )
+            found[container_id] = StartedByPodman(process.identity, engine, claim)
+    return found
+
+
+_PROVED = (ContainerVerdict.REMOVE, ContainerVerdict.SPARED, ContainerVerdict.IN_USE)
+
+
+class Inside(NamedTuple):
+    id: str
+    name: str = ""
+    # The run in its label, for when no ledger is in reach.
+    labelled: str = ""
+    run: Run | None = None
+    item: Item | None = None
+
+
+def container_ids_of(pids: Iterable[int]) -> dict[int, str]:
+    """The container that this process runs in says nothing about its neighbours there."""
+    own = id_by_cgroup(os.getpid())
+    return {pid: found for pid in pids if (found := id_by_cgroup(pid)) not in ("", own)}
+
+
+def describe_containers(ids: Collection[str], scenes: Iterable[Scene], request: Request) -> Mapping[str, Inside]:
+    """By the ledgers, else by the usual engines. If none answers, the ID alone is known."""
+    found = {}
+    for scene in scenes:
+        for thing in Containers(request).look(scene, request.deadline).things:
+            if thing.item.id in ids and thing.handle and thing.handle.claim.verdict in _PROVED:
+                name = text.without_secrets(thing.handle.listed.name)
+                found[thing.item.id] = Inside(thing.item.id, name, run=thing.handle.claim.run, item=thing.item)
+    unclaimed = set(ids) - found.keys()
+    listed = _listed(request.deadline) if unclaimed else {}
+    return found | {one: _by_label(listed[one]) if one in listed else Inside(one) for one in unclaimed}
+
+
+def _listed(deadline: Deadline) -> dict[str, Container]:
+    found: dict[str, Container] = {}
+    for engine in connect.usual_engines():
+        try:
+            found |= {one.id: one for one in connect.connect(engine).containers(deadline.within(deadline.left / 4))}
+        except EngineError:
+            continue
+    return found
+
+
+def _by_label(container: Container) -> Inside:
+    run_id = container.labels.get(address.RUN_LABEL, "")
+    return Inside(container.id, text.without_secrets(container.name), run_id if mark.is_run_id(run_id) else "")
+
+
+# Says so when a run's `docker run` was ended, and nothing follows its container.
+
+_REMOTE_PODMAN = ("-r", "--remote", "--url", "-c", "--connection")
+
+
+def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:
+    """For a client that a reap ends, if nothing follows its container. Local podman's are found by their mark."""
+    program, arguments = programs.target_of(argv)
+    if program not in calls.CLIENTS or any(outer.owned(ItemKind.ENGINE) for outer in ledger.lineage(run)):
+        return None
+    call = calls.EngineCall([program, *arguments])
+    is_local_podman = program == calls.PODMAN and not calls.value_of(call.options, *_REMOTE_PODMAN)
+    if not call.starts_containers or is_local_podman:
+        return None
+    words = f"{'compose' if call.is_compose else program} {call.command}"
+    detail = f"the container of a `{words}` may live on. `jobtrack run --containers` ends those too"
+    return Item(ItemKind.CONTAINER, "?", Outcome.UNTRACKED, Evidence.NONE, run.id, detail=detail)
+
+
+CHECKS = {"containers": connect.check_engines}

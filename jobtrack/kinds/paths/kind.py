@@ -1,30 +1,28 @@
 """Paths as a kind. They go last, since anything else that the run owns may still be using them."""
 
+import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from jobtrack.base import log
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.base.settings import Options
-from jobtrack.kinds import owned
-from jobtrack.kinds.health import Check, Health, Status
-from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
-from jobtrack.kinds.neighbours import Neighbours
-from jobtrack.kinds.owned import Owned
-from jobtrack.kinds.paths import on_disk
-from jobtrack.kinds.paths.needs import Needs
+from jobtrack.kinds.commands.record import CommandFiles
+from jobtrack.kinds.paths import in_use, on_disk
 from jobtrack.kinds.paths.on_disk import Found, Wanted
-from jobtrack.kinds.table import (
-    KINDS,
-    PATHS,
-)
-from jobtrack.ledger.owned_paths import PathData
-from jobtrack.linux import file_identity, path_users
-from jobtrack.linux.mounts import are_nested
-from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.kinds.paths.record import PathData
+from jobtrack.ledger.run import Run
+from jobtrack.linux import file_identity
+from jobtrack.linux.mark import short
+from jobtrack.linux.mounts import are_nested, is_within
+from jobtrack.reap import recorded_things
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.neighbours import Neighbours
+from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.results import Evidence, Health, Item, ItemKind, Outcome, Status
+from jobtrack.table import KINDS, PATHS
 
 _AFTER = tuple(row.name for row in KINDS if row.name != PATHS)
 _EXAMINE_TIMEOUT = 15.0
@@ -36,7 +34,7 @@ _SHORTEST_TIMEOUT = 0.5
 class RecordedPath:
     """One path of one run, and what this reap has found out about it."""
 
-    def __init__(self, records: Sequence[Owned]) -> None:
+    def __init__(self, records: Sequence[RecordedThing]) -> None:
         self.records = records
         self.run, self.path = records[0].run, records[0].record.id
         self.label = records[-1].record.label
@@ -70,7 +68,7 @@ class RecordedPath:
         if self.found is Found.REPLACED:
             return Outcome.NOT_OURS, self.detail
         if self.is_spared:
-            return Outcome.SPARED, owned.SPARED_ON_REQUEST
+            return Outcome.SPARED, recorded_things.SPARED_ON_REQUEST
         if self.found in (Found.UNSEEN, None):
             return Outcome.UNKNOWN, f"not checked: {self.detail}"
         if self.is_postponed:
@@ -127,12 +125,12 @@ class Paths:
         if self._request.options.dry_run:
             self._note_users_in_dry_run([one for one in paths if one.is_due], deadline)
         settled = (one for one in paths if one.found in (Found.ABSENT, Found.REPLACED, Found.UNPROVED))
-        owned.release(scene, [record for one in settled for record in one.records])
+        recorded_things.release(scene, [record for one in settled for record in one.records])
         postponed = {one.run.id for one in paths if one.is_postponed}
         return Findings([*map(self._item, paths), *self._out_of_reach], postponed=postponed)
 
     def _follow_ledger(self) -> None:
-        in_reach, self._out_of_reach = owned.sort_out(self._scene, self._request, ItemKind.PATH, PathData)
+        in_reach, self._out_of_reach = recorded_things.sort_out(self._scene, self._request, ItemKind.PATH, PathData)
         by_path = defaultdict(list)
         for recorded in in_reach:
             if not recorded.is_released:
@@ -140,7 +138,10 @@ class Paths:
         for key, records in by_path.items():
             if key not in self._paths or len(records) > len(self._paths[key].records):
                 self._paths[key] = RecordedPath(records)
-        spared = {run: owned.kept(self._scene, run, ItemKind.PATH) for run in {one.run for one in self._paths.values()}}
+        spared = {
+            run: recorded_things.spared_ids(self._scene, run, ItemKind.PATH)
+            for run in {one.run for one in self._paths.values()}
+        }
         for one in self._paths.values():
             one.is_spared = any(are_nested(path, one.path) for path in spared[one.run])
 
@@ -148,7 +149,7 @@ class Paths:
         directories = self._scene.ledger.directories
         ledgers = {directories, directories._replace(output=one.run.opened.output or None)}
         latest = one.records[-1]
-        is_over = self._request.view.sight_of(latest.record.place, one.run).over
+        is_over = self._request.view.visibility_of(latest.record.place, one.run).over
         wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
         later = None if latest.data.is_tmpdir else self._neighbours.first_start_since(latest)
         return wanted._replace(later_job=later)
@@ -156,12 +157,13 @@ class Paths:
     def _examine(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
         if not paths:
             return
+        wanted = list(map(self._wanted, paths))
         try:
-            answers = Helper(partial(on_disk.examine_all, list(map(self._wanted, paths)))).result(_short(deadline))
+            answers = Helper(lambda: list(map(on_disk.examine, wanted))).result(_short(deadline))
         except HelperFailed as error:
-            answers = [(Found.UNSEEN.value, str(error))] * len(paths)
+            answers = [(Found.UNSEEN, str(error))] * len(paths)
         for one, (found, detail) in zip(paths, answers, strict=True):
-            one.found, one.detail = Found(found), detail
+            one.found, one.detail = found, detail
 
     def _is_too_early(self) -> bool:
         return not self._request.options.dry_run and any(kind in self._scene.in_turn for kind in _AFTER)
@@ -194,7 +196,7 @@ class Paths:
     ) -> None:
         if not paths:
             return
-        find = partial(path_users.of, [one.path for one in paths], ignored, with_mounts=with_mounts)
+        find = partial(in_use.uses_of, [one.path for one in paths], ignored, with_mounts=with_mounts)
         try:
             users = Helper(find).result(_short(deadline))
         except HelperFailed as error:
@@ -215,14 +217,6 @@ def _short(deadline: Deadline) -> Deadline:
     return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 2), at_least=_SHORTEST_TIMEOUT)
 
 
-def open_kind(request: Request) -> Paths:
-    return Paths(request)
-
-
-def checks(options: Options, deadline: Deadline) -> Mapping[str, Check]:
-    return {"paths": partial(_check, deadline)}
-
-
 def _check(deadline: Deadline) -> Health:
     """The two places where a run is likeliest to record a path."""
     folders = (os.environ.get("TMPDIR") or "/tmp", ".")
@@ -241,3 +235,49 @@ def _check(deadline: Deadline) -> Health:
         )
         return Health(Status.WARN, detail, "for --tmp and record-path, use another file system")
     return Health(Status.OK, "files in TMPDIR and the working directory can be told from later ones")
+
+
+# What the ledger and the other kinds have against removing a path. `linux/path_users.py` asks the processes.
+
+
+class Needs:
+    def __init__(self, scene: Scene, request: Request, neighbours: Neighbours) -> None:
+        self._neighbours = neighbours
+        things = [thing for look in scene.looks.values() for thing in look.things]
+        self._needed = list(_of_other_runs(scene, request))
+        for thing in things:
+            if thing.item.outcome is not Outcome.PLANNED:
+                self._needed += [(path, f"{thing.item.kind} {thing.item.id} still needs it") for path in thing.needs]
+        jobs = (thing.item for thing in things if thing.item.kind == ItemKind.JOB)
+        spared_jobs = {job.run: job.id for job in jobs if job.outcome is Outcome.SPARED}
+        self._spared_job_of = {run.family: spared_jobs[run.id] for run in scene.runs if run.id in spared_jobs}
+
+    def reason_to_keep(self, recorded: RecordedThing) -> str:
+        path, run = recorded.record.id, recorded.run
+        if job := self._spared_job_of.get(run.family):  # What it does on its nodes cannot be seen from here.
+            return f"the spared job {job} may use it"
+        if not recorded.data.is_tmpdir and (title := self._neighbours.working_at(path, recorded)):
+            return f"{title}, which is still going, works there"
+        return next((reason for needed, reason in self._needed if is_within(needed, path)), "")
+
+
+def _of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
+    yield from recorded_things.paths_of_other_runs(scene, request)
+    for run in scene.other_runs():
+        if run.opened.output and not run.finished:
+            yield run.opened.output, f"it holds the output directory of run {short(run.id)}"
+        if run.uid == request.view.uid and not run.finished:
+            yield from _of_commands_to_come(run, scene)
+
+
+def _of_commands_to_come(run: Run, scene: Scene) -> Iterator[tuple[str, str]]:
+    """As when a job defers a command before its `jobtrack run`, which takes only its own run."""
+    ids = {record.id for record in run.owned(ItemKind.COMMAND) if not run.is_released(record)}
+    spared = recorded_things.spared_ids(scene, run, ItemKind.COMMAND) if ids else set()
+    for command_id in ids - spared:
+        with contextlib.suppress(OSError, ValueError):  # Then no reap from here can run it either.
+            if command := CommandFiles(scene.ledger.directories, run.id, command_id).read():
+                yield from ((path, f"command {command_id} still needs it") for path in command.paths)
+
+
+CHECKS = {"paths": _check}

@@ -1,18 +1,17 @@
 """Examines and removes recorded paths. Any of this can hang on a dead file server, so it runs in a helper."""
 
 import enum
+import errno
 import os
 import stat
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base.errors import cause
-from jobtrack.kinds.neighbours import Start
-from jobtrack.ledger import owned_paths
-from jobtrack.ledger.journal import Directories
-from jobtrack.ledger.owned_paths import PathData
-from jobtrack.linux import file_identity, mounts, procfs, tree_changes, tree_removal
+from jobtrack.kinds.paths.record import PathData, resolved_path, why_never_removed
+from jobtrack.ledger.directories import Directories
+from jobtrack.linux import file_identity, mounts, procfs
 from jobtrack.linux.file_identity import FileIdentity
+from jobtrack.reap.neighbours import Start
 
 
 class Found(enum.Enum):
@@ -68,12 +67,12 @@ def _examine_here(wanted: Wanted) -> tuple[Found, str]:
         return Found.UNPROVED, "its file system keeps no birth time and no generation, so it may be another file"
     if not is_same:
         return Found.REPLACED, "another file has this name now"
-    if owned_paths.resolved(path) != path:
+    if resolved_path(path) != path:
         return Found.UNPROVED, "a directory above it has become a link"
-    refusal = next(filter(None, (owned_paths.refusal(path, ledger) for ledger in wanted.ledgers)), "")
+    refusal = next(filter(None, (why_never_removed(path, ledger) for ledger in wanted.ledgers)), "")
     if refusal:
         return Found.PROTECTED, refusal
-    if wanted.later_job and tree_changes.has_changed_since(path, wanted.later_job.time):
+    if wanted.later_job and file_identity.has_changed_since(path, wanted.later_job.time):
         return Found.PROTECTED, f"it has changed since {wanted.later_job.title} began, which is still going"
     return Found.SAME, ""
 
@@ -102,7 +101,7 @@ def remove(wanted: Wanted) -> str:
             return ""
         if not stat.S_ISDIR(os.fstat(handle).st_mode):
             os.unlink(name, dir_fd=folder)
-        elif obstacle := tree_removal.empty(handle):
+        elif obstacle := _empty_tree(handle):
             return obstacle
         elif wanted.is_same_as(file_identity.of_path(name, folder)):
             os.rmdir(name, dir_fd=folder)
@@ -114,6 +113,95 @@ def remove(wanted: Wanted) -> str:
     return ""
 
 
-def examine_all(paths: Sequence[Wanted]) -> list[tuple[int, str]]:
-    """In a form that a helper can return."""
-    return [(found.value, detail) for found, detail in map(examine, paths)]
+# Removes a directory with all that is in it. It follows no link and crosses no mount, whatever changes meanwhile.
+
+
+class _Level(NamedTuple):
+    name: str
+    inode: int
+    # The directories in it that are yet to be emptied.
+    waiting: list[str]
+
+
+def _empty_tree(top: int) -> str:
+    """`top` is an O_PATH descriptor. All is removed that can be. Returns the first obstacle, if there was any."""
+    return _Removal(top).run()
+
+
+class _Removal:
+    def __init__(self, top: int) -> None:
+        self._mount = mounts.id_of(top)
+        self._levels: list[_Level] = []
+        self._obstacle = ""
+        self._current = _opened_for_removal(top)
+
+    def run(self) -> str:
+        try:
+            self._begin_level("")
+            while self._levels[1:] or self._levels[0].waiting:
+                if waiting := self._levels[-1].waiting:
+                    self._go_down(waiting.pop())
+                else:
+                    self._go_up()
+        finally:
+            os.close(self._current)
+        return self._obstacle
+
+    def _begin_level(self, name: str) -> None:
+        level = _Level(name, os.fstat(self._current).st_ino, [])
+        self._levels.append(level)
+        with os.scandir(self._current) as entries:
+            listed = sorted(entries, key=os.DirEntry.inode)  # The order in which a disk frees them fastest.
+        for entry in listed:
+            try:
+                if entry.is_dir(follow_symlinks=False):
+                    level.waiting.append(entry.name)
+                else:
+                    os.unlink(entry.name, dir_fd=self._current)
+            except OSError as error:
+                self._note(entry.name, error)
+
+    def _go_down(self, name: str) -> None:
+        try:
+            handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self._current)
+            try:
+                if mounts.id_of(handle) != self._mount:
+                    raise OSError("a file system is mounted there")
+                below = _opened_for_removal(handle)
+            finally:
+                os.close(handle)
+        except OSError as error:
+            self._remove_folder(name, obstacle=error)  # An empty one needs no opening.
+            return
+        self._move_to(below)
+        self._begin_level(name)
+
+    def _go_up(self) -> None:
+        emptied = self._levels.pop()
+        self._move_to(os.open("..", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._current))
+        if os.fstat(self._current).st_ino != self._levels[-1].inode or mounts.id_of(self._current) != self._mount:
+            raise OSError("a directory in it was moved during the removal")
+        self._remove_folder(emptied.name)
+
+    def _move_to(self, folder: int) -> None:
+        os.close(self._current)
+        self._current = folder
+
+    def _remove_folder(self, name: str, obstacle: OSError | None = None) -> None:
+        try:
+            os.rmdir(name, dir_fd=self._current)
+        except OSError as error:
+            self._note(name, obstacle or error)
+
+    def _note(self, name: str, error: OSError) -> None:
+        if error.errno != errno.ENOENT and not self._obstacle:
+            path = os.path.join(*(level.name for level in self._levels), name)
+            self._obstacle = f"{path}: {cause(error)}"
+
+
+def _opened_for_removal(handle: int) -> int:
+    """Tools such as Go and Bazel make their directories read-only."""
+    path, info = f"/proc/self/fd/{handle}", os.fstat(handle)
+    if info.st_uid == os.geteuid() and info.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(path, stat.S_IMODE(info.st_mode) | stat.S_IRWXU)
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY)

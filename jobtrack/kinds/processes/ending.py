@@ -3,10 +3,9 @@
 import signal
 from collections.abc import Sequence
 
-from jobtrack.base.deadline import Deadline
-from jobtrack.kinds.processes import log_filters
+from jobtrack.base.clock import Deadline
 from jobtrack.kinds.processes.finder import Finder
-from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among
+from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among, log_filters_among
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.linux import programs, signals
@@ -46,7 +45,7 @@ class Ending:
 
     def _due_for_sigterm(self, clients: Sequence[Claim], ranks_first: Deadline) -> list[Claim]:
         workers = self._without_own_clean_up(_in_signalling_order(clients))
-        filters = log_filters.still_needed(clients, self._own_clean_up.includes)
+        filters = log_filters_among(clients, self._own_clean_up.includes)
         workers = [one for one in workers if one.process.pid not in filters]
         if not ranks_first.over:
             workers = [one for one in workers if not programs.is_mpirun(one.process.name)]

@@ -4,28 +4,27 @@ import os
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
-from jobtrack.base import helper_process, log, opt_out
-from jobtrack.base.deadline import Deadline
-from jobtrack.kinds.interface import Request
-from jobtrack.kinds.processes import bystanders, fork_loops, orphans, ownership, shm
-from jobtrack.kinds.processes.ownership import Claim, Exemptions, RunIndex, Shared, Trace, Verdict
-from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.processes.strangers import Strangers
-from jobtrack.ledger import spared_jobs
+from jobtrack import ci
+from jobtrack.base import helper_process, log
+from jobtrack.base.clock import Deadline
+from jobtrack.kinds.processes import objections, orphans, ownership
+from jobtrack.kinds.processes.objections import PassedOver
+from jobtrack.kinds.processes.ownership import Claim, Details, Exemptions, RunIndex, Shared, Trace, Verdict
+from jobtrack.kinds.processes.sender import Catch, Sender, chase
+from jobtrack.kinds.processes.sharing import Sharing
+from jobtrack.kinds.slurm.recorded import spared_allocations
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, multiplexers, open_files, procfs, scan, signals
+from jobtrack.linux import mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.open_files import OpenFiles
-from jobtrack.linux.place import Sight
+from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Details, Scan, Scanner, SeenProcess
-
-if TYPE_CHECKING:
-    from jobtrack.kinds.processes.sharing import Sharing
+from jobtrack.linux.scan import Scan, Scanner, SeenProcess
+from jobtrack.reap.interface import Request
+from jobtrack.resources import shm
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
@@ -57,7 +56,7 @@ class Finder:
         # Something of a run was seen to fork and exit faster than a scan can list it.
         self.sees_fork_loop = False
         self._request = request
-        self._strangers = Strangers()
+        self._strangers = PassedOver()
         self._sender = sender
         self._on_found = on_found
         self._quiet_rounds = _QUIET_ROUNDS
@@ -72,11 +71,13 @@ class Finder:
         self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str], stopped_containers: Collection[str]
     ) -> None:
         """Says whose processes the next scans look for."""
-        sights = {run: self._request.view.sight(run) for run in runs}
-        here = [run for run, sight in sights.items() if sight is Sight.HERE]
+        visibilities = {run: self._request.view.visibility(run) for run in runs}
+        here = [run for run, sight in visibilities.items() if sight is Visibility.HERE]
         # Without a root the place is only that of someone who joined the run, so its mark is looked for in any case.
         elsewhere = [
-            run for run, sight in sights.items() if sight is not Sight.HERE and (sight.searchable or not run.root)
+            run
+            for run, sight in visibilities.items()
+            if sight is not Visibility.HERE and (sight.searchable or not run.root)
         ]
         self.index = RunIndex(here, elsewhere)
         self._ledger = ledger
@@ -85,7 +86,7 @@ class Finder:
         self._guards = {guard for run in all_runs if run.uid in users for guard in run.guards}
         self.exemptions = self.exemptions._replace(
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
-            spared_jobs=spared_jobs.allocations(all_runs),
+            spared_jobs=spared_allocations(all_runs),
             released_jobs=released_jobs,
             stopped_containers=stopped_containers,
         )
@@ -145,12 +146,10 @@ class Finder:
         processes = [seen[pid].process for pid in new]
         with_segments = shm.any_exist()
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
-        self._bystanders |= bystanders.pipeline(processes)
+        self._bystanders |= objections.own_pipeline(processes)
         of_other_runs = (pid for pid in new if seen[pid].run and not self.index.named(seen[pid].run))
         if foreign := [(seen[pid], traces[pid]) for pid in of_other_runs]:
-            from jobtrack.kinds.processes import rivals
-
-            self._shared.claimed.update(rivals.claims_on(foreign, seen, self._ledger, self._request.view))
+            self._shared.claimed.update(objections.claims_on(foreign, seen, self._ledger, self._request.view))
         claims = judge()
         has_sockets = any(self.files[process.identity].sockets for process in processes)
         if not has_sockets and all(claim.verdict in (Verdict.OWNED, Verdict.ANCHOR) for claim in claims.values()):
@@ -160,8 +159,6 @@ class Finder:
 
     @cached_property
     def _sharing(self) -> "Sharing":
-        from jobtrack.kinds.processes.sharing import Sharing  # Most reaps have no use for it.
-
         return Sharing(self._request, self.files, self._shared, self._record)
 
     def _judge(
@@ -187,19 +184,19 @@ class Finder:
         needs_environment = self._needs_environment(process, traces)
         if before and before.process.name == process.name and (before.details.environ or not needs_environment):
             return before.details
-        return scan.details_of(seen, with_environment=needs_environment)
+        return ownership.details_of(seen, with_environment=needs_environment)
 
     def _needs_environment(self, process: Process, traces: Mapping[int, Trace]) -> bool:
         """It may have opted out, or be from a window of tmux or screen."""
         run, parent = traces[process.pid].run, self.last_scan.processes.get(process.parent)
-        if opt_out.is_offered(run.ci):
+        if ci.system_of(run.ci).opt_outs:
             return True
         if process.session == run.opened.session or process.identity in self._owned_before:
             return False
         if not parent or process.parent not in traces:
             return True
         is_anchor = parent.tag == mark.ANCHOR or parent.process.identity == run.opened.anchor
-        return is_anchor or parent.process.name.startswith(multiplexers.NAMES)
+        return is_anchor or parent.process.name.startswith(programs.MULTIPLEXERS)
 
     def _remember(self, claim: Claim) -> None:
         self.claims[claim.process.identity] = claim
@@ -208,7 +205,7 @@ class Finder:
 
     def targets(self, deadline: Deadline, *, stop_fork_loops: bool = True) -> list[Claim]:
         """Empty only once that is proved, or when time ran out with a fork loop at large."""
-        quiet_rounds, catch = 0, fork_loops.Catch()
+        quiet_rounds, catch = 0, Catch()
         found = self.scan()
         if not found and self.last_scan.calm and not self.last_scan.steady:
             found = self.scan()  # On an idle machine the second is steady, and much quicker than a chase.
@@ -221,7 +218,7 @@ class Finder:
             if catch.seen and deadline.over:
                 self.sees_fork_loop = True
                 return []
-            catch = fork_loops.chase(self._is_newborn_target, self.last_scan.listed, _CHASE_SECONDS, stop_fork_loops)
+            catch = chase(self._is_newborn_target, self.last_scan.listed, _CHASE_SECONDS, stop_fork_loops)
             quiet_rounds = 0 if catch.seen else quiet_rounds + 1
             if catch.seen:
                 self._quiet_rounds = _QUIET_ROUNDS_AFTER_A_FORK_LOOP

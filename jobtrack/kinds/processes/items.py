@@ -1,16 +1,16 @@
 """Says what became of each process of a reap, and when there was less evidence than usual to go on."""
 
 from jobtrack.base import clock, text
-from jobtrack.kinds.interface import Request, Scene
 from jobtrack.kinds.processes.ownership import Claim, Verdict, is_foreign_root
 from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.table import CONTAINERS, SLURM_JOBS
+from jobtrack.kinds.ssh.remote_command import as_typed
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity, Process
+from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
-from jobtrack.ssh import prefixes
+from jobtrack.table import CONTAINERS, SLURM_JOBS
 
 # An outcome, and the detail that explains it.
 Fate = tuple[Outcome, str]
@@ -107,7 +107,7 @@ class Describer:
     def _name_and_commands(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str, str]:
         if (process.name, argv) not in self._masked:
             public = programs.public_command(argv, process.name) if argv else ""
-            full = text.command_line(prefixes.as_typed(argv), self._secrets)
+            full = text.command_line(as_typed(argv), self._secrets)
             self._masked[process.name, argv] = text.title(process.name), public, full
         return self._masked[process.name, argv]
 

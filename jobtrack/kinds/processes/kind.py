@@ -1,32 +1,29 @@
 """Processes as a kind."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from jobtrack.base import clock
-from jobtrack.base.deadline import Deadline
-from jobtrack.base.settings import Options
-from jobtrack.kinds.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.base.clock import Deadline
+from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending
 from jobtrack.kinds.processes.finder import Finder
-from jobtrack.kinds.processes.held import Held
+from jobtrack.kinds.processes.holdings import Holdings
 from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
 from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.kinds.processes.sender import Sender
-from jobtrack.kinds.table import CONTAINERS, REMOTE, SLURM_JOBS
-from jobtrack.ledger import spared_jobs
+from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
 from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import procfs, signals
+from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.lock import lock
-from jobtrack.linux.place import Sight
-from jobtrack.results import Caller, Evidence, Item, Outcome
-
-if TYPE_CHECKING:
-    from jobtrack.kinds.health import Check
+from jobtrack.linux.place import Visibility
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.results import Caller, Evidence, Health, Item, Outcome, Status
+from jobtrack.table import CONTAINERS, NODES, SLURM_JOBS, STOOD_IN_FOR
 
 _MOST_LOCKS = 64
 # The grace is cut short to leave this much of the deadline for SIGKILL.
@@ -44,7 +41,7 @@ class Processes:
         )
         self._ending = Ending(self._finder, self._sender, OwnCleanUp(request.earlier_signal))
         self._describer = Describer(request, self._sender)
-        self._held = Held(request)
+        self._held = Holdings(request)
         self._notes_holdings = note_holdings
         self._locks: ExitStack | None = None
         self._grace: Deadline | None = None
@@ -55,7 +52,7 @@ class Processes:
         if self._locks is None:
             self._locks = self._wait_for_other_reaps(deadline)
         targets = self._finder.targets(Deadline(0), stop_fork_loops=False)
-        after = (REMOTE,) if self._hold_an_allocation(targets) else ()
+        after = (NODES,) if self._hold_an_allocation(targets) else ()
         things = [self._thing(claim, after) for claim in self._finder.present.values()]
         things += [Thing(item, State.LIVE, after) for item in self._fork_loops()]
         if self._request.options.dry_run or not any(map(scene.is_due, things)):
@@ -82,11 +79,15 @@ class Processes:
         }
         processes = self._held.with_ports(processes)
         items = [*self._absent_roots(scene), *processes.values()]
-        in_reach = [run for run in runs if self._request.view.sight(run) not in (Sight.HIDDEN, Sight.PROBABLY_REPLACED)]
+        in_reach = [
+            run
+            for run in runs
+            if self._request.view.visibility(run) not in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED)
+        ]
         items += self._held.release(processes, in_reach, scene)
         items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
-        items += [*self._containers_left(scene), *self._remote_commands_left(scene)]
+        items += self._lost_trails(scene)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         # The scene also has the result of a reap that has ended since the last look.
         weaknesses += [lost_anchor(run) for run in scene.runs if self._has_lost_its_anchor(run)]
@@ -94,27 +95,21 @@ class Processes:
         in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
         return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
 
-    def _containers_left(self, scene: Scene) -> list[Item]:
-        clients = [
-            claim for claim in self._finder.claims.values() if claim.process.name.startswith(("docker", "podman"))
-        ]
-        if not clients:
-            return []
-        from jobtrack.kinds.processes import container_clients
-
-        return container_clients.containers_left(clients, scene.ledger)
-
-    def _remote_commands_left(self, scene: Scene) -> list[Item]:
-        if not (clients := [claim for claim in self._finder.claims.values() if claim.process.name == "ssh"]):
-            return []
-        from jobtrack.kinds.processes import ssh_clients
-
-        return ssh_clients.commands_left(clients, scene.ledger)
+    def _lost_trails(self, scene: Scene) -> list[Item]:
+        """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
+        found = {}
+        for claim in self._finder.claims.values():
+            row = STOOD_IN_FOR.get(claim.process.name)
+            if row and row.stand_ins.are_clients and claim.is_to_be_ended:
+                item = row.load().lost_trail(claim.details.argv, claim.trace.run, scene.ledger)
+                if item:
+                    found[item.key] = item
+        return list(found.values())
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""
         anchor, is_later_reap = run.opened.anchor, self._request.caller in (Caller.REAP, Caller.SWEEP)
-        if not anchor or not is_later_reap or self._request.view.sight(run) is not Sight.HERE:
+        if not anchor or not is_later_reap or self._request.view.visibility(run) is not Visibility.HERE:
             return False
         return anchor not in self._finder.files and not run.latest_reaps and not any(map(procfs.living, run.guards))
 
@@ -192,17 +187,17 @@ class Processes:
     def _absent_roots(self, scene: Scene) -> list[Item]:
         """For the roots that no scan has seen, apart from those that a visit answers for."""
         view, claims = self._request.view, self._finder.claims
-        visited = {thing.item.run for thing in scene.look_of(REMOTE).things}
+        visited = {thing.item.run for thing in scene.look_of(NODES).things}
         with_processes = {claim.trace.run.key for claim in claims.values()}
         items = []
         for run in scene.runs:
             if run.has_processes and not run.root and run.key not in with_processes and (problem := view.unplaced(run)):
                 items.append(problem.as_item())
-            was_seen = run.root in claims and view.sight(run) is Sight.HERE
+            was_seen = run.root in claims and view.visibility(run) is Visibility.HERE
             if not run.root or was_seen or run.id in visited or run.origin is Origin.SLURM_JOB:
                 continue
             item = view.absent_root(run, found_inside=run.key in with_processes)
-            if item.outcome is Outcome.UNKNOWN and spared_jobs.shelter(self._finder.exemptions.spared_jobs, run):
+            if item.outcome is Outcome.UNKNOWN and is_spared_with_its_job(self._finder.exemptions.spared_jobs, run):
                 item = item._replace(outcome=Outcome.SPARED, detail="its Slurm job is spared")
             items.append(item)
         return items
@@ -217,11 +212,34 @@ def _own_sessions(run: Run) -> list[int]:
     return [session.sid for session in run.all(Session) if session.kind == RUN_SESSION]
 
 
-def open_kind(request: Request) -> Processes:
-    return Processes(request)
+# For `doctor`: whether this kernel lets processes be found and signalled safely.
 
 
-def checks(options: Options, deadline: Deadline) -> "Mapping[str, Check]":
-    from jobtrack.kinds.processes import kernel_checks
+def _check_proc(deadline: Deadline) -> Health:
+    try:
+        hides_init = not place.here().init_start
+    except OSError as error:
+        return Health(Status.FAIL, str(error), "mount /proc in the container, as `unshare --mount-proc` does")
+    if hides_init:
+        detail = "hidepid hides some processes, non-dumpable workers too"
+        return Health(Status.WARN, detail, "exempt the CI user with gid=")
+    return Health(Status.OK, "all processes are visible")
 
-    return {"proc": kernel_checks.proc, "mark": lambda: kernel_checks.marking(deadline), "pidfd": kernel_checks.pidfds}
+
+def _check_mark(deadline: Deadline) -> Health:
+    with contextlib.suppress(HelperFailed):
+        if Helper(lambda: mark.write(0, mark.SPARED, mark.NO_RUN)).result(deadline):
+            return Health(Status.OK, "RLIMIT_LOCKS can be set")
+    detail = "RLIMIT_LOCKS cannot be set, so orphans that lose their environment escape"
+    remedy = "make `ulimit -Hx` unlimited; under gVisor use `jobtrack run`, which sets JOBTRACK_RUN"
+    return Health(Status.FAIL, detail, remedy)
+
+
+def _check_pidfds(deadline: Deadline) -> Health:
+    if signals.have_pidfds():
+        return Health(Status.OK, "available")
+    detail = "not available: signals use a checked kill(), and waits poll"
+    return Health(Status.WARN, detail, "use Linux 5.3, and allow pidfd_open")
+
+
+CHECKS = {"proc": _check_proc, "mark": _check_mark, "pidfd": _check_pidfds}

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from jobtrack.base.settings import RUN_VARIABLE
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Run
-from jobtrack.linux import mark, multiplexers
+from jobtrack.linux import mark, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Scan, SeenProcess
 
@@ -44,14 +44,14 @@ class Starters(NamedTuple):
         return spared_before and not orphan.run and not in_roots_session
 
     def _has_window_of_the_run(self, environ: Mapping[str, str], run: Run) -> bool:
-        servers = (pid for name, pid in multiplexers.servers_in(environ).items() if name in self.multiplexers)
+        servers = (pid for name, pid in programs.servers_in(environ).items() if name in self.multiplexers)
         return any(pid not in run.opened.servers and pid not in self.older for pid in servers)
 
 
 def starters(
     daemons: Iterable[tuple[Run, Daemon]], spared: Iterable[tuple[Run, Identity]], listed: Sequence[str], scan: Scan
 ) -> Starters:
-    shared = [name for name in multiplexers.NAMES if any(fnmatchcase(name, pattern) for pattern in listed)]
+    shared = [name for name in programs.MULTIPLEXERS if any(fnmatchcase(name, pattern) for pattern in listed)]
     return Starters(_by_family(daemons), _by_family(spared), shared, scan.too_old)
 
 
@@ -72,7 +72,7 @@ def _may_come_from(daemon: Daemon, orphan: SeenProcess, environ: Mapping[str, st
         return False
     if orphan.tag == mark.RUN and 0 < daemon.unmarked_at < process.start:
         return False
-    return not (daemon.name.startswith(multiplexers.NAMES) and _is_from_no_window(environ, run))
+    return not (daemon.name.startswith(programs.MULTIPLEXERS) and _is_from_no_window(environ, run))
 
 
 def _is_from_no_window(environ: Mapping[str, str], run: Run) -> bool:

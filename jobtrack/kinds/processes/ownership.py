@@ -1,19 +1,49 @@
 """Decides what a run owns. Pure functions of the records and a snapshot, shared by reap, status and who."""
 
 import enum
+import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import opt_out
+from jobtrack import ci
+from jobtrack.kinds.containers.processes import is_podman_helper, monitor_of
 from jobtrack.kinds.processes.orphans import Starters
-from jobtrack.ledger import spared_jobs
+from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import container_processes, mark, programs
+from jobtrack.linux import label, mark, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Details, SeenProcess
+from jobtrack.linux.scan import SeenProcess
 from jobtrack.results import Evidence
+
+_SIGINT = 2
+
+
+class Details(NamedTuple):
+    uid: int
+    argv: tuple[str, ...] = ()
+    ignores_interrupt: bool = False
+    label: int = 0
+    # Empty unless a decision may rest on it.
+    environ: Mapping[str, str] = {}
+    # For podman's conmon, if it is this user's: the ID of its container.
+    monitors: str = ""
+    # Without a label: the test that pytest's own variable names.
+    test: str = ""
+
+
+def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details | None:
+    process = seen.process
+    if not (status := procfs.status(process.pid)):
+        return None
+    its_label = label.read(process.pid, seen.label)
+    raw = procfs.raw_environ(process) if with_environment or not its_label else b""
+    environ = procfs.Environ(raw) if with_environment else {}
+    test = "" if its_label else label.test_in(procfs.variable(raw, label.TEST_VARIABLE))
+    monitor = monitor_of(process) if status.uid == os.geteuid() else None
+    monitors = monitor.container if monitor else ""
+    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors, test)
 
 
 class Trace(NamedTuple):
@@ -203,7 +233,7 @@ def _with_regard_to_podman(claim: Claim, parent: Claim | None, exemptions: Exemp
     own_container = claim.details.monitors if claim.details.uid == run.uid else ""
     container = (parent.container if parent else "") or own_container
     if not container:
-        is_helper = container_processes.is_podman_helper(claim.process.name, claim.details.argv)
+        is_helper = is_podman_helper(claim.process.name, claim.details.argv)
         is_left = is_helper and claim.verdict is Verdict.OWNED and run.origin is not Origin.NAMED_PID
         return claim._replace(verdict=Verdict.PODMANS_HELPER) if is_left else claim
     # Rootless podman gives a container's users IDs of their own.
@@ -261,7 +291,7 @@ def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: E
     if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
         return Verdict.SPARED
     is_root = process.identity == run.root
-    if run.ci and not is_root and opt_out.has_opted_out(run.ci, run.opened.cookies, details.environ):
+    if run.ci and not is_root and ci.has_opted_out(run.ci, run.opened.cookies, details.environ):
         return Verdict.OPTED_OUT
     is_daemon = not is_root and programs.is_shared_daemon(process.name, details.argv, exemptions.shared_daemons)
     if (seen.tag == mark.SHARED or is_daemon) and process.identity not in exemptions.unshared:
@@ -275,7 +305,7 @@ def _is_spared_in_ledger(process: Process, traced: Trace, exemptions: Exemptions
         return True
     if traced.job:
         return (run.uid, _number_of(traced.job)) in exemptions.spared_jobs
-    return spared_jobs.shelter(exemptions.spared_jobs, run)
+    return is_spared_with_its_job(exemptions.spared_jobs, run)
 
 
 def _is_doubtful(orphan: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> bool:

@@ -1,16 +1,23 @@
-"""Sends the signals of one reap, and remembers them."""
+"""Sends every signal of a reap, and remembers them.
+
+It watches the kernel's PID counter, and stops a new process of the run within microseconds of its birth.
+"""
 
 import contextlib
 import signal
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
-from jobtrack.base import clock, log
-from jobtrack.kinds.interface import Request
+from jobtrack.base import clock, helper_process, log, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.errors import cause
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.run import Origin
-from jobtrack.linux import mark, signals
+from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
+from jobtrack.reap.interface import Request
 
 
 class Sender:
@@ -77,14 +84,13 @@ class Sender:
             self.refused |= {claim.process.identity: "it may not be signalled by this user" for claim in denied}
 
     def _send_through_sudo(self, claims: Sequence[Claim], signum: signal.Signals) -> None:
-        from jobtrack.kinds.processes import sudo
 
         by_user = defaultdict(list)
         for claim in claims:
             by_user[claim.details.uid].append(claim)
         for uid, its_claims in by_user.items():
             identities = [claim.process.identity for claim in its_claims]
-            if failure := sudo.send(identities, uid, signum, self._request.deadline):
+            if failure := _sudo_kill(identities, uid, signum, self._request.deadline):
                 self.refused |= dict.fromkeys(identities, f"runs as another user, and sudo did not end it: {failure}")
             else:
                 for claim in its_claims:
@@ -99,3 +105,77 @@ class Sender:
 
 def _is_sudo(claim: Claim) -> bool:
     return claim.process.name == "sudo"
+
+
+# Signals other users' processes through sudo, so that sudoers decides.
+
+_SUDO_TIMEOUT = 10.0
+
+
+def _sudo_kill(processes: Sequence[Identity], uid: int, signum: signal.Signals, deadline: Deadline) -> str:
+    """Returns why it failed, or nothing. It asks for the rights of the processes' own user before those of root."""
+    failure = ""
+    for as_user in dict.fromkeys((uid, 0)):
+        if not (failure := _send_as(as_user, processes, signum, deadline)):
+            break
+    return failure
+
+
+def _send_as(uid: int, processes: Sequence[Identity], signum: signal.Signals, deadline: Deadline) -> str:
+    """kill also fails when one of the processes has ended meanwhile. It is then tried on the others."""
+    living = list(filter(procfs.living, processes))
+    while living:
+        failure = _call_kill(uid, living, signum, deadline.within(_SUDO_TIMEOUT, at_least=1))
+        before, living = living, list(filter(procfs.living, living))
+        if not failure or living == before:
+            return failure
+    return ""
+
+
+def _call_kill(uid: int, processes: Sequence[Identity], signum: signal.Signals, timeout: Deadline) -> str:
+    user = ["-u", f"#{uid}"] if uid else []
+    argv = ["sudo", "-n", *user, "kill", f"-{signum.name.removeprefix('SIG')}", *(str(one.pid) for one in processes)]
+    try:
+        sudo = helper_process.run_command(argv, timeout, cwd="/")
+    except TimeoutError:
+        return "sudo did not answer in time"
+    except OSError as error:
+        return f"cannot run sudo: {cause(error)}"
+    return text.shortened(text.masked(sudo.complaint("sudo")), 200) if sudo.code else ""
+
+
+# Catches a process that keeps forking and exiting, and so is gone by the time a scan looks at its PID.
+
+_LOOK_BACK = 128
+
+
+class Catch(NamedTuple):
+    seen: bool = False
+    stopped: Identity | None = None
+
+
+def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, stop: bool) -> Catch:
+    """The seconds are CPU time: on a loaded machine as many on the clock can pass without a single look."""
+    seen, floor, end = False, 0, time.thread_time() + seconds
+    while time.thread_time() < end:
+        newest = procfs.last_pid()
+        if not newest - _LOOK_BACK < floor <= newest:
+            floor = newest - _LOOK_BACK
+        for pid in range(newest, max(floor, 1), -1):
+            if pid not in passed and is_owned(pid):
+                seen = True
+                if stop and (stopped := _stop(pid, is_owned)):
+                    return Catch(True, stopped)
+                break
+        floor = newest - 2  # The counter moves a moment before the process shows.
+    return Catch(seen)
+
+
+def _stop(pid: int, is_owned: Callable[[int], bool]) -> Identity | None:
+    with signals.pidfd(pid) as fd, contextlib.suppress(ProcessLookupError, PermissionError):
+        # Without a pidfd the number may be a thread's, and kill() would stop the process that has the thread.
+        if is_owned(pid) and (fd is not None or ((status := procfs.status(pid)) and not status.is_thread)):
+            signals.deliver(pid, fd, signal.SIGSTOP)
+            if (process := procfs.process(pid)) and not process.dead:
+                return process.identity
+    return None

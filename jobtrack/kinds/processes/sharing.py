@@ -1,23 +1,22 @@
 """Finds out which of a run's processes others depend on: by the list of daemons, and by who is connected."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import takewhile
 
 from jobtrack.base import clock, text
-from jobtrack.kinds.interface import Request
-from jobtrack.kinds.processes import helpers
-from jobtrack.kinds.processes.clients import sockets_of_live_runs
 from jobtrack.kinds.processes.ownership import Claim, Shared, Verdict
-from jobtrack.kinds.processes.unreachable import is_unreachable
+from jobtrack.kinds.processes.sockets import Sockets
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, procfs, programs
+from jobtrack.linux import mark, open_files, procfs, programs, scan
 from jobtrack.linux.open_files import OpenFiles
-from jobtrack.linux.procfs import Identity
-from jobtrack.linux.sockets import Sockets
+from jobtrack.linux.procfs import Identity, Process
+from jobtrack.reap.interface import Request
 
 Claims = Mapping[int, Claim]
 _KEEP_HELPERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
@@ -88,7 +87,7 @@ class Sharing:
             times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
             since = min((time for time in times if time is not None), default=None)
             if since is not None and not self._holds_a_gpu(server, claims, since):
-                for claim in (server, *takewhile(self._may_be_kept, helpers.wrappers_of(server, claims))):
+                for claim in (server, *takewhile(self._may_be_kept, wrappers_of(server, claims))):
                     self._keep(claim, Verdict.IN_USE, since)
         return len(self._found.claimed) > before
 
@@ -105,7 +104,7 @@ class Sharing:
             return False
         before = len(self._found.claimed)
         for keeper in keepers:
-            for helper in helpers.fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
+            for helper in fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
                 self._keep(helper, keeper.verdict, self._since_when_in_use(keeper, claims))
         return len(self._found.claimed) > before
 
@@ -176,3 +175,100 @@ def _has_had_children(claim: Claim, claims: Claims) -> bool:
     """If not, no orphan can come from it. The last look is for zombies, which no scan lists."""
     pid = claim.process.pid
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
+
+
+# Finds the sockets through which other live runs may be using a run's processes.
+
+
+def sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run], view: Viewpoint) -> dict[int, int]:
+    """For each socket, when its run began, in ticks. A run whose ledger is not in reach may be alive."""
+    by_run: dict[str, list[Process]] = defaultdict(list)
+    for seen in map(scan.look_at, procfs.everyone()):
+        if seen.run and seen.tag in (mark.NONE, mark.RUN):
+            by_run[seen.run].append(seen.process)
+    found: dict[int, int] = {}
+    for run_id, processes in by_run.items():
+        known = ledger.named(run_id)
+        is_over = known is not None and not view.state(known).may_be_alive
+        if not is_over and not any(_is_related(run_id, run) for run in taken):
+            began = min(process.start for process in processes)
+            found |= {socket: began for process in processes for socket in open_files.of(process).sockets}
+    return found
+
+
+def _is_related(run_id: str, taken: Run) -> bool:
+    """It goes with the taken run, or is around it. A run may be connected to a nested one, and still want it ended."""
+    return taken.id in (run_id, mark.outermost(run_id)) or run_id in (taken.opened.parent, taken.family)
+
+
+# The processes without which a spared daemon cannot work, though they are not below it.
+
+
+def fed_by(daemon: Claim, held: Collection[int], candidates: Sequence[Claim], sockets: Sockets) -> Iterator[Claim]:
+    """Those whose input it writes: ssh's ProxyJump, which answers, or the `tee` behind a shared daemon's log."""
+    pipes = open_files.pipe_ends(daemon.process)
+    peers = {f"socket:[{peer}]" for peer in sockets.peers_of(held)}
+    is_shared = daemon.verdict in (Verdict.SHARED, Verdict.IN_USE)
+    logs = {_target(daemon.process, 1), _target(daemon.process, 2)} if is_shared else set()
+    for helper in candidates:
+        its_input = _target(helper.process, 0)
+        is_fed = (its_input, True) in pipes
+        if its_input in peers or (is_fed and (its_input in logs or _answers(helper.process, pipes))):
+            yield helper
+
+
+def wrappers_of(daemon: Claim, claims: Mapping[int, Claim]) -> Iterator[Claim]:
+    """Those above it that do nothing but wait for it. They would pass a signal on."""
+    while (parent := claims.get(daemon.process.parent)) and _is_wrapper(parent):
+        if any(other.process.parent == parent.process.pid and other is not daemon for other in claims.values()):
+            return
+        yield parent
+        daemon = parent
+
+
+def _is_wrapper(claim: Claim) -> bool:
+    return programs.is_shell(claim.details.argv) or programs.is_wrapper(claim.details.argv)
+
+
+def _target(process: Process, fd: int) -> str:
+    return procfs.link(f"/proc/{process.pid}/fd/{fd}")
+
+
+def _answers(helper: Process, daemons_pipes: Collection[tuple[str, bool]]) -> bool:
+    """Whether it writes to a pipe that the daemon only reads."""
+    written = (pipe for pipe, writes in open_files.pipe_ends(helper) if writes)
+    return any((pipe, False) in daemons_pipes and (pipe, True) not in daemons_pipes for pipe in written)
+
+
+# Whether a listed daemon can still be of use to anyone. One that cannot is the run's.
+
+
+def is_unreachable(daemon: Claim, work: Sequence[Claim], files: OpenFiles, sockets: Sockets) -> bool:
+    """`work` is its subtree."""
+    if not all(_is_for_its_own_run(claim, daemon) for claim in work):
+        return False
+    held = files.sockets if files.devices is not None else _hidden_sockets(daemon, sockets)
+    # With ControlMaster=auto, a master's clients have the same arguments as the master.
+    is_ssh_client = daemon.process.name == "ssh" and sockets.is_only_a_client(held)
+    return is_ssh_client or sockets.is_cut_off(daemon.process.pid, held)
+
+
+def _is_for_its_own_run(work: Claim, daemon: Claim) -> bool:
+    """All that it starts has the run's mark, for whomever. Only a server's first window is surely its starter's."""
+    if mark.read(work.process.pid) not in ((mark.NONE, ""), (mark.RUN, daemon.trace.run.id)):
+        return False
+    if work.process.parent != daemon.process.pid or not programs.may_start_commands(daemon.process.name):
+        return True
+    return programs.is_first_window(daemon.process.name, work.details.environ)
+
+
+def _hidden_sockets(daemon: Claim, sockets: Sockets) -> Collection[int]:
+    """ssh-agent lets nobody see its descriptors. Its socket is the one in its arguments, or one that no other has."""
+    if programs.may_start_commands(daemon.process.name):
+        return ()
+    of_user = [found for found in sockets.unix.values() if found.uid == daemon.details.uid]
+    if named := [found.inode for found in of_user if found.path and found.path in daemon.details.argv]:
+        return named
+    seen_held = {socket for process in procfs.everyone() for socket in open_files.of(process).sockets}
+    listening = (found.inode for found in sockets.tcp if found.uid == daemon.details.uid)
+    return {*(found.inode for found in of_user), *listening} - seen_held

@@ -6,7 +6,7 @@ import random
 import subprocess
 import time
 
-from jobtrack.ledger.history.entries import Entry, Things
+from jobtrack.history.store import HistoryEntry, Things
 from jobtrack.linux import mark
 from scripts.lib.bench.measure import compare, cost, crowd, report, sandbox, side_by_side, start_sleepers
 from tests.support.guards import guards
@@ -62,7 +62,7 @@ def _entry(rng, number, now):
     if number % 100 == 0:
         things.append(Things("job", "train", "ended", test, 1, ["881200"], [], 0))
     job = str(8_000_000 + number)
-    return Entry(
+    return HistoryEntry(
         time=round(now - rng.uniform(0, 89 * 86400), 3),
         run=mark.new_id(rng.getrandbits(64)),
         number=1,

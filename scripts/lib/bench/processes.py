@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from jobtrack.base.deadline import Deadline
+from jobtrack.base.clock import Deadline
 from jobtrack.linux import procfs, signals
 from scripts.lib.bench.measure import compare, cost, crowd, median, report, sandbox, side_by_side, start_sleepers
 from tests.support.sandbox import HARD_WORKERS, gitlab

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.kinds.processes import ownership
-from jobtrack.kinds.processes.ownership import Exemptions, RunIndex, Verdict
+from jobtrack.kinds.processes.ownership import Details, Exemptions, RunIndex, Verdict
 from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Details, SeenProcess
+from jobtrack.linux.scan import SeenProcess
 
 OURS, THEIRS = mark.new_id(111 << 20), mark.new_id(222 << 20)
 NESTED = mark.new_id(5, OURS)

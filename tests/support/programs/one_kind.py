@@ -7,18 +7,18 @@ import json
 import sys
 
 from jobtrack.base import settings
-from jobtrack.base.deadline import Deadline
-from jobtrack.kinds.interface import Request, Scene
-from jobtrack.kinds.table import KINDS
-from jobtrack.ledger.journal import Directories
+from jobtrack.base.clock import Deadline
+from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import Caller
+from jobtrack.table import KINDS
 
 deadline, view = Deadline(120), Viewpoint()
 request = Request(Caller.REAP, settings.options(dry_run="--dry-run" in sys.argv), view, deadline)
 (row,) = [row for row in KINDS if row.name == sys.argv[1]]
-kind = row.load().open_kind(request)
+kind = row.open(request)
 
 
 def described(item):
@@ -34,7 +34,7 @@ for command in map(str.strip, sys.stdin):
         answer = {
             "things": [described(thing.item) | {"state": thing.state.name} for thing in look.things],
             "again": look.again,
-            "concerned": [run.id for run in scene.runs if row.concerns(run, request)],
+            "concerned": [run.id for run in scene.runs if row.concerns(run, view)],
         }
     elif command == "end":
         kind.end([thing for thing in look.things if scene.may_end_now(thing)], deadline)

@@ -1,1 +1,0 @@
-"""Docker and podman: their command lines, and a client for each. It knows nothing of runs."""

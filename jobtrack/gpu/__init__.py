@@ -1,1 +1,0 @@
-"""Who holds a GPU, and whether its memory came back."""

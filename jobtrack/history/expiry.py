@@ -1,0 +1,146 @@
+"""Keeps the history within its age and its size. What expires is first added to the totals, so no counter falls."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jobtrack.base import clock, codec
+from jobtrack.history import store
+from jobtrack.history.counts import Total, Totals
+from jobtrack.history.store import NewerHistory
+from jobtrack.ledger import files
+
+KEPT_FOR = 90 * 86400
+LARGEST_HISTORY = 256 << 20
+# One call stops after this much, so that it holds up no job. The next goes on.
+_MOST_AT_ONCE = 8 << 20
+_LARGEST_TOTALS = 16 << 20
+_LOCK_LASTS = 600
+
+
+class _NamedNumber(NamedTuple):
+    name: str
+    number: int
+
+
+class _Project(NamedTuple):
+    project: str
+    since: float
+    counts: tuple[_NamedNumber, ...]
+
+
+class Expired(NamedTuple):
+    """The file of the totals."""
+
+    projects: tuple[_Project, ...] = ()
+    # The day files that were added last. They count no more, even if they could not be deleted yet.
+    files: tuple[str, ...] = ()
+
+    @property
+    def totals(self) -> list[Total]:
+        return [Total(one.project, one.since, Counter(dict(one.counts))) for one in self.projects]
+
+
+def totals_file(folder: str) -> str:
+    return os.path.join(folder, f"totals.{os.geteuid()}.json")
+
+
+def read(folder: str) -> Expired:
+    """Raises OSError, NewerFormat, or ValueError if the file is damaged."""
+    try:
+        fields = json.loads(files.read(totals_file(folder), _LARGEST_TOTALS)[2])
+    except FileNotFoundError:
+        return Expired()
+    if not isinstance(fields, dict) or "v" not in fields:
+        raise ValueError("it has no version")
+    if fields["v"] != store.VERSION:
+        raise NewerHistory
+    return codec.decode(Expired, fields)
+
+
+def expire(state: str) -> None:
+    folder = store.folder_in(state)
+    _remove_old_sweep_files(folder)
+    if _due(folder):
+        with _one_at_a_time(folder) as is_alone, contextlib.suppress(NewerHistory):  # That release will do it.
+            if is_alone:
+                _add_and_remove(state)
+
+
+def _add_and_remove(state: str) -> None:
+    folder = store.folder_in(state)
+    try:
+        before = read(folder)
+    except ValueError:
+        before = Expired()
+    _remove(folder, before.files)
+    totals, added, size = Totals(before.totals), [], 0
+    for name, its_size in _due(folder):
+        reader = store.Reader(state)
+        found = list(reader.entries_in([name]))
+        if reader.problems:  # Its entries would be lost to the counters.
+            continue
+        for entry in found:
+            totals.add(entry)
+        added.append(name)
+        size += its_size
+        if size >= _MOST_AT_ONCE:
+            break
+    projects = (
+        _Project(one.project, one.since, tuple(map(_NamedNumber._make, one.counts.items()))) for one in totals.bounded()
+    )
+    fields = {"v": store.VERSION, **codec.encode(Expired(tuple(projects), tuple(added)))}
+    files.replace(totals_file(folder), json.dumps(fields).encode() + b"\n")
+    _remove(folder, added)
+
+
+def _due(folder: str) -> list[tuple[str, int]]:
+    """Names and sizes, the oldest first. Today's files stay, since their hosts still append to them."""
+    sizes = {}
+    for name in store.day_files(folder):
+        with contextlib.suppress(FileNotFoundError):
+            sizes[name] = os.lstat(os.path.join(folder, name)).st_size
+    oldest_kept, today = store.day_of(clock.now() - KEPT_FOR), store.day_of(clock.now())
+    due, excess = [], sum(sizes.values()) - LARGEST_HISTORY
+    for name, size in sizes.items():
+        if name < oldest_kept or (excess > 0 and name < today):
+            due.append((name, size))
+            excess -= size
+    return due
+
+
+def _remove(folder: str, names: Sequence[str]) -> None:
+    for name in set(store.day_files(folder)).intersection(names):
+        os.unlink(os.path.join(folder, name))
+
+
+def _remove_old_sweep_files(folder: str) -> None:
+    """Containers get a new host name for each job."""
+    for name in files.names_in(folder):
+        if name.startswith("swept.") and name.endswith(f".{os.geteuid()}"):
+            _remove_if_older(os.path.join(folder, name), KEPT_FOR)
+
+
+def _remove_if_older(path: str, seconds: float) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if os.lstat(path).st_mtime < clock.now() - seconds:
+            os.unlink(path)
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: str) -> Iterator[bool]:
+    """Among all hosts. Making a file is atomic on NFS too, and needs no lock daemon."""
+    path = os.path.join(folder, f"expiring.{os.geteuid()}")
+    _remove_if_older(path, _LOCK_LASTS)
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    except FileExistsError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        os.unlink(path)

@@ -1,0 +1,136 @@
+"""Adds a reap's entries to the history."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jobtrack.base import clock, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.helper_process import HelperFailed
+from jobtrack.base.log import warn
+from jobtrack.history import expiry, store
+from jobtrack.history.store import HistoryEntry, Things
+from jobtrack.ledger import updates
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Reaped
+from jobtrack.ledger.run import Run
+from jobtrack.linux import users
+from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome, Report, RunEnd
+
+if TYPE_CHECKING:
+    from jobtrack.reap.interface import Request
+
+# These bound the size of an entry.
+_MOST_GROUPS, _MOST_IDS, _MOST_GPUS, _LONGEST_TEXT = 50, 5, 16, 300
+# Kind, name, outcome and test.
+_Likeness = tuple[str, str, str, str]
+
+
+def add(runs: Sequence[Run], report: Report, request: "Request", ledger: Ledger) -> None:
+    if request.caller is Caller.VISIT or ledger.directories.visited:  # The reap that has sent it has the same items.
+        return
+    found = defaultdict(list)
+    for item in report.items:
+        if item.is_leak or item.outcome is Outcome.UNKNOWN:
+            found[item.run].append(item)
+    endings = {run.id: run.ending for run in report.runs}
+    with_news = (run for run in runs if found[run.id] or _is_news_although_clean(run, request, ledger))
+    if added := [_entry(run, found[run.id], endings.get(run.id, RunEnd.UNKNOWN), request) for run in with_news]:
+        _attempt(partial(_append, ledger.directories.state, added), ledger, request.deadline)
+
+
+def note_sweep(ledger: Ledger, deadline: Deadline) -> None:
+    _attempt(partial(_note_sweep, ledger.directories.state), ledger, deadline)
+
+
+def _append(state: str, added: Sequence[HistoryEntry]) -> None:
+    is_first_of_the_day = store.append(state, added)
+    if is_first_of_the_day and len(store.day_files(store.folder_in(state))) > 1:
+        _expire(state)
+
+
+def _note_sweep(state: str) -> None:
+    store.note_sweep(state)
+    _expire(state)
+
+
+def _expire(state: str) -> None:
+    expiry.expire(state)
+
+
+def _attempt(write: Callable[[], None], ledger: Ledger, deadline: Deadline) -> None:
+    if ledger.snapshot.state.hung:
+        return
+    try:
+        updates.write_in_helper(write, deadline)
+    except HelperFailed as error:
+        warn(f"cannot write the history in {ledger.directories.state}: {error}")
+
+
+def _is_news_although_clean(run: Run, request: "Request", ledger: Ledger) -> bool:
+    """Not if another reap has confirmed that already. That one may have dropped the run before its guard woke up."""
+    was_dropped = request.caller is Caller.GUARD and run.key not in ledger.runs
+    return run.is_recorded and not run.finished and not was_dropped and not _was_cleared_by_its_last_hook(run)
+
+
+def _was_cleared_by_its_last_hook(run: Run) -> bool:
+    """As on GitHub. Its root still lived then, so that reap could not call the run clean."""
+    reaps = [reaped for reaped in run.latest_reaps if reaped.by == Caller.GUARD]
+    is_settled = all(item.outcome not in UNSETTLED for reaped in reaps for item in reaped.items)
+    return run.opened.hooked and bool(reaps) and is_settled
+
+
+def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: "Request") -> HistoryEntry:
+    job = run.ci
+    return HistoryEntry(
+        time=round(clock.now(), 3),
+        run=run.id if run.is_recorded else "",
+        number=1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
+        by=request.caller,
+        observed=request.options.dry_run,
+        counted_before=run.was_observed,
+        host=_short(run.place.host),
+        user=users.name_of(run.uid),
+        project=_short(job.project if job else ""),
+        job=_short(job.job if job else ""),
+        job_name=_short(run.opened.job_name),
+        branch=_short(run.opened.branch),
+        url=_short(job.url if job else ""),
+        ending=ending,
+        result=Report(items=tuple(items)).result,
+        things=[_things(likeness, alike) for likeness, alike in _grouped(items).items()],
+    )
+
+
+def _grouped(items: Sequence[Item]) -> dict[_Likeness, list[Item]]:
+    """Past the limit, things lose their name and their test, and are still counted."""
+    test_of_holder = {use.gpu: item.test for item in items if item.test for use in item.gpus}
+    groups: dict[_Likeness, list[Item]] = defaultdict(list)
+    for item in sorted(items, key=lambda item: item.kind != ItemKind.GPU):
+        test = test_of_holder.get(item.id, "") if item.kind == ItemKind.GPU else item.test
+        likeness = item.kind, item.name, item.outcome.value, test
+        if likeness not in groups and len(groups) >= _MOST_GROUPS:
+            likeness = item.kind, "", item.outcome.value, ""
+        groups[likeness].append(item)
+    return groups
+
+
+def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
+    kind, name, outcome, test = map(_short, likeness)
+    are_gpus = kind == ItemKind.GPU
+    gpus = {item.id for item in items} if are_gpus else {use.gpu for item in items for use in item.gpus}
+    return Things(
+        kind=kind,
+        name=name,
+        outcome=outcome,
+        test=test,
+        number=len(items),
+        ids=[_short(item.id) for item in items[:_MOST_IDS]],
+        gpus=sorted(gpus)[:_MOST_GPUS],
+        memory=sum(item.memory or 0 for item in items) if are_gpus else 0,
+    )
+
+
+def _short(value: str) -> str:
+    return text.shortened(str(value), _LONGEST_TEXT)

@@ -1,0 +1,205 @@
+"""Which files Compose reads, and the little that jobtrack needs of what they say."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from jobtrack.base.clock import Deadline
+from jobtrack.base.codec import digest
+from jobtrack.base.helper_process import run_command
+from jobtrack.base.thread import Task
+from jobtrack.kinds.containers import address
+from jobtrack.kinds.containers.address import Address
+from jobtrack.kinds.containers.calls import EngineCall, value_of
+from jobtrack.kinds.containers.client import PROJECT_LABEL, SERVICE_LABEL, Container, EngineError, Network
+from jobtrack.kinds.containers.connect import connect
+from jobtrack.ledger import files
+from jobtrack.record.stand_in import RealCommand
+
+_USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_OVERRIDE_NAMES = (
+    *("compose.override.yml", "compose.override.yaml"),
+    *("docker-compose.override.yml", "docker-compose.override.yaml"),
+)
+
+
+def flags_for_default_files(call: EngineCall) -> list[str]:
+    """Compose stops looking for files once it is given one. The caller checks that these lead to the same."""
+    start = Path(value_of(call.compose_options, "--project-directory")).absolute()
+    given_env_file = value_of(call.compose_options, "--env-file")
+    env_file = given_env_file or str(start / ".env")
+    in_env_file = re.findall(r"""(?m)^\s*(?:export\s+)?COMPOSE_FILE\s*=\s*["']?([^"'#\r\n]*)""", _text_of(env_file))
+    if named := os.environ.get("COMPOSE_FILE") or "".join(in_env_file[-1:]).strip():
+        paths = named.split(os.environ.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)
+        # Compose would now look for .env beside the first of them.
+        loses_env_file = not given_env_file and os.path.isfile(env_file) and Path(paths[0]).absolute().parent != start
+        return [*([f"--env-file={env_file}"] if loses_env_file else []), *(f"--file={path}" for path in paths)]
+    for folder in (start, *start.parents):
+        if main := _first_in(folder, _USUAL_NAMES):
+            return [f"--file={path}" for path in (*main, *_first_in(folder, _OVERRIDE_NAMES))]
+    return []
+
+
+def _text_of(path: str) -> str:
+    return files.text_of(path).removeprefix("\ufeff") if os.path.isfile(path) else ""
+
+
+def _first_in(folder: Path, names: tuple[str, ...]) -> list[str]:
+    return [str(folder / name) for name in names if (folder / name).is_file()][:1]
+
+
+class Model:
+    """What `config` prints. Both Composes print YAML in one fixed layout, with two spaces for each level."""
+
+    def __init__(self, printed: str) -> None:
+        self.printed = printed
+        self._sections = _entries(printed.split("\n"))
+        # Compose 1 does not print the name, and Compose 2 not the version.
+        self.project = _value(self._sections, "name")
+        self.version = _value(self._sections, "version")
+
+    def services_to_label(self) -> list[str]:
+        services = _children(self._sections, "services")
+        return [name for name in services if address.RUN_LABEL not in _children(_children(services, name), "labels")]
+
+    def networks_to_label(self) -> dict[str, str]:
+        """The name of each in the engine, where it is printed. Compose creates no external one."""
+        networks = _children(self._sections, "networks")
+        settings = {key: _children(networks, key) for key in networks}
+        if not self.project:  # Compose 1 does not print the default network either.
+            settings.setdefault("default", {})
+        own = (
+            key for key in settings if "external" not in settings[key] or _value(settings[key], "external") == "false"
+        )
+        return {key: _value(settings[key], "name") for key in own}
+
+
+# For each key of a mapping: the rest of its line, and then the lines below it, moved out by one level.
+_Entries = dict[str, list[str]]
+
+
+def _entries(lines: list[str]) -> _Entries:
+    entries: _Entries = {}
+    current: list[str] = []
+    for line in lines:
+        if line.startswith((" ", "-")) or not line:
+            current.append(line.removeprefix("  "))
+        else:
+            key, _, rest = line.partition(":")
+            current = entries[key.strip("'\"")] = [rest]
+    return entries
+
+
+def _children(entries: _Entries, key: str) -> _Entries:
+    return _entries(entries.get(key, [])[1:])
+
+
+def _value(entries: _Entries, key: str) -> str:
+    return entries.get(key, [""])[0].strip().strip("'\"")
+
+
+# Labels what a call of Compose creates. Compose has no flag for that, so it gets one more file.
+
+_ENGINE_TIMEOUT, _COMPOSE_TIMEOUT = 30.0, 120.0
+_ONE_OFF_LABEL = "com.docker.compose.oneoff"
+Labels = Mapping[str, str]
+
+
+class NotLabelled(Exception):
+    """The call has to go ahead as it is."""
+
+
+def labelled(
+    call: EngineCall, command: RealCommand, engine: Address, own: Labels, folder: str
+) -> tuple[str, list[str]]:
+    """The project's name where that is known, and the words to run. The extra file goes into the folder."""
+    given = [value for name, value in call.compose_options if name in ("-f", "--file")]
+    if not all(os.path.isfile(path) and not path.startswith(("/dev/", "/proc/")) for path in given):
+        raise NotLabelled("its file is missing, or can be read only once")
+    compose = _Compose(call, command)
+    listing = Task(partial(compose.ask, ["ps", "--all", "--quiet"]))
+    model = compose.first_model()
+    listed = listing.result(Deadline(_COMPOSE_TIMEOUT))
+    if listed is None:
+        raise NotLabelled("Compose has not listed the project's containers in time")
+    containers, networks = _existing(engine, listed.split())
+    project = model.project or next((container.labels.get(PROJECT_LABEL, "") for container in containers), "")
+    replaces_all = "--force-recreate" in call.arguments
+
+    override = {
+        "services": _for_services(model, [] if replaces_all else containers, own),
+        "networks": _for_networks(model, project, networks, own),
+    }
+    content = json.dumps(override | ({"version": model.version} if model.version else {})).encode()
+    path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
+    files.write_private(path, content)
+    guessed = [] if given else flags_for_default_files(call)
+    flags = [*guessed, f"--file={path}"]
+    with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
+    if not given and (not guessed or compose.model(guessed).printed != model.printed):
+        raise NotLabelled("it is not clear which files Compose reads: name them with -f")
+    if not with_labels.result(Deadline(_COMPOSE_TIMEOUT)):
+        raise NotLabelled("Compose has not read its files in time")
+    return project, [*call.argv[: call.command_at], *flags, *call.argv[call.command_at :]]
+
+
+class _Compose:
+    """Asks the real Compose, with the caller's own options."""
+
+    def __init__(self, call: EngineCall, command: RealCommand) -> None:
+        self._start = [command.path, *call.argv[1 : call.command_at]]
+        self._environ = command.environ()
+        # A service that is named in the call starts whatever its profile.
+        self._profile_flags = ["--profile=*"] if value_of(call.compose_options, "--profile") else []
+        self._with_all_profiles = True
+
+    def first_model(self) -> Model:
+        try:
+            return self.model([])
+        except NotLabelled:  # A profile that nobody asks for may lack a file.
+            self._with_all_profiles = False
+            return self.model([])
+
+    def model(self, flags: Sequence[str]) -> Model:
+        if self._with_all_profiles:
+            return Model(self.ask([*flags, *self._profile_flags, "config"], {"COMPOSE_PROFILES": "*"}))
+        return Model(self.ask([*flags, "config"]))
+
+    def ask(self, words: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
+        environ = {**self._environ, **(variables or {})}
+        done = run_command([*self._start, *words], Deadline(math.inf), env=environ)
+        if done.code:
+            raise NotLabelled(done.complaint("Compose"))
+        return os.fsdecode(done.output)
+
+
+def _existing(engine: Address, ids: Sequence[str]) -> tuple[list[Container], list[Network]]:
+    """The project's containers, and all networks."""
+    client, deadline = connect(engine), Deadline(_ENGINE_TIMEOUT)
+    try:
+        containers = [one for one in client.containers(deadline) if one.id.startswith(tuple(ids))] if ids else []
+        return containers, client.networks(deadline)
+    except EngineError as error:
+        raise NotLabelled(f"the engine cannot be asked what exists: {error}") from None
+
+
+def _for_services(model: Model, containers: Sequence[Container], own: Labels) -> dict[str, object]:
+    lasting = (one for one in containers if one.labels.get(_ONE_OFF_LABEL) != "True")
+    existing = {one.labels.get(SERVICE_LABEL): _ours_among(one.labels) for one in lasting}
+    wanted = {name: existing.get(name, own) for name in model.services_to_label()}
+    return {name: {"labels": its_labels} for name, its_labels in wanted.items() if its_labels}
+
+
+def _for_networks(model: Model, project: str, networks: Sequence[Network], own: Labels) -> dict[str, object]:
+    existing = {network.name: _ours_among(network.labels) for network in networks}
+    wanted = {key: existing.get(name or f"{project}_{key}", own) for key, name in model.networks_to_label().items()}
+    return {key: {"labels": its_labels} for key, its_labels in wanted.items() if its_labels}
+
+
+def _ours_among(all_labels: Labels) -> Labels:
+    """An empty one is from an image that was committed in a run."""
+    return {name: all_labels[name] for name in (address.RUN_LABEL, address.TEST_LABEL) if all_labels.get(name)}

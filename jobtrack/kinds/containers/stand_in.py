@@ -1,0 +1,62 @@
+"""Stands in for docker, podman or docker-compose.
+
+It writes down which engine the call goes to, adds the run's label, and becomes the real command.
+"""
+
+import os
+
+from jobtrack.kinds.containers import address
+from jobtrack.kinds.containers.address import Address
+from jobtrack.kinds.containers.calls import EngineCall
+from jobtrack.kinds.containers.record import EngineUse, store_engine
+from jobtrack.linux import label
+from jobtrack.record.stand_in import RealCommand, Target, owns, warn
+from jobtrack.results import ItemKind
+
+
+def follow(command: RealCommand, targets: list[Target]) -> None:
+    name = command.argv[0]
+    # Rootless podman starts itself again through PATH, in a user namespace where it seems to be root.
+    is_second_start = "_CONTAINERS_USERNS_CONFIGURED" in os.environ
+    in_reach = [] if is_second_start else targets
+    if targets := [target for target in in_reach if os.path.exists(os.path.join(target.stand_ins, name))]:
+        try:
+            command.argv = _recorded(EngineCall(command.argv), command, targets)
+        except Exception as error:  # The call goes ahead, whatever fails here.
+            warn(f"this call of {name} is not followed: {error}")
+
+
+def _recorded(call: EngineCall, command: RealCommand, targets: list[Target]) -> list[str]:
+    """Returns the words to run."""
+    if call.command == "commit" and not call.is_compose:
+        # An image hands its labels on to every container, also to a neighbour's.
+        return call.with_arguments_first(["--change", f'LABEL {address.RUN_LABEL}="" {address.TEST_LABEL}=""'])
+    used = EngineUse(uses=tuple(call.containers_used()), networks=tuple(call.networks_used()))
+    if not call.creates and not used.uses and not used.networks:
+        return call.argv
+    engine = address.of_call(call, command.path)
+    own_labels = {address.RUN_LABEL: targets[0].journal.run_id} | (
+        {address.TEST_LABEL: str(test)} if (test := label.for_a_record()[0]) else {}
+    )
+    flags = [f"--label={name}={value}" for name, value in own_labels.items()]
+    if not call.is_compose:
+        _record(targets, engine, used)
+        return call.with_arguments_first(flags) if call.creates else call.argv
+
+    from jobtrack.kinds.containers import compose
+
+    try:
+        project, argv = compose.labelled(call, command, engine, own_labels, targets[0].journal.file())
+    except Exception as reason:  # Whatever the cause, the reap must learn of it.
+        _record(targets, engine, EngineUse(unlabelled=True))
+        warn(f"what this call of Compose creates is not labelled: {reason}")
+        return call.argv
+    _record(targets, engine, EngineUse(project=project))
+    # A container that `run` makes is new, also where its service has another run's label.
+    return EngineCall(argv).with_arguments_first(flags) if call.command == "run" else argv
+
+
+def _record(targets: list[Target], engine: Address, use: EngineUse) -> None:
+    for _, journal in targets:
+        store_engine(engine, journal.directories, journal.run_id)
+        journal.add(owns(ItemKind.ENGINE, engine.id, use._replace(socket=engine.socket)))

@@ -1,0 +1,118 @@
+"""What the next job needs back from a run's processes: GPU memory, ports and /dev/shm.
+
+None of these has a proof of its own. Each is the run's because a process of the run held it before it was signalled.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from jobtrack.base import clock, helper_process
+from jobtrack.kinds.processes.finder import Finder
+from jobtrack.kinds.processes.ownership import Claim
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.linux import open_files, procfs
+from jobtrack.linux.open_files import OpenFiles
+from jobtrack.linux.place import Visibility
+from jobtrack.linux.procfs import Identity, Process
+from jobtrack.reap.interface import Request, Scene
+from jobtrack.resources import shm
+from jobtrack.resources.gpu_watch import Devices, GpuWatch
+from jobtrack.results import DEAD, GpuUse, Item, Outcome
+
+# For how long NVML may put off the first signal.
+_SHORTEST_FIRST_WAIT, _LONGEST_FIRST_WAIT = 0.5, 3.0
+# How much of the grace it may take in all, for the processes that are found after that.
+_SHARE_OF_GRACE = 0.25
+
+
+class Holdings:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._gpus = GpuWatch(request.deadline)
+        self._is_first_note = True
+        self._grace_for_nvml = request.options.grace * _SHARE_OF_GRACE
+        # For each process, the port of each of its listening sockets.
+        self._ports: dict[Identity, dict[int, int]] = {}
+        self._segments: dict[shm.Key, Run] = {}
+
+    def note(self, claims: Sequence[Claim], files_of: Mapping[Identity, OpenFiles]) -> None:
+        held = {claim.process.identity: files_of[claim.process.identity] for claim in claims}
+        sockets = {socket for files in held.values() for socket in files.sockets}
+        ports = open_files.listening_ports(sockets) if sockets else {}
+        for claim in claims:
+            files = held[claim.process.identity]
+            if listening := {socket: ports[socket] for socket in files.sockets if socket in ports}:
+                self._ports[claim.process.identity] = listening
+            if claim.is_to_be_ended:
+                self._segments.update(dict.fromkeys(files.segments, claim.trace.run))
+        # A forked child keeps the group and the session of its dead parent, whose PID the driver still lists.
+        forebears = {pid for claim in claims for pid in (claim.process.group, claim.process.session)}
+        forebears |= {claim.trace.run.root.pid for claim in claims if claim.trace.run.root}
+        self._note_gpus({identity: files.devices for identity, files in held.items()}, forebears)
+
+    def _note_gpus(self, devices: Devices, forebears: Collection[int]) -> None:
+        options = self._request.options
+        if options.dry_run:
+            self._gpus.note(devices, forebears)
+        elif self._is_first_note:
+            time_to_spare = self._request.deadline.left - options.grace
+            seconds = max(_SHORTEST_FIRST_WAIT, min(time_to_spare / 3, _LONGEST_FIRST_WAIT))
+            self._gpus.note_in_a_hurry(devices, forebears, seconds)
+        else:
+            began = clock.monotonic()
+            self._gpus.note_in_a_hurry(devices, forebears, self._grace_for_nvml)
+            self._grace_for_nvml -= clock.monotonic() - began
+        self._is_first_note = False
+
+    def catch_up(self) -> None:
+        """After all ending, a slow driver gets the time that it could not have before a signal."""
+        self._gpus.catch_up()
+
+    def gpus_of(self, identity: Identity) -> tuple[GpuUse, ...]:
+        return tuple(share.use for share in self._gpus.shares.get(identity, ()))
+
+    def with_ports(self, items: Mapping[Identity, Item]) -> dict[Identity, Item]:
+        """A dead process is given only the ports that are now free."""
+        still_listening = open_files.listening_ports() if self._ports else {}
+        updated = dict(items)
+        for identity, listening in self._ports.items():
+            if items[identity].outcome in DEAD:
+                listening = {socket: port for socket, port in listening.items() if socket not in still_listening}
+            updated[identity] = items[identity]._replace(ports=tuple(sorted(set(listening.values()))))
+        return updated
+
+    def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], scene: Scene) -> list[Item]:
+        """Confirms that the GPU memory came back, and removes the segments that nothing uses any more."""
+        gpus = self._gpus.items(processes)
+        for run in runs:
+            if run.unfreed and not any(item.run == run.id for item in gpus):
+                gpus += self._gpus.look_again(run.id, run.unfreed)
+        doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
+        segments = shm.release(self._segments, doomed, scene, self._request)
+        segments += shm.still_there(runs, {item.id for item in segments})
+        here = [run for run in runs if self._request.view.visibility(run) is Visibility.HERE]
+        return [*gpus, *segments, *shm.unused_newcomers(here, {item.id for item in segments})]
+
+    def untracked_holders(self, finder: Finder) -> list[tuple[Process, Run, tuple[GpuUse, ...]]]:
+        """GPU holders of a run's user that were born during it and belong to no run."""
+        if not open_files.has_gpu():
+            return []
+        explained = {*finder.present, *finder.anchors, *procfs.own_lineage(), *helper_process.pids()}
+        seen = finder.last_scan.processes
+        strangers = [seen[pid].process for pid in seen if pid not in explained and not seen[pid].run]
+        runs = {process: run for process in strangers if (run := _run_at_birth(process, finder.index.runs))}
+        devices = {process.identity: open_files.of(process).devices for process in runs}
+        self._gpus.note({identity: names for identity, names in devices.items() if names})
+        return [(process, run, gpus) for process, run in runs.items() if (gpus := self.gpus_of(process.identity))]
+
+
+def _run_at_birth(process: Process, runs: Sequence[Run]) -> Run | None:
+    """A run of the process's user that was going when it was born."""
+    going = [run for run in runs if _was_going(run, process.start)]
+    status = procfs.status(process.pid) if going else None
+    return next((run for run in going if status and run.uid == status.uid), None)
+
+
+def _was_going(run: Run, ticks: int) -> bool:
+    if run.origin not in (Origin.JOURNAL, Origin.PID_FILE) or not run.root:
+        return False
+    return run.root.start <= ticks and (run.root_ended is None or ticks <= run.root_ended)

@@ -1,0 +1,165 @@
+"""`jobtrack record-job`, `spare --job` and `epilog`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from jobtrack.base import settings
+from jobtrack.base.clock import Deadline
+from jobtrack.base.errors import WrongCall, cause
+from jobtrack.base.log import warn
+from jobtrack.cli import options
+from jobtrack.cli.record import LEDGER_TIMEOUT
+from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.slurm.record import job_of, record_jobs, spare_jobs, spare_record, take_back
+from jobtrack.kinds.ssh.route import route_to
+from jobtrack.ledger.directories import Directories, state_dir
+from jobtrack.linux import mark, open_files, procfs, title
+from jobtrack.record import runs
+from jobtrack.results import ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.ledger.reader import Ledger
+
+
+@click.command("record-job")
+@click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
+@options.output
+@click.option("--via", metavar="HOST", help="Slurm is reached by ssh to this host. Default: JOBTRACK_SLURM_HOST.")
+@options.verbose
+def record_job_command(job_ids: Sequence[str], output: str | None, via: str | None) -> None:
+    """Have the reap cancel Slurm jobs.
+
+    With "-" for ID it reads the output of sbatch, srun or salloc, and passes it on. The last two need `2>&1`.
+
+    \b
+    Examples:
+      sbatch job.sh | jobtrack record-job -
+      ssh login sbatch job.sh | jobtrack record-job --via login -
+    """
+    reads_srun = "-" in job_ids and is_fed_by_srun()  # Asked first, since srun may end soon.
+    directories, login = Directories.for_recording(output), settings.slurm_host(via)
+    if login:
+        route_to(login)  # It refuses what is no destination.
+    found: list[JobId] = []
+    refusals = []
+    words = [word.strip() for word in job_ids if word != "-"]
+    lines = [line for word in words for line in word.splitlines() or [""]]
+    for line in lines:
+        try:
+            found += ids.parse_given(line)
+        except WrongCall as error:
+            refusals.append(str(error))
+    _record(found, directories, login)  # The good ones, whatever stands beside them.
+    if "-" in job_ids and not record_from_input(ids.Output(has_tasks_output=reads_srun), directories, login):
+        if reads_srun:
+            warn("no job was recorded: srun names its job only when it has to wait. `jobtrack run` captures every srun")
+        else:
+            refusals.append("standard input held no job ID: did sbatch fail?")
+    if refusals:
+        raise WrongCall("; ".join(refusals))
+
+
+# Records the jobs that `record-job` is given, as arguments or on its standard input.
+
+
+def _record(found: Sequence[JobId], directories: Directories, via: str) -> None:
+    try:
+        if found:
+            record_jobs(found, directories, via)
+    except OSError as error:
+        warn(f"cannot record job {found[0]}: {cause(error)}")
+
+
+def is_fed_by_srun() -> bool:
+    """Whether the command before this one in the pipeline is srun. Only the shell's children are looked at."""
+    own = procfs.process(os.getpid())
+    if not own or not (pipe := open_files.pipe_at(own, 0)):
+        return False
+    pids = procfs.read(f"/proc/{own.parent}/task/{own.parent}/children").split()
+    siblings = (procfs.process(int(pid)) for pid in pids)
+    return any(one and one.name == "srun" and open_files.pipe_at(one, 1) == pipe for one in siblings)
+
+
+def record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:
+    """Line by line, since `sbatch --wait` prints the ID long before it ends."""
+    title.show_as("record-job")
+    any_found, starts_a_line = False, True
+    while piece := sys.stdin.buffer.readline(ids.LONGEST_LINE):
+        if starts_a_line:
+            with contextlib.suppress(WrongCall):  # A site's banner, or a warning.
+                had_spoken = output.numbers_before_sbatch is not None
+                found = output.new_jobs_in(piece.decode(errors="replace"))
+                _record(found, directories, via)
+                if via and output.numbers_before_sbatch and not had_spoken:
+                    take_back(output.numbers_before_sbatch, via, runs.current_journal(directories))
+                any_found |= bool(found)
+        starts_a_line = piece.endswith(b"\n")
+        with contextlib.suppress(OSError):  # The log is full or closed. The job is recorded all the same.
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+    return any_found
+
+
+def spare(given: str, ledger: "Ledger") -> str:
+    """Also in the journals that record the jobs, so that the sparing lasts as long as the claim."""
+    from jobtrack.kinds.slurm.recorded import jobs_of
+    from jobtrack.ledger import updates
+
+    job_ids = ids.parse_given(given)
+    claims, _ = jobs_of(ledger.runs.values())
+    entries = [(claim.run, spare_record(job)) for job in job_ids for claim in claims if claim.id.number == job.number]
+    if not entries:
+        _refuse_at_the_far_end(ledger)
+    for run in ledger.runs.values():
+        behind_logins = (ids.from_record(job_of(record)) for record in run.owned(ItemKind.JOB))
+        numbers = {job.number for job in behind_logins if job}
+        entries += [(run, spare_record(job)) for job in job_ids if job.number in numbers]
+    updates.add(ledger, entries, Deadline(LEDGER_TIMEOUT))
+    return f"job {', '.join(map(str, job_ids))}" if spare_jobs(job_ids, ledger.directories) else ""
+
+
+def _refuse_at_the_far_end(ledger: "Ledger") -> None:
+    """The reap that cancels a captured job reads the ledger of the host that ssh came from."""
+    tag, run_id = mark.read(0)
+    run = ledger.named(run_id) if tag == mark.RUN else None
+    came_over_ssh = "SSH_CONNECTION" in os.environ and settings.RUN_VARIABLE not in os.environ
+    was_marked_by_ssh = tag == mark.RUN and came_over_ssh and not (run and run.root)
+    if was_marked_by_ssh:
+        raise WrongCall("this run has come over ssh: call `jobtrack spare --job` on the host that it came from")
+
+
+@click.command("epilog")
+@click.argument("job", type=click.IntRange(1, (1 << 32) - 1))
+@options.of(settings.GRACE)
+@options.of(settings.DEADLINE)
+@options.of(settings.DRY_RUN)
+@options.of(settings.JSON)
+@options.verbose
+def epilog_command(job: int, json: bool, **tuning: object) -> int:
+    """End what Slurm job JOB has left on this node.
+
+    For Slurm's Epilog, as the job's user. It does not ask whether the job is over. It exits as reap does.
+
+    \b
+    Example:
+      jobtrack epilog "$SLURM_JOB_ID"
+    """
+    from jobtrack.cli import printing
+    from jobtrack.kinds.slurm.nodes import epilog
+
+    tuned = settings.options(**tuning)
+    deadline = Deadline(tuned.deadline)
+    report = epilog(
+        str(job),
+        state_dir(),
+        tuned,
+        deadline,
+        deliver=lambda report: printing.show(report, deadline, json=json),
+    )
+    return report.exit_code

@@ -1,0 +1,150 @@
+"""The one interface to Slurm."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from jobtrack.base.clock import Deadline
+from jobtrack.kinds.slurm import config
+from jobtrack.kinds.slurm.ids import JobId, Tasks
+
+
+class SlurmError(Exception):
+    """A call failed, and may work when it is tried again."""
+
+
+class SlurmAbsent(SlurmError):
+    """There is no Slurm to call from here."""
+
+
+class SlurmUnreachable(SlurmError):
+    """A login host gives no way to its Slurm, and would give none at the next try."""
+
+
+class SlurmNotCalled(SlurmError):
+    """No process could be started for the call. There may be room once the run's processes have been ended."""
+
+
+# REVOKED is none of them: a federation also shows that for a job which is running on another of its clusters.
+ENDED_STATES = (
+    *("COMPLETED", "FAILED", "OUT_OF_MEMORY", "CANCELLED", "TIMEOUT"),
+    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
+)
+
+
+class QueuedJob(NamedTuple):
+    """A job, a component of a heterogeneous job, a started array task, or all waiting tasks of an array."""
+
+    number: int
+    uid: int
+    state: str
+    submitted: float
+    array: int | None = None
+    tasks: Tasks = ()
+    leader: int | None = None
+    component: int | None = None
+    restarts: int = 0
+    session: int = 0
+    submit_host: str = ""
+    nodes: str = ""
+    depends_on: tuple[int, ...] = ()
+    name: str = ""
+    directory: str = ""
+    # Once it has started: the node of its batch script, and the times. The end is that of its limit while it runs.
+    batch_host: str = ""
+    started: float = 0
+    ended: float = 0
+    # Where its standard output goes. `log_path.py` says when this is empty.
+    log: str = ""
+
+    @property
+    def whole(self) -> int:
+        """The number that sbatch printed."""
+        return self.array or self.leader or self.number
+
+    @property
+    def allocation(self) -> int:
+        """The SLURM_JOB_ID of its tasks. All components of a heterogeneous job have the leader's."""
+        return self.leader or self.number
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.state in ("COMPLETING", "STAGE_OUT")
+
+    @property
+    def id(self) -> JobId:
+        return JobId(self.whole, self.tasks, self.component)
+
+
+class SlurmClient(Protocol):
+    """`cluster` is empty for the local one. Every call ends by the deadline."""
+
+    def cluster_name(self, deadline: Deadline) -> str: ...
+
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        """All that has not left the queue, in hidden partitions too."""
+
+    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        """Those that the controller still remembers: by default, for five minutes."""
+
+    def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
+        """The user of each of these jobs that is in the queue."""
+
+    def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
+        """Running steps, as the job's own number and the step's."""
+
+    def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
+        """In this order. Returning proves nothing: only the queue does."""
+
+
+def require_config_file() -> None:
+    """With SLURM_CONF naming a missing file, every client waits a minute for it."""
+    if missing := config.missing_file():
+        raise SlurmAbsent(f"SLURM_CONF names {missing}, which does not exist")
+
+
+# Works out the file that a batch job's standard output goes to. Slurm lists only the pattern for its name.
+
+_FIELD = re.compile(r"%(\d{0,9})(.?)", re.DOTALL)
+_WIDEST_PADDING = 10
+# What Slurm puts for %a in a job that is no array.
+_NO_TASK = 0xFFFFFFFE
+
+
+def log_path(job: QueuedJob, pattern: str, user: str) -> str:
+    """`job` is a batch job. Empty if it has not run, if it throws its output away, or if the path cannot be known."""
+    # A backslash turns the patterns off, and releases differ in what becomes of it.
+    if not _has_run_its_script(job) or pattern in ("", os.devnull) or "\\" in pattern:
+        return ""
+    # A % in the working directory's own name is no pattern.
+    name = pattern.removeprefix(os.path.join(job.directory, ""))
+    # Before 24.05, squeue lists the default name of a plain job for an array task too.
+    if job.array and name == f"slurm-{job.number}.out":
+        name = "slurm-%A_%a.out"
+    try:
+        return os.path.join(job.directory, _filled_in(name, job, user))
+    except KeyError:
+        return ""
+
+
+def _has_run_its_script(job: QueuedJob) -> bool:
+    """Of a heterogeneous job, only the first component has a script."""
+    if job.component:
+        return False
+    return job.restarts > 0 or job.state not in ("PENDING", "CONFIGURING")
+
+
+def _filled_in(name: str, job: QueuedJob, user: str) -> str:
+    """Raises KeyError for a field that depends on the release, such as %N: the node's name, or its host's."""
+    task = job.tasks[0][0] if job.tasks else _NO_TASK
+    numbers = {"j": job.number, "J": job.number, "A": job.array or job.number, "a": task, "n": 0, "t": 0}
+    words = {"x": job.name, "u": user, "%": "%"}
+
+    def value_of(field: re.Match[str]) -> str:
+        width, letter = field.groups()
+        if letter in words:
+            return words[letter]
+        return str(numbers[letter]).zfill(min(int(width or 0), _WIDEST_PADDING))
+
+    return _FIELD.sub(value_of, name)

@@ -1,0 +1,259 @@
+"""One job over the course of a reap: what the queue shows of it, and what has been tried."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jobtrack.base import text
+from jobtrack.base.settings import Options
+from jobtrack.kinds.slurm import matching
+from jobtrack.kinds.slurm.client import QueuedJob
+from jobtrack.kinds.slurm.matching import Part, Queue
+from jobtrack.kinds.slurm.recorded import RecordedJob, Spare
+from jobtrack.kinds.slurm.sessions import Claimant
+from jobtrack.ledger.run import Run
+from jobtrack.linux.mark import short
+from jobtrack.reap.interface import State, Thing
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.table import NODES, PROCESSES
+
+_REQUEUED_FROM_ELSEWHERE = (
+    "left: sbatch printed this ID, but it came from another session, and a requeue has reset its time"
+)
+
+
+class SpecialParts(NamedTuple):
+    """The parts of one queue that are not simply cancelled."""
+
+    # Each with its spare. Those in a spared.txt hold only against a line of jobs.txt.
+    spared: Sequence[tuple[Spare, Part]]
+    plainly_spared: Sequence[Part]
+    # This reap runs in them.
+    own: Sequence[Part]
+    # A run was recorded in them. It gets its teardown, and its node a visit, before they go.
+    hosting: Sequence[Part]
+    # The live run that has a better claim on a row than this weak one, if any.
+    rival_for: Callable[[RecordedJob, QueuedJob], Claimant | None]
+
+    def spared_from(self, job: RecordedJob) -> list[Part]:
+        spared = [part for spare, part in self.spared if not job.overrules(spare)]
+        return [*spared, *self.plainly_spared] if job.evidence is Evidence.JOBS_FILE else spared
+
+
+class CancelGroup(NamedTuple):
+    """The handle of a thing: those parts of a job that may be cancelled at the same time."""
+
+    job: "TrackedJob"
+    parts: Sequence[Part] = ()
+    hosts_a_run: bool = False
+
+
+class TrackedJob:
+    # A reap has one for each job that the run has ever recorded.
+    __slots__ = (
+        *("recorded", "item", "wanted", "_own", "_active", "_under_id", "_due", "_is_awaited"),
+        *("_options", "_first_state", "_attempts", "_is_cancelled", "_error"),
+    )
+
+    def __init__(self, recorded: RecordedJob, test: str, options: Options) -> None:
+        self.recorded = recorded
+        self.item = Item(
+            kind=ItemKind.JOB,
+            id=str(recorded.id),
+            outcome=Outcome.UNKNOWN,
+            evidence=recorded.evidence,
+            run=recorded.run.id,
+            detail="time ran out",
+            test=test,
+            worth_retrying=True,
+        )
+        if recorded.seen_gone:
+            self.set_outcome(Outcome.GONE, "seen gone by an earlier reap")
+        # As of the last look: all parts that are the run's and not spared, and of those the ones that this reap is in.
+        self.wanted: Sequence[Part] = ()
+        self._own: Sequence[Part] = ()
+        # Also as of the last look: the parts that a cancel still has to take, and all that the bare ID would take.
+        self._active: Sequence[Part] = ()
+        self._under_id: Sequence[Part] = ()
+        self._due: Sequence[CancelGroup] = ()
+        self._is_awaited = False
+        self._options = options
+        self._first_state = ""
+        # By `Portion.hosts_a_run`: the two portions are cancelled at different times, and each has its own tries.
+        self._attempts: tuple[int, ...] = (0, 0)
+        self._is_cancelled = False
+        self._error = ""
+
+    @property
+    def attempts(self) -> int:
+        return max(self._attempts)
+
+    @property
+    def outcome_for_guests(self) -> Outcome:
+        return Outcome.GONE if self._is_cancelled and not self._own else self.item.outcome
+
+    def record_again(self, again: RecordedJob) -> None:
+        if self.recorded.seen_gone and not again.seen_gone:
+            self.item = self.item._replace(run=again.run.id, evidence=again.evidence)
+            self.set_outcome(Outcome.UNKNOWN, "time ran out")
+        self.recorded = self.recorded.merged_with(again)
+
+    def set_outcome(self, outcome: Outcome, detail: str, name: str = "", *, is_in_doubt: bool = False) -> None:
+        """Another reap does not help with a job that may be someone else's."""
+        item = self.item
+        if outcome is not item.outcome or detail != item.detail or (name and not item.name):
+            name = item.name or shown_name(name)
+            self.item = item._replace(outcome=outcome, detail=detail, name=name, worth_retrying=not is_in_doubt)
+
+    def things(self) -> list[Thing]:
+        if self.item.outcome is Outcome.GONE:
+            return [Thing(self.item, State.SETTLED)]
+        things = []
+        for portion in self._due:
+            # A retry waits until the processes are ended, so that the controller has time to recover.
+            is_retry = self._attempts[portion.hosts_a_run] > 0
+            after = (NODES, PROCESSES) if portion.hosts_a_run or is_retry else ()
+            things.append(Thing(self.item, State.LIVE, after, handle=portion))
+        if self._own:
+            things.append(Thing(self.item, State.LIVE, last=True, handle=CancelGroup(self, self._own)))
+        if not self._due:
+            state = State.LEAVING if self._is_awaited else State.SETTLED
+            things.append(Thing(self.item, state, handle=CancelGroup(self)))
+        return things
+
+    def could_not_look(self, reason: str) -> None:
+        self._due, self._is_awaited = (), False
+        if self.item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
+            self.set_outcome(Outcome.UNKNOWN, reason)
+
+    def look_in(self, queue: Queue, special: SpecialParts) -> None:
+        self.wanted = self._own = self._active = self._under_id = self._due = ()
+        self._is_awaited = False
+        if not queue.rows_under(self.recorded.id.number):
+            self._not_found((), ())
+            return
+        listed = queue.parts(self.recorded.id)
+        spared = special.spared_from(self.recorded)
+        objections = [self._objection(part.row, special) for part in listed]
+        ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
+        unspared = matching.without(ours, spared)
+        self.wanted = [part for part in unspared if matching.came_from_the_call(self.recorded, part.row)]
+        self._note_log(self.wanted or ours)
+        if self.wanted:
+            self._found(listed, special)
+        elif unspared:
+            self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name, is_in_doubt=True)
+        elif rival := self._doubtful_rival(matching.without(listed, spared), special):
+            detail = f"left: it has been requeued, and run {short(rival.id)} may have submitted it"
+            self.set_outcome(Outcome.UNKNOWN, detail, is_in_doubt=True)
+        elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
+            self._not_found(listed, objections)
+        else:
+            self._not_found(ours, objections)
+
+    def _note_log(self, parts: Sequence[Part]) -> None:
+        """An array gets the log of the first of its tasks that was seen to have started. A step has none."""
+        with_log = [part.row for part in parts if part.row.log and part.id.step is None]
+        if with_log and not self.item.log:
+            first = min(with_log, key=lambda row: [tasks.start for tasks in row.tasks])
+            self.item = self.item._replace(log=text.without_secrets(first.log))
+
+    def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
+        if objection := matching.objection(self.recorded, row, self._options.clock_skew):
+            return objection
+        rival = special.rival_for(self.recorded, row) if self.recorded.is_weak else None
+        return f"it belongs to run {short(rival.run.id)}, which is still going" if rival else ""
+
+    def _doubtful_rival(self, parts: Sequence[Part], special: SpecialParts) -> Run | None:
+        """One that keeps this run from cancelling the job, and yet does not show that the job is not this run's."""
+        skew = self._options.clock_skew
+        requeued = (part.row for part in parts if part.row.restarts and self.recorded.is_weak)
+        rivals = (
+            special.rival_for(self.recorded, row)
+            for row in requeued
+            if not matching.objection(self.recorded, row, skew)
+        )
+        return next((rival.run for rival in rivals if rival and rival.is_doubtful), None)
+
+    def _not_found(self, spared: Sequence[Part], objections: Sequence[str]) -> None:
+        if self.attempts:
+            remark = "; its spared part stays" if spared else ""
+            self.set_outcome(Outcome.ENDED, f"was {self._first_state}{remark}")
+        elif spared:
+            self.set_outcome(Outcome.SPARED, f"is {spared[0].row.state}", spared[0].row.name)
+        elif objections:
+            self.set_outcome(Outcome.NOT_OURS, objections[0])
+        elif self.item.outcome is not Outcome.NOT_OURS:
+            self.set_outcome(Outcome.GONE, "not in the queue")
+
+    def _found(self, listed: Sequence[Part], special: SpecialParts) -> None:
+        row = self.wanted[0].row
+        self._first_state = self._first_state or self._state_in_words()
+        if self._options.dry_run:
+            self.set_outcome(Outcome.PLANNED, f"is {row.state}", row.name)
+            self._is_awaited = row.is_leaving
+            self._due = () if row.is_leaving else [CancelGroup(self, self.wanted)]
+            return
+        others = matching.without(self.wanted, special.own)
+        if others != self.wanted:
+            self._own = [part for part in self.wanted if part not in others]
+        if others:
+            self._plan(listed, others, special.hosting)
+        else:
+            self.set_outcome(Outcome.REQUESTED, "this reap runs in it, so it is cancelled last", row.name)
+
+    def _state_in_words(self) -> str:
+        asked, taken = self.recorded.id, self.wanted[0]
+        if asked.component is not None and asked.step is None and taken.id.component is None:
+            return f"{taken.row.state}, so all its components went"
+        return taken.row.state
+
+    def _plan(self, listed: Sequence[Part], present: Sequence[Part], hosting: Sequence[Part]) -> None:
+        # A job that is being requeued shows as leaving too, and comes back unless it has been cancelled.
+        self._active, self._under_id = present, listed
+        if self.attempts:
+            leaving = {part for part in present if part.row.is_leaving}
+            self._active = [part for part in present if part not in leaving]
+            self._under_id = [part for part in listed if part not in leaving]
+        row = (self._active or present)[0].row
+        due = self._portions(hosting)
+        if self._options.no_wait and (self._is_cancelled or not self._active):
+            self.set_outcome(Outcome.REQUESTED, f"was {self._first_state}", row.name)
+        elif self._active and self._error:
+            situation = "cannot cancel it" if due else f"still {row.state}"
+            self.set_outcome(Outcome.UNKNOWN, f"{situation}: {self._error}", row.name)
+            self._due = due
+        else:
+            where = f" on {row.nodes}" if row.nodes else ""
+            self.set_outcome(Outcome.REMAINS, f"still {row.state}{where}", row.name)
+            self._due, self._is_awaited = due, True
+
+    def _portions(self, hosting: Sequence[Part]) -> list[CancelGroup]:
+        """Those that have tries left."""
+        free = matching.without(self._active, hosting)
+        portions = [CancelGroup(self, free)]
+        if free != self._active:
+            portions.append(CancelGroup(self, [part for part in self._active if part not in free], hosts_a_run=True))
+        tries = self._options.slurm_tries
+        return [portion for portion in portions if portion.parts and self._attempts[portion.hosts_a_run] < tries]
+
+    def begin_cancel(self, portions: Sequence[CancelGroup]) -> list[Part]:
+        """Counts a try, and returns what to ask Slurm for."""
+        attempts = list(self._attempts)
+        for portion in portions:
+            attempts[portion.hosts_a_run] += 1
+        self._attempts = tuple(attempts)
+        chosen = [part for portion in portions for part in portion.parts]
+        return matching.to_cancel(self.recorded.id, self._under_id, chosen)
+
+    def finish_cancel(self, portions: Sequence[CancelGroup], error: str) -> None:
+        self._error = error
+        if error:
+            self.set_outcome(Outcome.UNKNOWN, f"cannot cancel it: {error}")
+        elif sum(len(portion.parts) for portion in portions) == len(self._active):
+            self._is_cancelled = True
+
+
+@functools.lru_cache(256)
+def shown_name(name: str) -> str:
+    return text.shortened(text.without_secrets(name), 80)

@@ -1,0 +1,275 @@
+"""Slurm jobs as a kind: lists the queue, matches it with the ledger, cancels, and watches the jobs leave."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from jobtrack.base import settings, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.kinds.slurm import config, ids, matching, sessions
+from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmClient, SlurmError, SlurmNotCalled
+from jobtrack.kinds.slurm.connect import SlurmConnection, connect
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.slurm.jobs import CancelGroup, SpecialParts, TrackedJob
+from jobtrack.kinds.slurm.matching import Part, Queue
+from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of, unknown
+from jobtrack.kinds.slurm.sessions import OtherClaims, Window
+from jobtrack.kinds.slurm.unrecorded import Unrecorded
+from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.linux import search_path
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.results import UNRECORDED, Evidence, Health, Item, Outcome, Status
+from jobtrack.table import PROCESSES, SLURM_JOBS
+
+_MOST_OWNERS_ASKED = 1000
+_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 1.0
+
+
+class Query:
+    """What one look wants to know of one cluster."""
+
+    def __init__(self) -> None:
+        self.uids: set[int] = set()
+        self.jobs: list[TrackedJob] = []
+        # Sessions that may have submitted a job which nobody recorded.
+        self.windows: list[Window] = []
+        # The runs whose unrecorded jobs are looked for here.
+        self.searched: list[Run] = []
+        # Jobs that other kinds' things are inside, by the name that those give them.
+        self.hosts: dict[str, JobId] = {}
+
+    @property
+    def is_precaution(self) -> bool:
+        """No run is known to have submitted anything there."""
+        if self.jobs or self.hosts or any(run.condition.is_damaged for run in self.searched):
+            return False
+        return all(window.session.kind in (RUN_SESSION, TERMINAL_SESSION) for window in self.windows)
+
+
+class SlurmJobs:
+    def __init__(self, request: Request, login: SlurmClient | None = None) -> None:
+        self._request = request
+        self._options = request.options
+        self._slurm = SlurmConnection(request.options, request.deadline, login)
+        # Both by user and ID. The ID's cluster is empty for the local one.
+        self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
+        self._unrecorded: dict[str, Unrecorded] = {}
+        self._malformed: list[Item] = []
+        self._unsearched: list[Item] = []
+        self._hosts: dict[str, Outcome] = {}
+        # By the own number of each job that was seen running. It differs from the item's ID for an array's task.
+        self._item_ids: dict[str, str] = {}
+        self._records_read: list[tuple[tuple[int, str], int]] = []
+        self._searches = 0
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._slurm.deadline = deadline
+        self._unsearched = []
+        runs = () if self._request.caller.this_host_only else scene.runs
+        self._track_recorded(runs, scene)
+        # While a run's processes live, they may go on submitting from their sessions.
+        searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
+        for cluster, query in self._queries(scene, searched).items():
+            self._look_at(cluster, query, scene)
+        things = [thing for job in self._jobs.values() for thing in job.things()]
+        things += [Thing(item, State.SETTLED) for item in self._other_items()]
+        self._searches += bool(searched)
+        # An sbatch that was killed in flight may land after the first search.
+        may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
+        # The end of the processes' turn brings another look. Polling before that would only load the controller.
+        awaits_a_job = PROCESSES not in scene.in_turn and any(thing.state is State.LEAVING for thing in things)
+        return Look(things, again=may_land_late or awaits_a_job, hosts=dict(self._hosts), item_ids=dict(self._item_ids))
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._slurm.deadline = deadline
+        by_cluster: dict[str, dict[TrackedJob, list[CancelGroup]]] = defaultdict(dict)
+        for portion in (thing.handle for thing in things if not thing.last):
+            by_cluster[portion.job.recorded.id.cluster].setdefault(portion.job, []).append(portion)
+        for cluster, due in by_cluster.items():
+            self._cancel(cluster, due)
+        if own := [part.id for thing in things if thing.last for part in thing.handle.parts]:
+            self._cancel_own_job(own)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        """Only the queue proves that a job is gone, and the last look has read it."""
+        return Findings([*(job.item for job in self._jobs.values()), *self._other_items()])
+
+    def _other_items(self) -> list[Item]:
+        doubtful = (item for unrecorded in self._unrecorded.values() for item in unrecorded.doubtful.values())
+        return [*self._malformed, *doubtful, *self._unsearched]
+
+    def _track_recorded(self, runs: Sequence[Run], scene: Scene) -> None:
+        records = [(run.key, run.submissions) for run in runs]
+        if records != self._records_read:
+            self._records_read = records
+            jobs, self._malformed = jobs_of(runs, self._slurm.target)
+            for job in jobs:
+                self._track(job, scene)
+
+    def _is_tracked(self, job: RecordedJob) -> bool:
+        return (job.run.uid, job.id) in self._jobs
+
+    def _track(self, job: RecordedJob, scene: Scene) -> TrackedJob:
+        key = job.run.uid, job.id
+        if key in self._jobs:
+            self._jobs[key].record_again(job)
+        else:
+            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._options)
+        return self._jobs[key]
+
+    def _queries(self, scene: Scene, searched: Sequence[Run]) -> dict[str, Query]:
+        queries: dict[str, Query] = defaultdict(Query)
+        for (uid, job_id), job in self._jobs.items():
+            queries[job_id.cluster].uids.add(uid)
+            queries[job_id.cluster].jobs.append(job)
+        for window in (window for run in searched for window in sessions.windows(run)):
+            query = queries[self._slurm.target(window.session.cluster)]
+            query.uids.add(window.run.uid)
+            query.windows.append(window)
+        for run in searched:
+            if run.condition.is_damaged:
+                queries[""].uids.add(run.uid)
+        for query in queries.values():
+            query.searched = [run for run in searched if run.uid in query.uids]
+        for run_id, name in {
+            (guest.item.run, guest.inside[1]) for guest in scene.guests_of(SLURM_JOBS) if guest.inside
+        }:
+            if self._hosts.get(name) is not Outcome.GONE and (host := ids.from_record(name)):
+                query = queries[self._slurm.target(host.cluster)]
+                query.uids.update(run.uid for run in scene.runs if run.id == run_id)
+                query.hosts[name] = host
+        return queries
+
+    def _look_at(self, cluster: str, query: Query, scene: Scene) -> None:
+        with_steps = any(job.recorded.id.step is not None for job in query.jobs)
+        try:
+            rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
+            queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
+            self._match(cluster, query, queue, scene)
+        except SlurmError as error:
+            self._could_not_look(query, error)
+
+    def _match(self, cluster: str, query: Query, queue: Queue, scene: Scene) -> None:
+        unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._options))
+        unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
+        found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
+        jobs = [*query.jobs, *(self._track(job, scene) for job in found if not self._is_tracked(job))]
+        special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
+        for job in jobs:
+            job.look_in(queue, special[job.recorded.run.uid])
+        self._item_ids |= {str(part.row.number): job.item.id for job in jobs for part in job.wanted if part.row.nodes}
+        self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
+        spared = [part.row for some in special.values() for _, part in some.spared]
+        unrecorded.note_sessions(jobs, queue.rows, scene)
+        unrecorded.find_suspects(query.searched, jobs, queue.rows, scene)
+        unrecorded.drop_settled(spared, self._jobs)
+        if query.hosts:
+            outcomes = {row.allocation: Outcome.SPARED for row in spared}
+            outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
+            for name, host in query.hosts.items():
+                is_gone = queue.is_leaving_or_gone(host.number)
+                self._hosts[name] = Outcome.GONE if is_gone else outcomes.get(host.number, Outcome.REMAINS)
+
+    def _could_not_look(self, query: Query, error: SlurmError) -> None:
+        reason = text.masked(str(error))
+        for job in query.jobs:
+            job.could_not_look(reason)
+        # Where the run itself had no Slurm configuration, nothing can have been submitted.
+        windows = [window for window in query.windows if window.session.cluster or not isinstance(error, SlurmAbsent)]
+        damaged = [run for run in query.searched if run.condition.is_damaged and not isinstance(error, SlurmAbsent)]
+        for run in dict.fromkeys((*(window.run for window in windows), *damaged)):
+            if not any(item.run == run.id for item in self._unsearched):
+                detail = f"cannot look for them: {reason}"
+                unsearched = unknown(run, UNRECORDED, Evidence.SESSION, detail)
+                self._unsearched.append(unsearched._replace(worth_retrying=True))
+
+    def _special_parts(
+        self, uid: int, cluster: str, jobs: Sequence[TrackedJob], queue: Queue, scene: Scene
+    ) -> SpecialParts:
+        def is_on_cluster(name: str) -> bool:
+            return self._slurm.target(name) == cluster
+
+        def parts_of(owner: int, job: JobId) -> list[Part]:
+            return queue.parts(job) if owner == uid and is_on_cluster(job.cluster) else []
+
+        spares = spares_of(scene.ledger.runs.values())
+        has_bare_lines = any(run.origin is Origin.JOBS_FILE for run in scene.runs)
+        plain_spares = scene.ledger.plainly_spared if has_bare_lines else []
+        return SpecialParts(
+            spared=[(spare, part) for spare in spares for part in parts_of(spare.run.uid, spare.job)],
+            plainly_spared=[
+                part
+                for owner, job, time in plain_spares
+                for part in parts_of(owner, job)
+                if part.row.restarts or part.row.submitted <= time + self._options.clock_skew
+            ],
+            own=[] if cluster else queue.allocations([config.own_job()]),
+            hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
+            rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,
+        )
+
+    def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
+        """A job that is not among its user's is not the run's either way, so this only makes the report exact."""
+        if not 0 < len(missing) <= _MOST_OWNERS_ASKED:
+            return
+        try:
+            owners = self._slurm.owners({job.recorded.id.number for job in missing}, cluster)
+        except SlurmError:
+            return
+        for job in missing:
+            uid = job.recorded.run.uid
+            if owners.get(job.recorded.id.number, uid) != uid:
+                job.set_outcome(Outcome.NOT_OURS, "it is another user's job")
+
+    def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[CancelGroup]]) -> None:
+        parts = [part for job, portions in due.items() for part in job.begin_cancel(portions)]
+        attempt = max(job.attempts for job in due)
+        time.sleep(min(_RETRY_PAUSE * (attempt - 1), _LONGEST_RETRY_PAUSE, self._slurm.deadline.left))
+        error = ""
+        for wave in matching.waves(parts):
+            # A failed wave is tried again before its parents go, but not for ever: the parents hold the nodes.
+            if error and attempt < self._options.slurm_tries:
+                break
+            try:
+                self._slurm.cancel_once(wave, cluster)
+            except SlurmError as failure:
+                error = text.masked(str(failure))
+        for job, portions in due.items():
+            job.finish_cancel(portions, error)
+
+    def _cancel_own_job(self, own: Sequence[JobId]) -> None:
+        """No look can follow, so this one is tried again at once, and its failure is raised."""
+        try:
+            self._slurm.cancel(own, "")
+        except SlurmError as error:
+            raise SlurmError(f"cannot cancel job {own[0]}, which this reap runs in: {error}") from None
+
+
+def _may_have_unrecorded_jobs(run: Run) -> bool:
+    return not run.finished and bool(run.all(Session) or run.condition.is_damaged)
+
+
+def _check_slurm(deadline: Deadline) -> Health:
+    backend = settings.SLURM_BACKEND.read()
+    try:
+        slurm = connect(backend)
+    except SlurmAbsent as error:
+        if search_path.which("sbatch") or backend != "auto":
+            return Health(Status.FAIL, str(error), "put Slurm's commands on PATH, or install jobtrack[pyslurm]")
+        return Health(Status.OK, "not installed; needed only by runs that submit jobs")
+    if not config.configured() and not config.missing_file():
+        remedy = "if jobs are submitted from here, set SLURM_CONF or SLURM_CONF_SERVER"
+        return Health(Status.WARN, "installed, but no configuration was found", remedy)
+    try:
+        jobs = slurm.jobs_of([os.getuid()], "", deadline)
+    except SlurmNotCalled as error:
+        return Health(Status.FAIL, cause(error), "reap what has used up this user's limit on processes, `ulimit -u`")
+    except SlurmError as error:
+        return Health(Status.FAIL, cause(error), "check SLURM_CONF and `scontrol ping`")
+    return Health(Status.OK, f"the controller answers; this user has {len(jobs)} in the queue")
+
+
+CHECKS = {"slurm": _check_slurm}

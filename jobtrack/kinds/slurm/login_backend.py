@@ -1,0 +1,150 @@
+"""Slurm through squeue and scancel on a login host, over one ssh connection.
+
+The user there may have another ID, and the clock another time. Both are turned into this host's, so that the proof of
+ownership is the same as for a local Slurm.
+"""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from jobtrack.base import clock
+from jobtrack.base.clock import Deadline
+from jobtrack.base.helper_process import Finished
+from jobtrack.kinds.slurm.cli_backend import NO_CONFIGURATION, CommandClient, preparing_script
+from jobtrack.kinds.slurm.client import QueuedJob, SlurmError, SlurmUnreachable
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.ssh.route import FAR_PATH, Route
+from jobtrack.kinds.ssh.shell import ConnectionLost, Shell, Unreachable
+
+# A smaller difference may come from the time that the answer took.
+_SMALLEST_CLOCK_OFFSET = 1.0
+_ANOTHER_USER = -1
+_LONGEST_LOGIN = 120.0
+_WAITS_FOR_ITS_JOB = r"(?:\S*/)?(?:srun|salloc|sbatch.* (?:--wait|-W))(?: |$)"
+
+
+class _Account(NamedTuple):
+    uid: int
+    # How far its clock is ahead.
+    clock_offset: float
+
+
+class LoginClient:
+    """It lists the jobs of the user who logs in there, whichever users it is asked for."""
+
+    def __init__(self, route: Route) -> None:
+        # The IDs of the run's sessions there, each with the host's own name.
+        self.sessions: Mapping[int, str] = {}
+        # Each the ID of one of them, and a job ID that it has printed.
+        self.printed: Collection[tuple[int, str]] = ()
+        self._route = route
+        self._shell = Shell(route)
+        self._commands = CommandClient(self._run)
+        self._login = _Account(_ANOTHER_USER, 0)
+        # One refused login is enough: a site may lock an account out after a few.
+        self.refusal: SlurmUnreachable | None = None
+        self._addresses: dict[str, set[bytes]] = {}
+
+    def cluster_name(self, deadline: Deadline) -> str:
+        return self._commands.cluster_name(deadline)
+
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        return [self._as_here(job, deadline) for job in self._commands.jobs_of([os.getuid()], cluster, deadline)]
+
+    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
+        return [self._as_here(job, deadline) for job in self._commands.ended_jobs_of([os.getuid()], cluster, deadline)]
+
+    def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
+        owners = self._commands.owners(numbers, cluster, deadline)
+        return {number: self._user_here(uid) for number, uid in owners.items()}
+
+    def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
+        return self._commands.steps_of([os.getuid()], cluster, deadline)
+
+    def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
+        self._commands.cancel(job_ids, cluster, deadline)
+
+    def still_submitting(self, began: Mapping[int, float], deadline: Deadline) -> set[int]:
+        """A remote command outlives its client. `began` has the IDs of sessions there, and when each call began."""
+        argv = ["ps", "-ww", "-o", "sid=", "-o", "etimes=", "-o", "args=", "-s", ",".join(map(str, began))]
+        alive, waiting = set(), set()
+        for sid, age, args in re.findall(r"^ *(\d+) +(\d+) (.*)", os.fsdecode(self._run(argv, deadline).output), re.M):
+            if clock.now() - int(age) <= began.get(int(sid), 0) + _LONGEST_LOGIN:  # Else the ID has been reused.
+                alive.add(int(sid))
+            if re.match(_WAITS_FOR_ITS_JOB, args):
+                waiting.add(int(sid))
+        return alive - waiting
+
+    def close(self) -> None:
+        """A later call connects again."""
+        self._shell.close()
+
+    def _user_here(self, uid: int) -> int:
+        return os.geteuid() if uid == self._login.uid else _ANOTHER_USER
+
+    def _as_here(self, job: QueuedJob, deadline: Deadline) -> QueuedJob:
+        offset = self._login.clock_offset
+        return job._replace(
+            uid=self._user_here(job.uid),
+            submitted=job.submitted - offset,
+            started=job.started and job.started - offset,
+            ended=job.ended and job.ended - offset,
+            submit_host=self._submit_host_of(job, deadline),
+        )
+
+    def _submit_host_of(self, job: QueuedJob, deadline: Deadline) -> str:
+        """The controller names a host after its address. Such a name may mean something only inside the cluster."""
+        host = self.sessions.get(job.session, job.submit_host)
+        if host == job.submit_host or (job.session, str(job.whole)) in self.printed:
+            return host
+        is_same = self._addresses_of(host, deadline) & self._addresses_of(job.submit_host, deadline)
+        return host if is_same else job.submit_host
+
+    def _addresses_of(self, host: str, deadline: Deadline) -> set[bytes]:
+        if host not in self._addresses:
+            listing = self._run(["getent", "ahosts", "--", host], deadline).output
+            self._addresses[host] = {line.partition(b" ")[0] for line in listing.splitlines()}
+        return self._addresses[host]
+
+    def _run(self, argv: Sequence[str], deadline: Deadline) -> Finished:
+        if self.refusal:
+            raise self.refusal
+        try:
+            return self._run_there(argv, deadline)
+        except SlurmUnreachable as error:
+            self.refusal = error
+            raise
+
+    def _run_there(self, argv: Sequence[str], deadline: Deadline) -> Finished:
+        try:
+            if not self._shell.is_open:
+                self._connect(deadline)
+            reply = self._shell.run(argv, deadline)
+        except ConnectionLost as error:
+            raise SlurmError(f"the connection to {self._route.host} was lost: {error}") from None
+        except Unreachable as error:
+            raise SlurmUnreachable(f"{self._route.host} cannot be reached: {error}") from None
+        if reply.code and NO_CONFIGURATION in reply.errors:  # The run's own command may have had one.
+            raise SlurmUnreachable(f"on {self._route.host}: {reply.complaint(argv[0])}")
+        return reply
+
+    def _connect(self, deadline: Deadline) -> None:
+        host = self._route.host
+        if not self._shell.open("squeue", deadline):
+            self.close()
+            raise SlurmUnreachable(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
+        # With SLURM_CONF naming a missing file, every client waits a minute for it.
+        if missing := self._shell.run_script('[ -f "${SLURM_CONF-}" ] || printf %s "${SLURM_CONF-}"', deadline).output:
+            self.close()
+            raise SlurmUnreachable(f"on {host}, SLURM_CONF names {os.fsdecode(missing)}, which does not exist")
+        asked = clock.now()
+        answer = self._shell.run_script(f"{preparing_script()}; id -u; date +%s.%N", deadline)
+        try:
+            uid, time_there = answer.output.split()
+            offset = float(time_there.removesuffix(b"%N")) - (asked + clock.now()) / 2
+            self._login = _Account(int(uid), offset if abs(offset) >= _SMALLEST_CLOCK_OFFSET else 0)
+        except ValueError:
+            self.close()
+            raise SlurmUnreachable(f"`id` and `date` printed something unexpected on {host}") from None

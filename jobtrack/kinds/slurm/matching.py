@@ -1,0 +1,159 @@
+"""Matches recorded job IDs with the queue, and orders their cancellation. Pure functions."""
+
+import contextlib
+import graphlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm.client import QueuedJob
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.slurm.recorded import RecordedJob
+
+_MOST_WAVES = 256
+
+
+class Part(NamedTuple):
+    """As much of one row of the queue as a job ID means."""
+
+    row: QueuedJob
+    id: JobId
+
+
+class Queue:
+    def __init__(self, rows: Sequence[QueuedJob], steps: Collection[tuple[int, int]] = ()) -> None:
+        self.rows = _with_first_submit_times(rows)
+        self._steps = steps
+        self._by_number: dict[int, list[QueuedJob]] = defaultdict(list)
+        for row in self.rows:
+            self._by_number[row.whole].append(row)
+            if row.number != row.whole:
+                self._by_number[row.number].append(row)
+
+    def rows_under(self, number: int) -> Sequence[QueuedJob]:
+        """Those that have it as their own number, or as that of their array or their leader."""
+        return self._by_number.get(number, ())
+
+    def parts(self, job: JobId) -> list[Part]:
+        return [part for row in self.rows_under(job.number) if (part := self._part(job, row))]
+
+    def allocations(self, numbers: Collection[str]) -> list[Part]:
+        """For each SLURM_JOB_ID its own row, or all components when it is heterogeneous."""
+        rows = [row for number in numbers if number.isdecimal() and (row := self._own_row(int(number)))]
+        return [part for row in rows for part in self.parts(JobId(row.leader) if row.leader else row.id)]
+
+    def is_leaving_or_gone(self, number: int) -> bool:
+        """For a SLURM_JOB_ID, which does not tell the components of a heterogeneous job apart."""
+        return all(row.is_leaving for row in self.rows_under(number) if number in (row.number, row.leader))
+
+    def _own_row(self, number: int) -> QueuedJob | None:
+        return next((row for row in self.rows_under(number) if row.number == number), None)
+
+    def _part(self, job: JobId, row: QueuedJob) -> Part | None:
+        tasks = ids.common(job.tasks, row.tasks) if job.tasks else row.tasks
+        if job.tasks and not (tasks and row.array == job.number):
+            return None
+        if job.component is not None and job.component != row.component:
+            return None
+        if job.step is not None:
+            is_meant = job.tasks or job.component is not None or row.number == job.number
+            is_running = (row.number, job.step) in self._steps
+            return Part(row, JobId(row.number, step=job.step)) if is_meant and is_running else None
+        if row.leader and row.state == "PENDING":  # Slurm cancels a waiting heterogeneous job only as a whole.
+            return Part(row, JobId(row.leader))
+        return Part(row, JobId(row.whole, tasks, row.component))
+
+
+def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
+    """When one component of a heterogeneous job fails to start, Slurm requeues those that did.
+
+    That resets their submit time, and counts no restart. The component that failed keeps the time of the submission.
+    """
+    first: dict[int, float] = {}
+    for row in rows:
+        if row.leader:
+            first[row.leader] = min(row.submitted, first.get(row.leader, row.submitted))
+    return [row._replace(submitted=first[row.leader]) if row.leader else row for row in rows]
+
+
+def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
+    """Why the job that now has this ID is not the recorded one. A requeue resets the submit time."""
+    if row.uid != job.run.uid:
+        return "it is another user's job"
+    if job.seen_gone:
+        return "an earlier reap has seen the run's job gone, so the ID now belongs to another"
+    if row.submitted > job.time + skew and not row.restarts:
+        return f"the ID now belongs to a job submitted {row.submitted - job.time:.0f} s after the record"
+    if not row.restarts and not came_from_the_call(job, row):
+        return "sbatch printed this ID, but the job came from another session at another time"
+    return ""
+
+
+def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
+    """A test's mock sbatch prints any number. A site's wrapper submits during the call, maybe from a new session."""
+    if not job.sid or _began_during_call(row.session, job.sid, job.last_pid or job.sid):
+        return True
+    return int(job.since) <= row.submitted <= job.time + 1
+
+
+def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
+    has_wrapped = last_pid < first_pid
+    if has_wrapped:
+        return session >= first_pid or session <= last_pid
+    return first_pid <= session <= last_pid
+
+
+def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:
+    if not exempt:
+        return list(parts)
+    return [rest for part in parts if (rest := _rest_of(part, exempt))]
+
+
+def _rest_of(part: Part, exempt: Sequence[Part]) -> Part | None:
+    for other in exempt:
+        # Slurm may take a cancel of one component for a cancel of all.
+        if other.row.leader and other.row.leader == part.row.leader and other.id.step is None:
+            return None
+        if other.row.number == part.row.number and other.id.step in (None, part.id.step):
+            if not (tasks := ids.without(part.id.tasks, other.id.tasks)):
+                return None
+            part = Part(part.row, part.id._replace(tasks=tasks))
+    return part
+
+
+def to_cancel(job: JobId, everything: Sequence[Part], chosen: Sequence[Part]) -> list[Part]:
+    """A whole array goes by its own number, which also takes the tasks that start in the meantime."""
+    is_all = chosen == everything or set(chosen) == set(everything)
+    if chosen and is_all and job.local == JobId(chosen[0].row.whole):
+        waiting = next((part.row for part in chosen if part.row.state == "PENDING"), chosen[0].row)
+        return [Part(waiting, job.local)]
+    return list(chosen)
+
+
+def waves(parts: Iterable[Part]) -> list[list[JobId]]:
+    """Dependents come before what they wait for, else an `afterany` job starts.
+
+    scancel works on ten IDs at once, so each depth is a call of its own. Within a call, waiting jobs go first, so that
+    none starts on a freed node.
+    """
+    rows = {part.id: part.row for part in parts}
+    present = {row.whole for row in rows.values()}
+    depths = _depths({row.whole: present.intersection(row.depends_on) for row in rows.values() if row.depends_on})
+    by_depth = defaultdict(list)
+    for job in sorted(rows, key=lambda job: (rows[job].state != "PENDING", -rows[job].number)):
+        by_depth[depths.get(rows[job].whole, 0)].append(job)
+    return [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
+
+
+def _depths(parents: Mapping[int, Collection[int]]) -> dict[int, int]:
+    """The length of the longest chain that each job waits for. Jobs behind a cycle count as the deepest."""
+    sorter = graphlib.TopologicalSorter(parents)
+    with contextlib.suppress(graphlib.CycleError):  # The sorter still gives all that is not behind the cycle.
+        sorter.prepare()
+    depths = dict.fromkeys(parents, _MOST_WAVES)
+    for depth in range(_MOST_WAVES):
+        ready = sorter.get_ready()
+        depths.update(dict.fromkeys(ready, depth))
+        sorter.done(*ready)
+    return depths

@@ -1,0 +1,219 @@
+"""Runs that were recorded on other hosts, reached through a step in the allocation that they ran in.
+
+The far end is jobtrack itself, which proves ownership there.
+"""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from jobtrack.base import codec, helper_process
+from jobtrack.base.clock import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.base.thread import Task
+from jobtrack.kinds.slurm.cli_backend import JobIsOver, run_on_node
+from jobtrack.kinds.slurm.client import SlurmError
+from jobtrack.kinds.slurm.recorded import is_spared_with_its_job, spared_allocations
+from jobtrack.ledger import records
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Reaped, as_of_this_release, fields_of
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.reap import choose
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.steps import reap
+from jobtrack.record.handover import HandedRun, Handover
+from jobtrack.results import Caller, Item, Outcome, Report
+
+_FAR_END = "jobtrack.kinds.slurm.nodes"
+# The time that srun may take to get there, and again to get back.
+_TRAVEL_TIMEOUT = 15.0
+_LEDGER_ANSWER_TIMEOUT = 5.0
+
+
+class Node(NamedTuple):
+    job: str
+    name: str
+
+
+class NodeSilent(Exception):
+    """A visit brought no answer."""
+
+
+class NoWayThere(NodeSilent):
+    """No later visit can bring one either."""
+
+
+class Nodes:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._answers: dict[str, list[Item]] = {}
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        self._ledger = scene.ledger
+        things = [Thing(item, State.SETTLED) for items in self._answers.values() for item in items]
+        for run in self._unvisited(scene):
+            things.append(Thing(self._unknown(run, "time ran out"), State.LIVE, handle=run))
+        return Look(things)
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._visit_all([thing.handle for thing in things], deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        if self._request.options.dry_run:
+            self._visit_all(self._unvisited(scene), deadline)
+        return Findings([thing.item for thing in self.look(scene, deadline).things])
+
+    def _unvisited(self, scene: Scene) -> list[Run]:
+        view = self._request.view
+        elsewhere = [run for run in scene.runs if view.needs_a_visit(run)]
+        own = [run for run in elsewhere if run.uid == view.uid and not run.processes_gone]
+        spared = spared_allocations([*scene.ledger.runs.values(), *scene.runs])
+        return [run for run in own if run.id not in self._answers and not is_spared_with_its_job(spared, run)]
+
+    def _visit_all(self, runs: Sequence[Run], deadline: Deadline) -> None:
+        """All nodes at once. A third of the time is kept back for the jobs, which are cancelled only afterwards."""
+        options = self._request.options
+        limit = deadline.within(min(options.grace + 2 * _TRAVEL_TIMEOUT, deadline.left * 2 / 3))
+        options_there = options._replace(deadline=limit.left - min(_TRAVEL_TIMEOUT, limit.left / 4))
+        runs_on = defaultdict(list)
+        for run in runs:
+            runs_on[Node(run.opened.slurm_job, run.opened.node or run.place.host)].append(run)
+        visits = {
+            node: Task(partial(_visit, node, runs_on[node], self._ledger, options_there, limit)) for node in runs_on
+        }
+        overtime = Deadline(limit.left + 1)
+        for node, visit in visits.items():
+            try:
+                if (items := visit.result(overtime)) is None:
+                    raise NodeSilent("no answer in time")
+                self._keep_answer(runs_on[node], items)
+            except (NodeSilent, SlurmError) as error:
+                may_pass = not isinstance(error, NoWayThere)
+                self._answers |= {run.id: [self._unknown(run, str(error), may_pass=may_pass)] for run in runs_on[node]}
+
+    def _keep_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
+        """The node may also answer for runs that are nested in these, which only it knows."""
+        answers: dict[str, list[Item]] = {run.id: [] for run in runs}
+        for item in items:
+            answers.setdefault(item.run, []).append(item)
+        for run in runs:
+            confirmed = self._request.view.absent_root(run)
+            confirmed = confirmed._replace(outcome=Outcome.GONE, detail=f"confirmed on {run.place.host}")
+            self._answers[run.id] = answers.pop(run.id) or [confirmed]
+        for run_id, of_run in answers.items():
+            self._answers.setdefault(run_id, of_run)
+
+    def _unknown(self, run: Run, reason: str, *, may_pass: bool = True) -> Item:
+        detail = f"{run.place.host} cannot be reached: {reason}"
+        root = self._request.view.absent_root(run)
+        return root._replace(outcome=Outcome.UNKNOWN, detail=detail, worth_retrying=may_pass)
+
+
+def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
+    if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
+        raise NoWayThere("its record names no usable job and node")
+    handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
+    try:
+        reply = run_on_node(node.job, node.name, [sys.executable, "-m", _FAR_END], limit, handover.to_json().encode())
+    except JobIsOver:
+        raise NoWayThere(f"its job {node.job} is over there. Reap on that node") from None
+    if (items := _items_in(reply.output)) is not None:
+        return items
+    if _STARTED in reply.output and not options.dry_run:
+        items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
+    if items is None:
+        raise NodeSilent(reply.complaint("srun"))
+    return items
+
+
+def _answer_in_ledger(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
+    """Ending a job's last process ends the job, and with it the step. The visitor then reports in the ledger."""
+    for _ in limit.polls(0.05, 0.5):
+        ledger = ledger.again(limit)
+        visits = [visit for run in runs if (visit := _new_visit(run, ledger))]
+        if len(visits) == len(runs):
+            return [records.restored_item(item) for visit in visits for item in visit.items]
+    return None
+
+
+def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
+    for reaped in ledger.runs.get(run.key, run).all(Reaped):
+        if reaped.by == Caller.VISIT and reaped not in run.all(Reaped):
+            return reaped
+    return None
+
+
+# The far end of a visit to a node: reads a handover on standard input, reaps, and prints the answer.
+
+_ANSWER_OVERTIME = 5.0
+
+
+def main() -> None:
+    """The work is done by a grandchild, which outlives the step wherever the run's workers can."""
+    handover = Handover.from_json(sys.stdin.read())
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.write(1, _STARTED)
+    reader, writer = os.pipe()
+    if (child := helper_process.fork()) == 0:
+        try:
+            os.setsid()
+            if helper_process.fork() == 0:
+                _reap_and_answer(handover, helper_process.keep_only(writer))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
+    answer = helper_process.read_to_end(reader, Deadline(handover.options.deadline + _ANSWER_OVERTIME))
+    sys.stdout.buffer.write(answer or b"")
+
+
+def _reap_and_answer(handover: Handover, writer: int) -> None:
+    deadline = Deadline(handover.options.deadline)
+    report = reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT)
+    with open(writer, "wb") as pipe:
+        pipe.write(_as_line(report.items))
+
+
+if __name__ == "__main__":
+    main()
+
+
+_STARTED = b"jobtrack visit started\n"
+
+
+def _as_line(items: Iterable[Item]) -> bytes:
+    return json.dumps(list(map(fields_of, items))).encode() + b"\n"
+
+
+def _items_in(output: bytes) -> list[Item] | None:
+    """None when the output has no whole answer."""
+    line = output.partition(_STARTED)[2].partition(b"\n")[0]
+    try:
+        return [codec.decode(Item, as_of_this_release(fields)) for fields in json.loads(line)]
+    except ValueError:
+        return None
+
+
+# `jobtrack epilog`: ends what one finished Slurm job has left on this node.
+
+
+def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
+    """Takes this user's processes that have the job's ID in their environment, and the runs recorded inside the job.
+
+    No two components of a heterogeneous job share a node. So here the ID of any of them stands for the whole job.
+    """
+    view = Viewpoint()
+    ledger = Ledger.read(Directories(None, state), deadline)
+    local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
+    inside = [run for run in local if job in (run.opened.slurm_job, *run.opened.slurm_components)]
+    choice = choose.exactly(ledger, view, [])._replace(taken=[*inside, choose.from_slurm_job(job, view)])
+    choice = choice.with_problems(ledger.problems_of_unidentified(view.uid))
+    return reap(choice, options, deadline, Caller.EPILOG, deliver)

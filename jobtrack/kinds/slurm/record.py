@@ -1,0 +1,109 @@
+"""Records and spares Slurm jobs, and the sessions that may submit some."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jobtrack.base import clock, settings
+from jobtrack.base.errors import cause
+from jobtrack.base.log import warn
+from jobtrack.kinds.slurm import config
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.ssh.record import latest_route_to, store_route
+from jobtrack.kinds.ssh.route import Route, route_to
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import Journal, owns_record
+from jobtrack.ledger.records import Job, Owns, Released, Session, Spared
+from jobtrack.linux import label, place, search_path
+from jobtrack.record import hooked
+from jobtrack.record.runs import current_journal
+from jobtrack.results import ItemKind
+from jobtrack.table import ROWS, SLURM_JOBS
+
+
+def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "") -> bool:
+    """`via` is the login host through which they are reached, if any."""
+    journal = current_journal(directories)
+    if via:
+        return _record_behind_login(job_ids, via, journal)
+    now, usual, scope = clock.now(), config.submit_cluster(), label.for_a_record()[0]
+    written = journal.add_or_note_loss(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
+    journal.add_plain_jobs(_plain_ids(job_ids))
+    return written
+
+
+def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
+    journal = current_journal(directories)
+    written = hooked.add_spares(journal, list(map(spare_record, job_ids)))
+    journal.add_plain_spares(_plain_ids(job_ids))
+    return written
+
+
+def _plain_ids(job_ids: Sequence[JobId]) -> list[str]:
+    return [config.plain_id(str(job.local), job.cluster) for job in job_ids]
+
+
+def spare_record(job: JobId) -> Spared:
+    return Spared(clock.now(), job=str(job._replace(cluster=job.cluster or config.submit_cluster())))
+
+
+def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:
+    """For submissions that go around the stand-ins."""
+    here = place.here()
+    directory = "" if here.sees_whole_host else settings.working_directory()
+    session = Session(clock.now(), here.host, sid, kind, config.submit_cluster(), directory=directory, before=before)
+    journal.add(session)
+    return session
+
+
+def can_submit() -> bool:
+    """Without a Slurm to submit to, a reap has nothing to ask."""
+    return any(map(search_path.which, ROWS[SLURM_JOBS].stand_ins.names)) and config.configured()
+
+
+class JobCall(NamedTuple):
+    """Of the kind "job", whose ID is "JOB@ROUTE". For a captured job: the call's session there, and when it began."""
+
+    sid: int = 0
+    since: float = 0
+
+
+class LoginSession(NamedTuple):
+    """Of the kind "login", whose ID is a route's: a session there, from which jobs may have been submitted."""
+
+    sid: int
+    host: str
+    since: float
+    clusters: tuple[str, ...] = ("",)
+    # The call has succeeded.
+    is_over: bool = False
+    # Job IDs in output that was not only sbatch's. Each counts only if its job came from this session.
+    printed: tuple[str, ...] = ()
+
+
+def job_of(record: Owns) -> str:
+    return record.id.partition("@")[0]
+
+
+# Records Slurm jobs that are reached through a login host.
+
+
+def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal) -> bool:
+    route = _route(via, journal)
+    try:
+        store_route(route, journal.directories, journal.run_id)
+    except OSError as error:
+        warn(f"cannot write down how {route.host} is reached: {cause(error)}")
+    return journal.add_or_note_loss(*(owns_record(ItemKind.JOB, f"{job}@{route.id}") for job in job_ids))
+
+
+def take_back(job_ids: Sequence[JobId], via: str, journal: Journal) -> None:
+    """For numbers that have turned out not to be sbatch's."""
+    route_id, now = _route(via, journal).id, clock.now()
+    journal.add(*(Released(now, ItemKind.JOB, f"{job}@{route_id}", place.hostname(), now) for job in job_ids))
+    warn(f"{' '.join(map(str, job_ids))} came before sbatch's own line, and is not taken for a job ID")
+
+
+def _route(via: str, journal: Journal) -> Route:
+    """If the run's ssh has been followed to that host, its options hold here too."""
+    route = route_to(via)
+    return latest_route_to(route.id, journal.directories, journal.run_id) or route

@@ -1,0 +1,141 @@
+"""Reads from the ledger which jobs to look for, and which to leave."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.ledger.records import Job, Spared
+from jobtrack.ledger.run import Origin, Run
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+
+# A user, and the SLURM_JOB_ID of one of their jobs.
+Allocation = tuple[int, str]
+
+
+class Spare(NamedTuple):
+    # The run whose journal says so. It speaks for its own user.
+    run: Run
+    job: JobId
+    time: float
+
+
+def spares_of(runs: Iterable[Run]) -> list[Spare]:
+    records = [(run, spared) for run in runs for spared in run.all(Spared) if spared.job]
+    return [Spare(run, job, spared.time) for run, spared in records if (job := ids.from_record(spared.job))]
+
+
+def spared_allocations(runs: Collection[Run]) -> set[Allocation]:
+    """The spared jobs that some of these runs were recorded in."""
+    pairs = ((run, spare) for spare in spares_of(runs) for run in runs if run.uid == spare.run.uid)
+    return {(run.uid, run.opened.slurm_job) for run, spare in pairs if _ran_in(run, spare.job)}
+
+
+def is_spared_with_its_job(spared: Collection[Allocation], run: Run) -> bool:
+    """Whether the run was started by another, inside one of these jobs. It is then spared with its job."""
+    return bool(run.opened.parent) and (run.uid, run.opened.slurm_job) in spared
+
+
+def _ran_in(run: Run, job: JobId) -> bool:
+    if job.step is not None or not run.opened.slurm_job:
+        return False
+    for name in (run.opened.slurm_job, run.opened.slurm_alias, *run.opened.slurm_components):
+        own = ids.from_record(name)
+        if own and own.number == job.number and (not job.tasks or ids.common(job.tasks, own.tasks)):
+            return True
+    return False
+
+
+# Reads from the ledger which jobs to look for.
+
+
+class RecordedJob(NamedTuple):
+    """A job that a run lays claim to."""
+
+    run: Run
+    id: JobId
+    time: float
+    evidence: Evidence
+    label: int = 0
+    # The session and the start of the sbatch that printed the ID.
+    sid: int = 0
+    since: float = 0
+    last_pid: int = 0
+    # When it was first recorded, and when somebody last named it to record-job.
+    first: float = 0
+    typed: float = 0
+    # An earlier reap has settled it.
+    seen_gone: bool = False
+
+    @property
+    def is_weak(self) -> bool:
+        """Anyone can write down any ID."""
+        return self.evidence in (Evidence.RECORDED, Evidence.JOBS_FILE)
+
+    def overrules(self, spare: Spare) -> bool:
+        """A later record-job does. But a run may spare a job before it records it, and still means the spare."""
+        is_spared_ahead = spare.run.family == self.run.family and spare.time < self.first
+        return self.typed > spare.time and not is_spared_ahead
+
+    def merged_with(self, again: "RecordedJob") -> "RecordedJob":
+        """The latest record of an ID dates it, but the earliest knows best which test submitted it.
+
+        An ID that someone has also recorded by hand no longer has to come from the sbatch that printed it.
+        """
+        if self.seen_gone != again.seen_gone:
+            return again if self.seen_gone else self
+        call = again if self.sid else self
+        return self._replace(
+            time=max(self.time, again.time),
+            evidence=again.evidence if self.is_weak and not again.is_weak else self.evidence,
+            sid=call.sid,
+            since=call.since,
+            last_pid=call.last_pid,
+            first=min(self.first, again.first),
+            typed=max(self.typed, again.typed),
+        )
+
+
+def jobs_of(runs: Iterable[Run], address: Callable[[str], str] | None = None) -> tuple[list[RecordedJob], list[Item]]:
+    """The jobs of these runs, and an unknown item for each record whose ID cannot be read.
+
+    `address` gives the name by which each job's cluster is called from here.
+    """
+    jobs, malformed = [], []
+    for run in runs:
+        for record in run.all(Job):
+            if not (job_id := ids.from_record(record.id, record.cluster)):
+                malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
+                continue
+            if address:
+                job_id = job_id.on(address(job_id.cluster))
+            jobs.append(_recorded(run, job_id, record))
+    return jobs, malformed
+
+
+def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
+    evidence = _evidence(run, record)
+    is_typed = evidence is Evidence.RECORDED and not record.since
+    return RecordedJob(
+        run=run,
+        id=job_id,
+        time=record.time,
+        evidence=evidence,
+        label=record.label,
+        sid=record.sid,
+        since=record.since,
+        last_pid=record.last_pid,
+        first=record.time,
+        typed=record.time if is_typed else 0,
+        seen_gone=record in run.jobs_seen_gone,
+    )
+
+
+def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:
+    return Item(kind=ItemKind.JOB, id=job, outcome=Outcome.UNKNOWN, evidence=evidence, run=run.id, detail=detail)
+
+
+def _evidence(run: Run, record: Job) -> Evidence:
+    if run.origin is Origin.JOBS_FILE:
+        return Evidence.JOBS_FILE
+    return Evidence.CAPTURED if record.sid else Evidence.RECORDED

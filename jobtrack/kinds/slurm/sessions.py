@@ -1,0 +1,235 @@
+"""Finds the jobs that nobody recorded, by the session that submitted them.
+
+Session IDs are PIDs: they are reused, and equal in different namespaces. So one counts only if jobtrack made the
+session for this run, and only together with the user, the submit host and the time.
+"""
+
+import functools
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from jobtrack import ci
+from jobtrack.base.clock import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.base.thread import Task
+from jobtrack.kinds.slurm import matching
+from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
+from jobtrack.kinds.slurm.connect import SlurmConnection
+from jobtrack.kinds.slurm.record import record_session
+from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of
+from jobtrack.ledger.records import (
+    JOB_SESSION,
+    RUN_SESSION,
+    SHARED_SESSION,
+    SUBMIT_SESSION,
+    TERMINAL_SESSION,
+    Job,
+    Opened,
+    Seen,
+    Session,
+    SessionEnd,
+    Spared,
+)
+from jobtrack.ledger.run import Run
+from jobtrack.linux import procfs, programs
+from jobtrack.linux.mounts import is_within
+from jobtrack.reap.interface import Request
+from jobtrack.record.runs import Recorded
+from jobtrack.results import Evidence
+
+# Slurm keeps whole seconds, on another host's clock.
+_TOLERANCE = 2.0
+# A controller that was too slow to answer sbatch may make the job this much later.
+_LATE_SUBMISSION = 120.0
+
+
+class Window(NamedTuple):
+    """A session, and the time in which it may have submitted jobs."""
+
+    run: Run
+    session: Session
+    until: float
+    # Nothing says that the session was over by `until`.
+    open_ended: bool
+
+
+class Lead(NamedTuple):
+    """A job that has the ID of one of a run's sessions."""
+
+    window: Window
+    row: QueuedJob
+    # What speaks against it. With nothing it is the run's, and with one thing it probably is.
+    doubts: Sequence[str]
+
+
+def windows(run: Run) -> Iterator[Window]:
+    """The sessions of a run that may have made a job which is not in its journal."""
+    ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
+    for session in run.all(Session):
+        end = ends.get((session.sid, session.time))
+        if session.kind in (RUN_SESSION, TERMINAL_SESSION):
+            if any(spared.process and spared.process == run.root for spared in run.all(Spared)):
+                continue
+            seen = [record.time for record in run.all(Seen)]
+            yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
+        elif not (end and end.job):
+            latest = session.time + _LATE_SUBMISSION
+            yield Window(run, session, min(end.time, latest) if end else latest, open_ended=False)
+
+
+def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
+    own = by_session(ours)
+    rivals = by_session(window for run in other_runs if not run.finished for window in windows(run))
+    taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
+    for row in rows:
+        if (row.uid, str(row.whole)) in taken:
+            continue
+        near = [window for window in own.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
+        if not near:
+            continue
+        lead = min((Lead(window, row, doubts(window, row)) for window in near), key=lambda lead: len(lead.doubts))
+        is_rivals_too = any(not doubts(rival, row) for rival in rivals.get((row.uid, row.session), ()))
+        if not is_rivals_too:
+            yield lead
+        elif not lead.doubts:
+            yield lead._replace(doubts=["another run had a session with the same ID"])
+
+
+def by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
+    index = defaultdict(list)
+    for window in found:
+        index[window.run.uid, window.session.sid].append(window)
+    return index
+
+
+def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
+    session = window.session
+    if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
+        return False
+    # A terminal's session goes on after the run, and was there before it. The run's first reap has drawn the line.
+    if session.kind == TERMINAL_SESSION and _was_searched_without_finding(window.run, row):
+        return False
+    margin = _TOLERANCE if session.kind in (SHARED_SESSION, TERMINAL_SESSION) else skew
+    in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + margin
+    return in_time and row.submitted >= (session.since or session.time) - margin
+
+
+def _was_searched_without_finding(run: Run, row: QueuedJob) -> bool:
+    searches = [reaped for reaped in run.latest_reaps if reaped.jobs_seen]
+    return bool(searches) and not any(str(row.whole) in search.open_jobs for search in searches)
+
+
+def doubts(window: Window, row: QueuedJob) -> list[str]:
+    session, found = window.session, []
+    is_terminal = session.kind == TERMINAL_SESSION
+    if session.kind not in (RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, JOB_SESSION) or row.whole in session.before:
+        found.append("it came from a terminal's session, which is not the run's alone")
+    elif is_terminal and any(spared.process for spared in window.run.all(Spared)):
+        found.append("it came from the terminal's session, which a spared process is in too")
+    latest = window.until - _TOLERANCE if is_terminal else window.until + _TOLERANCE
+    if not (session.since or session.time) - _TOLERANCE <= row.submitted <= latest:
+        found.append("its submit time is outside the time that the session is known to have lasted")
+    if not same_host(row.submit_host, session.host):
+        found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
+    if session.directory and not is_within(row.directory, session.directory):
+        found.append("its directory is outside the run's, and another container may have the same session ID")
+    return found
+
+
+# Whether two names mean one host. Records and the queue cannot tell, so it asks the resolver.
+
+_RESOLVER_TIMEOUT = 5.0
+
+
+def same_host(one: str, other: str) -> bool:
+    """The controller names a host after its address, which need not give the host's own name."""
+    if one.lower() == other.lower() or other.lower().startswith(f"{one.lower()}."):
+        return True
+    return bool(_addresses(one) & _addresses(other))
+
+
+@functools.cache
+def _addresses(host: str) -> frozenset[str]:
+    """On a thread, since the resolver takes no timeout."""
+    return Task(functools.partial(_resolved, host)).result(Deadline(_RESOLVER_TIMEOUT)) or frozenset()
+
+
+def _resolved(host: str) -> frozenset[str]:
+    try:
+        return frozenset(str(address[4][0]) for address in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return frozenset()
+
+
+# The claims of other live runs, which win over a job ID that somebody has typed or written into jobs.txt.
+
+
+class Claimant(NamedTuple):
+    run: Run
+    # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
+    is_doubtful: bool
+
+
+class OtherClaims:
+    def __init__(self, other_runs: Sequence[Run], is_on_cluster: Callable[[str], bool], request: Request) -> None:
+        self._runs = [run for run in other_runs if run.is_recorded and run.submissions and not run.finished]
+        self._is_on_cluster = is_on_cluster
+        self._request = request
+
+    @cached_property
+    def _jobs(self) -> dict[int, list[RecordedJob]]:
+        by_number = defaultdict(list)
+        for job in jobs_of(self._runs)[0]:
+            by_number[job.id.number].append(job)
+        return by_number
+
+    @cached_property
+    def _windows(self) -> dict[tuple[int, int], list[Window]]:
+        return by_session(window for run in self._runs for window in windows(run))
+
+    def rival_for(self, weak: RecordedJob, row: QueuedJob) -> Claimant | None:
+        """A capture wins over both. A line of jobs.txt also loses to another run's record-job."""
+        if not self._runs:
+            return None
+        skew = self._request.options.clock_skew
+        named = (job for number in {row.whole, row.number} for job in self._jobs.get(number, ()))
+        jobs = (job for job in named if not job.is_weak or weak.evidence is Evidence.JOBS_FILE)
+        claimants = [
+            job.run for job in jobs if self._is_on_cluster(job.id.cluster) and not matching.objection(job, row, skew)
+        ]
+        windows = (window for window in self._windows.get((row.uid, row.session), ()) if not doubts(window, row))
+        by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
+        for run in (*claimants, *by_session):
+            has_spared_it = any(spare.job.number == row.whole for spare in spares_of([run]))
+            if not has_spared_it and self._request.view.is_rival(run, weak.run):
+                return Claimant(run, is_doubtful=row.restarts > 0 and run not in claimants)
+        return None
+
+
+# Some CI systems run a job on a terminal. The command has to stay in that terminal's session, which is the job's.
+
+_QUEUE_TIMEOUT = 2.0
+
+
+def record_terminal_session(recorded: Recorded, options: Options) -> Session | None:
+    """With the jobs that it has submitted so far: Slurm's whole seconds cannot tell those from the run's."""
+    sid = os.getsid(0)
+    if not _is_the_jobs_own(sid, recorded.opened):
+        return None
+    try:
+        queue = SlurmConnection(options, Deadline(_QUEUE_TIMEOUT)).jobs_of([os.getuid()], "", glance=True)
+    except SlurmError:
+        return record_session(recorded.journal, sid, SHARED_SESSION)
+    before = tuple(sorted({job.whole for job in queue if job.session == sid}))
+    return record_session(recorded.journal, sid, TERMINAL_SESSION, before)
+
+
+def _is_the_jobs_own(sid: int, opened: Opened) -> bool:
+    """Not when a person works in it, or when the CI agent itself was started there."""
+    if not (leader := procfs.process(sid)) or programs.is_interactive_shell(leader):
+        return False
+    return leader.identity == opened.shell or ci.same_job(ci.job_of_process(leader), opened.ci)

@@ -1,0 +1,179 @@
+"""Stands in for sbatch, srun or salloc.
+
+The command runs under a keeper, in a session of its own. The keeper writes its session ID down before the command
+starts, and the job ID as soon as sbatch prints it. The session ID finds the job when even the keeper is killed or
+sbatch times out.
+"""
+
+import contextlib
+import os
+import time
+
+from jobtrack.kinds.slurm import config
+from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, Session, SessionEnd
+from jobtrack.linux import label, mark, place, procfs, search_path
+from jobtrack.record import keeper, stand_in_folder
+from jobtrack.record.stand_in import RealCommand, Target
+
+_INITIAL_NAMESPACE = "pid:[4026531836]"
+
+
+def follow(command: RealCommand, targets: list[Target]) -> None:
+    """Returns only if the command is yet to be run."""
+    name = command.argv[0]
+    if not command.may_be_a_wrapper:
+        command.search_path = _path_for_other_nodes(targets)
+    is_step = name == "srun" and config.own_job()  # In an allocation that is already there.
+    if is_step or not targets:
+        return
+    submission = Submission(command, targets)
+    if name != "sbatch" and os.isatty(0) and "--no-shell" not in command.argv:  # It needs the terminal's session.
+        submission.session(os.getsid(0), SHARED_SESSION)
+        return
+    os._exit(keeper.run(command, submission))
+
+
+def _path_for_other_nodes(targets: list[Target]) -> str:
+    """A job inherits PATH, and its node does not have this host's stand-ins."""
+    copies = {}
+    for target in targets:
+        with contextlib.suppress(OSError):
+            if os.pathsep not in target.journal.file():
+                copies[target.stand_ins] = stand_in_folder.copy_for_other_nodes(target.stand_ins)
+    kept = (folder for folder in os.get_exec_path() if folder in copies or not search_path.holds_stand_ins(folder))
+    return os.pathsep.join(copies.get(folder, folder) for folder in kept)
+
+
+class Submission(keeper.Listener):
+    def __init__(self, command: RealCommand, targets: list[Target]) -> None:
+        self.reads_output = self.names_its_job = command.argv[0] == "sbatch"
+        self._command = command
+        self._targets = targets
+        self._output = SbatchOutput(command.argv)
+        self._since = time.time()
+        self._sessions: list[int] = []
+        self._wrapper: WrapperSessions | None = None
+
+    def begin(self) -> None:
+        os.setsid()
+        self.session(os.getpid(), SUBMIT_SESSION)
+        if self.names_its_job and self._command.may_be_a_wrapper:
+            self._wrapper = WrapperSessions()
+            self.next_look = self._wrapper.next_look
+
+    def heard(self, data: bytes) -> bytes:
+        if not self.has_job and (jobs := self._output.jobs_in(data)):
+            self._submitted(*jobs[0])
+            self.has_job = True
+            self._wrapper = self.next_look = None  # With the ID, no session is needed to find the job.
+        return data
+
+    def look_around(self) -> None:
+        if self._wrapper:
+            for sid in self._wrapper.new_ones():
+                self.session(sid, SUBMIT_SESSION)
+            self.next_look = self._wrapper.next_look
+
+    def succeeded(self) -> None:
+        if not self.has_job:
+            self._add(*self._endings(job=False))
+
+    def session(self, sid: int, kind: str) -> None:
+        """Each counts from the start of the call."""
+        self._sessions.append(sid)
+        try:
+            directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
+        except OSError:
+            directory = "/"
+        session = Session(self._since, place.hostname(), sid, kind, label=label.for_a_record()[0], directory=directory)
+        clusters = {config.submit_cluster(), *clusters_in(self._command.argv, config.named_clusters())}
+        self._add(*(session._replace(cluster=cluster) for cluster in clusters))
+
+    def _submitted(self, number: str, cluster: str) -> None:
+        job = Job(time.time(), number, cluster or config.submit_cluster(), label.for_a_record()[0])
+        job = job._replace(sid=os.getpid(), since=self._since, last_pid=procfs.last_pid())
+        for _, journal in self._targets:
+            journal.add_or_note_loss(job, *self._endings(job=True))
+        # Nested runs may share one jobs.txt.
+        by_folder = {journal.directories.plain_files(journal.run_id): journal for _, journal in self._targets}
+        for journal in by_folder.values():
+            journal.add_plain_jobs([config.plain_id(number, cluster)])
+
+    def _endings(self, *, job: bool) -> list[SessionEnd]:
+        return [SessionEnd(time.time(), sid, self._since, job) for sid in self._sessions]
+
+    def _add(self, *added: Record) -> None:
+        for _, journal in self._targets:
+            journal.add(*added)
+
+
+# Finds the jobs that sbatch names in what it prints.
+
+_LONGEST_LINE = 4096
+
+
+class SbatchOutput:
+    def __init__(self, argv: list[str]) -> None:
+        # A bare number counts only when it was asked for: wrappers print others.
+        self._is_parsable = any(word.startswith("--pars") for word in argv)
+        self._unfinished = b""
+
+    def jobs_in(self, data: bytes) -> list[tuple[str, str]]:
+        """The number and the cluster of each, from the lines that this data completes."""
+        *lines, unfinished = (self._unfinished + data).split(b"\n")
+        self._unfinished = unfinished[-_LONGEST_LINE:]
+        jobs = (self._job_in(line.decode("ascii", "replace").split()) for line in lines)
+        return [(number, cluster) for number, cluster in jobs if number.isdigit()]
+
+    def _job_in(self, words: list[str]) -> tuple[str, str]:
+        if words[:3] == ["Submitted", "batch", "job"] and words[4:6] in ([], ["on", "cluster"]):
+            return "".join(words[3:4]), "".join(words[6:7])
+        number, _, cluster = words[0].partition(";") if self._is_parsable and len(words) == 1 else ("", "", "")
+        return number, cluster
+
+
+def clusters_in(argv: list[str], by_default: str = "") -> list[str]:
+    """Those named with -M, before the user's own script or program and its arguments begin."""
+    named = by_default
+    for index, word in enumerate(argv[1:]):
+        previous = argv[index]
+        if previous in ("-M", "--cluster", "--clusters"):
+            named = word
+        elif word.startswith(("-M", "--cluster=", "--clusters=")):
+            named = word[2:] if word.startswith("-M") else word.partition("=")[2]
+        elif not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
+            break
+    return [cluster for cluster in named.split(",") if cluster]
+
+
+# The sessions that a site's wrapper begins around the real sbatch.
+
+_FIRST_LOOK = 0.5
+
+
+class WrapperSessions:
+    """Each look reads all of /proc, so the pauses between them double."""
+
+    def __init__(self) -> None:
+        self._known = {os.getsid(0)}
+        self._pause = _FIRST_LOOK
+        self.next_look = time.monotonic() + self._pause
+
+    def new_ones(self) -> set[int]:
+        """Below this process, if a look is due."""
+        if time.monotonic() < self.next_look:
+            return set()
+        self.next_look = time.monotonic() + self._pause
+        self._pause *= 2
+        new = _sessions_below() - self._known
+        self._known |= new
+        return new
+
+
+def _sessions_below() -> set[int]:
+    """The command must not fail for this."""
+    try:
+        below = procfs.descendants(os.getpid())
+        return {process.session for process in below if not mark.is_left_alone(process.pid)}
+    except OSError:
+        return set()

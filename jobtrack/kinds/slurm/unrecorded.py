@@ -1,0 +1,174 @@
+"""Searches one cluster's queue for the jobs that no journal names.
+
+Most queues hold none, so the searches that go beyond the runs' sessions are loaded only when they are needed.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from jobtrack.base.settings import Options
+from jobtrack.kinds.slurm import ids, job_sessions, sessions
+from jobtrack.kinds.slurm.client import QueuedJob
+from jobtrack.kinds.slurm.connect import SlurmConnection
+from jobtrack.kinds.slurm.ids import JobId
+from jobtrack.kinds.slurm.jobs import TrackedJob, shown_name
+from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
+from jobtrack.kinds.slurm.sessions import Window
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Job, Reaped, Spared
+from jobtrack.ledger.run import Run
+from jobtrack.reap.interface import Scene
+from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+
+
+class Unrecorded:
+    def __init__(self, cluster: str, slurm: SlurmConnection, options: Options) -> None:
+        # As of the last look: the jobs that may be a run's, and are left.
+        self.doubtful: dict[tuple[int, JobId], Item] = {}
+        self._cluster = cluster
+        self._slurm = slurm
+        self._skew = options.clock_skew
+        self._dry_run = options.dry_run
+        self._probed: set[tuple[int, str]] = set()
+
+    def by_session(
+        self, rows: Sequence[QueuedJob], windows: Sequence[Window], tracked: Collection[tuple[int, JobId]], scene: Scene
+    ) -> Iterator[RecordedJob]:
+        """Those that a session proves to be a run's. Each look begins with this."""
+        self.doubtful = {}
+        own_sessions = {window.session.sid for window in windows}
+        if not (rows := [row for row in rows if row.session in own_sessions]):
+            return
+        rivals = scene.other_runs()
+        leads = list(sessions.leads(rows, windows, rivals, self._skew))
+        if any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads):
+            leads = list(sessions.leads(rows, windows, [*rivals, *self._latest_rivals(scene)], self._skew))
+        for window, row, doubts in leads:
+            if doubts:
+                outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
+                self._doubt(window.run, row, doubts[0], outcome, Evidence.SESSION)
+            else:
+                yield RecordedJob(window.run, self._id_of(row), row.submitted, Evidence.SESSION, window.session.label)
+
+    def _latest_rivals(self, scene: Scene) -> list[Run]:
+        """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
+        known = scene.ledger
+        is_hung = known.snapshot.state.hung or known.snapshot.output.hung
+        # Behind a login host, the scene's ledger is a translation that no directory has.
+        if self._dry_run or is_hung or self._slurm.is_elsewhere:
+            return []
+        latest = Ledger.read(known.directories, self._slurm.deadline)
+        return scene._replace(ledger=latest).other_runs()
+
+    def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
+        """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
+        if self._cluster:
+            return
+        captured = self._passing_capture_on(jobs)
+        if any(part.row.batch_host for job in captured for part in job.wanted):
+            parents, unclaimed = job_sessions.running(captured), _unclaimed(rows, jobs, scene)
+            scene.record(job_sessions.new_sessions(parents, unclaimed, self._probed, self._slurm.deadline))
+
+    def find_suspects(
+        self, runs: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
+    ) -> None:
+        """Once the runs' processes can submit no more."""
+        keys = {run.key for run in runs}
+        captured = [job for job in self._passing_capture_on(jobs) if job.recorded.run.key in keys]
+        with_doubts = [
+            run for run in runs if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
+        ]
+        if not (captured or with_doubts) or not (unclaimed := _unclaimed(rows, jobs, scene)):
+            return
+        for run in with_doubts:
+            for row, reason in _possibly_of_run(run, unclaimed, self._skew):
+                self._doubt(run, row, reason)
+        parents = job_sessions.running(captured)
+        if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in captured):
+            parents += job_sessions.ended(captured, self._slurm.ended_jobs_of({run.uid for run in runs}, self._cluster))
+        for parent, row in job_sessions.UnreadSessions(runs).probable(parents, unclaimed):
+            self._doubt(parent.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
+
+    def drop_settled(self, spared: Collection[QueuedJob], tracked: Collection[tuple[int, JobId]]) -> None:
+        """There is no doubt about a job that is spared, or that a record names."""
+        settled = {(row.uid, self._id_of(row)) for row in spared}
+        self.doubtful = {key: item for key, item in self.doubtful.items() if key not in settled and key not in tracked}
+
+    def _passing_capture_on(self, jobs: Sequence[TrackedJob]) -> list[TrackedJob]:
+        """Only a captured job has stand-ins on its PATH, and none has behind a login host."""
+        return [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
+
+    def _id_of(self, row: QueuedJob) -> JobId:
+        return JobId(row.whole, cluster=self._cluster)
+
+    def _doubt(
+        self,
+        run: Run,
+        row: QueuedJob,
+        reason: str,
+        outcome: Outcome = Outcome.UNKNOWN,
+        evidence: Evidence = Evidence.NONE,
+    ) -> None:
+        job = self._id_of(row)
+        known = self.doubtful.get((run.uid, job))
+        if not known or known.outcome is not Outcome.UNKNOWN:
+            remedy = ". If it is the run's, scancel it" if outcome is Outcome.UNKNOWN else ""
+            self.doubtful[run.uid, job] = Item(
+                kind=ItemKind.JOB,
+                id=str(job),
+                outcome=outcome,
+                evidence=evidence,
+                run=run.id,
+                name=shown_name(row.name),
+                detail=f"left: {reason}{remedy}",
+            )
+
+
+def _unclaimed(rows: Sequence[QueuedJob], jobs: Sequence[TrackedJob], scene: Scene) -> list[QueuedJob]:
+    """The oldest first."""
+
+    tracked = {job.recorded.id.number for job in jobs}
+    others = sorted((row for row in rows if row.whole not in tracked), key=lambda row: row.whole)
+    return _claimed_by_none(others, scene.all_runs()) if others else []
+
+
+# Jobs that no run lays claim to, but that may be one's. They are left in the queue, and the result is unknown.
+
+
+def _claimed_by_none(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[QueuedJob]:
+    """Those that no journal names, by their ID or by their session, and in which no run was recorded."""
+    recorded = [run for run in runs if run.is_recorded]
+    named = {
+        (run.uid, job.number) for run in recorded for record in run.all(Job) if (job := ids.from_record(record.id))
+    }
+    named |= {(spare.run.uid, spare.job.number) for spare in spares_of(recorded)}
+    spared_sessions = {spared.process.pid for run in recorded for spared in run.all(Spared) if spared.process}
+    hosting = {run.opened.slurm_job for run in runs}
+    windows = sessions.by_session(window for run in recorded for window in sessions.windows(run))
+
+    def is_claimed(row: QueuedJob) -> bool:
+        if (row.uid, row.whole) in named or (row.uid, row.number) in named or str(row.allocation) in hosting:
+            return True
+        if row.session in spared_sessions:
+            return True
+        return any(not sessions.doubts(window, row) for window in windows.get((row.uid, row.session), ()))
+
+    return [row for row in rows if not row.is_leaving and not is_claimed(row)]
+
+
+def _possibly_of_run(run: Run, rows: Sequence[QueuedJob], skew: float) -> Iterator[tuple[QueuedJob, str]]:
+    """With the reason: an earlier reap has left it as unknown, or a damaged journal may have named it."""
+    left_open = {
+        job.number for reaped in run.latest_reaps for text in reaped.open_jobs if (job := ids.from_record(text))
+    }
+    for row in (row for row in rows if row.uid == run.uid):
+        if run.condition.is_damaged and _is_of_its_time(run, row, skew):
+            yield row, "the run's journal is damaged, and no other run has recorded this job"
+        elif row.whole in left_open and _is_of_its_time(run, row, skew):
+            yield row, "an earlier reap could not tell whether it is the run's"
+
+
+def _is_of_its_time(run: Run, row: QueuedJob, skew: float) -> bool:
+    """Where records are lost, the first one that is left does not say when the run began."""
+    began = 0 if run.condition.has_lost_records else run.opened.time
+    over = min((reaped.time for reaped in run.all(Reaped)), default=row.submitted)
+    return row.restarts > 0 or began - skew <= row.submitted <= over + skew

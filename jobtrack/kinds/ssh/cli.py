@@ -1,0 +1,158 @@
+"""`spare --host`, and `jobtrack visit`: the far end of a reap over ssh."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+
+from jobtrack.base import clock, helper_process
+from jobtrack.base.clock import Deadline
+from jobtrack.base.codec import digest
+from jobtrack.base.errors import WrongCall
+from jobtrack.cli.record import spare_thing
+from jobtrack.kinds.ssh.remote_command import marking_prefix, start_of_marking
+from jobtrack.kinds.ssh.route import host_of, route_to
+from jobtrack.kinds.ssh.visit import VISIT_VERSION, RecordedThere, VisitAnswer, VisitQuestion, question_in
+from jobtrack.ledger import journal
+from jobtrack.ledger.directories import Directories, state_dir
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Job, Opened, Owns
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.linux import mark, place, procfs
+from jobtrack.linux.place import Visibility
+from jobtrack.linux.procfs import Process
+from jobtrack.reap import choose
+from jobtrack.reap.steps import reap
+from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome, Report, Result
+from jobtrack.table import OF_OTHER_HOSTS
+
+
+def spare(given: str, ledger: Ledger) -> str:
+    """A run may spare a host before it goes there."""
+    name = route_to(given).host.lower()
+    owners = (
+        run for kind in OF_OTHER_HOSTS for run in ledger.owners_of(kind, lambda one: host_of(one).lower() == name)
+    )
+    return spare_thing(ItemKind.HOST, name, list(dict.fromkeys(owners)), ledger)
+
+
+@click.command("visit", hidden=True)
+def visit_command() -> None:
+    """The far end of a reap over ssh. It reads a question in JSON, and prints the answer."""
+    try:
+        question = question_in(sys.stdin.read())
+    except ValueError as error:
+        raise WrongCall(f"cannot read the question: {error}") from None
+    sys.stdout.write(answer(question).to_line())
+
+
+_START_UP_TIMEOUT = 10.0
+_MARK_TIMEOUT = 5.0
+
+
+def answer(question: VisitQuestion) -> VisitAnswer:
+    deadline, here = Deadline(question.options.deadline), place.here()
+    if _is_the_runs_own_place(question):
+        return VisitAnswer(VISIT_VERSION, here.host)
+    doubts = list(_doubts(question, deadline))
+    marks = tuple(handed.id for handed in question.runs)
+    state = state_dir()
+    own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
+    directories = Directories(own_folder, state, visited=marks)
+    view = Viewpoint(own_runs=marks)
+    runs = [_run_here(run_id, question, directories) for run_id in marks]
+    nested = [Run(handed.id, view.uid, [handed.opened]) for handed in question.nested]
+    runs += [run for run in nested if view.visibility(run) is Visibility.HERE]
+
+    choice = choose.exactly(Ledger.read(directories, deadline), view, runs)
+    report = reap(choice, question.options, deadline, Caller.SWEEP if question.is_sweep else Caller.REAP)
+
+    is_postponed = any(run.is_postponed for run in Ledger.read(directories, deadline).with_nested(runs))
+    if report.result is Result.CLEAN and not is_postponed and not report.dry_run:
+        shutil.rmtree(own_folder, ignore_errors=True)
+    return VisitAnswer(
+        version=VISIT_VERSION,
+        host=here.host,
+        items=(*_ended_earlier(report), *report.items, *(_unknown(marks[0], doubt) for doubt in doubts)),
+        notes=report.notes,
+        partly_traced=report.partly_traced,
+        postponed=is_postponed,
+        recorded=tuple(thing for run in choice.taken for thing in _recorded_here(run, view)),
+    )
+
+
+def _is_the_runs_own_place(question: VisitQuestion) -> bool:
+    """As after `ssh localhost`. A reap of the run itself finds what has the mark, and knows what is to be left."""
+    return question.uid == os.geteuid() and question.runs[0].opened.place.has_same_pids_as(place.here())
+
+
+def _run_here(run_id: str, question: VisitQuestion, directories: Directories) -> Run:
+    """It has no root here. Its journal keeps what a second visit needs, such as the GPU memory that is not free yet."""
+    own = procfs.process(os.getpid())
+    asked = procfs.wall_time(own.start) if own else clock.now()
+    opened = Opened(asked - question.age, place.here(), marked=True, visited=True)
+    if not question.options.dry_run and directories.output_journals:
+        with contextlib.suppress(OSError):  # A full or read-only home directory must not keep the workers alive.
+            os.makedirs(directories.state, 0o700, exist_ok=True)
+            journal.append(directories.output_journals, run_id, [opened], opened, create_folder=True)
+    return Run(run_id, os.geteuid(), [opened])
+
+
+def _doubts(question: VisitQuestion, deadline: Deadline) -> Iterator[str]:
+    """Reasons why a command of the run may not have its mark."""
+    if not _can_mark(question.runs[0].id, deadline):
+        yield "commands cannot be marked there: it needs util-linux's prlimit, and no hard limit on file locks"
+        return
+    for _ in deadline.within(min(_START_UP_TIMEOUT, deadline.left / 4)).polls(0.05, 0.5):
+        if not (starting := _yet_to_be_marked([handed.id for handed in question.runs])):
+            return
+    yield f"pid {starting[0].pid} is still in its shell's start-up files, and will then run a command of the run"
+
+
+def _can_mark(run_id: str, deadline: Deadline) -> bool:
+    argv = ["sh", "-c", f"{marking_prefix(run_id)} cat /proc/self/limits"]
+    try:
+        limits = helper_process.run_command(argv, deadline.within(_MARK_TIMEOUT, at_least=1)).output
+    except BlockingIOError:  # The run's workers have used up the limit on processes.
+        return True
+    except TimeoutError:
+        return False
+    return b"%d" % mark.value(mark.RUN, run_id) in limits.split()
+
+
+def _yet_to_be_marked(run_ids: Sequence[str]) -> list[Process]:
+    """A client may be ended while the login shell has not got to its command. That command still runs."""
+    starts = tuple(map(start_of_marking, run_ids))
+    unmarked = (process for process in procfs.everyone() if mark.read(process.pid)[0] == mark.NONE)
+    return [process for process in unmarked if _is_shell_for(procfs.argv(process), starts)]
+
+
+def _is_shell_for(argv: Sequence[str], starts: tuple[str, ...]) -> bool:
+    return len(argv) == 3 and argv[1] == "-c" and any(start in argv[2] for start in starts)
+
+
+def _recorded_here(run: Run, view: Viewpoint) -> Iterator[RecordedThere]:
+    if run.root and view.visibility(run) is Visibility.HERE:
+        yield RecordedThere(run.id, ItemKind.PROCESS, str(run.root.pid))
+    yield from (RecordedThere(run.id, ItemKind.JOB, job.id) for job in run.all(Job))
+    yield from (RecordedThere(run.id, owns.kind, owns.id) for owns in run.all(Owns))
+
+
+def _ended_earlier(report: Report) -> list[Item]:
+    """By a `jobtrack run` or a guard there. What those could not end, this reap has looked at again."""
+    return [item for item in report.earlier_items if item.outcome is Outcome.ENDED]
+
+
+def _unknown(run_id: str, detail: str) -> Item:
+    return Item(
+        kind=ItemKind.HOST,
+        id=place.hostname(),
+        outcome=Outcome.UNKNOWN,
+        evidence=Evidence.RECORDED,
+        run=run_id,
+        detail=detail,
+    )

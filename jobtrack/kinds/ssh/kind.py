@@ -1,0 +1,282 @@
+"""ssh hosts as a kind. The far end is jobtrack itself, which proves ownership there by the mark."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jobtrack.base import text
+from jobtrack.base.clock import Deadline
+from jobtrack.kinds.ssh import calls, connections
+from jobtrack.kinds.ssh.calls import SshCall
+from jobtrack.kinds.ssh.connections import FamilyRoute
+from jobtrack.kinds.ssh.record import HostUse
+from jobtrack.kinds.ssh.remote_command import RemoteCommand, has_marking, without_prefixes
+from jobtrack.kinds.ssh.route import host_of
+from jobtrack.kinds.ssh.shell import NoRoute, Unreachable
+from jobtrack.kinds.ssh.visit import (
+    VISIT_VERSION,
+    NoAnswer,
+    NotInstalled,
+    RecordedThere,
+    VisitAnswer,
+    VisitQuestion,
+    visit,
+)
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Opened, Owns, Spared
+from jobtrack.ledger.run import Run
+from jobtrack.linux import procfs
+from jobtrack.linux.place import Visibility
+from jobtrack.linux.procfs import Process
+from jobtrack.reap import recorded_things
+from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.record.handover import HandedRun
+from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
+from jobtrack.table import PROCESSES
+
+# pytest's teardown may use its workers there, and a client that still lives could start more.
+_AFTER = (PROCESSES,)
+_UNMARKED = "an ssh without a command could not carry the mark, so what it started may live on"
+
+
+class _HostHandle(NamedTuple):
+    way: FamilyRoute
+    label: int = 0
+
+
+class Host:
+    """One host, for one family of runs."""
+
+    def __init__(self, way: FamilyRoute) -> None:
+        self.way = way
+        self.records: Sequence[RecordedThing] = ()
+        # The records that its last visit has answered, or has failed to.
+        self.visited_for: list[Owns] = []
+        self.answer: VisitAnswer | None = None
+        # Of all visits: what an earlier one has ended, a later one no longer sees.
+        self.found: dict[tuple[str, str, str, str], Item] = {}
+        # Why it has no answer.
+        self.fate: tuple[Outcome, str] = Outcome.UNKNOWN, "time ran out"
+        self.is_worth_retrying = True
+        # It has run only Slurm's commands and `source`, and has no jobtrack.
+        self.is_only_a_login = False
+        self.needs: tuple[str, ...] = ()
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that have been there, the oldest first."""
+        return sorted({one.run.id: one.run for one in self.records}.values(), key=lambda run: run.opened.time)
+
+    @property
+    def is_due(self) -> bool:
+        return self.visited_for != [one.record for one in self.records]
+
+    @property
+    def is_settled(self) -> bool:
+        if self.is_due:
+            return False
+        if not self.answer:
+            return self.is_only_a_login
+        return not self.answer.postponed and not any(item.outcome in UNSETTLED for item in self.answer.items)
+
+    def items(self) -> Iterator[Item]:
+        yield from self.found.values()
+        if self.is_due:
+            yield from self.own_items(Outcome.UNKNOWN, "time ran out")
+        elif self.is_only_a_login:
+            return
+        elif not self.answer:
+            yield from self.own_items(*self.fate)
+        elif any(one.data.unmarked for one in self.records):
+            yield self.own_items(Outcome.UNTRACKED, _UNMARKED)[0]
+        elif not self.found:
+            yield self.own_items(Outcome.GONE, "nothing of the run is left there")[0]
+
+    def own_items(self, outcome: Outcome, detail: str) -> list[Item]:
+        """Each keeps a run in the ledger. The outermost run's mark finds its nested runs' processes too."""
+        runs = [run for run in self.runs if run.id == self.way.family] or self.runs
+        item = Item(
+            kind=ItemKind.HOST, id=self.way.host, outcome=outcome, evidence=Evidence.RECORDED, via=self.way.route_id
+        )
+        item = item._replace(detail=text.masked(detail), worth_retrying=self.is_worth_retrying)
+        return [item._replace(run=run.id) for run in runs]
+
+    def take(self, answer: VisitAnswer, scene: Scene) -> None:
+        self.answer = answer
+        self.found = {key: item for key, item in self.found.items() if item.outcome is Outcome.ENDED}
+        runs = {run.id: run for run in scene.runs}
+        visiting, secrets = [run.id for run in self.runs], text.secret_values()
+        for item in answer.items:
+            run = runs.get(item.run, self.records[0].run)
+            here = _without_secrets(item, secrets)._replace(
+                # A run that was recorded there has no record of the host, by which a later reap would come again.
+                run=item.run if item.run in visiting else visiting[0],
+                host=item.host or answer.host,
+                test=item.test or scene.ledger.test_name(run, item.label),
+                via=self.way.route_id,
+            )
+            self.found.setdefault(here.key, here)
+
+
+class Hosts:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._hosts: dict[FamilyRoute, Host] = {}
+
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        """Only a dry run connects for this. A reap has each host look and end in one visit."""
+        self._scene = scene
+        records, self._out_of_reach = recorded_things.sort_out(
+            scene, self._request, ItemKind.HOST, HostUse, from_any_host=True
+        )
+        for way, its_records in connections.by_family_route(records).items():
+            if way in self._hosts or not all(one.is_released for one in its_records):
+                self._hosts.setdefault(way, Host(way)).records = its_records
+        if self._request.options.dry_run:
+            self._visit_all([way for way, host in self._hosts.items() if host.is_due], deadline)
+        things = [thing for host in self._hosts.values() for thing in self._things_of(host)]
+        return Look([*things, *(Thing(item, State.SETTLED) for item in self._out_of_reach)])
+
+    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+        self._visit_all([thing.handle.way for thing in things], deadline)
+
+    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        hosts = self._hosts.values()
+        answers = [(host, host.answer) for host in hosts if host.answer]
+        findings = Findings(
+            items=[*connections.once_each(item for host in hosts for item in host.items()), *self._out_of_reach],
+            notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
+            partly_traced=any(answer.partly_traced for _, answer in answers),
+            postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
+            answered_for={key for _, answer in answers for key in _answered_for(answer)},
+        )
+        settled = [one for host in hosts if host.is_settled for one in host.records]
+        recorded_things.release(
+            scene, [*settled, *(one for _, answer in answers for one in _settled_there(answer, scene))]
+        )
+        return findings
+
+    def _things_of(self, host: Host) -> Iterator[Thing]:
+        if host.is_due:
+            item = host.own_items(Outcome.UNKNOWN, "time ran out")[0]
+            yield Thing(item, State.LIVE, _AFTER, handle=_HostHandle(host.way))
+            return
+        for item in host.items():
+            state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
+            needs = host.needs if item.outcome in UNSETTLED else ()
+            yield Thing(item, state, handle=_HostHandle(host.way, item.label), needs=needs)
+
+    def _visit_all(self, ways: Sequence[FamilyRoute], deadline: Deadline) -> None:
+        connections.all_at_once(lambda way: self._visit(self._hosts[way], deadline), ways, deadline)
+
+    def _visit(self, host: Host, deadline: Deadline) -> None:
+        scene, records = self._scene, host.records
+        host.answer, host.is_only_a_login, host.is_worth_retrying = None, False, True
+        try:
+            if reason := reason_to_spare(host.way, records[0].run, scene, self._request):
+                host.fate = Outcome.SPARED, reason
+            else:
+                route = connections.route_of(host.way, records, scene, self._request)
+                host.needs = route.files
+                host.take(visit(route, self._question(host), deadline), scene)
+        except NoAnswer as error:
+            host.fate = Outcome.UNKNOWN, str(error)
+            host.is_worth_retrying = False
+            host.is_only_a_login = isinstance(error, NotInstalled) and all(one.data.only_sourced for one in records)
+        except Unreachable as error:
+            host.fate = Outcome.UNKNOWN, f"cannot be reached: {error}"
+            host.is_worth_retrying = not isinstance(error, NoRoute)
+        host.visited_for = [one.record for one in records]
+
+    def _question(self, host: Host) -> VisitQuestion:
+        request, marking = self._request, host.runs
+        family = (run for run in self._scene.runs if run.family == host.way.family and run not in marking)
+        nested = (
+            run for run in family if run.root and not request.view.visibility(run).in_view and not run.processes_gone
+        )
+        return VisitQuestion(
+            version=VISIT_VERSION,
+            uid=request.view.uid,
+            runs=tuple(HandedRun(run.id, _outline_of(run)) for run in marking),
+            age=0,
+            options=request.options,
+            is_sweep=request.caller is Caller.SWEEP,
+            nested=tuple(HandedRun(run.id, run.opened) for run in nested),
+        )
+
+
+def _outline_of(run: Run) -> Opened:
+    return Opened(run.opened.time, run.place)
+
+
+def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
+    """Only this end knows which words the CI job keeps secret. The far end may have cut one short."""
+    command = item.full_command
+    for secret in secrets:
+        command = command.replace(secret, text.MASK)
+        cut_forms = (f"{secret[:length]}..." for length in range(min(len(secret), len(command)), 3, -1))
+        if cut := next(filter(command.endswith, cut_forms), ""):
+            command = f"{command.removesuffix(cut)}{text.MASK}"
+    return item._replace(name=text.title(item.name), command=text.without_secrets(item.command), full_command=command)
+
+
+def _dealt_with(answer: VisitAnswer) -> list[RecordedThere]:
+    """What was recorded there by the runs of which nothing is left open, or would be after a dry run."""
+    open_runs = {item.run for item in answer.items if item.outcome in UNSETTLED and item.outcome is not Outcome.PLANNED}
+    return [thing for thing in answer.recorded if thing.run not in open_runs]
+
+
+def _answered_for(answer: VisitAnswer) -> Iterator[tuple[str, str, str, str]]:
+    """The item of a job names no host."""
+    for run_id, kind, thing_id in _dealt_with(answer):
+        yield run_id, "" if kind == ItemKind.JOB else answer.host, kind, thing_id
+
+
+def _settled_there(answer: VisitAnswer, scene: Scene) -> Iterator[RecordedThing]:
+    """The far end drops its own copy of these records, and writes nothing into the reap's output directory."""
+    known = set() if answer.postponed else set(_dealt_with(answer))
+    for run in scene.runs:
+        there = (record for record in run.all(Owns) if record.place.host == answer.host)
+        yield from (RecordedThing(run, record) for record in there if (run.id, record.kind, record.id) in known)
+
+
+# Which hosts a reap does not visit.
+
+
+def reason_to_spare(way: FamilyRoute, run: Run, scene: Scene, request: Request) -> str:
+    """The mark does not tell one command there from another, so a spared client keeps all of them."""
+    if way.host.lower() in recorded_things.spared_ids(scene, run, ItemKind.HOST):
+        return recorded_things.SPARED_ON_REQUEST
+    for client in _spared_processes(way, scene, request):
+        call = SshCall(list(procfs.argv(client)[1:]))
+        if client.name == "ssh" and call.host == way.host and has_marking(call.command):
+            return f"the spared pid {client.pid} runs a command there"
+    return ""
+
+
+def _spared_processes(way: FamilyRoute, scene: Scene, request: Request) -> Iterator[Process]:
+    runs = (run for run in scene.runs if run.family == way.family and request.view.visibility(run) is Visibility.HERE)
+    found = (procfs.living(spared.process) for run in runs for spared in run.all(Spared))
+    return filter(None, found)
+
+
+# Says so when a run's ssh client was ended, and nothing follows its remote command.
+
+
+def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:
+    """For a client that a reap ends, if nothing follows its remote command."""
+    call = SshCall(list(argv[1:]))
+    remote = RemoteCommand(call.remote_command)
+    may_leave_something = call.starts_a_shell and (remote.may_leave_processes or remote.submissions)
+    if not may_leave_something or _is_followed(call, run, ledger):
+        return None
+    host = call.host if calls.is_host_name(call.host) else "HOST"
+    detail = f"the remote command may live on. `jobtrack run --ssh {host}` follows an ssh that is on PATH"
+    return Item(ItemKind.HOST, host, Outcome.UNTRACKED, Evidence.NONE, run.id, detail=detail)
+
+
+def _is_followed(call: SshCall, run: Run, ledger: Ledger) -> bool:
+    if call.remote_command:
+        return without_prefixes(call.command[0]) != call.command[0]
+    recorded = (record for outer in ledger.lineage(run) for record in outer.owned(ItemKind.HOST))
+    return any(host_of(record.id) == call.host for record in recorded)

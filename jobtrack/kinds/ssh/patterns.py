@@ -1,0 +1,78 @@
+"""The patterns of --ssh, as in ssh_config: `*`, `?`, and `!` before one that excludes."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from jobtrack.base.errors import WrongCall
+
+
+def match(patterns: list[str], user: str, host: str) -> bool:
+    matching = []
+    for pattern in patterns:
+        name = f"{user}@{host}" if "@" in pattern else host
+        if _fits(pattern.removeprefix("!"), name.lower()):
+            matching.append(pattern)
+    return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
+
+
+def _fits(pattern: str, name: str) -> bool:
+    """A range such as gpu[0001-9999] has become thousands of plain names, and compiling each would take long."""
+    return fnmatchcase(name, pattern) if "*" in pattern or "?" in pattern else name == pattern
+
+
+# The patterns of --ssh as people type them: lists, quotes that no shell has removed, and ranges such as gpu[01-16].
+
+_MOST_PATTERNS = 10_000
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+
+
+def parse(texts: Iterable[str]) -> list[str]:
+    """Patterns without brackets, in lower case."""
+    text = re.sub(f"[{_QUOTES}\ufeff\u200b]", "", " ".join(texts)).strip().lower()
+    if text in _OFF:
+        return []
+    if text in _ON:
+        raise WrongCall(f"{text!r} names no ssh host: give names or patterns, such as login,gpu*")
+    patterns: list[str] = []
+    for word in re.findall(r"(?:\[[^\]\[]*\]|[^\s,])+", text):
+        patterns += _expanded(word, _MOST_PATTERNS - len(patterns))
+    if patterns and all(pattern.startswith("!") for pattern in patterns):
+        raise WrongCall(f"{text[:60]!r} only excludes ssh hosts: add a pattern that includes some, such as *")
+    return patterns
+
+
+def _expanded(word: str, room: int) -> list[str]:
+    # Every second piece stood in brackets.
+    pieces = re.split(r"\[([^\]\[]*)\]", word)
+    if not re.fullmatch(r"!?(?!-)[\w.*?@:%+-]+", "0".join(pieces[::2]), re.ASCII) or word.count(":") == 1:
+        raise WrongCall(f"{word[:60]!r} is not a pattern of ssh hosts, such as login, ci@gpu* or gpu[01-16]")
+    choices = [_members(piece, word) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > room:
+        raise _too_many()
+    return ["".join(chosen) for chosen in itertools.product(*choices)]
+
+
+def _members(listed: str, word: str) -> list[str]:
+    """Of "01-16,20" or "a-c". A number keeps its leading zeros."""
+    members: list[str] = []
+    for part in listed.replace(" ", "").split(","):
+        first, _, last = part.partition("-")
+        last = last or first
+        if re.fullmatch(r"\d{1,9}(-\d{1,9})?", part, re.ASCII) and int(first) <= int(last):
+            numbers = range(int(first), int(last) + 1)
+            if len(members) + len(numbers) > _MOST_PATTERNS:
+                raise _too_many()
+            members += [str(number).zfill(len(first)) for number in numbers]
+        elif re.fullmatch(r"[a-z](-[a-z])?", part) and first <= last:
+            members += map(chr, range(ord(first), ord(last) + 1))
+        else:
+            raise WrongCall(f"{word[:60]!r} has brackets that are not a list of ranges, such as [1-4,7] or [a-c]")
+    return members
+
+
+def _too_many() -> WrongCall:
+    return WrongCall(f"the ssh patterns name more than {_MOST_PATTERNS} hosts: use * for some")

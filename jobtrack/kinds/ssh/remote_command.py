@@ -1,0 +1,234 @@
+"""Tells what a command for the far end's shell may leave there: Slurm jobs, processes, or nothing.
+
+It reads only as much of the shell's grammar as that needs. Whatever it does not know may leave processes.
+"""
+
+from jobtrack.linux import label, mark
+
+_SUBMITTING = ("sbatch", "srun", "salloc")
+_ASKING = ("squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sstat", "sprio", "sshare", "sdiag")
+# What people write around a Slurm command.
+_SETTING_UP = ("cd", "export", "unset", "set", "setenv", "umask", "ulimit", "module", "ml", "mkdir")
+_SOURCING = ("source", ".")
+_FILTERS = ("echo", "printf", "cat", "tee", "grep", "awk", "sed", "cut", "tr", "head", "tail", "sort", "uniq", "wc")
+_TESTS = ("test", "[", "[[", "true", "false", ":", "exit")
+_TELLING = ("pwd", "date", "hostname", "whoami", "id")
+_ENDING_A_BLOCK = ("fi", "done", "}", "for")
+# The command comes after these.
+_LEADING = ("env", "exec", "time", "nohup", "command", "if", "then", "elif", "else", "do", "{", "!")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+# They serve a client on their standard input, and end with it.
+_SERVERS = ("git-upload-pack", "git-receive-pack", "git-upload-archive", "git-annex-shell", "svnserve", "sftp-server")
+_SERVING_WORD = {"rsync": "--server", "hg": "serve", "docker": "dial-stdio", "podman": "dial-stdio"}
+_LONGEST_TEXT = 1 << 14
+
+Words = list[str]
+
+
+class RemoteCommand:
+    def __init__(self, text: str) -> None:
+        commands = _programs_in(text[:_LONGEST_TEXT])
+        is_transfer = len(commands) == 1 and _serves_a_client(commands[0])
+        self.submissions = [words for words in commands if _name(words) in _SUBMITTING and not _is_step(words)]
+        of_slurm = [words for words in commands if _name(words) in _ASKING or _leaves_only_a_job(words)]
+        silent = (*_SETTING_UP, *_SOURCING, *_TESTS, *_ENDING_A_BLOCK)
+        around = (*silent, *_FILTERS, *_TELLING)
+        others = [words for words in commands if words not in of_slurm and _name(words) not in around]
+        is_slurm_only = bool(of_slurm) and not others and len(text) <= _LONGEST_TEXT
+        self.may_leave_processes = not is_slurm_only and not is_transfer
+        self.sources_a_file = any(words[0] in _SOURCING for words in commands)
+        # Else an ID in its output may be anyone's, as from squeue or from a log.
+        self.only_sbatch_prints = is_slurm_only and all(_name(words) in ("sbatch", *silent) for words in commands)
+        # Behind a prefix the login shell may stay alive, and these would find their pattern in its command line.
+        is_lone_search = len(commands) == 1 and _name(commands[0]) in ("pkill", "pgrep")
+        self.needs_exec = is_lone_search and text.split()[0] == commands[0][0] and "&" not in text.replace(">&", "")
+
+
+def _name(words: Words) -> str:
+    return words[0].rpartition("/")[2]
+
+
+def _serves_a_client(words: Words) -> bool:
+    name = _name(words)
+    if name == "scp":
+        return "-t" in words or "-f" in words
+    if name == "git":
+        return f"git-{''.join(words[1:2])}" in _SERVERS
+    return name in _SERVERS or name.startswith("git-lfs-") or _SERVING_WORD.get(name) in words
+
+
+def _is_step(words: Words) -> bool:
+    """It runs in a job that is already there, and that may not be the run's."""
+    return _name(words) == "srun" and any(word.startswith("--jobid") for word in words)
+
+
+def _leaves_only_a_job(words: Words) -> bool:
+    """salloc runs its command on the login host."""
+    if _name(words) == "salloc":
+        return "--no-shell" in words or "srun" in words
+    return _name(words) in _SUBMITTING and not _is_step(words)
+
+
+def _programs_in(text: str) -> list[Words]:
+    """Each simple command from its program on, also those of `bash -c '...'`."""
+    found = []
+    for words in _Splitter(text).commands:
+        while words and (words[0] in _LEADING or "=" in words[0] or words[0].startswith("-")):
+            words = words[1:]
+        if words and _name(words) in _SHELLS and (script := _script_of(words)):
+            found += _programs_in(script)
+        elif words:
+            found.append(words)
+    return found
+
+
+def _script_of(shell: Words) -> str:
+    for index, word in enumerate(shell[1:-1], 1):
+        if word.startswith("-") and not word.startswith("--") and "c" in word:
+            return shell[index + 1]
+    return ""
+
+
+class _Splitter:
+    """Splits a script into simple commands, and drops their quotes and redirections."""
+
+    def __init__(self, text: str) -> None:
+        self.commands: list[Words] = []
+        self._text, self._at = text, 0
+        self._words: Words = []
+        self._word: str | None = None
+        # The operator whose file the next word is, and the words that end the here-documents of this line.
+        self._redirection = ""
+        self._document_ends: Words = []
+        while self._at < len(text):
+            self._read(self._next())
+        self._end_command()
+
+    def _next(self) -> str:
+        self._at += 1
+        return self._text[self._at - 1 : self._at]
+
+    def _until(self, end: str) -> str:
+        taken = self._text[self._at :].partition(end)[0]
+        self._at += len(taken) + 1
+        return taken
+
+    def _read(self, char: str) -> None:
+        if char == "\\":
+            if (escaped := self._next()) != "\n":
+                self._add(escaped)
+        elif char == "'":
+            self._add(self._until("'"))
+        elif char == '"':
+            self._read_quoted()
+        elif char == "`" or self._opens_substitution(char):
+            self._read_substitution(char)
+        elif char in "<>":
+            self._read_redirection(char)
+        elif char == "\n" or (char == "#" and self._word is None):
+            self._end_line(skip_rest=char == "#")
+        elif char in ";&|()":
+            self._end_command()
+        elif char in " \t\r":
+            self._end_word()
+        else:
+            self._add(char)
+
+    def _opens_substitution(self, char: str) -> bool:
+        return char in "$<>" and self._text.startswith("(", self._at)
+
+    def _read_quoted(self) -> None:
+        self._add("")
+        while (char := self._next()) not in ('"', ""):
+            if char == "`" or (char == "$" and self._opens_substitution(char)):
+                self._read_substitution(char)
+            else:
+                self._add(self._next() if char == "\\" else char)
+
+    def _read_substitution(self, char: str) -> None:
+        inner = self._until("`") if char == "`" else self._in_parentheses()
+        if not inner.startswith("("):  # Else it is arithmetic.
+            self.commands += _Splitter(inner).commands
+        self._add("$")
+
+    def _in_parentheses(self) -> str:
+        start, depth = self._at, 0
+        while char := self._next():
+            depth += {"(": 1, ")": -1}.get(char, 0)
+            if not depth:
+                break
+        return self._text[start + 1 : self._at - 1]
+
+    def _read_redirection(self, operator: str) -> None:
+        if self._word and self._word.isdigit():
+            self._word = None
+        self._end_word()
+        while self._text.startswith(("<", ">", "&"), self._at):
+            operator += self._next()
+        self._redirection = operator
+
+    def _add(self, text: str) -> None:
+        self._word = (self._word or "") + text
+
+    def _end_word(self) -> None:
+        if self._word is None:
+            return
+        if self._redirection == "<<":
+            self._document_ends.append(self._word.removeprefix("-"))
+        elif not self._redirection:
+            self._words.append(self._word)
+        self._word, self._redirection = None, ""
+
+    def _end_command(self) -> None:
+        self._end_word()
+        if self._words:
+            self.commands.append(self._words)
+        self._words = []
+
+    def _end_line(self, *, skip_rest: bool) -> None:
+        if skip_rest:
+            self._until("\n")
+        self._end_command()
+        for end in self._document_ends:
+            while self._at < len(self._text) and self._until("\n").strip() != end:
+                pass
+        self._document_ends = []
+
+
+# What the stand-in puts before a remote command. bash, dash, zsh and tcsh read each of them in the same way.
+
+_MARKING = "sh -c 'prlimit --pid $PPID --locks="
+_MARKING_END = " 2>/dev/null;:' || :;"
+_ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; read -r host </proc/sys/kernel/hostname; echo "
+_ANNOUNCING_END = " $sid $host' || exit;"
+
+
+def marking_prefix(run_id: str, test_label: int = 0) -> str:
+    """Marks the login shell, and with it all that the command starts."""
+    labelling = f" --rttime={label.value(test_label)}:" if test_label else ""
+    return f"{start_of_marking(run_id)}{labelling}{_MARKING_END}"
+
+
+def start_of_marking(run_id: str) -> str:
+    return f"{_MARKING}{mark.value(mark.RUN, run_id)}:"
+
+
+def has_marking(command: list[str]) -> bool:
+    return any(word.startswith(_MARKING) for word in command[:2])
+
+
+def announcing_prefix(token: str) -> str:
+    """Prints a line with the token, the session's ID and the host's name. With no reader, the command does not run."""
+    return f"{_ANNOUNCING}{token}{_ANNOUNCING_END}"
+
+
+def as_typed(argv: tuple[str, ...]) -> list[str]:
+    """The command line of a client or of a login shell, for a report."""
+    return [typed for word in argv if (typed := without_prefixes(word)) or not word]
+
+
+def without_prefixes(word: str) -> str:
+    for start, end in ((_MARKING, _MARKING_END), (_ANNOUNCING, _ANNOUNCING_END)):
+        if word.startswith(start):
+            word = word.partition(end)[2].removeprefix(" ")
+    return word

@@ -1,0 +1,221 @@
+"""One connection to a host, with an `sh` at its far end that runs command after command.
+
+Start-up files may print anything, and a forced command may exit 0. So an answer counts only between words that the
+shell there has put together itself.
+"""
+
+import contextlib
+import os
+import select
+import shlex
+import subprocess
+import time
+from collections.abc import Sequence
+from typing import IO, cast
+
+from jobtrack.base import helper_process, log, settings, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.errors import cause
+from jobtrack.base.helper_process import Finished
+from jobtrack.kinds.ssh.route import FAR_PATH, Route
+
+# They come first, and ssh keeps the first value of each. None of them concerns host keys.
+_UNATTENDED = (
+    *("BatchMode=yes", "ControlMaster=no", "ClearAllForwardings=yes", "PermitLocalCommand=no"),
+    *("ForwardAgent=no", "LogLevel=ERROR"),
+)
+_LOGIN_TIMEOUT = 30.0
+_EXIT_TIMEOUT = 0.5
+_LARGEST_ANSWER = 256 << 20
+_SSH_FAILED = 255
+# sshd drops connections like this when too many are logging in at once.
+_DROPPED = b"_exchange_identification"
+# The configuration has a RemoteCommand. Only then is that switched off, since ssh before 7.6 knows no such option.
+_HAS_OWN_COMMAND = b"command-line and remote command"
+_MOST_LOGINS, _LOGIN_PAUSE = 4, 0.2
+
+
+class Unreachable(Exception):
+    """There is no shell to be had on the host, or it did not answer in time."""
+
+
+class NoRoute(Unreachable):
+    """This reap does not know the way to the host, so another try cannot help."""
+
+
+class ConnectionLost(Unreachable):
+    """A new connection may work."""
+
+
+class Shell:
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._ssh: subprocess.Popen[bytes] | None = None
+        self._output, self._errors = bytearray(), bytearray()
+
+    @property
+    def is_open(self) -> bool:
+        return self._ssh is not None
+
+    def open(self, program: str, deadline: Deadline) -> bool:
+        """Logs in, and returns whether the program is there. Many sites put it on PATH only in a login shell."""
+        self.close()
+        with log.timed(f"log in to {self._route.host} with ssh"):
+            self._log_in(deadline.within(_LOGIN_TIMEOUT))
+        if self._finds(program, deadline):
+            return True
+        greeting = _Greeting()
+        script = shlex.quote(f"{greeting.command}; exec sh <&9 9<&-")
+        try:
+            self._exchange(f"exec bash -lc {script} 9<&0 </dev/null\n", greeting.line, b"", deadline)
+        except ConnectionLost:  # There is no bash, or its profile starts another shell.
+            return False
+        return self._finds(program, deadline)
+
+    def run(self, argv: Sequence[str], deadline: Deadline, stdin: str = "") -> Finished:
+        with log.timed_command(["ssh", self._route.host, *argv]):
+            return self.run_script(f"printf %s {shlex.quote(stdin)} | {shlex.join(argv)}", deadline)
+
+    def run_script(self, script: str, deadline: Deadline) -> Finished:
+        """What it does to the shell's variables lasts. It must not read standard input."""
+        token = os.urandom(8).hex()
+        begin, end = f"{token}-begin", f"{token}-end"
+        lines = f"echo {begin}; echo {begin} >&2\n{script}\necho {token}$?{end}; echo {end} >&2\n"
+        self._exchange(lines, f"{end}\n".encode(), f"{end}\n".encode(), deadline)
+        output, errors = (_between(bytes(printed), begin, end) for printed in (self._output, self._errors))
+        output, _, code = output.rpartition(token.encode())
+        return Finished(int(code), output, errors)
+
+    def close(self) -> None:
+        if ssh := self._ssh:
+            self._ssh = None
+            helper_process.abandon_command(ssh)
+
+    def _log_in(self, deadline: Deadline) -> None:
+        own_options: tuple[str, ...] = _UNATTENDED
+        for attempt in range(1, _MOST_LOGINS + 1):
+            greeting = _Greeting()
+            self._ssh = _start(self._route, own_options, f"sh -c '{greeting.command}; exec sh'")
+            try:
+                return self._exchange("", greeting.line, b"", deadline)
+            except ConnectionLost as error:
+                if attempt == _MOST_LOGINS or not (_DROPPED in self._errors or _HAS_OWN_COMMAND in self._errors):
+                    raise Unreachable(str(error)) from None
+            if _HAS_OWN_COMMAND in self._errors:
+                own_options += ("RemoteCommand=none",)
+            time.sleep(min(_LOGIN_PAUSE * attempt, deadline.left))
+
+    def _finds(self, program: str, deadline: Deadline) -> bool:
+        named = self._route.environ.get(FAR_PATH) or os.environ.get(FAR_PATH, "")
+        folders = [_as_word(folder.strip()) for folder in named.split(":") if folder.strip()]
+        path = ":".join([*folders, '"$PATH"', '"$HOME"/.local/bin'])
+        return self.run_script(f"export PATH={path}; command -v {program}", deadline).code == 0
+
+    def _exchange(self, lines: str, end_of_output: bytes, end_of_errors: bytes, deadline: Deadline) -> None:
+        """Sends the lines, and reads until both ends have come."""
+        if not self._ssh:
+            raise ConnectionLost("the connection is closed")
+        to_shell, output, errors = (pipe.fileno() for pipe in _pipes_of(self._ssh))
+        self._output, self._errors = bytearray(), bytearray()
+        received = {output: self._output, errors: self._errors}
+        awaited = {fd: end for fd, end in ((output, end_of_output), (errors, end_of_errors)) if end}
+        unsent = os.fsencode(lines)
+        while awaited:
+            ready = _ready(list(received), to_shell if unsent else None, deadline)
+            if not ready or deadline.over or len(self._output) + len(self._errors) > _LARGEST_ANSWER:
+                self.close()
+                raise Unreachable("no answer in time")
+            if to_shell in ready:
+                unsent = _rest_after_writing(to_shell, unsent)
+            for fd in ready & received.keys():
+                piece = os.read(fd, 1 << 16)
+                received[fd] += piece
+                if not piece and fd in awaited:
+                    raise self._ended()
+                if not piece:
+                    del received[fd]
+                elif fd in awaited and awaited[fd] in received[fd][-len(piece) - len(awaited[fd]) :]:
+                    del awaited[fd]
+
+    def _ended(self) -> ConnectionLost:
+        assert self._ssh
+        timeout = Deadline(_EXIT_TIMEOUT)
+        self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), timeout) or b""
+        code = _exit_code(self._ssh, timeout)
+        self.close()
+        last_words = text.last_words(bytes(self._errors[-4096:]))
+        if code in (_SSH_FAILED, None):
+            return ConnectionLost(last_words or "the connection was closed")
+        remark = f" ({last_words})" if last_words else ""
+        return ConnectionLost(f"ssh exited with {code}{remark}, and no shell answered: is its command forced?")
+
+
+class _Greeting:
+    """A line that only a shell can have printed, and no program that repeats the command."""
+
+    def __init__(self) -> None:
+        token = os.urandom(8).hex()
+        self.command = f"echo {token}$((6*7))"
+        self.line = f"{token}42\n".encode()
+
+
+def _start(route: Route, own_options: Sequence[str], command: str) -> "subprocess.Popen[bytes]":
+    """It has no terminal, so not even a jump host's ssh can prompt."""
+    own = [word for option in own_options for word in ("-o", option)]
+    of_the_run = [word for letter, value in route.options for word in (f"-{letter}", value) if word]
+    argv = [route.program, "-T", "-x", *own, *of_the_run, "--", route.host, command]
+    directory = route.directory if os.access(route.directory, os.X_OK) else "/"
+    try:
+        ssh = helper_process.start_command(argv, cwd=directory, env=_environ_for(route), bufsize=0)
+    except OSError as error:
+        raise Unreachable(f"cannot run {route.program}: {cause(error)}") from None
+    os.set_blocking(_pipes_of(ssh)[0].fileno(), False)
+    return ssh
+
+
+def _environ_for(route: Route) -> dict[str, str]:
+    dropped = (settings.RUN_VARIABLE, "DISPLAY", "WAYLAND_DISPLAY", "SSH_ASKPASS")
+    environ = {name: value for name, value in os.environ.items() if name not in dropped}
+    of_the_run = dict(route.environ)
+    if not os.path.exists(of_the_run.get("SSH_AUTH_SOCK", "")):  # Its agent is gone, and this reap may have another.
+        of_the_run.pop("SSH_AUTH_SOCK", None)
+    return environ | of_the_run | {"SSH_ASKPASS_REQUIRE": "never"}
+
+
+def _pipes_of(ssh: "subprocess.Popen[bytes]") -> list[IO[bytes]]:
+    return cast(list[IO[bytes]], [ssh.stdin, ssh.stdout, ssh.stderr])
+
+
+def _exit_code(ssh: "subprocess.Popen[bytes]", deadline: Deadline) -> int | None:
+    with contextlib.suppress(ChildProcessError):  # This process ignores SIGCHLD.
+        for _ in deadline.polls(0.005, 0.1):
+            if ended := helper_process.exit_of(ssh.pid):
+                return ended.si_status if ended.si_code == os.CLD_EXITED else None
+    return None
+
+
+def _ready(to_read: Sequence[int], to_write: int | None, deadline: Deadline) -> set[int]:
+    poller = select.poll()
+    for fd in to_read:
+        poller.register(fd, select.POLLIN)
+    if to_write is not None:
+        poller.register(to_write, select.POLLOUT)
+    return {fd for fd, _ in poller.poll(deadline.timeout * 1000)}
+
+
+def _rest_after_writing(fd: int, data: bytes) -> bytes:
+    try:
+        return data[os.write(fd, data) :]
+    except BlockingIOError:
+        return data
+    except BrokenPipeError:  # The end of its output tells why.
+        return b""
+
+
+def _between(printed: bytes, begin: str, end: str) -> bytes:
+    return printed.partition(f"{begin}\n".encode())[2].partition(end.encode())[0]
+
+
+def _as_word(folder: str) -> str:
+    """A "~" is the home directory there."""
+    return f'"$HOME"{shlex.quote(folder[1:])}' if folder.startswith("~/") else shlex.quote(folder)

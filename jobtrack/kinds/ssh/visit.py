@@ -1,0 +1,117 @@
+"""One visit to one host: what a reap asks of jobtrack there, and the answer. They may be different releases."""
+
+import json
+from typing import NamedTuple
+
+from jobtrack.base import clock, codec, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.settings import Options
+from jobtrack.kinds.ssh.route import FAR_PATH, Route
+from jobtrack.kinds.ssh.shell import ConnectionLost, Shell
+from jobtrack.ledger import records
+from jobtrack.record.handover import HandedRun
+from jobtrack.results import Item
+
+# It changes only when an end that passes over unknown keys would go wrong.
+VISIT_VERSION = 1
+_ANSWER = "jobtrack visit: "
+
+
+class VisitQuestion(NamedTuple):
+    version: int
+    # The runs' user ID on the reap's host.
+    uid: int
+    # The runs whose marks are looked for, the outermost first.
+    runs: tuple[HandedRun, ...]
+    # In seconds: how long ago the first of them began.
+    age: float
+    options: Options
+    is_sweep: bool = False
+    # Runs of the same family that were recorded on other hosts than the reap's. Some may be this host's.
+    nested: tuple[HandedRun, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(codec.encode(self, defaults=True))
+
+
+class RecordedThere(NamedTuple):
+    run: str
+    kind: str
+    id: str
+
+
+class VisitAnswer(NamedTuple):
+    version: int
+    # The name that the host has for itself.
+    host: str
+    items: tuple[Item, ...] = ()
+    notes: tuple[str, ...] = ()
+    partly_traced: bool = False
+    # Something was left because another run is using it.
+    postponed: bool = False
+    # What was recorded there. A shared directory shows it to the reap too, which cannot check it.
+    recorded: tuple[RecordedThere, ...] = ()
+
+    def to_line(self) -> str:
+        fields = codec.encode(self._replace(items=())) | {"items": list(map(records.fields_of, self.items))}
+        return f"\n{_ANSWER}{json.dumps(fields)}\n"
+
+
+def question_in(text: str) -> VisitQuestion:
+    """Raises ValueError."""
+    fields = json.loads(text)
+    if not isinstance(fields, dict) or fields.get("version") != VISIT_VERSION:
+        raise ValueError("the reap is of another release: install the same jobtrack on both hosts")
+    return codec.decode(VisitQuestion, fields)
+
+
+def answer_in(output: bytes) -> VisitAnswer | None:
+    """None when the output has no whole answer."""
+    line = output.rpartition(f"\n{_ANSWER}".encode())[2].partition(b"\n")[0]
+    try:
+        fields = json.loads(line)
+        items = list(map(records.as_of_this_release, fields.get("items", ())))
+        answer = codec.decode(VisitAnswer, fields | {"items": items})
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    return answer if answer.version == VISIT_VERSION else None
+
+
+# One visit to one host: logs in, and has jobtrack there reap.
+
+# The time that jobtrack there may take to start, to overrun its deadline, and to answer.
+_TRAVEL_TIMEOUT = 5.0
+_REMEDY = f"install it there, as with `pip install --user`, or name its folder in {FAR_PATH}"
+
+
+class NoAnswer(Exception):
+    """The text says why, and what to do."""
+
+
+class NotInstalled(NoAnswer):
+    """The host has no jobtrack."""
+
+
+def visit(route: Route, question: VisitQuestion, deadline: Deadline) -> VisitAnswer:
+    """Raises NoAnswer or Unreachable."""
+    try:
+        return _visit_once(route, question, deadline)
+    except ConnectionLost:  # It may have gone through the run's own ssh master, which has ended meanwhile.
+        return _visit_once(route, question, deadline)
+
+
+def _visit_once(route: Route, question: VisitQuestion, deadline: Deadline) -> VisitAnswer:
+    shell = Shell(route)
+    try:
+        if not shell.open("jobtrack", deadline):
+            raise NotInstalled(f"jobtrack was not found: {_REMEDY}")
+        seconds = deadline.left - min(_TRAVEL_TIMEOUT, deadline.left / 4)
+        age = clock.now() - question.runs[0].opened.time
+        question = question._replace(age=age, options=question.options._replace(deadline=seconds))
+        reply = shell.run(["jobtrack", "visit"], deadline, stdin=question.to_json())
+    finally:
+        shell.close()
+    if answer := answer_in(reply.output):
+        return answer
+    last_words = text.last_words(reply.errors) or f"exit {reply.code}"
+    raise NoAnswer(f"jobtrack there gave no answer ({last_words}). If it is an older release, upgrade it")

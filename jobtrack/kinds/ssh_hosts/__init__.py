@@ -1,1 +1,0 @@
-"""What a run has left on hosts that it reached with ssh."""

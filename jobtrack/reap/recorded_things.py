@@ -1,0 +1,156 @@
+"""What the kinds with `Owns` records share: which records a reap may act on from here, and how it settles one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jobtrack import ci
+from jobtrack.base import clock, codec
+from jobtrack.ledger.records import NOWHERE, Owns, Released, SparedThing
+from jobtrack.ledger.run import Run
+from jobtrack.linux.mark import short
+from jobtrack.linux.place import Visibility
+from jobtrack.reap.interface import Request, Scene
+from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
+
+SPARED_ON_REQUEST = "spared on request"
+_DATA_VERSION = 1
+_OTHER_MACHINES = (Visibility.REMOTE, Visibility.OTHER_BOOT, Visibility.NO_BOOT_ID)
+
+
+class RecordedThing(NamedTuple):
+    run: Run
+    record: Owns
+    # The kind's own named tuple.
+    data: Any = None
+
+    @property
+    def is_released(self) -> bool:
+        return self.run.is_released(self.record)
+
+    def item(self, scene: Scene, outcome: Outcome, detail: str = "") -> Item:
+        return Item(
+            kind=self.record.kind,
+            id=self.record.id,
+            outcome=outcome,
+            evidence=Evidence.RECORDED,
+            run=self.run.id,
+            host=self.record.place.host,
+            detail=detail,
+            test=scene.ledger.test_name(self.run, self.record.label),
+        )
+
+    def unchecked_item(self, scene: Scene, detail: str) -> Item:
+        """Unknown, unless the thing was spared."""
+        if self.record.id in spared_ids(scene, self.run, self.record.kind):
+            return self.item(scene, Outcome.SPARED, SPARED_ON_REQUEST)
+        return self.item(scene, Outcome.UNKNOWN, detail)
+
+
+def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator[RecordedThing]:
+    """Those whose data this release cannot read have none."""
+    for run in runs:
+        for record in run.owned(kind):
+            try:
+                data = codec.from_raw(shape, record.data) if shape else ()
+            except ValueError:
+                data = None
+            yield RecordedThing(run, record, data if record.version == _DATA_VERSION else None)
+
+
+def sort_out(
+    scene: Scene,
+    request: Request,
+    kind: str,
+    shape: type[Any] | None,
+    *,
+    from_any_namespace: bool = False,
+    from_any_host: bool = False,
+) -> tuple[list[RecordedThing], list[Item]]:
+    """The records to act on, and an item for each other thing that is still open."""
+    in_reach, others = [], {}
+    for owned in decoded((run for run in scene.runs if not run.finished), kind, shape):
+        obstacle = _obstacle(owned, request)
+        if not obstacle and not from_any_host:
+            obstacle = _obstacle_of_place(owned, request, from_any_namespace)
+        if not obstacle:
+            in_reach.append(owned)
+        elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
+            item = owned.unchecked_item(scene, f"not checked: {obstacle}")
+            others[item.key] = item
+    return in_reach, list(others.values())
+
+
+def _obstacle(owned: RecordedThing, request: Request) -> str:
+    if owned.record.place == NOWHERE:
+        return "NFS has given root's journal to another user, so anyone may have written it"
+    if owned.data is None:
+        return "its record is in a newer format: upgrade jobtrack"
+    if owned.run.uid != request.view.uid:  # Else a user's file could have root remove or run anything.
+        return "its record is another user's: reap as that user"
+    return ""
+
+
+def _obstacle_of_place(owned: RecordedThing, request: Request, from_any_namespace: bool) -> str:
+    run, place = owned.run, owned.record.place
+    if not place.namespace and (place.host, place.boot) == (run.place.host, run.place.boot):
+        place = run.place  # A stand-in records only the host and the boot.
+    sight = request.view.visibility_of(place, run)
+    if sight in _OTHER_MACHINES:
+        return f"{sight.value}. Reap on {place.host}"
+    return f"{sight.value}. Reap there" if sight is Visibility.HIDDEN and not from_any_namespace else ""
+
+
+def _is_left_to_its_own_host(owned: RecordedThing, request: Request) -> bool:
+    """The reap and its visitor each answer for their own host."""
+    run, host = owned.run, owned.record.place.host
+    if owned.record.place == NOWHERE:
+        return False
+    if request.caller.this_host_only:
+        return host != request.view.here.host
+    return request.view.needs_a_visit(run) and host == run.place.host and not run.processes_gone
+
+
+def is_own_job(run: Run, request: Request) -> bool:
+    """Outside CI, whoever has recorded a run and then reaps its directory counts as its job."""
+    view, caller = request.view, request.caller
+    if caller in (Caller.RUN, Caller.GUARD):
+        return True
+    if caller in (Caller.SWEEP, Caller.EPILOG):
+        return False
+    if run.ci or view.ci:
+        return view.in_this_job(run)
+    return caller is Caller.REAP and not run.condition.has_lost_records
+
+
+def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
+    """The IDs that were spared in the run, in its family or in its CI job."""
+    with_keeps = (other for other in scene.all_runs() if other.all(SparedThing) and other.uid == run.uid)
+    related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
+    return {keeps.id for other in related for keeps in other.all(SparedThing) if keeps.kind == kind}
+
+
+def other_live_runs(scene: Scene, request: Request) -> list[Run]:
+    """Those that this reap has not taken, and that have recorded something of these kinds."""
+    recording = scene.other_runs_that_own()
+    return [run for run in recording if request.view.state(run).may_be_alive or request.view.awaits_own_reap(run)]
+
+
+def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
+    """Each path on this host that a live run has recorded, with the words that say so."""
+    for run in other_live_runs(scene, request):
+        unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
+        for record in unreleased:
+            if record.place.host == request.view.here.host:
+                yield record.id, f"run {short(run.id)}, which is still going, has recorded it too"
+
+
+def release(scene: Scene, settled: Iterable[RecordedThing]) -> None:
+    """From now on, a reap that cannot look at these need not call them unknown."""
+    latest = {}
+    for run, record, _ in sorted((one for one in settled if not one.is_released), key=lambda one: one.record.time):
+        host = record.place.host
+        latest[run.key, record.kind, record.id, host] = (
+            run,
+            Released(clock.now(), record.kind, record.id, host, record.time),
+        )
+    scene.record(list(latest.values()))

@@ -1,0 +1,101 @@
+"""A reap that another process is to carry out, and how a guard is started for one."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jobtrack import ci
+from jobtrack.base import clock, codec, helper_process, log, settings
+from jobtrack.base.settings import Options
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.records import Guarded, Opened
+from jobtrack.linux import label, mark, procfs
+from jobtrack.linux.procfs import Identity
+from jobtrack.record.runs import Recorded
+
+
+class HandedRun(NamedTuple):
+    """Enough to reap a run's processes when its ledger cannot be read."""
+
+    id: str
+    opened: Opened
+
+
+class Handover(NamedTuple):
+    runs: tuple[HandedRun, ...]
+    directories: Directories
+    options: Options
+    # For a guard: the deaths that it waits for, and the `run` that has the first right to reap.
+    watch: tuple[Identity, ...] = ()
+    wrapper: Identity | None = None
+    # For the guard of a hook: the job's process group, a process in it that only a cancel or a timeout ends, and the
+    # pipes of the job's log.
+    group: int = 0
+    sentinel: Identity | None = None
+    log: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(codec.encode(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Handover":
+        return codec.decode(cls, json.loads(text))
+
+
+# Starts a guard: detached, unmarked, and holding none of the job's pipes.
+
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
+# A CI system kills whatever carries its cookie when the job ends, which is when the guard is needed.
+_NOT_PASSED_ON = (settings.RUN_VARIABLE, label.VARIABLE, *(name for system in ci.SYSTEMS for name in system.cookies))
+# The caller waits for the PID, so the job cannot go on while its guard still shows as a Python.
+_PROGRAM = """
+import os, sys
+sys.path += sys.argv[1].split(":")
+from jobtrack.linux import title
+title.show_as("guard")
+os.write(1, b"%d" % os.getpid())
+os.dup2(2, 1)
+from jobtrack.supervise.guard import main
+main()
+"""
+# The shell waits until it has lost the mark, starts the guard, and leaves it to init.
+_DETACH = 'read _; "$@" </dev/null &'
+
+
+def handover_for(recorded: Recorded, options: Options) -> Handover:
+    return Handover((HandedRun(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
+
+
+def start_guard(
+    recorded: Recorded, options: Options | None = None, *, watch_shell: bool = True, wrapper: Identity | None = None
+) -> Identity | None:
+    opened = recorded.opened
+    watch = tuple(filter(None, (opened.root, opened.shell if watch_shell else None, wrapper)))
+    handover = handover_for(recorded, options or settings.options())
+    return start_with(handover._replace(watch=watch, wrapper=wrapper), recorded)
+
+
+def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int] = ()) -> Identity | None:
+    environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    if log.is_verbose():
+        environ[settings.VERBOSE.variable] = "1"
+    libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
+    flags = "-IS" if sys.flags.isolated else "-S"
+    # The interpreter behind a virtual environment, which outlives the checkout.
+    guard = [os.path.realpath(sys.executable), flags, "-c", _PROGRAM, ":".join(libraries)]
+    with helper_process.start_command(
+        ["/bin/sh", "-c", _DETACH, "sh", *guard],
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        pass_fds=keeps_open,
+        env=environ | {HANDOVER_VARIABLE: handover.to_json()},
+    ) as shell:
+        mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
+        process = procfs.process(int(shell.communicate(b"\n")[0] or 0))
+    if process:
+        recorded.journal.add(Guarded(clock.now(), process.identity))
+    return process and process.identity

@@ -1,0 +1,102 @@
+"""What the stand-ins share: the runs that they record for, and the real command.
+
+A stand-in never fails its command, and standard output stays the user's.
+"""
+
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+from jobtrack.base import codec, hung
+from jobtrack.base.text import inert, masked
+from jobtrack.ledger import files
+from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import Journal, owns_record
+from jobtrack.ledger.records import Opened, Owns
+from jobtrack.linux import mark, place, procfs, search_path
+from jobtrack.record import stand_in_folder
+
+
+class Description(NamedTuple):
+    """Among a run's files, for its stand-ins."""
+
+    directories: Directories
+    opened: Opened
+
+
+class Target(NamedTuple):
+    """A run that a stand-in records for."""
+
+    stand_ins: str
+    journal: Journal
+
+
+def targets_of_call(script: str) -> list[Target]:
+    """The runs whose stand-ins are on PATH, the innermost first. None for what is spared."""
+    if mark.is_left_alone(0):
+        return []
+    # The caller may have looked the script up, and called it with another PATH. Another job may have remembered it.
+    called = map(os.path.dirname, (script, procfs.link(script)))
+    own = [folder for folder in called if mark.same_family(stand_in_folder.run_of(folder), mark.read(0)[1])]
+    return targets_in([*os.get_exec_path(), *own])
+
+
+def targets_in(folders: Iterable[str]) -> list[Target]:
+    """Each run once, and without the directories that hang."""
+    by_files: dict[str, str] = {}
+    for folder in filter(search_path.holds_stand_ins, folders):
+        by_files.setdefault(stand_in_folder.files_of(folder), folder)
+    targets = []
+    for its_files in filter(None, _answering(*by_files)):
+        with contextlib.suppress(ValueError):  # The run is over, and has lost this file.
+            fields = json.loads(files.text_of(os.path.join(its_files, files.CAPTURE_TARGET)))
+            directories, opened = codec.decode(Description, fields)
+            output, builds = _answering(directories.output, directories.builds)
+            directories = directories._replace(output=output, builds=builds)
+            journal = Journal(directories, os.path.basename(its_files), opened, is_quiet=True)
+            targets.append(Target(by_files[its_files], journal))
+    return targets
+
+
+def _answering(*paths: str | None) -> list[str | None]:
+    """None in place of each that hangs."""
+    if found := hung.find(filter(None, paths)):
+        warn(f"{', '.join(found)} does not answer, so this call is not recorded there")
+    return [None if hung.is_known(path or "") else path for path in paths]
+
+
+def owns(kind: str, thing_id: str, data: tuple[object, ...]) -> Owns:
+    """Its place is only the host and the boot. The command may be in a sandbox that hides the rest."""
+    return owns_record(kind, thing_id, data, place.Place(place.hostname(), place.boot_id()))
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"jobtrack: {inert(masked(message))}\n".encode())
+
+
+class RealCommand:
+    """The command that a stand-in stands for: the real one, or a site's wrapper around it."""
+
+    def __init__(self, path: str, argv: list[str], *, may_be_a_wrapper: bool) -> None:
+        self.path, self.argv = path, argv
+        self.may_be_a_wrapper = may_be_a_wrapper
+        # The PATH that it gets, if not the caller's. A wrapper may search that, and must not find a stand-in again.
+        self.search_path = search_path.without_stand_ins() if may_be_a_wrapper else None
+        # Runs instead when no keeper can be started. It is set if `argv` prints a line that a keeper has to take out.
+        self.argv_without_keeper: list[str] = []
+        self.on_child_exit = signal.getsignal(signal.SIGCHLD)
+
+    def environ(self) -> dict[str, str]:
+        environ = procfs.own_environ()
+        if self.search_path is not None and "PATH" in environ:
+            environ["PATH"] = self.search_path
+        return environ
+
+    def replace_this_process(self) -> NoReturn:
+        environ = self.environ()
+        signal.signal(signal.SIGCHLD, self.on_child_exit)
+        search_path.become(self.path, self.argv, environ)

@@ -1,1 +1,0 @@
-"""The commands on a run's PATH that record a call, and then behave as the real ones."""

@@ -1,0 +1,1 @@
+"""What a process or a container holds: GPU memory and shared memory."""

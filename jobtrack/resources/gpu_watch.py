@@ -1,0 +1,257 @@
+"""Notes what a run holds on each GPU before it is ended, and confirms afterwards that this came back.
+
+Other runs may share the card, so the test is that the run's entries have left the driver's list.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from jobtrack.base import text
+from jobtrack.base.clock import Deadline
+from jobtrack.linux.procfs import Identity
+from jobtrack.resources import gpu_shares, nvml
+from jobtrack.resources.gpu_shares import Share
+from jobtrack.resources.nvml import Card, Reading
+from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+
+_RELEASE_TIMEOUT = 5.0
+_SHORTEST_ANSWER_TIMEOUT = 0.5
+_MOST_PIDS_SHOWN = 8
+_COUNTED = (*DEAD, Outcome.PLANNED, Outcome.REMAINS)
+
+# The device files of each process. None where they cannot be seen.
+Devices = Mapping[Identity, frozenset[str] | None]
+
+
+class CardHolders:
+    """The processes of one run that held one card."""
+
+    def __init__(self, run: str, gpu: str) -> None:
+        self.run = run
+        self.gpu = gpu
+        self.pids: list[int] = []
+        self.outcomes: set[Outcome] = set()
+        # The entries in the driver's list that may be theirs, by what became of the holder.
+        self.entries_by_outcome: dict[Outcome, set[int]] = defaultdict(set)
+        # Those that are certainly theirs.
+        self.certain_entries: set[int] = set()
+        self.error = ""
+
+    def add(self, pid: int, share: Share, outcome: Outcome) -> None:
+        self.pids.append(pid)
+        self.outcomes.add(outcome)
+        if share.certain:
+            self.certain_entries |= share.entries
+        self.entries_by_outcome[outcome] |= share.entries
+        self.error = self.error or share.error
+
+    @property
+    def entries(self) -> set[int]:
+        return {entry for entries in self.entries_by_outcome.values() for entry in entries}
+
+    @property
+    def are_dead(self) -> bool:
+        return self.outcomes.issubset(DEAD)
+
+    def listed(self) -> str:
+        return _listed(self.pids)
+
+    def card_in(self, reading: Reading) -> Card | None:
+        return next((card for card in reading.cards if card.name == self.gpu), None)
+
+    def freed_in(self, reading: Reading) -> set[int]:
+        """The entries that are seen to be off the list."""
+        card = self.card_in(reading)
+        return self.entries - set(card.clients) if card and not card.error else set()
+
+
+class GpuWatch:
+    def __init__(self, deadline: Deadline) -> None:
+        self.shares: dict[Identity, list[Share]] = {}
+        self._deadline = deadline
+        self._failed: Reading | None = None
+        self._before: dict[str, Card] = {}
+        # What was noted in a hurry, without NVML's answer.
+        self._unanswered: dict[Identity, frozenset[str] | None] = {}
+        self._their_forebears: set[int] = set()
+
+    def _read(self) -> Reading:
+        """Waits for a third of the time that is left.
+
+        After one failure NVML is left alone: each hung call would leave a child behind.
+        """
+        reading = self._failed or nvml.read(max(self._deadline.left / 3, _SHORTEST_ANSWER_TIMEOUT))
+        if reading.error:
+            self._failed = reading
+        return reading
+
+    def note(self, held: Devices, forebears: Collection[int] = ()) -> None:
+        self._attribute(held, forebears, self._read() if _needs_nvml(held) else Reading())
+
+    def note_in_a_hurry(self, held: Devices, forebears: Collection[int], seconds: float) -> None:
+        """For processes whose signal is waiting. If NVML takes longer than this, it is left for `catch_up`."""
+        reading = self._read_in_a_hurry(seconds) if _needs_nvml(held) else Reading()
+        if reading.timed_out:
+            self._unanswered.update(held)
+            self._their_forebears.update(forebears)
+        elif reading.error:
+            self._failed = reading
+        self._attribute(held, forebears, reading)
+
+    def _read_in_a_hurry(self, seconds: float) -> Reading:
+        if self._unanswered or seconds <= 0:
+            return nvml.NO_ANSWER
+        return self._failed or nvml.read(seconds)
+
+    def catch_up(self) -> None:
+        """Once nothing waits any more. It is too late to see what the dead held, but not whether it came back."""
+        held, self._unanswered = self._unanswered, {}
+        for identity in held:
+            self.shares.pop(identity, None)
+        self.note(held, self._their_forebears)
+
+    def _attribute(self, held: Devices, forebears: Collection[int], reading: Reading) -> None:
+        for card in reading.cards:
+            first = self._before.get(card.name, card)
+            self._before[card.name] = first._replace(
+                clients=card.clients | first.clients, mps_clients=card.mps_clients | first.mps_clients
+            )
+        strays = gpu_shares.strays(reading)
+        for identity, names in held.items():
+            if shares := gpu_shares.shares(identity.pid, names, reading, strays, forebears):
+                self.shares[identity] = shares
+
+    def items(self, processes: Mapping[Identity, Item]) -> list[Item]:
+        """One for each run and card. `processes` says what became of each holder."""
+        groups: dict[tuple[str, str], CardHolders] = {}
+        for identity, shares in self.shares.items():
+            process = processes.get(identity)
+            if not process or process.outcome not in _COUNTED:
+                continue
+            for share in shares:
+                holders = groups.setdefault((process.run, share.gpu), CardHolders(process.run, share.gpu))
+                holders.add(identity.pid, share, process.outcome)
+        after = self._wait_for([holders for holders in groups.values() if holders.are_dead])
+        any_freed = any(holders.freed_in(after) for holders in groups.values())
+        return [self._item(groups[key], after, any_freed) for key in sorted(groups)]
+
+    def look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
+        """For memory that an earlier reap could not confirm free. Its holders are dead, so only NVML can tell."""
+        reading = self._read()
+        item = Item(
+            kind=ItemKind.GPU, id="?", outcome=Outcome.UNKNOWN, evidence=Evidence.NVML, run=run, pids=tuple(pids)
+        )
+        unchecked = item._replace(worth_retrying=True)
+        if reading.error:
+            return [unchecked._replace(detail=f"memory unknown: {reading.error}")]
+        dead = gpu_shares.strays(reading).intersection(pids)
+        unread = [card for card in reading.cards if card.error]
+        items = [unchecked._replace(id=card.name, detail=f"memory unknown: {card.error}") for card in unread]
+        for card in reading.cards:
+            if listed := dead.intersection(card.clients):
+                items.append(_still_listed(item, card, listed))
+        return items
+
+    def _wait_for(self, groups: Sequence[CardHolders]) -> Reading:
+        """The driver offers no event. It frees the memory as the process dies, so the first look mostly does."""
+        after = Reading()
+        if any(holders.entries for holders in groups):
+            for _ in self._deadline.within(_RELEASE_TIMEOUT).polls(0.02, 0.5):
+                after = self._read()
+                all_certain_freed = all(holders.certain_entries <= holders.freed_in(after) for holders in groups)
+                any_freed = any(holders.freed_in(after) for holders in groups)
+                if after.error or (all_certain_freed and any_freed):
+                    break
+        return after
+
+    def _item(self, holders: CardHolders, after: Reading, any_freed: bool) -> Item:
+        before, freed = self._before.get(holders.gpu), holders.freed_in(after)
+        outcome, detail = _fate(holders, before, after, any_freed)
+        item = Item(
+            kind=ItemKind.GPU,
+            id=holders.gpu,
+            outcome=outcome,
+            evidence=Evidence.NVML if holders.certain_entries else Evidence.DEVICE_FILE,
+            run=holders.run,
+            detail=detail,
+            memory=gpu_shares.total(before, holders.certain_entries | freed) if before else None,
+        )
+        card, listed = holders.card_in(after), holders.certain_entries - freed
+        if holders.are_dead and not holders.error and card and not card.error and listed:
+            item = _still_listed(item, card, listed)
+        if item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
+            item = item._replace(pids=tuple(sorted({*holders.certain_entries, *holders.pids})))
+        if item.outcome is Outcome.UNKNOWN:
+            item = item._replace(worth_retrying=True)
+        if before and (warning := _mps_warning(holders, before, after)):
+            item = item._replace(detail=". ".join(filter(None, (item.detail, warning))), has_warning=True)
+        return item
+
+
+def _needs_nvml(held: Devices) -> bool:
+    return any(map(gpu_shares.needs_nvml, held.values()))
+
+
+def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: bool) -> tuple[Outcome, str]:
+    """Of the memory, unless the driver still lists an entry that is certainly the holders'."""
+    if Outcome.REMAINS in holders.outcomes:
+        return Outcome.REMAINS, f"its holders were not all ended: pid {holders.listed()}"
+    if holders.error:
+        return Outcome.UNKNOWN, f"memory unknown: {holders.error}"
+    if not holders.are_dead:
+        return Outcome.PLANNED, f"held by pid {holders.listed()}"
+    if not holders.entries:
+        return Outcome.ENDED, "closed; no memory was listed" if before else "closed; memory is not measured"
+    card = holders.card_in(after)
+    if not card or card.error:
+        reason = after.error or (card.error if card else "NVML no longer lists the card")
+        return Outcome.UNKNOWN, f"memory unknown: {reason}"
+    if not any_freed:
+        reason = "its holders are dead, but the driver lists the same PIDs, none of them local"
+        return Outcome.UNKNOWN, f"memory unknown: {reason}"
+    if not holders.freed_in(after):
+        return Outcome.ENDED, "closed; its memory was on another card"
+    if before and before.used is not None and card.used is not None:
+        return Outcome.ENDED, f"card in use: {text.size(before.used)} before, {text.size(card.used)} now"
+    return Outcome.ENDED, ""
+
+
+def _mps_warning(holders: CardHolders, before: Card, after: Reading) -> str:
+    """Empty unless an MPS client is among the holders. In a container, only leaving the list shows which are."""
+    theirs = holders.certain_entries | holders.freed_in(after)
+    clients, by_outcome = theirs & before.mps_clients, holders.entries_by_outcome
+    if ended := clients & by_outcome[Outcome.ENDED]:
+        others = (holders.card_in(after) or before).mps_clients - theirs
+        return _mps_after_signal(_listed(sorted(ended)), _listed(sorted(others)))
+    if living := clients & (by_outcome[Outcome.PLANNED] | by_outcome[Outcome.REMAINS]):
+        return _mps_before_signal(_listed(sorted(living)))
+    return ""
+
+
+def _listed(pids: Sequence[int]) -> str:
+    shown = ", ".join(map(str, pids[:_MOST_PIDS_SHOWN]))
+    return shown if len(pids) <= _MOST_PIDS_SHOWN else f"{shown}, ..."
+
+
+def _still_listed(item: Item, card: Card, pids: Collection[int]) -> Item:
+    detail = f"still listed under dead pid {min(pids)}: see `jobtrack who` for what pins it"
+    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=gpu_shares.total(card, pids))
+
+
+# Warns of signals to the clients of CUDA's Multi-Process Service (MPS).
+
+
+def _mps_before_signal(clients: str) -> str:
+    return (
+        f"warning: a signal to an MPS client (pid {clients}) can hang or corrupt the other clients of its server. "
+        "First run `echo terminate_client SERVER_PID PID | nvidia-cuda-mps-control` for each"
+    )
+
+
+def _mps_after_signal(clients: str, others: str) -> str:
+    at_risk = f"its other clients (pid {others})" if others else "its later clients"
+    return (
+        f"warning: a signal to an MPS client (pid {clients}) may have left the MPS server broken, "
+        f"which can hang or corrupt {at_risk}. "
+        "To restart it, stop its clients, then run `echo quit | nvidia-cuda-mps-control; nvidia-cuda-mps-control -d`"
+    )

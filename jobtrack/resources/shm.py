@@ -1,0 +1,185 @@
+"""Removes the shared memory segments that a run's dead processes leave in /dev/shm, and names its other files there."""
+
+import contextlib
+import math
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from jobtrack.base import clock
+from jobtrack.base.errors import cause
+from jobtrack.ledger import records
+from jobtrack.ledger.run import Run
+from jobtrack.linux import file_identity, open_files, procfs
+from jobtrack.linux.mounts import is_within
+from jobtrack.linux.open_files import SHM
+from jobtrack.reap import recorded_things
+from jobtrack.reap.interface import Request, Scene
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+
+_IPC_NAMES = (
+    *("nccl-*", "cuda.shm.*", "torch_*"),
+    *("psm_*", "sem.mp-*"),  # Python's multiprocessing, and through it Dask.
+    *("vllm_*", "VLLM_*", "kvcached_*"),
+    *("sgl_shm*", "multi_tokenizer_args_*"),  # SGLang.
+    *("vader_segment.*", "sm_segment.*", "osc_sm.*", "osc_rdma.*", "open_mpi.*"),
+    *("sem.loky-*", "joblib_memmapping_folder_*/*"),
+)
+# podman makes these at its first call, and needs them for as long as it has containers.
+_OF_PODMAN = "libpod_*lock*"
+Key = tuple[int, int]
+
+
+def any_exist() -> bool:
+    try:
+        with os.scandir(SHM) as entries:
+            return any(entries)
+    except OSError:
+        return False
+
+
+def release(held: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Item]:
+    """`doomed` are the processes that a dry run would end."""
+    if not held:
+        return []
+    found = {path: info for path, info in _files() if _key(info) in held}
+    names = (*_IPC_NAMES, *request.options.shm_names)
+    claims = {run: _claims_against(run, scene, request) for run in set(held.values())}
+    reasons = {}
+    for path, info in found.items():
+        run = held[_key(info)]
+        reasons[path] = _claim_on(path, claims[run]) or _reason_to_keep(path, info, run, names)
+    users = _users_of({_key(info) for path, info in found.items() if not reasons[path]}, doomed)
+    items = []
+    for path, info in found.items():
+        run = held[_key(info)]
+        if reasons[path]:
+            outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
+        elif _key(info) in users:
+            outcome, detail = Outcome.SPARED, f"kept: pid {users[_key(info)]} uses it"
+        elif request.options.dry_run:
+            outcome, detail = Outcome.PLANNED, ""
+        else:
+            outcome, detail = _remove(path, info)
+            _remove_emptied_folder(os.path.dirname(path), run)
+        item = Item(kind=ItemKind.SHM, id=path, outcome=outcome, evidence=Evidence.OPEN_OR_MAPPED)
+        items.append(item._replace(run=run.id, detail=detail, memory=info.st_size))
+    return items
+
+
+def _claims_against(run: Run, scene: Scene, request: Request) -> dict[str, str]:
+    """The paths that were spared, or that another live run has recorded. Each has the words that say so."""
+    spared = dict.fromkeys(recorded_things.spared_ids(scene, run, ItemKind.PATH), recorded_things.SPARED_ON_REQUEST)
+    return dict(recorded_things.paths_of_other_runs(scene, request)) | spared
+
+
+def _claim_on(path: str, claims: Mapping[str, str]) -> str:
+    return next((words for claimed, words in claims.items() if is_within(os.path.realpath(path), claimed)), "")
+
+
+def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
+    """The segments that an earlier reap could not remove. Their users are dead, so nothing else leads to them."""
+    segments = (item for run in runs for item in run.remaining if item.kind == ItemKind.SHM)
+    return [records.restored_item(item) for item in segments if item.id not in looked_at and os.path.lexists(item.id)]
+
+
+def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
+    """The files that appeared during a run, and that nothing uses. Whoever made them had let go before the reap."""
+    lifetimes = {run: _lifetime(run) for run in runs if run.root and not run.finished}
+    newcomers = []
+    for path, info in _files() if lifetimes else ():
+        if path in looked_at or _matches(path, _OF_PODMAN):
+            continue
+        if run := _run_at_birth(path, info, lifetimes):
+            newcomers.append((path, info, run))
+    users = _users_of({_key(info) for _, info, _ in newcomers}, ())
+    detail = "kept: it appeared during the run and is unused, but nothing ties it to the run"
+    item = Item(kind=ItemKind.SHM, id="", outcome=Outcome.UNTRACKED, evidence=Evidence.NONE, detail=detail)
+    unused = ((path, info, run) for path, info, run in newcomers if _key(info) not in users)
+    return [item._replace(id=path, run=run.id, memory=info.st_size) for path, info, run in unused]
+
+
+def _lifetime(run: Run) -> tuple[float, float]:
+    """In seconds since the epoch."""
+    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG
+    began = run.opened.time if run.opened.visited else procfs.wall_time(run.began)
+    return began - clock.FILE_TIME_LAG, ended
+
+
+def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:
+    # The last change is no earlier than the birth, and costs nothing to read.
+    possible = [run for run, (began, _) in lifetimes.items() if run.uid == info.st_uid and began <= info.st_ctime]
+    birth = _birth(path, info) if possible else 0
+    return next((run for run in possible if lifetimes[run][0] <= birth <= lifetimes[run][1]), None)
+
+
+def _key(info: os.stat_result) -> Key:
+    return info.st_dev, info.st_ino
+
+
+def _files() -> Iterator[tuple[str, os.stat_result]]:
+    for folder, _, names in os.walk(SHM):
+        for path in (os.path.join(folder, name) for name in sorted(names)):
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((info := os.lstat(path)).st_mode):
+                    yield path, info
+
+
+def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[str]) -> str:
+    if not any(_matches(path, name) for name in names):
+        return "not a known IPC name. JOBTRACK_SHM_NAMES adds one"
+    if info.st_uid != run.uid:
+        return "another user's"
+    began, _ = _lifetime(run)
+    if _birth(path, info) < began:
+        return "made before the run"
+    return "" if run.root or run.opened.visited else "it is not known when the run began"
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """As in a shell, a star does not reach into a folder."""
+    parts = os.path.relpath(path, SHM).split("/")
+    patterns = pattern.removeprefix(f"{SHM}/").lstrip("/").split("/")
+    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+
+
+def _birth(path: str, info: os.stat_result) -> float:
+    """Before Linux 5.18 tmpfs has no birth time: then the oldest other."""
+    with contextlib.suppress(OSError):
+        if birth := file_identity.of_path(path).birth:
+            return birth / 1e9
+    return min(info.st_atime, info.st_mtime, info.st_ctime)
+
+
+def _users_of(segments: Collection[Key], ignored: Collection[int]) -> dict[Key, int]:
+    """One user of each. The newest processes are asked first, since they are the likeliest."""
+    users: dict[Key, int] = {}
+    for pid in reversed(procfs.pids()) if segments else ():
+        if pid not in ignored and (process := procfs.process(pid)):
+            used = open_files.of(process, with_segments=True).segments
+            users |= dict.fromkeys(used.intersection(segments), pid)
+        if len(users) == len(segments):
+            break
+    return users
+
+
+def _remove(path: str, info: os.stat_result) -> tuple[Outcome, str]:
+    try:
+        if _key(os.lstat(path)) != _key(info):
+            return Outcome.GONE, ""
+        os.unlink(path)
+    except FileNotFoundError:
+        return Outcome.GONE, ""
+    except OSError as error:
+        return Outcome.REMAINS, f"cannot be removed: {cause(error)}"
+    return Outcome.ENDED, ""
+
+
+def _remove_emptied_folder(folder: str, run: Run) -> None:
+    """joblib keeps its segments in a folder of their own."""
+    began, _ = _lifetime(run)
+    with contextlib.suppress(OSError):
+        info = os.lstat(folder)
+        if folder != SHM and info.st_uid == run.uid and _birth(folder, info) >= began:
+            os.rmdir(folder)

@@ -1,1 +1,0 @@
-"""Other hosts, reached with ssh: its command lines, and a shell at the far end."""

@@ -1,0 +1,191 @@
+"""What a CI job still does when its script is over. It may use what the script has left running.
+
+The runner waits for them, so a job may rely on that for an upload. But it would wait for a server for ever.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+
+from jobtrack import ci
+from jobtrack.base import clock, settings
+from jobtrack.base.clock import Deadline
+from jobtrack.ci.system import AfterScript
+from jobtrack.ledger.run import Run
+from jobtrack.linux import mark, open_files, procfs, programs, signals
+from jobtrack.linux.lock import lock
+from jobtrack.linux.mounts import is_within
+from jobtrack.linux.procfs import Identity, Moment, Process
+from jobtrack.linux.scan import Scanner
+from jobtrack.linux.signals import EarlierSignal
+from jobtrack.record.handover import Handover
+from jobtrack.results import CiJob, RunEnd
+
+_PAUSE = 0.5
+# A signal to a group reaches its members one after the other.
+_SIGNAL_LAG = 0.1
+# A process that has lost its parent, and all below it.
+_Tree = list[Process]
+
+
+def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEnd, EarlierSignal]:
+    """For a hook's guard, once the job's shell has died. Returns how the job has ended, and when it was cancelled."""
+    if not (script := ci.system_of(run.ci).after_script):
+        return RunEnd.UNKNOWN, cancel
+    if handover.sentinel:
+        signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
+    if not procfs.living(run.root) and not _is_cancelled(handover):
+        with background_lock(run):
+            _wait_for_background(run, handover, script.job_timeout)
+        cancel = EarlierSignal.noticed_now() if _is_cancelled(handover) else cancel
+    if _is_cancelled(handover):
+        ending = RunEnd.CANCELLED
+        # What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
+        _wait_for_last_output(run, set(handover.log), handover.group, Deadline(handover.options.grace))
+        _wait_for_traps(run, set(handover.log), handover.group, cancel.sent, script.kill_after_cancel)
+    elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
+        ending = RunEnd.CANCELLED
+    else:
+        ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN
+    status = ci.ending_of_job(_wait_for_after_script(run, script))
+    return ending if status is RunEnd.UNKNOWN else status, cancel
+
+
+def _is_cancelled(handover: Handover) -> bool:
+    return handover.sentinel is not None and not procfs.living(handover.sentinel)
+
+
+def log_of(pid: int) -> set[str]:
+    """The pipes that it writes its output to. The runner goes on only when those of the job have no writer left."""
+    targets = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in (1, 2))
+    return {target for target in targets if target.startswith("pipe:")}
+
+
+def background_lock(run: Run) -> AbstractContextManager[bool]:
+    """The guard has it while it waits. That tells the next job that this one is not over."""
+    return lock(f"background/{run.id}", Deadline(2 * _PAUSE))
+
+
+def _wait_for_background(run: Run, handover: Handover, job_timeout: float) -> None:
+    """Until they are over or idle, or only servers have been left for the grace, or a cancel ends the sentinel."""
+    log, grace, sentinel = set(handover.log), handover.options.grace, handover.sentinel
+    scanner, longest_rest = Scanner(run.began), max(grace, settings.IDLE_WAIT.read())
+    timeout = Deadline(max(grace, run.opened.times_out - clock.now()) if run.opened.times_out else job_timeout)
+    for_servers, for_the_idle = Deadline(grace), Deadline(longest_rest)
+    work_before: dict[Identity, tuple[bytes, ...]] = {}
+    while commands := _behind(log, _commands_of(run, scanner)):
+        awaited = [process for command in commands if not _is_a_server(command) for process in command]
+        if awaited:
+            for_servers = Deadline(grace)
+        work = {process.identity: procfs.work_done(process.pid) for process in awaited}
+        if work != work_before:
+            for_the_idle, work_before = Deadline(longest_rest), work
+        if timeout.over or (for_the_idle if awaited else for_servers).over:
+            return
+        signals.wait_for_any([commands[0][0].identity, *filter(None, [sentinel])], Deadline(_PAUSE))
+        if sentinel and not procfs.living(sentinel):
+            return
+
+
+def _commands_of(run: Run, scanner: Scanner) -> list[_Tree]:
+    marked = [seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id)]
+    # A scanner remembers a process as it first saw it, with the parent of that time.
+    processes = {found.pid: found for process in marked if (found := procfs.living(process.identity))}
+    commands = defaultdict(list)
+    for process in processes.values():
+        top = process
+        while top.parent in processes:
+            top = processes[top.parent]
+        commands[top.pid].append(process)
+    return list(commands.values())
+
+
+def _behind(log: set[str], commands: Sequence[_Tree]) -> list[_Tree]:
+    """Those whose output goes to the log. A filter that is still fed is left out, and what feeds it stands for it."""
+    found = _writers_to(log, commands)
+    sources = []
+    for command in found:
+        inputs = {open_files.pipe_at(process, 0) for process in command}
+        feeders = [other for other in _writers_to(inputs, commands) if other is not command]
+        found += [feeder for feeder in feeders if feeder not in found]
+        if not feeders:
+            sources.append(command)
+    return sources
+
+
+def _writers_to(pipes: set[str], commands: Sequence[_Tree]) -> list[_Tree]:
+    return [command for command in commands if any(log_of(process.pid) & pipes for process in command)]
+
+
+def _is_a_server(command: _Tree) -> bool:
+    """It holds a GPU or listens on a port. What is spared stays in any case, and is not waited for either."""
+    if mark.is_left_alone(command[0].pid):
+        return True
+    held = [open_files.of(process) for process in command]
+    sockets = {socket for files in held for socket in files.sockets}
+    return any(files.devices for files in held) or bool(sockets and open_files.listening_ports(sockets))
+
+
+def _wait_for_last_output(run: Run, log: set[str], group: int, deadline: Deadline) -> None:
+    """From the cancelled group's processes, such as a filter behind `exec > >(ts)`, or a trap."""
+    scanner = Scanner(run.began)
+
+    def writers() -> list[procfs.Identity]:
+        marked = (seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id))
+        awaited = (process for process in marked if process.group == group)
+        return [process.identity for process in awaited if log & log_of(process.pid)]
+
+    while log and (found := writers()) and signals.wait_for_all(found, deadline):
+        pass
+
+
+def _wait_for_traps(run: Run, log: set[str], group: int, cancel: Moment, seconds: float) -> None:
+    """A shell that has started a command since the cancel is cleaning up. It gets as long as the runner gives it."""
+    everyone = {pid: seen.process for pid, seen in Scanner(run.began).scan().processes.items()}
+    young = (process for process in everyone.values() if cancel.is_before_birth_of(process))
+    starters = (everyone[pid] for pid in {process.parent for process in young} if pid in everyone)
+    waited_for = (process for process in starters if process.group == group and log & log_of(process.pid))
+    shells = [process.identity for process in waited_for if programs.is_shell(procfs.argv(process))]
+    signals.wait_for_all(shells, Deadline(seconds))
+
+
+def _wait_for_after_script(run: Run, script: AfterScript) -> Mapping[str, str]:
+    """Returns the environment of a command of the after_script, once that is over. Empty if none was seen.
+
+    The runner gives no sign of whether there is one, and the shell of one shows no variables. So this polls.
+    """
+    assert run.ci
+    scanner, to_begin = Scanner(run.began), Deadline(settings.AFTER_SCRIPT_WAIT.read())
+    # The process groups that have shown the variables of another job, or of another part of this one.
+    other_groups: set[int] = set()
+    for _ in Deadline(to_begin.left + script.timeout(os.environ)).polls(0.02, 0.1):
+        unmarked = [seen.process for seen in scanner.scan().processes.values() if not seen.run]
+        for process in unmarked:
+            environ = procfs.environ(process)
+            if shell := _shell_of_after_script(process, environ, run.ci):
+                signals.wait_for_any([shell.identity], Deadline(script.timeout(environ)))
+                return environ
+            if ci.job_of(environ) and not ci.is_after_script(environ):
+                other_groups.add(process.group)
+        if to_begin.over and not any(
+            _may_be_after_script(one, script) for one in unmarked if one.group not in other_groups
+        ):
+            break
+    return {}
+
+
+def _may_be_after_script(process: Process, script: AfterScript) -> bool:
+    """A script at work in the job's checkout. Its command may show no variables, as under sudo or `env -i`."""
+    checkout = ci.checkout_of(os.environ)
+    if not checkout or not programs.is_shell((process.name,)) or programs.is_interactive_shell(process):
+        return False
+    leader = procfs.process(process.group)
+    is_runners = leader is not None and script.is_shell(leader)
+    return is_runners and is_within(procfs.link(f"/proc/{process.pid}/cwd"), os.path.realpath(checkout))
+
+
+def _shell_of_after_script(process: Process, environ: Mapping[str, str], job: CiJob) -> Process | None:
+    if not ci.is_after_script(environ) or not ci.same_job(ci.job_of(environ), job):
+        return None
+    return ci.job_shell(job, process.pid)
