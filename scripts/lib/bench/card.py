@@ -1,6 +1,7 @@
 """On a real NVIDIA card."""
 
 import statistics
+import subprocess
 import time
 
 from scripts.lib.bench.measure import report, sandbox
@@ -14,7 +15,7 @@ def gpu():
             idle = real_gpu.used_memory()
             real_gpu.start_ranks(box, 4).kill()
             begin = time.perf_counter()
-            reaper = box.start(["jobtrack", "reap", "--grace", "0"])
+            reaper = box.start(["jobtrack", "reap", "--grace", "0"], stdout=subprocess.DEVNULL)
             while real_gpu.used_memory() > idle + real_gpu.SLACK:
                 assert time.perf_counter() < begin + 30
                 time.sleep(0.005)

@@ -41,18 +41,17 @@ def side_by_side(times, *measures):
     return [median(column) for column in zip(*([measure() for measure in measures] for _ in range(times)), strict=True)]
 
 
-def report(what, value, unit, *, most=None, least=None, detail=""):
-    goal = f"goal: at most {most}" if most is not None else f"goal: at least {least}" if least is not None else ""
-    met = (most is None or value <= most) and (least is None or value >= least)
+def report(what, value, unit, *, most=None, detail=""):
+    goal = "" if most is None else f"goal: at most {most}"
+    met = most is None or value <= most
     if not met:
         missed.append(what)
     print(f"{what:<66} {value:8.3g} {unit:<5} {goal:<19} {'' if met else 'MISSED':<6} {detail}".rstrip(), flush=True)
 
 
-def compare(what, ours, theirs, **goal):
+def compare(what, ours, theirs, most=None):
     detail = f"{ours.seconds * 1000:.0f} ms beside {theirs.seconds * 1000:.0f} ms"
-    ratio = ours.seconds / theirs.seconds if "most" in goal else theirs.seconds / ours.seconds
-    report(what, ratio, "times", detail=detail, **goal)
+    report(what, ours.seconds / theirs.seconds, "times", most=most, detail=detail)
 
 
 @contextlib.contextmanager
@@ -64,11 +63,11 @@ def sandbox(cluster=None):
         yield box
 
 
-def start_sleepers(box, count, record="", env=None):
+def start_sleepers(box, count, record=False, env=None):
     """One process and `count` children of it, which it collects."""
     code = f"""
 import os, signal, time
-{record and f"from jobtrack import JobTracker; JobTracker.record_pid({record == 'guard'})"}
+{"from jobtrack import JobTracker; JobTracker.record_pid()" if record else ""}
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for _ in range({count}): os.posix_spawn("/bin/sleep", ["sleep", "3000"], os.environ, setsid=True)
 print(flush=True)
