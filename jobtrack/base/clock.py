@@ -10,6 +10,7 @@ _CLOCK_REALTIME_COARSE = 5
 
 # In seconds. A file's times lag behind the clock by up to this.
 FILE_TIME_LAG = 0.01
+_LONGEST_WAIT = 86400.0  # poll() takes its milliseconds as a C int.
 
 
 def now() -> float:
@@ -23,12 +24,9 @@ def monotonic() -> float:
     return clock_gettime(CLOCK_MONOTONIC)
 
 
-# A moment by which something must be over.
-
-_LONGEST_WAIT = 86400.0  # poll() takes its milliseconds as a C int.
-
-
 class Deadline:
+    """A moment by which something must be over."""
+
     def __init__(self, seconds: float) -> None:
         self._end = monotonic() + seconds
 

@@ -24,7 +24,7 @@ def to_raw(value: Any) -> RawJson:
     return RawJson(json.dumps(encode(value)))
 
 
-def from_raw(kind: type[T], raw: RawJson) -> T:
+def from_raw(kind: type[T], raw: str) -> T:
     return decode(kind, json.loads(raw))
 
 
@@ -77,10 +77,7 @@ def _record_decoder(kind: Any) -> _Decoder:
     fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
 
     def decode_record(value: Any) -> Any:
-        given = {}
-        for name, field in _checked(dict, value).items():
-            if name in fields:
-                given[name] = fields[name](field)
+        given = {name: fields[name](field) for name, field in _checked(dict, value).items() if name in fields}
         try:
             return kind(**given)
         except TypeError:
@@ -115,4 +112,5 @@ _SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, Common: _common,
 
 
 def digest(*parts: object) -> int:
+    """A short hash, for IDs and for values that a public ledger may only compare."""
     return int.from_bytes(blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest(), "big")

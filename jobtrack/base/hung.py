@@ -19,17 +19,13 @@ T = TypeVar("T")
 _TIME_FOR_ALL, _TIME_FOR_EACH, _TIME_FOR_WORK = 1.0, 2.0, 4.0
 
 
-def _known() -> str:
-    return os.environ.get(HUNG_VARIABLE, "")
-
-
 def variables() -> dict[str, str]:
     """For the job to inherit."""
-    return {HUNG_VARIABLE: _known()} if _known() else {}
+    return {name: paths for name, paths in os.environ.items() if name == HUNG_VARIABLE}
 
 
 def is_known(path: str) -> bool:
-    return bool(path) and f":{path}:" in f":{_known()}:"
+    return bool(path) and f":{path}:" in f":{os.environ.get(HUNG_VARIABLE, '')}:"
 
 
 def find(paths: Iterable[str]) -> list[str]:
@@ -40,7 +36,7 @@ def find(paths: Iterable[str]) -> list[str]:
     helpers = {path: Helper(partial(_ask_servers, [path])) for path in unknown}
     deadline = Deadline(_TIME_FOR_EACH)
     if found := [path for path, helper in helpers.items() if not _answers(helper, deadline)]:
-        os.environ[HUNG_VARIABLE] = ":".join(filter(None, (_known(), *found)))
+        os.environ[HUNG_VARIABLE] = ":".join(filter(None, (os.environ.get(HUNG_VARIABLE), *found)))
     return found
 
 

@@ -54,9 +54,6 @@ def trace(message: str) -> None:
 @contextlib.contextmanager
 def timed(what: str) -> Iterator[None]:
     """For a call to anything outside jobtrack. Its start is logged too, since it may hang."""
-    if not _is_verbose:
-        yield
-        return
     trace(f"begin: {what}")
     began = clock.monotonic()
     try:

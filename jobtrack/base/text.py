@@ -26,10 +26,8 @@ _SECRETS = (
 def inert(text: str) -> str:
     """One line that no terminal, CI runner or XML parser acts on."""
     # Anywhere in a line GitHub obeys "##[", Azure "##vso[" and TeamCity "##teamcity[". GitHub also obeys "::word::".
-    if "##" in text:
-        text = re.sub(r"(##[a-zA-Z]*)\[", r"\1\\x5b", text)
-    if "::" in text:
-        text = re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text)
+    text = re.sub(r"(##[a-zA-Z]*)\[", r"\1\\x5b", text)
+    text = re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text)
     return text if text.isprintable() else "".join(char if char.isprintable() else _escaped(char) for char in text)
 
 

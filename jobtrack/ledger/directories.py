@@ -16,6 +16,13 @@ from jobtrack.ledger import files
 from jobtrack.linux import mounts, users
 from jobtrack.linux.mounts import is_within
 
+LOCAL_STATE = "state"
+SEARCH_ONLY = 0o711
+_LOOK_TIMEOUT = 1.0
+# What Docker gives a user without an account, and Debian a system user.
+_NO_HOMES = ("/", "/nonexistent")
+_REMOTE = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "afs", "fuse.")
+
 
 class Directories(NamedTuple):
     output: str | None
@@ -72,15 +79,8 @@ class Directories(NamedTuple):
         return self.output or self.files_of(run_id)
 
 
-# Where the state directory is. Unless it is named, it is never in a checkout.
-
-LOCAL_STATE = "state"
-_LOOK_TIMEOUT = 1.0
-# What Docker gives a user without an account, and Debian a system user.
-_NO_HOMES = ("/", "/nonexistent")
-
-
 def state_dir(environ: Mapping[str, str] = os.environ) -> str:
+    """Unless it is named, it is never in a checkout."""
     if named := environ.get(settings.STATE_DIR.variable):
         return settings.absolute(named)
     in_xdg = os.path.join(environ.get("XDG_STATE_HOME", ""), "jobtrack")
@@ -120,15 +120,11 @@ def _has_git_above(path: str, home: str) -> bool:
         return False
 
 
-# This user's directory on a local disk. It allows programs, all users can search it, and nobody else can write it.
-
-_REMOTE = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "afs", "fuse.")
-_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
-SEARCH_ONLY = 0o711
-
-
 def local_dir() -> str:
-    """Makes it, in the first place that is fit. Raises OSError if none is."""
+    """Makes this user's directory on a local disk. Raises OSError if no place is fit.
+
+    It allows programs, all users can search it, and nobody else can write it.
+    """
     for parent in _fit_parents():
         path = os.path.join(parent, f"jobtrack-{os.geteuid()}")
         with contextlib.suppress(OSError):
@@ -159,7 +155,7 @@ def _is_fit(parent: str) -> bool:
     if any(one.id == mount_id and one.file_system.startswith(_REMOTE) for one in mounts.seen_by(os.getpid())):
         return False
     mode = os.stat(parent).st_mode
-    others_may_rename = mode & _OTHERS_MAY_WRITE and not mode & stat.S_ISVTX
+    others_may_rename = mode & files.OTHERS_MAY_WRITE and not mode & stat.S_ISVTX
     return not others_may_rename and not os.statvfs(parent).f_flag & (os.ST_NOEXEC | os.ST_RDONLY)
 
 
@@ -168,7 +164,7 @@ def _claim(path: str) -> bool:
     with contextlib.suppress(FileExistsError):
         os.mkdir(path, SEARCH_ONLY)
     info = os.lstat(path)
-    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & _OTHERS_MAY_WRITE:
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & files.OTHERS_MAY_WRITE:
         return False
     os.chmod(path, SEARCH_ONLY)  # Whatever the umask.
     return True

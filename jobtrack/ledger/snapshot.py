@@ -1,7 +1,7 @@
-"""The file files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
+"""The raw files of a ledger. Each directory is read by a helper, so that a hung file system costs only itself."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -96,17 +96,13 @@ def _start(
 
 def _read_state(directories: Directories) -> list[File]:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
-    found = _read_plain_file_if_any(os.path.join(directories.state, files.SPARED_FILE)) if directories.output else []
+    paths = [os.path.join(directories.state, files.SPARED_FILE)] if directories.output else []
     for run_id in sorted(filter(mark.is_run_id, files.names_in(directories.files_of("")))):
-        found += _read_plain_file_if_any(os.path.join(directories.files_of(run_id), files.JOBS_FILE))
-    found += _read_journals(directories.state_journals)
-    if directories.builds:
-        found += _read_journals(directories.builds)
+        paths.append(os.path.join(directories.files_of(run_id), files.JOBS_FILE))
+    found = _read_plain_files(filter(os.path.isfile, paths))
+    for folder in filter(None, (directories.state_journals, directories.builds)):
+        found += _read_journals(folder)
     return [file for file in found if not _is_left_to_the_caller(file, directories.visited)]
-
-
-def _read_plain_file_if_any(path: str) -> list[File]:
-    return _read_plain_file(path) if os.path.isfile(path) else []
 
 
 def _is_left_to_the_caller(file: File, visited: tuple[str, ...]) -> bool:
@@ -130,15 +126,15 @@ def _read_output(directories: Directories) -> list[File] | None:
         return None
     # Writers do it in the other order, so no plain line is seen without its record.
     paths = (os.path.join(directories.output, name) for name in (files.PID_FILE, files.JOBS_FILE, files.SPARED_FILE))
-    found = [file for path in paths for file in _read_plain_file(path)]
-    return found + _read_journals(directories.output_journals)
+    return _read_plain_files(paths) + _read_journals(directories.output_journals)
 
 
 def _read_journals(path: str) -> list[File]:
     try:
         with journal.opened_folder(path) as folder:
             names = sorted(filter(_is_journal, os.listdir(folder)))
-            return [file for name in names for file in _read_journal(os.path.join(path, name), name, folder)]
+            found = (_read(os.path.join(path, name), partial(journal.read, name, folder)) for name in names)
+            return [_as_meant(file, folder) for file in found if file]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -149,27 +145,24 @@ def _is_journal(name: str) -> bool:
     return name.endswith(".jsonl") and mark.is_run_id(name.partition(".")[0])
 
 
-def _read_plain_file(path: str) -> list[File]:
-    return _read(path, partial(files.read, path, _LARGEST_PLAIN_FILE))
+def _read_plain_files(paths: Iterable[str]) -> list[File]:
+    return [file for path in paths if (file := _read(path, partial(files.read, path, _LARGEST_PLAIN_FILE)))]
 
 
-def _read_journal(path: str, name: str, folder: int) -> list[File]:
-    found = _read(path, partial(journal.read, name, folder))
-    return [file._replace(uid=0, squashed_to=file.uid) if _is_squashed(file, folder) else file for file in found]
-
-
-def _is_squashed(journal: File, folder: int) -> bool:
+def _as_meant(journal: File, folder: int) -> File:
+    """NFS may have given root's journal to another user."""
     _, writer = journal.host_and_user
     if writer != "0" or journal.uid == 0 or journal.error:
-        return False
-    return journal.uid in files.NOBODY or files.squashes_root_to(journal.uid, ".", folder)
+        return journal
+    is_squashed = journal.uid in files.NOBODY or files.squashes_root_to(journal.uid, ".", folder)
+    return journal._replace(uid=0, squashed_to=journal.uid) if is_squashed else journal
 
 
-def _read(path: str, read: Callable[[], tuple[int, float, bytes]]) -> list[File]:
-    """Empty when there is no such file."""
+def _read(path: str, read: Callable[[], tuple[int, float, bytes]]) -> File | None:
+    """None when there is no such file."""
     try:
-        return [File(path, *read())]
+        return File(path, *read())
     except FileNotFoundError:
-        return []
+        return None
     except OSError as error:
-        return [File(path, error=cause(error))]
+        return File(path, error=cause(error))

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import by_first
 from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.base.thread import Task
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
@@ -44,18 +43,32 @@ def _append(folder: str, entries: Sequence[Entry]) -> None:
         journal.append(folder, run.id, [record], run.opened)
 
 
-def _own(entries: Sequence[Entry]) -> list[Entry]:
-    return [(run, record) for run, record in entries if run.is_recorded and run.uid == os.geteuid()]
+def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
+    add_to_state(ledger, entries, deadline)
+    add_to_output(ledger, entries, deadline)
 
 
 def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
     """The runs whose output directory took the record. A sweep finds that directory in the run's first record."""
     hung = ledger.directories.output if ledger.snapshot.output.hung else None
-    by_folder = defaultdict(list)
-    for run, record in _own(entries):
+
+    def folders_of(run: Run) -> list[str]:
         output = ledger.directories.output if run.in_output else run.opened.output
-        if output and output != hung:
-            by_folder[os.path.join(output, files.JOURNALS)].append((run, record))
+        return [os.path.join(output, files.JOURNALS)] if output and output != hung else []
+
+    return _add(entries, folders_of, deadline)
+
+
+def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
+    """Only for the runs that still have a journal there, or beside the checkout. Returns those that took it."""
+    present = () if ledger.snapshot.state.hung else ledger.snapshot.state.files
+    folders = by_first(dict.fromkeys((file.run_id, file.folder) for file in present))
+    return _add(entries, lambda run: folders.get(run.id, []), deadline)
+
+
+def _add(entries: Sequence[Entry], folders_of: Callable[[Run], list[str]], deadline: Deadline) -> set[str]:
+    own = [(run, record) for run, record in entries if run.is_recorded and run.uid == os.geteuid()]
+    by_folder = by_first((folder, (run, record)) for run, record in own for folder in folders_of(run))
     timeout = deadline.within(_WRITE_TIMEOUT, at_least=0.5)
     written: set[str] = set()
     for folder, its_entries in by_folder.items():
@@ -64,28 +77,10 @@ def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) 
     return written
 
 
-def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
-    """Only for the runs that still have a journal there, or beside the checkout. Returns those that took it."""
-    written: set[str] = set()
-    kept = {(file.folder, file.run_id) for file in ledger.snapshot.state.files}
-    for folder in filter(None, (ledger.directories.state_journals, ledger.directories.builds)):
-        wanted = [(run, record) for run, record in _own(entries) if (folder, run.id) in kept]
-        if wanted and not ledger.snapshot.state.hung and _attempt(partial(_append, folder, wanted), deadline):
-            written.update(run.id for run, _ in wanted)
-    return written
-
-
 def begin_in_state(ledger: Ledger, run: Run, deadline: Deadline) -> None:
     """Gives a journal to a run that had none."""
     folder = ledger.directories.state_journals
     _attempt(partial(journal.append, folder, run.id, run.records, run.opened, create_folder=True), deadline)
-
-
-def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
-    """To both directories at once."""
-    in_state = Task(partial(add_to_state, ledger, entries, deadline))
-    add_to_output(ledger, entries, deadline)
-    in_state.result(Deadline(_WRITE_TIMEOUT))
 
 
 def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outlived: Collection[str] = ()) -> None:
@@ -105,24 +100,16 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
 
 
 def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> None:
-    by_folder = defaultdict(list)
     for file in journals:
-        by_folder[file.folder].append(file)
-    for path, its_journals in by_folder.items():
-        with contextlib.suppress(FileNotFoundError), journal.opened_folder(path) as folder:
-            for file in its_journals:
-                with contextlib.suppress(FileNotFoundError):
-                    _remove_one(ledger, file, folder, is_outlived=file.run_id in outlived)
-
-
-def _remove_one(ledger: Ledger, file: File, folder: int, *, is_outlived: bool) -> None:
-    # One that has grown since it was read names something that nobody has looked for.
-    if os.stat(file.name, dir_fd=folder).st_size == len(file.data):
-        # At the far end of a visit they may be shared with the calling reap, which still needs its routes.
-        if file.run_id not in ledger.directories.visited:
-            _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=is_outlived)
-        os.unlink(file.name, dir_fd=folder)
-        _remove_unread_copy(ledger, file)
+        with contextlib.suppress(FileNotFoundError), journal.opened_folder(file.folder) as folder:
+            # One that has grown since it was read names something that nobody has looked for.
+            if os.stat(file.name, dir_fd=folder).st_size != len(file.data):
+                continue
+            # At the far end of a visit they may be shared with the calling reap, which still needs its routes.
+            if file.run_id not in ledger.directories.visited:
+                _remove_files(ledger.directories.files_of(file.run_id), keep_stand_ins=file.run_id in outlived)
+            os.unlink(file.name, dir_fd=folder)
+            _remove_unread_copy(ledger, file)
 
 
 def _remove_unread_copy(ledger: Ledger, file: File) -> None:

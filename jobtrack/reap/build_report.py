@@ -29,6 +29,8 @@ from jobtrack.results import (
     RunSummary,
 )
 
+_NOT_SEEN_GONE = "as an earlier reap found it: "
+
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     """All that can be said before anything is looked for."""
@@ -53,14 +55,14 @@ def _decision_on(run: RunSummary) -> str:
     return f"run {short(run.id)} ({job}, on {run.host}, {run.state}): {decision}"
 
 
-def with_findings(before: Report, findings: "Findings", taken: "TakenRuns", request: "Request") -> Report:
+def with_findings(before: Report, findings: Findings, taken: TakenRuns, request: Request) -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
 
     view = request.view
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger, view) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
-    items = [*findings.items, *not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
+    items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     earlier_items = [item for reap in earlier for item in reap.items]
     has_lost_a_trail = any(item.is_lost_trail for item in (*earlier_items, *items))
@@ -81,7 +83,7 @@ def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) ->
     return view.summary(run)._replace(ending=ending, tests=run.label_names.running_tests)
 
 
-def _lasting_problems(taken: "TakenRuns") -> list[Item]:
+def _lasting_problems(taken: TakenRuns) -> list[Item]:
     """Those that count also when they arise during the reap, since each may hide something of the runs."""
     ledger = taken.ledger
     with_bad_lines = {run.id for run in taken.runs if run.has_newer_lines or run.condition.torn_lines}
@@ -109,7 +111,7 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     return found
 
 
-def _retry_command(taken: "TakenRuns", items: Iterable[Item], caller: Caller) -> str:
+def _retry_command(taken: TakenRuns, items: Iterable[Item], caller: Caller) -> str:
     """Empty when another reap would only say the same."""
     ids = {item.run for item in items if item.outcome in ALARMING and item.worth_retrying}
     unsettled = [run for run in taken.runs if run.id in ids]
@@ -128,13 +130,8 @@ def _retry_command(taken: "TakenRuns", items: Iterable[Item], caller: Caller) ->
     return shlex.join(words)
 
 
-# What an earlier reap found remaining is reported until a look finds it gone, also by a reap that cannot look.
-
-_NOT_SEEN_GONE = "as an earlier reap found it: "
-
-
-def not_seen_gone(runs: Sequence[Run], items: Sequence[Item], view: Viewpoint, *, broke_off: bool) -> list[Item]:
-    """`items` are this reap's own findings."""
+def _not_seen_gone(runs: Sequence[Run], items: Sequence[Item], view: Viewpoint, *, broke_off: bool) -> list[Item]:
+    """What an earlier reap found remaining is reported until a look finds it gone. `items` are this reap's own."""
     answered = {(item.run, item.kind, item.id) for item in items if item.outcome is not Outcome.UNKNOWN}
     unchecked = (run for run in runs if run.remaining and not was_looked_at(run, items, view, broke_off=broke_off))
     earlier = (records.restored_item(item) for run in unchecked for item in run.remaining)
@@ -143,14 +140,14 @@ def not_seen_gone(runs: Sequence[Run], items: Sequence[Item], view: Viewpoint, *
 
 def was_looked_at(run: Run, items: Sequence[Item], view: Viewpoint, *, broke_off: bool) -> bool:
     """Whether this reap has looked where the run's processes are, itself or through a visit."""
-    sight = view.visibility(run)
-    if sight.over:
+    visibility = view.visibility(run)
+    if visibility.over:
         return True
     if view.needs_a_visit(run):
         return not any(
             item.run == run.id and item.kind in OF_PROCESSES and item.outcome is Outcome.UNKNOWN for item in items
         )
-    return sight.in_view and not broke_off
+    return visibility.in_view and not broke_off
 
 
 def _as_earlier(item: Item) -> Item:
@@ -159,29 +156,29 @@ def _as_earlier(item: Item) -> Item:
 
 def _ending_of(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
     """What was seen of the run itself comes first: it may have exited long before its job was cancelled."""
-    own = _recorded(run)
+    own = _recorded_ending(run)
     if own is RunEnd.EXITED:
         return own
     if run.all(Superseded):
         return RunEnd.SUPERSEDED
-    around = _of_surroundings(run, taken, ledger, view)
+    around = _ending_of_surroundings(run, taken, ledger, view)
     if own is RunEnd.UNKNOWN:
         return around
     # A signal does not say why it was sent. The job may know.
     return around if around in INTERRUPTIONS and own is not RunEnd.TIMED_OUT else own
 
 
-def _of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+def _ending_of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
     """By its CI job, else by the nearest run around it that says. The runs that are `taken` may know more."""
     endings = [ci.ending_of_job(ci.own_environ())] if view.in_this_job(run) else []
     around = [outer for outer in ledger.lineage(run) if outer is not run]
     if run.has_no_root:
         around += [other for other in taken if other.opened.hooked and ci.same_job(other.ci, run.ci)]
-    endings += [_recorded(next((one for one in taken if one.key == outer.key), outer)) for outer in around]
+    endings += [_recorded_ending(next((one for one in taken if one.key == outer.key), outer)) for outer in around]
     return next((ending for ending in endings if ending is not RunEnd.UNKNOWN), RunEnd.UNKNOWN)
 
 
-def _recorded(run: Run) -> RunEnd:
+def _recorded_ending(run: Run) -> RunEnd:
     first = next((ended for ended in run.all(Ended) if ended.how in list(RunEnd)), None)
     if not first:
         return RunEnd.UNKNOWN

@@ -162,7 +162,7 @@ class _Chooser:
         self._nested = {inner.key for run in runs for inner in _nested_beside(run, ledger)}
         self._alive = [run for run in self._candidates if self._is_someone_elses_live_run(run)]
         # Other CI jobs that are alive in the directory. A line of the plain files may be theirs.
-        self._rivals = [run for run in self._alive if run.ci and run.in_output and run.key not in self._agreed]
+        self._other_jobs = [run for run in self._alive if run.ci and run.in_output and run.key not in self._agreed]
 
     def _is_someone_elses_live_run(self, run: Run) -> bool:
         return self._states[run.key].may_be_alive and run.key not in self._nested and not self._is_own(run)
@@ -178,8 +178,8 @@ class _Chooser:
                 taken.append(run)
             elif reason := self._why_foreign(run):
                 foreign.append((run, reason))
-            elif self._may_belong_to_a_rival(run):
-                items += _left_to_rival(run, self._rivals[0])
+            elif self._may_be_another_jobs(run):
+                items += _left_to_other_job(run, self._other_jobs[0])
             elif problem := self._why_unplaced(run):
                 foreign.append((run, LeftBecause.UNSEEN))
                 items.append(problem.as_item())
@@ -210,11 +210,11 @@ class _Chooser:
         has_own_run = any(map(self._view.in_this_job, self._candidates))
         return run.in_output or (run.condition.has_lost_records and not run.opened.marked and not has_own_run)
 
-    def _may_belong_to_a_rival(self, run: Run) -> bool:
-        if run.is_recorded or not self._rivals:
+    def _may_be_another_jobs(self, run: Run) -> bool:
+        if run.is_recorded or not self._other_jobs:
             return False
         # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
-        return bool(self._view.ci) or self._rivals != [run]
+        return bool(self._view.ci) or self._other_jobs != [run]
 
     def _why_unplaced(self, run: Run) -> Problem | None:
         """No yes could help with a run of which neither a record nor a process is left."""
@@ -246,9 +246,9 @@ def _nested_beside(run: Run, ledger: Ledger) -> list[Run]:
     return [inner for inner in ledger.with_nested([run])[1:] if inner.in_output == run.in_output]
 
 
-def _left_to_rival(run: Run, rival: Run) -> list[Item]:
-    assert rival.ci
-    detail = f"left: no journal says whose it is, and {rival.ci.title} is alive in this directory"
+def _left_to_other_job(run: Run, other: Run) -> list[Item]:
+    assert other.ci
+    detail = f"left: no journal says whose it is, and {other.ci.title} is alive in this directory"
     kind = ItemKind.PROCESS if run.root else ItemKind.JOB
     ids = [str(run.root.pid)] if run.root else [job.id for job in run.all(Job)]
     return [

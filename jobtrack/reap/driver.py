@@ -5,7 +5,6 @@ holds up no other. All decisions are made on the driver's thread, which alone ch
 """
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
@@ -13,6 +12,7 @@ from typing import TypeVar
 from jobtrack.base import log, text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
+from jobtrack.base.groups import by_first
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Owns
@@ -24,8 +24,22 @@ from jobtrack.reap.lane import Lane
 from jobtrack.results import Evidence, Item, Outcome
 from jobtrack.table import Row
 
+T = TypeVar("T")
+# Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
+_TIME_TO_CONFIRM = 1.0
+# This much before that, all turns are over, so that what waits for a stuck kind is still ended.
+_TIME_AFTER_TURNS = 1.5
+# Every call keeps to its deadline, unless the kernel blocks it. It is left behind this much later.
+_OVERTIME = 2.0
+# No look begins later than this after the deadline, so that it can end within the overtime.
+_LAST_LOOK = 1.0
+# A reading of the ledger that is no older than this still counts as the latest when the reap ends.
+_LEDGER_STAYS_FRESH = 0.1
+
 
 class TakenRuns:
+    """The runs that a reap has taken, kept up to date with a ledger that may still grow."""
+
     def __init__(self, choice: Choice, request: Request) -> None:
         self.ledger = choice.ledger
         self.runs = list(choice.taken)
@@ -43,36 +57,21 @@ class TakenRuns:
             self.ledger = ledger
 
     def _latecomers(self, ledger: Ledger) -> list[Run]:
-        """The rootless run and the bare lines that a submitter added while it was being ended."""
+        """The run without a root and the bare lines that a submitter added while it was being ended."""
         if not self.takes_latecomers:
             return []
         view = self._request.view
         new = [run for key, run in ledger.runs.items() if key not in self.ledger.runs]
-        rootless = [run for run in new if run.has_no_root and view.may_act_on(run)]
-        return [run for run in rootless if view.in_this_job(run) or (run.in_output and not run.ci)]
+        without_root = [run for run in new if run.has_no_root and view.may_act_on(run)]
+        return [run for run in without_root if view.in_this_job(run) or (run.in_output and not run.ci)]
 
     def record(self, entries: Sequence[Entry], in_output_too: bool) -> None:
         """A dry run keeps the records to itself."""
-        added = defaultdict(list)
-        for run, record in entries:
-            added[run.key].append(record)
+        added = by_first((run.key, record) for run, record in entries)
         self.runs = [run.plus(added[run.key]) if run.key in added else run for run in self.runs]
         if not self._request.options.dry_run:
             write = updates.add if in_output_too else updates.add_to_state
             write(self.ledger, entries, self._request.deadline)
-
-
-T = TypeVar("T")
-# Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
-_TIME_TO_CONFIRM = 1.0
-# This much before that, all turns are over, so that what waits for a stuck kind is still ended.
-_TIME_AFTER_TURNS = 1.5
-# Every call keeps to its deadline, unless the kernel blocks it. It is left behind this much later.
-_OVERTIME = 2.0
-# No look begins later than this after the deadline, so that it can end within the overtime.
-_LAST_LOOK = 1.0
-# A reading of the ledger that is no older than this still counts as the latest when the reap ends.
-_LEDGER_STAYS_FRESH = 0.1
 
 
 class Driver:
@@ -178,7 +177,8 @@ class Driver:
 
     def _after_look(self, lane: Lane, scene: Scene, after_ending: bool, look: Look) -> None:
         lane.look = look
-        lane.narration.tell(look.things, scene)
+        if log.is_verbose():
+            lane.tell_decisions(scene, dry_run=self._request.options.dry_run)
         self._has_looked_since_reading = True
         self._open_kinds()
         due = [thing for thing in look.things if lane.may_end and scene.is_due(thing)]
@@ -286,18 +286,15 @@ class Driver:
             looks={lane.row.name: lane.look for lane in self._lanes},
             in_turn={lane.row.name for lane in self._lanes if lane.in_turn},
             have_ended={lane.row.name for lane in self._lanes if lane.has_ended},
-            write=self._write,
+            record=self._record,
         )
 
-    def _write(self, entries: Sequence[Entry], in_output_too: bool) -> None:
+    def _record(self, entries: Sequence[Entry], in_output_too: bool = True) -> None:
         """Called by the kinds, on their threads."""
-        self._mailbox.post_and_wait(partial(self._record, entries, in_output_too))
-
-    def _record(self, entries: Sequence[Entry], in_output_too: bool) -> None:
-        """A journal that has grown since it was last read is not dropped."""
-        self._taken.record(entries, in_output_too)
-        if self._is_confirming:
-            self._ledger_is_fresh = Deadline(0)
+        if entries:
+            self._mailbox.post_and_wait(partial(self._taken.record, entries, in_output_too))
+            if self._is_confirming:  # A journal that has grown since it was last read is not dropped.
+                self._ledger_is_fresh = Deadline(0)
 
 
 def _is_answered(item: Item, answered_for: Collection[tuple[str, str, str, str]]) -> bool:

@@ -9,7 +9,6 @@ from jobtrack.base.settings import Options
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.updates import Entry
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.results import Caller, Item, Outcome
 
@@ -68,10 +67,6 @@ class Findings(NamedTuple):
     answered_for: Collection[tuple[str, str, str, str]] = ()
 
 
-def _write_nothing(entries: Sequence[Entry], in_output_too: bool) -> None:
-    pass
-
-
 class Scene(NamedTuple):
     """The reap at one moment. It does not change while a kind works with it."""
 
@@ -82,12 +77,8 @@ class Scene(NamedTuple):
     # The kinds whose turn is not over, and those that have ended something.
     in_turn: Collection[str] = ()
     have_ended: Collection[str] = ()
-    write: Callable[[Sequence[Entry], bool], None] = _write_nothing
-
-    def record(self, entries: Sequence[Entry], *, in_output_too: bool = True) -> None:
-        """Returns once the records are in the ledger. Later scenes have them, also in a dry run."""
-        if entries:
-            self.write(entries, in_output_too)
+    # Gets entries, and `in_output_too`. Returns once they are in the ledger. Later scenes have them, also in a dry run.
+    record: Callable[..., None] = lambda entries, in_output_too=True: None
 
     def other_runs(self) -> list[Run]:
         """Those in the ledger that this reap has not taken."""

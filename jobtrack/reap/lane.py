@@ -1,6 +1,6 @@
 """One kind, how far it has got in one reap, and what --verbose says of that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from jobtrack.base import log, text
 from jobtrack.base.clock import Deadline
@@ -20,7 +20,6 @@ class Lane:
         self.row = row
         self.look = Look()
         self.findings = Findings()
-        self.narration = _Narration(row.name, dry_run=not may_end)
         # One of its calls is under way.
         self.is_busy = False
         # Something has happened since its last look began.
@@ -32,6 +31,7 @@ class Lane:
         # Why it gets no more calls.
         self.failure = ""
         self._pause = _FIRST_PAUSE
+        self._said: Collection[str] = ()
 
     def news_for_others(self) -> object:
         """Other kinds look again whenever this changes.
@@ -43,6 +43,17 @@ class Lane:
         hosts_named = {thing.inside for thing in things if thing.inside}
         unsettled = {thing.item.id for thing in things if thing.state is not State.SETTLED} if self.has_ended else None
         return hosts_named, self.look.hosts, unsettled, self.in_turn, self.failure
+
+    def tell_decisions(self, scene: Scene, *, dry_run: bool) -> None:
+        """For --verbose. A thing is mentioned again only when the decision on it has changed."""
+        lines = dict.fromkeys(
+            f"{self.row.name}: {_title(thing.item)}: {_outcome(thing.item) if dry_run else _decision(thing, scene)}"
+            for thing in self.look.things
+        )
+        for line in lines:
+            if line not in self._said:
+                log.trace(line)
+        self._said = lines
 
     def poll_later(self, deadline: Deadline) -> None:
         """Ever more slowly, and for the last time at the deadline."""
@@ -79,30 +90,6 @@ class Lane:
     def _unknown(self, runs: Sequence[Run], detail: str) -> list[Item]:
         problems = (Problem(short(run.id), detail, run.id, self.row.item_kind, worth_retrying=True) for run in runs)
         return [problem.as_item() for problem in problems]
-
-
-# What --verbose says of a reap: what each look decides, and what became of each thing.
-
-
-class _Narration:
-    """Of one kind. A thing is mentioned again only when the decision on it has changed."""
-
-    def __init__(self, kind: str, *, dry_run: bool) -> None:
-        self._dry_run = dry_run
-        self._kind = kind
-        self._said: set[str] = set()
-
-    def tell(self, things: Iterable[Thing], scene: Scene) -> None:
-        if not log.is_verbose():
-            return
-        decisions = (
-            (thing.item, _outcome(thing.item) if self._dry_run else _decision(thing, scene)) for thing in things
-        )
-        lines = dict.fromkeys(f"{self._kind}: {_title(item)}: {decision}" for item, decision in decisions)
-        for line in lines:
-            if line not in self._said:
-                log.trace(line)
-        self._said = set(lines)
 
 
 def _decision(thing: Thing, scene: Scene) -> str:

@@ -35,7 +35,7 @@ class Neighbours:
 
     def working_at(self, path: str, recorded: RecordedThing) -> str:
         """Says which of them works in this directory, above it or below it. Empty when none does."""
-        places = {_title(run): self._directories_of(run) for run in self.runs_at_work(recorded)}
+        places = {f"run {short(run.id)}": self._directories_of(run) for run in self.runs_at_work(recorded)}
         if not recorded_things.is_own_job(recorded.run, self._request):
             places |= self._directories_of_ci_jobs
         return next((title for title, folders in places.items() if mounts.overlap([path], folders)), "")
@@ -61,15 +61,11 @@ class Neighbours:
             return self._live_runs
         successors = {
             superseded.by
-            for run in self._superseded_runs
+            for run in self._scene.all_runs()
             if run.family == recorded.run.family or ci.same_job(run.ci, recorded.run.ci)
             for superseded in run.all(Superseded)
         }
         return [run for run in self._live_runs if run.id in successors] if successors else []
-
-    @cached_property
-    def _superseded_runs(self) -> list[Run]:
-        return [run for run in self._scene.all_runs() if run.all(Superseded)]
 
     @cached_property
     def _live_runs(self) -> list[Run]:
@@ -106,15 +102,11 @@ class Neighbours:
 
 def start_of(run: Run) -> Start:
     """That of its CI job, where that is known."""
-    return _start(_title(run), _first_process(run))
+    return _start(f"run {short(run.id)}", _first_process(run))
 
 
 def _start(title: str, process: Identity) -> Start:
     return Start(title, procfs.wall_time(process.start) - clock.FILE_TIME_LAG)
-
-
-def _title(run: Run) -> str:
-    return f"run {short(run.id)}"
 
 
 def _first_process(run: Run) -> Identity:

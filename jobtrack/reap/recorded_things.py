@@ -94,10 +94,10 @@ def _obstacle_of_place(owned: RecordedThing, request: Request, from_any_namespac
     run, place = owned.run, owned.record.place
     if not place.namespace and (place.host, place.boot) == (run.place.host, run.place.boot):
         place = run.place  # A stand-in records only the host and the boot.
-    sight = request.view.visibility_of(place, run)
-    if sight in _OTHER_MACHINES:
-        return f"{sight.value}. Reap on {place.host}"
-    return f"{sight.value}. Reap there" if sight is Visibility.HIDDEN and not from_any_namespace else ""
+    visibility = request.view.visibility_of(place, run)
+    if visibility in _OTHER_MACHINES:
+        return f"{visibility.value}. Reap on {place.host}"
+    return f"{visibility.value}. Reap there" if visibility is Visibility.HIDDEN and not from_any_namespace else ""
 
 
 def _is_left_to_its_own_host(owned: RecordedThing, request: Request) -> bool:
@@ -124,9 +124,9 @@ def is_own_job(run: Run, request: Request) -> bool:
 
 def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
-    with_keeps = (other for other in scene.all_runs() if other.all(SparedThing) and other.uid == run.uid)
-    related = (other for other in with_keeps if other.family == run.family or ci.same_job(other.ci, run.ci))
-    return {keeps.id for other in related for keeps in other.all(SparedThing) if keeps.kind == kind}
+    with_spares = (other for other in scene.all_runs() if other.all(SparedThing) and other.uid == run.uid)
+    related = (other for other in with_spares if other.family == run.family or ci.same_job(other.ci, run.ci))
+    return {spared.id for other in related for spared in other.all(SparedThing) if spared.kind == kind}
 
 
 def other_live_runs(scene: Scene, request: Request) -> list[Run]:
@@ -146,11 +146,8 @@ def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, s
 
 def release(scene: Scene, settled: Iterable[RecordedThing]) -> None:
     """From now on, a reap that cannot look at these need not call them unknown."""
-    latest = {}
-    for run, record, _ in sorted((one for one in settled if not one.is_released), key=lambda one: one.record.time):
-        host = record.place.host
-        latest[run.key, record.kind, record.id, host] = (
-            run,
-            Released(clock.now(), record.kind, record.id, host, record.time),
-        )
-    scene.record(list(latest.values()))
+    in_order = sorted((one for one in settled if not one.is_released), key=lambda one: one.record.time)
+    latest = {(run, owns.kind, owns.id, owns.place.host): owns.time for run, owns, _ in in_order}
+    scene.record(
+        [(run, Released(clock.now(), kind, thing, host, until)) for (run, kind, thing, host), until in latest.items()]
+    )

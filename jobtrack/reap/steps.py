@@ -78,27 +78,20 @@ def _guards_at_work(request: Request, taken: TakenRuns) -> list[Identity]:
     return [guard for run in over if not run.opened.hooked for guard in run.guards]
 
 
-# Ends the anchor of a run whose processes are gone. Until that is written down, the anchor is evidence.
-
-
 def _dismiss_anchor(run: Run, view: Viewpoint) -> None:
-    """If it still lives, all that is below it has been spared."""
+    """It is evidence until the result is written down. If it still lives, all that is below it has been spared."""
     anchor = run.opened.anchor
-    if not anchor or view.visibility(run) is not Visibility.HERE or not (found := procfs.with_user(anchor.pid)):
-        return
-    _, its_user = found
-    if its_user == run.uid:
+    its_status = procfs.status(anchor.pid) if anchor and view.visibility(run) is Visibility.HERE else None
+    if anchor and its_status and its_status.uid == run.uid:
         signals.send(anchor, signal.SIGKILL)
-
-
-# What takes the place of a reap under `hook --observe`.
 
 
 def observe(
     ledger: Ledger, view: Viewpoint, runs: Sequence[Run], options: Options, deadline: Deadline, caller: Caller
 ) -> None:
-    """Writes to the history, once, what a reap would end. A run stays in the ledger for as long as it holds something.
+    """Takes the place of a reap under `hook --observe`: writes to the history, once, what a reap would end.
 
+    A run stays in the ledger for as long as it holds something.
     That goes for the runs nested in these too, unless the project has reaped them itself. Those are never dropped here.
     """
     if not (observed := [run for run in runs if run.key in ledger.runs]):
@@ -116,9 +109,7 @@ def observe(
     updates.retire(ledger.again(deadline), empty, deadline, outlived=with_survivors)
 
 
-# `jobtrack status`: a dry run of a reap of every run.
-
-
 def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
+    """A dry run of a reap of every run."""
     choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=True, for_status=True)
     return reap(choice, options._replace(dry_run=True), deadline)

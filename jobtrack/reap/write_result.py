@@ -1,9 +1,9 @@
 """The end of a reap: writes each run's verdict and its history entry, and drops the runs that are clean."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from jobtrack.base import clock, log
+from jobtrack.base.groups import grouped
 from jobtrack.history import writing
 from jobtrack.ledger import records, updates
 from jobtrack.ledger.reader import Ledger
@@ -33,12 +33,10 @@ _MOST_ITEMS_KEPT = 2000
 
 def write_result(request: Request, taken: TakenRuns, report: Report) -> list[Run]:
     """Returns the runs whose processes are gone for good."""
-    items_of: dict[str, list[Item]] = defaultdict(list)
-    for item in report.items:
-        items_of[item.run].append(item)
+    items_of = grouped(report.items, lambda item: item.run)
     verdicts = {}
     for run in taken.runs:
-        part = Report(items=tuple(items_of[run.id]), broke_off=report.broke_off)
+        part = Report(items=tuple(items_of.get(run.id, ())), broke_off=report.broke_off)
         verdicts[run] = _verdict(run, part, request, taken.ledger, is_postponed=run.id in report.postponed)
 
     done = _write_down(verdicts, report, request, taken.ledger)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobtrack import ci
 from jobtrack.base import clock, codec, helper_process, log, settings
@@ -15,6 +15,24 @@ from jobtrack.ledger.records import Guarded, Opened
 from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Identity
 from jobtrack.record.runs import Recorded
+
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
+# A CI system kills whatever carries its cookie when the job ends, which is when the guard is needed.
+_NOT_PASSED_ON = (settings.RUN_VARIABLE, label.VARIABLE, *(name for system in ci.SYSTEMS for name in system.cookies))
+# The caller waits for the PID, so the job cannot go on while its guard still shows as a Python.
+_PROGRAM = """
+import os, sys
+sys.path += sys.argv[1].split(":")
+from jobtrack.linux import title
+title.show_as("guard")
+os.write(1, b"%d" % os.getpid())
+os.dup2(2, 1)
+from jobtrack.supervise.guard import main
+main()
+"""
+# The shell waits until it has lost the mark, starts the guard, and leaves it to init.
+_DETACH = 'read _; "$@" </dev/null &'
 
 
 class HandedRun(NamedTuple):
@@ -45,41 +63,21 @@ class Handover(NamedTuple):
         return codec.decode(cls, json.loads(text))
 
 
-# Starts a guard: detached, unmarked, and holding none of the job's pipes.
-
-_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
-# A CI system kills whatever carries its cookie when the job ends, which is when the guard is needed.
-_NOT_PASSED_ON = (settings.RUN_VARIABLE, label.VARIABLE, *(name for system in ci.SYSTEMS for name in system.cookies))
-# The caller waits for the PID, so the job cannot go on while its guard still shows as a Python.
-_PROGRAM = """
-import os, sys
-sys.path += sys.argv[1].split(":")
-from jobtrack.linux import title
-title.show_as("guard")
-os.write(1, b"%d" % os.getpid())
-os.dup2(2, 1)
-from jobtrack.supervise.guard import main
-main()
-"""
-# The shell waits until it has lost the mark, starts the guard, and leaves it to init.
-_DETACH = 'read _; "$@" </dev/null &'
-
-
 def handover_for(recorded: Recorded, options: Options) -> Handover:
     return Handover((HandedRun(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
 
 
 def start_guard(
-    recorded: Recorded, options: Options | None = None, *, watch_shell: bool = True, wrapper: Identity | None = None
+    recorded: Recorded,
+    options: Options | None = None,
+    *,
+    watch_shell: bool = True,
+    keeps_open: Sequence[int] = (),
+    **more: Any,
 ) -> Identity | None:
-    opened = recorded.opened
-    watch = tuple(filter(None, (opened.root, opened.shell if watch_shell else None, wrapper)))
-    handover = handover_for(recorded, options or settings.options())
-    return start_with(handover._replace(watch=watch, wrapper=wrapper), recorded)
-
-
-def start_with(handover: Handover, recorded: Recorded, keeps_open: Sequence[int] = ()) -> Identity | None:
+    """It is detached and unmarked, and holds none of the job's pipes. `more` are further fields of its handover."""
+    watch = (recorded.opened.root, recorded.opened.shell if watch_shell else None, more.get("wrapper"))
+    handover = handover_for(recorded, options or settings.options())._replace(watch=tuple(filter(None, watch)), **more)
     environ = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     if log.is_verbose():
         environ[settings.VERBOSE.variable] = "1"

@@ -19,24 +19,24 @@ from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import become, on_terminal, restore_signals
 from jobtrack.linux.signals import CANCELS
 
-try:
-    import ctypes
-except ImportError:  # Python was built without libffi. The command then runs without an anchor.
-    ctypes = None  # type: ignore[assignment]
-
 _SET_CHILD_SUBREAPER = 36
 # The anchor sends this to `run` when it gets a SIGTERM of its own. Then Slurm or systemd is signalling every process.
 ALL_WERE_SIGNALLED = signal.SIGRTMIN + 2
+_KILL_TIMEOUT = 1.0
+_ANCHOR_EXIT_TIMEOUT = 0.05
+_ANCHOR_IDLE_TIMEOUT = 0.5
 
 
-def become_subreaper() -> bool:
-    if ctypes is None:
+def _become_subreaper() -> bool:
+    try:
+        import ctypes
+    except ImportError:  # Python was built without libffi. The command then runs without an anchor.
         return False
     on, unused = ctypes.c_ulong(1), ctypes.c_ulong(0)
     return bool(libc.load().prctl(_SET_CHILD_SUBREAPER, on, unused, unused, unused) == 0)
 
 
-def serve(command: int, news: int) -> NoReturn:
+def _serve(command: int, news: int) -> NoReturn:
     """Collects children until there is none. The command's exit code is written to `news`."""
     try:
         wrapper = os.getppid()
@@ -60,14 +60,14 @@ def _collect(command: int, news: int, wrapper: int) -> int:
     while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if ended.si_pid == command:  # Told first, so that the code is not lost if this process is killed.
             with contextlib.suppress(BrokenPipeError):
-                os.write(news, bytes([exit_code(ended)]))
+                os.write(news, bytes([_exit_code(ended)]))
             _tell(wrapper, signal.SIGCHLD)
             command = 0
         os.waitpid(ended.si_pid, 0)
     return command
 
 
-def exit_code(ended: os.waitid_result) -> int:
+def _exit_code(ended: os.waitid_result) -> int:
     return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
 
 
@@ -77,15 +77,8 @@ def _tell(wrapper: int, signum: int) -> None:
             os.kill(wrapper, signum)
 
 
-# The process of `run`'s command, below its anchor.
-
-_KILL_TIMEOUT = 1.0
-_ANCHOR_EXIT_TIMEOUT = 0.05
-_ANCHOR_IDLE_TIMEOUT = 0.5
-
-
 class AnchoredCommand:
-    """It is kept from starting until it has been recorded and marked.
+    """The process of `run`'s command. It is kept from starting until it has been recorded and marked.
 
     Off a terminal it gets a new session and a new process group, and leads neither. A leader could not call `setsid`.
 
@@ -98,14 +91,17 @@ class AnchoredCommand:
         gate, self._gate = os.pipe()
         self._news, news = os.pipe()
         is_prepared, prepared = os.pipe()
-        can_anchor = become_subreaper()
+        can_anchor = _become_subreaper()
         self.own_session = can_anchor and not on_terminal()
         self._child = helper_process.fork()
         if self._child == 0:
             try:
                 if can_anchor:
                     self._fork_from_anchor(news)
-                self._prepare(connect_output, mask)
+                connect_output()
+                restore_signals()
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                os.close(self._gate)
                 os.write(prepared, b"%d" % os.getpid())
                 os.close(prepared)
                 _become_when_released(command, gate)
@@ -117,12 +113,12 @@ class AnchoredCommand:
         self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
         os.close(is_prepared)
         self.session = self._child if self.own_session else None
-        self.identity = _identity_of(self.pid)
-        self.anchor = _identity_of(self._child) if self._child != self.pid else None
+        self.identity = identity_of(self.pid)
+        self.anchor = identity_of(self._child) if self._child != self.pid else None
 
     def _fork_from_anchor(self, news: int) -> None:
         """Returns in the command's process. Where there is no room for another process, that is this one."""
-        become_subreaper()
+        _become_subreaper()
         if self.own_session:
             os.setsid()
         try:
@@ -135,13 +131,7 @@ class AnchoredCommand:
             _move_to_new_group(command)
         else:  # From inside a terminal's session it would keep the job's process group from counting as orphaned.
             os.setsid()
-        serve(command, news)
-
-    def _prepare(self, connect_output: Callable[[], None], mask: Iterable[int]) -> None:
-        connect_output()
-        restore_signals()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(self._gate)
+        _serve(command, news)
 
     def release(self, variables: dict[str, str]) -> None:
         with contextlib.suppress(BrokenPipeError), open(self._gate, "wb") as gate:
@@ -170,7 +160,7 @@ class AnchoredCommand:
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
                 if ended.si_pid == self.pid:
-                    self._code = exit_code(ended)
+                    self._code = _exit_code(ended)
 
     def wait_for_idle_anchor(self) -> None:
         """On a busy host the anchor may have a signal, and still be waiting for the CPU to tell `run` of it."""
@@ -202,7 +192,7 @@ def _move_to_new_group(pid: int) -> None:
         os.setpgid(pid, leader)
 
 
-def _identity_of(pid: int) -> Identity | None:
+def identity_of(pid: int) -> Identity | None:
     process = procfs.process(pid)
     return process.identity if process else None
 

@@ -34,7 +34,7 @@ from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
 from jobtrack.record import capture, hooked, opening, runs
 from jobtrack.record.capture import Exports, Following, usable_directories
-from jobtrack.record.handover import handover_for, start_with
+from jobtrack.record.handover import start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, CiJob, RunEnd
 from jobtrack.supervise import rest_of_job, sweep
@@ -51,7 +51,9 @@ _REAP_OVERTIME = 5.0
 def before_job(*, observe: bool) -> str:
     """Returns the lines for the job's shell to evaluate."""
     job = ci.own_job()
-    if not job or settings.DISABLE.read() or _has_been_called():
+    # A project's script may call the hook again after the runner has called it.
+    has_been_called = mark.same_family(hooked.hook_run_id(), opening.carried(0, os.environ))
+    if not job or settings.DISABLE.read() or has_been_called:
         return ""
     hook = _Hook(job)
     hook.attempt(
@@ -73,11 +75,6 @@ def after_job() -> None:
         hook = _Hook(job)
         finish = partial(_finish_from_inside, hook.directories, hook.options)
         hook.attempt("reap the job", finish, hook.options.deadline + _REAP_OVERTIME)
-
-
-def _has_been_called() -> bool:
-    """A project's script may call the hook again after the runner has called it."""
-    return mark.same_family(hooked.hook_run_id(), opening.carried(0, os.environ))
 
 
 class _Hook:
@@ -116,9 +113,6 @@ def _as_shell(exports: Exports) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-# Makes a whole CI job a run: records the process that its commands come from, and gives it a guard and capture.
-
-
 def _root_of(job: CiJob, hook: int) -> Process:
     """`hook` is the PID of the hook's command. Raises WrongCall where no process spans the job."""
     system = ci.system_of(job)
@@ -141,6 +135,7 @@ def _reader_of_output(hook: int) -> Process | None:
 
 
 def _start(job: CiJob, hook: int, directories: Directories, options: Options, *, observe: bool) -> Exports:
+    """Makes the whole job a run: records the process that its commands come from, and gives it capture and a guard."""
     root = _root_of(job, hook)
     recorded = _record(root, directories, observe=observe)
     variables = dict.fromkeys((settings.RUN_VARIABLE, settings.HOOK_VARIABLE), recorded.run_id) | hung.variables()
@@ -172,11 +167,8 @@ def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
     mark.write(0, mark.SPARED, mark.NO_RUN)
     os.chdir("/")
     sentinel = start_sentinel(root.group, CANCELS, reader) if ci.system_of(recorded.opened.ci).after_script else None
-    watch = tuple(filter(None, (recorded.opened.root, recorded.opened.shell)))
     log = tuple(rest_of_job.log_of(root.pid))
-    handover = handover_for(recorded, options)
-    handover = handover._replace(watch=watch, group=root.group, sentinel=sentinel, log=log)
-    start_with(handover, recorded, keeps_open=[writer])
+    start_guard(recorded, options, keeps_open=[writer], group=root.group, sentinel=sentinel, log=log)
 
 
 def _capture(recorded: Recorded, root: Process) -> Exports:

@@ -6,7 +6,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Collection
-from threading import Thread
 
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
@@ -14,7 +13,7 @@ from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import on_terminal
 from jobtrack.linux.signals import CANCELS
-from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand
+from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand, identity_of
 
 # `run`'s threads send these to its main thread.
 _SHELL_DIED, _WORK_DONE = signal.SIGRTMIN, signal.SIGRTMIN + 1
@@ -36,8 +35,20 @@ class Inbox:
         self._main_thread = threading.get_ident()
         self._anchor_was_signalled = False
 
-    def tell_that_the_shell_died(self) -> None:
-        signal.pthread_kill(self._main_thread, _SHELL_DIED)
+    def watch(self, shell: Identity) -> Identity | None:
+        """The death of the job's shell is a cancel, and so is one of its process group. Returns any sentinel.
+
+        From GitLab Runner 19.1 the shell traps SIGTERM, and waits for its command. If that is `timeout`, which makes a
+        process group of its own, nothing of the run is signalled. So a sentinel stays in the shell's group.
+        """
+        sentinel = start_sentinel(shell.pid, self.cancels, os.pipe()[0]) if _has_left_group_of(shell) else None
+
+        def wait_and_tell() -> None:
+            signals.wait_for_any([shell, sentinel] if sentinel else [shell], Deadline(math.inf))
+            signal.pthread_kill(self._main_thread, _SHELL_DIED)
+
+        threading.Thread(target=wait_and_tell, daemon=True).start()
+        return sentinel
 
     def wait_for(self, child: AnchoredCommand) -> int | None:
         """The signal that cancelled the run, or None when the command ended."""
@@ -62,8 +73,7 @@ class Inbox:
     def has_a_cancel(self) -> bool:
         return not signal.sigpending().isdisjoint({*self.cancels, _SHELL_DIED})
 
-    def all_were_signalled(self, child: AnchoredCommand) -> bool:
-        child.wait_for_idle_anchor()
+    def all_were_signalled(self) -> bool:
         return self._anchor_was_signalled or ALL_WERE_SIGNALLED in signal.sigpending()
 
     def wait_for_work(self, work: Callable[[], object], after_a_cancel: float, *, cancelled: bool) -> None:
@@ -83,32 +93,6 @@ class Inbox:
                     deadline = deadline.within(after_a_cancel)
 
 
-# Notices that the CI job is over, or has been cancelled, when no signal reaches `run`.
-
-
-class ShellWatch:
-    """Calls `on_end` when the job's shell dies, or when its process group gets one of the `cancels`.
-
-    From GitLab Runner 19.1 the shell traps SIGTERM, and waits for its command. If that is `timeout`, which makes a
-    process group of its own, nothing of the run is signalled. So a sentinel stays in the shell's group, to die there.
-    """
-
-    def __init__(self, shell: Identity, cancels: Collection[int], on_end: Callable[[], object]) -> None:
-        self._sentinel = start_sentinel(shell.pid, cancels, os.pipe()[0]) if _has_left_group_of(shell) else None
-        self._on_end = on_end
-        self._watched = [shell, self._sentinel] if self._sentinel else [shell]
-        Thread(target=self._watch, daemon=True).start()
-
-    def _watch(self) -> None:
-        signals.wait_for_any(self._watched, Deadline(math.inf))
-        self._on_end()
-
-    def close(self) -> None:
-        """So that a reap right after `run` does not meet the sentinel."""
-        if self._sentinel:
-            signals.send(self._sentinel, signal.SIGKILL)
-
-
 def _has_left_group_of(shell: Identity) -> bool:
     """Only a group that the shell leads is the job's. Any other is the runner's."""
     process = procfs.living(shell)
@@ -117,21 +101,17 @@ def _has_left_group_of(shell: Identity) -> bool:
 
 def start_sentinel(group: int, cancels: Collection[int], reader: int) -> Identity | None:
     """It reads this pipe, and so never outlives whoever holds the other end."""
+    to_null = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
     # A group cannot be joined from another session, as after `setsid`.
     with contextlib.suppress(OSError):
         pid = os.posix_spawn(
             "/bin/cat",
             ["cat"],
             {},
-            file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0), *(_to_null(fd) for fd in (1, 2))],
+            file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0), *to_null],
             setpgroup=group,
             setsigmask=signal.valid_signals() - set(cancels),
         )
         mark.write(pid, mark.SPARED, mark.NO_RUN)  # It is no part of a run around this one.
-        process = procfs.process(pid)
-        return process.identity if process else None
+        return identity_of(pid)
     return None
-
-
-def _to_null(fd: int) -> tuple[int, int, str, int, int]:
-    return os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0

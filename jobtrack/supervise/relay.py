@@ -20,6 +20,8 @@ from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 
 _CHUNK = 1 << 16
+# With no sign of work for this long, nothing is waited for.
+_PAUSE = 1.0
 
 
 class Relay:
@@ -113,12 +115,6 @@ def _move(source: int, log: int, most: int) -> int:
     return len(data)
 
 
-# Lets the filters behind a command that has ended by itself finish: the `gzip` or `tee` of `> >(...)`, and the like.
-
-# With no sign of work for this long, nothing is waited for.
-_PAUSE = 1.0
-
-
 class _Filters(NamedTuple):
     # Of each filter, and of each process that it has started.
     work_done: dict[Identity, object]
@@ -127,7 +123,11 @@ class _Filters(NamedTuple):
 
 
 def wait_for_filters(relay: Relay, grace: Deadline, is_cancelled: Callable[[], bool]) -> None:
-    """Also for whatever still writes to the log."""
+    """Lets the filters behind a command that has ended by itself finish, and whatever still writes to the log.
+
+    A filter is any process that reads a pipe which the run has made, such as the `gzip` or `tee` of `> >(...)`.
+    One that only waits for more input gets no time.
+    """
     before = _look(grace)
     while not grace.over and not is_cancelled():
         pause = grace.within(_PAUSE)

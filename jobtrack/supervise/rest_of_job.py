@@ -1,11 +1,8 @@
-"""What a CI job still does when its script is over. It may use what the script has left running.
-
-The runner waits for them, so a job may rely on that for an upload. But it would wait for a server for ever.
-"""
+"""What a CI job still does when its script is over. It may use what the script has left running."""
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from jobtrack import ci
@@ -41,9 +38,7 @@ def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEn
         cancel = EarlierSignal.noticed_now() if _is_cancelled(handover) else cancel
     if _is_cancelled(handover):
         ending = RunEnd.CANCELLED
-        # What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
-        _wait_for_last_output(run, set(handover.log), handover.group, Deadline(handover.options.grace))
-        _wait_for_traps(run, set(handover.log), handover.group, cancel.sent, script.kill_after_cancel)
+        _wait_for_cancelled_group(run, handover, cancel.sent, script)
     elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
         ending = RunEnd.CANCELLED
     else:
@@ -68,7 +63,11 @@ def background_lock(run: Run) -> AbstractContextManager[bool]:
 
 
 def _wait_for_background(run: Run, handover: Handover, job_timeout: float) -> None:
-    """Until they are over or idle, or only servers have been left for the grace, or a cancel ends the sentinel."""
+    """For the commands that the script has left in the background with the job's log open.
+
+    The runner waits for them, so a job may rely on that for an upload. But it would wait for a server for ever.
+    So this ends when they are over or idle, or only servers have been left for the grace, or a cancel comes.
+    """
     log, grace, sentinel = set(handover.log), handover.options.grace, handover.sentinel
     scanner, longest_rest = Scanner(run.began), max(grace, settings.IDLE_WAIT.read())
     timeout = Deadline(max(grace, run.opened.times_out - clock.now()) if run.opened.times_out else job_timeout)
@@ -89,9 +88,8 @@ def _wait_for_background(run: Run, handover: Handover, job_timeout: float) -> No
 
 
 def _commands_of(run: Run, scanner: Scanner) -> list[_Tree]:
-    marked = [seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id)]
     # A scanner remembers a process as it first saw it, with the parent of that time.
-    processes = {found.pid: found for process in marked if (found := procfs.living(process.identity))}
+    processes = {found.pid: found for process in _marked(run, scanner) if (found := procfs.living(process.identity))}
     commands = defaultdict(list)
     for process in processes.values():
         top = process
@@ -127,27 +125,29 @@ def _is_a_server(command: _Tree) -> bool:
     return any(files.devices for files in held) or bool(sockets and open_files.listening_ports(sockets))
 
 
-def _wait_for_last_output(run: Run, log: set[str], group: int, deadline: Deadline) -> None:
-    """From the cancelled group's processes, such as a filter behind `exec > >(ts)`, or a trap."""
-    scanner = Scanner(run.began)
+def _wait_for_cancelled_group(run: Run, handover: Handover, cancel: Moment, script: AfterScript) -> None:
+    """What the cancel has reached may be cleaning up. Nothing else has a reason to stop.
 
-    def writers() -> list[procfs.Identity]:
-        marked = (seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id))
-        awaited = (process for process in marked if process.group == group)
-        return [process.identity for process in awaited if log & log_of(process.pid)]
+    Whatever writes to the log gets the grace, such as a filter behind `exec > >(ts)`. A shell that has started a
+    command since the cancel is in a trap, and gets as long as the runner gives it.
+    """
+    scanner, grace = Scanner(run.began), Deadline(handover.options.grace)
 
-    while log and (found := writers()) and signals.wait_for_all(found, deadline):
-        pass
+    def writers_among(processes: Iterable[Process]) -> list[Process]:
+        return [one for one in processes if one.group == handover.group and log_of(one.pid).intersection(handover.log)]
+
+    while writers := writers_among(_marked(run, scanner)):
+        if not signals.wait_for_all([writer.identity for writer in writers], grace):
+            break
+    everyone = [seen.process for seen in Scanner(run.began).scan().processes.values()]
+    starters = {process.parent for process in everyone if cancel.is_before_birth_of(process)}
+    in_a_trap = writers_among(process for process in everyone if process.pid in starters)
+    shells = [process.identity for process in in_a_trap if programs.is_shell(procfs.argv(process))]
+    signals.wait_for_all(shells, Deadline(script.kill_after_cancel))
 
 
-def _wait_for_traps(run: Run, log: set[str], group: int, cancel: Moment, seconds: float) -> None:
-    """A shell that has started a command since the cancel is cleaning up. It gets as long as the runner gives it."""
-    everyone = {pid: seen.process for pid, seen in Scanner(run.began).scan().processes.items()}
-    young = (process for process in everyone.values() if cancel.is_before_birth_of(process))
-    starters = (everyone[pid] for pid in {process.parent for process in young} if pid in everyone)
-    waited_for = (process for process in starters if process.group == group and log & log_of(process.pid))
-    shells = [process.identity for process in waited_for if programs.is_shell(procfs.argv(process))]
-    signals.wait_for_all(shells, Deadline(seconds))
+def _marked(run: Run, scanner: Scanner) -> list[Process]:
+    return [seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id)]
 
 
 def _wait_for_after_script(run: Run, script: AfterScript) -> Mapping[str, str]:

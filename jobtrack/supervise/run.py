@@ -28,8 +28,8 @@ from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.handover import handover_for, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
-from jobtrack.supervise.anchor import AnchoredCommand
-from jobtrack.supervise.inbox import Inbox, ShellWatch
+from jobtrack.supervise.anchor import AnchoredCommand, identity_of
+from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.relay import Relay, wait_for_filters
 
 _LAST_WORDS_TIMEOUT = 1.0
@@ -63,9 +63,13 @@ def run(
     child = AnchoredCommand(command, relay.connect_command, inbox.callers_mask)
     relay.start()
     started = _start(child, output, options, asked)
-    if started and asked.supersede and _gives_way(started.recorded, options, show):
-        child.send(signal.SIGTERM)
-    watch = _watch_shell(started, inbox) if started and asked.watch_shell else None
+    if started and asked.supersede:
+        with never_raising("end the earlier run"):
+            _supersede(started.recorded, child, options, show)
+    sentinel = None
+    if started and asked.watch_shell and (shell := started.recorded.opened.shell):
+        with never_raising("watch the job's shell"):
+            sentinel = inbox.watch(shell)
     child.release(started.variables if started else {})
 
     cancel = inbox.wait_for(child)
@@ -84,8 +88,8 @@ def run(
     code = child.collect(Deadline(0 if started else options.grace))
     if not relay.finishing:
         _while_the_log_is_read(relay, lambda: None, inbox, options, cancelled=cancel is not None)
-    if watch:
-        watch.close()
+    if sentinel:  # So that a reap right after `run` does not meet it.
+        signals.send(sentinel, signal.SIGKILL)
     _exit_with(code, on_terminal=not child.own_session)
 
 
@@ -130,8 +134,7 @@ def _start(child: AnchoredCommand, output: str | None, options: Options, asked: 
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables)
-        own = procfs.process(os.getpid())
-        guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=own and own.identity)
+        guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=identity_of(os.getpid()))
         started = started._replace(guard=guard)
         if not asked.following.slurm:
             variables[settings.NO_CAPTURE.variable] = "1"
@@ -156,24 +159,6 @@ def _record_session(recorded: Recorded, child: AnchoredCommand, options: Options
     return record_terminal_session(recorded, options)
 
 
-def _gives_way(recorded: Recorded, options: Options, show: Callable[[Report], object]) -> bool:
-
-    with never_raising("end the earlier run"):
-        result = supersede(recorded, options)
-        if isinstance(result, Run):
-            warn(f"superseded by run {short(result.id)}")
-            return True
-        show(result)
-    return False
-
-
-def _watch_shell(started: Started, inbox: Inbox) -> ShellWatch | None:
-    if shell := started.recorded.opened.shell:
-        with never_raising("watch the job's shell"):
-            return ShellWatch(shell, inbox.cancels, inbox.tell_that_the_shell_died)
-    return None
-
-
 def _clean_up(
     started: Started,
     child: AnchoredCommand,
@@ -186,14 +171,14 @@ def _clean_up(
     ended = Ended(clock.now(), _how_it_ended(cancel, child))
     passed_on = _pass_on(cancel, child, options)
 
-    from jobtrack.reap import choose
-    from jobtrack.reap.steps import reap
-
     def earlier_signal() -> EarlierSignal | None:
         """The reap asks after its scan. Whoever signals every process may come to `run` well before the others."""
-        if cancel and inbox.all_were_signalled(child):
+        if not cancel:
+            return None
+        child.wait_for_idle_anchor()
+        if inbox.all_were_signalled():
             return noticed._replace(to_all=True)
-        return noticed if cancel and not child.own_session else passed_on
+        return passed_on if child.own_session else noticed
 
     seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     choice = choose.handed_over(handover_for(started.recorded, options), deadline, [seen, ended])
@@ -243,11 +228,8 @@ def _pass_on(cancel: int | None, child: AnchoredCommand, options: Options) -> Ea
     return sent
 
 
-# `run --supersede KEY`: a new run replaces this user's earlier ones with the same key, project and host.
-
-
-def supersede(own: Recorded, options: Options) -> Report | Run:
-    """The report on the earlier runs, or the later run that this one must give way to.
+def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Callable[[Report], object]) -> None:
+    """Ends this user's earlier runs with the same key, project and host, or gives way to a later one.
 
     Each run is recorded before it reads the ledger, so of two that start together at least one sees the other.
     Whichever does, the earlier one ends.
@@ -257,15 +239,14 @@ def supersede(own: Recorded, options: Options) -> Report | Run:
     this = Run(own.run_id, view.uid, [own.opened])
     enclosing = {run.id for run in ledger.lineage(this)}
     others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing]
-    rivals = [run for run in others if _slot(run) == _slot(this) and not run.finished]
-    later = [run for run in rivals if view.visibility(run) is Visibility.HERE and _birth(run) > _birth(this)]
+    in_slot = [run for run in others if _slot(run) == _slot(this) and not run.finished]
+    later = [run for run in in_slot if view.visibility(run) is Visibility.HERE and _birth(run) > _birth(this)]
     if winner := next(filter(view.root_lives, later), None):
-        return winner
-    earlier = [run for run in rivals if run not in later]
-    if not earlier:
-        return Report()
-    updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
-    return reap(choose.exactly(ledger, view, earlier), options, deadline)
+        warn(f"superseded by run {short(winner.id)}")
+        child.send(signal.SIGTERM)
+    elif earlier := [run for run in in_slot if run not in later]:
+        updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
+        show(reap(choose.exactly(ledger, view, earlier), options, deadline))
 
 
 def _slot(run: Run) -> tuple[object, ...]:

@@ -12,10 +12,9 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import signals
-from jobtrack.reap import choose
+from jobtrack.reap import choose, steps
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.interface import Request
-from jobtrack.reap.steps import observe, reap
 from jobtrack.results import Caller, LeftBecause, Report
 from jobtrack.supervise import rest_of_job
 from jobtrack.supervise.sweep_rules import Reach, SweepRules
@@ -42,7 +41,7 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     ledger = Ledger.read(directories, deadline)
     rules = SweepRules(ledger, options, reach)
     if observe:
-        _observe_due(rules, options, deadline)
+        steps.observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
         writing.note_sweep(rules.ledger, deadline)
         return
     if guarded := rules.guarded_with_processes():
@@ -65,18 +64,14 @@ def _goes_on(run: Run) -> bool:
 
 def _sweep(rules: SweepRules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
     ledger, choice = rules.ledger, rules.choice()
-    report = reap(choice, options, deadline, Caller.SWEEP, deliver)
+    report = steps.reap(choice, options, deadline, Caller.SWEEP, deliver)
     if not options.dry_run:
-        _observe_due(rules, options, deadline)
+        steps.observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
         droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
         updates.retire(ledger, [run.id for run in droppable], deadline)
         updates.remove_strays(ledger, rules.cutoff, deadline)
         writing.note_sweep(ledger, deadline)
     return report
-
-
-def _observe_due(rules: SweepRules, options: Options, deadline: Deadline) -> None:
-    observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
 
 
 def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[Run]:
@@ -85,7 +80,7 @@ def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> 
     if not by_hand:
         return []
     choice = choose.exactly(swept.ledger, swept.view, by_hand)
-    report = reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
+    report = steps.reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
     holding = report.holding
     families = {run.family for run in choice.taken if run.id in holding}
     empty = [run for run in choice.taken if run.family not in families]
