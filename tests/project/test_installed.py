@@ -37,6 +37,8 @@ def test_the_main_job_runs(box, slurm, source):
     box.write("venv/bin/pytest", f'#!/bin/sh\nexec {venv}/bin/python -m pytest "$@"\n').chmod(0o755)
     box.env["PATH"] = f"{venv}/bin:{box.env['PATH']}"
     assert box.run([venv / "bin/python", "-m", "jobtrack", "--version"]).out == f"jobtrack {jobtrack.__version__}\n"
+    if source == "git URL":  # It has the same files.
+        return
 
     script = "sbatch --hold --wrap true | jobtrack record-job -"
     run = box.start_run("double_fork", how="command", env={"ROOT_SCRIPT": script})

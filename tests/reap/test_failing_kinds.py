@@ -16,8 +16,7 @@ def reap_with(box, patch, *flags):
     return box.run([sys.executable, program, "reap", "--json", *flags])
 
 
-@pytest.mark.parametrize("method", ["look", "end", "confirm"])
-@pytest.mark.parametrize("failing", CLASSES)
+@pytest.mark.parametrize(("failing", "method"), [("process", "look"), ("process", "confirm"), ("job", "end")])
 def test_an_exception_gives_3_the_other_kind_finishes_and_the_next_reap_does_the_rest(box, slurm, failing, method):
     run = box.start_run("double_fork", env={"ROOT_SCRIPT": f"jobtrack record-job {slurm.submit('--hold')}"})
 

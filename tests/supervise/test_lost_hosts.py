@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from jobtrack import ci
+from jobtrack.ci.gitlab import SYSTEM
 from tests.support import history
 from tests.support.sandbox import gitlab
 
@@ -95,11 +95,11 @@ def test_a_long_list_of_runs_that_were_passed_over_ends_with_their_reasons(box):
 @pytest.mark.parametrize("started", ["2026-01-01T10:00:00Z", "2026-01-01T11:00:00+01:00", "2026-01-01T10:00:00.000Z"])
 def test_the_start_is_read_in_any_time_zone(started):
     expected = datetime(2026, 1, 1, 10, tzinfo=timezone.utc) + timedelta(seconds=90)
-    assert ci.timeout_of({"CI_JOB_STARTED_AT": started, "CI_JOB_TIMEOUT": "90"}) == expected.timestamp()
+    assert SYSTEM.timeout_of({"CI_JOB_STARTED_AT": started, "CI_JOB_TIMEOUT": "90"}) == expected.timestamp()
 
 
 @pytest.mark.parametrize(
     ("started", "timeout"), [("2026-01-01T10:00:00", "90"), ("today", "90"), ("2026-01-01T10:00:00Z", "0")]
 )
 def test_a_time_that_may_mean_anything_gives_no_timeout(started, timeout):
-    assert ci.timeout_of({"CI_JOB_STARTED_AT": started, "CI_JOB_TIMEOUT": timeout}) == 0
+    assert SYSTEM.timeout_of({"CI_JOB_STARTED_AT": started, "CI_JOB_TIMEOUT": timeout}) == 0

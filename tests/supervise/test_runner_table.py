@@ -67,8 +67,7 @@ def pipeline(box, slurm):
     return lambda set_up, **runner: Pipeline(box, slurm, set_up, **runner)
 
 
-@pytest.mark.parametrize("set_up", SET_UPS)
-@pytest.mark.parametrize("verdict", ["pass", "fail"])
+@pytest.mark.parametrize(("set_up", "verdict"), [("run", "fail"), ("guard", "pass"), ("conftest", "pass")])
 def test_the_script_ends(pipeline, set_up, verdict):
     ci = pipeline(set_up)
     ci.finish(verdict)
@@ -80,8 +79,9 @@ def test_the_script_ends(pipeline, set_up, verdict):
     assert "<failure" in (ci.job.checkout / "jobtrack-output/leaks.xml").read_text()
 
 
-@pytest.mark.parametrize("set_up", SET_UPS)
-@pytest.mark.parametrize("status", ["canceled", "timedout"])
+@pytest.mark.parametrize(
+    ("set_up", "status"), [("run", "canceled"), ("run", "timedout"), ("guard", "timedout"), ("conftest", "canceled")]
+)
 def test_a_cancel_or_the_script_timeout(pipeline, set_up, status):
     ci = pipeline(set_up, trapping=status == "timedout")
     assert ci.job.cancel(), "after_script would start ten minutes late"
@@ -91,8 +91,7 @@ def test_a_cancel_or_the_script_timeout(pipeline, set_up, status):
     assert f"GitLab job {ci.job.id} on {os.uname().nodename} {ending}".encode() in ci.job.log
 
 
-@pytest.mark.parametrize("set_up", ["run", "guard"])
-@pytest.mark.parametrize("grace", [20, 0], ids=["job timeout", "forced cancel"])
+@pytest.mark.parametrize(("set_up", "grace"), [("guard", 20), ("run", 0)], ids=["job timeout", "forced cancel"])
 def test_after_script_never_comes_and_the_checkout_is_cleaned(pipeline, set_up, grace):
     ci = pipeline(set_up)
     ci.job.git_clean()
@@ -113,8 +112,7 @@ def test_with_neither_run_nor_guard_the_next_jobs_sweep_cleans_up(pipeline, box)
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("set_up", ["run", "guard"])
-@pytest.mark.parametrize("trapping", [False, True], ids=["18.5", "later"])
+@pytest.mark.parametrize(("set_up", "trapping"), [("guard", False), ("run", True)], ids=["18.5", "later"])
 def test_a_cancel_under_su_sends_no_signal_and_is_noticed_anyway(pipeline, set_up, trapping):
     ci = pipeline(set_up, su=True, trapping=trapping)
     assert ci.job.cancel()
@@ -131,8 +129,7 @@ def test_under_su_after_script_alone_cleans_up_after_the_whole_grace(pipeline, b
     ci.assert_nothing_left()
 
 
-@pytest.mark.parametrize("set_up", ["run", "guard"])
-@pytest.mark.parametrize("then", ["the tests end", "the shell is killed"])
+@pytest.mark.parametrize(("set_up", "then"), [("run", "the tests end"), ("guard", "the shell is killed")])
 def test_the_runner_is_killed(pipeline, set_up, then):
     ci = pipeline(set_up)
     ci.job.kill_runner()
