@@ -58,7 +58,7 @@ class Outcome(Word):
 
 
 DEAD = (Outcome.ENDED, Outcome.GONE)
-LEFT_BEHIND = (Outcome.ENDED, Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS)
+_LEFT_BEHIND = (Outcome.ENDED, Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS)
 UNSETTLED = (Outcome.REQUESTED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
 ALARMING = (Outcome.REMAINS, Outcome.UNKNOWN)
 
@@ -178,7 +178,7 @@ class Item(NamedTuple):
     name: str = ""
     # A process's program and its script, without arguments.
     command: str = ""
-    # With its arguments, masked. report/shown.py says who may see it.
+    # With its arguments, masked. report/logs.py says who may see it.
     full_command: str = ""
     detail: str = ""
     test: str = ""
@@ -218,7 +218,7 @@ class Item(NamedTuple):
 
     @property
     def is_leak(self) -> bool:
-        return self.outcome is Outcome.REMAINS if self.is_janitor else self.outcome in LEFT_BEHIND
+        return self.outcome is Outcome.REMAINS if self.is_janitor else self.outcome in _LEFT_BEHIND
 
     @property
     def is_left_in_place(self) -> bool:
@@ -346,8 +346,8 @@ class Report(NamedTuple):
             now = latest.get(item.key)
             return item.outcome is Outcome.REMAINS and now is not None and (now.is_leak or item.is_janitor)
 
-        standing = [item for item in self.earlier_items if not is_outdated(item)]
-        return [item for item in (*standing, *self.items) if item.is_leak]
+        earlier = [item for item in self.earlier_items if not is_outdated(item)]
+        return [item for item in (*earlier, *self.items) if item.is_leak]
 
     @property
     def exit_code(self) -> int:
@@ -358,11 +358,8 @@ class Report(NamedTuple):
         return 3 if self.has(Outcome.UNKNOWN) else 0
 
 
-# The result of one of `doctor`'s checks.
-
-
 class Status(Word):
-    """From the best to the worst."""
+    """Of one of `doctor`'s checks, from the best to the worst."""
 
     OK = "ok"
     WARN = "warn"

@@ -5,29 +5,27 @@ from typing import Any
 
 from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
-from jobtrack.results import Earlier, Item, Report, RunSummary
+from jobtrack.results import Earlier, Report, RunSummary
 
-VERSION = 1
+_VERSION = 1
+_ITEM_KEYS = (
+    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
+    *("gpus", "ports", "memory", "pids", "output"),
+)
 
 
 def render(result: str, **fields: object) -> str:
-    return json.dumps(_inert({"version": VERSION, "result": result, **fields}))
+    return json.dumps(_inert({"version": _VERSION, "result": result, **fields}))
 
 
 def of_report(report: Report) -> str:
     return render(
         report.result,
-        items=[_item(item) for item in report.items],
+        items=[encode_fields(item, _ITEM_KEYS) for item in report.items],
         runs=[_run(run) for run in report.runs],
         earlier=[_earlier(earlier) for earlier in report.earlier],
         notes=list(report.notes),
     )
-
-
-def _item(item: Item) -> dict[str, Any]:
-    keys = ("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test")
-    keys_of_holdings = ("gpus", "ports", "memory", "pids")
-    return encode_fields(item, (*keys, *keys_of_holdings, "output"))
 
 
 def _run(run: RunSummary) -> dict[str, Any]:
@@ -36,7 +34,8 @@ def _run(run: RunSummary) -> dict[str, Any]:
 
 
 def _earlier(earlier: Earlier) -> dict[str, Any]:
-    return encode_fields(earlier, ("run", "by", "time")) | {"items": [_item(item) for item in earlier.items]}
+    items = [encode_fields(item, _ITEM_KEYS) for item in earlier.items]
+    return encode_fields(earlier, ("run", "by", "time")) | {"items": items}
 
 
 def _inert(value: Any) -> Any:

@@ -2,16 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import text
+from jobtrack.base.groups import by_first, grouped
 from jobtrack.report import words
 from jobtrack.results import ALARMING, DEAD, UNRECORDED, Earlier, Evidence, GpuUse, Item, ItemKind, Outcome, Report
 
 # A look says this of a thing that is no longer there.
 _ABSENT = (Outcome.GONE, Outcome.NOT_OURS)
-_NUMBER = r"(\d+)"
+_MOST_IDS = 1000
+_PAST: dict[Outcome, str] = {Outcome.REMAINS: "remained", Outcome.UNKNOWN: "unchecked"}
+# These outcomes say that the evidence did not hold, or no longer matters.
+_WITHOUT_EVIDENCE = (Outcome.GONE, Outcome.NOT_OURS, Outcome.UNTRACKED)
 
 
 class Listed(NamedTuple):
@@ -80,53 +84,46 @@ def _shares_fate(guest: Listed, host: Listed) -> bool:
     return guest.item.outcome is host.item.outcome and guest.needs_attention == host.needs_attention
 
 
-def like_ones(entries: Iterable[Listed]) -> Iterator[list[Listed]]:
+def like_ones(entries: Iterable[Listed]) -> Iterable[list[Listed]]:
     """Groups the processes, and the jobs, that differ only in numbers and in what they hold."""
-    groups: dict[object, list[Listed]] = defaultdict(list)
-    for number, entry in enumerate(entries):
-        item = entry.item
-        has_a_number = item.id[:1].isdigit() and item.is_one_thing
-        if item.kind in (ItemKind.PROCESS, ItemKind.JOB) and has_a_number and not item.log:
-            origin = item.kind, item.evidence, item.host, item.test, item.in_job, item.in_container
-            groups[origin, item.outcome, item.detail, tuple(_pieces(title_of(item))[::2])].append(entry)
-        else:
-            groups[number].append(entry)
-    return iter(groups.values())
+    return grouped(entries, _likeness).values()
 
 
-def title_of(item: Item) -> str:
-    return item.command or item.name
+def _likeness(entry: Listed) -> object:
+    item = entry.item
+    has_a_number = item.id[:1].isdigit() and item.is_one_thing
+    if item.kind not in (ItemKind.PROCESS, ItemKind.JOB) or not has_a_number or item.log:
+        return object()  # It is like no other.
+    origin = item.kind, item.evidence, item.host, item.test, item.in_job, item.in_container
+    return origin, item.outcome, item.detail, tuple(_pieces(item)[::2])
 
 
-def common_title(items: Sequence[Item]) -> str:
+def _common_title(items: Sequence[Item]) -> str:
     """Of like ones. A number in which they differ becomes a star."""
-    columns = zip(*map(_pieces, {title_of(item) for item in items}), strict=True)
+    columns = zip(*map(_pieces, items), strict=True)
     return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 
 
-def _pieces(title: str) -> list[str]:
-    """Text and numbers in turn, beginning with text."""
-    return re.split(_NUMBER, title)
-
-
-# The line of one thing, or of several like ones.
-
-_MOST_IDS = 1000
-_PAST: dict[Outcome, str] = {Outcome.REMAINS: "remained", Outcome.UNKNOWN: "unchecked"}
-# These outcomes say that the evidence did not hold, or no longer matters.
-_WITHOUT_EVIDENCE = (Outcome.GONE, Outcome.NOT_OURS, Outcome.UNTRACKED)
+def _pieces(item: Item) -> list[str]:
+    """Of its title: text and numbers in turn, beginning with text."""
+    return re.split(r"(\d+)", item.command or item.name)
 
 
 def of_item(item: Item) -> str:
-    entries = [Listed(item)]
-    return text.columns(verb_of(entries[0]), subject_of(entries), facts_of(entries))
+    entry = Listed(item)
+    return text.columns(verb_of(entry), subject_of([entry]), facts_of([entry]))
 
 
 def verb_of(entry: Listed, *, status: bool = False) -> str:
     """Capitals are for what is open now."""
-    if entry.earlier and entry.item.outcome in _PAST:
-        return _PAST[entry.item.outcome]
-    return words.verb(entry.item, status=status)
+    outcome, of_kind = entry.item.outcome, words.of_kind(entry.item.kind)
+    if outcome is Outcome.ENDED:
+        return of_kind.done
+    if outcome is Outcome.PLANNED:
+        return "holds" if status else f"would {of_kind.to_do}"
+    if outcome in ALARMING:
+        return _PAST[outcome] if entry.earlier else outcome.upper()
+    return outcome.replace("_", " ")
 
 
 def subject_of(entries: Sequence[Listed]) -> str:
@@ -146,7 +143,7 @@ def facts_of(entries: Sequence[Listed], host: str = "") -> str:
     first = items[0]
     is_elsewhere = host and first.host and first.host != host
     return text.columns(
-        common_title(items),
+        _common_title(items),
         "" if first.memory is None else text.size(first.memory),
         words.gpus(_added_up(use for item in (*items, *guests) for use in item.gpus)),
         _ports(first, [*items, *guests]),
@@ -169,25 +166,19 @@ def _guests(guests: Sequence[Item], *, are_all_known: bool) -> str:
 
 def _added_up(uses: Iterable[GpuUse]) -> list[GpuUse]:
     """One for each card."""
-    sizes = defaultdict(list)
-    for use in uses:
-        sizes[use.gpu].append(use.memory)
+    sizes = by_first((use.gpu, use.memory) for use in uses)
     return [GpuUse(gpu, None if None in its else sum(filter(None, its))) for gpu, its in sizes.items()]
 
 
-def _ports(first: Item, holders: Sequence[Item]) -> str:
-    listed = words.ports(sorted({port for item in holders for port in item.ports}))
+def _ports(first: Item, items: Sequence[Item]) -> str:
+    listed = words.ports(sorted({port for item in items for port in item.ports}))
     return f"freed {listed}" if listed and first.outcome in DEAD else listed
 
 
 def _detail(item: Item) -> str:
-    if item.in_job or item.in_container:
-        return _detail_of_guest(item)
-    return item.detail or ("had already ended" if item.outcome is Outcome.GONE and item.name else "")
-
-
-def _detail_of_guest(item: Item) -> str:
-    """For one that does not share its host's line."""
+    """A process that does not share the line of its host says where it is."""
+    if not item.in_job and not item.in_container:
+        return item.detail or ("had already ended" if item.outcome is Outcome.GONE and item.name else "")
     host = f"Slurm job {item.in_job}" if item.in_job else f"container {item.in_container[:12]}"
     if item.outcome is Outcome.ENDED:
         return text.columns(f"left behind by {host}", item.detail)

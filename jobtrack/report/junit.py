@@ -5,7 +5,9 @@ so is what a cancel or a timeout has interrupted, unless it remains.
 """
 
 import os
-from xml.etree import ElementTree
+from collections import Counter
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from jobtrack.base.text import inert
 from jobtrack.ledger import files
@@ -13,61 +15,59 @@ from jobtrack.linux.mark import short
 from jobtrack.report import item_lines, words
 from jobtrack.results import INTERRUPTIONS, Item, ItemKind, LeftBecause, Outcome, Report
 
-_PASSING = (Outcome.ENDED, Outcome.PLANNED)
+_PASSING = {Outcome.ENDED: "ran", Outcome.PLANNED: "would run"}
 
 
 def write(report: Report, path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError("it is not a regular file")
-    files.replace(path, render(report))
+    files.replace(path, _render(report))
 
 
-def render(report: Report) -> bytes:
-    endings = {run.id: run.ending for run in report.runs if run.ending in INTERRUPTIONS}
-    interrupted = [item for item in report.leaks if item.run in endings and item.outcome is not Outcome.REMAINS]
+def _render(report: Report) -> bytes:
+    findings = list(_findings(report))
+    cases = findings + [
+        _case(f"{_PASSING[item.outcome]}: {words.subject(item)}", item.test)
+        for item in (*report.earlier_items, *report.items)
+        if item.kind == ItemKind.COMMAND and item.outcome in _PASSING
+    ]
+    if not findings:
+        cases.append(_case("nothing was left behind"))
+    tags = Counter(case[0].tag for case in findings)
+    counts = {"tests": str(len(cases)), "failures": str(tags["failure"]), "errors": str(tags["error"])}
+    if tags["skipped"]:
+        counts["skipped"] = str(tags["skipped"])
+    suites = Element("testsuites")
+    SubElement(suites, "testsuite", counts, name="jobtrack").extend(cases)
+    indent(suites)
+    return bytes(tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _findings(report: Report) -> Iterator[Element]:
+    """The cases that do not pass."""
+    endings = {run.id: run.ending.replace("_", " ") for run in report.runs if run.ending in INTERRUPTIONS}
     leaks = [item for item in report.leaks if item.run not in endings or item.outcome is Outcome.REMAINS]
-    unknown = [item for item in report.items if item.outcome is Outcome.UNKNOWN]
-    all_items = (*report.earlier_items, *report.items)
-    latest = {item.key: item for item in all_items}
-    left = [item for item in latest.values() if item.is_left_in_place]
-    commands = [item for item in all_items if item.kind == ItemKind.COMMAND and item.outcome in _PASSING]
-    suites = ElementTree.Element("testsuites")
-    skipped = len(left) + len(interrupted)
-    errors = len(unknown) + len(report.undecided)
-    cases = (len(leaks) + errors + skipped or 1) + len(commands)
-    counts = {"tests": str(cases), "failures": str(len(leaks)), "errors": str(errors)}
-    if skipped:
-        counts["skipped"] = str(skipped)
-    suite = ElementTree.SubElement(suites, "testsuite", counts, name="jobtrack")
-    for item in leaks:
-        _add_case(suite, item, "failure", "left behind")
-    for item in unknown:
-        _add_case(suite, item, "error", "not checked")
+    interrupted = [item for item in report.leaks if item.run in endings and item.outcome is not Outcome.REMAINS]
+    latest = {item.key: item for item in (*report.earlier_items, *report.items)}
+    yield from (_finding(item, "failure", "left behind") for item in leaks)
+    yield from (_finding(item, "error", "not checked") for item in report.items if item.outcome is Outcome.UNKNOWN)
     for run in report.undecided:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname="jobtrack", name=inert(f"not checked: run {short(run.id)}")
-        )
-        ElementTree.SubElement(
-            case, "error", message=words.REASONS[LeftBecause.NEEDS_CHOICE], type=Outcome.UNKNOWN.value
-        )
-    for item in interrupted:
-        _add_case(suite, item, "skipped", f"interrupted ({endings[item.run].replace('_', ' ')})")
-    for item in left:
-        _add_case(suite, item, "skipped", "left in place")
-    for item in commands:
-        name = f"{'ran' if item.outcome is Outcome.ENDED else 'would run'}: {words.subject(item)}"
-        ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
-    if not (leaks or errors or skipped):
-        ElementTree.SubElement(suite, "testcase", classname="jobtrack", name="nothing was left behind")
-    ElementTree.indent(suites)
-    return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)) + b"\n"
+        case = _case(f"not checked: run {short(run.id)}")
+        SubElement(case, "error", message=words.REASONS[LeftBecause.NEEDS_CHOICE], type=Outcome.UNKNOWN.value)
+        yield case
+    yield from (_finding(item, "skipped", f"interrupted ({endings[item.run]})") for item in interrupted)
+    yield from (_finding(item, "skipped", "left in place") for item in latest.values() if item.is_left_in_place)
 
 
-def _add_case(suite: ElementTree.Element, item: Item, tag: str, title: str) -> None:
+def _finding(item: Item, tag: str, title: str) -> Element:
     # GitLab shows only the first of several cases with one name, so the name has the ID and the host.
     what = " ".join(filter(None, (words.subject(item), item.name, item.host and f"on {item.host}")))
-    name = f"{title}: {what}"
-    case = ElementTree.SubElement(suite, "testcase", classname=inert(item.test or "jobtrack"), name=inert(name))
+    case = _case(f"{title}: {what}", item.test)
     line = inert(item_lines.of_item(item))
-    ElementTree.SubElement(case, tag, message=line, type=item.outcome.value).text = line
+    SubElement(case, tag, message=line, type=item.outcome.value).text = line
+    return case
+
+
+def _case(name: str, test: str = "") -> Element:
+    return Element("testcase", classname=inert(test or "jobtrack"), name=inert(name))

@@ -14,7 +14,7 @@ _LARGEST_SUMMARY = 200
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
-    text = plain.text_of(as_printed(report), status=status)
+    text = plain.text_of(_as_printed(report), status=status)
     if stream.isatty():
         from jobtrack.report import terminal
 
@@ -29,7 +29,7 @@ def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
 def add_step_summary(report: Report) -> None:
     for path in filter(None, (os.environ.get(system.summary_file) for system in ci.SYSTEMS)):
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
-        text = plain.text_of(as_stored(report))
+        text = plain.text_of(_as_stored(report))
         lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
         try:
             with open(path, "a", encoding="utf-8") as file:
@@ -38,14 +38,12 @@ def add_step_summary(report: Report) -> None:
             warn(f"cannot write the step summary {path}: {cause(error)}")
 
 
-# Who sees a command's arguments. No pattern knows every secret, so only a person outside CI sees them all.
-
-
 def shown_command(public: str, full: str) -> str:
+    """No pattern knows every secret, so only a person outside CI sees a command's arguments."""
     return public if ci.is_in_ci() else full or public
 
 
-def as_printed(report: Report) -> Report:
+def _as_printed(report: Report) -> Report:
     """A person outside CI gets every masked command line. A CI job gets those of its own deferred commands."""
     in_ci, job = ci.is_in_ci(), ci.own_job()
     own_runs = [run.id for run in report.runs if ci.same_job(run.ci, job)]
@@ -53,7 +51,7 @@ def as_printed(report: Report) -> Report:
     def printed(item: Item) -> Item:
         is_own_deferred = item.kind == ItemKind.COMMAND and any(mark.same_family(item.run, run) for run in own_runs)
         if in_ci and not is_own_deferred:
-            return _without_output(item) if item.full_command else item
+            return item._replace(output=()) if item.full_command else item
         return item._replace(command=item.full_command or item.command)
 
     return report._replace(items=tuple(map(printed, report.items)))
@@ -61,13 +59,9 @@ def as_printed(report: Report) -> Report:
 
 def as_data(report: Report) -> Report:
     """A CI job sends its JSON to a file, which may become an artifact."""
-    return as_stored(report) if ci.is_in_ci() else as_printed(report)
+    return _as_stored(report) if ci.is_in_ci() else _as_printed(report)
 
 
-def as_stored(report: Report) -> Report:
-    return report._replace(items=tuple(map(_without_output, report.items)))
-
-
-def _without_output(item: Item) -> Item:
+def _as_stored(report: Report) -> Report:
     """What a deferred command has printed may repeat its arguments."""
-    return item._replace(output=())
+    return report._replace(items=tuple(item._replace(output=()) for item in report.items))

@@ -11,7 +11,7 @@ from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
 from jobtrack.report import item_lines, summary, words
 from jobtrack.report.item_lines import Listed
-from jobtrack.results import Caller, Earlier, LeftBecause, Outcome, Report, RunEnd, RunState, RunSummary
+from jobtrack.results import Caller, LeftBecause, Outcome, Report, RunEnd, RunState, RunSummary
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
@@ -67,7 +67,10 @@ def _details(report: Report, entries: Sequence[Listed], *, status: bool) -> Iter
         listed = {entry.item.run for entry in entries}
         yield from (_heading(run, with_state=True) for run in report.runs if not run.left and run.id not in listed)
     passed_over = [run for run in report.runs if run.left not in (None, LeftBecause.NEEDS_CHOICE)]
-    yield from _runs_passed_over(passed_over, report, room=max(0, _MOST_RUNS_MENTIONED - len(report.undecided)))
+    room = max(0, _MOST_RUNS_MENTIONED - len(report.undecided))
+    yield from (_run_left_alone(run, report) for run in passed_over[:room])
+    for reason, count in Counter(run.left for run in passed_over[room:] if run.left).items():
+        yield Line(f"and {words.counted(count, 'more run')}, each left alone: {words.REASONS[reason]}")
 
 
 def _sentences(texts: Iterable[str]) -> list[Line]:
@@ -80,15 +83,12 @@ def _inert(lines: Iterable[Line]) -> list[Line]:
 
 def _without_needless_logs(entries: Sequence[Listed], report: Report) -> list[Listed]:
     """A job's log helps to find out why a run was cut short."""
-    calm = {run.id for run in report.runs if (run.ending is RunEnd.EXITED and not run.tests) or _goes_on(run)}
+    calm = {run.id for run in report.runs if run.ending is RunEnd.EXITED and not run.tests}
+    calm |= {run.id for run in report.runs if run.ending is RunEnd.UNKNOWN and run.state is RunState.RUNNING}
     return [
         entry._replace(item=entry.item._replace(log="")) if entry.item.log and entry.item.run in calm else entry
         for entry in entries
     ]
-
-
-def _goes_on(run: RunSummary) -> bool:
-    return run.ending is RunEnd.UNKNOWN and run.state is RunState.RUNNING
 
 
 def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
@@ -103,12 +103,9 @@ def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bo
         yield _heading(run, with_state=status)
         for earlier, its in groupby(of_run[run.id], key=lambda entry: entry.earlier):
             if earlier:
-                yield Line(f"  reaped by {_reaper(earlier)} {text.age(clock.now() - earlier.time)} ago:")
+                reaper = "its guard" if earlier.by is Caller.GUARD else f"jobtrack {earlier.by}"
+                yield Line(f"  reaped by {reaper} {text.age(clock.now() - earlier.time)} ago:")
             yield from _table(its, "    " if earlier else "  ", run.host, status=status)
-
-
-def _reaper(earlier: Earlier) -> str:
-    return "its guard" if earlier.by is Caller.GUARD else f"jobtrack {earlier.by}"
 
 
 def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -> Iterator[Line]:
@@ -142,13 +139,6 @@ def _within_limit(rows: Iterable[list[Listed]]) -> tuple[list[list[Listed]], Cou
     return shown, left_out
 
 
-def _runs_passed_over(runs: Sequence[RunSummary], report: Report, room: int) -> Iterator[Line]:
-    for run in runs[:room]:
-        yield _run_left_alone(run, report)
-    for reason, count in Counter(run.left for run in runs[room:] if run.left).items():
-        yield Line(f"and {words.counted(count, 'more run')}, each left alone: {words.REASONS[reason]}")
-
-
 def _run_left_alone(run: RunSummary, report: Report) -> Line:
     """Of the only run, the first line has said why."""
     is_explained = len(report.runs) == 1 and not report.items and not report.conclusion
@@ -157,19 +147,15 @@ def _run_left_alone(run: RunSummary, report: Report) -> Line:
 
 def _heading(run: RunSummary, *, with_state: bool) -> Line:
     """Such as "run 7f3a91c2 of GitLab job 8812 on gpu07 was cancelled"."""
-    parts = [f"run {short(run.id)}" if is_run_id(run.id) else run.id]
-    if run.ci:
-        parts.append(f"of {run.ci.title}")
-    if run.user and run.user != users.name_of(os.geteuid()):
-        parts.append(f"by user {run.user}")
-    if run.host:
-        parts.append(f"on {run.host}")
-    if with_state:
-        parts.append(words.STATES[run.state])
-    elif run.ending in words.ENDINGS:
-        parts.append(words.ENDINGS[run.ending])
+    parts = (
+        f"run {short(run.id)}" if is_run_id(run.id) else run.id,
+        f"of {run.ci.title}" if run.ci else "",
+        f"by user {run.user}" if run.user not in ("", users.name_of(os.geteuid())) else "",
+        f"on {run.host}" if run.host else "",
+        words.STATES[run.state] if with_state else words.ENDINGS.get(run.ending, ""),
+    )
     url = run.ci.url if with_state and run.ci else ""
-    return Line(text.columns(" ".join(parts) + _why_left(run), url))
+    return Line(text.columns(" ".join(filter(None, parts)) + _why_left(run), url))
 
 
 def _why_left(run: RunSummary) -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from jobtrack.report.plain import BarTable, Line
@@ -23,28 +23,24 @@ def show_lines(lines: Iterable[Line], stream: TextIO) -> None:
         console.print(Text(line.text, style=style))
 
 
-def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], stream: TextIO) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in titles:
-        table.add_column(title, overflow="fold")
+def show_table(columns: Sequence[str | Column], rows: Iterable[Sequence[str | Text]], stream: TextIO) -> None:
+    folding = (Column(one, overflow="fold") if isinstance(one, str) else one for one in columns)
+    table = Table(*folding, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(Text, row))  # As Text, so that "[red]" in a process title is not markup.
-    Console(file=stream).print(table)
+        table.add_row(*row)
+    Console(file=stream, markup=False, emoji=False).print(table)  # A process title may have "[red]" in it.
 
 
 def show_table_with_bars(content: BarTable, stream: TextIO) -> None:
     """The bars stand right of the numbers that they show."""
     place, longest = content.titles.index(content.bars_of) + 1, max(content.bars) or 1
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(content.titles):
-        is_number = all(row[index].isdecimal() for row in content.rows)
-        table.add_column(title, overflow="fold", justify="right" if is_number else "left")
-        if index + 1 == place:
-            table.add_column(width=_LONGEST_BAR)
-    for row, length in zip(content.rows, content.bars, strict=True):
-        cells = list(map(Text, row))
-        table.add_row(*cells[:place], _bar(length, longest), *cells[place:])
-    Console(file=stream).print(table)
+    columns = [
+        Column(title, overflow="fold", justify="right" if all(map(str.isdecimal, cells)) else "left")
+        for title, *cells in zip(content.titles, *content.rows, strict=True)
+    ]
+    columns.insert(place, Column(width=_LONGEST_BAR))
+    with_bars = zip(content.rows, content.bars, strict=True)
+    show_table(columns, ([*row[:place], _bar(length, longest), *row[place:]] for row, length in with_bars), stream)
 
 
 def show_entries(content: BarTable, stream: TextIO) -> None:

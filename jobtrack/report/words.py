@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from jobtrack.base import text
-from jobtrack.results import ALARMING, Evidence, GpuUse, Item, ItemKind, LeftBecause, Outcome, RunEnd, RunState
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, LeftBecause, RunEnd, RunState
 from jobtrack.table import KINDS, Words
 
 # In each table, a kind or an evidence that is not listed goes by its own name.
@@ -76,20 +76,6 @@ def counted(count: int, singular: str) -> str:
     return f"{count} {singular}es" if singular.endswith("s") else f"{count} {singular}s"
 
 
-def in_a_row(phrases: Sequence[str]) -> str:
-    """As in "a, b and c"."""
-    *first, last = phrases
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def verb(item: Item, *, status: bool = False) -> str:
-    if item.outcome is Outcome.ENDED:
-        return of_kind(item.kind).done
-    if item.outcome is Outcome.PLANNED:
-        return "holds" if status else f"would {of_kind(item.kind).to_do}"
-    return item.outcome.upper() if item.outcome in ALARMING else item.outcome.replace("_", " ")
-
-
 def evidence(kind: str, found: str) -> str:
     """In brackets. Empty where there is none."""
     is_root = kind == ItemKind.PROCESS and found == Evidence.RECORDED
@@ -98,11 +84,7 @@ def evidence(kind: str, found: str) -> str:
 
 
 def gpus(uses: Iterable[GpuUse]) -> str:
-    return "; ".join(f"GPU {use.gpu}, {_memory(use)}" for use in uses)
-
-
-def _memory(use: GpuUse) -> str:
-    return "memory unknown" if use.memory is None else text.size(use.memory)
+    return "; ".join(f"GPU {gpu}, {'memory unknown' if memory is None else text.size(memory)}" for gpu, memory in uses)
 
 
 def ports(numbers: Sequence[int]) -> str:
