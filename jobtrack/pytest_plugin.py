@@ -5,7 +5,7 @@ from __future__ import annotations  # Older releases of pytest do not export the
 import os
 import resource
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -13,29 +13,34 @@ if TYPE_CHECKING:
     from jobtrack.tracker import Jobtrack
 
 _LIMIT_WITH_THE_MARK = 10  # As in linux/mark.py, which a pytest outside any run is not to load.
-_SETTINGS = {
-    "jobtrack": "Record this run, and capture its Slurm jobs.",
-    "jobtrack_dir": "The output directory. Turns tracking on.",
-    "jobtrack_guard": "Reap the run as soon as pytest dies. Turns tracking on.",
-    "jobtrack_containers": "Label what docker, podman and Compose create, for the reap. Turns tracking on.",
-    "jobtrack_ssh": "Follow ssh commands to the hosts that match these patterns. Turns tracking on.",
-    "jobtrack_leaks": "What outlives its test: warn (the default) lists it, and fail makes it an error.",
+_SWITCH = {"action": "store_true"}
+# Each is an ini setting and a flag: the setting's type, what the flag takes, and the help.
+_SETTINGS: dict[str, tuple[Any, dict[str, Any], str]] = {
+    "jobtrack": ("bool", _SWITCH, "Record this run, and capture its Slurm jobs."),
+    "jobtrack_dir": ("string", {"metavar": "DIR"}, "The output directory. Turns tracking on."),
+    "jobtrack_guard": ("bool", _SWITCH, "Reap the run as soon as pytest dies. Turns tracking on."),
+    "jobtrack_containers": (
+        "bool",
+        _SWITCH,
+        "Label what docker, podman and Compose create, for the reap. Turns tracking on.",
+    ),
+    "jobtrack_ssh": (
+        "string",
+        {"action": "append", "metavar": "PATTERN"},
+        "Follow ssh commands to the hosts that match these patterns. Turns tracking on.",
+    ),
+    "jobtrack_leaks": (
+        "string",
+        {"choices": ("off", "warn", "fail")},
+        "What outlives its test: warn (the default) lists it, and fail makes it an error.",
+    ),
 }
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("jobtrack")
-    group.addoption("--jobtrack", action="store_true", help=_SETTINGS["jobtrack"])
-    group.addoption("--jobtrack-dir", metavar="DIR", help=_SETTINGS["jobtrack_dir"])
-    group.addoption("--jobtrack-guard", action="store_true", help=_SETTINGS["jobtrack_guard"])
-    group.addoption("--jobtrack-containers", action="store_true", help=_SETTINGS["jobtrack_containers"])
-    group.addoption("--jobtrack-ssh", action="append", metavar="PATTERN", help=_SETTINGS["jobtrack_ssh"])
-    group.addoption("--jobtrack-leaks", choices=("off", "warn", "fail"), help=_SETTINGS["jobtrack_leaks"])
-    for name, text in _SETTINGS.items():
-        if name in ("jobtrack", "jobtrack_guard", "jobtrack_containers"):
-            parser.addini(name, text, "bool")
-        else:
-            parser.addini(name, text)
+    for name, (ini_type, takes, text) in _SETTINGS.items():
+        parser.getgroup("jobtrack").addoption(f"--{name.replace('_', '-')}", help=text, **takes)
+        parser.addini(name, text, ini_type)
 
 
 # Before any conftest is loaded, and outside the wrapper that starts capturing output.
@@ -58,7 +63,7 @@ def _start_if_asked(config: pytest.Config, options: object) -> None:
     if wanted and not config.pluginmanager.has_plugin("jobtrack-tracking"):
         from jobtrack.pytest_support.start import start
 
-        start(config, options)
+        start(config, options, asked)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

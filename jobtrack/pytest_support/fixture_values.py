@@ -1,4 +1,4 @@
-"""Tells whether a fixture still holds what a test started through it, as with a factory."""
+"""Tells whether a fixture still refers to what a test started through it, as with a factory."""
 
 import gc
 import os
@@ -12,21 +12,19 @@ _LONGEST_TEXT = 4096
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
 
 
-def numbers_in(value: object) -> set[str]:
-    """The whole numbers that can be reached from a fixture's value: among them the PID of each Popen it keeps."""
-    numbers: set[str] = set()
+def names_in(value: object) -> set[str]:
+    """The whole numbers and the texts that can be reached from a fixture's value.
+
+    Among them are the PID of each Popen that it keeps, a container's name or ID, and a path or each of its parts.
+    """
+    names: set[str] = set()
     for plain in _plain_values_in(value):
-        if not isinstance(plain, int):  # Such as what sbatch printed.
-            numbers.update(re.findall(r"\d+", repr(plain[:80])))
+        if not isinstance(plain, int):
+            names.add(os.fsdecode(plain[:_LONGEST_TEXT]).strip())
+            names.update(re.findall(r"\d+", repr(plain[:80])))  # Such as in what sbatch printed.
         elif 0 < plain < 1 << 32:
-            numbers.add(str(plain))
-    return numbers
-
-
-def texts_in(value: object) -> set[str]:
-    """Among them a container's name or ID, and a path or each of its parts."""
-    texts = (plain for plain in _plain_values_in(value) if not isinstance(plain, int))
-    return {os.fsdecode(text[:_LONGEST_TEXT]).strip() for text in texts}
+            names.add(str(plain))
+    return names
 
 
 def _plain_values_in(value: object) -> Iterator[int | str | bytes]:

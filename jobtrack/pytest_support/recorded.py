@@ -1,44 +1,44 @@
 """Follows the run's journal for what the tests record, and asks which of those things are still there."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import warn
+from jobtrack.kinds.containers.processes import monitor_of
 from jobtrack.ledger import files, records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Owns, Record, Session, SessionEnd, Spared, SparedThing
+from jobtrack.ledger.records import Job, Owns, Session, SessionEnd, Spared, SparedThing
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import Snapshot
+from jobtrack.linux.procfs import Process
 from jobtrack.reap.interface import Request, Scene, State, Thing
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, Outcome
-from jobtrack.table import KINDS, ROWS, SLURM_JOBS, Row
+from jobtrack.results import Caller, Item, Outcome
+from jobtrack.table import KINDS, SLURM_JOBS, Row
 
+_LOOK_TIMEOUT = 20.0
 _QUEUE_TIMEOUT = 10.0
+# For a kind whose things linger.
+_TIME_TO_VANISH = 0.5
+# A record that names what a test or a fixture has made.
+OfTest = Job | Session | Owns
 
 
-class QueuedSubmission(NamedTuple):
-    id: str
-    description: str
-    label: int
-
-
-class Submissions:
+class RecordedThings:
     def __init__(self, recorded: Recorded) -> None:
-        self.pending: list[Job | Session | Owns] = []
-        self.keeps: list[SparedThing] = []
-        self.spared: list[Spared] = []
+        # Their test or fixture has not ended yet.
+        self.pending: list[OfTest] = []
+        # Every look gets these too.
+        self._context: list[Spared | SparedThing | SessionEnd] = []
         self._recorded = recorded
-        self._ends: list[Record] = []
         name = files.journal_name(recorded.run_id)
         paths = [os.path.join(folder, name) for folder in recorded.journal.directories.journals]
         self._path = next(filter(os.path.isfile, paths), paths[0])
         self._offset = 0
-        self._slurm_failed = False
+        self._failed_kinds: set[str] = set()
 
     def catch_up(self) -> None:
         try:
@@ -54,77 +54,57 @@ class Submissions:
         # Most lines name a test, and are not worth parsing here.
         lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
         for record in records.from_lines(b"\n".join(lines)).records:
-            if isinstance(record, Job | Session | Owns) and record.label:
+            if isinstance(record, OfTest) and record.label:
                 self.pending.append(record)
-            elif isinstance(record, Spared):
-                self.spared.append(record)
-            elif isinstance(record, SparedThing):
-                self.keeps.append(record)
-            elif isinstance(record, SessionEnd):
-                self._ends.append(record)
+            elif isinstance(record, Spared | SparedThing | SessionEnd):
+                self._context.append(record)
 
-    def queued(self, submitted: Sequence[Job | Session]) -> list[QueuedSubmission]:
-        """Those that have not ended, and are not ending. Slurm may fail only once."""
-        if self._slurm_failed:
-            return []
-        queued = []
-        known = [*submitted, *self.spared, *self._ends]
-        for thing in _look(ROWS[SLURM_JOBS], self._recorded, known, _QUEUE_TIMEOUT):
-            item = thing.item
-            if thing.state is State.LIVE:
-                description = f"job {item.id}  {item.name}  {item.detail}"
-                queued.append(QueuedSubmission(item.id, description, thing.handle.job.recorded.label))
-            elif item.outcome is Outcome.UNKNOWN and not self._slurm_failed:
-                self._slurm_failed = True
-                warn(f"leaked Slurm jobs are not looked for in the rest of this run: {item.detail}")
-        return queued
+    def is_spared(self, process: Process) -> bool:
+        """Itself, or the container that it is the monitor of."""
+        if any(one.process == process.identity for one in self._context if isinstance(one, Spared)):
+            return True
+        spared_ids = (one.id for one in self._context if isinstance(one, SparedThing))
+        return (monitor := monitor_of(process)) is not None and monitor.container in spared_ids
 
-
-# Asks which of the things that a test has `Owns` records of are still there, such as containers and paths.
-
-_LOOK_TIMEOUT = 20.0
-# For a kind whose things linger.
-_TIME_TO_VANISH = 0.5
-
-
-class RecordedThings:
-    def __init__(self, recorded: Recorded) -> None:
-        self._recorded = recorded
-        self._failed_kinds: set[str] = set()
-
-    def still_there(self, due: Sequence[Owns], keeps: Sequence[SparedThing | Spared]) -> Iterator[Thing]:
-        """A kind may fail only once."""
+    def still_there(self, due: Sequence[OfTest]) -> Iterator[Item]:
+        """What has not ended and is not ending, each with its test's label. A kind may fail only once."""
         for row in KINDS:
-            records = [record for record in due if record.kind in row.reads]
-            if records and row.name not in self._failed_kinds:
-                yield from self._lasting(row, records, keeps)
+            its_records = [record for record in due if _reads(row, record)]
+            if its_records and row.name not in self._failed_kinds:
+                yield from self._lasting(row, its_records)
 
-    def _lasting(self, row: Row, records: Sequence[Owns], keeps: Sequence[SparedThing | Spared]) -> list[Thing]:
-        if not (found := self._live(row, records, keeps)) or not row.lingers:
-            return found
-        for _ in Deadline(_TIME_TO_VANISH).polls(_TIME_TO_VANISH / 2, _TIME_TO_VANISH):
-            if not (found := self._live(row, records, keeps)):
-                break
+    def _lasting(self, row: Row, due: Sequence[OfTest]) -> list[Item]:
+        if (found := self._live(row, due)) and row.lingers:
+            for _ in Deadline(_TIME_TO_VANISH).polls(_TIME_TO_VANISH / 2, _TIME_TO_VANISH):
+                if not (found := self._live(row, due)):
+                    break
         return found
 
-    def _live(self, row: Row, records: Sequence[Owns], keeps: Sequence[SparedThing | Spared]) -> list[Thing]:
-        things = _look(row, self._recorded, [*records, *keeps], _LOOK_TIMEOUT)
+    def _live(self, row: Row, due: Sequence[OfTest]) -> list[Item]:
+        things = self._look(row, due)
         if unknown := next((thing.item for thing in things if thing.item.outcome is Outcome.UNKNOWN), None):
             self._failed_kinds.add(row.name)
-            warn(f"leaked {row.name.replace('_', ' ')} are not looked for in the rest of this run: {unknown.detail}")
+            what = "Slurm jobs" if row.name == SLURM_JOBS else row.name.replace("_", " ")
+            warn(f"leaked {what} are not looked for in the rest of this run: {unknown.detail}")
+        live = (thing.item._replace(label=_label_of(row, thing)) for thing in things if thing.state is State.LIVE)
         # An engine also lists what other tests have made.
-        labels = {record.label for record in records}
-        return [thing for thing in things if thing.state is State.LIVE and thing.handle.label in labels]
+        labels = {record.label for record in due}
+        return [item for item in live if item.label in labels]
+
+    def _look(self, row: Row, due: Sequence[OfTest]) -> Sequence[Thing]:
+        """Lets the kind look at a run that has only these records."""
+        run = Run(self._recorded.run_id, os.geteuid(), [self._recorded.opened, *due, *self._context])
+        ledger = Ledger(self._recorded.journal.directories, Snapshot())
+        ledger.runs[run.key] = run
+        deadline = Deadline(_QUEUE_TIMEOUT if row.name == SLURM_JOBS else _LOOK_TIMEOUT)
+        options = settings.options(dry_run=True, slurm_tries=1)
+        request = Request(Caller.REAP, options, Viewpoint(own_runs=[run.id]), deadline)
+        return row.open(request).look(Scene([run], ledger), deadline).things
 
 
-# Lets a kind look at a part of the run that is still going. Most test runs never load this.
+def _reads(row: Row, record: OfTest) -> bool:
+    return record.kind in row.reads if isinstance(record, Owns) else row.name == SLURM_JOBS
 
 
-def _look(row: Row, recorded: Recorded, records: Iterable[Record], seconds: float) -> Sequence[Thing]:
-    """At a run that has only these records."""
-    run = Run(recorded.run_id, os.geteuid(), [recorded.opened, *records])
-    ledger = Ledger(recorded.journal.directories, Snapshot())
-    ledger.runs[run.key] = run
-    deadline, view = Deadline(seconds), Viewpoint(own_runs=[run.id])
-    request = Request(Caller.REAP, settings.options(dry_run=True, slurm_tries=1), view, deadline)
-    return row.open(request).look(Scene([run], ledger), deadline).things
+def _label_of(row: Row, thing: Thing) -> int:
+    return int(thing.handle.job.recorded.label if row.name == SLURM_JOBS else thing.handle.label)

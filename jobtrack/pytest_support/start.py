@@ -3,7 +3,7 @@
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,14 @@ from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.handover import start_guard
 
 
-def start(config: pytest.Config, options: object) -> None:
-    mode = (_asked(config, options, "jobtrack_leaks") or settings.LEAKS.text or settings.LEAKS.default).strip().lower()
+def start(config: pytest.Config, options: object, asked: Mapping[str, Any]) -> None:
+    """`asked` has each setting by its flag, else by the ini file. `options` has only the flags."""
+    mode = (asked["jobtrack_leaks"] or settings.LEAKS.text or settings.LEAKS.default).strip().lower()
     if mode not in settings.LEAKS.choices:
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
-    guard = _asked(config, options, "jobtrack_guard") or settings.GUARD.read()
-    containers = bool(_asked(config, options, "jobtrack_containers") or settings.CONTAINERS.read())
-    ssh = _ssh_patterns(config, options)
+    guard = asked["jobtrack_guard"] or settings.GUARD.read()
+    containers = bool(asked["jobtrack_containers"] or settings.CONTAINERS.read())
+    ssh = _ssh_patterns(asked["jobtrack_ssh"])
     output = _output_dir(config, options)
     with never_raising("track this run"):
         directories = usable_directories(output)
@@ -36,7 +37,7 @@ def start(config: pytest.Config, options: object) -> None:
         environ.setenv(label.VARIABLE, str(label.own()))
         if directories.output:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
-        config.pluginmanager.register(Tracking(recorded, mode), "jobtrack-tracking")
+        config.pluginmanager.register(Tracking(config, recorded, mode), "jobtrack-tracking")
         set_up = partial(capture.set_up, recorded, Following(not settings.NO_CAPTURE.read(), containers, ssh))
         if exports := hung.give_up_in_time("capture what the tests start", set_up):
             for name, value in exports.as_variables().items():
@@ -45,15 +46,9 @@ def start(config: pytest.Config, options: object) -> None:
             start_guard(recorded)
 
 
-def _asked(config: pytest.Config, options: object, name: str) -> Any:
-    """By its flag, else in the ini file."""
-    return getattr(options, name, None) or config.getini(name)
-
-
-def _ssh_patterns(config: pytest.Config, options: object) -> Sequence[str]:
-    given = getattr(options, "jobtrack_ssh", None) or config.getini("jobtrack_ssh").splitlines()
+def _ssh_patterns(given: str | list[str]) -> Sequence[str]:
     try:
-        return capture.ssh_patterns(given)
+        return capture.ssh_patterns(given.splitlines() if isinstance(given, str) else given)
     except WrongCall as error:
         raise pytest.UsageError(f"jobtrack_ssh: {error}") from None
 

@@ -4,10 +4,9 @@ from __future__ import annotations  # Older releases of pytest do not export the
 
 import os
 from collections.abc import Generator, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
@@ -16,25 +15,14 @@ from jobtrack.base.log import never_raising
 from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
-from jobtrack.pytest_support.leaks import Leak, Leaks, Leftovers, Watched, WideFixtures
+from jobtrack.pytest_support.leaks import Leak, Leaks, WideFixture
 from jobtrack.record.runs import Recorded
 from jobtrack.results import RunEnd
 
-Wrapper = Generator[None, Any, None]
+_Wrapper = Generator[None, Any, None]
 _ATTRIBUTE = "jobtrack_leaks"
 # Shared by all sessions of this process, such as pytester's, so that no label has two names.
 _test_numbers, _fixture_numbers = count(1), count(1)
-
-
-class WideFixture(NamedTuple):
-    """A fixture of more than function scope that is set up now."""
-
-    label: int
-    # What it has returned, and what it has stored in its module or class.
-    value: object
-    allowed: Sequence[str]
-    # Under pytest-forked a child also tears down its copy of what its parent set up, and still has.
-    pid: int
 
 
 def _attributes_in_scope(request: pytest.FixtureRequest) -> dict[str, object]:
@@ -45,28 +33,23 @@ def _attributes_in_scope(request: pytest.FixtureRequest) -> dict[str, object]:
 
 
 class Tracking:
-    def __init__(self, recorded: Recorded, mode: str) -> None:
+    def __init__(self, config: pytest.Config, recorded: Recorded, mode: str) -> None:
+        self._config = config
         self._recorded = recorded
         self._mode = mode
         self._pid = os.getpid()
-        self._leaks = Leaks(recorded) if mode != "off" else None
         self._idle = self._label = label.make(self._pid)
         self._outer_label = label.own()
-        self._is_inside_a_session = label.maker(self._outer_label) == self._pid
         self._test_number = 0
         self._item: pytest.Item | None = None
         self._unchecked = False
         self._fixtures: dict[tuple[str, int], int] = {}
-        self._ended: list[tuple[Leftovers, Sequence[str]]] = []
-        self._watched: list[tuple[Watched, Sequence[str]]] = []
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
-        # Each leak's line for a file, and its line for the summary.
-        self._unreported: list[tuple[str, str]] = []
-        self._has_unreported_leak = False
+        # An error must be its own test's, so it cannot wait for later tests.
+        self._leaks = Leaks(recorded, self._wide.values(), always_waits=mode == "fail")
         self._reported: list[str] = []
-        self._is_worker = False
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
         self._set_label(self._idle)
@@ -76,8 +59,7 @@ class Tracking:
         label.write(0, value)
         if label.VARIABLE in os.environ:  # Else a test has emptied the environment, and wants it so.
             os.environ[label.VARIABLE] = str(value)
-        if self._leaks:
-            self._leaks.relabel_servers(value)
+        self._leaks.relabel_servers(value)
 
     def _name(self, value: int, name: str) -> None:
         for secret in self._secrets:
@@ -91,11 +73,11 @@ class Tracking:
         return text.inert(f"jobtrack: run {short(self._recorded.run_id)} {state}")
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Wrapper:
         if self._wide and (nextitem is None or nextitem.parent is not item.parent):
             # After this test a wider fixture may be torn down, and end what the tests before it have leaked.
             with never_raising("look for leaks"):
-                self._wait_for_watched()
+                self._leaks.wait_and_examine()
         self._test_number = next(_test_numbers)
         self._item, self._unchecked = item, True
         with never_raising("label a test"):
@@ -109,12 +91,11 @@ class Tracking:
             self._set_label(self._idle)
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> Wrapper:
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> _Wrapper:
         before = value = self._label
-        narrow = fixturedef.scope == "function"
         attributes: dict[str, object] = {}
         with never_raising("label a fixture"):
-            value = self._fixture_label(fixturedef, self._test_number if narrow else 0)
+            value = self._fixture_label(fixturedef)
             self._set_label(value)
             attributes = _attributes_in_scope(request)
         outcome = yield
@@ -122,13 +103,14 @@ class Tracking:
             self._set_label(before)
             # Finalizers run last to first, so this one comes before the fixture's own teardown.
             fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
-            if not narrow:
+            if fixturedef.scope != "function":
                 result = None if outcome.excinfo else outcome.get_result()
                 now = _attributes_in_scope(request)
                 stored = [one for name, one in now.items() if attributes.get(name) is not one]
                 self._wide[fixturedef] = WideFixture(value, (result, stored), self._allowed(), os.getpid())
 
-    def _fixture_label(self, fixturedef: pytest.FixtureDef[object], test: int) -> int:
+    def _fixture_label(self, fixturedef: pytest.FixtureDef[object]) -> int:
+        test = self._test_number if fixturedef.scope == "function" else 0
         overridden = sum(other.argname == fixturedef.argname for other in self._wide)
         return label.make(self._pid, test, self._fixture_number(fixturedef.argname, 0 if test else overridden))
 
@@ -148,99 +130,54 @@ class Tracking:
         with never_raising("look for leaks"):
             if fixturedef in self._after_teardown:
                 self._set_label(self._after_teardown.pop(fixturedef))
-            if (wide := self._wide.pop(fixturedef, None)) and wide.label != self._idle and wide.pid == os.getpid():
+            if (wide := self._wide.pop(fixturedef, None)) and wide.pid == os.getpid():
                 self._close(wide.label, wide.allowed)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> _Wrapper:
         outcome = yield
         if call.when != "teardown" or outcome.excinfo:
             return
         with never_raising("look for leaks"):
-            if (value := label.make(self._pid, self._test_number)) != self._idle:
-                self._close(value, self._allowed())
-            if self._ended or self._watched:
+            self._close(label.make(self._pid, self._test_number), self._allowed())
+            if self._leaks.closed or self._leaks.watched:
                 # The test is over, and the waiting that follows is not its own.
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
-                self._examine()
-        if self._unreported:
+                self._leaks.examine()
+        if leaks := self._leaks.unreported:
+            self._leaks.unreported = []
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
             report = outcome.get_result()
-            setattr(report, _ATTRIBUTE, self._summary_lines())
-            lines, self._unreported = [stored for stored, _ in self._unreported], []
-            is_error, self._has_unreported_leak = self._mode == "fail" and self._has_unreported_leak, False
+            setattr(report, _ATTRIBUTE, [self._line(leak, leak.for_the_summary) for leak in leaks])
+            lines = "\n".join(self._line(leak, leak.for_a_file) for leak in leaks)
+            is_error = self._mode == "fail" and not all(leak.is_deferred for leak in leaks)
             if is_error and report.failed:
-                report.sections.append(("jobtrack", "\n".join(lines)))
+                report.sections.append(("jobtrack", lines))
             elif is_error:
-                report.outcome, report.longrepr = "failed", "\n".join(lines)
+                report.outcome, report.longrepr = "failed", lines
 
     def _allowed(self) -> list[str]:
         """The patterns of the running test's markers."""
         patterns: list[object] = []
         for marker in self._item.iter_markers("jobtrack_allow_leaks") if self._item else ():
-            arguments = [*marker.args, *marker.kwargs.values()]
-            for argument in arguments or ["*"]:
+            for argument in [*marker.args, *marker.kwargs.values()] or ["*"]:
                 patterns += argument if isinstance(argument, list | tuple) else [argument]
         return list(map(str, patterns))
 
     def _close(self, scope: int, allowed: Sequence[str]) -> None:
-        suspects = self._leaks.close(scope) if self._leaks else None
-        if suspects and (suspects.processes or suspects.records):
-            self._ended.append((suspects, allowed))
-
-    def _examine(self) -> None:
-        if not self._leaks:
-            return
-        if os.getpid() != self._pid:  # Under pytest-forked. The parent reports what it is watching.
-            self._watched.clear()
-        holders = [(wide.label, wide.value) for wide in self._wide.values()]
-        self._examine_watched(self._leaks, holders)
-        while self._ended:
-            suspects, allowed = self._ended.pop(0)
-            if suspects.processes:
-                watched = self._leaks.watch(suspects, holders)
-                if self._has_to_wait_for(suspects):
-                    watched.wait()
-                self._watched.append((watched, allowed))
-                self._examine_watched(self._leaks, holders)
-            self._note(self._leaks.leaked_records(suspects, holders), allowed)
-
-    def _has_to_wait_for(self, suspects: Leftovers) -> bool:
-        """An error must be its own test's. A forked test is about to exit. A job may end with its client."""
-        return self._mode == "fail" or os.getpid() != self._pid or bool(suspects.records)
-
-    def _examine_watched(self, leaks: Leaks, holders: WideFixtures) -> None:
-        """In the order of the tests, as far as their time is up."""
-        while self._watched and self._watched[0][0].is_over():
-            watched, allowed = self._watched.pop(0)
-            self._note(leaks.leaked_processes(watched, holders), allowed)
-
-    def _wait_for_watched(self) -> None:
-        for watched, _ in self._watched:
-            watched.wait()
-        self._examine()
-
-    def _note(self, leaks: Sequence[Leak], allowed: Sequence[str]) -> None:
-        for leak in leaks:
-            if not any(fnmatchcase(line, f"*{pattern}*") for pattern in allowed for line in leak.to_match):
-                self._unreported.append((self._line(leak, leak.for_a_file), self._line(leak, leak.for_the_summary)))
-                self._has_unreported_leak |= not leak.is_deferred
-
-    def _summary_lines(self) -> list[str]:
-        return [shown for _, shown in self._unreported]
+        if self._mode != "off" and scope != self._idle:
+            self._leaks.close(scope, allowed)
 
     def _line(self, leak: Leak, description: str) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
         verb = "deferred" if leak.is_deferred else "leaked"
         return text.inert(f"{verb} {description}  from {' of '.join(filter(None, parts))}")
 
-    def pytest_configure(self, config: pytest.Config) -> None:
-        self._is_worker = hasattr(config, "workerinput")
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._is_worker:  # The lines are taken off, since some plugins write whole reports to a file.
+        if not hasattr(self._config, "workerinput"):
+            # The lines are taken off, since some plugins write whole reports to a file.
             self._reported += vars(report).pop(_ATTRIBUTE, ())
         if report.when == "teardown":
             self._unchecked = False
@@ -254,19 +191,19 @@ class Tracking:
         with never_raising("look for leaks"):
             if self._unchecked:
                 self._close(label.make(self._pid, self._test_number), self._allowed())
-            self._examine()
-            self._wait_for_watched()
-        self._reported += self._summary_lines()
-        getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = self._summary_lines()
-        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
-            self._note_own_end()
-
-    def _note_own_end(self) -> None:
-        """Not for an xdist worker, or for a session that a test has run in this process."""
-        root = self._recorded.opened.root
-        with never_raising("record the end of the run"):
-            if root and root.pid == os.getpid() and not self._is_inside_a_session:
+            self._leaks.examine()
+            self._leaks.wait_and_examine()
+        lines = [self._line(leak, leak.for_the_summary) for leak in self._leaks.unreported]
+        self._reported += lines
+        getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = lines
+        if session.exitstatus != pytest.ExitCode.INTERRUPTED and self._is_the_whole_run():
+            with never_raising("record the end of the run"):
                 self._recorded.journal.add(Ended(clock.now(), RunEnd.EXITED))
+
+    def _is_the_whole_run(self) -> bool:
+        """An xdist worker is not, and nor is a session that a test has run in this process."""
+        root = self._recorded.opened.root
+        return root is not None and root.pid == os.getpid() and label.maker(self._outer_label) != self._pid
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
