@@ -5,7 +5,7 @@ import gc
 import importlib
 import os
 import sys
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
@@ -33,19 +33,18 @@ _MODULES = {
     "history": "history.cli",
     **{name: f"kinds.{row.folder}.cli" for row in KINDS for name in (row.record_command, *row.other_commands) if name},
 }
-_COMMANDS = [name for names in _COMMANDS_BY_TASK.values() for name in names]
 _LONGEST_SUMMARY = 100
 
 
 class _CommandGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [name for names in _COMMANDS_BY_TASK.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _load(cmd_name) if cmd_name in _MODULES else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        width = max(map(len, _COMMANDS))
+        width = max(map(len, self.list_commands(ctx)))
         for task, names in _COMMANDS_BY_TASK.items():
             with formatter.section(task):
                 formatter.write_dl(
@@ -55,8 +54,7 @@ class _CommandGroup(click.Group):
 
 def _load(name: str) -> click.Command:
     module = importlib.import_module(f"jobtrack.{_MODULES[name]}")
-    command: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
-    return command
+    return cast(click.Command, getattr(module, f"{name.replace('-', '_')}_command"))
 
 
 @click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -92,16 +90,10 @@ def script() -> NoReturn:
 
 
 def run_command() -> int:
-    # Nearly all objects live to the end, so collecting is time lost.
-    gc.freeze()
-    gc.set_threshold(100_000)
+    """Python's own code for a crash is 1, which here means that something remains."""
+    gc.set_threshold(100_000)  # Nearly all objects live to the end. Collecting them would cost a reap 10 ms.
     log.use_own_sink()
     streams.prepare()
-    return _exit_code()
-
-
-def _exit_code() -> int:
-    """Python's own code for a crash is 1, which here means that something remains."""
     try:
         return int(group.main(prog_name="jobtrack", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -8,17 +8,22 @@ import click
 
 from jobtrack.base import hung, settings, text
 from jobtrack.base.clock import Deadline
-from jobtrack.base.codec import encode_fields
+from jobtrack.base.codec import encode, encode_fields
 from jobtrack.base.log import warn
-from jobtrack.base.text import inert
 from jobtrack.cli import options, printing
-from jobtrack.explain import doctor, holders, who
-from jobtrack.explain.holders import Holder, HoldersFound, Step
+from jobtrack.explain import doctor, holders
+from jobtrack.explain.holders import Holder, Step
 from jobtrack.ledger.directories import Directories
 from jobtrack.linux.mark import short
 from jobtrack.reap.steps import status
 from jobtrack.report import as_json, logs, words
-from jobtrack.results import Health, ItemKind, Status
+from jobtrack.results import Item, ItemKind, Status
+
+_TITLES = ("holds", "age", "user", "orphaned", "command", "run")
+_HOLDER_KEYS = (
+    *("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports"),
+    *("run", "ci", "test", "detail", "container", "container_name"),
+)
 
 
 @click.command("status")
@@ -52,9 +57,6 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
     return report.exit_code
 
 
-_TITLES = ("holds", "age", "user", "orphaned", "command", "run")
-
-
 @click.command("who")
 @click.argument("pid", type=options.PID, required=False)
 @click.option("--port", type=options.PORT, metavar="N", help="Whoever listens on this port.")
@@ -76,58 +78,46 @@ def who_command(
     Example:
       jobtrack who --port 29500
     """
+    from jobtrack.explain import who  # It loads psutil and most kinds, which `status` can do without.
+
     if sum(given is not None for given in (pid, port, gpu, job)) > 1:
         raise click.UsageError("give only one of PID, --port, --gpu and --job")
     directories = Directories.from_settings(output)
     if pid:
-        answer, flag, nothing = who.about_process(pid, directories), "", ""
+        found, flag, nothing = who.about_process(pid, directories), "", ""
     elif job is not None:
-        answer, flag, nothing = _about_job(job, directories), "", f"Job {text.inert(job)} is not in the queue."
+        found, flag, nothing = who.about_jobs(job, directories), "", f"Job {text.inert(job)} is not in the queue."
     else:
-        resource = who.Resource(port, gpu)
-        answer, flag, nothing = resource.holders(directories), resource.flag, f"{resource.if_free}."
-    with_commands = [one._replace(command=logs.shown_command(one.command, one.full_command)) for one in answer.holders]
-    answer = answer._replace(holders=with_commands)
-    steps = holders.next_steps(answer.holders, flag)
-    if answer.problems and not answer.holders and port and os.geteuid():
+        resource = who.resource(port, gpu, directories)
+        found, flag, nothing = resource.holders(), resource.flag, f"{resource.if_free}."
+    steps = holders.next_steps(found.holders, flag)
+    if found.problems and not found.holders and port and os.geteuid():
         steps = [Step(f"sudo jobtrack who {flag}", "root can look at every process")]
-    for problem in answer.problems:
+    for problem in found.problems:
         warn(f"unknown: {problem}")
     if json:
-        _print_holders_as_json(answer, steps)
+        items = [_as_json(holder) for holder in found.holders]
+        print(
+            as_json.render(found.result, items=items, notes=list(found.problems), next=[step.command for step in steps])
+        )
     else:
-        _print_text(answer, steps, nothing)
-    return 3 if answer.problems else 0
+        if found.holders:
+            _print_holders(found.holders)
+        elif not found.problems:
+            print(nothing)
+        for step in steps:
+            print(text.inert(f"Next: {step.command}  # {step.remark}"))
+    return 3 if found.problems else 0
 
 
-def _print_text(answer: HoldersFound, steps: Sequence[Step], if_nothing: str) -> None:
-    if answer.holders:
-        _print_holders(answer.holders)
-    elif not answer.problems:
-        print(if_nothing)
-    for step in steps:
-        print(text.inert(f"Next: {step.command}  # {step.remark}"))
-
-
-def _about_job(typed: str, directories: Directories) -> HoldersFound:
-    from jobtrack.explain.who import about_job
-    from jobtrack.kinds.slurm import ids
-
-    answers = [about_job(job, directories) for job in ids.parse_given(typed)]
-    problems = dict.fromkeys(problem for answer in answers for problem in answer.problems)
-    return HoldersFound([holder for answer in answers for holder in answer.holders], list(problems))
-
-
-def _print_holders_as_json(answer: HoldersFound, steps: Sequence[Step]) -> None:
-    keys = ("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports")
-    keys_of_owner = ("run", "ci", "test", "detail", "container", "container_name")
-    items = [encode_fields(holder, (*keys, *keys_of_owner)) for holder in answer.holders]
-    commands = [step.command for step in steps]
-    print(as_json.render(answer.result, items=items, notes=list(answer.problems), next=commands))
+def _as_json(holder: Holder) -> dict[str, object]:
+    item = holder.item
+    fields = item._asdict() | holder._asdict() | {"command": logs.shown_command(item.command, item.full_command)}
+    return {key: encode(fields[key], defaults=True) for key in _HOLDER_KEYS}
 
 
 def _print_holders(found: Sequence[Holder]) -> None:
-    noun, title = ("job", "job") if found[0].kind is ItemKind.JOB else ("pid", "PID")
+    noun, title = ("job", "job") if found[0].item.kind == ItemKind.JOB else ("pid", "PID")
     if sys.stdout.isatty():
         from jobtrack.report import terminal
 
@@ -138,23 +128,25 @@ def _print_holders(found: Sequence[Holder]) -> None:
 
 
 def _row(holder: Holder, *, if_orphaned: str) -> list[str]:
-    held = [words.gpus(holder.gpus), *(f"port {port}" for port in holder.ports)]
-    age = "" if holder.age is None else text.age(holder.age)
-    orphaned = if_orphaned if holder.orphaned else ""
+    item = holder.item
     container = holder.container and f"in container {holder.container_name or holder.container[:12]}"
-    command = text.columns(holder.command, container)
-    cells = [holder.id, "; ".join(filter(None, held)), age, holder.user, orphaned, command, _owner(holder)]
+    job = (holder.ci.url or holder.ci.title) if holder.ci else ""
+    cells = (
+        item.id,
+        "; ".join(filter(None, (words.gpus(item.gpus), *(f"port {port}" for port in item.ports)))),
+        "" if holder.age is None else text.age(holder.age),
+        holder.user,
+        if_orphaned if holder.orphaned else "",
+        text.columns(logs.shown_command(item.command, item.full_command), container),
+        text.columns(_run_of(item), item.detail, job, item.test and f"from {item.test}"),
+    )
     return [text.inert(cell) for cell in cells]
 
 
-def _owner(holder: Holder) -> str:
-    job = (holder.ci.url or holder.ci.title) if holder.ci else ""
-    test = f"from {holder.test}" if holder.test else ""
-    if not holder.run:
-        return text.columns("" if holder.kind is ItemKind.GPU else "not tracked", holder.detail, job, test)
-    return text.columns(
-        f"run {short(holder.run)}", words.evidence(holder.kind, holder.evidence), holder.detail, job, test
-    )
+def _run_of(item: Item) -> str:
+    if item.run:
+        return text.columns(f"run {short(item.run)}", words.evidence(item.kind, item.evidence))
+    return "" if item.kind == ItemKind.GPU else "not tracked"
 
 
 @click.command("doctor")
@@ -174,17 +166,14 @@ def doctor_command(output: str | None, json: bool) -> int:
     checks = doctor.examine(Directories.from_settings(output, makes_output_path=False))
     worst = max((health.status for health in checks.values()), key=list(Status).index)
     if json:
-        keys = ("status", "detail", "remedy")
-        listed = [{"name": name} | encode_fields(health, keys) for name, health in checks.items()]
+        listed = [
+            {"name": name} | encode_fields(health, ("status", "detail", "remedy")) for name, health in checks.items()
+        ]
         print(as_json.render(worst, checks=listed))
     else:
         for name, health in checks.items():
-            _print_check(name, health)
+            word = health.status.upper() if health.status is Status.FAIL else health.status.value
+            print(text.inert(f"{word:<5} {name:<17} {health.detail}"))
+            if health.remedy:
+                print(text.inert(f"{'':<23} remedy: {health.remedy}"))
     return 1 if worst is Status.FAIL else 0
-
-
-def _print_check(name: str, health: Health) -> None:
-    status = health.status.upper() if health.status is Status.FAIL else health.status.value
-    print(inert(f"{status:<5} {name:<17} {health.detail}"))
-    if health.remedy:
-        print(inert(f"{'':<23} remedy: {health.remedy}"))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from jobtrack.base import text
 from jobtrack.base.clock import Deadline
@@ -11,8 +11,10 @@ from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.cli import streams
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.report import logs
-from jobtrack.results import CiJob, Report, RunState, RunSummary
+from jobtrack.report import as_json, logs
+from jobtrack.results import Report, RunState, RunSummary
+
+_GOING = {RunState.RUNNING: "{} is still running", RunState.UNSEEN: "it is not known whether {} is still running"}
 
 
 def show(report: Report, deadline: Deadline, *, json: bool, status: bool = False) -> None:
@@ -21,34 +23,22 @@ def show(report: Report, deadline: Deadline, *, json: bool, status: bool = False
         logs.add_step_summary(report)
     try:
         with streams.waiting_until(deadline.within(deadline.left, at_least=streams.SHORTEST_WAIT)):
-            _print(report, json=json, status=status)
+            if json:
+                print(as_json.of_report(logs.as_data(report)), flush=True)
+            else:
+                logs.show(report, sys.stdout, status=status)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if not isinstance(error, BrokenPipeError):
             warn(f"cannot print the report: {cause(error)}")
 
 
-def _print(report: Report, *, json: bool, status: bool) -> None:
-    if json:
-        from jobtrack.report import as_json
+def progress(message: str) -> contextlib.AbstractContextManager[None]:
+    if not sys.stderr.isatty():
+        return contextlib.nullcontext()
+    from jobtrack.report import terminal
 
-        print(as_json.of_report(logs.as_data(report)), flush=True)
-    else:
-        logs.show(report, sys.stdout, status=status)
-
-
-@contextlib.contextmanager
-def progress(message: str) -> Iterator[None]:
-    if sys.stderr.isatty():
-        from jobtrack.report import terminal
-
-        with terminal.progress(message, sys.stderr):
-            yield
-    else:
-        yield
-
-
-# What a person is told before being asked for a yes: whose it is, and whether they still need it.
+    return terminal.progress(message, sys.stderr)
 
 
 def can_ask() -> bool:
@@ -62,15 +52,11 @@ def tell(lines: Iterable[str]) -> None:
 
 def about_run(run: RunSummary) -> str:
     title = f"run {short(run.id)}" if is_run_id(run.id) else run.id
-    return text.columns(title, f"on {run.host}", whose(run.user, run.ci, run.state))
+    return text.columns(title, f"on {run.host}", whose(run))
 
 
-def whose(user: str, job: CiJob | None, state: RunState) -> str:
-    subject = "the job" if job else "it"
-    if state is RunState.UNSEEN:
-        going = f"it is not known whether {subject} is still running"
-    else:
-        going = f"{subject} is still running" if state is RunState.RUNNING else f"{subject} is over"
-    if not job:
-        return text.columns(f"user {user}", "no CI job", going)
-    return text.columns(f"user {user}", f"project {job.project or 'unknown'}", job.title, job.url, going)
+def whose(run: RunSummary) -> str:
+    """What a person needs to know before a yes: whose it is, and whether they still need it."""
+    going = _GOING.get(run.state, "{} is over").format("the job" if run.ci else "it")
+    job = (f"project {run.ci.project or 'unknown'}", run.ci.title, run.ci.url) if run.ci else ("no CI job",)
+    return text.columns(f"user {run.user}", *job, going)

@@ -11,13 +11,15 @@ from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
-from jobtrack.cli.targets import Targets
+from jobtrack.cli.targets import Targets, of_holders, of_pid, of_run
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.choose import Choice
+from jobtrack.reap.steps import reap
 from jobtrack.results import Report
+from jobtrack.supervise import as_user
 from jobtrack.supervise.sweep import sweep
 from jobtrack.supervise.sweep_rules import Reach
 
@@ -81,16 +83,10 @@ def reap_command(
     directories = Directories.from_settings(output)
     deadline = Deadline(tuned.deadline)
     if run_id is not None:
-        from jobtrack.cli.targets import of_run
-
         targets = of_run(run_id, directories, deadline)
     elif pid is not None:
-        from jobtrack.cli.targets import of_pid
-
         targets = of_pid(pid, directories, tuned, yes=yes)
     elif port is not None or gpu is not None:
-        from jobtrack.cli.targets import of_holders
-
         targets = of_holders(port, gpu, directories, tuned, yes=yes)
     else:
         targets = Targets(_choose_by_rules(directories, tuned, deadline, everything=everything, yes=yes))
@@ -101,9 +97,7 @@ def reap_command(
     if fail_on_leak and report.leaks:
         warn(f"--fail-on-leak: {len(report.leaks)} left behind")
         return 1
-    if junit_failed and not report.exit_code:
-        return 3
-    return report.exit_code
+    return 3 if junit_failed and not report.exit_code else report.exit_code
 
 
 def _choose_by_rules(
@@ -128,7 +122,8 @@ def _reap_and_show(
     with ExitStack() as spinner:
         if targets.choice.taken or targets.of_users:
             spinner.enter_context(printing.progress("reaping"))
-        of_users = targets.reap_as_users(tuned, deadline)
+        tasks = {place: as_user.UserTask(tuned, runs=tuple(runs)) for place, runs in targets.of_users.items()}
+        of_users = as_user.carry_out(tasks, deadline)
 
         def deliver(own: Report) -> None:
             nonlocal junit_failed, shown
@@ -141,8 +136,6 @@ def _reap_and_show(
         if not targets.choice.taken:
             deliver(build_report.of_choice(targets.choice, dry_run=tuned.dry_run))
             return shown, junit_failed
-        from jobtrack.reap.steps import reap
-
         own = reap(targets.choice, tuned, deadline, deliver=deliver)
     # The last step comes after the report, and may have failed.
     return shown._replace(items=tuple(dict.fromkeys((*shown.items, *own.items)))), junit_failed
@@ -187,8 +180,6 @@ def sweep_command(
     deadline = Deadline(tuned.deadline)
     reach, show = Reach(older_than, include_recent, by_hand_too), partial(printing.show, deadline=deadline, json=json)
     if all_users:
-        from jobtrack.supervise import as_user
-
         report = as_user.for_all_users(as_user.UserTask(tuned, sweep=reach), deadline)
         show(report)
     else:

@@ -18,9 +18,11 @@ SHORTEST_WAIT = 1.0
 class _Log(io.FileIO):
     """Writes no more at a time than a pipe is sure to take, so that it can give up."""
 
+    # For both streams, within `waiting_until`.
+    deadline: Deadline | None = None
+
     def __init__(self, fd: int, *, is_for_warnings: bool) -> None:
         super().__init__(fd, "w", closefd=False)
-        self.deadline: Deadline | None = None
         self._is_for_warnings = is_for_warnings
         self._timeout = SHORTEST_WAIT if is_for_warnings else math.inf
 
@@ -41,37 +43,29 @@ class _Log(io.FileIO):
                 rest = rest[os.write(self.fileno(), rest[: select.PIPE_BUF]) :]
 
 
-_logs: list[_Log] = []
-
-
 def prepare() -> None:
     """A closed one becomes /dev/null, or the next file to be opened would take its place."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
         stream = getattr(sys, name)
-        if mode == "w" and stream is getattr(sys, f"__{name}__"):
-            setattr(sys, name, _with_time_limit(stream, is_for_warnings=name == "stderr"))
+        if stream is None:
+            setattr(sys, name, open(os.devnull, mode, errors="backslashreplace"))  # noqa: SIM115
+        elif mode == "w" and stream is getattr(sys, f"__{name}__"):
+            stream.flush()
+            log = _Log(stream.fileno(), is_for_warnings=name == "stderr")
+            limited = io.TextIOWrapper(log, stream.encoding, "backslashreplace", line_buffering=stream.line_buffering)
+            setattr(sys, name, limited)
         elif mode == "w" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-
-
-def _with_time_limit(stream: io.TextIOWrapper, *, is_for_warnings: bool) -> io.TextIOWrapper:
-    stream.flush()
-    _logs.append(log := _Log(stream.fileno(), is_for_warnings=is_for_warnings))
-    return io.TextIOWrapper(log, stream.encoding, "backslashreplace", line_buffering=stream.line_buffering)
 
 
 @contextlib.contextmanager
 def waiting_until(deadline: Deadline) -> Iterator[None]:
     """Outside this, standard output waits for as long as its reader takes, and a warning for a second."""
-    for log in _logs:
-        log.deadline = deadline
+    _Log.deadline = deadline
     try:
         yield
     finally:
-        for log in _logs:
-            log.deadline = None
+        _Log.deadline = None
 
 
 def tell(line: str) -> None:

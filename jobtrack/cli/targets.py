@@ -1,10 +1,13 @@
-"""What one call of `reap` is to end: a run, a process, or whatever holds a port or a GPU."""
+"""What one call of `reap` is to end: a run, a process, or whatever holds a port or a GPU.
+
+`who` loads psutil and most kinds, which would add a sixth to a plain reap. So it is imported only where it is asked.
+"""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -14,9 +17,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.settings import Options
 from jobtrack.cli import printing
-from jobtrack.explain import who
 from jobtrack.explain.holders import Holder, HoldersFound, HolderState, is_in_reach, state_of
-from jobtrack.explain.who import Resource
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
@@ -31,25 +32,18 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
 from jobtrack.report import logs, words
 from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunState, RunSummary
-from jobtrack.supervise import as_user
+
+if TYPE_CHECKING:
+    from jobtrack.explain.who import Resource
 
 
 class Targets(NamedTuple):
     # What this process reaps itself.
     choice: Choice
     # For root: the IDs of the runs that are reaped as their users.
-    of_users: "Mapping[StateDir, Sequence[str]] | None" = None
+    of_users: Mapping[StateDir, Sequence[str]] = {}
     # Adds what can be said only afterwards.
     complete: Callable[[Report], Report] = lambda report: report
-
-    def reap_as_users(self, options: Options, deadline: Deadline) -> Report:
-        if not self.of_users:
-            return Report()
-        tasks = {place: as_user.UserTask(options, runs=tuple(runs)) for place, runs in self.of_users.items()}
-        return as_user.carry_out(tasks, deadline)
-
-
-# Turns `reap --run` and `reap --pid` into what is to be ended, and asks where that needs a yes.
 
 
 def of_run(prefix: str, directories: Directories, deadline: Deadline) -> Targets:
@@ -78,9 +72,10 @@ def of_pid(pid: int, directories: Directories, options: Options, *, yes: bool) -
     choice = Choice(Ledger(directories, Snapshot()), view, [choose.from_named_pid(pid, view)])
     if yes or options.dry_run:
         return Targets(choice)
+    from jobtrack.explain import who
 
     logs.show(reap(choice, options._replace(dry_run=True), Deadline(options.deadline)), sys.stderr)
-    printing.tell(described(who.about_process(pid, directories).holders))
+    printing.tell(_described(who.about_process(pid, directories).holders))
     if not printing.can_ask():
         raise WrongCall("nothing was ended: --pid needs a yes on a terminal, or --yes")
     if not click.confirm("End these processes?", err=True):
@@ -88,35 +83,36 @@ def of_pid(pid: int, directories: Directories, options: Options, *, yes: bool) -
     return Targets(choice)
 
 
-# `reap --port` and `reap --gpu`. Holding either proves nothing, so only an abandoned run is taken without a yes.
-
-
 def of_holders(port: int | None, gpu: int | None, directories: Directories, options: Options, *, yes: bool) -> Targets:
-    resource = Resource(port, gpu)
-    view, answer = Viewpoint(), resource.holders(directories)
-    in_reach = [holder for holder in answer.holders if is_in_reach(holder)]
+    """Holding a port or a GPU proves nothing, so only an abandoned run is taken without a yes."""
+    from jobtrack.explain import who
+
+    resource = who.resource(port, gpu, directories)
+    view, found = Viewpoint(), resource.holders()
+    in_reach = [holder for holder in found.holders if is_in_reach(holder)]
     taken = [holder for holder in in_reach if state_of(holder) is HolderState.ABANDONED_RUN]
     undecided = [holder for holder in in_reach if state_of(holder) in (HolderState.LIVE_RUN, HolderState.LONE)]
     if undecided:
-        printing.tell(described(undecided))
+        printing.tell(_described(undecided))
         may_ask = printing.can_ask() and not view.ci and not options.dry_run
         if yes or (may_ask and click.confirm("End these, each with its whole run or its tree?", err=True)):
             taken, undecided = [*taken, *undecided], []
     targets = _targets(taken, Ledger.read(directories, Deadline(options.deadline)), view)
-    return targets._replace(complete=partial(complete, resource, directories, answer, taken, undecided))
+    return targets._replace(complete=partial(_complete, resource, found, taken, undecided))
 
 
-def described(holders: Sequence[Holder]) -> Iterator[str]:
+def _described(holders: Sequence[Holder]) -> Iterator[str]:
     for holder in holders:
-        held = (words.gpus(holder.gpus), *(f"port {port}" for port in holder.ports))
-        command = logs.shown_command(holder.command, holder.full_command)
-        yield text.columns(f"pid {holder.id}", command, *held, holder.test and f"from {holder.test}")
+        item = holder.item
+        holdings = (words.gpus(item.gpus), *(f"port {port}" for port in item.ports))
+        command = logs.shown_command(item.command, item.full_command)
+        yield text.columns(f"pid {item.id}", command, *holdings, item.test and f"from {item.test}")
         if holder.owner:
-            remark = "" if holder.goes_with_run else f"its reap leaves this process: {holder.detail}"
+            remark = "" if holder.goes_with_run else f"its reap leaves this process: {item.detail}"
             yield "  " + text.columns(printing.about_run(holder.owner.summary), remark)
         else:
-            title = f"run {short(holder.run)}, whose ledger is not in reach" if holder.run else "not tracked"
-            yield "  " + text.columns(title, printing.whose(holder.user, holder.ci, state_without_ledger(holder)))
+            title = f"run {short(item.run)}, whose ledger is not in reach" if item.run else "not tracked"
+            yield "  " + text.columns(title, printing.whose(_as_a_run(holder)))
 
 
 def _targets(holders: Sequence[Holder], ledger: Ledger, view: Viewpoint) -> Targets:
@@ -125,73 +121,50 @@ def _targets(holders: Sequence[Holder], ledger: Ledger, view: Viewpoint) -> Targ
     for holder in holders:
         owner = holder.owner if holder.goes_with_run else None
         if owner and owner.state_dir and view.uid == 0:
-            of_users[owner.state_dir].append(holder.run)
+            of_users[owner.state_dir].append(holder.item.run)
         elif owner:
-            own += filter(None, [ledger.runs.get((owner.uid, holder.run))])
+            own += filter(None, [ledger.runs.get((owner.uid, holder.item.run))])
         elif procfs.living(holder.process):  # Its PID may have been reused while the question stood.
-            own.append(choose.from_named_pid(int(holder.id), view))
+            own.append(choose.from_named_pid(int(holder.item.id), view))
     return Targets(choose.exactly(ledger, view, own), of_users)
 
 
-# Adds to the report of `reap --port` or `reap --gpu` what still holds that port or GPU.
-
-
-def complete(
-    resource: Resource,
-    directories: Directories,
-    before: HoldersFound,
-    taken: Sequence[Holder],
-    undecided: Sequence[Holder],
-    report: Report,
+def _complete(
+    resource: "Resource", before: HoldersFound, taken: Sequence[Holder], undecided: Sequence[Holder], report: Report
 ) -> Report:
-    """A supervisor may have started a new holder at once, so the result rests on another look."""
-    now = resource.holders(directories) if taken and not report.dry_run else before
+    """Adds what still holds it. A supervisor may have started a new holder at once, so that takes another look."""
+    now = resource.holders() if taken and not report.dry_run else before
     processes = (item for item in report.items if item.kind == ItemKind.PROCESS)
-    told = {item.id for item in processes if item.outcome in UNSETTLED} | {holder.id for holder in undecided}
-    left_runs = {holder.run for holder in undecided if holder.goes_with_run}
-    staying = [holder for holder in now.holders if holder.id not in told and holder.run not in left_runs]
+    told = {item.id for item in processes if item.outcome in UNSETTLED} | {holder.item.id for holder in undecided}
+    left_runs = {holder.item.run for holder in undecided if holder.goes_with_run}
+    staying = [holder for holder in now.holders if holder.item.id not in told and holder.item.run not in left_runs]
     if report.dry_run:
         staying = [holder for holder in staying if holder not in taken]
     items = [_still_holding(holder, resource) for holder in staying]
     items += [Problem(resource.name, problem).as_item() for problem in now.problems]
-    runs = tuple(dict.fromkeys(map(_not_taken, undecided)))
+    runs = tuple(dict.fromkeys(_as_a_run(holder)._replace(left=LeftBecause.NEEDS_CHOICE) for holder in undecided))
     report = report.joined_with(Report(runs=runs, items=tuple(items)))
     if undecided:
         return report._replace(conclusion=f"Something still holds {resource.name}. To end that too, add --yes")
     return report if report.items or report.runs else report._replace(conclusion=resource.if_free)
 
 
-def _still_holding(holder: Holder, resource: Resource) -> Item:
-    standing = state_of(holder)
-    if standing is HolderState.IDLE:
-        outcome, detail = Outcome.UNTRACKED, "left: it has the card open, and holds no memory there"
-    elif standing is HolderState.NO_PROCESS:
-        outcome, detail = Outcome.UNKNOWN, f"pid {holder.id}: {holder.detail}"
-    elif not is_in_reach(holder):
-        outcome, detail = Outcome.UNKNOWN, f"it is user {holder.user}'s: sudo jobtrack reap {resource.flag}"
-    else:
-        outcome, detail = Outcome.REMAINS, f"it holds {resource.name} now: jobtrack who {resource.flag}"
-    return Item(
-        kind=holder.kind,
-        id=holder.gpus[0].gpu if standing is HolderState.NO_PROCESS else holder.id,
-        outcome=outcome,
-        evidence=holder.evidence,
-        command=holder.command,
-        full_command=holder.full_command,
-        detail=detail,
-        gpus=holder.gpus,
-        ports=holder.ports,
-    )
+def _still_holding(holder: Holder, resource: "Resource") -> Item:
+    item = holder.item._replace(outcome=Outcome.UNKNOWN, run="", test="")
+    if state_of(holder) is HolderState.IDLE:
+        return item._replace(outcome=Outcome.UNTRACKED, detail="left: it has the card open, and holds no memory there")
+    if state_of(holder) is HolderState.NO_PROCESS:
+        return item._replace(id=item.gpus[0].gpu, detail=f"pid {item.id}: {item.detail}")
+    if not is_in_reach(holder):
+        return item._replace(detail=f"it is user {holder.user}'s: sudo jobtrack reap {resource.flag}")
+    return item._replace(outcome=Outcome.REMAINS, detail=f"it holds {resource.name} now: jobtrack who {resource.flag}")
 
 
-def _not_taken(holder: Holder) -> RunSummary:
+def _as_a_run(holder: Holder) -> RunSummary:
+    """The run that a yes would end: its own, else one of just its tree."""
     if holder.owner and holder.goes_with_run:
-        return holder.owner.summary._replace(left=LeftBecause.NEEDS_CHOICE)
-    state, host = state_without_ledger(holder), place.hostname()
-    return RunSummary(f"pid {holder.id}", state, host, holder.ci, int(holder.id), LeftBecause.NEEDS_CHOICE, holder.user)
-
-
-def state_without_ledger(holder: Holder) -> RunState:
-    """An orphan no longer shows whether its job goes on."""
-    has_lost_its_job = holder.ci and not ci.job_shell(holder.ci, int(holder.id))
-    return RunState.UNSEEN if has_lost_its_job else RunState.RUNNING
+        return holder.owner.summary
+    pid = int(holder.item.id)
+    # An orphan no longer shows whether its job goes on.
+    state = RunState.UNSEEN if holder.ci and not ci.job_shell(holder.ci, pid) else RunState.RUNNING
+    return RunSummary(f"pid {pid}", state, place.hostname(), holder.ci, pid, user=holder.user)

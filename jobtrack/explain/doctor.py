@@ -37,9 +37,9 @@ def examine(directories: Directories) -> dict[str, Health]:
         **{name: check for system in ci.SYSTEMS for name, check in system.checks.items()},
     }
     names = list(dict.fromkeys((*_FIRST, *checks)))
-    answers = thread.for_each(lambda name: checks[name](), names, len(names), Deadline(_CHECK_TIMEOUT + 1))
+    results = thread.for_each(lambda name: checks[name](), names, len(names), Deadline(_CHECK_TIMEOUT + 1))
     silence = Health(Status.FAIL, "no answer in time", "look for processes in state D")
-    return {name: health for name in names if (health := answers.get(name, silence))}
+    return {name: health for name in names if (health := results.get(name, silence))}
 
 
 def _output(directories: Directories, deadline: Deadline) -> Health:

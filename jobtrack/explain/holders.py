@@ -1,6 +1,7 @@
-"""What `who` says of one process or job, and what a person can do about it."""
+"""What `who` says of one process or job, the ledgers that it rests on, and what a person can do about it."""
 
 import enum
+import functools
 import os
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from jobtrack import ci
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
@@ -19,8 +21,9 @@ from jobtrack.linux import users
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Request, Scene
-from jobtrack.results import Caller, CiJob, Evidence, GpuUse, Item, ItemKind, Outcome, Result, RunState, RunSummary
+from jobtrack.results import Caller, CiJob, Evidence, Item, ItemKind, Outcome, Result, RunState, RunSummary
 
+LOOK_TIMEOUT = 20.0
 _MOST_COMMANDS = 10
 
 
@@ -36,21 +39,13 @@ class Owner(NamedTuple):
 
 
 class Holder(NamedTuple):
-    id: str
-    outcome: Outcome
-    evidence: Evidence
-    kind: ItemKind = ItemKind.PROCESS
-    command: str = ""
-    full_command: str = ""
+    """A process or a job, with what `who` says of it beyond a report's line."""
+
+    item: Item
     user: str = ""
     age: float | None = None
     orphaned: bool | None = None
-    gpus: tuple[GpuUse, ...] = ()
-    ports: tuple[int, ...] = ()
-    run: str = ""
     ci: CiJob | None = None
-    test: str = ""
-    detail: str = ""
     # The ID and the name of the container that it runs in.
     container: str = ""
     container_name: str = ""
@@ -62,17 +57,17 @@ class Holder(NamedTuple):
     # It has a card open, as monitors and the driver's own daemons do, and the driver lists no memory for it.
     is_idle: bool = False
 
-    def of_run(self, owner: Owner, item: Item, why_left: str) -> "Holder":
-        """`item` is what a dry run says of it. `why_left` is empty if a reap of the run would end it."""
+    def of_run(self, owner: Owner, found: Item, why_left: str) -> "Holder":
+        """`found` is what a dry run says of it. `why_left` is empty if a reap of the run would end it."""
+        run = owner.summary
+        item = self.item._replace(
+            outcome=found.outcome, evidence=found.evidence, run=run.id, test=found.test, detail=why_left or run.state
+        )
+        return self._replace(item=item, ci=run.ci, owner=owner, goes_with_run=not why_left)
+
+    def of_unknown_run(self, run: str, evidence: Evidence) -> "Holder":
         return self._replace(
-            outcome=item.outcome,
-            evidence=Evidence(item.evidence),
-            run=owner.summary.id,
-            ci=owner.summary.ci,
-            test=item.test,
-            detail=why_left or owner.summary.state,
-            owner=owner,
-            goes_with_run=not why_left,
+            item=self.item._replace(outcome=Outcome.UNKNOWN, evidence=evidence, run=run, detail="no ledger in reach")
         )
 
 
@@ -101,24 +96,8 @@ class HolderState(enum.Enum):
     NO_PROCESS = enum.auto()
 
 
-def owner_of(run: Run, ledger: Ledger, state_dir: StateDir | None, view: Viewpoint) -> Owner:
-    summary = view.summary(run)
-    if _is_still_needed(run, ledger, view):
-        summary = summary._replace(state=RunState.RUNNING)
-    is_observed = any(outer.opened.observed for outer in ledger.lineage(run))
-    return Owner(summary, run.uid, state_dir, not summary.state.may_be_alive and not is_observed)
-
-
-def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
-    """By the run around it, or by the rest of its CI job."""
-    of_its_job = (other for other in ledger.runs.values() if ci.same_job(other.ci, run.ci))
-    if any(view.state(other) is RunState.RUNNING for other in (*ledger.lineage(run), *of_its_job)):
-        return True
-    return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
-
-
 def state_of(holder: Holder) -> HolderState:
-    if holder.kind is ItemKind.GPU:
+    if holder.item.kind == ItemKind.GPU:
         return HolderState.NO_PROCESS
     if holder.owner and holder.goes_with_run and holder.owner.is_abandoned:
         return HolderState.ABANDONED_RUN
@@ -142,77 +121,64 @@ def next_steps(holders: Sequence[Holder], flag: str = "") -> list[Step]:
     to_end = [holder for holder in holders if state_of(holder) not in (HolderState.NO_PROCESS, HolderState.IDLE)]
     to_end = [holder for holder in to_end if not holder.process or holder.process.pid != 1]  # No reap takes PID 1.
     to_end.sort(key=lambda holder: state_of(holder).value)
-    steps = (_step(holder, flag) for holder in to_end)
-    first_of_each: dict[str, Step] = {}
-    for step in steps:
-        first_of_each.setdefault(step.command, step)
-    return list(first_of_each.values())[:_MOST_COMMANDS]
+    by_command = grouped((_step(holder, flag) for holder in to_end), lambda step: step.command)
+    return [steps[0] for steps in by_command.values()][:_MOST_COMMANDS]
 
 
 def _step(holder: Holder, flag: str) -> Step:
-    standing, sudo = state_of(holder), "" if is_in_reach(holder) else "sudo "
-    by_run = f"{sudo}jobtrack reap --run {short(holder.run)}"
-    if standing is HolderState.ABANDONED_RUN:
+    item, state = holder.item, state_of(holder)
+    sudo = "" if is_in_reach(holder) else "sudo "
+    by_run = f"{sudo}jobtrack reap --run {short(item.run)}"
+    if state is HolderState.ABANDONED_RUN:
         return Step(by_run, "the run is abandoned")
-    if holder.kind is ItemKind.JOB and standing is HolderState.LIVE_RUN:
+    if item.kind == ItemKind.JOB and state is HolderState.LIVE_RUN:
         return Step(by_run, "only if you are sure: the run is not seen to be over, and this does not ask")
-    if holder.kind is ItemKind.JOB:
-        return Step(f"{sudo}scancel {holder.id}", "only if you are sure: no reap will cancel it")
-    if sudo and holder.run and not holder.owner:
-        return Step(f"sudo jobtrack who {flag or holder.id}", "only root can read that user's ledger")
-    command = f"{sudo}jobtrack reap {flag or f'--pid {holder.id}'}"
-    if standing is HolderState.LIVE_RUN:
-        return Step(command, "asks first: the run is not seen to be over")
-    return Step(command, "asks first")
-
-
-# The ledgers in which `who` looks for some users' runs.
-
-LOOK_TIMEOUT = 20.0
-
-
-class _Source(NamedTuple):
-    scene: Scene
-    state_dir: StateDir | None = None
+    if item.kind == ItemKind.JOB:
+        return Step(f"{sudo}scancel {item.id}", "only if you are sure: no reap will cancel it")
+    if sudo and item.run and not holder.owner:
+        return Step(f"sudo jobtrack who {flag or item.id}", "only root can read that user's ledger")
+    remark = "asks first: the run is not seen to be over" if state is HolderState.LIVE_RUN else "asks first"
+    return Step(f"{sudo}jobtrack reap {flag or f'--pid {item.id}'}", remark)
 
 
 class Ledgers:
+    """Those in which `who` looks for some users' runs. Of two that know a run, the later one counts."""
+
     def __init__(self, uids: Collection[int], directories: Directories) -> None:
         self.view = Viewpoint()
-        at_hand = _source(Ledger.read(directories, Deadline(LOOK_TIMEOUT)))
-        # Of two that know a run, the later one counts.
-        if self.view.uid == 0:
-            self._sources = [at_hand, *_read_as_their_users(uids, directories)]
-        else:
-            self._sources = [*_readable(set(uids) - {self.view.uid}), at_hand]
-        self._owners: dict[Run, Owner] = {}
-
-    @property
-    def scenes(self) -> list[Scene]:
-        return [source.scene for source in self._sources]
+        at_hand = Ledger.read(directories, Deadline(LOOK_TIMEOUT))
+        self._of_users = _read_as_their_users(uids, directories) if self.view.uid == 0 else {}
+        readable = _readable(set(uids) - {self.view.uid}) if self.view.uid != 0 else []
+        self.scenes = [Scene(list(ledger.runs.values()), ledger) for ledger in (*readable, at_hand, *self._of_users)]
+        self.owner = functools.cache(self._owner)  # A run may have many holders, and this goes through all runs.
 
     def request(self) -> Request:
         options = Options(dry_run=True, shared_daemons=settings.shared_daemons())
         return Request(Caller.REAP, options, self.view, Deadline(LOOK_TIMEOUT))
 
-    def owner(self, run: Run) -> Owner:
-        if run not in self._owners:
-            source = next(source for source in self._sources[::-1] if run.key in source.scene.ledger.runs)
-            self._owners[run] = owner_of(run, source.scene.ledger, source.state_dir, self.view)
-        return self._owners[run]
+    def _owner(self, run: Run) -> Owner:
+        ledger = next(scene.ledger for scene in self.scenes[::-1] if run.key in scene.ledger.runs)
+        summary = self.view.summary(run)
+        if _is_still_needed(run, ledger, self.view):
+            summary = summary._replace(state=RunState.RUNNING)
+        is_observed = any(outer.opened.observed for outer in ledger.lineage(run))
+        return Owner(summary, run.uid, self._of_users.get(ledger), not summary.state.may_be_alive and not is_observed)
 
 
-def _source(ledger: Ledger, state_dir: StateDir | None = None) -> _Source:
-    return _Source(Scene(list(ledger.runs.values()), ledger), state_dir)
+def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
+    """By the run around it, or by the rest of its CI job."""
+    of_its_job = (other for other in ledger.runs.values() if ci.same_job(other.ci, run.ci))
+    if any(view.state(other) is RunState.RUNNING for other in (*ledger.lineage(run), *of_its_job)):
+        return True
+    return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
 
 
-def _read_as_their_users(uids: Collection[int], directories: Directories) -> list[_Source]:
+def _read_as_their_users(uids: Collection[int], directories: Directories) -> dict[Ledger, StateDir]:
     found = state_dirs.find(Deadline(LOOK_TIMEOUT), only=set(uids)).state_dirs
     others = (one for one in found if one.user.uid or one.path != os.path.realpath(directories.state))
-    return [_source(one.read(Deadline(LOOK_TIMEOUT)), one) for one in others]
+    return {one.read(Deadline(LOOK_TIMEOUT)): one for one in others}
 
 
-def _readable(uids: Collection[int]) -> list[_Source]:
+def _readable(uids: Collection[int]) -> list[Ledger]:
     homes = filter(None, (users.with_id(uid).home for uid in sorted(uids)))
-    places = (Directories(None, settings.state_dir_under(home)) for home in homes)
-    return [_source(Ledger.read(place, Deadline(LOOK_TIMEOUT))) for place in places]
+    return [Ledger.read(Directories(None, settings.state_dir_under(home)), Deadline(LOOK_TIMEOUT)) for home in homes]

@@ -1,8 +1,9 @@
-"""`jobtrack who`: whose is this process, this port, or each holder of a GPU."""
+"""`jobtrack who`: whose is this process, this port, this Slurm job, or each holder of a GPU."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -15,6 +16,7 @@ from jobtrack.explain.holders import LOOK_TIMEOUT, Holder, HoldersFound, Ledgers
 from jobtrack.kinds.containers.kind import Inside, container_ids_of, describe_containers
 from jobtrack.kinds.processes.kind import Processes
 from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.ids import JobId
@@ -30,36 +32,30 @@ from jobtrack.reap.interface import Thing
 from jobtrack.reap.recorded_things import SPARED_ON_REQUEST
 from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.nvml import Reading
-from jobtrack.results import Evidence, GpuUse, ItemKind, Outcome
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 
 _UNPROVED = (Verdict.OTHER_USER, Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE)
+_SPARED = (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 
 
 class Resource(NamedTuple):
-    """A port or a GPU. With neither, all GPUs."""
+    """What `who` and `reap` can both be asked about."""
 
-    port: int | None = None
-    gpu: int | None = None
+    name: str
+    flag: str
+    if_free: str
+    # Takes a new look.
+    holders: Callable[[], HoldersFound]
 
-    @property
-    def name(self) -> str:
-        if self.port:
-            return f"port {self.port}"
-        return "a GPU" if self.gpu is None else f"GPU {self.gpu}"
 
-    @property
-    def flag(self) -> str:
-        if self.port:
-            return f"--port {self.port}"
-        return "" if self.gpu is None else f"--gpu {self.gpu}"
-
-    @property
-    def if_free(self) -> str:
-        return f"Nothing listens on {self.name}" if self.port else f"No process is seen to hold {self.name}"
-
-    def holders(self, directories: Directories) -> HoldersFound:
-        return about_port(self.port, directories) if self.port else about_gpus(directories, self.gpu)
+def resource(port: int | None, gpu: int | None, directories: Directories) -> Resource:
+    """With neither a port nor a GPU, it is all GPUs."""
+    if port:
+        holders = partial(_about_port, port, directories)
+        return Resource(f"port {port}", f"--port {port}", f"Nothing listens on port {port}", holders)
+    name, flag = ("a GPU", "") if gpu is None else (f"GPU {gpu}", f"--gpu {gpu}")
+    return Resource(name, flag, f"No process is seen to hold {name}", partial(_about_gpus, gpu, directories))
 
 
 def about_process(pid: int, directories: Directories) -> HoldersFound:
@@ -69,27 +65,27 @@ def about_process(pid: int, directories: Directories) -> HoldersFound:
     return _describe({process: open_files.of(process)}, directories)
 
 
-def about_port(port: int, directories: Directories) -> HoldersFound:
+def _about_port(port: int, directories: Directories) -> HoldersFound:
     sockets = {socket for socket, number in open_files.listening_ports().items() if number == port}
     if not sockets:
         return HoldersFound([])
-    held = {process: files for process, files in _everything().items() if files.sockets & sockets}
-    if not held:
+    listening = {process: files for process, files in _everything().items() if files.sockets & sockets}
+    if not listening:
         return HoldersFound([], [f"port {port} is held by a process that this user may not look at"])
-    return _describe(held, directories)
+    return _describe(listening, directories)
 
 
-def about_gpus(directories: Directories, only: int | None = None) -> HoldersFound:
+def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
     """`only` is the number of one card."""
     everything = _everything() if open_files.has_gpu() else {}
     reading = nvml.read(LOOK_TIMEOUT) if open_files.has_nvidia() else Reading()
     listed = {pid for card in reading.cards for pid in card.clients} - gpu_shares.strays(reading)
-    held = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
+    clients = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
     if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
         raise WrongCall(f"NVML lists no GPU {only} on this host")
-    answer = _describe(held, directories, reading)
-    holders = (*answer.holders, *_stray_entries(reading))
-    return answer._replace(holders=[one for one in holders if any(_is_card(use.gpu, only) for use in one.gpus)])
+    found = _describe(clients, directories, reading)
+    holders = (*found.holders, *_stray_entries(reading))
+    return found._replace(holders=[one for one in holders if any(_is_card(use.gpu, only) for use in one.item.gpus)])
 
 
 def _is_card(name: str, number: int | None) -> bool:
@@ -106,12 +102,14 @@ def _stray_entries(reading: Reading) -> list[Holder]:
     strays = gpu_shares.strays(reading)
     return [
         Holder(
-            id=str(pid),
-            outcome=Outcome.UNTRACKED,
-            evidence=Evidence.NVML,
-            kind=ItemKind.GPU,
-            gpus=(GpuUse(card.name, memory),),
-            detail=detail,
+            Item(
+                ItemKind.GPU,
+                str(pid),
+                Outcome.UNTRACKED,
+                Evidence.NVML,
+                detail=detail,
+                gpus=(GpuUse(card.name, memory),),
+            )
         )
         for card in reading.cards
         for pid, memory in card.clients.items()
@@ -120,30 +118,30 @@ def _stray_entries(reading: Reading) -> list[Holder]:
 
 
 def _describe(
-    held: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None
+    files_of: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None
 ) -> HoldersFound:
-    is_about_gpus = reading is not None
+    """A `reading` is given when the question is about GPUs."""
+    may_be_idle = reading is not None and bool(reading.cards)
     if reading is None:
-        needed = any(gpu_shares.needs_nvml(files.devices) for files in held.values())
+        needed = any(gpu_shares.needs_nvml(files.devices) for files in files_of.values())
         reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
     strays, ports = gpu_shares.strays(reading), open_files.listening_ports()
-    holders = {process: holder for process in held if (holder := _facts(process))}
+    holders = {process: holder for process in files_of if (holder := _facts(process))}
     ledgers = Ledgers(_users_behind(holders), directories)
     tracked = _tracked(ledgers)
     inside = _containers_of([process.pid for process in holders], tracked, ledgers)
     found = []
     for process, holder in holders.items():
-        root = tracked[process.pid].handle.trace.run.root if process.pid in tracked else None
+        thing = tracked.get(process.pid)
+        root = thing.handle.trace.run.root if thing else None
         forebears = (process.group, process.session, *([root.pid] if root else ()))
-        shares = gpu_shares.shares(process.pid, held[process].devices, reading, strays, forebears)
-        listening = sorted({ports[socket] for socket in held[process].sockets if socket in ports})
-        holder = holder._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening))
-        is_listed = any(share.entries or share.error for share in shares)
-        holder = holder._replace(is_idle=is_about_gpus and bool(reading.cards) and not is_listed)
-        if process.pid in tracked:
-            holder = _with_run(holder, tracked[process.pid], ledgers)
-        else:
-            holder = _without_ledger(holder, process)
+        shares = gpu_shares.shares(process.pid, files_of[process].devices, reading, strays, forebears)
+        listening = sorted({ports[socket] for socket in files_of[process].sockets if socket in ports})
+        holder = holder._replace(
+            item=holder.item._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening)),
+            is_idle=may_be_idle and not any(share.entries or share.error for share in shares),
+        )
+        holder = _with_run(holder, thing, ledgers) if thing else _without_ledger(holder, process)
         found.append(_in_container(holder, inside[process.pid], ledgers) if process.pid in inside else holder)
     return HoldersFound(found, sorted(reading.errors))
 
@@ -161,11 +159,14 @@ def _facts(process: Process) -> Holder | None:
         known = psutil.Process(process.pid)
         parent, argv = known.parent(), procfs.argv(process)
         return Holder(
-            id=str(process.pid),
-            outcome=Outcome.UNTRACKED,
-            evidence=Evidence.NONE,
-            command=programs.public_command(argv, process.name),
-            full_command=text.command_line(argv, text.secret_values()),
+            Item(
+                ItemKind.PROCESS,
+                str(process.pid),
+                Outcome.UNTRACKED,
+                Evidence.NONE,
+                command=programs.public_command(argv, process.name),
+                full_command=text.command_line(argv, text.secret_values()),
+            ),
             user=known.username(),
             age=round(clock.now() - known.create_time(), 1),
             orphaned=parent is not None and (parent.pid == 1 or parent.name() in _ADOPTERS),
@@ -190,9 +191,9 @@ def _tracked(ledgers: Ledgers) -> dict[int, Thing]:
 def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: Ledgers) -> dict[int, Inside]:
     """Rootless podman may make no cgroup, but then its conmon is among the run's processes."""
     by_conmon = {pid: tracked[pid].handle.container for pid in pids if pid in tracked and tracked[pid].handle.container}
-    ids = container_ids_of(pids) | by_conmon
-    described = describe_containers(set(ids.values()), ledgers.scenes, ledgers.request()) if ids else {}
-    return {pid: described[container_id] for pid, container_id in ids.items()}
+    id_of = container_ids_of(pids) | by_conmon
+    described = describe_containers(set(id_of.values()), ledgers.scenes, ledgers.request()) if id_of else {}
+    return {pid: described[container_id] for pid, container_id in id_of.items()}
 
 
 def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
@@ -200,31 +201,20 @@ def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
     if inside.run and inside.item:
         why_left = inside.item.detail if inside.item.outcome is Outcome.SPARED else ""
         return holder.of_run(ledgers.owner(inside.run), inside.item, why_left)
-    if inside.labelled and not holder.run:
-        return holder._replace(
-            outcome=Outcome.UNKNOWN, evidence=Evidence.LABELLED, run=inside.labelled, detail="no ledger in reach"
-        )
+    if inside.labelled and not holder.item.run:
+        return holder.of_unknown_run(inside.labelled, Evidence.LABELLED)
     return holder
 
 
 def _with_run(holder: Holder, thing: Thing, ledgers: Ledgers) -> Holder:
     claim: Claim = thing.handle
-    run, view = claim.trace.run, ledgers.view
-    owner = ledgers.owner(run)
-    is_spared = claim.verdict in (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
-    root_died = view.visibility(run) is Visibility.HERE and not view.root_lives(run)
-    anchor = run.opened.anchor
+    run, anchor = claim.trace.run, claim.trace.run.opened.anchor
+    why_spared = claim.verdict.value if claim.verdict in _SPARED else ""
+    found = thing.item._replace(outcome=Outcome.SPARED if why_spared else Outcome.PLANNED)
+    root_died = ledgers.view.visibility(run) is Visibility.HERE and not ledgers.view.root_lives(run)
     is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
-    return holder._replace(
-        outcome=Outcome.SPARED if is_spared else Outcome.PLANNED,
-        evidence=claim.trace.evidence,
-        orphaned=holder.orphaned or root_died or is_adopted,
-        run=run.id,
-        ci=run.ci,
-        test=thing.item.test,
-        detail=claim.verdict.value if is_spared else owner.summary.state,
-        owner=owner,
-        goes_with_run=claim.is_to_be_ended,
+    return holder.of_run(ledgers.owner(run), found, why_spared)._replace(
+        orphaned=holder.orphaned or root_died or is_adopted, goes_with_run=claim.is_to_be_ended
     )
 
 
@@ -232,38 +222,27 @@ def _without_ledger(holder: Holder, process: Process) -> Holder:
     """It may still name a run."""
     seen = scan.look_at(process)
     environ = procfs.environ(process)
-    holder = holder._replace(ci=ci.job_of(environ), test=label.test_in(environ.get(label.TEST_VARIABLE, "")))
-    if not seen.run:
-        return holder
-    return holder._replace(
-        outcome=Outcome.UNKNOWN,
-        evidence=Evidence.MARKED if seen.marked else Evidence.ENVIRONMENT,
-        run=seen.run,
-        detail="no ledger in reach",
-    )
+    item = holder.item._replace(test=label.test_in(environ.get(label.TEST_VARIABLE, "")))
+    holder = holder._replace(item=item, ci=ci.job_of(environ))
+    evidence = Evidence.MARKED if seen.marked else Evidence.ENVIRONMENT
+    return holder.of_unknown_run(seen.run, evidence) if seen.run else holder
 
 
-# `jobtrack who --job`: whose is this Slurm job.
+def about_jobs(typed: str, directories: Directories) -> HoldersFound:
+    holders, problems = [], []
+    for job in ids.parse_given(typed):
+        try:
+            if row := _in_queue(job):
+                holders.append(_job_with_run(_facts_of_job(job, row), row, Ledgers([row.uid], directories)))
+        except SlurmError as error:
+            problems.append(f"cannot ask Slurm: {text.masked(str(error))}")
+    return HoldersFound(holders, list(dict.fromkeys(problems)))
 
 
-def about_job(job: JobId, directories: Directories) -> HoldersFound:
-    try:
-        row = _in_queue(job)
-    except SlurmError as error:
-        return HoldersFound([], [f"cannot ask Slurm: {text.masked(str(error))}"])
-    if not row:
-        return HoldersFound([])
-    holder = Holder(
-        id=str(job),
-        outcome=Outcome.UNTRACKED,
-        evidence=Evidence.NONE,
-        kind=ItemKind.JOB,
-        command=text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}"),
-        user=users.name_of(row.uid),
-        age=round(clock.now() - row.submitted, 1),
-        uid=row.uid,
-    )
-    return HoldersFound([_job_with_run(holder, row, Ledgers([row.uid], directories))])
+def _facts_of_job(job: JobId, row: QueuedJob) -> Holder:
+    command = text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}")
+    item = Item(ItemKind.JOB, str(job), Outcome.UNTRACKED, Evidence.NONE, command=command)
+    return Holder(item, users.name_of(row.uid), age=round(clock.now() - row.submitted, 1), uid=row.uid)
 
 
 def _in_queue(job: JobId) -> QueuedJob | None:
@@ -287,5 +266,5 @@ def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
                 why_left = SPARED_ON_REQUEST if item.outcome is Outcome.SPARED else ""
                 return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
-    is_out_of_reach = ledgers.view.uid not in (0, row.uid)
-    return holder._replace(detail="that user's ledger may not be in reach" if is_out_of_reach else "")
+    detail = "" if ledgers.view.uid in (0, row.uid) else "that user's ledger may not be in reach"
+    return holder._replace(item=holder.item._replace(detail=detail))
