@@ -1,6 +1,7 @@
 """Wrong calls, and help."""
 
 import pytest
+from click.testing import CliRunner
 
 from jobtrack.cli import group
 
@@ -25,7 +26,7 @@ def test_wrong_calls_exit_2_and_name_the_cause(box):
 
 
 @pytest.mark.parametrize("command", group.list_commands(None))
-def test_every_command_has_help(box, command):
-    result = box.jobtrack(command, "--help")
-    assert result.code == 0
-    assert result.out.startswith(f"Usage: jobtrack {command}")
+def test_every_command_has_help(command):
+    result = CliRunner().invoke(group, [command, "--help"], prog_name="jobtrack")
+    assert result.exit_code == 0
+    assert result.output.startswith(f"Usage: jobtrack {command}")

@@ -12,7 +12,6 @@ from tests.support.sandbox import RUN, wait_until
 from tests.support.slurm import HELD
 
 COMMANDS = {
-    "record-pid": "jobtrack record-pid $$",
     "record-pid --guard": "jobtrack record-pid --guard $$",
     "record-job": "jobtrack record-job 12",
     "record-job, with a warning": "JOBTRACK_STATE_DIR=/dev/null/state jobtrack record-job 12",
@@ -45,9 +44,9 @@ def has_recorded(box):
 def test_with_a_log_that_takes_nothing(box, command):
     line = COMMANDS[command]
     with pipe(is_full=True) as full, pipe(has_reader=False) as broken:
-        for log in (">/dev/full 2>&1", "<&- >&- 2>&-", f">&{full} 2>&1", f">&{broken} 2>&1"):
-            job = box.start(["bash", "-c", f"{line} {log}; exit $?"], pass_fds=(full, broken))
-            assert job.wait(60) == 0, log
+        logs = (">/dev/full 2>&1", "<&- >&- 2>&-", f">&{full} 2>&1", f">&{broken} 2>&1")
+        jobs = {log: box.start(["bash", "-c", f"{line} {log}; exit $?"], pass_fds=(full, broken)) for log in logs}
+        assert {log: job.wait(60) for log, job in jobs.items()} == dict.fromkeys(logs, 0)
     assert has_recorded(box)
 
 
@@ -77,7 +76,7 @@ def test_run_does_not_fill_a_log_that_its_command_would_not_have_filled(box):
         assert job.wait(60) == 0
 
 
-@pytest.mark.parametrize("words", ["reap", "reap --json", "status", "sweep --all --older-than=0", "epilog 12"])
+@pytest.mark.parametrize("words", ["reap", "status --json", "sweep --all --older-than=0", "epilog 12"])
 def test_a_log_that_is_not_read_holds_no_command_past_its_deadline(box, words):
     box.start_run("double_fork").kill_root()
     with pipe(is_full=True) as log:

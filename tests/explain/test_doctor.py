@@ -21,12 +21,15 @@ def test_a_healthy_machine_passes_and_is_left_as_it_was(box, slurm):
     ("how", "expected"),
     [
         ({"via": refusing("mark")}, (1, {"mark": "fail"})),
-        ({"via": refusing("pidfds")}, (0, {"pidfd": "warn"})),
-        ({"env": {"JOBTRACK_OUTPUT_DIR": "/dev/null/x"}}, (1, {"output directory": "fail"})),
-        ({"env": {"JOBTRACK_STATE_DIR": "/dev/null/x"}}, (1, {"state directory": "fail", "deferred commands": "warn"})),
-        ({"env": gitlab(1)}, (0, {"script timeout": "warn"})),
-        ({"env": gitlab(1, RUNNER_SCRIPT_TIMEOUT="600")}, (0, {"script timeout": "warn"})),
-        ({"env": gitlab(1, RUNNER_SCRIPT_TIMEOUT="1h5m", CI_JOB_TIMEOUT="3600")}, (0, {"script timeout": "warn"})),
+        ({"via": refusing("pidfds"), "env": gitlab(1)}, (0, {"pidfd": "warn", "script timeout": "warn"})),
+        (
+            {"env": gitlab(1, JOBTRACK_OUTPUT_DIR="/dev/null/x", RUNNER_SCRIPT_TIMEOUT="600")},
+            (1, {"output directory": "fail", "script timeout": "warn"}),
+        ),
+        (
+            {"env": gitlab(1, JOBTRACK_STATE_DIR="/dev/null/x", RUNNER_SCRIPT_TIMEOUT="1h5m", CI_JOB_TIMEOUT="3600")},
+            (1, {"state directory": "fail", "deferred commands": "warn", "script timeout": "warn"}),
+        ),
         ({"env": gitlab(1, RUNNER_SCRIPT_TIMEOUT="55m", CI_JOB_TIMEOUT="3600")}, (0, {})),
     ],
 )

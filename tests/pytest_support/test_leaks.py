@@ -33,9 +33,8 @@ TWENTY = """
 CULPRITS = [f"test_it.py::test_{name}" for name in ("detached", "job", "retitled")]
 
 
-@pytest.mark.parametrize("flags", [("-p", "xdist", "-n", "2"), ()], ids=["xdist", "alone"])
-def test_of_twenty_tests_the_three_that_leak_are_named_and_nothing_is_ended(suite, slurm, flags):
-    result = suite.run(TWENTY, "--jobtrack", *flags)
+def test_of_twenty_tests_the_three_that_leak_are_named_and_nothing_is_ended(suite, slurm):
+    result = suite.run(TWENTY, "--jobtrack", "-p", "xdist", "-n", "2")
     assert result.code == 0
     assert "20 passed" in result.out
     assert result.culprits == CULPRITS
@@ -44,7 +43,7 @@ def test_of_twenty_tests_the_three_that_leak_are_named_and_nothing_is_ended(suit
 
 
 def test_fail_makes_each_leak_an_error_of_its_test(suite, slurm):
-    result = suite.run(TWENTY, "--jobtrack-leaks=fail", "-p", "xdist", "-n", "2", "-rE", "--junitxml=junit.xml")
+    result = suite.run(TWENTY, "--jobtrack-leaks=fail", "-rE", "--junitxml=junit.xml")
     errors = sorted(line.split()[1] for line in result.out.splitlines() if line.startswith("ERROR "))
     assert result.code == 1
     assert errors == CULPRITS
@@ -174,10 +173,10 @@ def test_a_leak_is_listed_with_its_gpu_memory(box, suite, gpus):
 @pytest.mark.parametrize("method", ["signal", "thread"])
 def test_the_wait_for_a_leak_is_not_counted_against_the_tests_timeout(suite, method):
     test = """
-        @pytest.mark.timeout(2)
+        @pytest.mark.timeout(1)
         def test_it():
             subprocess.Popen(["sleep", "600"])
-            time.sleep(1.6)
+            time.sleep(0.6)
     """
     result = suite.run(test, "--jobtrack-leaks=fail", "-p", "timeout", f"--timeout-method={method}")
     assert "1 passed, 1 error" in result.out

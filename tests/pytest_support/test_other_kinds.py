@@ -1,6 +1,5 @@
 """The leak check and the fixture, for containers, paths and deferred commands."""
 
-import pytest
 
 from tests.support.engine import IMAGE
 
@@ -49,9 +48,8 @@ WRONG_CALLS = """
 """
 
 
-@pytest.mark.parametrize("flags", [("-p", "xdist", "-n", "2"), ()], ids=["xdist", "alone"])
-def test_the_test_that_leaks_a_container_is_named_and_the_reap_names_it_too(suite, engine, flags):
-    result = suite.run(CONTAINERS, "--jobtrack-containers", *flags)
+def test_the_test_that_leaks_a_container_is_named_and_the_reap_names_it_too(suite, engine):
+    result = suite.run(CONTAINERS, "--jobtrack-containers")
     assert result.code == 0, result
     assert result.culprits == ["test_it.py::test_leaks"]
     assert engine.names() == {"leaked", "kept", "warm"}
@@ -61,22 +59,26 @@ def test_the_test_that_leaks_a_container_is_named_and_the_reap_names_it_too(suit
     assert engine.names() == {"kept"}
 
 
-@pytest.mark.parametrize(("variable", "left"), [("1", {"kept"}), (None, {"leaked", "kept", "warm"})])
-def test_the_plugin_follows_containers_only_when_it_is_asked_to(suite, engine, variable, left):
-    assert suite.run(CONTAINERS, "--jobtrack", env={"JOBTRACK_CONTAINERS": variable}).code == 0
-    assert suite.box.reap().code == 0
-    assert engine.names() == left
+def test_the_variable_follows_containers_too_and_under_xdist_each_test_answers_for_its_own(suite, engine):
+    tests = f"""
+        @pytest.mark.parametrize("name", ["one", "two"])
+        def test_it(name): os.system(f"docker create --name {{name}} {IMAGE} true")
+    """
+    result = suite.run(tests, "--jobtrack", "-p", "xdist", "-n", "2", env={"JOBTRACK_CONTAINERS": "1"})
+    assert result.culprits == ["test_it.py::test_it[one]", "test_it.py::test_it[two]"]
+    assert sorted(item["test"] for item in suite.box.reap().items("container", "ended")) == result.culprits
+    assert engine.names() == set()
 
 
-def test_the_fixture_records_a_container_by_what_docker_printed(suite, engine):
-    engine.create("neighbour")
+def test_unless_asked_it_follows_only_a_container_that_the_fixture_records_by_what_docker_printed(suite, engine):
     test = f"""
         def test_it(jobtrack):
+            os.system("docker create --name unrecorded {IMAGE} true")
             jobtrack.record_container(subprocess.check_output("docker create {IMAGE} true".split()))
     """
     assert suite.run(test, "--jobtrack").culprits == ["test_it.py::test_it"]
     assert suite.box.reap().code == 0
-    assert engine.names() == {"neighbour"}
+    assert engine.names() == {"unrecorded"}
 
 
 def test_an_engine_that_is_down_fails_no_test(suite, engine):

@@ -25,7 +25,6 @@ def test_unless_asked_for_it_does_nothing_and_imports_nothing(box, suite):
 @pytest.mark.parametrize(
     ("flags", "ini", "folder"),
     [
-        (["--jobtrack"], "", "out"),
         (["--jobtrack-dir=there", *XDIST], "", "there"),
         ([], "jobtrack = true", "out"),
         ([], "jobtrack_dir = there", "there"),

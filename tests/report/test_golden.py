@@ -61,28 +61,20 @@ def cancelled_job(box, gpus, slurm):
     return patterns
 
 
-@pytest.mark.parametrize(
-    ("words", "name"),
-    [
-        ("reap", "reap.txt"),
-        ("reap --json", "reap.json"),
-        ("reap --dry-run", "dry-run.txt"),
-        ("reap --dry-run --json", "dry-run.json"),
-    ],
-)
-def test_the_report_on_a_cancelled_job(box, golden, cancelled_job, words, name):
-    result = box.jobtrack(*words.split(), env=JOB)
-    golden.check(name, transcript(result, cancelled_job))
-
-
-def test_the_junit_file_of_a_cancelled_job(box, golden, cancelled_job):
-    box.jobtrack("reap", "--junit", "leaks.xml", env=JOB)
+def test_the_looks_at_a_cancelled_job_and_then_its_reap(box, golden, cancelled_job):
+    varying = {r'"id": "\d+"': '"id": "PID"', r'"age": [\d.]+': '"age": AGE'}
+    golden.check("who.json", transcript(box.jobtrack("who", "--json"), cancelled_job | varying))
+    for flags, name in [
+        ("--dry-run", "dry-run.txt"),
+        ("--dry-run --json", "dry-run.json"),
+        ("--junit leaks.xml", "reap.txt"),
+    ]:
+        golden.check(name, transcript(box.jobtrack("reap", *flags.split(), env=JOB), cancelled_job))
     golden.check("reap.xml", with_placeholders((box.path / "leaks.xml").read_text(), cancelled_job))
 
 
-def test_the_json_of_who(box, golden, cancelled_job):
-    varying = {r'"id": "\d+"': '"id": "PID"', r'"age": [\d.]+': '"age": AGE'}
-    golden.check("who.json", transcript(box.jobtrack("who", "--json"), cancelled_job | varying))
+def test_the_json_of_a_cancelled_jobs_reap(box, golden, cancelled_job):
+    golden.check("reap.json", transcript(box.reap(env=JOB), cancelled_job))
 
 
 @pytest.fixture

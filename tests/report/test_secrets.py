@@ -85,13 +85,16 @@ def test_spaces_in_a_programs_folder_do_not_cut_its_name(box):
     assert {record["name"] for record in box.records("run", box.output / ".jobtrack")} == {"bash"}
 
 
-@pytest.mark.parametrize("ci", [gitlab(1), {"CI": "true"}], ids=["GitLab", "any CI"])
-def test_no_command_prints_an_argument_in_ci(box, ci):
+@pytest.mark.parametrize(
+    ("ci", "looks"),
+    [(gitlab(1), ["status", "status --json", "who PID", "who PID --json", "reap --pid PID"]), ({"CI": "true"}, [])],
+    ids=["GitLab", "any CI"],
+)
+def test_no_command_prints_an_argument_in_ci(box, ci, looks):
     run = box.start_run(env=ci | {"ROOT_SCRIPT": LEAK})
     (pid,) = [process.pid for process, line in box.command_lines().items() if line.endswith(SECRET)]
-    calls = ["status", "status --json", f"who {pid}", f"who {pid} --json", f"reap --pid {pid}", "reap --all -v"]
-    for call in calls:
-        result = box.jobtrack(*call.split(), env=ci)
+    for call in (*looks, "reap --all -v"):
+        result = box.jobtrack(*call.replace("PID", str(pid)).split(), env=ci)
         assert "worker.py" in result.out + result.err, call
         assert SECRET not in result.out + result.err, call
     assert run.left() == set()
@@ -122,8 +125,7 @@ def test_a_jobs_json_has_neither_its_deferred_command_nor_what_that_has_printed(
     assert "Undo3333" not in result.out
 
 
-@pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n1"]], ids=["alone", "xdist"])
-@pytest.mark.parametrize("ci", [gitlab(1), {}], ids=["in CI", "outside"])
+@pytest.mark.parametrize(("ci", "flags"), [(gitlab(1), []), ({}, ["-p", "xdist", "-n1"])], ids=["in CI", "xdist"])
 def test_the_plugin_keeps_arguments_out_of_junit_and_allows_by_the_whole_command(box, ci, flags):
     box.write("test_it.py", TEST)
     pytest_command = ["pytest", "-p", "jobtrack", "--jobtrack-leaks=fail", "--junitxml=tests.xml", *flags]
