@@ -6,12 +6,13 @@ Appending goes through `posix` itself, since it also happens between tests that 
 
 import contextlib
 import errno
+import io
 import os
 import posix
 import stat
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
 from json import detect_encoding
-from typing import BinaryIO
 
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
@@ -91,15 +92,13 @@ def _check(info: os.stat_result, link_owner: int | None) -> None:
         raise OSError("it is a link to another user's file")
 
 
-def read(path: str, limit: int, folder: int | None = None) -> tuple[int, float, bytes]:
-    """The owner, the time of the last change, and the content."""
-    return read_with(lambda file, size: file.read(size), path, limit, folder)
-
-
-def read_with(
-    content_of: Callable[[BinaryIO, int], bytes], path: str, limit: int, folder: int | None
+def read(
+    path: str,
+    limit: int,
+    folder: int | None = None,
+    content_of: Callable[[io.BufferedReader, int], bytes] = io.BufferedReader.read,
 ) -> tuple[int, float, bytes]:
-    """As `read`. `content_of` gets the file and its size."""
+    """The owner, the time of the last change, and the content. `content_of` gets the file and its size."""
     _check(os.stat(path, dir_fd=folder), None)
     fd, info = open_regular(path, os.O_RDONLY, folder)
     with open(fd, "rb") as file:
@@ -137,11 +136,6 @@ def text_encoding(start: bytes) -> str:
     return detect_encoding(start[:2] if any(start[:2]) else b"")
 
 
-def _encoding_to_append_in(start: bytes) -> str:
-    # The codec "utf-16" would add a second byte order mark, and in this machine's order.
-    return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start) or text_encoding(start)
-
-
 def append(path: str, lines: str, folder: int | None = None) -> None:
     with opened_to_append(path, folder) as (fd, size):
         write_lines(fd, size, lines)
@@ -171,9 +165,8 @@ def squashes_root_to(uid: int, path: str, folder: int | None = None) -> bool:
         return False
     probe = _temporary_in(path)
     try:
-        fd = posix.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-        owner = posix.fstat(fd).st_uid
-        posix.close(fd)
+        with closing(posix.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)) as fd:
+            owner = posix.fstat(fd).st_uid
         os.unlink(probe, dir_fd=folder)
     except OSError:
         return False
@@ -194,7 +187,9 @@ def _temporary_in(path: str) -> str:
 
 def write_lines(fd: int, size: int, lines: str) -> None:
     """Whole lines with one write, in the encoding that the file already has."""
-    encoding = _encoding_to_append_in(posix.pread(fd, 2, 0))
+    start = posix.pread(fd, 2, 0)
+    # The codec "utf-16" would add a second byte order mark, and in this machine's order.
+    encoding = {BOM_UTF16_LE: "utf-16-le", BOM_UTF16_BE: "utf-16-be"}.get(start) or text_encoding(start)
     newline = "\n".encode(encoding)
     data = lines.encode(encoding)
     size = _size_between_writes(fd, size)

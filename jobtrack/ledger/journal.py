@@ -1,6 +1,7 @@
 """Writes a run's journals and the two plain files. It takes no lock, and a failed write is a warning."""
 
 import os
+import posix
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -26,7 +27,7 @@ def opened_folder(path: str, *, create: bool = False) -> AbstractContextManager[
 
 def read(name: str, folder: int) -> tuple[int, float, bytes]:
     """As `files.read`. Of other text in a journal, it keeps only the beginning."""
-    return files.read_with(lambda file, size: b"".join(_without_other_text(file, size)), name, _LARGEST_JOURNAL, folder)
+    return files.read(name, _LARGEST_JOURNAL, folder, lambda file, size: b"".join(_without_other_text(file, size)))
 
 
 def _without_other_text(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -79,7 +80,7 @@ def append(
 
 def _has_header(fd: int, size: int) -> bool:
     """It is nearly always the first line."""
-    texts = (os.pread(fd, length, 0) for length in (_PAGE, size))
+    texts = (posix.pread(fd, length, 0) for length in (_PAGE, size))
     lines = (line for text in texts for line in text.split(b"\n")[:-1] if b'"type":"run"' in line)
     return any(line.rstrip().endswith(b"}") and line.count(b"{") <= line.count(b"}") for line in lines)
 
@@ -130,7 +131,7 @@ class Journal:
         return False
 
     def add_plain_jobs(self, ids: Sequence[str]) -> None:
-        with self._plain_file(files.JOBS_FILE) as path:
+        with self._warning(path := self._plain_file(files.JOBS_FILE)):
             files.append(path, "".join(f"{job_id}\n" for job_id in ids))
 
     def add_plain_spares(self, ids: Sequence[str]) -> None:
@@ -140,7 +141,7 @@ class Journal:
                 files.append(path, "".join(f"{job_id} # {clock.now():.0f}\n" for job_id in ids))
 
     def set_plain_pid(self, pid: int) -> None:
-        with self._plain_file(files.PID_FILE) as path:
+        with self._warning(path := self._plain_file(files.PID_FILE)):
             files.replace(path, b"%d\n" % pid)
 
     def plain_pid(self) -> bytes:
@@ -149,14 +150,12 @@ class Journal:
         except OSError:
             return b""
 
-    @contextmanager
-    def _plain_file(self, name: str) -> Iterator[str]:
+    def _plain_file(self, name: str) -> str:
         folder = self.directories.plain_files(self.run_id)
         if not self.directories.output:
             with self._warning(folder):
                 os.makedirs(folder, exist_ok=True)
-        with self._warning(path := os.path.join(folder, name)):
-            yield path
+        return os.path.join(folder, name)
 
     @contextmanager
     def _warning(self, path: str) -> Iterator[None]:

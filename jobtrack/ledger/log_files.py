@@ -30,8 +30,7 @@ class Writer(io.TextIOBase):
     """Stands in for standard error. A full log gets ".1" added to its name, and a new one begins."""
 
     def __init__(self, state: str, job: str, name: str = WARNINGS) -> None:
-        self._state = state
-        self._name = name
+        self._path = os.path.join(state, name)
         self._job = job
 
     def write(self, text: str) -> int:
@@ -43,8 +42,7 @@ class Writer(io.TextIOBase):
         return len(text)
 
     def _append(self, lines: str) -> None:
-        os.makedirs(self._state, 0o700, exist_ok=True)
-        path = os.path.join(self._state, self._name)
-        if os.path.exists(path) and os.path.getsize(path) > _LARGEST_LOG:
-            os.replace(path, f"{path}.1")
-        files.append(path, lines)
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        if os.path.exists(self._path) and os.path.getsize(self._path) > _LARGEST_LOG:
+            os.replace(self._path, f"{self._path}.1")
+        files.append(self._path, lines)

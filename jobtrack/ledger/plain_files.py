@@ -1,7 +1,6 @@
 """Reads pytest.pid and jobs.txt, which people and other trackers write too."""
 
 import io
-import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,22 +28,17 @@ class JobList(NamedTuple):
         return all(number for number, _ in self.refused)
 
 
-def lines(data: bytes) -> Iterator[str]:
-    """One at a time. One that is too long for a list of IDs is cut just above that length."""
-    text = io.TextIOWrapper(io.BytesIO(data), files.text_encoding(data), errors="replace")
-    while line := text.readline(ids.LONGEST_LINE + 1):
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(ids.LONGEST_LINE)
+def _lines(data: bytes) -> Iterator[str]:
+    """One that is too long for a list of IDs is cut just above that length."""
+    for line in io.TextIOWrapper(io.BytesIO(data), files.text_encoding(data), errors="replace"):
         # A byte order mark, and DOS's end of file.
-        yield line.rstrip("\n").removeprefix("\ufeff").removesuffix("\x1a")
+        yield line[: ids.LONGEST_LINE + 1].rstrip("\n").removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def read_jobs(data: bytes, deadline: Deadline | None = None) -> JobList:
-    deadline = deadline or Deadline(math.inf)
     found = JobList({}, [])
     before_first_bad_line: dict[JobId, str] = {}
-    for number, line in enumerate(lines(data), 1):
+    for number, line in enumerate(_lines(data), 1):
         try:
             found.jobs.update(dict.fromkeys(ids.parse_line(line), line.partition("#")[2].strip()[:20]))
         except WrongCall as error:
@@ -56,7 +50,7 @@ def read_jobs(data: bytes, deadline: Deadline | None = None) -> JobList:
             return JobList(before_first_bad_line, [*found.refused[:LINES_NAMED_OF_OTHER_TEXT], (0, reason)])
         if max(number, len(found.jobs)) > _MOST_LINES_OR_JOBS:
             return JobList({}, [(0, f"is not used: it has more than {_MOST_LINES_OR_JOBS:,} lines or job IDs")])
-        if deadline.over:
+        if deadline and deadline.over:
             return JobList(found.jobs, [(0, f"was read only as far as line {number}: give a longer --deadline")])
     return found
 
@@ -69,7 +63,7 @@ def time_of_spare(comment: str, changed: float) -> float:
 def read_pid(data: bytes) -> int | None:
     """None for a file with nothing in it."""
     words: set[str] = set()
-    for number, line in enumerate(lines(data), 1):
+    for number, line in enumerate(_lines(data), 1):
         words.update(line.partition("#")[0].split())
         if len(words) > 1:
             break

@@ -1,22 +1,24 @@
 """Merges the files of both directories into runs."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 
 from jobtrack import ci
 from jobtrack.base import log
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.groups import grouped
 from jobtrack.base.text import masked, shortened
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.ledger import files, parsed_files, plain_files, records, snapshot
+from jobtrack.ledger import files, plain_files, records, root_squash, snapshot
 from jobtrack.ledger.directories import Directories
-from jobtrack.ledger.parsed_files import ParsedFiles
 from jobtrack.ledger.plain_files import JobList
-from jobtrack.ledger.records import BadLine, Job, Opened, Reaped, Record
+from jobtrack.ledger.records import BadLine, Content, Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run, id_without_root
 from jobtrack.ledger.run_state import LivingProcesses
 from jobtrack.ledger.snapshot import File, Snapshot
@@ -25,6 +27,7 @@ from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
 
 _MOST_LINES_NAMED = 100
+_SHORTEST_PARSING_TIMEOUT = 0.5
 
 
 class Ledger:
@@ -42,12 +45,14 @@ class Ledger:
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
         self.living = LivingProcesses()
-        self._parsed: ParsedFiles = ParsedFiles(taken, deadline, before._parsed if before else None)
-        self._output_journals = directories.output_journals
+        self._files = (*taken.state.files, *taken.output.files)
+        # For all journals together, and then for each list of jobs.
+        self._timeout = max(deadline.left / 4, _SHORTEST_PARSING_TIMEOUT) if deadline else math.inf
+        # By a journal's text. Late in a reap there may be no time to parse again what was read whole before.
+        self._parsed: dict[bytes, Content] = self._parse_journals(before._parsed if before else {})
         self._unreadable: set[str] = set()
         self._merge_journals()
-        if taken.output.files:
-            self._read_plain_files()
+        self._read_plain_files()
 
     @classmethod
     def read(cls, directories: Directories, deadline: Deadline) -> "Ledger":
@@ -59,32 +64,42 @@ class Ledger:
             taken = snapshot.take(self.directories, deadline, self.snapshot)
         return self if taken == self.snapshot else Ledger(self.directories, taken, deadline, self)
 
+    def _parse_journals(self, known: dict[bytes, Content]) -> dict[bytes, Content]:
+        timeout = Deadline(self._timeout)
+        # Shortest first, so that one which is too long costs only itself.
+        texts = sorted({file.data for file in self._files if file.run_id}, key=len)
+        return {text: known.get(text) or records.from_lines(text, timeout) for text in texts}
+
+    def _records_in(self, journals: Iterable[File]) -> list[Record]:
+        texts = dict.fromkeys(file.data for file in journals)
+        return [record for text in texts for record in self._parsed[text].records]
+
     def _merge_journals(self) -> None:
-        copies: dict[tuple[int, str], list[File]] = defaultdict(list)
-        for file in (*self.snapshot.state.files, *self.snapshot.output.files):
+        for file in self._files:
             if file.error:
                 self._unreadable.add(file.run_id)
                 self._problem(file, f"cannot be read: {file.error}")
-            elif file.run_id:
-                copies[file.uid, file.run_id].append(file)
-                if self._parsed.is_read_in_part(file):
-                    self._unreadable.add(file.run_id)
-                    self._problem(file, "was read only in part: give a longer --deadline", run_id=file.run_id)
+            elif file.run_id and not self._parsed[file.data].is_complete:
+                self._unreadable.add(file.run_id)
+                self._problem(file, "was read only in part: give a longer --deadline", run_id=file.run_id)
+        readable = (file for file in self._files if file.run_id and not file.error)
         own_jobs_files = (file for file in self.snapshot.state.files if file.name == files.JOBS_FILE)
         jobs_files = {os.path.basename(file.folder): file for file in own_jobs_files}
-        for (uid, run_id), journals in copies.items():
+        for (uid, run_id), journals in grouped(readable, attrgetter("uid", "run_id")).items():
             self.runs[uid, run_id] = self._run_of(journals, jobs_files.get(run_id))
 
     def _run_of(self, journals: list[File], own_jobs_file: File | None) -> Run:
-        found, hides_jobs = self._usable_records(journals)
-        openings = [record for record in found if isinstance(record, Opened)]
         first, output = journals[0], self.directories.output
-        lies_in_output = any(file.folder == self._output_journals for file in journals)
+        trusted = self._records_in(file for file in journals if file.squashed_to is None)
+        squashed = self._records_in(file for file in journals if file.squashed_to is not None)
+        found = [*trusted, *root_squash.usable(squashed, first.run_id, trusted)]
+        openings = [record for record in found if isinstance(record, Opened)]
+        lies_in_output = any(file.folder == self.directories.output_journals for file in journals)
         names_output = any(opening.output == output for opening in openings)
         has_root = any(opening.root for opening in openings)
-        has_no_root = not has_root and any(_opens_rootless_run(opening, first) for opening in openings)
+        has_no_root = not has_root and any(_opens_run_without_root(opening, first) for opening in openings)
         condition = self._condition_of(journals, found, is_named=has_root or has_no_root)
-        if hides_jobs:
+        if root_squash.has_hidden_jobs(squashed, trusted):
             condition = condition._replace(has_lost_records=True)
         if own_jobs_file and own_jobs_file.uid == first.uid:
             # A run's own jobs.txt in the state directory is one more copy of its job records.
@@ -97,28 +112,18 @@ class Ledger:
             in_output=output is not None and (lies_in_output or names_output),
             has_no_root=has_no_root,
             condition=condition,
-            label_names=self._parsed.label_names[first.uid, first.run_id],
             presumed=None if has_root or has_no_root else self._presumed_opening(journals, openings, condition),
         )
 
-    def _usable_records(self, journals: list[File]) -> tuple[list[Record], bool]:
-        """Also whether a job is named only by records that cannot be trusted."""
-        trusted = self._parsed.records_in(file for file in journals if file.squashed_to is None)
-        untrusted = self._parsed.records_in(file for file in journals if file.squashed_to is not None)
-        if not untrusted:
-            return trusted, False
-        usable = parsed_files.usable_despite_root_squash(untrusted, journals[0].run_id, trusted)
-        return [*trusted, *usable], parsed_files.has_hidden_jobs(untrusted, trusted)
-
     def _condition_of(self, journals: list[File], found: list[Record], *, is_named: bool) -> Condition:
         """Also names the lines that cannot be read. A torn one is named until a reap has reported it."""
-        whole_copies = [file for file in journals if not self._parsed.bad_lines_of(file)]
-        bad = [(file, line) for file in journals for line in self._parsed.bad_lines_of(file)]
+        whole_copies = [file for file in journals if not self._parsed[file.data].bad_lines]
+        bad = [(file, line) for file in journals for line in self._parsed[file.data].bad_lines]
         if len(bad) > records.MOST_BAD_LINES:  # They are other text, and no pieces of records.
             whole_copies = []
         newer = [(file, line) for file, line in bad if line.newer]
-        lost = _in_none_of(whole_copies, {line.text for _, line in bad if not line.newer})
-        torn = [(file, line) for file, line in bad if not line.newer and line.text in lost]
+        pieces = [(file, line) for file, line in bad if not line.newer]
+        torn = [(file, line) for file, line in pieces if not any(line.text in copy.data for copy in whole_copies)]
         torn_lines = len({line.text for _, line in torn})
         for file, line in _lines_to_name(newer):
             self._problem(file, "is in a newer format: upgrade jobtrack", line.number, file.run_id)
@@ -127,11 +132,11 @@ class Ledger:
                 self._problem(file, "is torn or damaged, and no other copy has it", line.number, file.run_id)
         lost_a_job = any(file.name.endswith(files.LOST) for file in journals)
         lost_its_start = not is_named and not newer and not all(map(self._begins_with_opening, journals))
-        is_read_in_part = any(map(self._parsed.is_read_in_part, journals))
+        is_read_in_part = not all(self._parsed[file.data].is_complete for file in journals)
         return Condition(bool(newer), torn_lines, lost_a_job or lost_its_start, is_read_in_part)
 
     def _begins_with_opening(self, journal: File) -> bool:
-        return isinstance(self._parsed.first_record_of(journal), Opened)
+        return any(isinstance(first, Opened) for first in self._parsed[journal.data].records[:1])
 
     def _presumed_opening(self, journals: list[File], openings: list[Opened], condition: Condition) -> Opened:
         """Whoever joined the run has written down where they were. Else the file's name gives at least the host."""
@@ -142,9 +147,8 @@ class Ledger:
 
     @cached_property
     def _spare_lists(self) -> list[tuple[File, JobList]]:
-        everything = (*self.snapshot.state.files, *self.snapshot.output.files)
-        lists = (file for file in everything if file.name == files.SPARED_FILE)
-        return [(file, self._parsed.jobs_in(file)) for file in lists]
+        lists = (file for file in self._files if file.name == files.SPARED_FILE)
+        return [(file, plain_files.read_jobs(file.data, Deadline(self._timeout))) for file in lists]
 
     @cached_property
     def plainly_spared(self) -> list[tuple[int, JobId, float]]:
@@ -171,7 +175,7 @@ class Ledger:
                     self.pid_file = pid, file
 
     def _jobs_in(self, file: File, run_id: str = "") -> Collection[JobId]:
-        listed = self._parsed.jobs_in(file)
+        listed = plain_files.read_jobs(file.data, Deadline(self._timeout))
         if not run_id or not listed.is_whole:  # In a run's own copy the journal makes up for a torn line.
             self._name_refused(file, listed.refused, run_id)
         return listed.jobs
@@ -185,7 +189,7 @@ class Ledger:
     def _add_bare_jobs(self, file: File, known: list[Run], squashed: list[File]) -> None:
         """`squashed` are root's journals that NFS has given to the owner of this file."""
         journalled = [job for run in known for job in run.all(Job)]
-        journalled += [record for record in self._parsed.records_in(squashed) if isinstance(record, Job)]
+        journalled += [record for record in self._records_in(squashed) if isinstance(record, Job)]
         bare = _bare_jobs(file, self._jobs_in(file), journalled)
         if bare and squashed:
             listed = shortened(" ".join(job.id for job in bare), 60)
@@ -270,7 +274,7 @@ class Ledger:
             return ""
         adopters = (other for other in self.runs.values() if run.id in other.adopted)
         for known in chain(self.lineage(run), adopters):
-            names = [known.label_names.name_of(part) for part in (label.fixture_part(value), label.test_part(value))]
+            names = list(map(known.label_names.by_label.get, (label.fixture_part(value), label.test_part(value))))
             if any(names):
                 return " of ".join(filter(None, names))
         return ""
@@ -280,11 +284,7 @@ def _lines_to_name(bad_lines: list[tuple[File, BadLine]]) -> list[tuple[File, Ba
     return bad_lines if len(bad_lines) <= _MOST_LINES_NAMED else bad_lines[: records.LINES_NAMED_OF_OTHER_TEXT]
 
 
-def _in_none_of(journals: list[File], pieces: set[bytes]) -> set[bytes]:
-    return {piece for piece in pieces if not any(piece in journal.data for journal in journals)}
-
-
-def _opens_rootless_run(opening: Opened, journal: File) -> bool:
+def _opens_run_without_root(opening: Opened, journal: File) -> bool:
     """A record without a root may also be one by someone who joined a run whose own record is lost."""
     _, uid = journal.host_and_user
     if not uid.isdecimal():

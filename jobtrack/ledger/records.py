@@ -2,20 +2,20 @@
 
 import io
 import json
-import math
 import re
+from codecs import BOM_UTF8
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
 from jobtrack.base.clock import Deadline
-from jobtrack.base.codec import Common, RawJson
+from jobtrack.base.codec import RawJson
 from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import CiJob, Item, Outcome
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
-_FORMATS = (1, 2)
+_TYPES_OF_FORMAT_2 = ("reaped", "owns", "released", "keeps")
 _KINDS_OF_FORMAT_1 = ("process", "gpu", "shm", "job")
 # Bound now, since a test may mock `json.dumps` while the plugin writes.
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -27,10 +27,18 @@ LINES_NAMED_OF_OTHER_TEXT = 5
 _LINES_BETWEEN_LOOKS_AT_THE_CLOCK = 1000
 # The records that say whose a run is and what must be left alone. The others can run into the millions.
 _ESSENTIAL = rb'"type": ?"(?:run|members|spared|keeps|guarded|reaped)"'
+# Of an item, in the answer of any visit. The two ends may be different releases.
+_KEYS_IN_A_VISIT = (
+    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
+    *("gpus", "ports", "memory", "pids", "output", "is_janitor", "label"),
+    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log", "full_command"),
+)
+# Stands for the place of a thing whose record must not be acted on.
+NOWHERE = Place("")
 
 
 class Opened(NamedTuple):
-    """Begins each journal. One without a root is a rootless run's, or was written by someone who joined the run."""
+    """Begins each journal. It lacks a root if the run has none, or if its writer has only joined the run."""
 
     time: float
     place: Place
@@ -97,7 +105,7 @@ class Members(NamedTuple):
 class Job(NamedTuple):
     time: float
     id: str
-    cluster: Common = ""
+    cluster: str = ""
     label: int = 0
     # For an ID that a stand-in read from sbatch: that call's session, and when it began.
     sid: int = 0
@@ -118,13 +126,13 @@ class Session(NamedTuple):
     """A session from which jobs may have been submitted."""
 
     time: float
-    host: Common
+    host: str
     sid: int
-    kind: Common
-    cluster: Common = ""
+    kind: str
+    cluster: str = ""
     label: int = 0
     # Set inside a PID namespace, where equal session IDs on one host are common.
-    directory: Common = ""
+    directory: str = ""
     # Of a CI job's terminal: the jobs that it had submitted before the run.
     before: tuple[int, ...] = ()
     # Of a Slurm job's session: that job, and when it started.
@@ -224,7 +232,7 @@ class StoredGpu(NamedTuple):
 
 
 class StoredItem(NamedTuple):
-    """An item as a journal keeps it. It has no command line: no masking is good enough for a public artifact."""
+    """All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact."""
 
     kind: str
     id: str
@@ -310,6 +318,12 @@ class BadLine(NamedTuple):
 class Content(NamedTuple):
     records: list[Record]
     bad_lines: list[BadLine]
+    # There was time for all of it.
+    is_complete: bool
+
+
+class NewerFormat(Exception):
+    pass
 
 
 def _format_of(record: Record) -> int:
@@ -320,70 +334,44 @@ def _format_of(record: Record) -> int:
 
 
 def to_line(record: Record) -> str:
-    fields = {"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}
-    return _as_json(fields) + "\n"
+    return _as_json({"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}) + "\n"
 
 
-def from_lines(data: bytes) -> Content:
-    return from_lines_in_time(data, Deadline(math.inf))[0]
-
-
-def from_lines_in_time(data: bytes, deadline: Deadline) -> tuple[Content, bool]:
-    """Also whether that is all. When time runs out, only the essential records are taken from the rest."""
-    content = Content([], [])
-    is_complete, essential = True, re.compile(_ESSENTIAL)
-    for number, line in enumerate(io.BytesIO(data.removeprefix(b"\xef\xbb\xbf")), 1):
-        if is_complete and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
+def from_lines(data: bytes, deadline: Deadline | None = None) -> Content:
+    """When time runs out, only the essential records are taken from the rest."""
+    found: list[Record] = []
+    bad: list[BadLine] = []
+    is_complete = True
+    for number, line in enumerate(io.BytesIO(data.removeprefix(BOM_UTF8)), 1):
+        if deadline and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
             is_complete = False
-        if is_complete or essential.search(line):
-            _add(content, number, line)
-    return content, is_complete
+        if not is_complete and not re.search(_ESSENTIAL, line):
+            continue
+        for text in pieces(line):
+            try:
+                found += _decode(json.loads(text))
+            except (NewerFormat, ValueError, KeyError, TypeError, RecursionError) as error:
+                is_newer = isinstance(error, NewerFormat)
+                # Past the limit, one in a newer format still has to be known of.
+                if len(bad) <= MOST_BAD_LINES or (is_newer and not bad[-1].newer):
+                    bad.append(BadLine(number, text, is_newer))
+    return Content(found, bad, is_complete)
 
 
-def _add(content: Content, number: int, line: bytes) -> None:
-    for text in pieces(line):
-        try:
-            if record := _decode(json.loads(text)):
-                content.records.append(record)
-        except _NewerFormat:
-            _add_bad(content.bad_lines, BadLine(number, text, newer=True))
-        except (ValueError, KeyError, TypeError, RecursionError):
-            _add_bad(content.bad_lines, BadLine(number, text))
-
-
-class _NewerFormat(Exception):
-    pass
-
-
-def _decode(fields: dict[str, Any]) -> Record | None:
-    """None for a type from a later release that has format 1. It is not needed here."""
-    if fields["v"] not in _FORMATS:
-        raise _NewerFormat
-    if fields["v"] == 1:
-        kind = _TYPES.get(fields["type"])
-        return codec.decode(kind, fields) if kind else None
-    kind = _TYPES.get(fields.get("type", ""))
-    if kind not in (Reaped, Owns, Released, SparedThing):
-        raise _NewerFormat
-    return codec.decode(kind, fields)
-
-
-def _add_bad(bad: list[BadLine], line: BadLine) -> None:
-    """Past the limit, one in a newer format still has to be known of."""
-    if len(bad) <= MOST_BAD_LINES or (line.newer and not bad[-1].newer):
-        bad.append(line)
+def _decode(fields: dict[str, Any]) -> list[Record]:
+    """Empty for a type from a later release that has format 1. It is not needed here."""
+    is_known = fields["v"] == 1 or (fields["v"] == 2 and fields.get("type") in _TYPES_OF_FORMAT_2)
+    if not is_known:
+        raise NewerFormat
+    kind = _TYPES.get(fields["type"])
+    return [codec.decode(kind, fields)] if kind else []
 
 
 def pieces(line: bytes) -> list[bytes]:
     """All that may be a record. One can follow a torn one. Inside a JSON string these quotes would be escaped."""
-    if line.rfind(START) == 0:
-        return [line.rstrip(_BLANKS)]
     first, *others = line.split(START)
     stripped = (piece.strip(_BLANKS) for piece in (first, *(START + other for other in others)))
     return [piece for piece in stripped if piece]
-
-
-# Items on their way into a journal and back. `StoredItem` lists what is kept, whatever else `Item` may have.
 
 
 def stored_item(item: Item) -> StoredItem:
@@ -396,22 +384,8 @@ def restored_item(stored: StoredItem) -> Item:
     return codec.decode(Item, codec.encode(stored._replace(outcome=outcome)))
 
 
-# Stands for the place of a thing whose record must not be acted on.
-NOWHERE = Place("")
-
-
-# What a visitor to a node prints: one line when it starts, and one with its items when it is done.
-
-# Of an item, in the answer of any visit. The two ends may be different releases.
-_KEYS = (
-    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
-    *("gpus", "ports", "memory", "pids", "output", "is_janitor", "label"),
-    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log", "full_command"),
-)
-
-
 def fields_of(item: Item) -> dict[str, Any]:
-    return codec.encode_fields(item, _KEYS)
+    return codec.encode_fields(item, _KEYS_IN_A_VISIT)
 
 
 def as_of_this_release(fields: Any) -> Any:

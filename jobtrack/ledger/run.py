@@ -1,8 +1,8 @@
 """A run: the union of its records."""
 
 import enum
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
 from operator import attrgetter
@@ -34,35 +34,6 @@ from jobtrack.linux.label import is_of_a_test, maker
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import CiJob, Evidence
-
-
-class LabelNames:
-    """It keeps the newest record of each label."""
-
-    def __init__(self) -> None:
-        # The time of the newest record of all.
-        self.latest = 0.0
-        self._newest: dict[int, Scope] = {}
-        # By the PID of each pytest process. One that has finished its tests has named an empty one.
-        self._last_tests: dict[int, Scope] = {}
-
-    @property
-    def running_tests(self) -> tuple[str, ...]:
-        """Those that have begun and not ended."""
-        return tuple(dict.fromkeys(scope.name for scope in self._last_tests.values() if scope.name))
-
-    def add(self, scope: Scope) -> None:
-        time, label, _ = scope
-        self.latest = max(self.latest, time)
-        if is_of_a_test(label) and time >= self._last_tests.get(maker(label), scope).time:
-            self._last_tests[maker(label)] = scope
-        if time >= self._newest.get(label, scope).time:
-            self._newest[label] = scope
-
-    def name_of(self, label: int) -> str:
-        """Empty if no record has that label."""
-        return self._newest[label].name if label in self._newest else ""
-
 
 R = TypeVar("R", bound=Record)
 _WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, SparedThing, Released)
@@ -98,6 +69,20 @@ class Condition(NamedTuple):
 _WHOLE = Condition()
 
 
+class LabelNames:
+    """What a run's labels stand for. The newest record of each counts."""
+
+    def __init__(self, scopes: list[Scope]) -> None:
+        self.scopes = scopes
+        self.by_label = {scope.label: scope.name for scope in scopes}
+
+    @property
+    def running_tests(self) -> tuple[str, ...]:
+        """The last of each pytest process. One that has finished its tests has named an empty one."""
+        last_tests = {maker(scope.label): scope.name for scope in self.scopes if is_of_a_test(scope.label)}
+        return tuple(dict.fromkeys(filter(None, last_tests.values())))
+
+
 class Run:
     """Records speak only for the user who owns their file, so one ID in two users' files is two runs."""
 
@@ -114,7 +99,10 @@ class Run:
         label_names: LabelNames | None = None,
         presumed: Opened | None = None,
     ) -> None:
-        """`presumed` is what could be found out about a run whose journal does not name its root."""
+        """`presumed` is what could be found out about a run whose journal does not name its root.
+
+        `label_names` are those of another view of the same run.
+        """
         self.id = run_id
         self.uid = uid
         self.origin = origin
@@ -122,10 +110,11 @@ class Run:
         # It has only jobs, and never had a root.
         self.has_no_root = has_no_root or origin is Origin.JOBS_FILE
         self.condition = condition
-        # They take the place of its journals' `Scope` records.
-        self.label_names = label_names or LabelNames()
         self._presumed = presumed
-        self.records = sorted(_once_each(records), key=attrgetter("time"))
+        scopes = label_names.scopes if label_names else []
+        # With their types, since two named tuples of different types can be equal.
+        distinct = dict.fromkeys((type(record), record) for record in (*records, *scopes))
+        self.records = sorted((record for _, record in distinct), key=attrgetter("time"))
         self._by_type: dict[type, list[Record]] = {}
         for record in self.records:
             self._by_type.setdefault(type(record), []).append(record)
@@ -147,7 +136,6 @@ class Run:
             in_output=self.in_output,
             has_no_root=self.has_no_root,
             condition=self.condition,
-            label_names=self.label_names,
             presumed=self._presumed,
         )
 
@@ -183,6 +171,10 @@ class Run:
         return mark.outermost(self.id) if self.is_recorded else self.id
 
     @cached_property
+    def label_names(self) -> LabelNames:
+        return LabelNames(self.all(Scope))
+
+    @cached_property
     def members(self) -> frozenset[Identity]:
         return frozenset(process for members in self.all(Members) for process in members.processes)
 
@@ -207,9 +199,8 @@ class Run:
     @cached_property
     def last_record(self) -> float:
         """What others write about a run does not make it any younger."""
-        last_of_each_type = (records[-1] for records in self._by_type.values())
-        own = (record.time for record in last_of_each_type if not isinstance(record, _WRITTEN_BY_OTHERS))
-        return max(self.opened.time, self.label_names.latest, *own)
+        own = [record.time for record in self.records if not isinstance(record, _WRITTEN_BY_OTHERS)]
+        return max([self.opened.time, *own])
 
     @property
     def submissions(self) -> int:
@@ -311,16 +302,6 @@ class Run:
     def root_ended(self) -> int | None:
         """In ticks, when a guard or `run` saw it."""
         return min((seen.ticks for seen in self.all(Seen) if seen.ended), default=None)
-
-
-def _once_each(records: Iterable[Record]) -> Iterator[Record]:
-    # By type, since two named tuples of different types can be equal.
-    seen: dict[type, set[Record]] = defaultdict(set)
-    for record in records:
-        of_its_type = seen[type(record)]
-        if record not in of_its_type:
-            of_its_type.add(record)
-            yield record
 
 
 def _latest(reaps: list[Reaped]) -> list[Reaped]:

@@ -1,12 +1,12 @@
 """What can be seen of a run from this process: whether its place is in sight, and whether it is over."""
 
 import os
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from jobtrack import ci
 from jobtrack.base import clock, settings, text
+from jobtrack.base.groups import grouped
 from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run, is_root_of
 from jobtrack.linux import mark, place, procfs, programs, users
@@ -26,7 +26,6 @@ class Viewpoint:
         self._booted = procfs.wall_time(0)
         self._older_than = older_than
         self._own_runs = own_runs
-        self._visibilities: dict[Run, Visibility] = {}
         self._living = LivingProcesses()
 
     def in_this_job(self, run: Run) -> bool:
@@ -36,9 +35,7 @@ class Viewpoint:
         return self.uid in (0, run.uid)
 
     def visibility(self, run: Run) -> Visibility:
-        if run not in self._visibilities:
-            self._visibilities[run] = self.visibility_of(run.place, run)
-        return self._visibilities[run]
+        return self.visibility_of(run.place, run)
 
     def visibility_of(self, there: Place, run: Run) -> Visibility:
         """Of a place where the run has recorded something."""
@@ -60,18 +57,18 @@ class Viewpoint:
 
     def state_of_owner(self, run: Run) -> RunState:
         """Of its CI job, else of its root, whatever has been reaped. Only what is seen makes a run abandoned."""
-        sight = self.visibility(run)
+        visibility = self.visibility(run)
         if run.is_unidentified:
             return RunState.UNSEEN
-        if sight.over or (run.has_no_root and not run.ci) or self._is_empty_everywhere(run):
+        if visibility.over or (run.has_no_root and not run.ci) or self._is_empty_everywhere(run):
             return RunState.ABANDONED
-        if not sight.in_view:
+        if not visibility.in_view:
             return RunState.UNSEEN
         if run.opened.shell:
-            return RunState.RUNNING if self._lives(run.opened.shell, sight) else RunState.ABANDONED
-        if run.root and self._lives(run.root, sight):
+            return RunState.RUNNING if self._lives(run.opened.shell, visibility) else RunState.ABANDONED
+        if run.root and self._lives(run.root, visibility):
             return RunState.RUNNING
-        return self._state_without_witness(run)
+        return self._state_without_shell_or_root(run)
 
     def is_in_after_script(self, run: Run) -> bool:
         """GitLab starts it once the job's shell is gone. It may use what the script left, and reports the leaks."""
@@ -86,12 +83,12 @@ class Viewpoint:
         is_open = self.state(run) is RunState.ABANDONED and not run.is_postponed
         return is_open and not self.in_this_job(run) and self.is_in_after_script(run)
 
-    def _lives(self, process: Identity, sight: Visibility) -> bool:
-        if sight is Visibility.HERE:
+    def _lives(self, process: Identity, visibility: Visibility) -> bool:
+        if visibility is Visibility.HERE:
             return procfs.living(process) is not None
         return process.start in self._living.start_ticks or not self.here.init_start  # hidepid may hide it.
 
-    def _state_without_witness(self, run: Run) -> RunState:
+    def _state_without_shell_or_root(self, run: Run) -> RunState:
         """No shell is known to span its job, and no root is seen."""
         # A run that has had its reap, and only waits for a sweep, counts as one whose root is gone.
         root_is_gone = run.root is not None or run.opened.marked or run.is_postponed
@@ -131,9 +128,9 @@ class Viewpoint:
         opened, own_stage = run.opened, self._stage
         if not opened.step or (opened.stage and own_stage == ci.system_of(run.ci).last_stage):
             return None
-        sight, is_other_stage = self.visibility(run), opened.stage != own_stage
-        if sight is not Visibility.HERE:
-            may_go_on = not sight.over and not run.finished
+        visibility, is_other_stage = self.visibility(run), opened.stage != own_stage
+        if visibility is not Visibility.HERE:
+            may_go_on = not visibility.over and not run.finished
             return RunState.UNSEEN if own_stage and is_other_stage and may_go_on else None
         if is_other_stage and self._living.show_at_work(run.ci, opened.stage):
             return RunState.RUNNING
@@ -167,29 +164,29 @@ class Viewpoint:
         )
 
     def _fate_of_absent(self, root: Identity, run: Run, found_inside: bool) -> tuple[Outcome, str]:
-        sight = self.visibility(run)
-        if sight in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED, Visibility.NO_BOOT_ID) and found_inside:
-            sight = Visibility.INSIDE
-        if sight is Visibility.HERE:
+        visibility = self.visibility(run)
+        if visibility in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED, Visibility.NO_BOOT_ID) and found_inside:
+            visibility = Visibility.INSIDE
+        if visibility is Visibility.HERE:
             return _fate_of_local(root)
-        if sight.over:
-            return Outcome.GONE, sight.value
-        if sight is Visibility.PROBABLY_REPLACED:
+        if visibility.over:
+            return Outcome.GONE, visibility.value
+        if visibility is Visibility.PROBABLY_REPLACED:
             return Outcome.GONE, Visibility.REPLACED.value
-        if sight is Visibility.INSIDE and run.opened.marked:
-            return Outcome.GONE, f"{sight.value}, and was looked for by its mark"
+        if visibility is Visibility.INSIDE and run.opened.marked:
+            return Outcome.GONE, f"{visibility.value}, and was looked for by its mark"
         if run.processes_gone:
             return Outcome.GONE, f"confirmed on {run.place.host}"
-        is_in_container = sight in (Visibility.HIDDEN, Visibility.INSIDE) and not run.place.sees_whole_host
+        is_in_container = visibility in (Visibility.HIDDEN, Visibility.INSIDE) and not run.place.sees_whole_host
         where = "inside that container" if is_in_container else f"on {run.place.host}"
-        return Outcome.UNKNOWN, f"not checked: {sight.value}. Reap {where}"
+        return Outcome.UNKNOWN, f"not checked: {visibility.value}. Reap {where}"
 
     def unplaced(self, run: Run) -> Problem | None:
         """For a run without a root, of which no process was found. Its journal may not say where to look."""
         if not run.condition.has_lost_records or run.processes_gone:
             return None
-        sight = self.visibility(run)
-        if sight.in_view or sight.over or (not run.place.namespace and self._sees_host_of(run)):
+        visibility = self.visibility(run)
+        if visibility.in_view or visibility.over or (not run.place.namespace and self._sees_host_of(run)):
             return None
         detail = f"its journal has lost its start, and no process here has its mark. Reap on {run.place.host} itself"
         return Problem(short(run.id), f"{detail}, or delete the journal", run.id)
@@ -204,19 +201,13 @@ def _fate_of_local(root: Identity) -> tuple[Outcome, str]:
     return Outcome.GONE, ""
 
 
-# What the living processes say of runs, where the ledger does not say enough. Most reaps never need to ask.
-
-
 class LivingProcesses:
-    """One listing of the processes, taken when it is first needed."""
+    """What they say of runs, where the ledger does not say enough. They are listed once, when that is first needed."""
 
     @cached_property
     def _by_run(self) -> dict[str, list[Process]]:
         """By the run in their mark. Those without one are under the empty ID."""
-        found = defaultdict(list)
-        for process in procfs.everyone():
-            found[mark.read(process.pid)[1]].append(process)
-        return found
+        return grouped(procfs.everyone(), lambda process: mark.read(process.pid)[1])
 
     @cached_property
     def start_ticks(self) -> frozenset[int]:

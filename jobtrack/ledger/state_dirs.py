@@ -1,5 +1,6 @@
 """For root: finds the state directories of this host's users, and reads each with its user's rights."""
 
+import contextlib
 import glob
 import os
 import stat
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from jobtrack.base import settings, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall, cause
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import NO_ANSWER, Helper, HelperFailed
 from jobtrack.ledger import files, snapshot
 from jobtrack.ledger.directories import LOCAL_STATE, Directories, local_dirs_of_all_users, state_dir
 from jobtrack.ledger.reader import Ledger
@@ -56,14 +57,14 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
         candidates += _named_by_processes()
     wanted = [one for one in dict.fromkeys(candidates) if only is None or not one.user or one.user.uid in only]
     timeout = deadline.within(min(_SEARCH_TIMEOUT, deadline.left / 4), at_least=1)
-    answers = thread.for_each(partial(_look_at, deadline=timeout), wanted, _AT_ONCE, timeout)
+    results = thread.for_each(partial(_look_at, deadline=timeout), wanted, _AT_ONCE, timeout)
     found = FoundStateDirs([_roots_own()], [])
     for candidate in wanted:
-        answer = answers.get(candidate, "no answer in time")
-        if isinstance(answer, str):
-            found.problems.append(Problem(candidate.path, f"cannot be looked at: {answer}"))
+        result = results.get(candidate, NO_ANSWER)
+        if isinstance(result, str):
+            found.problems.append(Problem(candidate.path, f"cannot be looked at: {result}"))
         else:
-            found.state_dirs.extend(answer)
+            found.state_dirs.extend(result)
     distinct = {(one.user.uid, one.path): one for one in found.state_dirs if only is None or one.user.uid in only}
     return found._replace(state_dirs=[distinct[key] for key in sorted(distinct)])
 
@@ -133,10 +134,7 @@ def _users_of(path: str) -> set[int]:
 
 def _owners_in(folder: str) -> set[int]:
     owners = set()
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            try:
-                owners.add(entry.stat(follow_symlinks=False).st_uid)
-            except FileNotFoundError:
-                continue
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            owners.add(os.lstat(os.path.join(folder, name)).st_uid)
     return owners

@@ -45,7 +45,7 @@ def as_bytes(some):
 @given(st.lists(any_record, max_size=4), any_record, st.lists(any_record, max_size=4), st.data())
 def test_a_torn_line_costs_only_itself(before, torn, after, data):
     line = as_bytes([torn])
-    found, bad = records.from_lines(
+    found, bad, _ = records.from_lines(
         as_bytes(before) + line[: data.draw(st.integers(1, len(line) - 2))] + as_bytes(after)
     )
     assert found == [*before, *after]
@@ -61,7 +61,7 @@ def test_rubbish_hides_no_record(rubbish, record):
 def test_a_field_of_any_other_type_is_refused_or_usable(record, value, data):
     fields = json.loads(as_bytes([record]))
     fields[data.draw(st.sampled_from(sorted(fields)))] = value
-    found, _ = records.from_lines(json.dumps(fields).encode())
+    found = records.from_lines(json.dumps(fields).encode()).records
     assert Run("0" * 15, 0, found).records == records.from_lines(as_bytes(found))[0]
 
 
@@ -138,11 +138,11 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert ledger.problems == []
     assert ledger.pid_file is None
     scopes = [record for record in map(json.loads, lines) if record["type"] == "scope"]
-    assert len(found) + len(scopes) == len(lines)
+    assert len(found) == len(lines)
     for scope in scopes:
-        assert scope["name"] in {run.label_names.name_of(scope["label"]) for run in ledger.runs.values()}
+        assert scope["name"] in {run.label_names.by_label.get(scope["label"]) for run in ledger.runs.values()}
     of_later_releases = {records.Ended, Owns, Released, SparedThing}
-    assert {Scope, *map(type, found)} == set(records.Record.__args__) - of_later_releases
+    assert set(map(type, found)) == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"
     assert run.root.pid == int((box.output / "pytest.pid").read_text())

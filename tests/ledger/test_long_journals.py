@@ -11,7 +11,7 @@ from jobtrack.ledger import records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Scope
-from jobtrack.ledger.run import LabelNames
+from jobtrack.ledger.run import Run
 from jobtrack.linux import label
 from tests.support.sandbox import gitlab
 
@@ -99,10 +99,7 @@ names = st.text(max_size=8) | st.sampled_from(["a b\tc", "\n1 2.0 d", "\udcff", 
 labels = st.sampled_from([0, 1, -1, 11, 32749, 32750, 1 << 62])
 
 
-@given(st.lists(st.builds(Scope, st.floats(0, 2e9), labels, names), max_size=8), labels)
+@given(st.lists(st.builds(Scope, st.floats(0, 2e9), labels, names), max_size=8, unique=True), labels)
 def test_a_label_stands_for_the_name_in_its_newest_record(scopes, wanted):
-    kept = LabelNames()
-    for scope in scopes:
-        kept.add(scope)
     newest = {scope.label: scope.name for scope in sorted(scopes, key=lambda scope: scope.time)}
-    assert kept.name_of(wanted) == newest.get(wanted, "")
+    assert Run("0" * 15, 0, scopes).label_names.by_label.get(wanted) == newest.get(wanted)
