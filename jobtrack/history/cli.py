@@ -23,6 +23,7 @@ from jobtrack.report.words import counted
 from jobtrack.results import ItemKind, Outcome
 
 _MOST_THINGS_NAMED = 4
+_MOST_ROWS_ON_A_TERMINAL = 100
 _TITLES = {
     counts.RUNS: "runs",
     counts.LEAKS: "leaks",
@@ -92,17 +93,14 @@ def _counts_of(entry: HistoryEntry) -> Counter[str]:
     return found
 
 
-def entry_as_json(entry: HistoryEntry) -> dict[str, Any]:
+def _entry_as_json(entry: HistoryEntry) -> dict[str, Any]:
     found = _counts_of(entry)
     tests = list(dict.fromkeys(things.test for things in entry.things if things.test))
     return {**codec.encode(entry), "tests": tests, **{name: found[name] for name in counts.ALL if name != counts.RUNS}}
 
 
-def rank_as_json(by: str, name: str, found: Counter[str]) -> dict[str, Any]:
+def _rank_as_json(by: str, name: str, found: Counter[str]) -> dict[str, Any]:
     return {by: name} | {column: found[column] for column in counts.ALL} | {"unresolved": _unresolved(found)}
-
-
-_MOST_ROWS_ON_A_TERMINAL = 100
 
 
 @click.command("history")
@@ -133,10 +131,10 @@ def history_command(
             from jobtrack.history import metrics
 
             print(metrics.render(histories).decode(), end="")
-        elif by:
-            _print_ranking(histories, by, oldest, json=json)
+        elif json:
+            _print_json(histories, by, oldest)
         else:
-            _print_entries(histories, oldest, json=json)
+            _print_table(histories, by, oldest)
         sys.stdout.flush()
     except BrokenPipeError:  # As with `| head`.
         return 0
@@ -145,36 +143,29 @@ def history_command(
     return 3 if histories.problems else 0
 
 
-def _print_ranking(histories: Histories, by: str, oldest: float, *, json: bool) -> None:
-    ranks = histories.ranking(by, oldest)
-    if json:
-        _print_json(histories, groups=[rank_as_json(by, *rank) for rank in ranks])
+def _print_json(histories: Histories, by: str | None, oldest: float) -> None:
+    if by:
+        fields = {"groups": [_rank_as_json(by, *rank) for rank in histories.ranking(by, oldest)]}
     else:
-        shown = ranks[:_MOST_ROWS_ON_A_TERMINAL] if sys.stdout.isatty() else ranks
-        _print_table(_ranking_table(by, shown), len(ranks) - len(shown))
-
-
-def _print_entries(histories: Histories, oldest: float, *, json: bool) -> None:
-    entries = histories.entries(oldest)
-    if json:
-        _print_json(histories, entries=list(map(entry_as_json, entries)))
-    else:
-        shown = entries[-_MOST_ROWS_ON_A_TERMINAL:] if sys.stdout.isatty() else entries
-        _print_table(_entries_table(shown), len(entries) - len(shown), are_entries=True)
-
-
-def _print_json(histories: Histories, **fields: object) -> None:
+        fields = {"entries": list(map(_entry_as_json, histories.entries(oldest)))}
     result = "unknown" if histories.problems else "ok"
     print(as_json.render(result, **fields, notes=[*histories.notes, *histories.problems]))
 
 
-def _print_table(table: BarTable, left_out: int, *, are_entries: bool = False) -> None:
+def _print_table(histories: Histories, by: str | None, oldest: float) -> None:
+    most = _MOST_ROWS_ON_A_TERMINAL if sys.stdout.isatty() else sys.maxsize
+    if by:
+        ranks = histories.ranking(by, oldest)
+        table, left_out = _ranking_table(by, ranks[:most]), len(ranks[most:])
+    else:
+        entries = histories.entries(oldest)
+        table, left_out = _entries_table(entries[-most:]), len(entries[:-most])
     if not table.rows:
         print("The history has nothing for this time.")
     elif sys.stdout.isatty():
         from jobtrack.report import terminal
 
-        show = terminal.show_entries if are_entries else terminal.show_table_with_bars
+        show = terminal.show_table_with_bars if by else terminal.show_entries
         show(table, sys.stdout)
     else:
         print(*table.lines(), sep="\n")

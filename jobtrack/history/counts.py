@@ -47,23 +47,29 @@ class Unresolved:
             return
         self._latest[entry.run] = order
         self._open.pop(entry.run, None)
-        things = list(filter(is_unresolved, entry.things))
-        if things and entry.run and not entry.observed:
-            self._open[entry.run] = entry._replace(things=things)
+        if entry.run and not entry.observed and any(map(is_unresolved, entry.things)):
+            self._open[entry.run] = entry
 
     def by(self, group_of: Callable[[HistoryEntry, Things], str]) -> dict[str, Counter[str]]:
         groups: dict[str, Counter[str]] = defaultdict(Counter)
         for entry in self._open.values():
-            for things in entry.things:
+            for things in filter(is_unresolved, entry.things):
                 groups[group_of(entry, things)][things.outcome] += things.number
         return groups
 
 
+class _NamedNumber(NamedTuple):
+    name: str
+    number: int
+
+
 class Total(NamedTuple):
+    """As the file of the totals has it."""
+
     project: str
     # The time of its first entry, which decides whether it keeps a name of its own.
     since: float
-    counts: Counter[str]
+    counts: tuple[_NamedNumber, ...]
 
 
 class Totals:
@@ -74,7 +80,7 @@ class Totals:
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._runs: set[str] = set()
         for total in known:
-            self._note(total.project, total.since).update(total.counts)
+            self._note(total.project, total.since).update(dict(total.counts))
 
     def _note(self, project: str, time: float) -> Counter[str]:
         self._since[project] = min(time, self._since.get(project, time))
@@ -89,10 +95,11 @@ class Totals:
             if name := counted_as(things, entry):
                 counts[name] += things.number
 
-    def bounded(self) -> list[Total]:
+    def bounded(self) -> tuple[Total, ...]:
         projects = sorted(self._since.keys() - {OTHER_PROJECTS}, key=lambda project: (self._since[project], project))
-        named = [Total(project, self._since[project], self._counts[project]) for project in projects[:MOST_PROJECTS]]
-        rest = [project for project in (*projects[MOST_PROJECTS:], OTHER_PROJECTS) if project in self._since]
-        if not rest:
-            return named
-        return [*named, Total(OTHER_PROJECTS, 0.0, sum((self._counts[project] for project in rest), Counter()))]
+        totals = [(project, self._since[project], self._counts[project]) for project in projects[:MOST_PROJECTS]]
+        if rest := [project for project in (*projects[MOST_PROJECTS:], OTHER_PROJECTS) if project in self._since]:
+            totals.append((OTHER_PROJECTS, 0.0, sum((self._counts[project] for project in rest), Counter())))
+        return tuple(
+            Total(name, since, tuple(map(_NamedNumber._make, counts.items()))) for name, since, counts in totals
+        )

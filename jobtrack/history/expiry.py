@@ -3,15 +3,14 @@
 import contextlib
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base import clock, codec
 from jobtrack.history import store
 from jobtrack.history.counts import Total, Totals
-from jobtrack.history.store import NewerHistory
 from jobtrack.ledger import files
+from jobtrack.ledger.records import NewerFormat
 
 KEPT_FOR = 90 * 86400
 LARGEST_HISTORY = 256 << 20
@@ -21,27 +20,12 @@ _LARGEST_TOTALS = 16 << 20
 _LOCK_LASTS = 600
 
 
-class _NamedNumber(NamedTuple):
-    name: str
-    number: int
-
-
-class _Project(NamedTuple):
-    project: str
-    since: float
-    counts: tuple[_NamedNumber, ...]
-
-
 class Expired(NamedTuple):
     """The file of the totals."""
 
-    projects: tuple[_Project, ...] = ()
+    projects: tuple[Total, ...] = ()
     # The day files that were added last. They count no more, even if they could not be deleted yet.
     files: tuple[str, ...] = ()
-
-    @property
-    def totals(self) -> list[Total]:
-        return [Total(one.project, one.since, Counter(dict(one.counts))) for one in self.projects]
 
 
 def totals_file(folder: str) -> str:
@@ -51,23 +35,23 @@ def totals_file(folder: str) -> str:
 def read(folder: str) -> Expired:
     """Raises OSError, NewerFormat, or ValueError if the file is damaged."""
     try:
-        fields = json.loads(files.read(totals_file(folder), _LARGEST_TOTALS)[2])
+        return store.from_json(Expired, files.read(totals_file(folder), _LARGEST_TOTALS)[2])
     except FileNotFoundError:
         return Expired()
-    if not isinstance(fields, dict) or "v" not in fields:
-        raise ValueError("it has no version")
-    if fields["v"] != store.VERSION:
-        raise NewerHistory
-    return codec.decode(Expired, fields)
 
 
 def expire(state: str) -> None:
     folder = store.folder_in(state)
-    _remove_old_sweep_files(folder)
-    if _due(folder):
-        with _one_at_a_time(folder) as is_alone, contextlib.suppress(NewerHistory):  # That release will do it.
-            if is_alone:
+    for name in files.names_in(folder):  # Containers get a new host name for each job.
+        if name.startswith("swept.") and name.endswith(f".{os.geteuid()}"):
+            _remove_if_older(os.path.join(folder, name), KEPT_FOR)
+    lock = os.path.join(folder, f"expiring.{os.geteuid()}")
+    if _due(folder) and _take_lock(lock):
+        try:
+            with contextlib.suppress(NewerFormat):  # That release will do it.
                 _add_and_remove(state)
+        finally:
+            os.unlink(lock)
 
 
 def _add_and_remove(state: str) -> None:
@@ -77,7 +61,7 @@ def _add_and_remove(state: str) -> None:
     except ValueError:
         before = Expired()
     _remove(folder, before.files)
-    totals, added, size = Totals(before.totals), [], 0
+    totals, added, size = Totals(before.projects), [], 0
     for name, its_size in _due(folder):
         reader = store.Reader(state)
         found = list(reader.entries_in([name]))
@@ -89,10 +73,7 @@ def _add_and_remove(state: str) -> None:
         size += its_size
         if size >= _MOST_AT_ONCE:
             break
-    projects = (
-        _Project(one.project, one.since, tuple(map(_NamedNumber._make, one.counts.items()))) for one in totals.bounded()
-    )
-    fields = {"v": store.VERSION, **codec.encode(Expired(tuple(projects), tuple(added)))}
+    fields = {"v": store.VERSION, **codec.encode(Expired(totals.bounded(), tuple(added)))}
     files.replace(totals_file(folder), json.dumps(fields).encode() + b"\n")
     _remove(folder, added)
 
@@ -117,30 +98,17 @@ def _remove(folder: str, names: Sequence[str]) -> None:
         os.unlink(os.path.join(folder, name))
 
 
-def _remove_old_sweep_files(folder: str) -> None:
-    """Containers get a new host name for each job."""
-    for name in files.names_in(folder):
-        if name.startswith("swept.") and name.endswith(f".{os.geteuid()}"):
-            _remove_if_older(os.path.join(folder, name), KEPT_FOR)
-
-
 def _remove_if_older(path: str, seconds: float) -> None:
     with contextlib.suppress(FileNotFoundError):
         if os.lstat(path).st_mtime < clock.now() - seconds:
             os.unlink(path)
 
 
-@contextlib.contextmanager
-def _one_at_a_time(folder: str) -> Iterator[bool]:
+def _take_lock(path: str) -> bool:
     """Among all hosts. Making a file is atomic on NFS too, and needs no lock daemon."""
-    path = os.path.join(folder, f"expiring.{os.geteuid()}")
     _remove_if_older(path, _LOCK_LASTS)
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        os.unlink(path)
+        return False
+    return True

@@ -1,10 +1,10 @@
 """`jobtrack history --prometheus`: the history as metrics for node_exporter's textfile collector."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,7 +12,7 @@ from jobtrack.base import clock, text
 from jobtrack.history import counts, expiry, store
 from jobtrack.history.counts import Total, Totals
 from jobtrack.history.reading import GROUPINGS, Histories
-from jobtrack.history.store import NewerHistory
+from jobtrack.ledger.records import NewerFormat
 
 _TRIES = 3
 _COUNTERS = {
@@ -37,19 +37,17 @@ class _Figures(NamedTuple):
     last_sweep: int
 
 
+class _Metrics(Collector):
+    def __init__(self, histories: Histories) -> None:
+        self._histories = histories
+
+    def collect(self) -> Iterator[Metric]:
+        figures = self._histories.read_each(_figures_of)
+        return _metrics(figures, len(self._histories.problems))
+
+
 def render(histories: Histories) -> bytes:
-    figures = histories.read_each(_figures_of)
-    registry = CollectorRegistry()
-    registry.register(_Fixed(_metrics(figures, len(histories.problems))))
-    return generate_latest(registry)
-
-
-class _Fixed(Collector):
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self._metrics = list(metrics)
-
-    def collect(self) -> Iterable[Metric]:
-        return self._metrics
+    return generate_latest(_Metrics(histories))
 
 
 def _figures_of(reader: store.Reader) -> _Figures:
@@ -65,7 +63,7 @@ def _figures_of(reader: store.Reader) -> _Figures:
 def _expired(reader: store.Reader) -> expiry.Expired:
     try:
         return expiry.read(reader.folder)
-    except NewerHistory:
+    except NewerFormat:
         raise OSError("its totals are in a newer format: upgrade jobtrack") from None
     except ValueError:
         reader.note_damage(expiry.totals_file(reader.folder), 1)
@@ -73,30 +71,25 @@ def _expired(reader: store.Reader) -> expiry.Expired:
 
 
 def _add_up(reader: store.Reader, expired: expiry.Expired) -> _Figures:
-    totals, unresolved, oldest = Totals(expired.totals), counts.Unresolved(), clock.now() - expiry.KEPT_FOR
+    totals, unresolved, oldest = Totals(expired.projects), counts.Unresolved(), clock.now() - expiry.KEPT_FOR
     for entry in reader.entries_in(name for name in store.day_files(reader.folder) if name not in expired.files):
         totals.add(entry)
         if entry.time >= oldest:
             unresolved.add(entry)
-    return _Figures(
-        totals.bounded(),
-        unresolved.by(GROUPINGS["project"]),
-        store.last_sweep(reader.folder),
-    )
+    return _Figures(totals.bounded(), unresolved.by(GROUPINGS["project"]), store.last_sweep(reader.folder))
 
 
 def _metrics(figures: Sequence[_Figures], problems: int) -> Iterator[Metric]:
-    totals = Totals(total for one in figures for total in one.totals).bounded()
+    bounded = Totals(total for one in figures for total in one.totals).bounded()
+    totals = {total.project: Counter(dict(total.counts)) for total in bounded}
     if not problems:  # A counter that is too small would look like a reset. One that is missing does no harm.
         for name, meaning in _COUNTERS.items():
-            yield _by_project(
-                CounterMetricFamily, f"jobtrack_{name}", meaning, {one.project: one.counts[name] for one in totals}
-            )
-    named = {total.project for total in totals}
+            counted = {project: its_counts[name] for project, its_counts in totals.items()}
+            yield _by_project(CounterMetricFamily, f"jobtrack_{name}", meaning, counted)
     for outcome, (name, meaning) in _GAUGES.items():
-        values = Counter(dict.fromkeys(named, 0))
+        values = Counter(dict.fromkeys(totals, 0))
         for project, found in (pair for one in figures for pair in one.unresolved.items()):
-            values[project if project in named else counts.OTHER_PROJECTS] += found.get(outcome, 0)
+            values[project if project in totals else counts.OTHER_PROJECTS] += found.get(outcome, 0)
         yield _by_project(GaugeMetricFamily, name, meaning, values)
     last_sweep = max((one.last_sweep for one in figures), default=0)
     yield GaugeMetricFamily("jobtrack_last_sweep_timestamp_seconds", "The latest sweep on this host, or 0.", last_sweep)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper, HelperFailed
@@ -20,12 +20,7 @@ GROUPINGS: dict[str, Callable[[HistoryEntry, Things], str]] = {
     "host": lambda entry, things: entry.host,
 }
 _ORDER = (counts.LEAKS, counts.REMAINS, counts.UNCLEAR, counts.UNKNOWN, counts.INTERRUPTED, counts.RUNS)
-_NO_THINGS = Things("", "", "", "", 0, [], [], 0)
-
-
-class Rank(NamedTuple):
-    name: str
-    counts: Counter[str]
+_NO_THINGS = Things("", "", "", "", 0, (), (), 0)
 
 
 class Histories:
@@ -50,10 +45,10 @@ class Histories:
                 result, notes, problems = helper.result(self._deadline.within(self._deadline.left / 2))
             except HelperFailed as error:
                 self.problems.append(f"{store.folder_in(place.path)} cannot be read: {error}")
-                continue
-            results.append(result)
-            self.notes += notes
-            self.problems += problems
+            else:
+                results.append(result)
+                self.notes += notes
+                self.problems += problems
         return results
 
     def entries(self, since: float) -> list[HistoryEntry]:
@@ -61,20 +56,24 @@ class Histories:
         each = self.read_each(lambda reader: list(reader.entries_since(since)))
         return sorted((entry for found in each for entry in found), key=lambda entry: entry.time)
 
-    def ranking(self, by: str, since: float) -> list[Rank]:
-        """Those that leak most come first."""
+    def ranking(self, by: str, since: float) -> list[tuple[str, Counter[str]]]:
+        """Each name with its counts. Those that leak most come first."""
         groups: dict[str, Counter[str]] = defaultdict(Counter)
         for found in self.read_each(lambda reader: _count(reader.entries_since(since), by)):
             for name, its_counts in found.items():
                 groups[name].update(its_counts)
-        ranks = map(Rank._make, groups.items())
-        return sorted(ranks, key=lambda rank: ([-rank.counts[name] for name in _ORDER], rank.name))
+        return sorted(groups.items(), key=_place_in_ranking)
+
+
+def _place_in_ranking(group: tuple[str, Counter[str]]) -> tuple[list[int], str]:
+    name, its_counts = group
+    return [-its_counts[column] for column in _ORDER], name
 
 
 def _read(place: StateDir, work: Callable[[store.Reader], Any]) -> tuple[Any, list[str], list[str]]:
     users.become(place.user)
     reader = store.Reader(place.path)
-    return work(reader), reader.notes, reader.problems
+    return work(reader), reader.notes, sorted(reader.problems)
 
 
 def _count(entries: Iterator[HistoryEntry], by: str) -> dict[str, dict[str, int]]:

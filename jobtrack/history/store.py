@@ -1,8 +1,6 @@
 """The files of one user's history. Each host appends to its own file of the day, so NFS needs no lock.
 
 docs/history.md describes the format. Released histories must stay readable.
-
-Every key is always written. The lines have a reader of their own, since `base/codec.py` is too slow for 100,000.
 """
 
 import json
@@ -11,21 +9,24 @@ import re
 import time
 from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from operator import itemgetter
-from typing import Any, BinaryIO, NamedTuple, get_origin
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from jobtrack.base import clock, codec
 from jobtrack.base.errors import cause
 from jobtrack.ledger import files, records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import opened_folder
+from jobtrack.ledger.records import NewerFormat
 
+T = TypeVar("T")
 VERSION = 1
 _LATEST_TIME = 1e11
 _LARGEST_COUNT = 1 << 32
-_LARGEST_MEMORY = 1 << 64
+LARGEST_FILE = 64 << 20
+_LONGEST_LINE = 1 << 20
+_MOST_LINES_NAMED = 5
 
 
 class Things(NamedTuple):
@@ -37,14 +38,14 @@ class Things(NamedTuple):
     test: str
     number: int
     # The first few.
-    ids: list[str]
+    ids: tuple[str, ...]
     # The GPUs that they held, and for the kind "gpu" the bytes that were held there, or 0 if that is not known.
-    gpus: list[str]
+    gpus: tuple[str, ...]
     memory: int
 
 
 class HistoryEntry(NamedTuple):
-    """One reap of one run."""
+    """One reap of one run. No field has a default, here or in `Things`, so that a line has every key."""
 
     time: float
     run: str
@@ -64,59 +65,30 @@ class HistoryEntry(NamedTuple):
     url: str
     ending: str
     result: str
-    things: list[Things]
-
-
-class NewerHistory(Exception):
-    pass
+    things: tuple[Things, ...]
 
 
 def to_line(entry: HistoryEntry) -> str:
     return json.dumps({"v": VERSION, **codec.encode(entry)}, separators=(",", ":")) + "\n"
 
 
-def from_line(line: bytes) -> HistoryEntry:
-    """Raises ValueError for a damaged one. Unknown keys are passed over, so that later releases can add some."""
+def from_json(kind: type[T], data: bytes) -> T:
+    """Of an entry or the totals. Raises NewerFormat, or ValueError if it is damaged."""
     try:
-        fields = json.loads(line.decode())
+        fields = json.loads(data)
         if fields["v"] != VERSION:
-            raise NewerHistory if fields["v"] > VERSION else ValueError("not a version")
-        fields["time"] += 0.0  # jq writes a whole number without its ".0".
-        fields["things"] = list(map(_read_things, fields["things"]))
-        entry: HistoryEntry = _read_entry(fields)
-    except (KeyError, TypeError, OverflowError, RecursionError):
-        raise ValueError("not an entry") from None
-    if not 0 <= entry.time < _LATEST_TIME or not all(map(_are_sound, entry.things)):
+            raise NewerFormat if fields["v"] > VERSION else ValueError("not a version")
+        return codec.decode(kind, fields)
+    except (KeyError, TypeError, RecursionError):
+        raise ValueError("it has no version") from None
+
+
+def from_line(line: bytes) -> HistoryEntry:
+    entry = from_json(HistoryEntry, line)
+    are_sound = all(0 <= things.number < _LARGEST_COUNT and things.memory >= 0 for things in entry.things)
+    if not are_sound or not 0 <= entry.time < _LATEST_TIME:
         raise ValueError("a value is out of range")
     return entry
-
-
-def _are_sound(things: Things) -> bool:
-    are_texts = {str}.issuperset(map(type, things.ids + things.gpus))
-    return are_texts and 0 <= things.number < _LARGEST_COUNT and 0 <= things.memory < _LARGEST_MEMORY
-
-
-def _reader_of(shape: Any) -> Callable[[dict[str, Any]], Any]:
-    values_in = itemgetter(*shape._fields)
-    types = [get_origin(annotation) or annotation for annotation in shape.__annotations__.values()]
-
-    def read(fields: dict[str, Any]) -> Any:
-        values = values_in(fields)
-        if list(map(type, values)) != types:
-            raise TypeError
-        return shape._make(values)
-
-    return read
-
-
-_read_things, _read_entry = _reader_of(Things), _reader_of(HistoryEntry)
-
-
-# The files of one user's history. Each host appends to its own file of the day, so NFS needs no lock.
-
-LARGEST_FILE = 64 << 20
-_LONGEST_LINE = 1 << 20
-_MOST_LINES_NAMED = 5
 
 
 def folder_in(state: str) -> str:
@@ -161,16 +133,12 @@ class Reader:
         self.folder = folder_in(state)
         # By path: the numbers of the first lines.
         self._damaged: dict[str, set[int]] = defaultdict(set)
-        # By path: why it may have entries that were not read.
-        self._unread: dict[str, str] = {}
+        # The files that may have entries which were not read, and why.
+        self.problems: set[str] = set()
 
     @property
     def notes(self) -> list[str]:
         return [f"{path}: line {line} is damaged" for path, lines in self._damaged.items() for line in sorted(lines)]
-
-    @property
-    def problems(self) -> list[str]:
-        return [f"{path} {reason}" for path, reason in self._unread.items()]
 
     def note_damage(self, path: str, line: int) -> None:
         if len(self._damaged[path]) < _MOST_LINES_NAMED:
@@ -188,24 +156,18 @@ class Reader:
             except FileNotFoundError:  # It has expired meanwhile.
                 continue
             except OSError as error:
-                self._unread[path] = f"cannot be read: {cause(error)}"
+                self.problems.add(f"{path} cannot be read: {cause(error)}")
 
     def _entries_of(self, file: BinaryIO, path: str) -> Iterator[HistoryEntry]:
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), 1):
-            try:
-                yield from_line(line)
-            except (ValueError, NewerHistory):
-                yield from self._entries_in_odd_line(line, path, number)
-
-    def _entries_in_odd_line(self, line: bytes, path: str, number: int) -> Iterator[HistoryEntry]:
-        """A whole entry can follow a torn one, or the zeros that a crash has left."""
-        for piece in records.pieces(line.removeprefix(BOM_UTF8)):
-            try:
-                yield from_line(piece)
-            except NewerHistory:
-                self._unread[path] = "has entries in a newer format: upgrade jobtrack"
-            except ValueError:
-                self.note_damage(path, number)
+            # A whole entry can follow a torn one, or the zeros that a crash has left.
+            for piece in records.pieces(line.removeprefix(BOM_UTF8)):
+                try:
+                    yield from_line(piece)
+                except NewerFormat:
+                    self.problems.add(f"{path} has entries in a newer format: upgrade jobtrack")
+                except ValueError:
+                    self.note_damage(path, number)
 
 
 def _sweep_file(folder: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from jobtrack.base import clock, text
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import by_first
 from jobtrack.base.helper_process import HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.history import expiry, store
@@ -30,13 +31,10 @@ _Likeness = tuple[str, str, str, str]
 def add(runs: Sequence[Run], report: Report, request: "Request", ledger: Ledger) -> None:
     if request.caller is Caller.VISIT or ledger.directories.visited:  # The reap that has sent it has the same items.
         return
-    found = defaultdict(list)
-    for item in report.items:
-        if item.is_leak or item.outcome is Outcome.UNKNOWN:
-            found[item.run].append(item)
+    found = by_first((item.run, item) for item in report.items if item.is_leak or item.outcome is Outcome.UNKNOWN)
     endings = {run.id: run.ending for run in report.runs}
-    with_news = (run for run in runs if found[run.id] or _is_news_although_clean(run, request, ledger))
-    if added := [_entry(run, found[run.id], endings.get(run.id, RunEnd.UNKNOWN), request) for run in with_news]:
+    with_news = (run for run in runs if run.id in found or _is_news_although_clean(run, request, ledger))
+    if added := [_entry(run, found.get(run.id, ()), endings.get(run.id, RunEnd.UNKNOWN), request) for run in with_news]:
         _attempt(partial(_append, ledger.directories.state, added), ledger, request.deadline)
 
 
@@ -47,15 +45,11 @@ def note_sweep(ledger: Ledger, deadline: Deadline) -> None:
 def _append(state: str, added: Sequence[HistoryEntry]) -> None:
     is_first_of_the_day = store.append(state, added)
     if is_first_of_the_day and len(store.day_files(store.folder_in(state))) > 1:
-        _expire(state)
+        expiry.expire(state)
 
 
 def _note_sweep(state: str) -> None:
     store.note_sweep(state)
-    _expire(state)
-
-
-def _expire(state: str) -> None:
     expiry.expire(state)
 
 
@@ -99,7 +93,7 @@ def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: "Request") 
         url=_short(job.url if job else ""),
         ending=ending,
         result=Report(items=tuple(items)).result,
-        things=[_things(likeness, alike) for likeness, alike in _grouped(items).items()],
+        things=tuple(_things(likeness, alike) for likeness, alike in _grouped(items).items()),
     )
 
 
@@ -126,8 +120,8 @@ def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
         outcome=outcome,
         test=test,
         number=len(items),
-        ids=[_short(item.id) for item in items[:_MOST_IDS]],
-        gpus=sorted(gpus)[:_MOST_GPUS],
+        ids=tuple(_short(item.id) for item in items[:_MOST_IDS]),
+        gpus=tuple(sorted(gpus)[:_MOST_GPUS]),
         memory=sum(item.memory or 0 for item in items) if are_gpus else 0,
     )
 

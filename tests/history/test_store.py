@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.history import expiry, store
+from jobtrack.ledger.records import NewerFormat
 from tests.support import history
 from tests.support.history import entry, things
 
-SAMPLE = Path(__file__).parent / "samples/history-v1"
+SAMPLE = Path(__file__).parents[1] / "ledger/samples/history-v1"
 LINE = store.to_line(entry("a/b", things())).encode()
 DAMAGE = {
     "torn": LINE[:90],
@@ -22,6 +23,8 @@ DAMAGE = {
     "other bytes": b"\xff\xfe\x00garbage\n",
     "a wrong type": LINE.replace(b'"number":1,"ids"', b'"number":"1","ids"'),
     "a negative count": LINE.replace(b'"number":1,"ids"', b'"number":-5,"ids"'),
+    "a missing key": LINE.replace(b'"gpus":[],', b""),
+    "a number among the IDs": LINE.replace(b'["51"]', b"[51]"),
     "no time": LINE.replace(b'"time":', b'"time":1e999,"was":'),
     "other JSON": b"[1]\n",
     "deep": b"[" * 100_000 + b"\n",
@@ -31,7 +34,7 @@ DAMAGE = {
 
 def read_all(box):
     reader = store.Reader(str(box.state))
-    return list(reader.entries_since(0)), reader
+    return list(map(store.to_line, reader.entries_since(0))), reader
 
 
 def counters(box):
@@ -47,16 +50,16 @@ def test_a_damaged_line_costs_only_itself(box, damage, is_first):
     path.write_bytes(path.read_bytes() + DAMAGE[damage])
     store.append(str(box.state), [after])
     found, reader = read_all(box)
-    assert found == [*before, after]
+    assert found == list(map(store.to_line, [*before, after]))
     assert reader.notes
-    assert reader.problems == []
+    assert not reader.problems
 
 
 @given(st.integers(0, len(LINE)), st.binary(max_size=8))
 def test_any_change_to_a_line_gives_an_entry_or_a_refusal(place, inserted):
     try:
         found = store.from_line(LINE[:place] + inserted + LINE[place + 1 :])
-    except (ValueError, store.NewerHistory):
+    except (ValueError, NewerFormat):
         return
     assert store.from_line(store.to_line(found).encode()) == found
 
@@ -67,7 +70,7 @@ def test_a_file_as_an_editor_or_a_crash_leaves_it_gives_the_same_entries(box):
     lines = [json.dumps(json.loads(line), ensure_ascii=False).encode() for line in path.read_bytes().splitlines()]
     path.write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n\0\0\0".join(lines))
     found, reader = read_all(box)
-    assert found == written
+    assert found == list(map(store.to_line, written))
     assert reader.notes == []
 
 
@@ -138,8 +141,8 @@ def test_the_sample_of_version_1_opens_whole(box):
         shutil.copy(path, folder / path.name.replace(".1000.", f".{os.geteuid()}."))
     found, reader = read_all(box)
     (day,) = SAMPLE.glob("*.jsonl")
-    assert "".join(map(store.to_line, found)) == day.read_text()
-    assert reader.notes == reader.problems == []
+    assert "".join(found) == day.read_text()
+    assert [*reader.notes, *reader.problems] == []
     samples = history.metrics(box)
     assert samples["jobtrack_runs_total", "team/app"] == 42
     assert samples["jobtrack_leaks_total", "team/app"] == 9
