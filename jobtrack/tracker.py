@@ -145,16 +145,16 @@ def _plain_path(name: str) -> str:
     return path
 
 
-# What the `jobtrack` fixture gives a test.
-
-
 class HasPid(Protocol):
     @property
     def pid(self) -> int: ...
 
 
 class Jobtrack(Recorder):
-    """A process is a PID, or anything with a `pid`. As with JobTracker, a failure is a warning."""
+    """What the `jobtrack` fixture gives a test. As with JobTracker, a failure is a warning.
+
+    A process is a PID, or anything with a `pid`.
+    """
 
     _makes_output_path = False
 

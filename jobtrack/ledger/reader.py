@@ -117,10 +117,9 @@ class Ledger:
 
     def _condition_of(self, journals: list[File], found: list[Record], *, is_named: bool) -> Condition:
         """Also names the lines that cannot be read. A torn one is named until a reap has reported it."""
-        whole_copies = [file for file in journals if not self._parsed[file.data].bad_lines]
         bad = [(file, line) for file in journals for line in self._parsed[file.data].bad_lines]
-        if len(bad) > records.MOST_BAD_LINES:  # They are other text, and no pieces of records.
-            whole_copies = []
+        is_other_text = len(bad) > records.MOST_BAD_LINES  # Then they are no pieces of records.
+        whole_copies = [] if is_other_text else [file for file in journals if not self._parsed[file.data].bad_lines]
         newer = [(file, line) for file, line in bad if line.newer]
         pieces = [(file, line) for file, line in bad if not line.newer]
         torn = [(file, line) for file, line in pieces if not any(line.text in copy.data for copy in whole_copies)]

@@ -286,9 +286,11 @@ class Reaped(NamedTuple):
     covers_owned: tuple[Count, ...] = ()
 
 
-_OfSubmissions = Job | Session | SessionEnd
-_OfFormat2 = Owns | Released | SparedThing
-Record = Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped | _OfSubmissions | _OfFormat2
+Record = (
+    (Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped)
+    | (Job | Session | SessionEnd)
+    | (Owns | Released | SparedThing)
+)
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
     "members": Members,
@@ -330,7 +332,7 @@ def _format_of(record: Record) -> int:
     if isinstance(record, Reaped):
         has_new_kind = any(item.kind not in _KINDS_OF_FORMAT_1 for item in (*record.items, *record.remaining))
         return 2 if has_new_kind or record.covers_owned else 1
-    return 2 if isinstance(record, _OfFormat2) else 1
+    return 2 if isinstance(record, Owns | Released | SparedThing) else 1
 
 
 def to_line(record: Record) -> str:
@@ -379,9 +381,7 @@ def stored_item(item: Item) -> StoredItem:
 
 
 def restored_item(stored: StoredItem) -> Item:
-    """An outcome that only a later release knows is unknown."""
-    outcome = stored.outcome if stored.outcome in list(Outcome) else Outcome.UNKNOWN
-    return codec.decode(Item, codec.encode(stored._replace(outcome=outcome)))
+    return codec.decode(Item, as_of_this_release(codec.encode(stored)))
 
 
 def fields_of(item: Item) -> dict[str, Any]:

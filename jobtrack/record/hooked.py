@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from jobtrack import ci
 from jobtrack.base import settings
-from jobtrack.ledger import journal
 from jobtrack.ledger.directories import Directories
-from jobtrack.ledger.journal import Journal
+from jobtrack.ledger.journal import Journal, opening_in
 from jobtrack.ledger.records import Opened, Record
 from jobtrack.linux import mark, procfs
 from jobtrack.record import opening
@@ -33,25 +32,19 @@ def add_to_hook_run(directories: Directories, carried: str, added: Sequence[Reco
     hook = hook_run_id() or (carried if is_hook_run(carried, directories) else "")
     if not hook or not (opened := _opening(hook, directories)):
         return False
-    try:
-        journal.append(directories.state_journals, hook, added, opened)
-    except OSError:
-        return False
-    return True
+    return Journal(directories, hook, opened, is_quiet=True).add(*added, folders=[directories.state_journals])
 
 
 @functools.lru_cache(maxsize=8)  # It reads the whole journal, and a test may record thousands of jobs.
 def _opening(some_run: str, directories: Directories) -> Opened | None:
-    opened = journal.opening_in(directories.state_journals, some_run)
+    opened = opening_in(directories.state_journals, some_run)
     return opened if opened and opened.hooked else None
 
 
-# Writes down what is spared, so that every run which may claim the thing hears of it.
-
-
 def add_spares(journal: Journal, spares: Sequence[Record], owner: str = "") -> bool:
-    """Whether any journal took them. `owner` is the run of a spared process. The default is this process's run.
+    """Tells every run that may claim the things. Returns whether any journal took them.
 
+    `owner` is the run of a spared process. The default is this process's run.
     Under the hook, a spare alone does not give the project a run of its own.
     """
     directories, carried = journal.directories, owner or opening.carried(0, os.environ)

@@ -140,10 +140,10 @@ def _follow_in_the_background(listener: Listener, output: int) -> None:
             return
     except OSError:  # Then the caller has to wait for the rest.
         _follow_to_the_end(listener, output)
-        return
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _follow_to_the_end(listener, output)
-    os._exit(0)
+    else:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _follow_to_the_end(listener, output)
+        os._exit(0)
 
 
 def _follow_to_the_end(listener: Listener, output: int) -> None:

@@ -14,9 +14,10 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import CiJob
 
 _LONGEST_NAME = 200
+_MARKING_PASSES = 5
 
 
-def environ_of(process: Process) -> Mapping[str, str]:
+def _environ_of(process: Process) -> Mapping[str, str]:
     return os.environ if process.pid == os.getpid() else procfs.environ(process)
 
 
@@ -30,7 +31,7 @@ def carried(pid: int, environ: Mapping[str, str]) -> str:
 
 
 def enclosing_run(root: Process) -> str:
-    if run_id := carried(root.pid, environ_of(root)):
+    if run_id := carried(root.pid, _environ_of(root)):
         # Every window of a tmux server carries the mark of the run that happened to start the server.
         daemons = settings.shared_daemons()
         for ancestor in procfs.ancestors(root.pid):
@@ -41,57 +42,49 @@ def enclosing_run(root: Process) -> str:
 
 
 def of_root(root: Process, run_id: str, enclosing: str, directories: Directories) -> Opened:
-    environ = environ_of(root)
+    environ = _environ_of(root)
     job = ci.own_job() or ci.job_of_process(root)
-    opened = Opened(
-        clock.now(),
-        place.here(),
-        root.identity,
+    parent = procfs.process(root.parent)
+    return _without_root(root.pid, run_id, job, directories)._replace(
+        root=root.identity,
         name=text.title(root.name),
         parent=_parent_of(run_id, enclosing),
-        ci=job,
-        shell=_shell_of(job),
-        output=directories.output or "",
-        marked=mark.read(root.pid) == (mark.RUN, run_id),
         pytest=programs.is_pytest(procfs.argv(root)),
         session=root.session,
         slurm_job=environ.get("SLURM_JOB_ID", ""),
         slurm_alias=config.job_alias(environ),
         slurm_components=place.slurm_components(environ),
         node=environ.get("SLURMD_NODENAME", ""),
-        anchor=_anchor_above(root, run_id),
-        stage=ci.stage_of(ci.own_environ()),
-        step=_step_of(job, root),
+        anchor=parent.identity if parent and mark.read(parent.pid) == (mark.ANCHOR, run_id) else None,
         cookies=ci.cookies(job, {**ci.own_environ(), **environ}),
         servers=tuple(programs.servers_in(environ).values()),
-        copy=directories.copy,
     )
-    return _with_facts_of_job(opened)
 
 
 def of_joiner(run_id: str, directories: Directories) -> Opened:
     """For a journal that has no first record yet. If the root's own write has failed, this makes up for it."""
-    here, job = place.here(), ci.own_job()
-    lineage = filter(None, (procfs.process(os.getpid()), *procfs.ancestors(os.getpid())))
-    if root := next((process for process in lineage if is_root_of(run_id, here, process.identity)), None):
-        return of_root(root, run_id, run_id, directories)
-    opened = Opened(
-        clock.now(),
-        here,
-        ci=job,
-        shell=_shell_of(job),
-        output=directories.output or "",
-        marked=mark.read(0) == (mark.RUN, run_id),
-        stage=ci.stage_of(ci.own_environ()),
-        step=_step_of(job, procfs.process(os.getpid())),
-        copy=directories.copy,
-    )
-    return _with_facts_of_job(opened)
+    here = place.here()
+    for process in filter(None, (procfs.process(os.getpid()), *procfs.ancestors(os.getpid()))):
+        if is_root_of(run_id, here, process.identity):
+            return of_root(process, run_id, run_id, directories)
+    return _without_root(os.getpid(), run_id, ci.own_job(), directories)
 
 
-def _with_facts_of_job(opened: Opened) -> Opened:
+def _without_root(pid: int, run_id: str, job: CiJob | None, directories: Directories) -> Opened:
+    """What any process of the run can tell."""
     environ, system = ci.own_environ(), ci.system_of(ci.own_job())
-    return opened._replace(
+    shell = ci.job_shell(job, os.getpid()) if job else None
+    process = procfs.process(pid)
+    return Opened(
+        clock.now(),
+        place.here(),
+        ci=job,
+        shell=shell.identity if shell else None,
+        output=directories.output or "",
+        marked=mark.read(pid) == (mark.RUN, run_id),
+        stage=ci.stage_of(environ),
+        step=ci.outermost_in_job(job, process).identity if job and process and ci.system_of(job).stage else None,
+        copy=directories.copy,
         branch=next(filter(None, map(environ.get, system.branch)), "")[:_LONGEST_NAME],
         job_name=text.without_secrets(environ.get(system.job_name, "")[:_LONGEST_NAME]),
         times_out=system.timeout_of(environ) if system.timeout_of else 0,
@@ -104,20 +97,6 @@ def _parent_of(run_id: str, enclosing: str) -> str:
         return ""
     # A root that was recorded before carries its own mark, which names only the outermost run around it.
     return outermost if enclosing == run_id else enclosing
-
-
-def _anchor_above(root: Process, run_id: str) -> Identity | None:
-    parent = procfs.process(root.parent)
-    return parent.identity if parent and mark.read(parent.pid) == (mark.ANCHOR, run_id) else None
-
-
-def _step_of(job: CiJob | None, process: Process | None) -> Identity | None:
-    return ci.outermost_in_job(job, process).identity if job and process and ci.system_of(job).stage else None
-
-
-def _shell_of(job: CiJob | None) -> Identity | None:
-    shell = ci.job_shell(job, os.getpid()) if job else None
-    return shell.identity if shell else None
 
 
 def caller() -> Process | None:
@@ -141,13 +120,12 @@ def controller_of(process: Process) -> Process:
     return process
 
 
-# Marks what a root has started before it was recorded. Being its child is weak evidence, and other claims win.
-
-_MARKING_PASSES = 5
-
-
 def mark_children(root: Process, run_id: str, enclosing: str, job: CiJob | None) -> Members | None:
-    """Again and again while they fork. Returns those that took no mark, and the runs that go with this one."""
+    """Marks what a root has started before it was recorded, again and again while they fork.
+
+    Being its child is weak evidence, and other claims win. Returns those that took no mark, and the runs that go with
+    this one.
+    """
     seen: set[Identity] = set()
     unmarked, adopted = [], set()
     for _ in range(_MARKING_PASSES):

@@ -1,4 +1,4 @@
-"""Records processes and jobs. Shared by JobTracker, the commands, `run` and the pytest plugin."""
+"""Begins runs, and spares processes. Shared by JobTracker, the commands, `run` and the pytest plugin."""
 
 import functools
 import os
@@ -16,6 +16,9 @@ from jobtrack.ledger.run import id_of_root, id_without_root
 from jobtrack.linux import label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.record import hooked, opening
+
+# Engines give a container's age in whole seconds.
+_AGE_GRAIN = 1.0
 
 
 class Recorded(NamedTuple):
@@ -56,12 +59,11 @@ def record_process(
     `exported` says that the caller sets JOBTRACK_RUN in it, and `becomes` that it is a fresh fork about to run that.
     """
     root = opening.controller_of(own_process(pid))
+    enclosing = opening.enclosing_run(root)
     if not becomes:
         _refuse_unfit_root(own_process(root.pid))
-    enclosing = opening.enclosing_run(root)
-    run_id, openings = _run_id_of(root, enclosing, directories)
-    if not becomes:
         _refuse_anothers_process(root, enclosing, directories)
+    run_id, openings = _run_id_of(root, enclosing, directories)
     mark.write(root.pid, mark.RUN, run_id)
     if not (opened := next(filter(None, openings.values()), None)):
         opened = opening.of_root(root, run_id, enclosing, directories)
@@ -96,7 +98,7 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
     if not its_run:
         _refuse_parent_of_another_run(root)
         return
-    known = next(filter(None, _openings(its_run, directories).values()), None)
+    known = _first_opening(its_run, directories)
     job = ci.own_job()
     if ci.same_job(known.ci if known else ci.job_of_process(root), job):
         return
@@ -120,21 +122,16 @@ def _refuse_parent_of_another_run(root: Process) -> None:
 
 def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple[str, dict[str, Opened | None]]:
     """The run's ID, and the opening that each copy of its journal already has."""
-    here = place.here()
     for attempt in count():
-        run_id = id_of_root(here, root.identity, enclosing, attempt)
-        known = _openings(run_id, directories)
+        run_id = id_of_root(place.here(), root.identity, enclosing, attempt)
+        known = {folder: opening_in(folder, run_id) for folder in directories.journals}
         if all(opened.root == root.identity for opened in known.values() if opened):
-            return run_id, known
-    raise AssertionError
+            break
+    return run_id, known
 
 
-def _openings(run_id: str, directories: Directories) -> dict[str, Opened | None]:
-    return {folder: opening_in(folder, run_id) for folder in directories.journals}
-
-
-def _journal_of(run_id: str, directories: Directories) -> Journal:
-    return Journal(directories, run_id, lambda: opening.of_joiner(run_id, directories))
+def _first_opening(run_id: str, directories: Directories) -> Opened | None:
+    return next(filter(None, (opening_in(folder, run_id) for folder in directories.journals)), None)
 
 
 def _inside_named_pytest(root: Process, journal: Journal) -> bool:
@@ -154,7 +151,7 @@ def adopt_process(pid: int, directories: Directories) -> None:
 
 
 def current_journal(directories: Directories) -> Journal:
-    """Of the run that this process belongs to, else of a rootless run of this CI job or directory.
+    """Of the run that this process belongs to, else of this CI job's or directory's run without a root.
 
     It is never that of the runner's hook. What a project records stays its own, for its own reap.
     """
@@ -162,7 +159,7 @@ def current_journal(directories: Directories) -> Journal:
     if not run_id or hooked.is_hook_run(run_id, directories):
         environ, output = ci.own_environ(), directories.output or ""
         run_id = id_without_root(ci.job_of(environ), output, place.hostname(), os.geteuid(), ci.stage_of(environ))
-    return _journal_of(run_id, directories)
+    return Journal(directories, run_id, lambda: opening.of_joiner(run_id, directories))
 
 
 def _worker_of(run_id: str, pid: int) -> Process | None:
@@ -190,12 +187,6 @@ def spare_process(pid: int, directories: Directories) -> bool:
     return hooked.add_spares(journal, [Spared(clock.now(), member.identity) for member in tree], owner) or is_marked
 
 
-# What the recording of containers, paths and deferred commands has in common.
-
-# Engines give a container's age in whole seconds.
-_AGE_GRAIN = 1.0
-
-
 def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:
     """An empty variable or a name that was taken can lead to a neighbour's. A birth of 0 is not known."""
     if birth and birth < _start_of_the_job(journal.directories, journal.run_id) - _AGE_GRAIN:
@@ -205,8 +196,7 @@ def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Jour
 @functools.lru_cache(maxsize=1)
 def _start_of_the_job(directories: Directories, run_id: str) -> float:
     """0 when it is not known. This reads the whole journal, so a process that records many things asks only once."""
-    openings = (opening_in(folder, run_id) for folder in directories.journals)
-    opened = next(filter(None, openings), None)
+    opened = _first_opening(run_id, directories)
     if not opened or opened.place != place.here():
         return 0
     first = opened.shell or opened.root
