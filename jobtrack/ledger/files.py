@@ -137,8 +137,12 @@ def text_encoding(start: bytes) -> str:
 
 
 def append(path: str, lines: str, folder: int | None = None) -> None:
+    """To a plain file, in the encoding that it already has."""
     with opened_to_append(path, folder) as (fd, size):
-        write_lines(fd, size, lines)
+        start = posix.pread(fd, 2, 0)
+        # The codec "utf-16" would add a second byte order mark, and in this machine's order.
+        encoding = {BOM_UTF16_LE: "utf-16-le", BOM_UTF16_BE: "utf-16-be"}.get(start) or text_encoding(start)
+        write_lines(fd, size, lines, encoding)
 
 
 @contextlib.contextmanager
@@ -185,11 +189,8 @@ def _temporary_in(path: str) -> str:
     return f"{path or '.'}/.{os.urandom(8).hex()}.tmp"
 
 
-def write_lines(fd: int, size: int, lines: str) -> None:
-    """Whole lines with one write, in the encoding that the file already has."""
-    start = posix.pread(fd, 2, 0)
-    # The codec "utf-16" would add a second byte order mark, and in this machine's order.
-    encoding = {BOM_UTF16_LE: "utf-16-le", BOM_UTF16_BE: "utf-16-be"}.get(start) or text_encoding(start)
+def write_lines(fd: int, size: int, lines: str, encoding: str = "utf-8") -> None:
+    """Whole lines with one write."""
     newline = "\n".encode(encoding)
     data = lines.encode(encoding)
     size = _size_between_writes(fd, size)

@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.base.clock import Deadline
-from jobtrack.ledger import records
+from jobtrack.ledger import journal, records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Owns, Released, Scope, Spared, SparedThing
@@ -71,6 +72,16 @@ def test_copies_merge_by_union(some, random):
     assert set(Run("0" * 15, 0, copies).records) == set(some)
 
 
+def test_a_record_is_appended_as_utf_8_after_any_rubbish_and_uses_no_mock_of_os(tmp_path):
+    opened, job = Opened(1, Place("gpu07")), Job(2, "12")
+    journal.append(str(tmp_path), "0" * 15, [opened], opened)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(b"\xff\xfe\n" + path.read_bytes())
+    with mock.patch.multiple(os, open=None, fstat=None, pread=None, write=None, close=None):
+        journal.append(str(tmp_path), "0" * 15, [job], opened)
+    assert records.from_lines(path.read_bytes()).records == [opened, job]
+
+
 def test_a_line_torn_in_one_copy_is_read_from_the_other(box):
     run = box.start_run("double_fork")
     os.truncate(box.journals()[0], 40)
@@ -90,8 +101,8 @@ def test_a_line_torn_in_both_copies_is_named_and_hides_nothing(box):
 
 def test_a_newer_format_is_unknown_and_is_kept(box):
     box.start_run()
-    with box.journals()[0].open("a") as journal:
-        journal.write('{"v":1,"type":"from the future","time":1}\n{"v":3,"type":"job"}\n')
+    with box.journals()[0].open("a") as file:
+        file.write('{"v":1,"type":"from the future","time":1}\n{"v":3,"type":"job"}\n')
     result = box.reap()
     assert result.code == 3
     assert len(box.journals()) == 1
@@ -102,8 +113,8 @@ def test_a_newer_format_is_unknown_and_is_kept(box):
 
 def test_a_run_with_a_newer_line_is_not_written_down_as_clean(box):
     box.start_run()
-    with box.journals()[0].open("a") as journal:
-        journal.write('{"v":3,"type":"owns"}\n')
+    with box.journals()[0].open("a") as file:
+        file.write('{"v":3,"type":"owns"}\n')
     box.reap()
     assert [record["clean"] for record in box.records("reaped", box.output / ".jobtrack")] == [False]
     assert box.jobtrack("status", "--json").json["runs"][0]["state"] != "finished"
@@ -160,8 +171,8 @@ def test_a_stored_item_of_a_later_release_is_still_shown(box):
     box.start_run().kill_root()
     item = {"kind": "container", "id": "web", "outcome": "ended", "evidence": "label", "image": "nginx"}
     reaped = {"v": 1, "type": "reaped", "time": 1, "by": "guard", "processes_gone": True, "clean": False}
-    with box.journals()[0].open("a") as journal:
-        print(json.dumps(reaped | {"items": [item, item | {"id": "db", "outcome": "paused"}]}), file=journal)
+    with box.journals()[0].open("a") as file:
+        print(json.dumps(reaped | {"items": [item, item | {"id": "db", "outcome": "paused"}]}), file=file)
     shown = squeezed(box.jobtrack("status").out)
     assert "ended  container web  (label)" in shown
     assert "unchecked  container db  (label)" in shown
