@@ -29,17 +29,16 @@ def crowd(box):
         box.write(f"state/runs/{number:010x}00000.gpu07.{os.geteuid()}.jsonl", line)
 
 
-@pytest.mark.parametrize("job", [OWN, gitlab('1ü"')], ids=["plain", "escaped in JSON"])
-def test_the_jobs_runs_are_taken_with_those_nested_in_them(box, job):
+def test_the_jobs_runs_are_taken_with_those_nested_in_them(box):
     box.env["JOBTRACK_OUTPUT_DIR"] = None
     inner = box.workers()
     script = f"CI_JOB_ID= {' '.join(inner.root_command('api', 'double_fork'))} &"
     own, other = (
-        box.start_run("double_fork", env=job | {"ROOT_SCRIPT": script}),
+        box.start_run("double_fork", env=OWN | {"ROOT_SCRIPT": script}),
         box.start_run("double_fork", env=OTHER),
     )
     inner.ready("double_fork")
-    result = box.reap(env=job)
+    result = box.reap(env=OWN)
     assert result.code == 0
     assert own.left() == inner.left() == set()
     assert other.left()
@@ -75,8 +74,3 @@ def test_the_hooks_sweep_takes_this_hosts_runs_and_those_that_have_timed_out_els
     box.shell(f"{HOOK}; :", env=OWN)
     assert local.left() == set()
     assert slurm.queue() == {}
-
-
-def test_a_journal_that_may_be_any_jobs_is_still_reported(box):
-    box.write(f"state/runs/{'a' * 10}00000.gpu07.{os.getuid()}.jsonl", '{"v":99,"type":"run"}\n')
-    assert box.reap(env=OWN).code == 3

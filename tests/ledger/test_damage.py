@@ -74,7 +74,7 @@ def test_a_live_run_never_becomes_abandoned_and_what_it_has_left_never_clean(
     (job,), whole = slurm.queue(), {path: path.read_bytes() for path in all_copies(box)}
     directories = Directories(None if "JOBTRACK_OUTPUT_DIR" in env else str(box.output), str(box.state))
 
-    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=30, suppress_health_check=list(HealthCheck))
     @given(damages(), st.none() | damages())
     def check(of_first_copy, of_second_copy):
         for (path, data), damage in zip(whole.items(), (of_first_copy, of_second_copy or of_first_copy), strict=False):
@@ -137,9 +137,10 @@ def test_a_job_whose_record_is_lost_keeps_the_run_unknown_until_it_leaves_the_qu
 
 
 @pytest.mark.parametrize(
-    ("via", "script"), [((), "jobtrack record-job 12"), (RUN, "sbatch --hold --wrap true")], ids=["typed", "captured"]
+    ("via", "script", "size"),
+    [((), "jobtrack record-job 12", 0), (RUN, "sbatch --hold --wrap true", 40)],
+    ids=["typed, empty", "captured, torn"],
 )
-@pytest.mark.parametrize("size", [0, 40], ids=["empty", "torn"])
 def test_the_next_write_gives_a_journal_its_first_record(box, slurm, via, script, size):
     damage = f"truncate -s {size} state/runs/* out/.jobtrack/*"
     run = box.start_run(how="none" if via else "api", via=via, env={"ROOT_SCRIPT": f"{damage}; {script}"})

@@ -120,29 +120,42 @@ def test_a_run_with_a_newer_line_is_not_written_down_as_clean(box):
     assert box.jobtrack("status", "--json").json["runs"][0]["state"] != "finished"
 
 
-@pytest.mark.parametrize(
-    "words", ["reap", "reap --all", "status", "sweep --older-than=0", "sweep --older-than=0 --all"]
-)
 @pytest.mark.parametrize("output", ["out", "other", None])
-def test_a_journal_that_is_wholly_newer_may_be_anyones_and_is_unknown(box, words, output):
+def test_a_journal_that_is_wholly_newer_may_be_anyones_and_is_unknown(box, output):
     run = box.start_run("double_fork", env=gitlab(7))
     run.kill_root()
     box.rewrite_journals(lambda record: record.update(v=99))
 
-    result = box.jobtrack(*words.split(), env=gitlab(7, JOBTRACK_OUTPUT_DIR=output))
+    for words in ("status", "reap", "reap --all", "sweep --older-than=0", "sweep --older-than=0 --all"):
+        result = box.jobtrack(*words.split(), env=gitlab(7, JOBTRACK_OUTPUT_DIR=output))
+        assert result.code == 3, (words, result)
+        assert "upgrade jobtrack" in result.out
 
-    assert result.code == 3, result
-    assert "upgrade jobtrack" in result.out
     assert run.left() == {"double_fork"}
     assert len(box.journals()) == 1
     assert not any(record["clean"] for record in box.records("reaped"))
 
 
-def test_the_sample_of_version_1_opens_whole(box):
-    shutil.copytree(SAMPLES / "v1", box.output)
+def install(box, sample):
+    shutil.copytree(SAMPLES / sample, box.output)
     # Root wrote the sample. Under that name, a copy that belongs to nobody would count as squashed by NFS.
     for path in box.journals(box.output / ".jobtrack"):
         path.rename(path.with_name(path.name.replace(".0.jsonl", f".{os.getuid()}.jsonl")))
+
+
+@pytest.mark.parametrize(("sample", "run_id"), [("v1", "73f2cca94b00000"), ("v2", "37a16440df00000")])
+def test_status_opens_each_sample_also_with_the_key_that_only_0_2_0_wrote(box, sample, run_id):
+    install(box, sample)
+    as_stored = box.jobtrack("status", "--json").json
+    assert [run["ci"]["job"] for run in as_stored["runs"] if run["id"] == run_id] == ["8812"]
+    assert not [item for item in as_stored["items"] if ".jsonl" in item["id"]]
+    box.rewrite_journals(lambda record: record["type"] == "run" and record.update(older="1-412:9f4ed602c995504a"))
+    with_older = box.jobtrack("status", "--json").json
+    assert (with_older["runs"], with_older["items"]) == (as_stored["runs"], as_stored["items"])
+
+
+def test_the_sample_of_version_1_opens_whole(box):
+    install(box, "v1")
     ledger = Ledger.read(Directories(str(box.output), str(box.state)), Deadline(30))
     found = [record for run in ledger.runs.values() for record in run.records]
     lines = {line for path in box.journals(box.output / ".jobtrack") for line in path.read_text().splitlines()}

@@ -23,20 +23,20 @@ def journal_of(box):
 
 
 @pytest.mark.parametrize("text", MEGABYTES_15)
-@pytest.mark.parametrize("name", ["jobs.txt", "pytest.pid", "the journal"])
-def test_it_is_named_in_a_few_lines_and_the_run_is_reaped(box, name, text):
+def test_it_is_named_in_a_few_lines_and_the_run_is_reaped(box, text):
     run = box.start_run("double_fork")
-    path = journal_of(box) if name == "the journal" else box.output / name
-    with path.open("ab") as file:
-        file.write(MEGABYTES_15[text])
+    paths = [box.output / "jobs.txt", box.output / "pytest.pid", journal_of(box)]
+    for path in paths:
+        with path.open("ab") as file:
+            file.write(MEGABYTES_15[text])
 
     result = box.reap()
 
     unknown = result.items(outcome="unknown")
     assert result.code == 3
     assert run.left() == set()
-    assert any(item["id"].startswith(str(path)) for item in unknown)
-    assert len(unknown) <= 16
+    for path in paths:
+        assert 0 < sum(item["id"].startswith(str(path)) for item in unknown) <= 16
 
 
 def test_a_number_in_a_log_cancels_nothing_but_the_ids_before_the_log_do(box, slurm):

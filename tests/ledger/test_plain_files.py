@@ -65,25 +65,32 @@ def test_what_is_written_is_read_back(jobs, separator, encoding):
     assert refused == []
 
 
-@pytest.mark.parametrize("name", ["jobs.txt", "pytest.pid"])
-@pytest.mark.parametrize("what", ["16 MiB", "a pipe", "a device", "a directory"])
-def test_a_file_that_is_no_plain_file_is_refused_by_name_and_the_rest_is_reaped(box, name, what):
+def make_too_large(path):
+    path.touch()
+    os.truncate(path, (16 << 20) + 1)
+
+
+NO_PLAIN_FILES = {
+    "16 MiB": make_too_large,
+    "a pipe": os.mkfifo,
+    "a device": lambda link: os.symlink("/dev/zero", link),
+    "a directory": os.mkdir,
+}
+
+
+@pytest.mark.parametrize("what", NO_PLAIN_FILES)
+def test_a_file_that_is_no_plain_file_is_refused_by_name_and_the_rest_is_reaped(box, what):
     run = box.start_run("double_fork")
-    path = box.output / name
-    path.unlink(missing_ok=True)
-    if what == "16 MiB":
-        path.touch()
-        os.truncate(path, (16 << 20) + 1)
-    else:
-        {"a pipe": os.mkfifo, "a directory": os.mkdir, "a device": lambda link: os.symlink("/dev/zero", link)}[what](
-            path
-        )
+    paths = [box.output / "jobs.txt", box.output / "pytest.pid"]
+    for path in paths:
+        path.unlink(missing_ok=True)
+        NO_PLAIN_FILES[what](path)
 
     result = box.reap()
 
     assert result.code == 3
     assert run.left() == set()
-    assert what in result.item(path)["detail"]
+    assert all(what in result.item(path)["detail"] for path in paths)
     assert box.jobtrack("record-job", "12").code == 0
 
 

@@ -16,14 +16,13 @@ def plant_link(path, target):
     os.lchown(path, NOBODY, NOBODY)
 
 
-@pytest.mark.parametrize("name", ["jobs.txt", "pytest.pid", "journal", "junit.xml"])
 @pytest.mark.parametrize("link", ["symbolic", "hard"])
-def test_nothing_is_written_through_a_link(box, name, link):
+def test_nothing_is_written_through_a_link(box, link):
     box.folder("out"), box.folder("out/.jobtrack")
     precious, child = box.write("precious", "precious\n"), box.start(["sleep", "600"])
     box.jobtrack("record-pid", child.pid, "-o", box.folder())
-    path = box.output / (f".jobtrack/{box.journals()[0].name}" if name == "journal" else name)
-    plant_link(path, precious) if link == "symbolic" else os.link(precious, path)
+    for name in ("jobs.txt", "pytest.pid", f".jobtrack/{box.journals()[0].name}", "junit.xml"):
+        plant_link(box.output / name, precious) if link == "symbolic" else os.link(precious, box.output / name)
 
     assert box.jobtrack("record-pid", child.pid).code == 0
     assert box.jobtrack("record-job", "12").code == 0

@@ -71,8 +71,7 @@ def leftovers(box, slurm):
     ("command", "env", "code"),
     [
         ("jobtrack reap", IN_THE_JOB, 0),
-        ("jobtrack reap --grace 5s --json", IN_THE_JOB, 0),
-        ('jobtrack reap --junit "$JOBTRACK_OUTPUT_DIR/leaks.xml"', IN_THE_JOB, 0),
+        ('jobtrack reap --grace 5s --json --junit "$JOBTRACK_OUTPUT_DIR/leaks.xml"', IN_THE_JOB, 0),
         ("jobtrack reap --junit leaks.xml --fail-on-leak", IN_THE_JOB, 1),
         ("jobtrack reap --run {run:.8}", BY_HAND, 0),
         ("jobtrack reap -o out", {"JOBTRACK_OUTPUT_DIR": None}, 0),
@@ -88,25 +87,22 @@ def test_what_ended_the_run_still_does(box, slurm, leftovers, command, env, code
     assert box.journals() == []
 
 
-@pytest.mark.parametrize(
-    ("command", "shown"),
-    [
-        ("jobtrack status", "holds  Slurm job {job}"),
-        ("jobtrack reap --run {run:.8} --dry-run", "from test_sample.py::test_submits"),
-        (
-            "jobtrack who {pid}",
-            "run {run:.8}  (started by this run)  abandoned  https://gitlab.example/a/b/-/jobs/8812",
-        ),
-        ("jobtrack who --port {port}", "pid {pid}  port {port}"),
-        ("jobtrack who", "No process is seen to hold a GPU."),
-        ("jobtrack sweep", "its last record is younger than --older-than"),
-        ("jobtrack doctor", "this user has 1 in the queue"),
-    ],
-)
-def test_what_only_looked_still_does(box, slurm, leftovers, command, shown):
-    result = box.shell(command.format(**leftovers._asdict()))
-    assert result.code == 0, result
-    assert shown.format(**leftovers._asdict()) in result.out
+SHOWN_BY = {
+    "jobtrack status": "holds  Slurm job {job}",
+    "jobtrack reap --run {run:.8} --dry-run": "from test_sample.py::test_submits",
+    "jobtrack who {pid}": "run {run:.8}  (started by this run)  abandoned  https://gitlab.example/a/b/-/jobs/8812",
+    "jobtrack who --port {port}": "pid {pid}  port {port}",
+    "jobtrack who": "No process is seen to hold a GPU.",
+    "jobtrack sweep": "its last record is younger than --older-than",
+    "jobtrack doctor": "this user has 1 in the queue",
+}
+
+
+def test_what_only_looked_still_does(box, slurm, leftovers):
+    for command, shown in SHOWN_BY.items():
+        result = box.shell(command.format(**leftovers._asdict()))
+        assert result.code == 0, (command, result)
+        assert shown.format(**leftovers._asdict()) in result.out
     assert alive(leftovers.pid)
     assert list(slurm.queue()) == [leftovers.job]
 

@@ -28,19 +28,20 @@ def while_hung(folder):
 
 @pytest.mark.root
 @pytest.mark.parametrize(
-    ("set_up", "variable"),
+    ("set_up", "variables"),
     [
-        ("run", "HOME"),
+        ("run", "HOME OUTPUT_PATH"),
+        ("run", "JOBTRACK_OUTPUT_DIR PATH"),
         ("hook", "HOME"),
         ("plugin", "XDG_STATE_HOME"),  # pytest itself reads the home directory.
-        *(("run", variable) for variable in ("JOBTRACK_OUTPUT_DIR", "OUTPUT_PATH", "PATH")),
     ],
 )
-def test_the_job_runs_and_is_tracked_with_one_warning_whatever_hangs(box, slurm, set_up, variable):
+def test_the_job_runs_and_is_tracked_with_one_warning_whatever_hangs(box, slurm, set_up, variables):
     hung = box.folder("x/nfs")
     env = job_with(box, f"jobtrack record-job $(sbatch --parsable {HELD}); touch ran")
     env |= {"JOBTRACK_STATE_DIR": None, "JOBTRACK_OUTPUT_DIR": None}
-    env[variable] = f"{box.env['PATH']}:{hung}/bin" if variable == "PATH" else hung / "ci"
+    for variable in variables.split():
+        env[variable] = f"{box.env['PATH']}:{hung}/bin" if variable == "PATH" else hung / "ci"
     command = [*SET_UPS[set_up], *["test_it.py", "--jobtrack-guard"] * (set_up == "plugin")]
     result = box.run([*while_hung(hung), *command], env, timeout=60)
     assert result.code == 0, result

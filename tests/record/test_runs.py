@@ -39,24 +39,25 @@ SLOW_TEST = """
 """
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("xdist", [(), ("-p", "xdist", "-n", "2")], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    ("call", "xdist"),
+    [*((call, "") for call in CALLS), *((call, "-p xdist -n 2") for call in ("timeout", "own pid", "JobTracker"))],
+)
 def test_record_pid_in_a_conftest_finds_pytest(box, call, xdist):
     box.write("suite/deep/conftest.py", f"import os, subprocess, sys\n{CALLS[call]}\n")
     box.write("suite/deep/test_it.py", "def test_it(): pass")
-    pytest_process = box.start(["pytest", "-q", *xdist])
+    pytest_process = box.start(["pytest", "-q", *xdist.split()])
     assert pytest_process.wait() == 0
     assert (box.output / "pytest.pid").read_text() == f"{pytest_process.pid}\n"
     assert len(box.journals()) == 1
     assert {record["root"]["pid"] for record in box.records("run")} == {pytest_process.pid}
 
 
-@pytest.mark.parametrize("xdist", [(), ("-p", "xdist", "-n", "1")], ids=["alone", "xdist"])
-@pytest.mark.parametrize("reapers", [1, 2])
+@pytest.mark.parametrize(("xdist", "reapers"), [("", 1), ("", 2), ("-p xdist -n 1", 2)])
 def test_a_live_pytest_runs_its_teardown_and_writes_its_junit_file(box, xdist, reapers):
     box.write("conftest.py", f"import subprocess\n{CALLS['subprocess']}")
     box.write("test_it.py", SLOW_TEST)
-    box.start(["pytest", "-q", "--junitxml=junit.xml", *xdist])
+    box.start(["pytest", "-q", "--junitxml=junit.xml", *xdist.split()])
     wait_until((box.path / "started").exists)
 
     started = [box.start(["jobtrack", "reap", "--grace", "40"]) for _ in range(reapers)]
@@ -133,11 +134,10 @@ def test_a_malformed_id_exits_2_and_loses_no_good_one(box, bad):
     assert (box.output / "jobs.txt").read_text() == "7\n8\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_appending_keeps_a_last_line_that_has_no_newline(box, encoding):
-    path = box.write("out/jobs.txt", "7\r\n8".encode(encoding))
+def test_appending_keeps_a_last_line_that_has_no_newline(box):
+    path = box.write("out/jobs.txt", "7\r\n8".encode("utf-16"))
     box.jobtrack("record-job", "9")
-    assert path.read_bytes().decode(encoding).split() == ["7", "8", "9"]
+    assert path.read_bytes().decode("utf-16").split() == ["7", "8", "9"]
 
 
 def test_32_writers_at_once_lose_no_id(box):

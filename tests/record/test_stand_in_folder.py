@@ -124,21 +124,17 @@ def test_a_job_on_a_node_without_the_folder_has_its_jobs_captured_and_finds_the_
 
 
 @pytest.mark.root
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        "mount -t tmpfs -o noexec none first",
-        "mount -t tmpfs -o ro none first",
-        "chmod 777 first",
-        f"{AS_NOBODY} mkdir first/jobtrack-0",
-        "mkdir -m 777 first/jobtrack-0",
-        "mkdir -m 755 elsewhere; ln -s ../elsewhere first/jobtrack-0",
-    ],
-    ids=["noexec", "read-only", "not sticky", "another user's", "writable", "a link"],
-)
-def test_a_place_that_is_unfit_is_passed_over(box, slurm, spoil):
-    places = f"{box.folder('first', 0o1777)}{os.pathsep}{box.path}/local"
-    via = ["unshare", "--mount", "sh", "-ec", f'{spoil}; exec "$@"', "sh", *RUN]
+def test_each_place_that_is_unfit_is_passed_over(box, slurm):
+    spoiled_by = {
+        "noexec": "mount -t tmpfs -o noexec none noexec",
+        "read-only": "mount -t tmpfs -o ro none read-only",
+        "not-sticky": "chmod 777 not-sticky",
+        "anothers": f"{AS_NOBODY} mkdir anothers/jobtrack-0",
+        "writable": "mkdir -m 777 writable/jobtrack-0",
+        "link": "mkdir -m 755 elsewhere; ln -s ../elsewhere link/jobtrack-0",
+    }
+    places = os.pathsep.join([*(str(box.folder(name, 0o1777)) for name in spoiled_by), f"{box.path}/local"])
+    via = ["unshare", "--mount", "sh", "-ec", "; ".join([*spoiled_by.values(), 'exec "$@"']), "sh", *RUN]
     assert stand_in(box, via, {"JOBTRACK_LOCAL_DIR": places}).is_relative_to(box.path / "local")
 
 

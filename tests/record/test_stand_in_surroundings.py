@@ -31,11 +31,10 @@ def calls_of_wrapper(box):
     return len((box.path / "calls").read_text().splitlines())
 
 
-@pytest.mark.parametrize("search", SEARCHES)
-@pytest.mark.parametrize("runs", [RUN, [*RUN, *RUN]], ids=["one run", "nested"])
-def test_a_sites_wrapper_runs_once_and_its_job_is_captured(box, slurm, runs, search):
+@pytest.mark.parametrize(("search", "depth"), [*((search, 1) for search in SEARCHES), ("second on PATH", 2)])
+def test_a_sites_wrapper_runs_once_and_its_job_is_captured(box, slurm, search, depth):
     path = f"{install_wrapper(box, SEARCHES[search])}:{box.env['PATH']}"
-    result = box.run([*runs, "bash", "-ec", f"sbatch {HELD}; squeue -h -o %k"], {"PATH": path})
+    result = box.run([*RUN * depth, "bash", "-ec", f"sbatch {HELD}; squeue -h -o %k"], {"PATH": path})
     assert result.code == 0, result
     assert calls_of_wrapper(box) == 1
     assert result.out.endswith("\nsite\n")
