@@ -4,16 +4,13 @@ import enum
 import functools
 import json
 import math
-import sys
 import types
 from _blake2 import blake2b  # hashlib loads OpenSSL first, which takes longer than all the recording.
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
-# A text that many records have, such as a host's name. Once decoded, they share one string.
-Common = Annotated[str, "common"]
 
 
 class RawJson(str):
@@ -104,11 +101,7 @@ def _number(value: Any) -> float:
     return float(_integer(value))
 
 
-def _common(value: Any) -> str:
-    return sys.intern(_checked(str, value))
-
-
-_SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, Common: _common, RawJson: to_raw}
+_SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, RawJson: to_raw}
 
 
 def digest(*parts: object) -> int:

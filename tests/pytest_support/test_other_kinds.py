@@ -1,6 +1,5 @@
 """The leak check and the fixture, for containers, paths and deferred commands."""
 
-
 from tests.support.engine import IMAGE
 
 CONTAINERS = f"""
