@@ -1,4 +1,4 @@
-"""The one interface to Slurm."""
+"""The one interface to Slurm, and what its backends share."""
 
 import os
 import re
@@ -8,6 +8,16 @@ from typing import NamedTuple, Protocol
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.slurm import config
 from jobtrack.kinds.slurm.ids import JobId, Tasks
+
+# REVOKED is none of them: a federation also shows that for a job which is running on another of its clusters.
+ENDED_STATES = (
+    *("COMPLETED", "FAILED", "OUT_OF_MEMORY", "CANCELLED", "TIMEOUT"),
+    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
+)
+_LOG_FIELD = re.compile(r"%(\d{0,9})(.?)", re.DOTALL)
+_WIDEST_PADDING = 10
+# What Slurm puts for %a in a job that is no array.
+_NO_TASK = 0xFFFFFFFE
 
 
 class SlurmError(Exception):
@@ -19,18 +29,11 @@ class SlurmAbsent(SlurmError):
 
 
 class SlurmUnreachable(SlurmError):
-    """A login host gives no way to its Slurm, and would give none at the next try."""
+    """There is no way to a login host's Slurm or to a node, and the next try would find none either."""
 
 
 class SlurmNotCalled(SlurmError):
     """No process could be started for the call. There may be room once the run's processes have been ended."""
-
-
-# REVOKED is none of them: a federation also shows that for a job which is running on another of its clusters.
-ENDED_STATES = (
-    *("COMPLETED", "FAILED", "OUT_OF_MEMORY", "CANCELLED", "TIMEOUT"),
-    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
-)
 
 
 class QueuedJob(NamedTuple):
@@ -55,7 +58,7 @@ class QueuedJob(NamedTuple):
     batch_host: str = ""
     started: float = 0
     ended: float = 0
-    # Where its standard output goes. `log_path.py` says when this is empty.
+    # Where its standard output goes. `log_path` says when this is empty.
     log: str = ""
 
     @property
@@ -82,11 +85,11 @@ class SlurmClient(Protocol):
 
     def cluster_name(self, deadline: Deadline) -> str: ...
 
-    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        """All that has not left the queue, in hidden partitions too."""
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
+        """All that has not left the queue, in hidden partitions too.
 
-    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        """Those that the controller still remembers: by default, for five minutes."""
+        With `ended`, instead those that have left and that the controller remembers: by default, for five minutes.
+        """
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         """The user of each of these jobs that is in the queue."""
@@ -104,18 +107,15 @@ def require_config_file() -> None:
         raise SlurmAbsent(f"SLURM_CONF names {missing}, which does not exist")
 
 
-# Works out the file that a batch job's standard output goes to. Slurm lists only the pattern for its name.
-
-_FIELD = re.compile(r"%(\d{0,9})(.?)", re.DOTALL)
-_WIDEST_PADDING = 10
-# What Slurm puts for %a in a job that is no array.
-_NO_TASK = 0xFFFFFFFE
-
-
 def log_path(job: QueuedJob, pattern: str, user: str) -> str:
-    """`job` is a batch job. Empty if it has not run, if it throws its output away, or if the path cannot be known."""
+    """The file of a batch job's standard output. Slurm lists only the pattern for its name.
+
+    Empty if the job has not run, if it throws its output away, or if the path cannot be known.
+    """
+    has_run = job.restarts > 0 or job.state not in ("PENDING", "CONFIGURING")
+    # Of a heterogeneous job, only the first component has a script.
     # A backslash turns the patterns off, and releases differ in what becomes of it.
-    if not _has_run_its_script(job) or pattern in ("", os.devnull) or "\\" in pattern:
+    if not has_run or job.component or pattern in ("", os.devnull) or "\\" in pattern:
         return ""
     # A % in the working directory's own name is no pattern.
     name = pattern.removeprefix(os.path.join(job.directory, ""))
@@ -126,13 +126,6 @@ def log_path(job: QueuedJob, pattern: str, user: str) -> str:
         return os.path.join(job.directory, _filled_in(name, job, user))
     except KeyError:
         return ""
-
-
-def _has_run_its_script(job: QueuedJob) -> bool:
-    """Of a heterogeneous job, only the first component has a script."""
-    if job.component:
-        return False
-    return job.restarts > 0 or job.state not in ("PENDING", "CONFIGURING")
 
 
 def _filled_in(name: str, job: QueuedJob, user: str) -> str:
@@ -147,4 +140,4 @@ def _filled_in(name: str, job: QueuedJob, user: str) -> str:
             return words[letter]
         return str(numbers[letter]).zfill(min(int(width or 0), _WIDEST_PADDING))
 
-    return _FIELD.sub(value_of, name)
+    return _LOG_FIELD.sub(value_of, name)

@@ -57,12 +57,11 @@ class SlurmConnection:
                 return ""
         return "" if cluster.lower() == self._local_cluster else cluster
 
-    def jobs_of(self, uids: Collection[int], cluster: str, *, glance: bool) -> list[QueuedJob]:
+    def jobs_of(
+        self, uids: Collection[int], cluster: str, *, glance: bool = False, ended: bool = False
+    ) -> list[QueuedJob]:
         """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
-        return self._ask(cluster, lambda slurm, by: slurm.jobs_of(uids, cluster, by), glance=glance)
-
-    def ended_jobs_of(self, uids: Collection[int], cluster: str) -> list[QueuedJob]:
-        return self._ask(cluster, lambda slurm, by: slurm.ended_jobs_of(uids, cluster, by))
+        return self._ask(cluster, lambda slurm, by: slurm.jobs_of(uids, cluster, by, ended), glance=glance)
 
     def steps_of(self, uids: Collection[int], cluster: str) -> set[tuple[int, int]]:
         return self._ask(cluster, lambda slurm, by: slurm.steps_of(uids, cluster, by))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.thread import Task
-from jobtrack.kinds.slurm.cli_backend import run_on_node
+from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.jobs import TrackedJob
 from jobtrack.kinds.slurm.sessions import same_host
@@ -130,6 +130,6 @@ def _local_steps() -> str:
 def _steps_on_node(job: QueuedJob, timeout: Deadline) -> str:
     listing = ["ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args="]
     try:
-        return os.fsdecode(run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
+        return os.fsdecode(CommandClient().run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
     except SlurmError:
         return ""

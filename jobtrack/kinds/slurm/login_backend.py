@@ -7,14 +7,13 @@ ownership is the same as for a local Slurm.
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NoReturn
 
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Finished
 from jobtrack.kinds.slurm.cli_backend import NO_CONFIGURATION, CommandClient, preparing_script
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError, SlurmUnreachable
-from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.ssh.route import FAR_PATH, Route
 from jobtrack.kinds.ssh.shell import ConnectionLost, Shell, Unreachable
 
@@ -25,46 +24,30 @@ _LONGEST_LOGIN = 120.0
 _WAITS_FOR_ITS_JOB = r"(?:\S*/)?(?:srun|salloc|sbatch.* (?:--wait|-W))(?: |$)"
 
 
-class _Account(NamedTuple):
-    uid: int
-    # How far its clock is ahead.
-    clock_offset: float
-
-
-class LoginClient:
+class LoginClient(CommandClient):
     """It lists the jobs of the user who logs in there, whichever users it is asked for."""
 
     def __init__(self, route: Route) -> None:
+        super().__init__()
         # The IDs of the run's sessions there, each with the host's own name.
         self.sessions: Mapping[int, str] = {}
         # Each the ID of one of them, and a job ID that it has printed.
         self.printed: Collection[tuple[int, str]] = ()
         self._route = route
         self._shell = Shell(route)
-        self._commands = CommandClient(self._run)
-        self._login = _Account(_ANOTHER_USER, 0)
+        # The user's ID there, and how far the clock there is ahead.
+        self._uid = _ANOTHER_USER
+        self._clock_offset = 0.0
         # One refused login is enough: a site may lock an account out after a few.
         self.refusal: SlurmUnreachable | None = None
         self._addresses: dict[str, set[bytes]] = {}
 
-    def cluster_name(self, deadline: Deadline) -> str:
-        return self._commands.cluster_name(deadline)
-
-    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return [self._as_here(job, deadline) for job in self._commands.jobs_of([os.getuid()], cluster, deadline)]
-
-    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return [self._as_here(job, deadline) for job in self._commands.ended_jobs_of([os.getuid()], cluster, deadline)]
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
+        return [self._as_here(job, deadline) for job in super().jobs_of(uids, cluster, deadline, ended)]
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
-        owners = self._commands.owners(numbers, cluster, deadline)
+        owners = super().owners(numbers, cluster, deadline)
         return {number: self._user_here(uid) for number, uid in owners.items()}
-
-    def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
-        return self._commands.steps_of([os.getuid()], cluster, deadline)
-
-    def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
-        self._commands.cancel(job_ids, cluster, deadline)
 
     def still_submitting(self, began: Mapping[int, float], deadline: Deadline) -> set[int]:
         """A remote command outlives its client. `began` has the IDs of sessions there, and when each call began."""
@@ -81,11 +64,14 @@ class LoginClient:
         """A later call connects again."""
         self._shell.close()
 
+    def _of(self, uids: Collection[int]) -> str:
+        return "--me"
+
     def _user_here(self, uid: int) -> int:
-        return os.geteuid() if uid == self._login.uid else _ANOTHER_USER
+        return os.geteuid() if uid == self._uid else _ANOTHER_USER
 
     def _as_here(self, job: QueuedJob, deadline: Deadline) -> QueuedJob:
-        offset = self._login.clock_offset
+        offset = self._clock_offset
         return job._replace(
             uid=self._user_here(job.uid),
             submitted=job.submitted - offset,
@@ -108,43 +94,40 @@ class LoginClient:
             self._addresses[host] = {line.partition(b" ")[0] for line in listing.splitlines()}
         return self._addresses[host]
 
-    def _run(self, argv: Sequence[str], deadline: Deadline) -> Finished:
+    def _run(self, argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Finished:
         if self.refusal:
             raise self.refusal
-        try:
-            return self._run_there(argv, deadline)
-        except SlurmUnreachable as error:
-            self.refusal = error
-            raise
-
-    def _run_there(self, argv: Sequence[str], deadline: Deadline) -> Finished:
+        host = self._route.host
         try:
             if not self._shell.is_open:
                 self._connect(deadline)
-            reply = self._shell.run(argv, deadline)
+            reply = self._shell.run(argv, deadline, stdin.decode())
         except ConnectionLost as error:
-            raise SlurmError(f"the connection to {self._route.host} was lost: {error}") from None
+            raise SlurmError(f"the connection to {host} was lost: {error}") from None
         except Unreachable as error:
-            raise SlurmUnreachable(f"{self._route.host} cannot be reached: {error}") from None
+            self._refuse(f"{host} cannot be reached: {error}")
         if reply.code and NO_CONFIGURATION in reply.errors:  # The run's own command may have had one.
-            raise SlurmUnreachable(f"on {self._route.host}: {reply.complaint(argv[0])}")
+            self._refuse(f"on {host}: {reply.complaint(argv[0])}")
         return reply
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.close()
+        self.refusal = SlurmUnreachable(reason)
+        raise self.refusal
 
     def _connect(self, deadline: Deadline) -> None:
         host = self._route.host
         if not self._shell.open("squeue", deadline):
-            self.close()
-            raise SlurmUnreachable(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
+            self._refuse(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
         # With SLURM_CONF naming a missing file, every client waits a minute for it.
         if missing := self._shell.run_script('[ -f "${SLURM_CONF-}" ] || printf %s "${SLURM_CONF-}"', deadline).output:
-            self.close()
-            raise SlurmUnreachable(f"on {host}, SLURM_CONF names {os.fsdecode(missing)}, which does not exist")
+            self._refuse(f"on {host}, SLURM_CONF names {os.fsdecode(missing)}, which does not exist")
         asked = clock.now()
-        answer = self._shell.run_script(f"{preparing_script()}; id -u; date +%s.%N", deadline)
+        reply = self._shell.run_script(f"{preparing_script()}; id -u; date +%s.%N", deadline)
         try:
-            uid, time_there = answer.output.split()
+            uid, time_there = reply.output.split()
             offset = float(time_there.removesuffix(b"%N")) - (asked + clock.now()) / 2
-            self._login = _Account(int(uid), offset if abs(offset) >= _SMALLEST_CLOCK_OFFSET else 0)
+            self._uid = int(uid)
+            self._clock_offset = offset if abs(offset) >= _SMALLEST_CLOCK_OFFSET else 0
         except ValueError:
-            self.close()
-            raise SlurmUnreachable(f"`id` and `date` printed something unexpected on {host}") from None
+            self._refuse(f"`id` and `date` printed something unexpected on {host}")

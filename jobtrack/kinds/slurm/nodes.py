@@ -8,17 +8,17 @@ import os
 import re
 import signal
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from jobtrack.base import codec, helper_process
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
-from jobtrack.kinds.slurm.cli_backend import JobIsOver, run_on_node
-from jobtrack.kinds.slurm.client import SlurmError
+from jobtrack.kinds.slurm.cli_backend import CommandClient
+from jobtrack.kinds.slurm.client import SlurmError, SlurmUnreachable
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job, spared_allocations
 from jobtrack.ledger import records
 from jobtrack.ledger.directories import Directories
@@ -36,19 +36,14 @@ _FAR_END = "jobtrack.kinds.slurm.nodes"
 # The time that srun may take to get there, and again to get back.
 _TRAVEL_TIMEOUT = 15.0
 _LEDGER_ANSWER_TIMEOUT = 5.0
+_ANSWER_OVERTIME = 5.0
+# The far end prints this line when it starts, and one with its items when it is done.
+_STARTED = b"jobtrack visit started\n"
 
 
 class Node(NamedTuple):
     job: str
     name: str
-
-
-class NodeSilent(Exception):
-    """A visit brought no answer."""
-
-
-class NoWayThere(NodeSilent):
-    """No later visit can bring one either."""
 
 
 class Nodes:
@@ -83,9 +78,7 @@ class Nodes:
         options = self._request.options
         limit = deadline.within(min(options.grace + 2 * _TRAVEL_TIMEOUT, deadline.left * 2 / 3))
         options_there = options._replace(deadline=limit.left - min(_TRAVEL_TIMEOUT, limit.left / 4))
-        runs_on = defaultdict(list)
-        for run in runs:
-            runs_on[Node(run.opened.slurm_job, run.opened.node or run.place.host)].append(run)
+        runs_on = grouped(runs, lambda run: Node(run.opened.slurm_job, run.opened.node or run.place.host))
         visits = {
             node: Task(partial(_visit, node, runs_on[node], self._ledger, options_there, limit)) for node in runs_on
         }
@@ -93,21 +86,19 @@ class Nodes:
         for node, visit in visits.items():
             try:
                 if (items := visit.result(overtime)) is None:
-                    raise NodeSilent("no answer in time")
+                    raise SlurmError("no answer in time")
                 self._keep_answer(runs_on[node], items)
-            except (NodeSilent, SlurmError) as error:
-                may_pass = not isinstance(error, NoWayThere)
+            except SlurmError as error:
+                may_pass = not isinstance(error, SlurmUnreachable)
                 self._answers |= {run.id: [self._unknown(run, str(error), may_pass=may_pass)] for run in runs_on[node]}
 
     def _keep_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
         """The node may also answer for runs that are nested in these, which only it knows."""
-        answers: dict[str, list[Item]] = {run.id: [] for run in runs}
-        for item in items:
-            answers.setdefault(item.run, []).append(item)
+        answers = grouped(items, lambda item: item.run)
         for run in runs:
             confirmed = self._request.view.absent_root(run)
             confirmed = confirmed._replace(outcome=Outcome.GONE, detail=f"confirmed on {run.place.host}")
-            self._answers[run.id] = answers.pop(run.id) or [confirmed]
+            self._answers[run.id] = answers.get(run.id, [confirmed])
         for run_id, of_run in answers.items():
             self._answers.setdefault(run_id, of_run)
 
@@ -119,18 +110,15 @@ class Nodes:
 
 def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
-        raise NoWayThere("its record names no usable job and node")
+        raise SlurmUnreachable("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
-    try:
-        reply = run_on_node(node.job, node.name, [sys.executable, "-m", _FAR_END], limit, handover.to_json().encode())
-    except JobIsOver:
-        raise NoWayThere(f"its job {node.job} is over there. Reap on that node") from None
-    if (items := _items_in(reply.output)) is not None:
-        return items
-    if _STARTED in reply.output and not options.dry_run:
+    far_end = [sys.executable, "-m", _FAR_END]
+    reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, handover.to_json().encode())
+    items = _items_in(reply.output)
+    if items is None and _STARTED in reply.output and not options.dry_run:
         items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
     if items is None:
-        raise NodeSilent(reply.complaint("srun"))
+        raise SlurmError(reply.complaint("srun"))
     return items
 
 
@@ -145,19 +133,15 @@ def _answer_in_ledger(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> l
 
 
 def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
-    for reaped in ledger.runs.get(run.key, run).all(Reaped):
-        if reaped.by == Caller.VISIT and reaped not in run.all(Reaped):
-            return reaped
-    return None
-
-
-# The far end of a visit to a node: reads a handover on standard input, reaps, and prints the answer.
-
-_ANSWER_OVERTIME = 5.0
+    reaps = ledger.runs.get(run.key, run).all(Reaped)
+    return next((reaped for reaped in reaps if reaped.by == Caller.VISIT and reaped not in run.all(Reaped)), None)
 
 
 def main() -> None:
-    """The work is done by a grandchild, which outlives the step wherever the run's workers can."""
+    """The far end of a visit: reads a handover on standard input, reaps, and prints the answer.
+
+    The work is done by a grandchild, which outlives the step wherever the run's workers can.
+    """
     handover = Handover.from_json(sys.stdin.read())
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.write(1, _STARTED)
@@ -179,18 +163,7 @@ def _reap_and_answer(handover: Handover, writer: int) -> None:
     deadline = Deadline(handover.options.deadline)
     report = reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT)
     with open(writer, "wb") as pipe:
-        pipe.write(_as_line(report.items))
-
-
-if __name__ == "__main__":
-    main()
-
-
-_STARTED = b"jobtrack visit started\n"
-
-
-def _as_line(items: Iterable[Item]) -> bytes:
-    return json.dumps(list(map(fields_of, items))).encode() + b"\n"
+        pipe.write(json.dumps(list(map(fields_of, report.items))).encode() + b"\n")
 
 
 def _items_in(output: bytes) -> list[Item] | None:
@@ -202,12 +175,10 @@ def _items_in(output: bytes) -> list[Item] | None:
         return None
 
 
-# `jobtrack epilog`: ends what one finished Slurm job has left on this node.
-
-
 def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
-    """Takes this user's processes that have the job's ID in their environment, and the runs recorded inside the job.
+    """Ends what one finished job has left on this node.
 
+    That is this user's processes that have the job's ID in their environment, and the runs recorded inside the job.
     No two components of a heterogeneous job share a node. So here the ID of any of them stands for the whole job.
     """
     view = Viewpoint()
@@ -217,3 +188,7 @@ def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: 
     choice = choose.exactly(ledger, view, [])._replace(taken=[*inside, choose.from_slurm_job(job, view)])
     choice = choice.with_problems(ledger.problems_of_unidentified(view.uid))
     return reap(choice, options, deadline, Caller.EPILOG, deliver)
+
+
+if __name__ == "__main__":
+    main()

@@ -30,11 +30,10 @@ class PyslurmClient:
     def cluster_name(self, deadline: Deadline) -> str:
         return _call(lambda slurm: str(slurm.slurmctld.Config.load().cluster_name).lower(), "", deadline)
 
-    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return _jobs(_queue, uids, cluster, deadline)
-
-    def ended_jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> list[QueuedJob]:
-        return _jobs(_ended, uids, cluster, deadline)
+    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
+        return _call(
+            lambda slurm: [_job(job) for job in _queue(slurm, ended) if job.user_id in uids], cluster, deadline
+        )
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
         everyone = _call(
@@ -77,18 +76,8 @@ def _call(work: Callable[[Any], T], cluster: str, deadline: Deadline) -> T:
         raise SlurmError(f"pyslurm: {error}") from None
 
 
-def _queue(slurm: Any) -> list[Any]:
-    return [job for job in slurm.Jobs.load().values() if job.state not in ENDED_STATES]
-
-
-def _ended(slurm: Any) -> list[Any]:
-    return [job for job in slurm.Jobs.load().values() if job.state in ENDED_STATES]
-
-
-def _jobs(
-    select: Callable[[Any], list[Any]], uids: Collection[int], cluster: str, deadline: Deadline
-) -> list[QueuedJob]:
-    return _call(lambda slurm: [_job(job) for job in select(slurm) if job.user_id in uids], cluster, deadline)
+def _queue(slurm: Any, ended: bool = False) -> list[Any]:
+    return [job for job in slurm.Jobs.load().values() if (job.state in ENDED_STATES) == ended]
 
 
 def _job(job: Any) -> QueuedJob:

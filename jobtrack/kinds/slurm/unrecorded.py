@@ -84,7 +84,9 @@ class Unrecorded:
                 self._doubt(run, row, reason)
         parents = job_sessions.running(captured)
         if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in captured):
-            parents += job_sessions.ended(captured, self._slurm.ended_jobs_of({run.uid for run in runs}, self._cluster))
+            parents += job_sessions.ended(
+                captured, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
+            )
         for parent, row in job_sessions.UnreadSessions(runs).probable(parents, unclaimed):
             self._doubt(parent.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
 

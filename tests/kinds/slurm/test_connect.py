@@ -22,7 +22,7 @@ class NoRoomAtFirst:
     def cluster_name(self, deadline):
         return self._call("lab")
 
-    def jobs_of(self, uids, cluster, deadline):
+    def jobs_of(self, uids, cluster, deadline, ended):
         return self._call([])
 
 
