@@ -42,7 +42,7 @@ def record_job_command(job_ids: Sequence[str], output: str | None, via: str | No
       sbatch job.sh | jobtrack record-job -
       ssh login sbatch job.sh | jobtrack record-job --via login -
     """
-    reads_srun = "-" in job_ids and is_fed_by_srun()  # Asked first, since srun may end soon.
+    reads_srun = "-" in job_ids and _is_fed_by_srun()  # Asked first, since srun may end soon.
     directories, login = Directories.for_recording(output), settings.slurm_host(via)
     if login:
         route_to(login)  # It refuses what is no destination.
@@ -56,16 +56,13 @@ def record_job_command(job_ids: Sequence[str], output: str | None, via: str | No
         except WrongCall as error:
             refusals.append(str(error))
     _record(found, directories, login)  # The good ones, whatever stands beside them.
-    if "-" in job_ids and not record_from_input(ids.Output(has_tasks_output=reads_srun), directories, login):
+    if "-" in job_ids and not _record_from_input(ids.Output(has_tasks_output=reads_srun), directories, login):
         if reads_srun:
             warn("no job was recorded: srun names its job only when it has to wait. `jobtrack run` captures every srun")
         else:
             refusals.append("standard input held no job ID: did sbatch fail?")
     if refusals:
         raise WrongCall("; ".join(refusals))
-
-
-# Records the jobs that `record-job` is given, as arguments or on its standard input.
 
 
 def _record(found: Sequence[JobId], directories: Directories, via: str) -> None:
@@ -76,7 +73,7 @@ def _record(found: Sequence[JobId], directories: Directories, via: str) -> None:
         warn(f"cannot record job {found[0]}: {cause(error)}")
 
 
-def is_fed_by_srun() -> bool:
+def _is_fed_by_srun() -> bool:
     """Whether the command before this one in the pipeline is srun. Only the shell's children are looked at."""
     own = procfs.process(os.getpid())
     if not own or not (pipe := open_files.pipe_at(own, 0)):
@@ -86,7 +83,7 @@ def is_fed_by_srun() -> bool:
     return any(one and one.name == "srun" and open_files.pipe_at(one, 1) == pipe for one in siblings)
 
 
-def record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:
+def _record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:
     """Line by line, since `sbatch --wait` prints the ID long before it ends."""
     title.show_as("record-job")
     any_found, starts_a_line = False, True
@@ -117,9 +114,8 @@ def spare(given: str, ledger: "Ledger") -> str:
     if not entries:
         _refuse_at_the_far_end(ledger)
     for run in ledger.runs.values():
-        behind_logins = (ids.from_record(job_of(record)) for record in run.owned(ItemKind.JOB))
-        numbers = {job.number for job in behind_logins if job}
-        entries += [(run, spare_record(job)) for job in job_ids if job.number in numbers]
+        behind_logins = {ids.number_in(job_of(record)) for record in run.owned(ItemKind.JOB)}
+        entries += [(run, spare_record(job)) for job in job_ids if job.number in behind_logins]
     updates.add(ledger, entries, Deadline(LEDGER_TIMEOUT))
     return f"job {', '.join(map(str, job_ids))}" if spare_jobs(job_ids, ledger.directories) else ""
 

@@ -1,31 +1,28 @@
 """What can be known of the local Slurm without calling it."""
 
+import functools
 import os
+import re
 from collections.abc import Mapping
 
 from jobtrack.linux import search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
-_clusters: dict[tuple[str | None, ...], str] = {}
 
 
 def config_file() -> str | None:
     if named := os.environ.get("SLURM_CONF"):
         return named if os.path.isfile(named) else None
-    return _default_file()
-
-
-def missing_file() -> str:
-    return "" if config_file() else os.environ.get("SLURM_CONF", "")
-
-
-def _default_file() -> str | None:
     candidates = list(_USUAL_FILES)
     if squeue := search_path.which("squeue"):  # A build from source keeps it under its prefix.
         prefix = os.path.dirname(os.path.dirname(os.path.realpath(squeue)))
         candidates += [f"{prefix}/etc/slurm.conf", f"{prefix}/etc/slurm/slurm.conf"]
     return next(filter(os.path.isfile, candidates), None)
+
+
+def missing_file() -> str:
+    return "" if config_file() else os.environ.get("SLURM_CONF", "")
 
 
 def configured() -> bool:
@@ -34,28 +31,23 @@ def configured() -> bool:
 
 def local_cluster() -> str:
     """Empty when no configuration file names it."""
-    key = os.environ.get("SLURM_CONF"), os.environ.get("PATH")
-    if key not in _clusters:
-        _clusters[key] = _cluster_in(path) if (path := config_file()) else ""
-    return _clusters[key]
+    return _cluster_in(path) if (path := config_file()) else ""
 
 
+@functools.cache
 def _cluster_in(path: str) -> str:
     try:
         with open(path, errors="replace") as file:
             text = file.read(_LARGEST_FILE).lower()
     except OSError:
         return ""
-    for line in text.splitlines():
-        name, _, value = line.partition("#")[0].partition("=")
-        if name.strip() == "clustername" and value.split():
-            return value.split()[0].strip('"')
-    return ""
+    named = re.search(r"^[ \t]*clustername[ \t]*=[ \t]*([^\s#]+)", text, re.MULTILINE)
+    return named[1].strip('"') if named else ""
 
 
 def plain_id(job: str, cluster: str) -> str:
     """For jobs.txt. scancel refuses "12;lab", so older scripts get the bare number wherever that means the same."""
-    return job if cluster.lower() in ("", local_cluster()) else f"{job};{cluster}"
+    return job if not cluster or cluster.lower() == local_cluster() else f"{job};{cluster}"
 
 
 def named_clusters() -> str:

@@ -1,6 +1,5 @@
 """Job IDs as Slurm prints them and as people type them."""
 
-import functools
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ LONGEST_LINE = 1 << 20
 # To Slurm, the cluster "all" means every cluster.
 _CLUSTER = r"(?!(?i:all)$)[A-Za-z0-9][\w.-]{0,63}"
 _ID = rf"(\d{{1,12}})(?:_(\d{{1,12}})|_\[([\d,:%-]+)\]|\+(\d{{1,6}}))?(?:\.(\d{{1,12}}))?(?:;({_CLUSTER}))?"
-_SUBMITTED = rf"(?i)Submitted\s+batch\s+job\s+(\d+)(?:\s+on\s+cluster\s+({_CLUSTER}))?"
+SUBMITTED = rf"(?i)Submitted\s+batch\s+job\s+(\d+)(?:\s+on\s+cluster\s+({_CLUSTER}))?"
 # Only lines about an allocation that the command has asked for. Others may name one that it merely runs in.
 _ALLOCATED = (
     r"(?:srun|salloc): +(?:job (\d+) (?:queued and waiting for resources|has been allocated resources)"
@@ -45,15 +44,10 @@ class JobId(NamedTuple):
 
     @property
     def local(self) -> "JobId":
-        return self.on("") if self.cluster else self
-
-    def on(self, cluster: str) -> "JobId":
-        return JobId(self.number, self.tasks, self.component, self.step, cluster)
+        return self._replace(cluster="")
 
 
 def parse(text: str) -> JobId:
-    if text.isascii() and text.isdigit() and len(text) < 10 and int(text):
-        return JobId(int(text))
     if not (match := re.fullmatch(_ID, text, re.ASCII)):
         raise WrongCall(f"{text[:60]!r} is not a job ID such as 12, 12_4, 12_[1-3], 12+1, 12.0 or 12;cluster")
     number, task, ranges, component, step, cluster = match.groups()
@@ -73,10 +67,15 @@ def from_record(text: str, cluster: str = "") -> JobId | None:
         return None
     if not cluster:
         return job
-    return job.on(cluster) if is_cluster(cluster) else None
+    return job._replace(cluster=cluster) if is_cluster(cluster) else None
 
 
-@functools.lru_cache(64)
+def number_in(text: str) -> int:
+    """Of a recorded ID. It is 0, which no job has, if the text is no ID."""
+    job = from_record(text)
+    return job.number if job else 0
+
+
 def is_cluster(name: str) -> bool:
     return bool(re.fullmatch(_CLUSTER, name, re.ASCII))
 
@@ -98,10 +97,8 @@ def parse_line(line: str) -> list[JobId]:
     """All the IDs of a line, or WrongCall: no number is picked out of a line that is not understood as a whole."""
     if len(line) > LONGEST_LINE:
         raise WrongCall("the line is longer than 1 MiB")
-    if line.isdigit():
-        return [parse(line)]
     text = re.sub("[\ufeff\u200b]", "", line).partition("#")[0].strip()
-    if submitted := re.fullmatch(_SUBMITTED, _unquoted(text)):
+    if submitted := re.fullmatch(SUBMITTED, _unquoted(text)):
         return [parse(";".join(filter(None, submitted.groups())))]
     if allocated := re.fullmatch(_ALLOCATED, text):
         return [parse(allocated[1] or allocated[2])]
@@ -125,10 +122,10 @@ class Output:
         """Raises WrongCall as `parse_line` does. After a line of srun's or salloc's, a bare number is a task's."""
         text = line.strip()
         self._has_tasks_output |= text.startswith(("srun: ", "salloc: "))
-        if self._has_tasks_output and not (re.fullmatch(_ALLOCATED, text) or re.fullmatch(_SUBMITTED, text)):
+        if self._has_tasks_output and not (re.fullmatch(_ALLOCATED, text) or re.fullmatch(SUBMITTED, text)):
             raise WrongCall(f"{text[:60]!r} is not a line in which sbatch, srun or salloc names its job")
         jobs = parse_line(line)
-        if self.numbers_before_sbatch is None and re.fullmatch(_SUBMITTED, text):
+        if self.numbers_before_sbatch is None and re.fullmatch(SUBMITTED, text):
             self.numbers_before_sbatch = [] if self._has_tasks_output else sorted(self._found - set(jobs), key=str)
         new = [job for job in jobs if job not in self._found]
         self._found.update(new)

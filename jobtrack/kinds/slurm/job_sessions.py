@@ -25,7 +25,6 @@ from jobtrack.results import DEAD
 
 _PROBE_TIMEOUT = 5.0
 _MOST_PROBES = 32
-_STEP = re.compile(r"^ *(\d+) +slurmstepd: \[(\d+)\.", re.MULTILINE)
 
 
 class Parent(NamedTuple):
@@ -69,10 +68,10 @@ def new_sessions(
         for parent in remote
         if parent.row.batch_host != here
     ]
-    steps = _steps_in(_local_steps()) if local else []
-    entries = [entry for parent in local for entry in _sessions_of(parent, here, steps)]
+    listing = _local_steps() if local else ""
+    entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
     for parent, probe in probes:
-        entries += _sessions_of(parent, parent.row.batch_host, _steps_in(probe.result(timeout) or ""))
+        entries += _sessions_of(parent, parent.row.batch_host, probe.result(timeout) or "")
     return entries
 
 
@@ -111,15 +110,12 @@ def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:
     return row.submitted >= job.started and same_host(row.submit_host, job.batch_host)
 
 
-def _sessions_of(parent: Parent, host: str, steps: Iterable[tuple[int, int]]) -> list[Entry]:
+def _sessions_of(parent: Parent, host: str, listing: str) -> list[Entry]:
+    """`listing` has the session and the title of each slurmstepd on that host."""
     job = parent.row
     session = Session(clock.now(), host, 0, JOB_SESSION, label=parent.label, job=job.number, since=job.started)
-    return [(parent.run, session._replace(sid=sid)) for sid, number in steps if number == job.number]
-
-
-def _steps_in(listing: str) -> list[tuple[int, int]]:
-    """The session and the job of each step."""
-    return [(int(sid), int(number)) for sid, number in _STEP.findall(listing)]
+    sids = re.findall(rf"^ *(\d+) +slurmstepd: \[{job.number}\.", listing, re.MULTILINE)
+    return [(parent.run, session._replace(sid=int(sid))) for sid in sids]
 
 
 def _local_steps() -> str:

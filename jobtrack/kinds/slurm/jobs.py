@@ -32,8 +32,8 @@ class SpecialParts(NamedTuple):
     own: Sequence[Part]
     # A run was recorded in them. It gets its teardown, and its node a visit, before they go.
     hosting: Sequence[Part]
-    # The live run that has a better claim on a row than this weak one, if any.
-    rival_for: Callable[[RecordedJob, QueuedJob], Claimant | None]
+    # The live run that has a better claim on a row than this record, if any.
+    claimant_of: Callable[[RecordedJob, QueuedJob], Claimant | None]
 
     def spared_from(self, job: RecordedJob) -> list[Part]:
         spared = [part for spare, part in self.spared if not job.overrules(spare)]
@@ -49,12 +49,6 @@ class CancelGroup(NamedTuple):
 
 
 class TrackedJob:
-    # A reap has one for each job that the run has ever recorded.
-    __slots__ = (
-        *("recorded", "item", "wanted", "_own", "_active", "_under_id", "_due", "_is_awaited"),
-        *("_options", "_first_state", "_attempts", "_is_cancelled", "_error"),
-    )
-
     def __init__(self, recorded: RecordedJob, test: str, options: Options) -> None:
         self.recorded = recorded
         self.item = Item(
@@ -76,17 +70,16 @@ class TrackedJob:
         self._active: Sequence[Part] = ()
         self._under_id: Sequence[Part] = ()
         self._due: Sequence[CancelGroup] = ()
-        self._is_awaited = False
         self._options = options
         self._first_state = ""
-        # By `Portion.hosts_a_run`: the two portions are cancelled at different times, and each has its own tries.
-        self._attempts: tuple[int, ...] = (0, 0)
+        # By `CancelGroup.hosts_a_run`: the two groups are cancelled at different times, and each has its own tries.
+        self._attempts = {False: 0, True: 0}
         self._is_cancelled = False
         self._error = ""
 
     @property
     def attempts(self) -> int:
-        return max(self._attempts)
+        return max(self._attempts.values())
 
     @property
     def outcome_for_guests(self) -> Outcome:
@@ -100,40 +93,34 @@ class TrackedJob:
 
     def set_outcome(self, outcome: Outcome, detail: str, name: str = "", *, is_in_doubt: bool = False) -> None:
         """Another reap does not help with a job that may be someone else's."""
-        item = self.item
-        if outcome is not item.outcome or detail != item.detail or (name and not item.name):
-            name = item.name or shown_name(name)
-            self.item = item._replace(outcome=outcome, detail=detail, name=name, worth_retrying=not is_in_doubt)
+        name = self.item.name or shown_name(name)
+        self.item = self.item._replace(outcome=outcome, detail=detail, name=name, worth_retrying=not is_in_doubt)
 
     def things(self) -> list[Thing]:
         if self.item.outcome is Outcome.GONE:
             return [Thing(self.item, State.SETTLED)]
         things = []
-        for portion in self._due:
+        for group in self._due:
             # A retry waits until the processes are ended, so that the controller has time to recover.
-            is_retry = self._attempts[portion.hosts_a_run] > 0
-            after = (NODES, PROCESSES) if portion.hosts_a_run or is_retry else ()
-            things.append(Thing(self.item, State.LIVE, after, handle=portion))
+            is_retry = self._attempts[group.hosts_a_run] > 0
+            after = (NODES, PROCESSES) if group.hosts_a_run or is_retry else ()
+            things.append(Thing(self.item, State.LIVE, after, handle=group))
         if self._own:
             things.append(Thing(self.item, State.LIVE, last=True, handle=CancelGroup(self, self._own)))
         if not self._due:
-            state = State.LEAVING if self._is_awaited else State.SETTLED
+            state = State.LEAVING if self.item.outcome in (Outcome.REMAINS, Outcome.PLANNED) else State.SETTLED
             things.append(Thing(self.item, state, handle=CancelGroup(self)))
         return things
 
     def could_not_look(self, reason: str) -> None:
-        self._due, self._is_awaited = (), False
+        self._due = ()
         if self.item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
             self.set_outcome(Outcome.UNKNOWN, reason)
 
     def look_in(self, queue: Queue, special: SpecialParts) -> None:
         self.wanted = self._own = self._active = self._under_id = self._due = ()
-        self._is_awaited = False
-        if not queue.rows_under(self.recorded.id.number):
-            self._not_found((), ())
-            return
         listed = queue.parts(self.recorded.id)
-        spared = special.spared_from(self.recorded)
+        spared = special.spared_from(self.recorded) if listed else []
         objections = [self._objection(part.row, special) for part in listed]
         ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
         unspared = matching.without(ours, spared)
@@ -143,8 +130,8 @@ class TrackedJob:
             self._found(listed, special)
         elif unspared:
             self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name, is_in_doubt=True)
-        elif rival := self._doubtful_rival(matching.without(listed, spared), special):
-            detail = f"left: it has been requeued, and run {short(rival.id)} may have submitted it"
+        elif claimant := self._doubtful_claimant(matching.without(listed, spared), special):
+            detail = f"left: it has been requeued, and run {short(claimant.id)} may have submitted it"
             self.set_outcome(Outcome.UNKNOWN, detail, is_in_doubt=True)
         elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
             self._not_found(listed, objections)
@@ -161,19 +148,14 @@ class TrackedJob:
     def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
         if objection := matching.objection(self.recorded, row, self._options.clock_skew):
             return objection
-        rival = special.rival_for(self.recorded, row) if self.recorded.is_weak else None
-        return f"it belongs to run {short(rival.run.id)}, which is still going" if rival else ""
+        claimant = special.claimant_of(self.recorded, row)
+        return f"it belongs to run {short(claimant.run.id)}, which is still going" if claimant else ""
 
-    def _doubtful_rival(self, parts: Sequence[Part], special: SpecialParts) -> Run | None:
+    def _doubtful_claimant(self, parts: Sequence[Part], special: SpecialParts) -> Run | None:
         """One that keeps this run from cancelling the job, and yet does not show that the job is not this run's."""
-        skew = self._options.clock_skew
-        requeued = (part.row for part in parts if part.row.restarts and self.recorded.is_weak)
-        rivals = (
-            special.rival_for(self.recorded, row)
-            for row in requeued
-            if not matching.objection(self.recorded, row, skew)
-        )
-        return next((rival.run for rival in rivals if rival and rival.is_doubtful), None)
+        rows = (part.row for part in parts if not matching.objection(self.recorded, part.row, self._options.clock_skew))
+        claimants = (special.claimant_of(self.recorded, row) for row in rows)
+        return next((claimant.run for claimant in claimants if claimant and claimant.is_doubtful), None)
 
     def _not_found(self, spared: Sequence[Part], objections: Sequence[str]) -> None:
         if self.attempts:
@@ -191,7 +173,6 @@ class TrackedJob:
         self._first_state = self._first_state or self._state_in_words()
         if self._options.dry_run:
             self.set_outcome(Outcome.PLANNED, f"is {row.state}", row.name)
-            self._is_awaited = row.is_leaving
             self._due = () if row.is_leaving else [CancelGroup(self, self.wanted)]
             return
         others = matching.without(self.wanted, special.own)
@@ -216,7 +197,7 @@ class TrackedJob:
             self._active = [part for part in present if part not in leaving]
             self._under_id = [part for part in listed if part not in leaving]
         row = (self._active or present)[0].row
-        due = self._portions(hosting)
+        due = self._groups(hosting)
         if self._options.no_wait and (self._is_cancelled or not self._active):
             self.set_outcome(Outcome.REQUESTED, f"was {self._first_state}", row.name)
         elif self._active and self._error:
@@ -226,31 +207,29 @@ class TrackedJob:
         else:
             where = f" on {row.nodes}" if row.nodes else ""
             self.set_outcome(Outcome.REMAINS, f"still {row.state}{where}", row.name)
-            self._due, self._is_awaited = due, True
+            self._due = due
 
-    def _portions(self, hosting: Sequence[Part]) -> list[CancelGroup]:
+    def _groups(self, hosting: Sequence[Part]) -> list[CancelGroup]:
         """Those that have tries left."""
         free = matching.without(self._active, hosting)
-        portions = [CancelGroup(self, free)]
+        groups = [CancelGroup(self, free)]
         if free != self._active:
-            portions.append(CancelGroup(self, [part for part in self._active if part not in free], hosts_a_run=True))
+            groups.append(CancelGroup(self, [part for part in self._active if part not in free], hosts_a_run=True))
         tries = self._options.slurm_tries
-        return [portion for portion in portions if portion.parts and self._attempts[portion.hosts_a_run] < tries]
+        return [group for group in groups if group.parts and self._attempts[group.hosts_a_run] < tries]
 
-    def begin_cancel(self, portions: Sequence[CancelGroup]) -> list[Part]:
+    def begin_cancel(self, groups: Sequence[CancelGroup]) -> list[Part]:
         """Counts a try, and returns what to ask Slurm for."""
-        attempts = list(self._attempts)
-        for portion in portions:
-            attempts[portion.hosts_a_run] += 1
-        self._attempts = tuple(attempts)
-        chosen = [part for portion in portions for part in portion.parts]
+        for group in groups:
+            self._attempts[group.hosts_a_run] += 1
+        chosen = [part for group in groups for part in group.parts]
         return matching.to_cancel(self.recorded.id, self._under_id, chosen)
 
-    def finish_cancel(self, portions: Sequence[CancelGroup], error: str) -> None:
+    def finish_cancel(self, groups: Sequence[CancelGroup], error: str) -> None:
         self._error = error
         if error:
             self.set_outcome(Outcome.UNKNOWN, f"cannot cancel it: {error}")
-        elif sum(len(portion.parts) for portion in portions) == len(self._active):
+        elif sum(len(group.parts) for group in groups) == len(self._active):
             self._is_cancelled = True
 
 

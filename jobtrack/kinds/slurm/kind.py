@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from jobtrack.base import settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
+from jobtrack.base.groups import grouped
 from jobtrack.kinds.slurm import config, ids, matching, sessions
 from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmClient, SlurmError, SlurmNotCalled
 from jobtrack.kinds.slurm.connect import SlurmConnection, connect
@@ -58,18 +59,20 @@ class SlurmJobs:
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
         self._unrecorded: dict[str, Unrecorded] = {}
         self._malformed: list[Item] = []
-        self._unsearched: list[Item] = []
+        # By the ID of each run whose unrecorded jobs could not be looked for.
+        self._unsearched: dict[str, Item] = {}
         self._hosts: dict[str, Outcome] = {}
         # By the own number of each job that was seen running. It differs from the item's ID for an array's task.
         self._item_ids: dict[str, str] = {}
-        self._records_read: list[tuple[tuple[int, str], int]] = []
         self._searches = 0
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._slurm.deadline = deadline
-        self._unsearched = []
+        self._unsearched = {}
         runs = () if self._request.caller.this_host_only else scene.runs
-        self._track_recorded(runs, scene)
+        recorded, self._malformed = jobs_of(runs, self._slurm.target)
+        for job in recorded:
+            self._track(job, scene)
         # While a run's processes live, they may go on submitting from their sessions.
         searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
         for cluster, query in self._queries(scene, searched).items():
@@ -85,11 +88,9 @@ class SlurmJobs:
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
         self._slurm.deadline = deadline
-        by_cluster: dict[str, dict[TrackedJob, list[CancelGroup]]] = defaultdict(dict)
-        for portion in (thing.handle for thing in things if not thing.last):
-            by_cluster[portion.job.recorded.id.cluster].setdefault(portion.job, []).append(portion)
-        for cluster, due in by_cluster.items():
-            self._cancel(cluster, due)
+        groups = (thing.handle for thing in things if not thing.last)
+        for cluster, due in grouped(groups, lambda group: group.job.recorded.id.cluster).items():
+            self._cancel(cluster, grouped(due, lambda group: group.job))
         if own := [part.id for thing in things if thing.last for part in thing.handle.parts]:
             self._cancel_own_job(own)
 
@@ -99,18 +100,7 @@ class SlurmJobs:
 
     def _other_items(self) -> list[Item]:
         doubtful = (item for unrecorded in self._unrecorded.values() for item in unrecorded.doubtful.values())
-        return [*self._malformed, *doubtful, *self._unsearched]
-
-    def _track_recorded(self, runs: Sequence[Run], scene: Scene) -> None:
-        records = [(run.key, run.submissions) for run in runs]
-        if records != self._records_read:
-            self._records_read = records
-            jobs, self._malformed = jobs_of(runs, self._slurm.target)
-            for job in jobs:
-                self._track(job, scene)
-
-    def _is_tracked(self, job: RecordedJob) -> bool:
-        return (job.run.uid, job.id) in self._jobs
+        return [*self._malformed, *doubtful, *self._unsearched.values()]
 
     def _track(self, job: RecordedJob, scene: Scene) -> TrackedJob:
         key = job.run.uid, job.id
@@ -156,15 +146,14 @@ class SlurmJobs:
         unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._options))
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
         found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
-        jobs = [*query.jobs, *(self._track(job, scene) for job in found if not self._is_tracked(job))]
+        jobs = [*query.jobs, *(self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)]
         special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
         self._item_ids |= {str(part.row.number): job.item.id for job in jobs for part in job.wanted if part.row.nodes}
-        self._name_strangers(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
+        self._name_other_users_jobs(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
         spared = [part.row for some in special.values() for _, part in some.spared]
-        unrecorded.note_sessions(jobs, queue.rows, scene)
-        unrecorded.find_suspects(query.searched, jobs, queue.rows, scene)
+        unrecorded.look_further(query.searched, jobs, queue.rows, scene)
         unrecorded.drop_settled(spared, self._jobs)
         if query.hosts:
             outcomes = {row.allocation: Outcome.SPARED for row in spared}
@@ -180,11 +169,9 @@ class SlurmJobs:
         # Where the run itself had no Slurm configuration, nothing can have been submitted.
         windows = [window for window in query.windows if window.session.cluster or not isinstance(error, SlurmAbsent)]
         damaged = [run for run in query.searched if run.condition.is_damaged and not isinstance(error, SlurmAbsent)]
-        for run in dict.fromkeys((*(window.run for window in windows), *damaged)):
-            if not any(item.run == run.id for item in self._unsearched):
-                detail = f"cannot look for them: {reason}"
-                unsearched = unknown(run, UNRECORDED, Evidence.SESSION, detail)
-                self._unsearched.append(unsearched._replace(worth_retrying=True))
+        for run in (*(window.run for window in windows), *damaged):
+            unsearched = unknown(run, UNRECORDED, Evidence.SESSION, f"cannot look for them: {reason}")
+            self._unsearched.setdefault(run.id, unsearched._replace(worth_retrying=True))
 
     def _special_parts(
         self, uid: int, cluster: str, jobs: Sequence[TrackedJob], queue: Queue, scene: Scene
@@ -208,10 +195,10 @@ class SlurmJobs:
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            rival_for=OtherClaims(scene.other_runs(), is_on_cluster, self._request).rival_for,
+            claimant_of=OtherClaims(scene.other_runs(), is_on_cluster, self._request).claimant_of,
         )
 
-    def _name_strangers(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
+    def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
         """A job that is not among its user's is not the run's either way, so this only makes the report exact."""
         if not 0 < len(missing) <= _MOST_OWNERS_ASKED:
             return
@@ -225,7 +212,7 @@ class SlurmJobs:
                 job.set_outcome(Outcome.NOT_OURS, "it is another user's job")
 
     def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[CancelGroup]]) -> None:
-        parts = [part for job, portions in due.items() for part in job.begin_cancel(portions)]
+        parts = [part for job, groups in due.items() for part in job.begin_cancel(groups)]
         attempt = max(job.attempts for job in due)
         time.sleep(min(_RETRY_PAUSE * (attempt - 1), _LONGEST_RETRY_PAUSE, self._slurm.deadline.left))
         error = ""
@@ -237,8 +224,8 @@ class SlurmJobs:
                 self._slurm.cancel_once(wave, cluster)
             except SlurmError as failure:
                 error = text.masked(str(failure))
-        for job, portions in due.items():
-            job.finish_cancel(portions, error)
+        for job, groups in due.items():
+            job.finish_cancel(groups, error)
 
     def _cancel_own_job(self, own: Sequence[JobId]) -> None:
         """No look can follow, so this one is tried again at once, and its failure is raised."""

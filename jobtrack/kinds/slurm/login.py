@@ -1,14 +1,13 @@
 """Slurm jobs behind login hosts, as a kind. For each host it drives the kind of the local jobs, with another client."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from jobtrack import ci
 from jobtrack.base import settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.groups import grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import SlurmError
 from jobtrack.kinds.slurm.kind import SlurmJobs
@@ -32,11 +31,13 @@ from jobtrack.table import LOGIN, NODES, PROCESSES, SSH_HOSTS
 _AFTER = (NODES, PROCESSES)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _IN_FLIGHT_TIMEOUT = 10.0
+# Slurm keeps whole seconds, and the difference between the clocks is known to about one more.
+_CLOCK_GRAIN = 1.0
 _STILL_SUBMITTING = "a command of the run still runs there, and may submit"
 
 
 class _JobHandle(NamedTuple):
-    way: FamilyRoute
+    family_route: FamilyRoute
     label: int = 0
     # As the kind of the local jobs has found it.
     there: Thing | None = None
@@ -45,8 +46,10 @@ class _JobHandle(NamedTuple):
 class LoginHost:
     """One login host, for one family of runs."""
 
-    def __init__(self, way: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, request: Request) -> None:
-        self.way = way
+    def __init__(
+        self, family_route: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, request: Request
+    ) -> None:
+        self.family_route = family_route
         self.records = records
         self.scene = scene
         # What was known when it was last asked. None before that.
@@ -57,9 +60,9 @@ class LoginHost:
         self._is_dry_run = request.options.dry_run
         self._is_submitting = False
         try:
-            route = connections.route_of(way, records, scene, request)
+            route = connections.route_of(family_route, records, scene, request)
         except Unreachable as error:
-            self.obstacle = f"{way.host} cannot be reached: {error}"
+            self.obstacle = f"{family_route.host} cannot be reached: {error}"
             return
         self._needs = route.files
         self.client = LoginClient(route)
@@ -82,7 +85,7 @@ class LoginHost:
         self.client.sessions = {session.sid: session.host for session in self._sessions()}
         self.client.printed = {(session.sid, job) for session in self._sessions() for job in session.printed}
         self._is_submitting = self._has_a_call_under_way(deadline)  # First, so that the queue shows all it has made.
-        look = self.jobs.look(scene_at(self.way, self.records, self.scene), deadline)
+        look = self.jobs.look(_scene_at(self.family_route, self.records, self.scene), deadline)
         self.things, self.asked_with = look.things, self.knowledge
         return look
 
@@ -112,15 +115,14 @@ class LoginHost:
 
     def things_here(self) -> Iterator[Thing]:
         if self.is_due:
-            yield Thing(self._unchecked("time ran out")[0], State.LIVE, _AFTER, handle=_JobHandle(self.way))
+            yield Thing(self._unchecked("time ran out")[0], State.LIVE, _AFTER, handle=_JobHandle(self.family_route))
         for thing in self.things:
             label = thing.handle.job.recorded.label if thing.handle else 0
             is_open = thing.last or thing.item.outcome is Outcome.PLANNED
-            here = Thing(self._item_here(thing.item), thing.state if is_open else State.SETTLED, last=thing.last)
-            yield here._replace(handle=_JobHandle(self.way, label, thing), needs=self._needs_for(thing.item))
-
-    def _needs_for(self, item: Item) -> tuple[str, ...]:
-        return self._needs if item.outcome in UNSETTLED else ()
+            state = thing.state if is_open else State.SETTLED
+            needs = self._needs if thing.item.outcome in UNSETTLED else ()
+            handle = _JobHandle(self.family_route, label, thing)
+            yield Thing(self._item_here(thing.item), state, last=thing.last, handle=handle, needs=needs)
 
     def items(self) -> list[Item]:
         if (self.obstacle or self.client.refusal) and self._is_given_up():
@@ -138,11 +140,11 @@ class LoginHost:
         """Only after a reap has failed at it. A run that spares the host beforehand means its processes."""
         runs = dict.fromkeys(one.run for one in self.records)
         reaps = [reaped.time for run in runs for reaped in run.all(Reaped)]
-        keeps = (keeps for run in runs for keeps in run.all(SparedThing) if keeps.kind == ItemKind.HOST)
-        return bool(reaps) and any(one.id == self.way.host.lower() and one.time > min(reaps) for one in keeps)
+        spares = (spared for run in runs for spared in run.all(SparedThing) if spared.kind == ItemKind.HOST)
+        return bool(reaps) and any(one.id == self.family_route.host.lower() and one.time > min(reaps) for one in spares)
 
     def _item_here(self, item: Item) -> Item:
-        return item._replace(host=self.way.host, via=self.way.route_id)
+        return item._replace(host=self.family_route.host, via=self.family_route.route_id)
 
     def _unchecked(self, reason: str) -> list[Item]:
         unreleased = (one for one in self.records if not one.is_released)
@@ -154,13 +156,9 @@ class LoginHost:
         unsettled = [item for item in self.items() if item.outcome in UNSETTLED]
         if not unsettled:
             return list(self.records)
-        open_numbers = {_number_of(item.id) for item in unsettled}
+        open_numbers = {ids.number_in(item.id) for item in unsettled}
         jobs = (one for one in self.records if one.record.kind == ItemKind.JOB)
-        return [one for one in jobs if _number_of(job_of(one.record)) not in open_numbers]
-
-    def close(self) -> None:
-        if not self.obstacle:
-            self.client.close()
+        return [one for one in jobs if ids.number_in(job_of(one.record)) not in open_numbers]
 
 
 class LoginJobs:
@@ -173,18 +171,18 @@ class LoginJobs:
         """Only a dry run connects for this. A reap does in `end`, where it may wait for each host by itself."""
         self._follow(scene)
         if self._request.options.dry_run:
-            due = [way for way, login in self._logins.items() if login.is_due]
-            connections.all_at_once(lambda way: self._logins[way].look(deadline), due, deadline)
+            due = [family_route for family_route, login in self._logins.items() if login.is_due]
+            connections.all_at_once(lambda family_route: self._logins[family_route].look(deadline), due, deadline)
             self._close()
         things = [thing for login in self._logins.values() for thing in login.things_here()]
         unchecked = [item for login in self._logins.values() if login.obstacle for item in login.items()]
         return Look([*things, *(Thing(item, State.SETTLED) for item in (*unchecked, *self._out_of_reach))])
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        due = [thing.handle.way for thing in things if not thing.last]
-        connections.all_at_once(lambda way: self._logins[way].end_all(deadline), due, deadline)
+        due = [thing.handle.family_route for thing in things if not thing.last]
+        connections.all_at_once(lambda family_route: self._logins[family_route].end_all(deadline), due, deadline)
         for handle in (thing.handle for thing in things if thing.last):
-            self._logins[handle.way].jobs.end([handle.there], deadline)
+            self._logins[handle.family_route].jobs.end([handle.there], deadline)
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         self._close()
@@ -199,32 +197,94 @@ class LoginJobs:
             scene, self._request, LOGIN, LoginSession, from_any_host=True
         )
         self._out_of_reach = [item._replace(kind=ItemKind.JOB, via=item.id) for item in (*other_jobs, *other_sessions)]
-        for way, records in connections.by_family_route((*jobs, *sessions)).items():
-            if login := self._logins.get(way):
+        for family_route, records in connections.by_family_route((*jobs, *sessions)).items():
+            if login := self._logins.get(family_route):
                 login.records, login.scene = records, scene
             elif not all(one.is_released for one in records):
-                self._logins[way] = LoginHost(way, records, scene, self._request)
+                self._logins[family_route] = LoginHost(family_route, records, scene, self._request)
 
     def _close(self) -> None:
         for login in self._logins.values():
-            login.close()
+            if not login.obstacle:
+                login.client.close()
 
 
 def _unchecked_item(one: RecordedThing, scene: Scene, reason: str) -> Item:
-    way, is_job = connections.family_route_of(one), one.record.kind == ItemKind.JOB
+    family_route, is_job = connections.family_route_of(one), one.record.kind == ItemKind.JOB
     return one.item(scene, Outcome.UNKNOWN, reason)._replace(
         kind=ItemKind.JOB,
         worth_retrying=True,
         id=job_of(one.record) if is_job else UNRECORDED,
         evidence=Evidence.RECORDED if is_job else Evidence.SESSION,
-        host=way.host,
-        via=way.route_id,
+        host=family_route.host,
+        via=family_route.route_id,
     )
 
 
-def _number_of(job_id: str) -> int:
-    job = ids.from_record(job_id)
-    return job.number if job else 0
+class RunThere(Run):
+    """A run with its records for one login host turned into those of local jobs, so that one proof serves both.
+
+    What a reap has written of the run is left out, since that concerns this host's Slurm.
+    """
+
+    def __init__(self, run: Run, records: Sequence[RecordedThing], spares: Iterable[Spared]) -> None:
+        jobs = [one for one in records if one.record.kind == ItemKind.JOB]
+        super().__init__(
+            run.id,
+            run.uid,
+            [run.opened, *spares, *_sessions_there(records), *map(_job, jobs)],
+            has_no_root=run.has_no_root,
+            label_names=run.label_names,
+        )
+        self.jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_released)
+
+
+def _scene_at(family_route: FamilyRoute, records: Sequence[RecordedThing], scene: Scene) -> Scene:
+    """Its other runs are all that have jobs behind a host of that name."""
+    own = _runs_there(records, scene)
+    unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
+    of_others = (
+        *recorded_things.decoded(unfinished, ItemKind.JOB, JobCall),
+        *recorded_things.decoded(unfinished, LOGIN, LoginSession),
+    )
+    others = _runs_there(
+        [one for one in of_others if one.data and connections.family_route_of(one).host == family_route.host], scene
+    )
+    ledger = Ledger(scene.ledger.directories, Snapshot())
+    ledger.runs = {run.key: run for run in (*others, *own)}
+    return Scene(own, ledger, have_ended=scene.have_ended)
+
+
+def _runs_there(records: Sequence[RecordedThing], scene: Scene) -> list[Run]:
+    by_run = grouped(records, lambda one: one.run)
+    return [RunThere(run, its_records, _spares_for(run, scene)) for run, its_records in by_run.items()]
+
+
+def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
+    """`spare --job` does not say which Slurm it means. So an unrelated run's counts only if made after this began."""
+    for other in (other for other in scene.all_runs() if other.uid == run.uid):
+        is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
+        for spared in other.all(Spared):
+            if spared.job and (is_related or spared.time >= run.opened.time):
+                yield spared
+                yield spared._replace(job=spared.job.partition(";")[0])
+
+
+def _sessions_there(records: Sequence[RecordedThing]) -> Iterator[Record]:
+    """A command there may work for long before it submits. So a session counts up to its latest record."""
+    in_order = sorted(records, key=lambda one: one.record.time)
+    latest = {(one.data.sid, one.data.since): one for one in in_order if one.record.kind == LOGIN}
+    for _, record, data in (one for one in latest.values() if not one.is_released):
+        for cluster in data.clusters:
+            yield Session(record.time, data.host, data.sid, SUBMIT_SESSION, cluster, record.label, since=data.since)
+        if data.is_over:
+            yield SessionEnd(record.time, data.sid, record.time)
+
+
+def _job(one: RecordedThing) -> Job:
+    call: JobCall = one.data
+    since = call.since and call.since - _CLOCK_GRAIN
+    return Job(one.record.time, job_of(one.record), label=one.record.label, sid=call.sid, since=since)
 
 
 def _check_login(deadline: Deadline) -> Health | None:
@@ -241,93 +301,6 @@ def _check_login(deadline: Deadline) -> Health | None:
     finally:
         client.close()
     return Health(Status.OK, f"the controller answers through {host}; this user has {len(jobs)} in the queue")
-
-
-# Turns the records of jobs behind a login host into those of local jobs, so that one proof serves both.
-
-# Slurm keeps whole seconds, and the difference between the clocks is known to about one more.
-_CLOCK_GRAIN = 1.0
-
-
-class RunThere(Run):
-    """A run as it concerns one login host. What a reap has written of it concerns this host's Slurm."""
-
-    def __init__(self, run: Run, records: Sequence[RecordedThing], spares: Iterable[Spared]) -> None:
-        translated = [record for one in _without_outdated(records) for record in _as_local(one)]
-        super().__init__(
-            run.id,
-            run.uid,
-            [run.opened, *spares, *translated],
-            has_no_root=run.has_no_root,
-            label_names=run.label_names,
-        )
-        self._released = [one for one in records if one.record.kind == ItemKind.JOB and one.is_released]
-
-    @cached_property
-    def jobs_seen_gone(self) -> frozenset[Job]:
-        return frozenset(map(_job, self._released))
-
-
-def scene_at(way: FamilyRoute, records: Sequence[RecordedThing], scene: Scene) -> Scene:
-    """Its other runs are all that have jobs behind a host of that name."""
-    own = _runs_there(records, scene)
-    unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
-    of_others = (
-        *recorded_things.decoded(unfinished, ItemKind.JOB, JobCall),
-        *recorded_things.decoded(unfinished, LOGIN, LoginSession),
-    )
-    others = _runs_there(
-        [one for one in of_others if one.data and connections.family_route_of(one).host == way.host], scene
-    )
-    ledger = Ledger(scene.ledger.directories, Snapshot())
-    ledger.runs = {run.key: run for run in (*others, *own)}
-    return Scene(own, ledger, have_ended=scene.have_ended)
-
-
-def _runs_there(records: Sequence[RecordedThing], scene: Scene) -> list[Run]:
-    by_run = defaultdict(list)
-    for one in records:
-        by_run[one.run].append(one)
-    return [RunThere(run, its_records, _spares_for(run, scene)) for run, its_records in by_run.items()]
-
-
-def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
-    """`spare --job` does not say which Slurm it means. So a stranger's counts only if it is younger than the run."""
-    for other in (other for other in scene.all_runs() if other.uid == run.uid):
-        is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
-        for spared in other.all(Spared):
-            if spared.job and (is_related or spared.time >= run.opened.time):
-                yield spared
-                yield spared._replace(job=spared.job.partition(";")[0])
-
-
-def _without_outdated(records: Sequence[RecordedThing]) -> list[RecordedThing]:
-    """The latest record of a session says for how long it lasted."""
-    in_order = sorted(records, key=lambda one: one.record.time)
-    sessions = {(one.data.sid, one.data.since): one for one in in_order if one.record.kind == LOGIN}
-    return [*sessions.values(), *(one for one in records if one.record.kind != LOGIN)]
-
-
-def _as_local(one: RecordedThing) -> Iterator[Record]:
-    if one.record.kind == ItemKind.JOB:
-        yield _job(one)
-    elif not one.is_released:
-        yield from _session(one)
-
-
-def _session(one: RecordedThing) -> Iterator[Record]:
-    """A command there may work for long before it submits. So the session counts up to each sign of it."""
-    record, data = one.record, one.data
-    for cluster in data.clusters:
-        yield Session(record.time, data.host, data.sid, SUBMIT_SESSION, cluster, record.label, since=data.since)
-    if data.is_over:
-        yield SessionEnd(record.time, data.sid, record.time)
-
-
-def _job(one: RecordedThing) -> Job:
-    call: JobCall = one.data
-    since = call.since and call.since - _CLOCK_GRAIN
-    return Job(one.record.time, job_of(one.record), label=one.record.label, sid=call.sid, since=since)
 
 
 CHECKS = {"slurm host": _check_login}

@@ -36,14 +36,13 @@ class LoginSubmission(keeper.Listener):
     def __init__(self, token: bytes, remote: RemoteCommand, route_id: str, targets: list[Target]) -> None:
         self.names_its_job = any(os.path.basename(words[0]) == "sbatch" for words in remote.submissions)
         self._token = token
-        self._submissions = remote.submissions
-        self._only_sbatch_prints = remote.only_sbatch_prints
+        self._remote = remote
         self._printed: set[str] = set()
         self._route_id = route_id
         self._targets = targets
         self._output = SbatchOutput([word for words in remote.submissions for word in words])
         # What may be the start of the announcement.
-        self._held = b""
+        self._unfinished = b""
         self._is_announced = False
         self._session = LoginSession(sid=0, host="", since=time.time())
 
@@ -63,7 +62,7 @@ class LoginSubmission(keeper.Listener):
         return of_start_up + data
 
     def _heard_of(self, jobs: list[tuple[str, str]]) -> None:
-        if self._only_sbatch_prints:
+        if self._remote.only_sbatch_prints:
             ids = (f"{number};{cluster}" if cluster else number for number, cluster in jobs)
             call = JobCall(self._session.sid, self._session.since)
             self._write(*(owns(ItemKind.JOB, f"{job}@{self._route_id}", call) for job in ids))
@@ -85,26 +84,26 @@ class LoginSubmission(keeper.Listener):
 
     def _around_announcement(self, data: bytes) -> tuple[bytes, bytes]:
         """What came before it and after it."""
-        text, self._held = self._held + data, b""
+        text, self._unfinished = self._unfinished + data, b""
         before, token, rest = text.partition(self._token)
         if not data:
             return before, b""
         if not token:
             lengths = range(len(self._token))
             kept = max(length for length in lengths if text.endswith(self._token[:length]))
-            before, self._held = text[: len(text) - kept], text[len(text) - kept :]
-            return before, b""
+            self._unfinished = text[len(text) - kept :]
+            return text.removesuffix(self._unfinished), b""
         announcement, newline, after = rest.partition(b"\n")
         if newline:
             self._announced(os.fsdecode(announcement).split())
         else:
-            self._held = token + rest
+            self._unfinished = token + rest
         return before, after
 
     def _announced(self, words: list[str]) -> None:
         self._is_announced = self.may_stop_reading = True
         if len(words) == 2 and words[0].isdecimal():
-            clusters = sorted({"", *(cluster for argv in self._submissions for cluster in clusters_in(argv))})
+            clusters = sorted({"", *(cluster for argv in self._remote.submissions for cluster in clusters_in(argv))})
             self._session = self._session._replace(sid=int(words[0]), host=words[1], clusters=tuple(clusters))
             self._write(owns(LOGIN, self._route_id, self._session))
 

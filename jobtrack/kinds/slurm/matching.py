@@ -2,10 +2,10 @@
 
 import contextlib
 import graphlib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from jobtrack.base.groups import by_first, grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import QueuedJob
 from jobtrack.kinds.slurm.ids import JobId
@@ -25,11 +25,7 @@ class Queue:
     def __init__(self, rows: Sequence[QueuedJob], steps: Collection[tuple[int, int]] = ()) -> None:
         self.rows = _with_first_submit_times(rows)
         self._steps = steps
-        self._by_number: dict[int, list[QueuedJob]] = defaultdict(list)
-        for row in self.rows:
-            self._by_number[row.whole].append(row)
-            if row.number != row.whole:
-                self._by_number[row.number].append(row)
+        self._by_number = by_first((number, row) for row in self.rows for number in {row.whole, row.number})
 
     def rows_under(self, number: int) -> Sequence[QueuedJob]:
         """Those that have it as their own number, or as that of their array or their leader."""
@@ -40,15 +36,13 @@ class Queue:
 
     def allocations(self, numbers: Collection[str]) -> list[Part]:
         """For each SLURM_JOB_ID its own row, or all components when it is heterogeneous."""
-        rows = [row for number in numbers if number.isdecimal() and (row := self._own_row(int(number)))]
+        own_numbers = (int(number) for number in numbers if number.isdecimal())
+        rows = [row for number in own_numbers for row in self.rows_under(number) if row.number == number]
         return [part for row in rows for part in self.parts(JobId(row.leader) if row.leader else row.id)]
 
     def is_leaving_or_gone(self, number: int) -> bool:
         """For a SLURM_JOB_ID, which does not tell the components of a heterogeneous job apart."""
         return all(row.is_leaving for row in self.rows_under(number) if number in (row.number, row.leader))
-
-    def _own_row(self, number: int) -> QueuedJob | None:
-        return next((row for row in self.rows_under(number) if row.number == number), None)
 
     def _part(self, job: JobId, row: QueuedJob) -> Part | None:
         tasks = ids.common(job.tasks, row.tasks) if job.tasks else row.tasks
@@ -70,11 +64,8 @@ def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
 
     That resets their submit time, and counts no restart. The component that failed keeps the time of the submission.
     """
-    first: dict[int, float] = {}
-    for row in rows:
-        if row.leader:
-            first[row.leader] = min(row.submitted, first.get(row.leader, row.submitted))
-    return [row._replace(submitted=first[row.leader]) if row.leader else row for row in rows]
+    submit_times = by_first((row.leader, row.submitted) for row in rows)
+    return [row._replace(submitted=min(submit_times[row.leader])) if row.leader else row for row in rows]
 
 
 def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
@@ -92,9 +83,10 @@ def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
 
 def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
     """A test's mock sbatch prints any number. A site's wrapper submits during the call, maybe from a new session."""
-    if not job.sid or _began_during_call(row.session, job.sid, job.last_pid or job.sid):
+    call = job.call
+    if not call or _began_during_call(row.session, call.sid, call.last_pid or call.sid):
         return True
-    return int(job.since) <= row.submitted <= job.time + 1
+    return int(call.since) <= row.submitted <= job.time + 1
 
 
 def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
@@ -105,8 +97,6 @@ def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:
-    if not exempt:
-        return list(parts)
     return [rest for part in parts if (rest := _rest_of(part, exempt))]
 
 
@@ -124,8 +114,7 @@ def _rest_of(part: Part, exempt: Sequence[Part]) -> Part | None:
 
 def to_cancel(job: JobId, everything: Sequence[Part], chosen: Sequence[Part]) -> list[Part]:
     """A whole array goes by its own number, which also takes the tasks that start in the meantime."""
-    is_all = chosen == everything or set(chosen) == set(everything)
-    if chosen and is_all and job.local == JobId(chosen[0].row.whole):
+    if chosen and set(chosen) == set(everything) and job.local == JobId(chosen[0].row.whole):
         waiting = next((part.row for part in chosen if part.row.state == "PENDING"), chosen[0].row)
         return [Part(waiting, job.local)]
     return list(chosen)
@@ -140,9 +129,8 @@ def waves(parts: Iterable[Part]) -> list[list[JobId]]:
     rows = {part.id: part.row for part in parts}
     present = {row.whole for row in rows.values()}
     depths = _depths({row.whole: present.intersection(row.depends_on) for row in rows.values() if row.depends_on})
-    by_depth = defaultdict(list)
-    for job in sorted(rows, key=lambda job: (rows[job].state != "PENDING", -rows[job].number)):
-        by_depth[depths.get(rows[job].whole, 0)].append(job)
+    in_order = sorted(rows, key=lambda job: (rows[job].state != "PENDING", -rows[job].number))
+    by_depth = grouped(in_order, lambda job: depths.get(rows[job].whole, 0))
     return [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
 
 

@@ -20,6 +20,30 @@ from jobtrack.results import ItemKind
 from jobtrack.table import ROWS, SLURM_JOBS
 
 
+class JobCall(NamedTuple):
+    """Of the kind "job", whose ID is "JOB@ROUTE". For a captured job: the call's session there, and when it began."""
+
+    sid: int = 0
+    since: float = 0
+
+
+class LoginSession(NamedTuple):
+    """Of the kind "login", whose ID is a route's: a session there, from which jobs may have been submitted."""
+
+    sid: int
+    host: str
+    since: float
+    clusters: tuple[str, ...] = ("",)
+    # The call has succeeded.
+    is_over: bool = False
+    # Job IDs in output that was not only sbatch's. Each counts only if its job came from this session.
+    printed: tuple[str, ...] = ()
+
+
+def job_of(record: Owns) -> str:
+    return record.id.partition("@")[0]
+
+
 def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "") -> bool:
     """`via` is the login host through which they are reached, if any."""
     journal = current_journal(directories)
@@ -58,33 +82,6 @@ def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...
 def can_submit() -> bool:
     """Without a Slurm to submit to, a reap has nothing to ask."""
     return any(map(search_path.which, ROWS[SLURM_JOBS].stand_ins.names)) and config.configured()
-
-
-class JobCall(NamedTuple):
-    """Of the kind "job", whose ID is "JOB@ROUTE". For a captured job: the call's session there, and when it began."""
-
-    sid: int = 0
-    since: float = 0
-
-
-class LoginSession(NamedTuple):
-    """Of the kind "login", whose ID is a route's: a session there, from which jobs may have been submitted."""
-
-    sid: int
-    host: str
-    since: float
-    clusters: tuple[str, ...] = ("",)
-    # The call has succeeded.
-    is_over: bool = False
-    # Job IDs in output that was not only sbatch's. Each counts only if its job came from this session.
-    printed: tuple[str, ...] = ()
-
-
-def job_of(record: Owns) -> str:
-    return record.id.partition("@")[0]
-
-
-# Records Slurm jobs that are reached through a login host.
 
 
 def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal) -> bool:

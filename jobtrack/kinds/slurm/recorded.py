@@ -39,14 +39,9 @@ def is_spared_with_its_job(spared: Collection[Allocation], run: Run) -> bool:
 def _ran_in(run: Run, job: JobId) -> bool:
     if job.step is not None or not run.opened.slurm_job:
         return False
-    for name in (run.opened.slurm_job, run.opened.slurm_alias, *run.opened.slurm_components):
-        own = ids.from_record(name)
-        if own and own.number == job.number and (not job.tasks or ids.common(job.tasks, own.tasks)):
-            return True
-    return False
-
-
-# Reads from the ledger which jobs to look for.
+    names = (run.opened.slurm_job, run.opened.slurm_alias, *run.opened.slurm_components)
+    own_ids = filter(None, map(ids.from_record, names))
+    return any(own.number == job.number and (not job.tasks or ids.common(job.tasks, own.tasks)) for own in own_ids)
 
 
 class RecordedJob(NamedTuple):
@@ -57,10 +52,8 @@ class RecordedJob(NamedTuple):
     time: float
     evidence: Evidence
     label: int = 0
-    # The session and the start of the sbatch that printed the ID.
-    sid: int = 0
-    since: float = 0
-    last_pid: int = 0
+    # The record of the sbatch that printed the ID, with its session and its start.
+    call: Job | None = None
     # When it was first recorded, and when somebody last named it to record-job.
     first: float = 0
     typed: float = 0
@@ -84,13 +77,10 @@ class RecordedJob(NamedTuple):
         """
         if self.seen_gone != again.seen_gone:
             return again if self.seen_gone else self
-        call = again if self.sid else self
         return self._replace(
             time=max(self.time, again.time),
             evidence=again.evidence if self.is_weak and not again.is_weak else self.evidence,
-            sid=call.sid,
-            since=call.since,
-            last_pid=call.last_pid,
+            call=again.call if self.call else None,
             first=min(self.first, again.first),
             typed=max(self.typed, again.typed),
         )
@@ -108,13 +98,15 @@ def jobs_of(runs: Iterable[Run], address: Callable[[str], str] | None = None) ->
                 malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
                 continue
             if address:
-                job_id = job_id.on(address(job_id.cluster))
+                job_id = job_id._replace(cluster=address(job_id.cluster))
             jobs.append(_recorded(run, job_id, record))
     return jobs, malformed
 
 
 def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
-    evidence = _evidence(run, record)
+    evidence = Evidence.CAPTURED if record.sid else Evidence.RECORDED
+    if run.origin is Origin.JOBS_FILE:
+        evidence = Evidence.JOBS_FILE
     is_typed = evidence is Evidence.RECORDED and not record.since
     return RecordedJob(
         run=run,
@@ -122,9 +114,7 @@ def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
         time=record.time,
         evidence=evidence,
         label=record.label,
-        sid=record.sid,
-        since=record.since,
-        last_pid=record.last_pid,
+        call=record if record.sid else None,
         first=record.time,
         typed=record.time if is_typed else 0,
         seen_gone=record in run.jobs_seen_gone,
@@ -133,9 +123,3 @@ def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
 
 def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:
     return Item(kind=ItemKind.JOB, id=job, outcome=Outcome.UNKNOWN, evidence=evidence, run=run.id, detail=detail)
-
-
-def _evidence(run: Run, record: Job) -> Evidence:
-    if run.origin is Origin.JOBS_FILE:
-        return Evidence.JOBS_FILE
-    return Evidence.CAPTURED if record.sid else Evidence.RECORDED

@@ -7,13 +7,13 @@ session for this run, and only together with the user, the submit host and the t
 import functools
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from jobtrack import ci
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm import matching
@@ -45,6 +45,8 @@ from jobtrack.results import Evidence
 _TOLERANCE = 2.0
 # A controller that was too slow to answer sbatch may make the job this much later.
 _LATE_SUBMISSION = 120.0
+_RESOLVER_TIMEOUT = 5.0
+_QUEUE_TIMEOUT = 2.0
 
 
 class Window(NamedTuple):
@@ -83,7 +85,7 @@ def windows(run: Run) -> Iterator[Window]:
 
 def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
     own = by_session(ours)
-    rivals = by_session(window for run in other_runs if not run.finished for window in windows(run))
+    of_others = by_session(window for run in other_runs if not run.finished for window in windows(run))
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
         if (row.uid, str(row.whole)) in taken:
@@ -92,18 +94,15 @@ def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequenc
         if not near:
             continue
         lead = min((Lead(window, row, doubts(window, row)) for window in near), key=lambda lead: len(lead.doubts))
-        is_rivals_too = any(not doubts(rival, row) for rival in rivals.get((row.uid, row.session), ()))
-        if not is_rivals_too:
+        fits_another_run = any(not doubts(window, row) for window in of_others.get((row.uid, row.session), ()))
+        if not fits_another_run:
             yield lead
         elif not lead.doubts:
             yield lead._replace(doubts=["another run had a session with the same ID"])
 
 
 def by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:
-    index = defaultdict(list)
-    for window in found:
-        index[window.run.uid, window.session.sid].append(window)
-    return index
+    return grouped(found, lambda window: (window.run.uid, window.session.sid))
 
 
 def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
@@ -140,11 +139,6 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
     return found
 
 
-# Whether two names mean one host. Records and the queue cannot tell, so it asks the resolver.
-
-_RESOLVER_TIMEOUT = 5.0
-
-
 def same_host(one: str, other: str) -> bool:
     """The controller names a host after its address, which need not give the host's own name."""
     if one.lower() == other.lower() or other.lower().startswith(f"{one.lower()}."):
@@ -165,9 +159,6 @@ def _resolved(host: str) -> frozenset[str]:
         return frozenset()
 
 
-# The claims of other live runs, which win over a job ID that somebody has typed or written into jobs.txt.
-
-
 class Claimant(NamedTuple):
     run: Run
     # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
@@ -182,22 +173,22 @@ class OtherClaims:
 
     @cached_property
     def _jobs(self) -> dict[int, list[RecordedJob]]:
-        by_number = defaultdict(list)
-        for job in jobs_of(self._runs)[0]:
-            by_number[job.id.number].append(job)
-        return by_number
+        return grouped(jobs_of(self._runs)[0], lambda job: job.id.number)
 
     @cached_property
     def _windows(self) -> dict[tuple[int, int], list[Window]]:
         return by_session(window for run in self._runs for window in windows(run))
 
-    def rival_for(self, weak: RecordedJob, row: QueuedJob) -> Claimant | None:
-        """A capture wins over both. A line of jobs.txt also loses to another run's record-job."""
-        if not self._runs:
+    def claimant_of(self, ours: RecordedJob, row: QueuedJob) -> Claimant | None:
+        """A live run whose claim wins over an ID that somebody has typed or written into jobs.txt.
+
+        A capture wins over both. A line of jobs.txt also loses to another run's record-job.
+        """
+        if not ours.is_weak:
             return None
         skew = self._request.options.clock_skew
         named = (job for number in {row.whole, row.number} for job in self._jobs.get(number, ()))
-        jobs = (job for job in named if not job.is_weak or weak.evidence is Evidence.JOBS_FILE)
+        jobs = (job for job in named if not job.is_weak or ours.evidence is Evidence.JOBS_FILE)
         claimants = [
             job.run for job in jobs if self._is_on_cluster(job.id.cluster) and not matching.objection(job, row, skew)
         ]
@@ -205,18 +196,16 @@ class OtherClaims:
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):
             has_spared_it = any(spare.job.number == row.whole for spare in spares_of([run]))
-            if not has_spared_it and self._request.view.is_rival(run, weak.run):
+            if not has_spared_it and self._request.view.is_rival(run, ours.run):
                 return Claimant(run, is_doubtful=row.restarts > 0 and run not in claimants)
         return None
 
 
-# Some CI systems run a job on a terminal. The command has to stay in that terminal's session, which is the job's.
-
-_QUEUE_TIMEOUT = 2.0
-
-
 def record_terminal_session(recorded: Recorded, options: Options) -> Session | None:
-    """With the jobs that it has submitted so far: Slurm's whole seconds cannot tell those from the run's."""
+    """Some CI systems run a job on a terminal. The command has to stay in that terminal's session, which is the job's.
+
+    The record has the jobs that it has submitted so far: Slurm's whole seconds cannot tell those from the run's.
+    """
     sid = os.getsid(0)
     if not _is_the_jobs_own(sid, recorded.opened):
         return None

@@ -7,15 +7,19 @@ sbatch times out.
 
 import contextlib
 import os
+import re
 import time
 
-from jobtrack.kinds.slurm import config
+from jobtrack.kinds.slurm import config, ids
 from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, Session, SessionEnd
 from jobtrack.linux import label, mark, place, procfs, search_path
 from jobtrack.record import keeper, stand_in_folder
 from jobtrack.record.stand_in import RealCommand, Target
 
 _INITIAL_NAMESPACE = "pid:[4026531836]"
+_LONGEST_LINE = 4096
+_PARSABLE = r"(\d+)(?:;(\S*))?"
+_FIRST_PAUSE = 0.5
 
 
 def follow(command: RealCommand, targets: list[Target]) -> None:
@@ -52,27 +56,28 @@ class Submission(keeper.Listener):
         self._output = SbatchOutput(command.argv)
         self._since = time.time()
         self._sessions: list[int] = []
-        self._wrapper: WrapperSessions | None = None
+        self._pause = _FIRST_PAUSE
 
     def begin(self) -> None:
         os.setsid()
         self.session(os.getpid(), SUBMIT_SESSION)
         if self.names_its_job and self._command.may_be_a_wrapper:
-            self._wrapper = WrapperSessions()
-            self.next_look = self._wrapper.next_look
+            self.next_look = time.monotonic() + self._pause
 
     def heard(self, data: bytes) -> bytes:
         if not self.has_job and (jobs := self._output.jobs_in(data)):
             self._submitted(*jobs[0])
             self.has_job = True
-            self._wrapper = self.next_look = None  # With the ID, no session is needed to find the job.
+            self.next_look = None  # With the ID, no session is needed to find the job.
         return data
 
     def look_around(self) -> None:
-        if self._wrapper:
-            for sid in self._wrapper.new_ones():
+        """For sessions that a site's wrapper begins. Each look reads all of /proc, so the pauses double."""
+        if self.next_look is not None and time.monotonic() >= self.next_look:
+            self.next_look = time.monotonic() + self._pause
+            self._pause *= 2
+            for sid in _sessions_below().difference(self._sessions):
                 self.session(sid, SUBMIT_SESSION)
-            self.next_look = self._wrapper.next_look
 
     def succeeded(self) -> None:
         if not self.has_job:
@@ -107,29 +112,19 @@ class Submission(keeper.Listener):
             journal.add(*added)
 
 
-# Finds the jobs that sbatch names in what it prints.
-
-_LONGEST_LINE = 4096
-
-
 class SbatchOutput:
     def __init__(self, argv: list[str]) -> None:
         # A bare number counts only when it was asked for: wrappers print others.
-        self._is_parsable = any(word.startswith("--pars") for word in argv)
+        self._forms = [ids.SUBMITTED, _PARSABLE] if any(word.startswith("--pars") for word in argv) else [ids.SUBMITTED]
         self._unfinished = b""
 
     def jobs_in(self, data: bytes) -> list[tuple[str, str]]:
         """The number and the cluster of each, from the lines that this data completes."""
         *lines, unfinished = (self._unfinished + data).split(b"\n")
         self._unfinished = unfinished[-_LONGEST_LINE:]
-        jobs = (self._job_in(line.decode("ascii", "replace").split()) for line in lines)
-        return [(number, cluster) for number, cluster in jobs if number.isdigit()]
-
-    def _job_in(self, words: list[str]) -> tuple[str, str]:
-        if words[:3] == ["Submitted", "batch", "job"] and words[4:6] in ([], ["on", "cluster"]):
-            return "".join(words[3:4]), "".join(words[6:7])
-        number, _, cluster = words[0].partition(";") if self._is_parsable and len(words) == 1 else ("", "", "")
-        return number, cluster
+        texts = (line.decode("ascii", "replace").strip() for line in lines)
+        matches = (re.fullmatch(form, text) for text in texts for form in self._forms)
+        return [(match[1], match[2] or "") for match in matches if match]
 
 
 def clusters_in(argv: list[str], by_default: str = "") -> list[str]:
@@ -144,30 +139,6 @@ def clusters_in(argv: list[str], by_default: str = "") -> list[str]:
         elif not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
             break
     return [cluster for cluster in named.split(",") if cluster]
-
-
-# The sessions that a site's wrapper begins around the real sbatch.
-
-_FIRST_LOOK = 0.5
-
-
-class WrapperSessions:
-    """Each look reads all of /proc, so the pauses between them double."""
-
-    def __init__(self) -> None:
-        self._known = {os.getsid(0)}
-        self._pause = _FIRST_LOOK
-        self.next_look = time.monotonic() + self._pause
-
-    def new_ones(self) -> set[int]:
-        """Below this process, if a look is due."""
-        if time.monotonic() < self.next_look:
-            return set()
-        self.next_look = time.monotonic() + self._pause
-        self._pause *= 2
-        new = _sessions_below() - self._known
-        self._known |= new
-        return new
 
 
 def _sessions_below() -> set[int]:

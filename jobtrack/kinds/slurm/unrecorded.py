@@ -1,7 +1,4 @@
-"""Searches one cluster's queue for the jobs that no journal names.
-
-Most queues hold none, so the searches that go beyond the runs' sessions are loaded only when they are needed.
-"""
+"""Searches one cluster's queue for the jobs that no journal names."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -26,8 +23,7 @@ class Unrecorded:
         self.doubtful: dict[tuple[int, JobId], Item] = {}
         self._cluster = cluster
         self._slurm = slurm
-        self._skew = options.clock_skew
-        self._dry_run = options.dry_run
+        self._options = options
         self._probed: set[tuple[int, str]] = set()
 
     def by_session(
@@ -35,13 +31,12 @@ class Unrecorded:
     ) -> Iterator[RecordedJob]:
         """Those that a session proves to be a run's. Each look begins with this."""
         self.doubtful = {}
-        own_sessions = {window.session.sid for window in windows}
-        if not (rows := [row for row in rows if row.session in own_sessions]):
-            return
-        rivals = scene.other_runs()
-        leads = list(sessions.leads(rows, windows, rivals, self._skew))
+        others = scene.other_runs()
+        leads = list(sessions.leads(rows, windows, others, self._options.clock_skew))
         if any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads):
-            leads = list(sessions.leads(rows, windows, [*rivals, *self._latest_rivals(scene)], self._skew))
+            leads = list(
+                sessions.leads(rows, windows, [*others, *self._latest_other_runs(scene)], self._options.clock_skew)
+            )
         for window, row, doubts in leads:
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
@@ -49,43 +44,46 @@ class Unrecorded:
             else:
                 yield RecordedJob(window.run, self._id_of(row), row.submitted, Evidence.SESSION, window.session.label)
 
-    def _latest_rivals(self, scene: Scene) -> list[Run]:
+    def _latest_other_runs(self, scene: Scene) -> list[Run]:
         """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
         known = scene.ledger
         is_hung = known.snapshot.state.hung or known.snapshot.output.hung
         # Behind a login host, the scene's ledger is a translation that no directory has.
-        if self._dry_run or is_hung or self._slurm.is_elsewhere:
+        if self._options.dry_run or is_hung or self._slurm.is_elsewhere:
             return []
         latest = Ledger.read(known.directories, self._slurm.deadline)
         return scene._replace(ledger=latest).other_runs()
 
-    def note_sessions(self, jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene) -> None:
-        """Of the captured jobs that are running, before they are cancelled. The next look searches these sessions."""
-        if self._cluster:
-            return
-        captured = self._passing_capture_on(jobs)
-        if any(part.row.batch_host for job in captured for part in job.wanted):
-            parents, unclaimed = job_sessions.running(captured), _unclaimed(rows, jobs, scene)
-            scene.record(job_sessions.new_sessions(parents, unclaimed, self._probed, self._slurm.deadline))
-
-    def find_suspects(
-        self, runs: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
+    def look_further(
+        self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
     ) -> None:
-        """Once the runs' processes can submit no more."""
-        keys = {run.key for run in runs}
-        captured = [job for job in self._passing_capture_on(jobs) if job.recorded.run.key in keys]
+        """Among the jobs that no run claims. `searched` are the runs whose processes can submit no more."""
+        # Only a captured job has stand-ins on its PATH, and none has behind a login host.
+        captured = [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
         with_doubts = [
-            run for run in runs if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
+            run for run in searched if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
         ]
-        if not (captured or with_doubts) or not (unclaimed := _unclaimed(rows, jobs, scene)):
+        if not (captured or with_doubts):
             return
+        unclaimed = _unclaimed(rows, {job.recorded.id.number for job in jobs}, scene.all_runs())
+        if not self._cluster:  # Before the jobs are cancelled. The next look searches these sessions.
+            running = job_sessions.running(captured)
+            scene.record(job_sessions.new_sessions(running, unclaimed, self._probed, self._slurm.deadline))
         for run in with_doubts:
-            for row, reason in _possibly_of_run(run, unclaimed, self._skew):
+            for row, reason in _possibly_of_run(run, unclaimed, self._options.clock_skew):
                 self._doubt(run, row, reason)
-        parents = job_sessions.running(captured)
-        if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in captured):
+        if unclaimed:
+            self._doubt_those_from_nodes(searched, captured, unclaimed)
+
+    def _doubt_those_from_nodes(
+        self, runs: Sequence[Run], captured: Sequence[TrackedJob], unclaimed: Sequence[QueuedJob]
+    ) -> None:
+        keys = {run.key for run in runs}
+        jobs = [job for job in captured if job.recorded.run.key in keys]
+        parents = job_sessions.running(jobs)
+        if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
             parents += job_sessions.ended(
-                captured, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
+                jobs, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             )
         for parent, row in job_sessions.UnreadSessions(runs).probable(parents, unclaimed):
             self._doubt(parent.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
@@ -94,10 +92,6 @@ class Unrecorded:
         """There is no doubt about a job that is spared, or that a record names."""
         settled = {(row.uid, self._id_of(row)) for row in spared}
         self.doubtful = {key: item for key, item in self.doubtful.items() if key not in settled and key not in tracked}
-
-    def _passing_capture_on(self, jobs: Sequence[TrackedJob]) -> list[TrackedJob]:
-        """Only a captured job has stand-ins on its PATH, and none has behind a login host."""
-        return [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
 
     def _id_of(self, row: QueuedJob) -> JobId:
         return JobId(row.whole, cluster=self._cluster)
@@ -125,23 +119,10 @@ class Unrecorded:
             )
 
 
-def _unclaimed(rows: Sequence[QueuedJob], jobs: Sequence[TrackedJob], scene: Scene) -> list[QueuedJob]:
-    """The oldest first."""
-
-    tracked = {job.recorded.id.number for job in jobs}
-    others = sorted((row for row in rows if row.whole not in tracked), key=lambda row: row.whole)
-    return _claimed_by_none(others, scene.all_runs()) if others else []
-
-
-# Jobs that no run lays claim to, but that may be one's. They are left in the queue, and the result is unknown.
-
-
-def _claimed_by_none(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[QueuedJob]:
-    """Those that no journal names, by their ID or by their session, and in which no run was recorded."""
+def _unclaimed(rows: Iterable[QueuedJob], tracked: Collection[int], runs: Sequence[Run]) -> list[QueuedJob]:
+    """Those that no journal names, by their ID or by their session, and in which no run was recorded. Oldest first."""
     recorded = [run for run in runs if run.is_recorded]
-    named = {
-        (run.uid, job.number) for run in recorded for record in run.all(Job) if (job := ids.from_record(record.id))
-    }
+    named = {(run.uid, ids.number_in(record.id)) for run in recorded for record in run.all(Job)}
     named |= {(spare.run.uid, spare.job.number) for spare in spares_of(recorded)}
     spared_sessions = {spared.process.pid for run in recorded for spared in run.all(Spared) if spared.process}
     hosting = {run.opened.slurm_job for run in runs}
@@ -154,14 +135,13 @@ def _claimed_by_none(rows: Iterable[QueuedJob], runs: Sequence[Run]) -> list[Que
             return True
         return any(not sessions.doubts(window, row) for window in windows.get((row.uid, row.session), ()))
 
-    return [row for row in rows if not row.is_leaving and not is_claimed(row)]
+    others = (row for row in rows if row.whole not in tracked and not row.is_leaving and not is_claimed(row))
+    return sorted(others, key=lambda row: row.whole)
 
 
 def _possibly_of_run(run: Run, rows: Sequence[QueuedJob], skew: float) -> Iterator[tuple[QueuedJob, str]]:
     """With the reason: an earlier reap has left it as unknown, or a damaged journal may have named it."""
-    left_open = {
-        job.number for reaped in run.latest_reaps for text in reaped.open_jobs if (job := ids.from_record(text))
-    }
+    left_open = {ids.number_in(job) for reaped in run.latest_reaps for job in reaped.open_jobs}
     for row in (row for row in rows if row.uid == run.uid):
         if run.condition.is_damaged and _is_of_its_time(run, row, skew):
             yield row, "the run's journal is damaged, and no other run has recorded this job"

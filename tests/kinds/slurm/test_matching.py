@@ -36,7 +36,7 @@ def test_a_process_with_the_leaders_id_waits_for_every_component_to_leave():
 
 def test_no_component_of_a_job_that_a_run_was_recorded_in_is_a_suspect():
     run, stranger = Run("a", 0, [Opened(100, Place("node2"), slurm_job="7")]), QueuedJob(9, 0, "PENDING", 100)
-    assert unrecorded._claimed_by_none([component(0), component(1), stranger], [run]) == [stranger]
+    assert unrecorded._unclaimed([component(0), component(1), stranger], (), [run]) == [stranger]
 
 
 def test_dependents_are_a_wave_ahead_of_what_they_wait_for():

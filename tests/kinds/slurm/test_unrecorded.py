@@ -10,7 +10,7 @@ from jobtrack.kinds.slurm.client import QueuedJob
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.recorded import RecordedJob
 from jobtrack.ledger import records
-from jobtrack.ledger.records import SUBMIT_SESSION, Session, SessionEnd
+from jobtrack.ledger.records import SUBMIT_SESSION, Job, Session, SessionEnd
 from jobtrack.results import Evidence
 from tests.support.sandbox import RUN, gitlab, wait_until
 from tests.support.slurm import HELD
@@ -107,7 +107,7 @@ def test_a_slow_wrappers_session_is_closed_once_its_job_is_known(box, slurm, wra
     ],
 )
 def test_a_wrappers_session_began_during_the_call_also_when_the_pids_wrap(last_pid, session, expected):
-    job = RecordedJob(None, JobId(1), 10, Evidence.CAPTURED, sid=900, since=9, last_pid=last_pid)
+    job = RecordedJob(None, JobId(1), 10, Evidence.CAPTURED, call=Job(10, "1", sid=900, since=9, last_pid=last_pid))
     requeued = QueuedJob(1, 0, "PENDING", submitted=99, restarts=1, session=session)
     assert matching.came_from_the_call(job, requeued) is expected
 
