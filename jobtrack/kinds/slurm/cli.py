@@ -86,21 +86,19 @@ def _is_fed_by_srun() -> bool:
 def _record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:
     """Line by line, since `sbatch --wait` prints the ID long before it ends."""
     title.show_as("record-job")
-    any_found, starts_a_line = False, True
+    starts_a_line = True
     while piece := sys.stdin.buffer.readline(ids.LONGEST_LINE):
         if starts_a_line:
             with contextlib.suppress(WrongCall):  # A site's banner, or a warning.
                 had_spoken = output.numbers_before_sbatch is not None
-                found = output.new_jobs_in(piece.decode(errors="replace"))
-                _record(found, directories, via)
+                _record(output.new_jobs_in(piece.decode(errors="replace")), directories, via)
                 if via and output.numbers_before_sbatch and not had_spoken:
                     take_back(output.numbers_before_sbatch, via, runs.current_journal(directories))
-                any_found |= bool(found)
         starts_a_line = piece.endswith(b"\n")
         with contextlib.suppress(OSError):  # The log is full or closed. The job is recorded all the same.
             sys.stdout.buffer.write(piece)
             sys.stdout.buffer.flush()
-    return any_found
+    return bool(output.found)
 
 
 def spare(given: str, ledger: "Ledger") -> str:

@@ -188,8 +188,7 @@ def _words(job: JobId) -> Iterator[str]:
         yield str(job.local)
     for tasks in job.tasks:
         pieces = [tasks] if tasks.step == 1 else (range(task, task + 1) for task in tasks)
-        for piece in pieces:
-            yield str(JobId(job.number, (piece,)))
+        yield from (str(JobId(job.number, (piece,))) for piece in pieces)
 
 
 def _listed(numbers: Collection[int]) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from jobtrack.base.clock import Deadline
-from jobtrack.kinds.slurm import config
 from jobtrack.kinds.slurm.ids import JobId, Tasks
 
 # REVOKED is none of them: a federation also shows that for a job which is running on another of its clusters.
@@ -103,8 +102,8 @@ class SlurmClient(Protocol):
 
 def require_config_file() -> None:
     """With SLURM_CONF naming a missing file, every client waits a minute for it."""
-    if missing := config.missing_file():
-        raise SlurmAbsent(f"SLURM_CONF names {missing}, which does not exist")
+    if (named := os.environ.get("SLURM_CONF")) and not os.path.isfile(named):
+        raise SlurmAbsent(f"SLURM_CONF names {named}, which does not exist")
 
 
 def log_path(job: QueuedJob, pattern: str, user: str) -> str:

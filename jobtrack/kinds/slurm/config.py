@@ -21,10 +21,6 @@ def config_file() -> str | None:
     return next(filter(os.path.isfile, candidates), None)
 
 
-def missing_file() -> str:
-    return "" if config_file() else os.environ.get("SLURM_CONF", "")
-
-
 def configured() -> bool:
     return bool(config_file() or os.environ.get("SLURM_CONF_SERVER"))
 
@@ -69,6 +65,5 @@ def own_job() -> str:
 
 def job_alias(environ: Mapping[str, str]) -> str:
     """The ID that a user knows an array task by, which SLURM_JOB_ID is not."""
-    if array := environ.get("SLURM_ARRAY_JOB_ID"):
-        return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}"
-    return ""
+    array = environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}" if array else ""

@@ -114,7 +114,7 @@ class Output:
 
     def __init__(self, *, has_tasks_output: bool = False) -> None:
         self._has_tasks_output = has_tasks_output
-        self._found: set[JobId] = set()
+        self.found: set[JobId] = set()
         # The IDs before the first "Submitted batch job", which a login shell may have printed. None until that line.
         self.numbers_before_sbatch: list[JobId] | None = None
 
@@ -126,9 +126,9 @@ class Output:
             raise WrongCall(f"{text[:60]!r} is not a line in which sbatch, srun or salloc names its job")
         jobs = parse_line(line)
         if self.numbers_before_sbatch is None and re.fullmatch(SUBMITTED, text):
-            self.numbers_before_sbatch = [] if self._has_tasks_output else sorted(self._found - set(jobs), key=str)
-        new = [job for job in jobs if job not in self._found]
-        self._found.update(new)
+            self.numbers_before_sbatch = [] if self._has_tasks_output else sorted(self.found - set(jobs), key=str)
+        new = [job for job in jobs if job not in self.found]
+        self.found.update(new)
         return new
 
 

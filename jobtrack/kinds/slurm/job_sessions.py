@@ -7,7 +7,7 @@ So while a job runs, its sessions can be read there. A job from one of them is t
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from jobtrack.base import clock
@@ -16,6 +16,7 @@ from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.jobs import TrackedJob
+from jobtrack.kinds.slurm.recorded import RecordedJob
 from jobtrack.kinds.slurm.sessions import same_host
 from jobtrack.ledger.records import JOB_SESSION, Session
 from jobtrack.ledger.run import Run
@@ -30,20 +31,19 @@ _MOST_PROBES = 32
 class Parent(NamedTuple):
     """A job of the run that has started."""
 
-    run: Run
+    job: RecordedJob
     row: QueuedJob
-    label: int
 
 
 def running(jobs: Iterable[TrackedJob]) -> list[Parent]:
-    parts = ((job.recorded, part.row) for job in jobs for part in job.wanted)
-    return [Parent(job.run, row, job.label) for job, row in parts if row.batch_host and row.state != "PENDING"]
+    parents = (Parent(job.recorded, part.row) for job in jobs for part in job.wanted)
+    return [parent for parent in parents if parent.row.batch_host and parent.row.state != "PENDING"]
 
 
 def ended(jobs: Iterable[TrackedJob], rows: Iterable[QueuedJob]) -> list[Parent]:
     """`rows` are the ended jobs that the controller remembers."""
     over = {job.recorded.id.number: job.recorded for job in jobs if job.item.outcome in DEAD}
-    return [Parent(job.run, row, job.label) for row in rows if (job := over.get(row.whole))]
+    return [Parent(job, row) for row in rows if (job := over.get(row.whole))]
 
 
 def new_sessions(
@@ -75,35 +75,33 @@ def new_sessions(
     return entries
 
 
-class UnreadSessions:
+def probable_children(
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], runs: Iterable[Run]
+) -> Iterator[tuple[Parent, QueuedJob]]:
     """For the jobs whose sessions could not be read, mostly because they were over. It gives no proof."""
+    read = [session for run in runs for session in run.all(Session) if session.job]
+    live_sessions = cache(_live_sessions_on_a_node)  # It reads all of /proc, and is seldom needed.
 
-    def __init__(self, runs: Iterable[Run]) -> None:
-        self._read = [session for run in runs for session in run.all(Session) if session.job]
-
-    def probable(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> Iterator[tuple[Parent, QueuedJob]]:
-        for row in unclaimed:
-            if parent := next((parent for parent in parents if self._may_have_submitted(parent, row)), None):
-                yield parent, row
-
-    def _may_have_submitted(self, parent: Parent, row: QueuedJob) -> bool:
-        job = parent.row
+    def may_have_submitted(job: QueuedJob, row: QueuedJob) -> bool:
         in_time = job.started <= row.submitted <= (job.ended or row.submitted)
         if not job.batch_host or row.whole <= job.whole or not in_time:
             return False
-        read = (session for session in self._read if session.job == job.number)
-        if any(same_host(row.submit_host, session.host) for session in read):
+        if any(session.job == job.number and same_host(row.submit_host, session.host) for session in read):
             return False
         if not same_host(row.submit_host, place.hostname()):
             return same_host(row.submit_host, job.batch_host)
         # A node's name need not be its host's. But a session that outlives the job is not the job's.
-        return self._live_sessions_on_a_node is not None and row.session not in self._live_sessions_on_a_node
+        return (live := live_sessions()) is not None and row.session not in live
 
-    @cached_property
-    def _live_sessions_on_a_node(self) -> set[int] | None:
-        """None when this host is no node."""
-        processes = list(procfs.everyone())
-        return {one.session for one in processes} if any(one.name == "slurmd" for one in processes) else None
+    for row in unclaimed:
+        if parent := next((parent for parent in parents if may_have_submitted(parent.row, row)), None):
+            yield parent, row
+
+
+def _live_sessions_on_a_node() -> set[int] | None:
+    """None when this host is no node."""
+    processes = list(procfs.everyone())
+    return {one.session for one in processes} if any(one.name == "slurmd" for one in processes) else None
 
 
 def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:
@@ -113,9 +111,9 @@ def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:
 def _sessions_of(parent: Parent, host: str, listing: str) -> list[Entry]:
     """`listing` has the session and the title of each slurmstepd on that host."""
     job = parent.row
-    session = Session(clock.now(), host, 0, JOB_SESSION, label=parent.label, job=job.number, since=job.started)
+    session = Session(clock.now(), host, 0, JOB_SESSION, label=parent.job.label, job=job.number, since=job.started)
     sids = re.findall(rf"^ *(\d+) +slurmstepd: \[{job.number}\.", listing, re.MULTILINE)
-    return [(parent.run, session._replace(sid=int(sid))) for sid in sids]
+    return [(parent.job.run, session._replace(sid=int(sid))) for sid in sids]
 
 
 def _local_steps() -> str:

@@ -97,8 +97,6 @@ class TrackedJob:
         self.item = self.item._replace(outcome=outcome, detail=detail, name=name, worth_retrying=not is_in_doubt)
 
     def things(self) -> list[Thing]:
-        if self.item.outcome is Outcome.GONE:
-            return [Thing(self.item, State.SETTLED)]
         things = []
         for group in self._due:
             # A retry waits until the processes are ended, so that the controller has time to recover.
@@ -175,10 +173,8 @@ class TrackedJob:
             self.set_outcome(Outcome.PLANNED, f"is {row.state}", row.name)
             self._due = () if row.is_leaving else [CancelGroup(self, self.wanted)]
             return
-        others = matching.without(self.wanted, special.own)
-        if others != self.wanted:
-            self._own = [part for part in self.wanted if part not in others]
-        if others:
+        self._own = matching.touched_by(self.wanted, special.own)
+        if others := matching.without(self.wanted, special.own):
             self._plan(listed, others, special.hosting)
         else:
             self.set_outcome(Outcome.REQUESTED, "this reap runs in it, so it is cancelled last", row.name)
@@ -191,11 +187,9 @@ class TrackedJob:
 
     def _plan(self, listed: Sequence[Part], present: Sequence[Part], hosting: Sequence[Part]) -> None:
         # A job that is being requeued shows as leaving too, and comes back unless it has been cancelled.
-        self._active, self._under_id = present, listed
-        if self.attempts:
-            leaving = {part for part in present if part.row.is_leaving}
-            self._active = [part for part in present if part not in leaving]
-            self._under_id = [part for part in listed if part not in leaving]
+        leaving = {part for part in present if part.row.is_leaving and self.attempts}
+        self._active = [part for part in present if part not in leaving]
+        self._under_id = [part for part in listed if part not in leaving]
         row = (self._active or present)[0].row
         due = self._groups(hosting)
         if self._options.no_wait and (self._is_cancelled or not self._active):
@@ -211,12 +205,10 @@ class TrackedJob:
 
     def _groups(self, hosting: Sequence[Part]) -> list[CancelGroup]:
         """Those that have tries left."""
-        free = matching.without(self._active, hosting)
-        groups = [CancelGroup(self, free)]
-        if free != self._active:
-            groups.append(CancelGroup(self, [part for part in self._active if part not in free], hosts_a_run=True))
+        free = CancelGroup(self, matching.without(self._active, hosting))
+        with_a_run = CancelGroup(self, matching.touched_by(self._active, hosting), hosts_a_run=True)
         tries = self._options.slurm_tries
-        return [group for group in groups if group.parts and self._attempts[group.hosts_a_run] < tries]
+        return [group for group in (free, with_a_run) if group.parts and self._attempts[group.hosts_a_run] < tries]
 
     def begin_cancel(self, groups: Sequence[CancelGroup]) -> list[Part]:
         """Counts a try, and returns what to ask Slurm for."""

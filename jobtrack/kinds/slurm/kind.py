@@ -53,7 +53,6 @@ class Query:
 class SlurmJobs:
     def __init__(self, request: Request, login: SlurmClient | None = None) -> None:
         self._request = request
-        self._options = request.options
         self._slurm = SlurmConnection(request.options, request.deadline, login)
         # Both by user and ID. The ID's cluster is empty for the local one.
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
@@ -64,19 +63,26 @@ class SlurmJobs:
         self._hosts: dict[str, Outcome] = {}
         # By the own number of each job that was seen running. It differs from the item's ID for an array's task.
         self._item_ids: dict[str, str] = {}
+        self._runs_read: Sequence[Run] = ()
         self._searches = 0
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._slurm.deadline = deadline
         self._unsearched = {}
         runs = () if self._request.caller.this_host_only else scene.runs
-        recorded, self._malformed = jobs_of(runs, self._slurm.target)
-        for job in recorded:
-            self._track(job, scene)
+        if runs != self._runs_read:  # Else each poll would parse every ID again.
+            self._runs_read = runs
+            recorded, self._malformed = jobs_of(runs)
+            for job in recorded:
+                as_called_from_here = job.id._replace(cluster=self._slurm.target(job.id.cluster))
+                self._track(job._replace(id=as_called_from_here), scene)
         # While a run's processes live, they may go on submitting from their sessions.
         searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
         for cluster, query in self._queries(scene, searched).items():
-            self._look_at(cluster, query, scene)
+            try:
+                self._look_at(cluster, query, scene)
+            except SlurmError as error:
+                self._could_not_look(query, error)
         things = [thing for job in self._jobs.values() for thing in job.things()]
         things += [Thing(item, State.SETTLED) for item in self._other_items()]
         self._searches += bool(searched)
@@ -107,7 +113,7 @@ class SlurmJobs:
         if key in self._jobs:
             self._jobs[key].record_again(job)
         else:
-            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._options)
+            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._request.options)
         return self._jobs[key]
 
     def _queries(self, scene: Scene, searched: Sequence[Run]) -> dict[str, Query]:
@@ -135,15 +141,9 @@ class SlurmJobs:
 
     def _look_at(self, cluster: str, query: Query, scene: Scene) -> None:
         with_steps = any(job.recorded.id.step is not None for job in query.jobs)
-        try:
-            rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
-            queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
-            self._match(cluster, query, queue, scene)
-        except SlurmError as error:
-            self._could_not_look(query, error)
-
-    def _match(self, cluster: str, query: Query, queue: Queue, scene: Scene) -> None:
-        unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._options))
+        rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
+        queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
+        unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._request.options))
         unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
         found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
         jobs = [*query.jobs, *(self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)]
@@ -191,7 +191,7 @@ class SlurmJobs:
                 part
                 for owner, job, time in plain_spares
                 for part in parts_of(owner, job)
-                if part.row.restarts or part.row.submitted <= time + self._options.clock_skew
+                if part.row.restarts or part.row.submitted <= time + self._request.options.clock_skew
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
@@ -218,7 +218,7 @@ class SlurmJobs:
         error = ""
         for wave in matching.waves(parts):
             # A failed wave is tried again before its parents go, but not for ever: the parents hold the nodes.
-            if error and attempt < self._options.slurm_tries:
+            if error and attempt < self._request.options.slurm_tries:
                 break
             try:
                 self._slurm.cancel_once(wave, cluster)
@@ -247,7 +247,7 @@ def _check_slurm(deadline: Deadline) -> Health:
         if search_path.which("sbatch") or backend != "auto":
             return Health(Status.FAIL, str(error), "put Slurm's commands on PATH, or install jobtrack[pyslurm]")
         return Health(Status.OK, "not installed; needed only by runs that submit jobs")
-    if not config.configured() and not config.missing_file():
+    if not config.configured() and not os.environ.get("SLURM_CONF"):
         remedy = "if jobs are submitted from here, set SLURM_CONF or SLURM_CONF_SERVER"
         return Health(Status.WARN, "installed, but no configuration was found", remedy)
     try:

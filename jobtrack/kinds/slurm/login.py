@@ -56,7 +56,6 @@ class LoginHost:
         self.asked_with: object = None
         self.things: Sequence[Thing] = ()
         self.obstacle = ""
-        self._needs: tuple[str, ...] = ()
         self._is_dry_run = request.options.dry_run
         self._is_submitting = False
         try:
@@ -64,7 +63,6 @@ class LoginHost:
         except Unreachable as error:
             self.obstacle = f"{family_route.host} cannot be reached: {error}"
             return
-        self._needs = route.files
         self.client = LoginClient(route)
         self.jobs = SlurmJobs(request, self.client)
 
@@ -120,7 +118,7 @@ class LoginHost:
             label = thing.handle.job.recorded.label if thing.handle else 0
             is_open = thing.last or thing.item.outcome is Outcome.PLANNED
             state = thing.state if is_open else State.SETTLED
-            needs = self._needs if thing.item.outcome in UNSETTLED else ()
+            needs = self.client.route.files if thing.item.outcome in UNSETTLED else ()
             handle = _JobHandle(self.family_route, label, thing)
             yield Thing(self._item_here(thing.item), state, last=thing.last, handle=handle, needs=needs)
 

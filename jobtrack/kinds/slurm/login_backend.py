@@ -33,7 +33,7 @@ class LoginClient(CommandClient):
         self.sessions: Mapping[int, str] = {}
         # Each the ID of one of them, and a job ID that it has printed.
         self.printed: Collection[tuple[int, str]] = ()
-        self._route = route
+        self.route = route
         self._shell = Shell(route)
         # The user's ID there, and how far the clock there is ahead.
         self._uid = _ANOTHER_USER
@@ -52,12 +52,11 @@ class LoginClient(CommandClient):
     def still_submitting(self, began: Mapping[int, float], deadline: Deadline) -> set[int]:
         """A remote command outlives its client. `began` has the IDs of sessions there, and when each call began."""
         argv = ["ps", "-ww", "-o", "sid=", "-o", "etimes=", "-o", "args=", "-s", ",".join(map(str, began))]
-        alive, waiting = set(), set()
-        for sid, age, args in re.findall(r"^ *(\d+) +(\d+) (.*)", os.fsdecode(self._run(argv, deadline).output), re.M):
-            if clock.now() - int(age) <= began.get(int(sid), 0) + _LONGEST_LOGIN:  # Else the ID has been reused.
-                alive.add(int(sid))
-            if re.match(_WAITS_FOR_ITS_JOB, args):
-                waiting.add(int(sid))
+        listed = re.findall(r"^ *(\d+) +(\d+) (.*)", os.fsdecode(self._run(argv, deadline).output), re.MULTILINE)
+        starts = ((int(sid), clock.now() - int(age)) for sid, age, _ in listed)
+        # With only later processes, the ID has been reused.
+        alive = {sid for sid, start in starts if start <= began.get(sid, 0) + _LONGEST_LOGIN}
+        waiting = {int(sid) for sid, _, args in listed if re.match(_WAITS_FOR_ITS_JOB, args)}
         return alive - waiting
 
     def close(self) -> None:
@@ -97,7 +96,7 @@ class LoginClient(CommandClient):
     def _run(self, argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Finished:
         if self.refusal:
             raise self.refusal
-        host = self._route.host
+        host = self.route.host
         try:
             if not self._shell.is_open:
                 self._connect(deadline)
@@ -116,7 +115,7 @@ class LoginClient(CommandClient):
         raise self.refusal
 
     def _connect(self, deadline: Deadline) -> None:
-        host = self._route.host
+        host = self.route.host
         if not self._shell.open("squeue", deadline):
             self._refuse(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
         # With SLURM_CONF naming a missing file, every client waits a minute for it.

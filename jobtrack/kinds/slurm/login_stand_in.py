@@ -89,9 +89,8 @@ class LoginSubmission(keeper.Listener):
         if not data:
             return before, b""
         if not token:
-            lengths = range(len(self._token))
-            kept = max(length for length in lengths if text.endswith(self._token[:length]))
-            self._unfinished = text[len(text) - kept :]
+            beginnings = (self._token[:length] for length in range(len(self._token)))
+            self._unfinished = max(filter(text.endswith, beginnings), key=len)
             return text.removesuffix(self._unfinished), b""
         announcement, newline, after = rest.partition(b"\n")
         if newline:

@@ -12,6 +12,8 @@ from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.recorded import RecordedJob
 
 _MOST_WAVES = 256
+# PIDs wrap around, so they are compared as on a dial. It may be of any size above the largest PID.
+_PID_DIAL = 1 << 32
 
 
 class Part(NamedTuple):
@@ -25,24 +27,21 @@ class Queue:
     def __init__(self, rows: Sequence[QueuedJob], steps: Collection[tuple[int, int]] = ()) -> None:
         self.rows = _with_first_submit_times(rows)
         self._steps = steps
-        self._by_number = by_first((number, row) for row in self.rows for number in {row.whole, row.number})
-
-    def rows_under(self, number: int) -> Sequence[QueuedJob]:
-        """Those that have it as their own number, or as that of their array or their leader."""
-        return self._by_number.get(number, ())
+        # Each row is under its own number, and under that of its array or its leader.
+        self._under = by_first((number, row) for row in self.rows for number in {row.whole, row.number})
 
     def parts(self, job: JobId) -> list[Part]:
-        return [part for row in self.rows_under(job.number) if (part := self._part(job, row))]
+        return [part for row in self._under.get(job.number, ()) if (part := self._part(job, row))]
 
     def allocations(self, numbers: Collection[str]) -> list[Part]:
         """For each SLURM_JOB_ID its own row, or all components when it is heterogeneous."""
         own_numbers = (int(number) for number in numbers if number.isdecimal())
-        rows = [row for number in own_numbers for row in self.rows_under(number) if row.number == number]
+        rows = [row for number in own_numbers for row in self._under.get(number, ()) if row.number == number]
         return [part for row in rows for part in self.parts(JobId(row.leader) if row.leader else row.id)]
 
     def is_leaving_or_gone(self, number: int) -> bool:
         """For a SLURM_JOB_ID, which does not tell the components of a heterogeneous job apart."""
-        return all(row.is_leaving for row in self.rows_under(number) if number in (row.number, row.leader))
+        return all(row.is_leaving for row in self._under.get(number, ()) if number in (row.number, row.leader))
 
     def _part(self, job: JobId, row: QueuedJob) -> Part | None:
         tasks = ids.common(job.tasks, row.tasks) if job.tasks else row.tasks
@@ -90,14 +89,15 @@ def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
 
 
 def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
-    has_wrapped = last_pid < first_pid
-    if has_wrapped:
-        return session >= first_pid or session <= last_pid
-    return first_pid <= session <= last_pid
+    return (session - first_pid) % _PID_DIAL <= (last_pid - first_pid) % _PID_DIAL
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:
     return [rest for part in parts if (rest := _rest_of(part, exempt))]
+
+
+def touched_by(parts: Iterable[Part], others: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if _rest_of(part, others) != part]
 
 
 def _rest_of(part: Part, exempt: Sequence[Part]) -> Part | None:

@@ -3,6 +3,7 @@
 The far end is jobtrack itself, which proves ownership there.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from jobtrack.base import codec, helper_process
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
+from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm.cli_backend import CommandClient
@@ -32,7 +34,6 @@ from jobtrack.reap.steps import reap
 from jobtrack.record.handover import HandedRun, Handover
 from jobtrack.results import Caller, Item, Outcome, Report
 
-_FAR_END = "jobtrack.kinds.slurm.nodes"
 # The time that srun may take to get there, and again to get back.
 _TRAVEL_TIMEOUT = 15.0
 _LEDGER_ANSWER_TIMEOUT = 5.0
@@ -53,10 +54,9 @@ class Nodes:
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._ledger = scene.ledger
-        things = [Thing(item, State.SETTLED) for items in self._answers.values() for item in items]
-        for run in self._unvisited(scene):
-            things.append(Thing(self._unknown(run, "time ran out"), State.LIVE, handle=run))
-        return Look(things)
+        answered = (Thing(item, State.SETTLED) for items in self._answers.values() for item in items)
+        due = (Thing(self._unknown(run, "time ran out"), State.LIVE, handle=run) for run in self._unvisited(scene))
+        return Look([*answered, *due])
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
         self._visit_all([thing.handle for thing in things], deadline)
@@ -96,23 +96,25 @@ class Nodes:
         """The node may also answer for runs that are nested in these, which only it knows."""
         answers = grouped(items, lambda item: item.run)
         for run in runs:
-            confirmed = self._request.view.absent_root(run)
-            confirmed = confirmed._replace(outcome=Outcome.GONE, detail=f"confirmed on {run.place.host}")
+            confirmed = self._request.view.absent_root(run)._replace(
+                outcome=Outcome.GONE, detail=f"confirmed on {run.place.host}"
+            )
             self._answers[run.id] = answers.get(run.id, [confirmed])
         for run_id, of_run in answers.items():
             self._answers.setdefault(run_id, of_run)
 
     def _unknown(self, run: Run, reason: str, *, may_pass: bool = True) -> Item:
         detail = f"{run.place.host} cannot be reached: {reason}"
-        root = self._request.view.absent_root(run)
-        return root._replace(outcome=Outcome.UNKNOWN, detail=detail, worth_retrying=may_pass)
+        return self._request.view.absent_root(run)._replace(
+            outcome=Outcome.UNKNOWN, detail=detail, worth_retrying=may_pass
+        )
 
 
 def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
         raise SlurmUnreachable("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
-    far_end = [sys.executable, "-m", _FAR_END]
+    far_end = [sys.executable, "-m", __name__]
     reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, handover.to_json().encode())
     items = _items_in(reply.output)
     if items is None and _STARTED in reply.output and not options.dry_run:
@@ -138,32 +140,23 @@ def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
 
 
 def main() -> None:
-    """The far end of a visit: reads a handover on standard input, reaps, and prints the answer.
-
-    The work is done by a grandchild, which outlives the step wherever the run's workers can.
-    """
+    """The far end of a visit: reads a handover on standard input, reaps, and prints the answer."""
     handover = Handover.from_json(sys.stdin.read())
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.write(1, _STARTED)
-    reader, writer = os.pipe()
-    if (child := helper_process.fork()) == 0:
-        try:
-            os.setsid()
-            if helper_process.fork() == 0:
-                _reap_and_answer(handover, helper_process.keep_only(writer))
-        finally:
-            os._exit(0)
-    os.close(writer)
-    os.waitpid(child, 0)
-    answer = helper_process.read_to_end(reader, Deadline(handover.options.deadline + _ANSWER_OVERTIME))
-    sys.stdout.buffer.write(answer or b"")
+    helper = Helper(partial(_reap_in_grandchild, handover), unsafe=True)
+    with contextlib.suppress(HelperFailed):
+        items = helper.result(Deadline(handover.options.deadline + _ANSWER_OVERTIME))
+        print(json.dumps(list(map(fields_of, items))))
 
 
-def _reap_and_answer(handover: Handover, writer: int) -> None:
+def _reap_in_grandchild(handover: Handover) -> Sequence[Item]:
+    """As an orphan in a session of its own, it outlives the step wherever the run's workers can."""
+    os.setsid()
+    if helper_process.fork():
+        os._exit(0)
     deadline = Deadline(handover.options.deadline)
-    report = reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT)
-    with open(writer, "wb") as pipe:
-        pipe.write(json.dumps(list(map(fields_of, report.items))).encode() + b"\n")
+    return reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT).items
 
 
 def _items_in(output: bytes) -> list[Item] | None:

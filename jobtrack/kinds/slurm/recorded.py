@@ -1,6 +1,6 @@
 """Reads from the ledger which jobs to look for, and which to leave."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jobtrack.kinds.slurm import ids
@@ -86,20 +86,15 @@ class RecordedJob(NamedTuple):
         )
 
 
-def jobs_of(runs: Iterable[Run], address: Callable[[str], str] | None = None) -> tuple[list[RecordedJob], list[Item]]:
-    """The jobs of these runs, and an unknown item for each record whose ID cannot be read.
-
-    `address` gives the name by which each job's cluster is called from here.
-    """
+def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
+    """The jobs of these runs, and an unknown item for each record whose ID cannot be read."""
     jobs, malformed = [], []
     for run in runs:
         for record in run.all(Job):
-            if not (job_id := ids.from_record(record.id, record.cluster)):
+            if job_id := ids.from_record(record.id, record.cluster):
+                jobs.append(_recorded(run, job_id, record))
+            else:
                 malformed.append(unknown(run, record.id[:60], Evidence.RECORDED, "not a job ID"))
-                continue
-            if address:
-                job_id = job_id._replace(cluster=address(job_id.cluster))
-            jobs.append(_recorded(run, job_id, record))
     return jobs, malformed
 
 

@@ -74,10 +74,9 @@ def windows(run: Run) -> Iterator[Window]:
     for session in run.all(Session):
         end = ends.get((session.sid, session.time))
         if session.kind in (RUN_SESSION, TERMINAL_SESSION):
-            if any(spared.process and spared.process == run.root for spared in run.all(Spared)):
-                continue
             seen = [record.time for record in run.all(Seen)]
-            yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
+            if not any(spared.process and spared.process == run.root for spared in run.all(Spared)):
+                yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
         elif not (end and end.job):
             latest = session.time + _LATE_SUBMISSION
             yield Window(run, session, min(end.time, latest) if end else latest, open_ended=False)
@@ -88,10 +87,8 @@ def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequenc
     of_others = by_session(window for run in other_runs if not run.finished for window in windows(run))
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
-        if (row.uid, str(row.whole)) in taken:
-            continue
         near = [window for window in own.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
-        if not near:
+        if not near or (row.uid, str(row.whole)) in taken:
             continue
         lead = min((Lead(window, row, doubts(window, row)) for window in near), key=lambda lead: len(lead.doubts))
         fits_another_run = any(not doubts(window, row) for window in of_others.get((row.uid, row.session), ()))
@@ -149,14 +146,11 @@ def same_host(one: str, other: str) -> bool:
 @functools.cache
 def _addresses(host: str) -> frozenset[str]:
     """On a thread, since the resolver takes no timeout."""
-    return Task(functools.partial(_resolved, host)).result(Deadline(_RESOLVER_TIMEOUT)) or frozenset()
-
-
-def _resolved(host: str) -> frozenset[str]:
     try:
-        return frozenset(str(address[4][0]) for address in socket.getaddrinfo(host, None))
+        found = Task(functools.partial(socket.getaddrinfo, host, None)).result(Deadline(_RESOLVER_TIMEOUT))
     except (OSError, ValueError):
         return frozenset()
+    return frozenset(str(address[4][0]) for address in found or ())
 
 
 class Claimant(NamedTuple):

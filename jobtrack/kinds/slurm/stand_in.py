@@ -95,8 +95,15 @@ class Submission(keeper.Listener):
         self._add(*(session._replace(cluster=cluster) for cluster in clusters))
 
     def _submitted(self, number: str, cluster: str) -> None:
-        job = Job(time.time(), number, cluster or config.submit_cluster(), label.for_a_record()[0])
-        job = job._replace(sid=os.getpid(), since=self._since, last_pid=procfs.last_pid())
+        job = Job(
+            time.time(),
+            number,
+            cluster or config.submit_cluster(),
+            label.for_a_record()[0],
+            sid=os.getpid(),
+            since=self._since,
+            last_pid=procfs.last_pid(),
+        )
         for _, journal in self._targets:
             journal.add_or_note_loss(job, *self._endings(job=True))
         # Nested runs may share one jobs.txt.

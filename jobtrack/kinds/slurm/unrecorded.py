@@ -1,5 +1,6 @@
 """Searches one cluster's queue for the jobs that no journal names."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jobtrack.base.settings import Options
@@ -51,8 +52,7 @@ class Unrecorded:
         # Behind a login host, the scene's ledger is a translation that no directory has.
         if self._options.dry_run or is_hung or self._slurm.is_elsewhere:
             return []
-        latest = Ledger.read(known.directories, self._slurm.deadline)
-        return scene._replace(ledger=latest).other_runs()
+        return scene._replace(ledger=Ledger.read(known.directories, self._slurm.deadline)).other_runs()
 
     def look_further(
         self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
@@ -70,10 +70,22 @@ class Unrecorded:
             running = job_sessions.running(captured)
             scene.record(job_sessions.new_sessions(running, unclaimed, self._probed, self._slurm.deadline))
         for run in with_doubts:
-            for row, reason in _possibly_of_run(run, unclaimed, self._options.clock_skew):
-                self._doubt(run, row, reason)
+            self._doubt_those_of_its_time(run, unclaimed)
         if unclaimed:
             self._doubt_those_from_nodes(searched, captured, unclaimed)
+
+    def _doubt_those_of_its_time(self, run: Run, unclaimed: Sequence[QueuedJob]) -> None:
+        """Where records are lost, the first one that is left does not say when the run began."""
+        began = 0 if run.condition.has_lost_records else run.opened.time
+        over = min((reaped.time for reaped in run.all(Reaped)), default=math.inf)
+        skew = self._options.clock_skew
+        in_time = (row for row in unclaimed if row.restarts or began - skew <= row.submitted <= over + skew)
+        left_open = {ids.number_in(job) for reaped in run.latest_reaps for job in reaped.open_jobs}
+        for row in (row for row in in_time if row.uid == run.uid):
+            if run.condition.is_damaged:
+                self._doubt(run, row, "the run's journal is damaged, and no other run has recorded this job")
+            elif row.whole in left_open:
+                self._doubt(run, row, "an earlier reap could not tell whether it is the run's")
 
     def _doubt_those_from_nodes(
         self, runs: Sequence[Run], captured: Sequence[TrackedJob], unclaimed: Sequence[QueuedJob]
@@ -85,8 +97,8 @@ class Unrecorded:
             parents += job_sessions.ended(
                 jobs, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             )
-        for parent, row in job_sessions.UnreadSessions(runs).probable(parents, unclaimed):
-            self._doubt(parent.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
+        for parent, row in job_sessions.probable_children(parents, unclaimed, runs):
+            self._doubt(parent.job.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
 
     def drop_settled(self, spared: Collection[QueuedJob], tracked: Collection[tuple[int, JobId]]) -> None:
         """There is no doubt about a job that is spared, or that a record names."""
@@ -137,20 +149,3 @@ def _unclaimed(rows: Iterable[QueuedJob], tracked: Collection[int], runs: Sequen
 
     others = (row for row in rows if row.whole not in tracked and not row.is_leaving and not is_claimed(row))
     return sorted(others, key=lambda row: row.whole)
-
-
-def _possibly_of_run(run: Run, rows: Sequence[QueuedJob], skew: float) -> Iterator[tuple[QueuedJob, str]]:
-    """With the reason: an earlier reap has left it as unknown, or a damaged journal may have named it."""
-    left_open = {ids.number_in(job) for reaped in run.latest_reaps for job in reaped.open_jobs}
-    for row in (row for row in rows if row.uid == run.uid):
-        if run.condition.is_damaged and _is_of_its_time(run, row, skew):
-            yield row, "the run's journal is damaged, and no other run has recorded this job"
-        elif row.whole in left_open and _is_of_its_time(run, row, skew):
-            yield row, "an earlier reap could not tell whether it is the run's"
-
-
-def _is_of_its_time(run: Run, row: QueuedJob, skew: float) -> bool:
-    """Where records are lost, the first one that is left does not say when the run began."""
-    began = 0 if run.condition.has_lost_records else run.opened.time
-    over = min((reaped.time for reaped in run.all(Reaped)), default=row.submitted)
-    return row.restarts > 0 or began - skew <= row.submitted <= over + skew
