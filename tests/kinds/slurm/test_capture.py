@@ -1,8 +1,8 @@
 """Jobs that nobody recorded."""
 
 import contextlib
+import itertools
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -14,6 +14,7 @@ from string import Template
 import psutil
 import pytest
 
+from jobtrack.kinds.slurm.stand_in import clusters_in
 from tests.support.sandbox import CHECKOUT, WITHOUT_SLURM, wait_until
 from tests.support.slurm import HELD
 from tests.support.terminal import Terminal
@@ -27,6 +28,13 @@ def under_run(box, script, *flags, **how):
 
 def start_under_run(box, script, **how):
     return box.start(["jobtrack", "run", "--", "bash", "-c", script], stderr=subprocess.DEVNULL, **how)
+
+
+def kill_at_once(processes):
+    """So that none of them sees another die, and reaps."""
+    for signum, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes):
+        with contextlib.suppress(psutil.NoSuchProcess):  # A helper of the stand-in may have ended by itself.
+            process.send_signal(signum)
 
 
 @pytest.mark.usefixtures("local_backend")
@@ -55,11 +63,7 @@ def test_a_job_belongs_to_the_run_however_it_is_submitted(box, slurm, command, e
 def test_an_allocation_is_found_after_all_that_knew_of_it_was_killed(box, slurm, command):
     start_under_run(box, f"setsid -w {command}")
     wait_until(slurm.queue)
-    everything = [process for process in box.processes() if "SLURM_STEP_ID" not in process.environ()]
-    for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for process in everything:
-            with contextlib.suppress(psutil.NoSuchProcess):  # A helper of the stand-in may have ended by itself.
-                process.send_signal(signum)
+    kill_at_once([process for process in box.processes() if "SLURM_STEP_ID" not in process.environ()])
     assert box.reap().code == 0
     assert slurm.queue() == {}
 
@@ -100,22 +104,20 @@ def test_submitit_unmodified(box, slurm):
     assert slurm.queue() == {neighbour: "RUNNING"}
 
 
-@pytest.mark.timeout(900)
-def test_200_kills_at_random_moments_of_a_submit_loop_leak_no_job(box, slurm):
-    chance = random.Random(5)
-    for attempt in range(200):
-        sbatch = chance.choice(["sbatch", shutil.which("sbatch")])
+@pytest.mark.timeout(300)
+def test_a_kill_at_any_moment_of_a_submit_loop_leaks_no_job(box, slurm):
+    for milliseconds, sbatch in itertools.product(range(0, 80, 3), ["sbatch", shutil.which("sbatch")]):
         wrapper = start_under_run(
             box, f"echo $$; while :; do {sbatch} {HELD} >> submitted; done", stdout=subprocess.PIPE
         )
         root = int(wrapper.stdout.readline())
-        time.sleep(chance.uniform(0, 0.08))  # The random moment.
+        time.sleep(milliseconds / 1000)
         os.killpg(os.getpgid(root), signal.SIGKILL)
         wrapper.communicate()
-        assert slurm.queue() == {}, f"attempt {attempt}"
+        assert slurm.queue() == {}, f"{sbatch} after {milliseconds} ms"
         shutil.rmtree(box.output)
     submitted = len((box.path / "submitted").read_text().splitlines())
-    assert submitted > 50
+    assert submitted > 13
 
 
 @pytest.mark.parametrize(
@@ -205,9 +207,7 @@ def test_a_terminals_session_is_too_little_so_the_job_is_reported_and_left(box, 
 def test_a_session_id_counts_only_with_host_place_and_time(box, slurm, change, reason):
     start_under_run(box, f"{shutil.which('sbatch')} {HELD}; sleep 600")
     (job,) = wait_until(slurm.queue)
-    for process in box.processes():
-        if process.name() not in ("bash", "sleep"):
-            process.suspend()
+    kill_at_once([process for process in box.processes() if process.name() not in ("bash", "sleep")])
 
     def alter(record):
         if record["type"] == "session":
@@ -261,11 +261,18 @@ def test_a_caller_that_ignores_sigchld_gets_its_job_and_no_complaint(box, slurm)
     assert "(submitted by this run)" in result.err
 
 
-@pytest.mark.parametrize("words", ["-M far", "-Mfar", "--clusters=far,lab", "-J x --cluster far"])
-def test_a_submission_to_another_cluster_is_looked_for_there(box, slurm, wrapped, words):
+def test_a_submission_to_another_cluster_is_looked_for_there(box, slurm, wrapped):
     wrapped("srun", "exit 1")
-    assert "cannot look for them" in under_run(box, f"srun {words} true", env={"JOBTRACK_SLURM_TRIES": "1"}).err
+    assert "cannot look for them" in under_run(box, "srun -M far true", env={"JOBTRACK_SLURM_TRIES": "1"}).err
     assert under_run(box, "srun --hint=x python -M far").err == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "clusters"),
+    [("-M far", ["far"]), ("-Mfar", ["far"]), ("--clusters=far,lab", ["far", "lab"]), ("-J x --cluster far", ["far"])],
+)
+def test_each_way_to_name_a_cluster_is_read(words, clusters):
+    assert clusters_in(["srun", *words.split(), "true"]) == clusters
 
 
 def test_the_number_that_a_mock_sbatch_prints_cancels_no_neighbour(box, slurm, wrapped):

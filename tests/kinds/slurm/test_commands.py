@@ -90,7 +90,7 @@ def test_an_exit_code_of_0_from_scancel_proves_nothing(box, slurm, wrapped):
 def test_output_that_is_not_squeues_is_not_an_empty_queue(box, slurm, wrapped):
     box.jobtrack("record-job", "12")
     wrapped("squeue", "echo 'please use the portal'")
-    assert box.reap().outcomes("job") == {"12": "unknown"}
+    assert box.reap(env={"JOBTRACK_SLURM_TRIES": "1"}).outcomes("job") == {"12": "unknown"}
 
 
 def test_with_no_job_to_look_for_slurm_is_not_called(box, slurm, wrapped):

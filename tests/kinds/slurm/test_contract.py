@@ -68,16 +68,13 @@ def test_a_whole_array_goes_with_its_running_and_waiting_tasks(box, slurm):
     assert slurm.queue() == {}
 
 
-@pytest.mark.parametrize(
-    ("tasks", "left"),
-    [("2", "0 1 3 4 5"), ("0", "1 2 3 4 5"), ("[1-3%2]", "0 4 5"), ("[1-3999999:2]", "0 2 4"), ("9", "0 1 2 3 4 5")],
-)
 @pytest.mark.parametrize("state", ["PENDING", "RUNNING"])
-def test_only_the_named_tasks_of_an_array_go(box, slurm, tasks, left, state):
-    array = slurm.submit("--array=0-5", *["--hold"] * (state == "PENDING"))
-    slurm.wait_for(f"{array}_5", state)
-    assert reap_jobs(box, f"{array}_{tasks}").code == 0
-    assert slurm.queue() == {f"{array}_{task}": state for task in left.split()}
+def test_only_the_named_tasks_of_an_array_go(box, slurm, state):
+    left_by = {"2": [0, 1, 3], "0": [1, 2, 3], "[1-2%2]": [0, 3], "[1-3999999:2]": [0, 2], "9": [0, 1, 2, 3]}
+    arrays = {tasks: slurm.submit("--array=0-3", *["--hold"] * (state == "PENDING")) for tasks in left_by}
+    wait_until(lambda: list(slurm.queue().values()) == [state] * 20, 60)
+    assert reap_jobs(box, *(f"{array}_{tasks}" for tasks, array in arrays.items())).code == 0
+    assert slurm.queue() == {f"{array}_{task}": state for tasks, array in arrays.items() for task in left_by[tasks]}
 
 
 def test_a_long_list_of_waiting_tasks_is_read_whole(box, slurm):
@@ -95,10 +92,9 @@ def test_an_array_tasks_own_number_names_only_that_task(box, slurm):
     assert sorted(slurm.queue()) == [f"{array}_1", f"{array}_2"]
 
 
-@pytest.mark.parametrize("suffix", ["", "+1"])
-def test_a_waiting_heterogeneous_job_goes_by_its_leader(box, slurm, suffix):
-    job = heterogeneous(slurm, "--hold")
-    assert reap_jobs(box, job + suffix).outcomes("job") == {job + suffix: "ended"}
+def test_a_waiting_heterogeneous_job_goes_by_its_leader(box, slurm):
+    jobs = [heterogeneous(slurm, "--hold") + suffix for suffix in ("", "+1")]
+    assert reap_jobs(box, *jobs).outcomes("job") == dict.fromkeys(jobs, "ended")
     assert slurm.queue() == {}
 
 

@@ -1,4 +1,4 @@
-"""Jobs behind a real login host. tests/slurm/test_contract.py has what holds for every backend."""
+"""Jobs behind a real login host. test_contract.py has what holds for every backend."""
 
 import shlex
 

@@ -95,6 +95,7 @@ def test_a_later_record_job_overrules_the_spare(box, slurm, same_output):
 
 @pytest.mark.parametrize("with_another", [False, True], ids=["finished", "with a job that is still open"])
 def test_an_id_that_was_seen_gone_cancels_no_later_job(box, own_slurm, with_another):
+    box.env["JOBTRACK_SLURM_TRIES"] = "1"
     job = own_slurm.submit("--hold")
     box.jobtrack("record-job", job, *["77;elsewhere"] * with_another)
     assert box.reap().item(job)["outcome"] == "ended"
