@@ -1,48 +1,28 @@
 """Reads the command line of OpenSSH's client."""
 
 import getopt
+import re
 
 _OPTIONS = "1246ACGKMNTVXYZafgknqstvxy" + "".join(f"{letter}:" for letter in "BDEFIJLOPQRSWbceilmopw")
 # With one of these, no shell runs a command at the far end.
 _WITHOUT_SHELL = "GNOQVWs"
 _SCHEME = "ssh://"
 
+# A letter and its value. A user or a port in the destination is one too.
 Option = tuple[str, str]
 
 
 class SshCall:
     def __init__(self, arguments: list[str]) -> None:
-        # Each letter with its value, in the order in which ssh heeds them. A user or a port in the destination is one.
-        self.options: list[Option] = []
-        self.host = ""
-        self.command: list[str] = []
-        # All that comes before the command.
-        self.head = arguments
-        self._rest = list(arguments)
         try:
-            self._read()
+            self.host, self.options, self.command = _parts_of(arguments)
         except (ValueError, getopt.GetoptError):
             # ssh refuses it, or a later release knows more. Such a call is left as it is.
-            self.host = ""
-
-    def _read(self) -> None:
-        """Options may also follow the destination, unless "--" has ended them."""
-        are_ended = self._take_options()
-        if not self._rest:
-            raise ValueError
-        self.host, named = destination(self._rest.pop(0))
-        self.options += named
-        if not are_ended:
-            self._take_options()
-        self.command = self._rest
-        self.head = self.head[: len(self.head) - len(self.command)]
-
-    def _take_options(self) -> bool:
-        """Returns whether "--" came after them."""
-        found, rest = getopt.getopt(self._rest, _OPTIONS)
-        taken, self._rest = self._rest[: len(self._rest) - len(rest)], rest
-        self.options += [(flag[1], value) for flag, value in found]
-        return taken[-1:] == ["--"]
+            self.host, self.options, self.command = "", [], []
+        # All that comes before the command.
+        self.head = arguments[: len(arguments) - len(self.command)]
+        # As the shell at the far end gets it.
+        self.remote_command = " ".join(self.command)
 
     def has(self, letters: str) -> bool:
         """Whether any of these options is given."""
@@ -65,10 +45,20 @@ class SshCall:
         is_other_type = any(name == "sessiontype" and value != "default" for name, value in settings)
         return bool(self.host) and not self.has(_WITHOUT_SHELL) and not is_other_type
 
-    @property
-    def remote_command(self) -> str:
-        """As the shell at the far end gets it."""
-        return " ".join(self.command)
+
+def _parts_of(arguments: list[str]) -> tuple[str, list[Option], list[str]]:
+    """The host, the options in the order in which ssh heeds them, and the command."""
+    before, (typed, *rest) = _leading_options(arguments)
+    host, in_destination = _destination(typed)
+    # Options may also follow the destination, unless "--" has ended them.
+    are_ended = arguments[: -len(rest) - 1][-1:] == ["--"]
+    after, command = ([], rest) if are_ended else _leading_options(rest)
+    return host, [*before, *in_destination, *after], command
+
+
+def _leading_options(words: list[str]) -> tuple[list[Option], list[str]]:
+    found, rest = getopt.getopt(words, _OPTIONS)
+    return [(flag[1], value) for flag, value in found], rest
 
 
 def setting(text: str) -> tuple[str, str]:
@@ -79,7 +69,7 @@ def setting(text: str) -> tuple[str, str]:
     return name.lower(), value
 
 
-def destination(text: str) -> tuple[str, list[Option]]:
+def _destination(text: str) -> tuple[str, list[Option]]:
     """The host of "[user@]host" or "ssh://[user@]host[:port]", and the rest as options."""
     is_uri = text.startswith(_SCHEME)
     user, _, host = (text.removeprefix(_SCHEME).removesuffix("/") if is_uri else text).rpartition("@")
@@ -92,13 +82,8 @@ def destination(text: str) -> tuple[str, list[Option]]:
 
 def is_host_name(text: str) -> bool:
     """A name or an address. No ssh takes it for an option, and no ProxyCommand's shell for more than a word."""
-    return _is_plain(text, ".-_:%+") and not text.startswith("%")
+    return bool(re.fullmatch(r"(?![-%])[\w.:%+-]{1,255}", text, re.ASCII))
 
 
 def is_user_name(text: str) -> bool:
-    return _is_plain(text, ".-_@+")
-
-
-def _is_plain(text: str, punctuation: str) -> bool:
-    is_of_usual_characters = text.isascii() and all(char.isalnum() or char in punctuation for char in text)
-    return 0 < len(text) < 256 and is_of_usual_characters and not text.startswith("-")
+    return bool(re.fullmatch(r"(?!-)[\w.@+-]{1,255}", text, re.ASCII))

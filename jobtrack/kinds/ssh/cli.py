@@ -27,8 +27,11 @@ from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
-from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome, Report, Result
+from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome, Result
 from jobtrack.table import OF_OTHER_HOSTS
+
+_START_UP_TIMEOUT = 10.0
+_MARK_TIMEOUT = 5.0
 
 
 def spare(given: str, ledger: Ledger) -> str:
@@ -47,19 +50,16 @@ def visit_command() -> None:
         question = question_in(sys.stdin.read())
     except ValueError as error:
         raise WrongCall(f"cannot read the question: {error}") from None
-    sys.stdout.write(answer(question).to_line())
+    sys.stdout.write(_answer(question).to_line())
 
 
-_START_UP_TIMEOUT = 10.0
-_MARK_TIMEOUT = 5.0
-
-
-def answer(question: VisitQuestion) -> VisitAnswer:
+def _answer(question: VisitQuestion) -> VisitAnswer:
     deadline, here = Deadline(question.options.deadline), place.here()
     if _is_the_runs_own_place(question):
         return VisitAnswer(VISIT_VERSION, here.host)
-    doubts = list(_doubts(question, deadline))
     marks = tuple(handed.id for handed in question.runs)
+    unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0])
+    doubts = [unknown._replace(detail=doubt) for doubt in _doubts(marks, deadline)]
     state = state_dir()
     own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
     directories = Directories(own_folder, state, visited=marks)
@@ -74,10 +74,12 @@ def answer(question: VisitQuestion) -> VisitAnswer:
     is_postponed = any(run.is_postponed for run in Ledger.read(directories, deadline).with_nested(runs))
     if report.result is Result.CLEAN and not is_postponed and not report.dry_run:
         shutil.rmtree(own_folder, ignore_errors=True)
+    # By a `jobtrack run` or a guard here. What those could not end, this reap has looked at again.
+    ended_earlier = [item for item in report.earlier_items if item.outcome is Outcome.ENDED]
     return VisitAnswer(
         version=VISIT_VERSION,
         host=here.host,
-        items=(*_ended_earlier(report), *report.items, *(_unknown(marks[0], doubt) for doubt in doubts)),
+        items=(*ended_earlier, *report.items, *doubts),
         notes=report.notes,
         partly_traced=report.partly_traced,
         postponed=is_postponed,
@@ -102,13 +104,13 @@ def _run_here(run_id: str, question: VisitQuestion, directories: Directories) ->
     return Run(run_id, os.geteuid(), [opened])
 
 
-def _doubts(question: VisitQuestion, deadline: Deadline) -> Iterator[str]:
+def _doubts(run_ids: Sequence[str], deadline: Deadline) -> Iterator[str]:
     """Reasons why a command of the run may not have its mark."""
-    if not _can_mark(question.runs[0].id, deadline):
+    if not _can_mark(run_ids[0], deadline):
         yield "commands cannot be marked there: it needs util-linux's prlimit, and no hard limit on file locks"
         return
     for _ in deadline.within(min(_START_UP_TIMEOUT, deadline.left / 4)).polls(0.05, 0.5):
-        if not (starting := _yet_to_be_marked([handed.id for handed in question.runs])):
+        if not (starting := _yet_to_be_marked(run_ids)):
             return
     yield f"pid {starting[0].pid} is still in its shell's start-up files, and will then run a command of the run"
 
@@ -140,19 +142,3 @@ def _recorded_here(run: Run, view: Viewpoint) -> Iterator[RecordedThere]:
         yield RecordedThere(run.id, ItemKind.PROCESS, str(run.root.pid))
     yield from (RecordedThere(run.id, ItemKind.JOB, job.id) for job in run.all(Job))
     yield from (RecordedThere(run.id, owns.kind, owns.id) for owns in run.all(Owns))
-
-
-def _ended_earlier(report: Report) -> list[Item]:
-    """By a `jobtrack run` or a guard there. What those could not end, this reap has looked at again."""
-    return [item for item in report.earlier_items if item.outcome is Outcome.ENDED]
-
-
-def _unknown(run_id: str, detail: str) -> Item:
-    return Item(
-        kind=ItemKind.HOST,
-        id=place.hostname(),
-        outcome=Outcome.UNKNOWN,
-        evidence=Evidence.RECORDED,
-        run=run_id,
-        detail=detail,
-    )

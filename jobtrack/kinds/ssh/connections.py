@@ -1,11 +1,11 @@
 """What the kinds that use ssh share: which records go over which route, and how that route is found."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.kinds.ssh.record import route_id_of, stored_route
 from jobtrack.kinds.ssh.route import Route, destination_of, host_of, is_route_id, route_to
 from jobtrack.kinds.ssh.shell import NoRoute
@@ -16,6 +16,7 @@ from jobtrack.results import UNSETTLED, Item, Outcome
 # Each connection takes three descriptors.
 _MOST_AT_ONCE = 200
 _OVERTIME = 1.0
+_LOOPBACK = ("localhost", "127", "::1")
 
 
 class FamilyRoute(NamedTuple):
@@ -34,42 +35,32 @@ def family_route_of(owned: RecordedThing) -> FamilyRoute:
 
 
 def by_family_route(records: Iterable[RecordedThing]) -> dict[FamilyRoute, list[RecordedThing]]:
-    grouped = defaultdict(list)
-    for owned in records:
-        grouped[family_route_of(owned)].append(owned)
-    return grouped
+    return grouped(records, family_route_of)
 
 
-def route_of(way: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, request: Request) -> Route:
+def route_of(key: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, request: Request) -> Route:
     """Raises NoRoute. Without the state directory, as in a job's second container, a name may still lead there."""
-    if not is_route_id(way.route_id):
+    if not is_route_id(key.route_id):
         raise NoRoute("its record holds no host name")
     recorded_on = {owned.record.place.host for owned in records} - {request.view.here.host}
-    if recorded_on and _is_loopback(way.host):
+    if recorded_on and key.host.lower().partition(".")[0] in _LOOPBACK:
         raise NoRoute(f"that name means another host here. Reap on {min(recorded_on)}")
     for run_id in dict.fromkeys(owned.run.id for owned in records):
-        if route := stored_route(way.route_id, scene.ledger.directories, run_id):
+        if route := stored_route(key.route_id, scene.ledger.directories, run_id):
             return route
-    if way.route_id != destination_of(way.route_id):
+    if key.route_id != destination_of(key.route_id):
         raise NoRoute("the run gave ssh options, and only its state directory has them. Reap with that one")
-    return route_to(way.route_id)
+    return route_to(key.route_id)
 
 
-def _is_loopback(host: str) -> bool:
-    return host.lower().partition(".")[0] in ("localhost", "127", "::1")
-
-
-def all_at_once(work: Callable[[FamilyRoute], object], ways: Sequence[FamilyRoute], deadline: Deadline) -> None:
+def all_at_once(work: Callable[[FamilyRoute], object], keys: Sequence[FamilyRoute], deadline: Deadline) -> None:
     """A host that does not answer delays no other."""
-    thread.for_each(work, ways, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
+    thread.for_each(work, keys, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
 
 
 def once_each(items: Iterable[Item]) -> list[Item]:
     """Two routes may lead to one host, and to the same process or job. The item that says the most stands."""
-    found: dict[tuple[str, str, str, str], Item] = {}
-    for item in items:
-        found[item.key] = max(found.get(item.key, item), item, key=_weight)
-    return list(found.values())
+    return [max(same, key=_weight) for same in grouped(items, lambda item: item.key).values()]
 
 
 def _weight(item: Item) -> tuple[bool, bool, bool]:

@@ -26,7 +26,6 @@ from jobtrack.ledger.records import Opened, Owns, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs
 from jobtrack.linux.place import Visibility
-from jobtrack.linux.procfs import Process
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.reap.recorded_things import RecordedThing
@@ -40,15 +39,15 @@ _UNMARKED = "an ssh without a command could not carry the mark, so what it start
 
 
 class _HostHandle(NamedTuple):
-    way: FamilyRoute
+    host_key: FamilyRoute
     label: int = 0
 
 
 class Host:
     """One host, for one family of runs."""
 
-    def __init__(self, way: FamilyRoute) -> None:
-        self.way = way
+    def __init__(self, key: FamilyRoute) -> None:
+        self.key = key
         self.records: Sequence[RecordedThing] = ()
         # The records that its last visit has answered, or has failed to.
         self.visited_for: list[Owns] = []
@@ -94,11 +93,16 @@ class Host:
 
     def own_items(self, outcome: Outcome, detail: str) -> list[Item]:
         """Each keeps a run in the ledger. The outermost run's mark finds its nested runs' processes too."""
-        runs = [run for run in self.runs if run.id == self.way.family] or self.runs
+        runs = [run for run in self.runs if run.id == self.key.family] or self.runs
         item = Item(
-            kind=ItemKind.HOST, id=self.way.host, outcome=outcome, evidence=Evidence.RECORDED, via=self.way.route_id
+            kind=ItemKind.HOST,
+            id=self.key.host,
+            outcome=outcome,
+            evidence=Evidence.RECORDED,
+            detail=text.masked(detail),
+            worth_retrying=self.is_worth_retrying,
+            via=self.key.route_id,
         )
-        item = item._replace(detail=text.masked(detail), worth_retrying=self.is_worth_retrying)
         return [item._replace(run=run.id) for run in runs]
 
     def take(self, answer: VisitAnswer, scene: Scene) -> None:
@@ -113,7 +117,7 @@ class Host:
                 run=item.run if item.run in visiting else visiting[0],
                 host=item.host or answer.host,
                 test=item.test or scene.ledger.test_name(run, item.label),
-                via=self.way.route_id,
+                via=self.key.route_id,
             )
             self.found.setdefault(here.key, here)
 
@@ -129,23 +133,23 @@ class Hosts:
         records, self._out_of_reach = recorded_things.sort_out(
             scene, self._request, ItemKind.HOST, HostUse, from_any_host=True
         )
-        for way, its_records in connections.by_family_route(records).items():
-            if way in self._hosts or not all(one.is_released for one in its_records):
-                self._hosts.setdefault(way, Host(way)).records = its_records
+        for key, its_records in connections.by_family_route(records).items():
+            if key in self._hosts or not all(one.is_released for one in its_records):
+                self._hosts.setdefault(key, Host(key)).records = its_records
         if self._request.options.dry_run:
-            self._visit_all([way for way, host in self._hosts.items() if host.is_due], deadline)
+            self._visit_all([key for key, host in self._hosts.items() if host.is_due], deadline)
         things = [thing for host in self._hosts.values() for thing in self._things_of(host)]
         return Look([*things, *(Thing(item, State.SETTLED) for item in self._out_of_reach)])
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        self._visit_all([thing.handle.way for thing in things], deadline)
+        self._visit_all([thing.handle.host_key for thing in things], deadline)
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         hosts = self._hosts.values()
         answers = [(host, host.answer) for host in hosts if host.answer]
         findings = Findings(
             items=[*connections.once_each(item for host in hosts for item in host.items()), *self._out_of_reach],
-            notes=[f"on {host.way.host}: {note}" for host, answer in answers for note in answer.notes],
+            notes=[f"on {host.key.host}: {note}" for host, answer in answers for note in answer.notes],
             partly_traced=any(answer.partly_traced for _, answer in answers),
             postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
             answered_for={key for _, answer in answers for key in _answered_for(answer)},
@@ -159,24 +163,24 @@ class Hosts:
     def _things_of(self, host: Host) -> Iterator[Thing]:
         if host.is_due:
             item = host.own_items(Outcome.UNKNOWN, "time ran out")[0]
-            yield Thing(item, State.LIVE, _AFTER, handle=_HostHandle(host.way))
+            yield Thing(item, State.LIVE, _AFTER, handle=_HostHandle(host.key))
             return
         for item in host.items():
             state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
             needs = host.needs if item.outcome in UNSETTLED else ()
-            yield Thing(item, state, handle=_HostHandle(host.way, item.label), needs=needs)
+            yield Thing(item, state, handle=_HostHandle(host.key, item.label), needs=needs)
 
-    def _visit_all(self, ways: Sequence[FamilyRoute], deadline: Deadline) -> None:
-        connections.all_at_once(lambda way: self._visit(self._hosts[way], deadline), ways, deadline)
+    def _visit_all(self, keys: Sequence[FamilyRoute], deadline: Deadline) -> None:
+        connections.all_at_once(lambda key: self._visit(self._hosts[key], deadline), keys, deadline)
 
     def _visit(self, host: Host, deadline: Deadline) -> None:
         scene, records = self._scene, host.records
         host.answer, host.is_only_a_login, host.is_worth_retrying = None, False, True
         try:
-            if reason := reason_to_spare(host.way, records[0].run, scene, self._request):
+            if reason := _reason_to_spare(host, scene, self._request):
                 host.fate = Outcome.SPARED, reason
             else:
-                route = connections.route_of(host.way, records, scene, self._request)
+                route = connections.route_of(host.key, records, scene, self._request)
                 host.needs = route.files
                 host.take(visit(route, self._question(host), deadline), scene)
         except NoAnswer as error:
@@ -190,23 +194,19 @@ class Hosts:
 
     def _question(self, host: Host) -> VisitQuestion:
         request, marking = self._request, host.runs
-        family = (run for run in self._scene.runs if run.family == host.way.family and run not in marking)
+        family = (run for run in self._scene.runs if run.family == host.key.family and run not in marking)
         nested = (
             run for run in family if run.root and not request.view.visibility(run).in_view and not run.processes_gone
         )
         return VisitQuestion(
             version=VISIT_VERSION,
             uid=request.view.uid,
-            runs=tuple(HandedRun(run.id, _outline_of(run)) for run in marking),
+            runs=tuple(HandedRun(run.id, Opened(run.opened.time, run.place)) for run in marking),
             age=0,
             options=request.options,
             is_sweep=request.caller is Caller.SWEEP,
             nested=tuple(HandedRun(run.id, run.opened) for run in nested),
         )
-
-
-def _outline_of(run: Run) -> Opened:
-    return Opened(run.opened.time, run.place)
 
 
 def _without_secrets(item: Item, secrets: Sequence[str]) -> Item:
@@ -240,27 +240,18 @@ def _settled_there(answer: VisitAnswer, scene: Scene) -> Iterator[RecordedThing]
         yield from (RecordedThing(run, record) for record in there if (run.id, record.kind, record.id) in known)
 
 
-# Which hosts a reap does not visit.
-
-
-def reason_to_spare(way: FamilyRoute, run: Run, scene: Scene, request: Request) -> str:
+def _reason_to_spare(host: Host, scene: Scene, request: Request) -> str:
     """The mark does not tell one command there from another, so a spared client keeps all of them."""
-    if way.host.lower() in recorded_things.spared_ids(scene, run, ItemKind.HOST):
+    family, name = host.key.family, host.key.host
+    if name.lower() in recorded_things.spared_ids(scene, host.records[0].run, ItemKind.HOST):
         return recorded_things.SPARED_ON_REQUEST
-    for client in _spared_processes(way, scene, request):
+    here = (run for run in scene.runs if run.family == family and request.view.visibility(run) is Visibility.HERE)
+    clients = (procfs.living(spared.process) for run in here for spared in run.all(Spared))
+    for client in filter(None, clients):
         call = SshCall(list(procfs.argv(client)[1:]))
-        if client.name == "ssh" and call.host == way.host and has_marking(call.command):
+        if client.name == "ssh" and call.host == name and has_marking(call.command):
             return f"the spared pid {client.pid} runs a command there"
     return ""
-
-
-def _spared_processes(way: FamilyRoute, scene: Scene, request: Request) -> Iterator[Process]:
-    runs = (run for run in scene.runs if run.family == way.family and request.view.visibility(run) is Visibility.HERE)
-    found = (procfs.living(spared.process) for run in runs for spared in run.all(Spared))
-    return filter(None, found)
-
-
-# Says so when a run's ssh client was ended, and nothing follows its remote command.
 
 
 def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:

@@ -1,4 +1,4 @@
-"""The patterns of --ssh, as in ssh_config: `*`, `?`, and `!` before one that excludes."""
+"""The patterns of --ssh. As in ssh_config they have `*`, `?`, and `!` before one that excludes."""
 
 import itertools
 import math
@@ -8,30 +8,25 @@ from fnmatch import fnmatchcase
 
 from jobtrack.base.errors import WrongCall
 
-
-def match(patterns: list[str], user: str, host: str) -> bool:
-    matching = []
-    for pattern in patterns:
-        name = f"{user}@{host}" if "@" in pattern else host
-        if _fits(pattern.removeprefix("!"), name.lower()):
-            matching.append(pattern)
-    return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
-
-
-def _fits(pattern: str, name: str) -> bool:
-    """A range such as gpu[0001-9999] has become thousands of plain names, and compiling each would take long."""
-    return fnmatchcase(name, pattern) if "*" in pattern or "?" in pattern else name == pattern
-
-
-# The patterns of --ssh as people type them: lists, quotes that no shell has removed, and ranges such as gpu[01-16].
-
 _MOST_PATTERNS = 10_000
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+_TOO_MANY = f"the ssh patterns name more than {_MOST_PATTERNS} hosts: use * for some"
+
+
+def match(patterns: list[str], user: str, host: str) -> bool:
+    matching = [pattern for pattern in patterns if _fits(pattern.removeprefix("!"), user, host)]
+    return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
+
+
+def _fits(pattern: str, user: str, host: str) -> bool:
+    name = (f"{user}@{host}" if "@" in pattern else host).lower()
+    # A range such as gpu[0001-9999] has become thousands of plain names, and every ssh would wait to compile them.
+    return fnmatchcase(name, pattern) if "*" in pattern or "?" in pattern else name == pattern
 
 
 def parse(texts: Iterable[str]) -> list[str]:
-    """Patterns without brackets, in lower case."""
+    """People type lists, quotes and ranges such as gpu[01-16]. Returns patterns without those, in lower case."""
     text = re.sub(f"[{_QUOTES}\ufeff\u200b]", "", " ".join(texts)).strip().lower()
     if text in _OFF:
         return []
@@ -52,7 +47,7 @@ def _expanded(word: str, room: int) -> list[str]:
         raise WrongCall(f"{word[:60]!r} is not a pattern of ssh hosts, such as login, ci@gpu* or gpu[01-16]")
     choices = [_members(piece, word) if index % 2 else [piece] for index, piece in enumerate(pieces)]
     if math.prod(map(len, choices)) > room:
-        raise _too_many()
+        raise WrongCall(_TOO_MANY)
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
@@ -65,14 +60,10 @@ def _members(listed: str, word: str) -> list[str]:
         if re.fullmatch(r"\d{1,9}(-\d{1,9})?", part, re.ASCII) and int(first) <= int(last):
             numbers = range(int(first), int(last) + 1)
             if len(members) + len(numbers) > _MOST_PATTERNS:
-                raise _too_many()
+                raise WrongCall(_TOO_MANY)
             members += [str(number).zfill(len(first)) for number in numbers]
         elif re.fullmatch(r"[a-z](-[a-z])?", part) and first <= last:
             members += map(chr, range(ord(first), ord(last) + 1))
         else:
             raise WrongCall(f"{word[:60]!r} has brackets that are not a list of ranges, such as [1-4,7] or [a-c]")
     return members
-
-
-def _too_many() -> WrongCall:
-    return WrongCall(f"the ssh patterns name more than {_MOST_PATTERNS} hosts: use * for some")

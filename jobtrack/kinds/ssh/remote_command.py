@@ -1,7 +1,9 @@
-"""Tells what a command for the far end's shell may leave there: Slurm jobs, processes, or nothing.
+"""A command for the far end's shell: what it may leave there, and what the stand-in puts before it.
 
 It reads only as much of the shell's grammar as that needs. Whatever it does not know may leave processes.
 """
+
+import re
 
 from jobtrack.linux import label, mark
 
@@ -21,6 +23,20 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 _SERVERS = ("git-upload-pack", "git-receive-pack", "git-upload-archive", "git-annex-shell", "svnserve", "sftp-server")
 _SERVING_WORD = {"rsync": "--server", "hg": "serve", "docker": "dial-stdio", "podman": "dial-stdio"}
 _LONGEST_TEXT = 1 << 14
+
+_BLANKS = r"(?:[ \t\r]|\\\n)*"
+_END_OF_COMMAND = rf"{_BLANKS}(?:[;&|()]|(#[^\n]*)?(?P<end_of_line>\n|\Z))"
+_REDIRECTION = rf"{_BLANKS}\d*(?P<operator>[<>](?!\()[<>&]*)\|?"
+# A piece of a word either opens a quote or a substitution, or has its text in a group.
+_PIECE = r"""["`]|[$<>]\(|\\\n|\\(.?)|'([^']*)'?|([^ \t\r\n;&|()<>])"""
+_PIECE_IN_QUOTES = r"""`|\$\(|\\(.?)|([^"])"""
+_SUBSTITUTIONS = ("`", "$(", "<(", ">(")
+
+# What the stand-in puts before a remote command. bash, dash, zsh and tcsh read each of them in the same way.
+_MARKING = "sh -c 'prlimit --pid $PPID --locks="
+_MARKING_END = " 2>/dev/null;:' || :;"
+_ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; read -r host </proc/sys/kernel/hostname; echo "
+_ANNOUNCING_END = " $sid $host' || exit;"
 
 Words = list[str]
 
@@ -94,113 +110,56 @@ class _Splitter:
 
     def __init__(self, text: str) -> None:
         self.commands: list[Words] = []
-        self._text, self._at = text, 0
-        self._words: Words = []
-        self._word: str | None = None
-        # The operator whose file the next word is, and the words that end the here-documents of this line.
-        self._redirection = ""
+        self._rest = text
+        # The words that end the here-documents of this line.
         self._document_ends: Words = []
-        while self._at < len(text):
-            self._read(self._next())
-        self._end_command()
+        while self._rest:
+            self._read_command()
 
-    def _next(self) -> str:
-        self._at += 1
-        return self._text[self._at - 1 : self._at]
+    def _take(self, pattern: str) -> re.Match[str] | None:
+        if found := re.match(pattern, self._rest, re.DOTALL):
+            self._rest = self._rest[found.end() :]
+        return found
 
     def _until(self, end: str) -> str:
-        taken = self._text[self._at :].partition(end)[0]
-        self._at += len(taken) + 1
+        taken, _, self._rest = self._rest.partition(end)
         return taken
 
-    def _read(self, char: str) -> None:
-        if char == "\\":
-            if (escaped := self._next()) != "\n":
-                self._add(escaped)
-        elif char == "'":
-            self._add(self._until("'"))
-        elif char == '"':
-            self._read_quoted()
-        elif char == "`" or self._opens_substitution(char):
-            self._read_substitution(char)
-        elif char in "<>":
-            self._read_redirection(char)
-        elif char == "\n" or (char == "#" and self._word is None):
-            self._end_line(skip_rest=char == "#")
-        elif char in ";&|()":
-            self._end_command()
-        elif char in " \t\r":
-            self._end_word()
-        else:
-            self._add(char)
+    def _read_command(self) -> None:
+        words = []
+        while not (end := self._take(_END_OF_COMMAND)):
+            redirection = self._take(_REDIRECTION)
+            self._take(_BLANKS)
+            word = self._read_word(_PIECE)
+            if not redirection:
+                words.append(word)
+            elif redirection["operator"] == "<<":
+                self._document_ends.append(word.removeprefix("-"))
+        if words:
+            self.commands.append(words)
+        while end["end_of_line"] and self._document_ends and self._rest:
+            if self._until("\n").strip() == self._document_ends[0]:
+                del self._document_ends[0]
 
-    def _opens_substitution(self, char: str) -> bool:
-        return char in "$<>" and self._text.startswith("(", self._at)
-
-    def _read_quoted(self) -> None:
-        self._add("")
-        while (char := self._next()) not in ('"', ""):
-            if char == "`" or (char == "$" and self._opens_substitution(char)):
-                self._read_substitution(char)
+    def _read_word(self, piece_pattern: str) -> str:
+        word = ""
+        while piece := self._take(piece_pattern):
+            if piece[0] == '"':
+                word += self._read_word(_PIECE_IN_QUOTES)
+                self._take('"')
+            elif piece[0] in _SUBSTITUTIONS:
+                self._read_substitution(piece[0])
+                word += "$"
             else:
-                self._add(self._next() if char == "\\" else char)
+                word += "".join(piece.groups(""))
+        return word
 
-    def _read_substitution(self, char: str) -> None:
-        inner = self._until("`") if char == "`" else self._in_parentheses()
+    def _read_substitution(self, opening: str) -> None:
+        inner = self._until("`" if opening == "`" else ")")
+        while opening != "`" and inner.count("(") > inner.count(")") and self._rest:
+            inner += ")" + self._until(")")
         if not inner.startswith("("):  # Else it is arithmetic.
             self.commands += _Splitter(inner).commands
-        self._add("$")
-
-    def _in_parentheses(self) -> str:
-        start, depth = self._at, 0
-        while char := self._next():
-            depth += {"(": 1, ")": -1}.get(char, 0)
-            if not depth:
-                break
-        return self._text[start + 1 : self._at - 1]
-
-    def _read_redirection(self, operator: str) -> None:
-        if self._word and self._word.isdigit():
-            self._word = None
-        self._end_word()
-        while self._text.startswith(("<", ">", "&"), self._at):
-            operator += self._next()
-        self._redirection = operator
-
-    def _add(self, text: str) -> None:
-        self._word = (self._word or "") + text
-
-    def _end_word(self) -> None:
-        if self._word is None:
-            return
-        if self._redirection == "<<":
-            self._document_ends.append(self._word.removeprefix("-"))
-        elif not self._redirection:
-            self._words.append(self._word)
-        self._word, self._redirection = None, ""
-
-    def _end_command(self) -> None:
-        self._end_word()
-        if self._words:
-            self.commands.append(self._words)
-        self._words = []
-
-    def _end_line(self, *, skip_rest: bool) -> None:
-        if skip_rest:
-            self._until("\n")
-        self._end_command()
-        for end in self._document_ends:
-            while self._at < len(self._text) and self._until("\n").strip() != end:
-                pass
-        self._document_ends = []
-
-
-# What the stand-in puts before a remote command. bash, dash, zsh and tcsh read each of them in the same way.
-
-_MARKING = "sh -c 'prlimit --pid $PPID --locks="
-_MARKING_END = " 2>/dev/null;:' || :;"
-_ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; read -r host </proc/sys/kernel/hostname; echo "
-_ANNOUNCING_END = " $sid $host' || exit;"
 
 
 def marking_prefix(run_id: str, test_label: int = 0) -> str:

@@ -1,6 +1,7 @@
 """How a run has reached a host: which ssh, with which options, from which directory."""
 
 import os
+from typing import NamedTuple
 
 from jobtrack.base import settings
 from jobtrack.base.codec import digest
@@ -16,15 +17,15 @@ _OF_THE_CONNECTION = "46BFIJKPSbciklmop"
 _SETTINGS_OF_ONE_CALL = ("remotecommand", "sessiontype", "stdinnull", "forkafterauthentication", "requesttty")
 # The value of each of these may be the name of a file.
 _MAY_NAME_A_FILE = "FISio"
+_QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 
-class Route:
-    def __init__(self, program: str, host: str, options: list[Option], directory: str, environ: dict[str, str]) -> None:
-        self.program = program
-        self.host = host
-        self.options = options
-        self.directory = directory
-        self.environ = environ
+class Route(NamedTuple):
+    program: str
+    host: str
+    options: list[Option]
+    directory: str
+    environ: dict[str, str]
 
     @classmethod
     def of_call(cls, call: SshCall, program: str) -> "Route":
@@ -41,8 +42,7 @@ class Route:
         users = [value for letter, value in self.options if letter == "l"]
         is_named = bool(users) and calls.is_user_name(users[0])
         name = f"{users[0]}@{self.host}" if is_named else self.host
-        others = len(self.options) - 1 if is_named else len(self.options)
-        if not others:
+        if len(self.options) == (1 if is_named else 0):
             return name
         is_relative = any(letter in "FIi" and not value.startswith(("/", "~")) for letter, value in self.options)
         return f"{name}#{digest(self.options, self.directory if is_relative else ''):016x}"
@@ -50,12 +50,10 @@ class Route:
     @property
     def files(self) -> tuple[str, ...]:
         """Those that it may need, such as a key."""
-        values = [calls.setting(value)[1] if letter == "o" else value for letter, value in self._options_with_files()]
+        options = (option for option in self.options if option[0] in _MAY_NAME_A_FILE)
+        values = (calls.setting(value)[1] if letter == "o" else value for letter, value in options)
         paths = (os.path.join(self.directory, os.path.expanduser(value)) for value in values)
         return tuple(os.path.realpath(path) for path in (self.program, *paths) if os.path.isfile(path))
-
-    def _options_with_files(self) -> list[Option]:
-        return [(letter, value) for letter, value in self.options if letter in _MAY_NAME_A_FILE]
 
     def to_text(self) -> str:
         variables = [f"={name}={value}" for name, value in self.environ.items()]
@@ -90,11 +88,6 @@ def is_route_id(text: str) -> bool:
     user, has_user, host = destination.rpartition("@")
     is_hash = len(options) == 16 and not options.strip("0123456789abcdef")
     return calls.is_host_name(host) and (not has_user or calls.is_user_name(user)) and (not has_options or is_hash)
-
-
-# Routes for a destination that somebody has typed, or that only a journal names.
-
-_QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 
 def route_to(typed: str) -> Route:

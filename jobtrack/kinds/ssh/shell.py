@@ -6,7 +6,6 @@ shell there has put together itself.
 
 import contextlib
 import os
-import select
 import shlex
 import subprocess
 import time
@@ -64,10 +63,10 @@ class Shell:
             self._log_in(deadline.within(_LOGIN_TIMEOUT))
         if self._finds(program, deadline):
             return True
-        greeting = _Greeting()
-        script = shlex.quote(f"{greeting.command}; exec sh <&9 9<&-")
+        greet, greeting = _greeting()
+        script = shlex.quote(f"{greet}; exec sh <&9 9<&-")
         try:
-            self._exchange(f"exec bash -lc {script} 9<&0 </dev/null\n", greeting.line, b"", deadline)
+            self._exchange(f"exec bash -lc {script} 9<&0 </dev/null\n", greeting, b"", deadline)
         except ConnectionLost:  # There is no bash, or its profile starts another shell.
             return False
         return self._finds(program, deadline)
@@ -94,10 +93,10 @@ class Shell:
     def _log_in(self, deadline: Deadline) -> None:
         own_options: tuple[str, ...] = _UNATTENDED
         for attempt in range(1, _MOST_LOGINS + 1):
-            greeting = _Greeting()
-            self._ssh = _start(self._route, own_options, f"sh -c '{greeting.command}; exec sh'")
+            greet, greeting = _greeting()
+            self._ssh = _start(self._route, own_options, f"sh -c '{greet}; exec sh'")
             try:
-                return self._exchange("", greeting.line, b"", deadline)
+                return self._exchange("", greeting, b"", deadline)
             except ConnectionLost as error:
                 if attempt == _MOST_LOGINS or not (_DROPPED in self._errors or _HAS_OWN_COMMAND in self._errors):
                     raise Unreachable(str(error)) from None
@@ -119,15 +118,13 @@ class Shell:
         self._output, self._errors = bytearray(), bytearray()
         received = {output: self._output, errors: self._errors}
         awaited = {fd: end for fd, end in ((output, end_of_output), (errors, end_of_errors)) if end}
-        unsent = os.fsencode(lines)
+        _send(to_shell, os.fsencode(lines), deadline)
         while awaited:
-            ready = _ready(list(received), to_shell if unsent else None, deadline)
+            ready = deadline.readable(*received)
             if not ready or deadline.over or len(self._output) + len(self._errors) > _LARGEST_ANSWER:
                 self.close()
                 raise Unreachable("no answer in time")
-            if to_shell in ready:
-                unsent = _rest_after_writing(to_shell, unsent)
-            for fd in ready & received.keys():
+            for fd in ready:
                 piece = os.read(fd, 1 << 16)
                 received[fd] += piece
                 if not piece and fd in awaited:
@@ -150,13 +147,10 @@ class Shell:
         return ConnectionLost(f"ssh exited with {code}{remark}, and no shell answered: is its command forced?")
 
 
-class _Greeting:
-    """A line that only a shell can have printed, and no program that repeats the command."""
-
-    def __init__(self) -> None:
-        token = os.urandom(8).hex()
-        self.command = f"echo {token}$((6*7))"
-        self.line = f"{token}42\n".encode()
+def _greeting() -> tuple[str, bytes]:
+    """A command and its output, which only a shell can have printed, and no program that repeats the command."""
+    token = os.urandom(8).hex()
+    return f"echo {token}$((6*7))", f"{token}42\n".encode()
 
 
 def _start(route: Route, own_options: Sequence[str], command: str) -> "subprocess.Popen[bytes]":
@@ -194,22 +188,11 @@ def _exit_code(ssh: "subprocess.Popen[bytes]", deadline: Deadline) -> int | None
     return None
 
 
-def _ready(to_read: Sequence[int], to_write: int | None, deadline: Deadline) -> set[int]:
-    poller = select.poll()
-    for fd in to_read:
-        poller.register(fd, select.POLLIN)
-    if to_write is not None:
-        poller.register(to_write, select.POLLOUT)
-    return {fd for fd, _ in poller.poll(deadline.timeout * 1000)}
-
-
-def _rest_after_writing(fd: int, data: bytes) -> bytes:
-    try:
-        return data[os.write(fd, data) :]
-    except BlockingIOError:
-        return data
-    except BrokenPipeError:  # The end of its output tells why.
-        return b""
+def _send(fd: int, data: bytes, deadline: Deadline) -> None:
+    """Nothing has to be read meanwhile: the shell takes in a whole command before it runs it."""
+    with contextlib.suppress(BrokenPipeError):  # The end of its output tells why.
+        while data and deadline.writable(fd):
+            data = data[os.write(fd, data) :]
 
 
 def _between(printed: bytes, begin: str, end: str) -> bytes:

@@ -23,6 +23,10 @@ from jobtrack.linux import label, title
 from jobtrack.record.stand_in import RealCommand, Target, owns, warn
 from jobtrack.results import ItemKind
 
+# As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
+_OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
+_PAGE = 4096
+
 
 def follow(command: RealCommand, targets: list[Target]) -> None:
     call = SshCall(command.argv[1:])
@@ -55,12 +59,10 @@ def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
     if not call.remote_command:
         _follow_without_command(call, command, marking, route, targets)
         return
-    before = []
+    before = ["exec"] if remote.needs_exec else []
     if needs_mark:
         _record_host(route, targets, HostUse(only_sourced=not remote.may_leave_processes))
-        before.append(marking)
-    if remote.needs_exec:
-        before.append("exec")
+        before.insert(0, marking)
     command.argv = [command.argv[0], *call.head, *before, *call.command]
     if capturing:
         os._exit(capture_submission(command, len(call.head) + 1, remote, route, capturing))
@@ -77,19 +79,18 @@ def _route(call: SshCall, command: RealCommand, remote: RemoteCommand) -> Route:
 def _follow_without_command(
     call: SshCall, command: RealCommand, marking: str, route: Route, targets: list[Target]
 ) -> None:
-    """The shell there reads its script from standard input."""
+    """As in `ssh HOST <<EOF`. The shell there reads its script from standard input, so the mark is its first line."""
 
     def first_line() -> bytes:
-        if is_read_by_a_shell(command):
+        if _is_read_by_a_shell(command):
             return f"{marking}\n".encode()
         _record_host(route, targets, HostUse(unmarked=True))
         return b""
 
-    if may_be_a_script(call):
-        _record_host(route, targets, HostUse())
-        begin_with(first_line)
-    else:
-        _record_host(route, targets, HostUse(unmarked=True))
+    may_be_a_script = os.path.exists("/proc/self/fd/0") and not os.isatty(0) and not call.has("nf")
+    _record_host(route, targets, HostUse(unmarked=not may_be_a_script))
+    if may_be_a_script:
+        _begin_with(first_line)
 
 
 def _record_host(route: Route, targets: list[Target], data: HostUse) -> None:
@@ -97,18 +98,7 @@ def _record_host(route: Route, targets: list[Target], data: HostUse) -> None:
         target.journal.add_or_note_loss(owns(ItemKind.HOST, route.id, data))
 
 
-# Carries the mark where ssh has no command, as in `ssh HOST <<EOF`: as the first line of its input.
-
-# As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
-_OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
-_PAGE = 4096
-
-
-def may_be_a_script(call: SshCall) -> bool:
-    return os.path.exists("/proc/self/fd/0") and not os.isatty(0) and not call.has("nf")
-
-
-def is_read_by_a_shell(command: RealCommand) -> bool:
+def _is_read_by_a_shell(command: RealCommand) -> bool:
     """And only by that: a terminal at the far end would show the line."""
     try:
         configuration = run_command([command.path, "-G", *command.argv[1:]], Deadline(math.inf), env=command.environ())
@@ -118,7 +108,7 @@ def is_read_by_a_shell(command: RealCommand) -> bool:
     return bool(settings) and not any(setting.startswith(_OTHER_USES) for setting in settings)
 
 
-def begin_with(first_line: Callable[[], bytes]) -> None:
+def _begin_with(first_line: Callable[[], bytes]) -> None:
     """From now on, standard input is this line and then what it was. A child sees to that while ssh logs in."""
     reader, writer = os.pipe()
     # With room for one page, the pipe is writable again only when ssh has taken the line.

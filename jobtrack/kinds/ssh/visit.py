@@ -1,5 +1,6 @@
 """One visit to one host: what a reap asks of jobtrack there, and the answer. They may be different releases."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from jobtrack.results import Item
 # It changes only when an end that passes over unknown keys would go wrong.
 VISIT_VERSION = 1
 _ANSWER = "jobtrack visit: "
+# The time that jobtrack there may take to start, to overrun its deadline, and to answer.
+_TRAVEL_TIMEOUT = 5.0
+_REMEDY = f"install it there, as with `pip install --user`, or name its folder in {FAR_PATH}"
 
 
 class VisitQuestion(NamedTuple):
@@ -29,9 +33,6 @@ class VisitQuestion(NamedTuple):
     is_sweep: bool = False
     # Runs of the same family that were recorded on other hosts than the reap's. Some may be this host's.
     nested: tuple[HandedRun, ...] = ()
-
-    def to_json(self) -> str:
-        return json.dumps(codec.encode(self, defaults=True))
 
 
 class RecordedThere(NamedTuple):
@@ -77,13 +78,6 @@ def answer_in(output: bytes) -> VisitAnswer | None:
     return answer if answer.version == VISIT_VERSION else None
 
 
-# One visit to one host: logs in, and has jobtrack there reap.
-
-# The time that jobtrack there may take to start, to overrun its deadline, and to answer.
-_TRAVEL_TIMEOUT = 5.0
-_REMEDY = f"install it there, as with `pip install --user`, or name its folder in {FAR_PATH}"
-
-
 class NoAnswer(Exception):
     """The text says why, and what to do."""
 
@@ -101,16 +95,13 @@ def visit(route: Route, question: VisitQuestion, deadline: Deadline) -> VisitAns
 
 
 def _visit_once(route: Route, question: VisitQuestion, deadline: Deadline) -> VisitAnswer:
-    shell = Shell(route)
-    try:
+    with contextlib.closing(Shell(route)) as shell:
         if not shell.open("jobtrack", deadline):
             raise NotInstalled(f"jobtrack was not found: {_REMEDY}")
         seconds = deadline.left - min(_TRAVEL_TIMEOUT, deadline.left / 4)
         age = clock.now() - question.runs[0].opened.time
         question = question._replace(age=age, options=question.options._replace(deadline=seconds))
-        reply = shell.run(["jobtrack", "visit"], deadline, stdin=question.to_json())
-    finally:
-        shell.close()
+        reply = shell.run(["jobtrack", "visit"], deadline, stdin=json.dumps(codec.encode(question, defaults=True)))
     if answer := answer_in(reply.output):
         return answer
     last_words = text.last_words(reply.errors) or f"exit {reply.code}"
