@@ -3,9 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jobtrack.base.codec import digest
 from jobtrack.kinds.containers.calls import COMPOSE, DOCKER, PODMAN, ClientOptions, EngineCall, value_of
+
+# The labels that tie a container or a network to a run, and to the test that made it.
+RUN_LABEL, TEST_LABEL = "jobtrack.run", "jobtrack.test"
 
 _UNIX = "unix://"
 _USUAL_SOCKET = "/var/run/docker.sock"
@@ -20,13 +24,12 @@ _PODMAN_PATHS = ("--root", "--runroot", "--tmpdir", "--volumepath", "--imagestor
 _PODMAN_OUTPUT_OPTIONS = ("--log-level", "--syslog", "--noout", "--out", "-D", "--debug")
 
 
-class Address:
+class Address(NamedTuple):
     """A program, and the options and variables that lead it to one engine. Some of those options run commands."""
 
-    def __init__(self, program: str, options: ClientOptions, variables: Mapping[str, str] | None = None) -> None:
-        self.program = program
-        self.options = options
-        self.variables = dict(variables or {})
+    program: str
+    options: ClientOptions
+    variables: Mapping[str, str] = {}
 
     @classmethod
     def of_socket(cls, path: str) -> "Address":
@@ -67,12 +70,12 @@ class Address:
 def of_call(call: EngineCall, real_program: str) -> Address:
     if call.argv[0] == COMPOSE:
         return of_docker(call.compose_options)
-    if call.argv[0] == PODMAN or is_podman_in_disguise(real_program):
+    if call.argv[0] == PODMAN or _is_podman_in_disguise(real_program):
         return of_podman(call.options, os.environ)
     return of_docker(call.options)
 
 
-def is_podman_in_disguise(docker: str) -> bool:
+def _is_podman_in_disguise(docker: str) -> bool:
     """The package podman-docker installs a script named docker."""
     try:
         with open(docker, "rb") as file:
@@ -142,8 +145,3 @@ def named_by_environment() -> list[Address]:
     if os.environ.get("CONTAINER_HOST"):
         found.append(of_podman([], os.environ))
     return found
-
-
-# The labels that tie a container or a network to a run, and to the test that made it.
-
-RUN_LABEL, TEST_LABEL = "jobtrack.run", "jobtrack.test"

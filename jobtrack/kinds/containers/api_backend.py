@@ -16,44 +16,36 @@ from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import NO_ANSWER, finish_command
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.calls import value_of
-from jobtrack.kinds.containers.client import (
-    KILL_TIMEOUT,
-    LONGEST_COMPLAINT,
-    Container,
-    EngineError,
-    Network,
-    is_installed,
-    started_client,
-    understood,
-)
+from jobtrack.kinds.containers.client import Container, EngineError, Network, started_client, understood
+from jobtrack.linux import search_path
 
 # A stop holds its connection for as long as the container takes.
 _MOST_STOPS_AT_ONCE, _MOST_REMOVALS_AT_ONCE = 256, 16
 _NOT_FOUND = 404
 _PLAIN_PORT, _TLS_PORT = 2375, 2376
 _SHORTEST_TIMEOUT = 0.01
+_LONGEST_COMPLAINT = 300
 
 
 class ApiBackend:
     def __init__(self, address: Address) -> None:
         self._address = address
 
+    @understood()
     def containers(self, deadline: Deadline) -> list[Container]:
-        with understood():
-            return [_container(row) for row in self._get("/containers/json?all=1", deadline)]
+        return [Container.of_row(row) for row in self._get("/containers/json?all=1", deadline)]
 
+    @understood()
     def networks(self, deadline: Deadline) -> list[Network]:
-        with understood():
-            return [Network(row["Id"], row["Name"], row["Labels"] or {}) for row in self._get("/networks", deadline)]
+        return [Network.of_row(row) for row in self._get("/networks", deadline)]
 
+    @understood()
     def labels_of_image(self, image_id: str, deadline: Deadline) -> Mapping[str, str]:
-        with understood():
-            image = self._get(f"/images/{quote(image_id, safe=':')}/json", deadline) or {}
-            return (image.get("Config") or {}).get("Labels") or {}
+        image = self._get(f"/images/{quote(image_id, safe=':')}/json", deadline) or {}
+        return (image.get("Config") or {}).get("Labels") or {}
 
     def stop(self, ids: Sequence[str], grace: int, deadline: Deadline) -> dict[str, str]:
-        timeout = deadline.within(grace + KILL_TIMEOUT)
-        return self._for_each(ids, "POST", f"/containers/{{}}/stop?t={grace}", _MOST_STOPS_AT_ONCE, timeout)
+        return self._for_each(ids, "POST", f"/containers/{{}}/stop?t={grace}", _MOST_STOPS_AT_ONCE, deadline)
 
     def remove(self, ids: Sequence[str], deadline: Deadline) -> dict[str, str]:
         return self._for_each(ids, "DELETE", "/containers/{}?force=1&v=1", _MOST_REMOVALS_AT_ONCE, deadline)
@@ -108,32 +100,16 @@ class ApiBackend:
         path = self._address.socket
         # A site's docker may be a wrapper with more rights.
         is_forbidden = os.path.exists(path) and not os.access(path, os.W_OK)
-        if path and not (is_forbidden and is_installed(self._address.program)):
+        if path and not (is_forbidden and search_path.which(self._address.program)):
             return _over_unix_socket(path, timeout)
         if self._address.host.startswith("tcp://") and not value_of(self._address.options, "--tls"):
             return _over_tcp(self._address, timeout)
         return _through_docker(self._address, timeout)
 
 
-def _container(row: Mapping[str, Any]) -> Container:
-    # A container that is linked to has further names, such as /web/db.
-    own_name = min(row["Names"] or [""], key=lambda name: name.count("/"))
-    return Container(
-        id=row["Id"],
-        name=own_name.lstrip("/"),
-        image=row["Image"],
-        image_id=row["ImageID"],
-        labels=row["Labels"] or {},
-        state=row["State"],
-        created=float(row["Created"]),
-        networks=tuple((row.get("NetworkSettings") or {}).get("Networks") or ()),
-        mounted=tuple(mount["Source"] for mount in row.get("Mounts") or () if mount.get("Type") == "bind"),
-    )
-
-
 def _complaint_in(body: bytes) -> str:
     try:
-        return text.shortened(str(json.loads(body)["message"]), LONGEST_COMPLAINT)
+        return text.shortened(str(json.loads(body)["message"]), _LONGEST_COMPLAINT)
     except (ValueError, KeyError, TypeError):
         return ""
 
@@ -151,23 +127,18 @@ def _over_unix_socket(path: str, timeout: float) -> Iterator[socket.socket]:
         yield connection
 
 
-@contextlib.contextmanager
-def _over_tcp(address: Address, timeout: float) -> Iterator[socket.socket]:
+def _over_tcp(address: Address, timeout: float) -> socket.socket:
     import ssl  # Every guard loads this module, and few need this.
 
     url, options = urlsplit(address.host), dict(address.options)
-    has_tls = "--tlsverify" in options
-    host, port = url.hostname or "localhost", url.port or (_TLS_PORT if has_tls else _PLAIN_PORT)
-    with socket.create_connection((host, port), timeout) as connection:
-        if not has_tls:
-            yield connection
-            return
-        context = ssl.create_default_context(cafile=options.get("--tlscacert"))
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As docker does. Python 3.13 would refuse Docker's own CA.
-        if "--tlscert" in options:
-            context.load_cert_chain(options["--tlscert"], options.get("--tlskey"))
-        with context.wrap_socket(connection, server_hostname=host) as secured:
-            yield secured
+    host = url.hostname or "localhost"
+    if "--tlsverify" not in options:
+        return socket.create_connection((host, url.port or _PLAIN_PORT), timeout)
+    context = ssl.create_default_context(cafile=options.get("--tlscacert"))
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As docker does. Python 3.13 would refuse Docker's own CA.
+    if "--tlscert" in options:
+        context.load_cert_chain(options["--tlscert"], options.get("--tlskey"))
+    return context.wrap_socket(socket.create_connection((host, url.port or _TLS_PORT), timeout), server_hostname=host)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """Takes a command line of docker, podman or Compose apart."""
 
+import re
+from itertools import pairwise
+
 DOCKER, PODMAN, COMPOSE = "docker", "podman", "docker-compose"
 CLIENTS = (DOCKER, PODMAN, COMPOSE)
 
@@ -10,6 +13,7 @@ _SWITCHES = (
     *("--verbose", "--no-ansi", "--compatibility", "--dry-run", "--all-resources", "--skip-hostname-check"),
 )
 _CREATING = ("run", "create", "network create")
+STARTING = ("run", "start", "up", "watch")
 _USING = ("start", "restart", "unpause", "attach", "exec")
 # The options with a value that those five commands have.
 _LETTERS_WITH_VALUE = "euwtsf"
@@ -41,18 +45,8 @@ class EngineCall:
         # Such as "run" or "network create", and where it stands.
         self.command = " ".join(argv[position : position + length])
         self.command_at, self._arguments_at = position, position + length
-
-    @property
-    def arguments(self) -> list[str]:
-        return self.argv[self._arguments_at :]
-
-    @property
-    def creates(self) -> bool:
-        return self.command in (_CREATING_IN_COMPOSE if self.is_compose else _CREATING)
-
-    @property
-    def starts_containers(self) -> bool:
-        return self.command in ("run", "start", "up", "watch")
+        self.arguments = argv[self._arguments_at :]
+        self.creates = self.command in (_CREATING_IN_COMPOSE if self.is_compose else _CREATING)
 
     def with_arguments_first(self, added: list[str]) -> list[str]:
         """Of an option that is given twice, the later one counts. So the caller's own win."""
@@ -67,17 +61,15 @@ class EngineCall:
 
     def networks_used(self) -> list[str]:
         """The names or IDs of those that it connects a container to, or that it tries to create."""
-        if self.is_compose:
+        if self.is_compose or not (self.creates or self.command == "network connect"):
             return []
-        if self.command in ("network create", "network connect"):
-            names = self.arguments  # A word too many only ever keeps a network for longer.
-        else:
-            names = self._network_options() if self.creates else []
+        # A word too many only ever keeps a network for longer.
+        names = self.arguments if self.command.startswith("network") else self._network_options()
         return [name for name in names if is_reference(name)]
 
     def _network_options(self) -> list[str]:
         words = [part for word in self.arguments for part in word.split("=", 1)]
-        return [value for index, value in enumerate(words[1:]) if words[index] in ("--network", "--net")]
+        return [value for option, value in pairwise(words) if option in ("--network", "--net")]
 
     def _joined(self) -> list[str]:
         """As with `--network container:db`."""
@@ -99,8 +91,7 @@ class EngineCall:
         if option.startswith("--"):
             return option in _LONG_WITH_VALUE
         with_value = _LETTERS_WITH_VALUE.replace("t", "") if self.command == "exec" else _LETTERS_WITH_VALUE
-        first_with_value = next((index for index, letter in enumerate(option) if letter in with_value), None)
-        return first_with_value == len(option) - 1
+        return bool(re.fullmatch(f"[^{with_value}]*[{with_value}]", option))  # Else any value is in the same word.
 
 
 def _options_from(argv: list[str], position: int) -> tuple[ClientOptions, int]:
@@ -128,8 +119,7 @@ def value_of(options: ClientOptions, *names: str) -> str:
 
 def is_reference(text: str) -> bool:
     """Whether it can be a container's name or ID."""
-    letters = text.replace("_", "").replace("-", "").replace(".", "")
-    return text[:1].isalnum() and letters.isalnum() and text.isascii() and len(text) < 256
+    return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,254}", text))
 
 
 def is_id(text: str) -> bool:

@@ -52,7 +52,7 @@ class Records(NamedTuple):
     of_others: Sequence[RecordedThing]
     spared: Collection[str]
     # Gets a run's ID from a label, and the taken run that would lose to it.
-    is_rival: Callable[[str, Run], bool]
+    is_another_live_run: Callable[[str, Run], bool]
 
     def run_in(self, its_labels: Mapping[str, str]) -> Run | None:
         """The label counts only where the run, or one that it is nested in, has asked for that."""
@@ -70,7 +70,11 @@ def of_container(container: Container, records: Records, image_labels: Mapping[s
     if any(container.id.startswith(spared) for spared in records.spared):
         return claim.but(ContainerVerdict.SPARED, SPARED_ON_REQUEST)
     named_run = container.labels.get(address.RUN_LABEL, "")
-    if claim.evidence is not Evidence.LABELLED and mark.is_run_id(named_run) and records.is_rival(named_run, claim.run):
+    if (
+        claim.evidence is not Evidence.LABELLED
+        and mark.is_run_id(named_run)
+        and records.is_another_live_run(named_run, claim.run)
+    ):
         return claim.but(ContainerVerdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
     if user := next((one.run for one in records.of_others if _has_taken_over(one, container)), None):
         return claim.but(ContainerVerdict.IN_USE, _taken_over_by(user))
@@ -86,7 +90,8 @@ def _by_evidence(container: Container, records: Records, image_labels: Mapping[s
         if container.is_meant_by(one.record.id, one.record.time):
             return ContainerClaim(one.run, Evidence.RECORDED, label=one.record.label)
     if marked := records.marked.get(container.id):
-        was_only_started = container.created < int(marked.since) or _is_used_by(records.followed, container)
+        was_used = any(_any_refers_to(call.data.uses, call.record.time, container) for call in records.followed)
+        was_only_started = container.created < int(marked.since) or was_used
         return marked.but(ContainerVerdict.ANOTHERS, "the run has only started it") if was_only_started else marked
     if labelled:
         detail = "left: its label may come from its image, and so anyone may have started it"
@@ -106,10 +111,6 @@ def _replaced_by_compose(container: Container, records: Records) -> ContainerCla
 def _has_taken_over(other: RecordedThing, container: Container) -> bool:
     references = (other.record.id,) if other.record.kind == ItemKind.CONTAINER else other.data.uses
     return _any_refers_to(references, other.record.time, container) or _is_of_project(other, container.labels)
-
-
-def _is_used_by(calls: Sequence[RecordedThing], container: Container) -> bool:
-    return any(_any_refers_to(call.data.uses, call.record.time, container) for call in calls)
 
 
 def _any_refers_to(references: Sequence[str], when: float, container: Container) -> bool:

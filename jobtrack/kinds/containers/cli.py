@@ -1,6 +1,7 @@
 """`jobtrack record-container` and `spare --container`."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,8 +11,10 @@ from jobtrack.cli import options
 from jobtrack.cli.record import record_each, spare_thing
 from jobtrack.kinds.containers import address, calls, connect
 from jobtrack.kinds.containers.record import record_container
-from jobtrack.ledger.reader import Ledger
 from jobtrack.results import ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.ledger.reader import Ledger
 
 
 @click.command("record-container")
@@ -30,7 +33,7 @@ def record_container_command(given: Sequence[str], output: str | None) -> None:
     record_each((reference for word in given for reference in word.split() or [""]), record_container, output)
 
 
-def spare(reference: str, ledger: Ledger) -> str:
+def spare(reference: str, ledger: "Ledger") -> str:
     """An engine's ID serves too, to give up on one that is gone for good."""
     reference = reference.strip()
     if owners := ledger.owners_of(ItemKind.ENGINE, reference.__eq__):

@@ -1,4 +1,4 @@
-"""What jobtrack needs of a container engine."""
+"""What jobtrack needs of a container engine, and what its two backends share."""
 
 import contextlib
 import os
@@ -14,8 +14,6 @@ from jobtrack.kinds.containers.address import PODMAN_VARIABLES, Address
 from jobtrack.linux import search_path
 
 PROJECT_LABEL, SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
-# What an engine may need beyond the grace in order to kill a container.
-KILL_TIMEOUT = 15.0
 _AT_REST = ("created", "configured", "initialized", "exited", "stopped", "dead")
 
 
@@ -37,6 +35,24 @@ class Container(NamedTuple):
     # The host's paths that are mounted into it. podman's own listing does not have them.
     mounted: tuple[str, ...] = ()
 
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> "Container":
+        """As the API or podman lists it."""
+        # A container that is linked to has further names, such as /web/db.
+        own_name = min(row["Names"] or [""], key=lambda name: name.count("/"))
+        mounts = [mount for mount in row.get("Mounts") or () if isinstance(mount, dict)]
+        return cls(
+            id=row["Id"],
+            name=own_name.lstrip("/"),
+            image=row["Image"],
+            image_id=row["ImageID"],
+            labels=row["Labels"] or {},
+            state=row["State"],
+            created=float(row["Created"]),
+            networks=tuple((row.get("NetworkSettings") or row).get("Networks") or ()),
+            mounted=tuple(mount["Source"] for mount in mounts if mount.get("Type") == "bind"),
+        )
+
     @property
     def may_have_processes(self) -> bool:
         return self.state not in _AT_REST
@@ -54,6 +70,12 @@ class Network(NamedTuple):
     id: str
     name: str
     labels: Mapping[str, str]
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> "Network":
+        """podman's own list has its keys in lower case. Before podman 4 it had no ID."""
+        fields = {key.lower(): value for key, value in row.items()}
+        return cls(fields.get("id") or fields["name"], fields["name"], fields.get("labels") or {})
 
     def is_meant_by(self, reference: str) -> bool:
         return reference == self.name or self.id.startswith(reference)
@@ -80,23 +102,17 @@ class EngineClient(Protocol):
         """Never by force, which in podman would take their containers along."""
 
 
-# Runs docker or podman against one engine, whatever this process's own variables say.
-
-LONGEST_COMPLAINT = 300
-
-
-def is_installed(program: str) -> bool:
-    return search_path.which(program) is not None
-
-
 @contextlib.contextmanager
 def started_client(address: Address, words: Sequence[str], **streams: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """It is abandoned in the end, with its group, which holds docker's ssh."""
+    """Runs docker or podman against one engine, whatever this process's own variables say.
+
+    It is abandoned in the end, with its group, which holds docker's ssh.
+    """
     dropped = (settings.RUN_VARIABLE, *(PODMAN_VARIABLES if address.is_podman else ()))
     environ = {
         name: value for name, value in os.environ.items() if name not in dropped and not name.startswith("DOCKER_")
     }
-    environ |= address.variables | {"PATH": search_path.without_stand_ins()}
+    environ |= {**address.variables, "PATH": search_path.without_stand_ins()}
     try:
         client = helper_process.start_command([*address.argv, *words], env=environ, cwd="/", **streams)
     except OSError as error:
@@ -111,7 +127,7 @@ def started_client(address: Address, words: Sequence[str], **streams: Any) -> It
 
 @contextlib.contextmanager
 def understood() -> Iterator[None]:
-    """For taking an answer apart."""
+    """Around a query that takes the engine's answer apart."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError):

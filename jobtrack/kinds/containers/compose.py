@@ -1,4 +1,4 @@
-"""Which files Compose reads, and the little that jobtrack needs of what they say."""
+"""Labels what a call of Compose creates. Compose has no flag for that, so it gets one more file."""
 
 import json
 import math
@@ -25,14 +25,19 @@ _OVERRIDE_NAMES = (
     *("compose.override.yml", "compose.override.yaml"),
     *("docker-compose.override.yml", "docker-compose.override.yaml"),
 )
+_ENGINE_TIMEOUT, _COMPOSE_TIMEOUT = 30.0, 120.0
+_ONE_OFF_LABEL = "com.docker.compose.oneoff"
+
+Labels = Mapping[str, str]
 
 
-def flags_for_default_files(call: EngineCall) -> list[str]:
+def _flags_for_default_files(call: EngineCall) -> list[str]:
     """Compose stops looking for files once it is given one. The caller checks that these lead to the same."""
     start = Path(value_of(call.compose_options, "--project-directory")).absolute()
     given_env_file = value_of(call.compose_options, "--env-file")
     env_file = given_env_file or str(start / ".env")
-    in_env_file = re.findall(r"""(?m)^\s*(?:export\s+)?COMPOSE_FILE\s*=\s*["']?([^"'#\r\n]*)""", _text_of(env_file))
+    settings = files.text_of(env_file).removeprefix("\ufeff") if os.path.isfile(env_file) else ""
+    in_env_file = re.findall(r"""(?m)^\s*(?:export\s+)?COMPOSE_FILE\s*=\s*["']?([^"'#\r\n]*)""", settings)
     if named := os.environ.get("COMPOSE_FILE") or "".join(in_env_file[-1:]).strip():
         paths = named.split(os.environ.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)
         # Compose would now look for .env beside the first of them.
@@ -44,69 +49,38 @@ def flags_for_default_files(call: EngineCall) -> list[str]:
     return []
 
 
-def _text_of(path: str) -> str:
-    return files.text_of(path).removeprefix("\ufeff") if os.path.isfile(path) else ""
-
-
 def _first_in(folder: Path, names: tuple[str, ...]) -> list[str]:
     return [str(folder / name) for name in names if (folder / name).is_file()][:1]
 
 
-class Model:
+class _Model:
     """What `config` prints. Both Composes print YAML in one fixed layout, with two spaces for each level."""
 
     def __init__(self, printed: str) -> None:
         self.printed = printed
-        self._sections = _entries(printed.split("\n"))
+        # By the keys that lead to each. The members of lists are left out.
+        self._values: dict[tuple[str, ...], str] = {}
+        keys: list[str] = []
+        for indent, key, value in re.findall(r"(?m)^((?:  )*)([^\s-][^:\n]*):(.*)", printed):
+            keys[len(indent) // 2 :] = [key.strip("'\"")]
+            self._values[tuple(keys)] = value.strip().strip("'\"")
         # Compose 1 does not print the name, and Compose 2 not the version.
-        self.project = _value(self._sections, "name")
-        self.version = _value(self._sections, "version")
+        self.project = self._values.get(("name",), "")
+        self.version = self._values.get(("version",), "")
+
+    def _names_in(self, section: str) -> list[str]:
+        return [keys[1] for keys in self._values if keys[:-1] == (section,)]
 
     def services_to_label(self) -> list[str]:
-        services = _children(self._sections, "services")
-        return [name for name in services if address.RUN_LABEL not in _children(_children(services, name), "labels")]
+        names = self._names_in("services")
+        return [name for name in names if ("services", name, "labels", address.RUN_LABEL) not in self._values]
 
     def networks_to_label(self) -> dict[str, str]:
         """The name of each in the engine, where it is printed. Compose creates no external one."""
-        networks = _children(self._sections, "networks")
-        settings = {key: _children(networks, key) for key in networks}
-        if not self.project:  # Compose 1 does not print the default network either.
-            settings.setdefault("default", {})
-        own = (
-            key for key in settings if "external" not in settings[key] or _value(settings[key], "external") == "false"
-        )
-        return {key: _value(settings[key], "name") for key in own}
-
-
-# For each key of a mapping: the rest of its line, and then the lines below it, moved out by one level.
-_Entries = dict[str, list[str]]
-
-
-def _entries(lines: list[str]) -> _Entries:
-    entries: _Entries = {}
-    current: list[str] = []
-    for line in lines:
-        if line.startswith((" ", "-")) or not line:
-            current.append(line.removeprefix("  "))
-        else:
-            key, _, rest = line.partition(":")
-            current = entries[key.strip("'\"")] = [rest]
-    return entries
-
-
-def _children(entries: _Entries, key: str) -> _Entries:
-    return _entries(entries.get(key, [])[1:])
-
-
-def _value(entries: _Entries, key: str) -> str:
-    return entries.get(key, [""])[0].strip().strip("'\"")
-
-
-# Labels what a call of Compose creates. Compose has no flag for that, so it gets one more file.
-
-_ENGINE_TIMEOUT, _COMPOSE_TIMEOUT = 30.0, 120.0
-_ONE_OFF_LABEL = "com.docker.compose.oneoff"
-Labels = Mapping[str, str]
+        # Compose 1 does not print the default network either.
+        keys = self._names_in("networks") + ([] if self.project else ["default"])
+        own = (key for key in keys if self._values.get(("networks", key, "external"), "false") == "false")
+        return {key: self._values.get(("networks", key, "name"), "") for key in own}
 
 
 class NotLabelled(Exception):
@@ -137,7 +111,7 @@ def labelled(
     content = json.dumps(override | ({"version": model.version} if model.version else {})).encode()
     path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
     files.write_private(path, content)
-    guessed = [] if given else flags_for_default_files(call)
+    guessed = [] if given else _flags_for_default_files(call)
     flags = [*guessed, f"--file={path}"]
     with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
     if not given and (not guessed or compose.model(guessed).printed != model.printed):
@@ -157,21 +131,20 @@ class _Compose:
         self._profile_flags = ["--profile=*"] if value_of(call.compose_options, "--profile") else []
         self._with_all_profiles = True
 
-    def first_model(self) -> Model:
+    def first_model(self) -> _Model:
         try:
             return self.model([])
         except NotLabelled:  # A profile that nobody asks for may lack a file.
             self._with_all_profiles = False
             return self.model([])
 
-    def model(self, flags: Sequence[str]) -> Model:
+    def model(self, flags: Sequence[str]) -> _Model:
         if self._with_all_profiles:
-            return Model(self.ask([*flags, *self._profile_flags, "config"], {"COMPOSE_PROFILES": "*"}))
-        return Model(self.ask([*flags, "config"]))
+            return _Model(self.ask([*flags, *self._profile_flags, "config"], COMPOSE_PROFILES="*"))
+        return _Model(self.ask([*flags, "config"]))
 
-    def ask(self, words: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
-        environ = {**self._environ, **(variables or {})}
-        done = run_command([*self._start, *words], Deadline(math.inf), env=environ)
+    def ask(self, words: Sequence[str], **variables: str) -> str:
+        done = run_command([*self._start, *words], Deadline(math.inf), env=self._environ | variables)
         if done.code:
             raise NotLabelled(done.complaint("Compose"))
         return os.fsdecode(done.output)
@@ -187,14 +160,14 @@ def _existing(engine: Address, ids: Sequence[str]) -> tuple[list[Container], lis
         raise NotLabelled(f"the engine cannot be asked what exists: {error}") from None
 
 
-def _for_services(model: Model, containers: Sequence[Container], own: Labels) -> dict[str, object]:
+def _for_services(model: _Model, containers: Sequence[Container], own: Labels) -> dict[str, object]:
     lasting = (one for one in containers if one.labels.get(_ONE_OFF_LABEL) != "True")
     existing = {one.labels.get(SERVICE_LABEL): _ours_among(one.labels) for one in lasting}
     wanted = {name: existing.get(name, own) for name in model.services_to_label()}
     return {name: {"labels": its_labels} for name, its_labels in wanted.items() if its_labels}
 
 
-def _for_networks(model: Model, project: str, networks: Sequence[Network], own: Labels) -> dict[str, object]:
+def _for_networks(model: _Model, project: str, networks: Sequence[Network], own: Labels) -> dict[str, object]:
     existing = {network.name: _ours_among(network.labels) for network in networks}
     wanted = {key: existing.get(name or f"{project}_{key}", own) for key, name in model.networks_to_label().items()}
     return {key: {"labels": its_labels} for key, its_labels in wanted.items() if its_labels}

@@ -1,4 +1,4 @@
-"""Chooses the backend for an engine, and finds a container that somebody has named."""
+"""Chooses the backend for an engine, and asks the engines that are in reach from here."""
 
 import os
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.kinds.containers import address, calls
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.api_backend import ApiBackend
-from jobtrack.kinds.containers.client import Container, EngineClient, EngineError, is_installed
+from jobtrack.kinds.containers.client import Container, EngineClient, EngineError
 from jobtrack.kinds.containers.podman_backend import PodmanBackend
+from jobtrack.linux import search_path
 from jobtrack.results import Health, Status
 
 _LOOKUP_TIMEOUT = 10.0
@@ -29,9 +30,17 @@ def title(engine: Address) -> str:
 def usual_engines() -> list[Address]:
     """Those that a plain docker or podman reaches from this process."""
     found = address.named_by_environment()
-    if is_installed(calls.PODMAN):
+    if search_path.which(calls.PODMAN):
         found.append(address.of_podman([], os.environ))
     return list({engine.id: engine for engine in found}.values())
+
+
+def containers_on(engine: Address, deadline: Deadline) -> tuple[list[Container], str]:
+    """With the reason if it did not answer."""
+    try:
+        return connect(engine).containers(deadline), ""
+    except EngineError as error:
+        return [], f"{title(engine)}: {error}"
 
 
 class Lookup(NamedTuple):
@@ -47,11 +56,9 @@ def look_up(reference: str) -> Lookup:
         raise WrongCall(f"{text.shortened(reference, 80)!r} is not the name or ID of a container")
     engines, silent = usual_engines(), []
     for engine in engines:
-        try:
-            listed = connect(engine).containers(Deadline(_LOOKUP_TIMEOUT))
-        except EngineError as error:
-            silent.append((engine, f"{title(engine)}: {error}"))
-            continue
+        listed, failure = containers_on(engine, Deadline(_LOOKUP_TIMEOUT))
+        if failure:
+            silent.append((engine, failure))
         if container := _only_match(listed, reference):
             return Lookup(found=(engine, container))
     if not silent:
@@ -69,11 +76,8 @@ def _only_match(listed: list[Container], reference: str) -> Container | None:
     return matches[0] if matches else None
 
 
-# `doctor`'s check of the container engines.
-
-
 def check_engines(deadline: Deadline) -> Health:
-    """An engine is asked only where the variable says that runs follow it."""
+    """For `doctor`. An engine is asked only where the variable says that runs follow it."""
     usual = usual_engines()
     titles = " and ".join(map(title, usual))
     if not settings.CONTAINERS.read():
@@ -82,9 +86,8 @@ def check_engines(deadline: Deadline) -> Health:
         remedy = "set DOCKER_HOST, or let this user write to Docker's socket"
         return Health(Status.WARN, f"{settings.CONTAINERS.variable} is set, but no engine is in reach", remedy)
     for engine in usual:
-        try:
-            connect(engine).containers(deadline)
-        except EngineError as error:
-            detail = f"{title(engine)}: {error}; its containers will be unknown"
-            return Health(Status.FAIL, detail, "check `podman ps`" if engine.is_podman else "check `docker ps`")
+        _, failure = containers_on(engine, deadline)
+        if failure:
+            remedy = "check `podman ps`" if engine.is_podman else "check `docker ps`"
+            return Health(Status.FAIL, f"{failure}; its containers will be unknown", remedy)
     return Health(Status.OK, f"{titles}: answered")

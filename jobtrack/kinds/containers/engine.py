@@ -18,6 +18,10 @@ from jobtrack.results import DEAD, GpuUse, Item, ItemKind, Outcome
 
 _QUERY_TIMEOUT = 30.0
 _SHORTEST_TIMEOUT = 0.5
+# What an engine may need beyond the grace in order to kill a container.
+_KILL_TIMEOUT = 15.0
+# For how long NVML may put off the stop.
+_NVML_TIMEOUT = 3.0
 # The first can fail because another container of the run still depended on this one.
 _MOST_ATTEMPTS = 2
 _OUTCOMES = {
@@ -36,13 +40,16 @@ class Tracked:
         self.engine, self.listed, self.claim = engine, listed, claim
         self.kind = ItemKind.CONTAINER if isinstance(listed, Container) else ItemKind.NETWORK
         self.first_state = listed.state if isinstance(listed, Container) else ""
-        self.is_listed = True
         self.attempts = 0
         self.complaint = ""
 
     @property
     def label(self) -> int:
         return self.claim.label
+
+    @property
+    def is_listed(self) -> bool:
+        return self.listed.id in self.engine.listed_ids
 
     @property
     def may_have_processes(self) -> bool:
@@ -89,14 +96,14 @@ class Tracked:
 class Engine:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.client = connect.connect(address)
+        self._client = connect.connect(address)
         # The taken runs' records that name it.
         self.followed: list[RecordedThing] = []
         self.recorded: list[RecordedThing] = []
         # After one failure it is left alone: each further call could take as long.
         self.error = ""
-        self.has_listed = False
-        self.containers: list[Container] = []
+        self.listed_ids: set[str] = set()
+        self._containers: list[Container] = []
         self._networks: list[Network] = []
         self._image_labels: dict[str, Mapping[str, str]] = {}
 
@@ -110,19 +117,20 @@ class Engine:
             return
         timeout = deadline.within(min(_QUERY_TIMEOUT, deadline.left / 4), at_least=_SHORTEST_TIMEOUT)
         try:
-            containers = self.client.containers(timeout)
-            self._networks = self.client.networks(timeout) if self.followed else []
+            containers = self._client.containers(timeout)
+            self._networks = self._client.networks(timeout) if self.followed else []
             images = {container.image_id for container in containers if records.run_in(container.labels)}
             for image in images - self._image_labels.keys():
-                self._image_labels[image] = self.client.labels_of_image(image, timeout)
+                self._image_labels[image] = self._client.labels_of_image(image, timeout)
         except EngineError as error:
             self.error = str(error)
-            return
-        self.containers, self.has_listed = containers, True
+        else:
+            self._containers = containers  # Only now: none may be judged without the labels of its image.
+            self.listed_ids = {one.id for one in containers} | {one.id for one in self._networks}
 
     def claims(self, records: Records) -> Iterator[tuple[Container | Network, ContainerClaim]]:
         staying = []
-        for container in self.containers:
+        for container in self._containers:
             claim = claims.of_container(container, records, self._image_labels.get(container.image_id, {}))
             if claim:
                 yield container, claim
@@ -132,9 +140,6 @@ class Engine:
             if claim := claims.of_network(network, records, staying):
                 yield network, claim
 
-    def listed_ids(self) -> set[str]:
-        return {one.id for one in self.containers} | {one.id for one in self._networks}
-
     def end(self, things: Sequence[Tracked], grace: float, deadline: Deadline) -> None:
         """Each step leaves half of the time to those after it."""
         containers = [one for one in things if one.kind is ItemKind.CONTAINER]
@@ -143,9 +148,9 @@ class Engine:
         networks = [one.listed.id for one in things if one.kind is ItemKind.NETWORK]
         # Engines count in whole seconds.
         seconds = int(min(max(grace, 1) if grace else 0, deadline.left / 4))
-        complaints = self.client.stop(running, seconds, _half_of(deadline)) if running else {}
-        complaints |= self.client.remove(removable, _half_of(deadline)) if removable else {}
-        complaints |= self.client.remove_networks(networks, _half_of(deadline)) if networks else {}
+        complaints = self._client.stop(running, seconds, _half_of(deadline).within(seconds + _KILL_TIMEOUT))
+        complaints |= self._client.remove(removable, _half_of(deadline)) if removable else {}
+        complaints |= self._client.remove_networks(networks, _half_of(deadline)) if networks else {}
         for one in things:
             one.attempts += 1
             one.complaint = complaints.get(one.listed.id, "")
@@ -155,13 +160,9 @@ def _half_of(deadline: Deadline) -> Deadline:
     return Deadline(max(deadline.left / 2, _SHORTEST_TIMEOUT))
 
 
-# Confirms the GPU memory of containers whose processes are not the run's own, as under Docker.
-
-# For how long NVML may put off the stop.
-_LONGEST_WAIT = 3.0
-
-
 class ContainerGpus:
+    """Confirms the GPU memory of containers whose processes are not the run's own, as under Docker."""
+
     def __init__(self, deadline: Deadline) -> None:
         self._watch = GpuWatch(deadline)
         self._noted: set[str] = set()
@@ -178,7 +179,7 @@ class ContainerGpus:
         self._container_of |= {process.identity: places[process] for process in inside}
         devices = {process.identity: open_files.of(process).devices for process in inside}
         forebears = {pid for process in inside for pid in (process.group, process.session)}
-        self._watch.note_in_a_hurry(devices, forebears, min(_LONGEST_WAIT, deadline.left / 4))
+        self._watch.note_in_a_hurry(devices, forebears, min(_NVML_TIMEOUT, deadline.left / 4))
 
     def of(self, container_id: str) -> tuple[GpuUse, ...]:
         holders = (identity for identity, container in self._container_of.items() if container == container_id)

@@ -1,18 +1,16 @@
 """Containers as a kind."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import text
+from jobtrack.base import text, thread
 from jobtrack.base.clock import Deadline
-from jobtrack.base.thread import Task
+from jobtrack.base.groups import grouped
 from jobtrack.kinds.containers import address, calls, connect
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.claims import ContainerClaim, ContainerVerdict, Records
-from jobtrack.kinds.containers.client import Container, EngineError
+from jobtrack.kinds.containers.client import Container
 from jobtrack.kinds.containers.engine import ContainerGpus, Engine, Tracked
 from jobtrack.kinds.containers.processes import id_by_cgroup, monitor_of
 from jobtrack.kinds.containers.record import ContainerData, EngineUse, address_of
@@ -35,6 +33,16 @@ _REMOVAL_TIMEOUT = 15.0
 _OVERTIME = 2.0
 _SHAPES = {ItemKind.ENGINE: EngineUse, ItemKind.CONTAINER: ContainerData}
 _NO_ADDRESS = "not checked: the engine's address is not in this state directory. Reap with the one that the run had"
+_PROVED = (ContainerVerdict.REMOVE, ContainerVerdict.SPARED, ContainerVerdict.IN_USE)
+_REMOTE_PODMAN = ("-r", "--remote", "--url", "-c", "--connection")
+
+
+class _StartedByPodman(NamedTuple):
+    """A container whose conmon has a run's mark, and says how to reach its podman."""
+
+    conmon: Identity
+    engine: Engine
+    claim: ContainerClaim
 
 
 class Containers:
@@ -42,35 +50,34 @@ class Containers:
         self._request = request
         self._engines: dict[str, Engine] = {}
         self._tracked: dict[str, Tracked] = {}
-        self._started: dict[str, StartedByPodman] = {}
+        self._started: dict[str, _StartedByPodman] = {}
         self._awaited: set[str] = set()
-        self._out_of_reach: list[Item] = []
+        self._out_of_reach: dict[tuple[str, str], Item] = {}
         self._gpus = ContainerGpus(request.deadline)
         self._removals = Deadline(0)
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._scene = scene
         self._follow_ledger()
-        self._started |= _newly_started(scene, set(self._started))
-        for started in self._started.values():
-            self._engine_at(started.engine)
+        self._follow_conmons()
         self._list_and_judge(deadline)
-        hosts = {container_id: self._outcome_for_guests(container_id) for container_id in self._hosts()}
+        with_guests = (guest.inside[1] for guest in scene.guests_of(CONTAINERS) if guest.inside)
+        hosts = {one: self._outcome_for_guests(one) for one in {*self._started, *with_guests}}
         self._wait_for_conmons(hosts, deadline)
-        things = [self._thing(one) for one in self._tracked.values()]
+        things = [
+            Thing(self._item(one), one.state, (PROCESSES,), handle=one, needs=one.needs)
+            for one in self._tracked.values()
+        ]
         if self._removals.over:
             things = [one._replace(state=State.SETTLED) if one.state is State.LEAVING else one for one in things]
-        things += [Thing(item, State.SETTLED) for item in (*self._items_of_records(), *self._out_of_reach)]
+        things += [Thing(item, State.SETTLED) for item in (*self._items_of_records(), *self._out_of_reach.values())]
         return Look(things, again=any(thing.state is State.LEAVING for thing in things), hosts=hosts)
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        by_engine = defaultdict(list)
-        for thing in things:
-            by_engine[thing.handle.engine].append(thing.handle)
-        self._note_gpus([thing.handle for thing in things], deadline)
-        grace = self._request.options.grace
-        for task in [Task(partial(engine.end, its, grace, deadline)) for engine, its in by_engine.items()]:
-            task.result(Deadline(deadline.left + _OVERTIME))
+        due: list[Tracked] = [thing.handle for thing in things]
+        self._note_gpus(due, deadline)
+        by_engine, grace = grouped(due, lambda one: one.engine), self._request.options.grace
+        _on_each(by_engine, lambda engine: engine.end(by_engine[engine], grace, deadline), deadline)
         self._removals = deadline.within(min(_REMOVAL_TIMEOUT, deadline.left / 4))
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
@@ -85,28 +92,26 @@ class Containers:
         )
         postponed = {one.claim.run.id for one in in_use}
         self._release(postponed | {item.run for item in items if item.outcome in UNSETTLED})
-        return Findings([*items, *self._unlabelled_calls(), *self._out_of_reach], postponed=postponed)
+        return Findings([*items, *self._unlabelled_calls(), *self._out_of_reach.values()], postponed=postponed)
 
     def _engine_at(self, address: Address) -> Engine:
-        if address.id not in self._engines:
-            self._engines[address.id] = Engine(address)
-        return self._engines[address.id]
+        return self._engines.setdefault(address.id, Engine(address))
 
     def _follow_ledger(self) -> None:
         """Tells each engine which records name it."""
-        scene = self._scene
         for known in self._engines.values():
             known.followed, known.recorded = [], []
-        unreachable: dict[tuple[str, str], Item] = {}
+        self._out_of_reach = {}
         for kind, shape in _SHAPES.items():
-            in_reach, others = recorded_things.sort_out(scene, self._request, kind, shape, from_any_namespace=True)
-            unreachable |= {(item.run, item.id): item for item in others}
+            in_reach, others = recorded_things.sort_out(
+                self._scene, self._request, kind, shape, from_any_namespace=True
+            )
+            self._out_of_reach |= {(item.run, item.id): item for item in others}
             for one in in_reach:
                 if engine := self._engine_of(one):
                     (engine.followed if kind is ItemKind.ENGINE else engine.recorded).append(one)
                 elif not one.is_released:
-                    unreachable[one.run.id, one.record.id] = self._unchecked(one, _NO_ADDRESS)
-        self._out_of_reach = list(unreachable.values())
+                    self._out_of_reach[one.run.id, one.record.id] = self._unchecked(one, _NO_ADDRESS)
 
     def _engine_of(self, one: RecordedThing) -> Engine | None:
         engine_id = one.record.id if one.record.kind == ItemKind.ENGINE else one.data.engine
@@ -115,31 +120,36 @@ class Containers:
         address = address_of(engine_id, one.data.socket, self._scene.ledger.directories, one.run.id)
         return self._engine_at(address) if address else None
 
+    def _follow_conmons(self) -> None:
+        runs = {run.id: run for run in self._scene.runs}
+        for guest in self._scene.guests_of(CONTAINERS):
+            assert guest.inside
+            _, container_id = guest.inside
+            process = None if container_id in self._started else procfs.process(int(guest.item.id))
+            monitor = monitor_of(process) if process else None
+            if process and monitor and monitor.container == container_id:
+                options = calls.EngineCall([calls.PODMAN, *monitor.words]).options
+                engine = self._engine_at(address.of_local_podman(options, procfs.environ(process), monitor.podman))
+                run = runs[guest.item.run]
+                claim = ContainerClaim(
+                    run,
+                    guest.item.evidence,
+                    ContainerVerdict.STOP,
+                    label=label.read(process.pid),
+                    since=procfs.wall_time(run.began),
+                )
+                self._started[container_id] = _StartedByPodman(process.identity, engine, claim)
+
     def _list_and_judge(self, deadline: Deadline) -> None:
         records = self._records_by_engine()
-        due = [engine for engine in records if not self._listing_serves(engine)]
-        for task in [Task(partial(engine.list_again, records[engine], deadline)) for engine in due]:
-            task.result(Deadline(deadline.left + _OVERTIME))
-        listed_ids = {engine: engine.listed_ids() for engine in records}
-        for one in self._tracked.values():
-            one.is_listed = one.listed.id in listed_ids[one.engine]
+        _on_each(records, lambda engine: engine.list_again(records[engine], deadline), deadline)
         claimed: set[str] = set()
         for engine, its_records in records.items():
             for listed, claim in engine.claims(its_records) if not engine.error else ():
                 if listed.id not in claimed:  # Two addresses may lead to one engine.
                     claimed.add(listed.id)
                     one = self._tracked.setdefault(listed.id, Tracked(engine, listed, claim))
-                    one.engine, one.listed, one.claim, one.is_listed = engine, listed, claim, True
-
-    def _listing_serves(self, engine: Engine) -> bool:
-        """Whether the latest one will do for this look. With many containers, podman takes long to list them."""
-        if not engine.has_listed:
-            return False
-        if PROCESSES in self._scene.in_turn:  # No container is ended until then.
-            return True
-        # Another listing follows their ending, and shows whatever has come since.
-        untried = (one for one in self._tracked.values() if one.state is State.LIVE and not one.attempts)
-        return PROCESSES not in self._scene.have_ended and any(one.engine is engine for one in untried)
+                    one.engine, one.listed, one.claim = engine, listed, claim
 
     def _records_by_engine(self) -> dict[Engine, Records]:
         """Those that the ledger names come first, since it may allow more than a stop."""
@@ -149,16 +159,18 @@ class Containers:
             one for kind, shape in _SHAPES.items() for one in recorded_things.decoded(others, kind, shape) if one.data
         ]
         here = [one for one in of_others if one.record.place.host == self._request.view.here.host]
-        all_keeps = (keeps for run in scene.all_runs() if run.uid == uid for keeps in run.all(SparedThing))
-        spared = {keeps.id for keeps in all_keeps if keeps.kind == ItemKind.CONTAINER}
+        all_spared = (spared for run in scene.all_runs() if run.uid == uid for spared in run.all(SparedThing))
+        spared = {one.id for one in all_spared if one.kind == ItemKind.CONTAINER}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
         return {
-            engine: Records(scene.runs, engine.followed, engine.recorded, marked, here, spared, self._is_rival)
+            engine: Records(
+                scene.runs, engine.followed, engine.recorded, marked, here, spared, self._is_another_live_run
+            )
             for engine in in_order
         }
 
-    def _is_rival(self, run_id: str, own: Run) -> bool:
+    def _is_another_live_run(self, run_id: str, own: Run) -> bool:
         """Where its ledger is not in reach, only its processes can show that it is still going."""
         ledger = self._scene.ledger
         if mark.same_family(run_id, own.id) or any(mark.same_family(run_id, run.id) for run in self._scene.runs):
@@ -167,15 +179,12 @@ class Containers:
             return self._request.view.is_rival(other, own)
         return bool(ledger.living.carriers_of(run_id))
 
-    def _hosts(self) -> set[str]:
-        return {*self._started, *(guest.inside[1] for guest in self._scene.guests_of(CONTAINERS) if guest.inside)}
-
     def _outcome_for_guests(self, container_id: str) -> Outcome:
         one, started = self._tracked.get(container_id), self._started.get(container_id)
         if one and one.may_have_processes:
             return self._item(one).outcome
         # Without a conmon, podman could not stop it either.
-        return Outcome.UNKNOWN if not one and started and self._engine_at(started.engine).error else Outcome.GONE
+        return Outcome.UNKNOWN if not one and started and started.engine.error else Outcome.GONE
 
     def _wait_for_conmons(self, hosts: Mapping[str, Outcome], deadline: Deadline) -> None:
         ended = {one for one in self._started if hosts[one] is Outcome.GONE} - self._awaited
@@ -188,9 +197,6 @@ class Containers:
         """The processes' kind does that for the containers whose processes it sees."""
         running = [one.listed.id for one in things if one.may_have_processes]
         self._gpus.note([container_id for container_id in running if container_id not in self._started], deadline)
-
-    def _thing(self, one: Tracked) -> Thing:
-        return Thing(self._item(one), one.state, (PROCESSES,), handle=one, needs=one.needs)
 
     def _item(self, one: Tracked) -> Item:
         outcome, detail = one.fate(dry_run=self._request.options.dry_run)
@@ -215,26 +221,29 @@ class Containers:
         """For the engines that did not answer, and the recorded containers that no listing has shown."""
         items = {(item.run, item.id): item for engine in self._engines.values() for item in self._unlisted(engine)}
         for container_id, started in self._started.items():
-            engine = self._engine_at(started.engine)
-            if engine.error and container_id not in self._tracked:
-                run_id, evidence = started.claim.run.id, started.claim.evidence
-                item = Item(kind=ItemKind.CONTAINER, id=container_id, outcome=Outcome.UNKNOWN, evidence=evidence)
-                items[run_id, container_id] = item._replace(
-                    run=run_id, detail=text.masked(engine.failure), worth_retrying=True
+            if started.engine.error and container_id not in self._tracked:
+                items[started.claim.run.id, container_id] = Item(
+                    kind=ItemKind.CONTAINER,
+                    id=container_id,
+                    outcome=Outcome.UNKNOWN,
+                    evidence=started.claim.evidence,
+                    run=started.claim.run.id,
+                    detail=text.masked(started.engine.failure),
+                    worth_retrying=True,
                 )
         return list(items.values())
 
-    def _unlisted(self, engine: Engine) -> Iterator[Item]:
-        for one in engine.followed if engine.error else ():
-            if not one.is_released:
-                yield self._unanswered(one, engine)
+    def _unlisted(self, engine: Engine) -> list[Item]:
         seen = [one.listed for one in self._tracked.values() if isinstance(one.listed, Container)]
-        for one in engine.recorded:
-            if not one.is_released and not any(known.is_meant_by(one.record.id, one.record.time) for known in seen):
-                yield self._unanswered(one, engine) if engine.error else one.item(self._scene, Outcome.GONE)
-
-    def _unanswered(self, one: RecordedThing, engine: Engine) -> Item:
-        return self._unchecked(one, engine.failure)._replace(worth_retrying=True)
+        unseen = [
+            one
+            for one in engine.recorded
+            if not one.is_released and not any(known.is_meant_by(one.record.id, one.record.time) for known in seen)
+        ]
+        if not engine.error:
+            return [one.item(self._scene, Outcome.GONE) for one in unseen]
+        followed = [one for one in engine.followed if not one.is_released]
+        return [self._unchecked(one, engine.failure)._replace(worth_retrying=True) for one in (*followed, *unseen)]
 
     def _unchecked(self, one: RecordedThing, reason: str) -> Item:
         remedy = f"If it is gone for good: jobtrack spare --container {one.record.id}"
@@ -255,35 +264,8 @@ class Containers:
         return list(dict.fromkeys(one.item(self._scene, Outcome.UNTRACKED, detail) for one in calls))
 
 
-# podman's containers that a run has started: their conmon has the run's mark, and says how to reach their podman.
-
-
-class StartedByPodman(NamedTuple):
-    conmon: Identity
-    engine: Address
-    claim: ContainerClaim
-
-
-def _newly_started(scene: Scene, known: set[str]) -> dict[str, StartedByPodman]:
-    """By the container's ID."""
-    runs, found = {run.id: run for run in scene.runs}, {}
-    for guest in scene.guests_of(CONTAINERS):
-        assert guest.inside
-        _, container_id = guest.inside
-        process = None if container_id in known else procfs.process(int(guest.item.id))
-        monitor = monitor_of(process) if process else None
-        if process and monitor and monitor.container == container_id:
-            options = calls.EngineCall([calls.PODMAN, *monitor.words]).options
-            engine = address.of_local_podman(options, procfs.environ(process), monitor.podman)
-            run, its_label = runs[guest.item.run], label.read(process.pid)
-            claim = ContainerClaim(
-                run, guest.item.evidence, ContainerVerdict.STOP, label=its_label, since=procfs.wall_time(run.began)
-            )
-            found[container_id] = StartedByPodman(process.identity, engine, claim)
-    return found
-
-
-_PROVED = (ContainerVerdict.REMOVE, ContainerVerdict.SPARED, ContainerVerdict.IN_USE)
+def _on_each(engines: Collection[Engine], work: Callable[[Engine], None], deadline: Deadline) -> None:
+    thread.for_each(work, list(engines), len(engines), Deadline(deadline.left + _OVERTIME))
 
 
 class Inside(NamedTuple):
@@ -309,29 +291,15 @@ def describe_containers(ids: Collection[str], scenes: Iterable[Scene], request: 
             if thing.item.id in ids and thing.handle and thing.handle.claim.verdict in _PROVED:
                 name = text.without_secrets(thing.handle.listed.name)
                 found[thing.item.id] = Inside(thing.item.id, name, run=thing.handle.claim.run, item=thing.item)
-    unclaimed = set(ids) - found.keys()
-    listed = _listed(request.deadline) if unclaimed else {}
-    return found | {one: _by_label(listed[one]) if one in listed else Inside(one) for one in unclaimed}
-
-
-def _listed(deadline: Deadline) -> dict[str, Container]:
-    found: dict[str, Container] = {}
-    for engine in connect.usual_engines():
-        try:
-            found |= {one.id: one for one in connect.connect(engine).containers(deadline.within(deadline.left / 4))}
-        except EngineError:
-            continue
-    return found
+    for engine in connect.usual_engines() if set(ids) - found.keys() else ():
+        listed, _ = connect.containers_on(engine, request.deadline.within(request.deadline.left / 4))
+        found = {one.id: _by_label(one) for one in listed if one.id in ids} | found
+    return {one: found.get(one, Inside(one)) for one in ids}
 
 
 def _by_label(container: Container) -> Inside:
     run_id = container.labels.get(address.RUN_LABEL, "")
     return Inside(container.id, text.without_secrets(container.name), run_id if mark.is_run_id(run_id) else "")
-
-
-# Says so when a run's `docker run` was ended, and nothing follows its container.
-
-_REMOTE_PODMAN = ("-r", "--remote", "--url", "-c", "--connection")
 
 
 def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:
@@ -341,7 +309,7 @@ def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:
         return None
     call = calls.EngineCall([program, *arguments])
     is_local_podman = program == calls.PODMAN and not calls.value_of(call.options, *_REMOTE_PODMAN)
-    if not call.starts_containers or is_local_podman:
+    if call.command not in calls.STARTING or is_local_podman:
         return None
     words = f"{'compose' if call.is_compose else program} {call.command}"
     detail = f"the container of a `{words}` may live on. `jobtrack run --containers` ends those too"

@@ -9,7 +9,7 @@ from jobtrack.base import log, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import NO_ANSWER, finish_command
 from jobtrack.kinds.containers.address import Address
-from jobtrack.kinds.containers.client import KILL_TIMEOUT, Container, EngineError, Network, started_client, understood
+from jobtrack.kinds.containers.client import Container, EngineError, Network, started_client, understood
 
 # On one core podman works on four containers at a time. A fifth would get its signal only after the grace.
 _STOPS_IN_A_CALL = 4
@@ -20,26 +20,24 @@ class PodmanBackend:
     def __init__(self, address: Address) -> None:
         self._address = address
 
+    @understood()
     def containers(self, deadline: Deadline) -> list[Container]:
-        with understood():
-            return [_container(row) for row in self._query(["ps", "--all", "--no-trunc"], deadline)]
+        return [Container.of_row(row) for row in self._query(["ps", "--all", "--no-trunc"], deadline)]
 
+    @understood()
     def networks(self, deadline: Deadline) -> list[Network]:
-        with understood():
-            rows = self._query(["network", "ls"], deadline)
-            return [_network({key.lower(): value for key, value in row.items()}) for row in rows]
+        return [Network.of_row(row) for row in self._query(["network", "ls"], deadline)]
 
+    @understood()
     def labels_of_image(self, image_id: str, deadline: Deadline) -> Mapping[str, str]:
         if not image_id:  # It was started with --rootfs.
             return {}
-        with understood():
-            return self._query(["image", "inspect", image_id], deadline)[0]["Labels"] or {}
+        return self._query(["image", "inspect", image_id], deadline)[0]["Labels"] or {}
 
     def stop(self, ids: Sequence[str], grace: int, deadline: Deadline) -> dict[str, str]:
-        timeout = deadline.within(grace + KILL_TIMEOUT)
         batches = [tuple(ids[start : start + _STOPS_IN_A_CALL]) for start in range(0, len(ids), _STOPS_IN_A_CALL)]
-        stop = partial(self._complaint, ["stop", "--ignore", f"--time={grace}"], deadline=timeout)
-        complaints = thread.for_each(stop, batches, _MOST_CALLS_AT_ONCE, timeout)
+        stop = partial(self._complaint, ["stop", "--ignore", f"--time={grace}"], deadline=deadline)
+        complaints = thread.for_each(stop, batches, _MOST_CALLS_AT_ONCE, deadline)
         return {one: complaints.get(batch, NO_ANSWER) for batch in batches for one in batch}
 
     def remove(self, ids: Sequence[str], deadline: Deadline) -> dict[str, str]:
@@ -64,21 +62,3 @@ class PodmanBackend:
         except EngineError as error:
             return str(error)
         return ""
-
-
-def _container(row: Mapping[str, Any]) -> Container:
-    return Container(
-        id=row["Id"],
-        name=row["Names"][0],
-        image=row["Image"],
-        image_id=row["ImageID"],
-        labels=row["Labels"] or {},
-        state=row["State"],
-        created=float(row["Created"]),
-        networks=tuple(row.get("Networks") or ()),
-    )
-
-
-def _network(row: Mapping[str, Any]) -> Network:
-    """Before podman 4 a network had no ID in this list."""
-    return Network(row.get("id") or row["name"], row["name"], row.get("labels") or {})

@@ -57,9 +57,6 @@ def _path(directories: Directories, run_id: str, engine_id: str) -> str:
     return os.path.join(directories.files_of(run_id), "engines", os.path.basename(engine_id))
 
 
-# Records containers, and the engines on which a run may label some.
-
-
 def follow_engines(journal: Journal) -> None:
     """Those that an SDK reaches. The stand-ins record any other when a call goes to it."""
     for engine in address.named_by_environment():

@@ -18,8 +18,8 @@ def follow(command: RealCommand, targets: list[Target]) -> None:
     name = command.argv[0]
     # Rootless podman starts itself again through PATH, in a user namespace where it seems to be root.
     is_second_start = "_CONTAINERS_USERNS_CONFIGURED" in os.environ
-    in_reach = [] if is_second_start else targets
-    if targets := [target for target in in_reach if os.path.exists(os.path.join(target.stand_ins, name))]:
+    targets = [target for target in targets if os.path.exists(os.path.join(target.stand_ins, name))]
+    if targets and not is_second_start:
         try:
             command.argv = _recorded(EngineCall(command.argv), command, targets)
         except Exception as error:  # The call goes ahead, whatever fails here.

@@ -78,4 +78,4 @@ def test_no_word_is_ever_lost_or_moved(program, rest):
 
 def test_an_address_survives_being_stored():
     stored = Address("podman", [("--root", "/a=b c")], {"HOME": "/home/x\ny"})
-    assert vars(Address.from_text(stored.to_text())) == vars(stored)
+    assert Address.from_text(stored.to_text()) == stored
