@@ -1,6 +1,7 @@
 """`jobtrack defer` and `spare --deferred`."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,9 +11,11 @@ from jobtrack.cli import options
 from jobtrack.cli.record import spare_thing
 from jobtrack.kinds.commands.record import defer
 from jobtrack.ledger.directories import Directories
-from jobtrack.ledger.reader import Ledger
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.ledger.reader import Ledger
 
 
 @click.command("defer", context_settings=options.TAKES_COMMAND)
@@ -34,7 +37,7 @@ def defer_command(output: str | None, words: Sequence[str]) -> None:
         warn(f"cannot defer the command: {cause(error)}")
 
 
-def spare(command_id: str, ledger: Ledger) -> str:
+def spare(command_id: str, ledger: "Ledger") -> str:
     command_id = command_id.strip()
     if not (owners := ledger.owners_of(ItemKind.COMMAND, command_id.__eq__)):
         raise WrongCall(f"no deferred command has the ID {command_id!r}. `jobtrack status` lists them")

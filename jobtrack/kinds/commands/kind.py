@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from jobtrack.base import log, settings, text
@@ -13,7 +13,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.commands import running
 from jobtrack.kinds.commands.record import CommandFiles, Deferred, named_in, would_be_public
-from jobtrack.kinds.commands.running import CommandEnding
+from jobtrack.kinds.commands.running import CommandFate
 from jobtrack.kinds.paths.record import PathData
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.run import Run
@@ -30,6 +30,9 @@ _AFTER = (NODES, PROCESSES, SSH_HOSTS, CONTAINERS)
 _TIME_KEPT_FOR_EACH = 10.0
 _EXAMINE_TIMEOUT = 15.0
 _LINES_SHOWN, _LONGEST_LINE, _BYTES_READ = 10, 200, 1 << 14
+_MINIMAL_ENVIRON = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+_OUT_OF_TIME = CommandFate(Outcome.REMAINS, "time ran out")
+_OTHER_STATE_DIRECTORY = "not run: it is not in this state directory. Reap with the one that the run had"
 
 
 class _TrackedCommand:
@@ -39,28 +42,28 @@ class _TrackedCommand:
         self.owned, self.stored = record, stored
         self.label = record.record.label
         self.is_own_job = recorded_things.is_own_job(record.run, request)
-        self.is_postponed = False
         self.tmpdir = _own_tmpdir(scene, record.run)
         self.deferred: Deferred | None = None
         self.output: tuple[str, ...] = ()
         # In a dry run: what would keep it from running.
         self.obstacle = ""
         # None while it is yet to be run.
-        self.fate: tuple[Outcome, str] | None = None
+        self.fate: CommandFate | None = None
         try:
             self.deferred = stored.read()
         except FileNotFoundError:
-            self.fate = (
-                Outcome.UNKNOWN,
-                "not run: it is not in this state directory. Reap with the one that the run had",
-            )
+            self.fate = CommandFate(Outcome.UNKNOWN, _OTHER_STATE_DIRECTORY)
         except (OSError, ValueError) as error:
-            self.fate = Outcome.UNKNOWN, f"not run: {stored.path} cannot be read: {cause(error)}"
+            self.fate = CommandFate(Outcome.UNKNOWN, f"not run: {stored.path} cannot be read: {cause(error)}")
         else:
             if not self.deferred:
-                self.fate = Outcome.GONE, "another reap has run it"
-            elif self.deferred.host != request.view.here.host:
-                self.fate = Outcome.UNKNOWN, f"not run: it was recorded on {self.deferred.host}. Reap there"
+                self.fate = running.DONE_BEFORE
+            elif (host := self.deferred.host) != request.view.here.host:
+                self.fate = CommandFate(Outcome.UNKNOWN, f"not run: it was recorded on {host}. Reap there")
+
+    @property
+    def is_done(self) -> bool:
+        return self.fate is not None and self.fate.outcome in DEAD
 
     def is_spared(self, scene: Scene) -> bool:
         return self.stored.id in recorded_things.spared_ids(scene, self.owned.run, ItemKind.COMMAND)
@@ -81,7 +84,7 @@ class Commands:
                 stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
                 self._commands[key] = _TrackedCommand(one, stored, scene, self._request)
                 self._examine(self._commands[key], neighbours, deadline)
-        things = [Thing(self._as_command(item), State.SETTLED) for item in out_of_reach]
+        things = [Thing(_as_command(item), State.SETTLED) for item in out_of_reach]
         last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
         return Look([*(self._thing(command, scene) for command in last_first), *things])
 
@@ -89,47 +92,39 @@ class Commands:
         for index, thing in enumerate(things):
             still_to_come = len(things) - index  # With the paths.
             kept_back = min(_TIME_KEPT_FOR_EACH * still_to_come, deadline.left / 2)
-            self._run(thing.handle, Deadline(deadline.left - kept_back))
+            thing.handle.fate = self._run(thing.handle, Deadline(deadline.left - kept_back))
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
-        done = (command for command in self._commands.values() if command.fate and command.fate[0] in DEAD)
-        recorded_things.release(scene, [command.owned for command in done])
+        recorded_things.release(scene, [command.owned for command in self._commands.values() if command.is_done])
         items = [thing.item for thing in self.look(scene, deadline).things]
-        waiting = (command for command in self._commands.values() if command.is_postponed)
+        waiting = (
+            command for command in self._commands.values() if command.fate and command.fate.outcome is Outcome.SPARED
+        )
         return Findings(items, postponed={one.owned.run.id for one in waiting if not one.is_spared(scene)})
 
     def _examine(self, command: _TrackedCommand, neighbours: Neighbours, deadline: Deadline) -> None:
         """This comes before any command runs, so that what one of them changes is not taken for a neighbour's."""
         if command.fate or not command.deferred:
             return
-        if reason := reason_to_wait(command.deferred, command.owned, neighbours, _short(deadline)):
-            command.fate, command.is_postponed = (Outcome.SPARED, f"kept for a later sweep: {reason}"), True
+        if reason := _reason_to_wait(command.deferred, command.owned, neighbours, _short(deadline)):
+            command.fate = CommandFate(Outcome.SPARED, f"kept for a later sweep: {reason}")
         elif self._request.options.dry_run:
-            command.obstacle = _foreseen_obstacle(command.deferred, command.is_own_job, _short(deadline))
+            obstacle = partial(running.obstacle, command.deferred, command.is_own_job)
+            command.obstacle = _ask_disk(obstacle, _short(deadline), if_failed="its files cannot be examined")
 
-    def _run(self, command: _TrackedCommand, timeout: Deadline) -> None:
-        assert command.deferred
+    def _run(self, command: _TrackedCommand, timeout: Deadline) -> CommandFate:
         if timeout.over:
-            command.fate = Outcome.REMAINS, "time ran out"
-            return
-        environ = of_own_job() if command.is_own_job else minimal(command.deferred)
-        if command.tmpdir:  # Else "$TMPDIR" would mean the one that the neighbours share.
-            environ["TMPDIR"] = command.tmpdir
-        work = partial(running.run, command.stored, environ, timeout, command.is_own_job)
+            return _OUT_OF_TIME
+        work = partial(running.run, command.stored, _environ_for(command), timeout, command.is_own_job)
         try:
             with log.timed(f"deferred command {command.stored.id}"):
-                ending, detail = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
+                fate = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
-            command.fate = Outcome.UNKNOWN, f"not known to have run: {error}"
-            return
-        if ending is CommandEnding.SUCCEEDED:
-            command.fate = Outcome.ENDED, ""
-        elif ending is CommandEnding.DONE_BEFORE:
-            command.fate = Outcome.GONE, "another reap has run it"
-        else:
-            command.fate = Outcome.REMAINS, f"{detail}. To drop it: jobtrack spare --deferred {command.stored.id}"
-        if ending is CommandEnding.FAILED:
+            return CommandFate(Outcome.UNKNOWN, f"not known to have run: {error}")
+        if fate.has_failed:
             command.output = self._last_lines(command.stored)
+        remedy = f"To drop it: jobtrack spare --deferred {command.stored.id}"
+        return fate._replace(detail=f"{fate.detail}. {remedy}") if fate.outcome is Outcome.REMAINS else fate
 
     def _last_lines(self, stored: CommandFiles) -> tuple[str, ...]:
         try:
@@ -144,13 +139,12 @@ class Commands:
         return tuple(text.shortened(text.masked(line), _LONGEST_LINE) for line in lines)
 
     def _thing(self, command: _TrackedCommand, scene: Scene) -> Thing:
-        fate = command.fate
-        is_done = fate is not None and fate[0] in DEAD
-        if not is_done and command.is_spared(scene):
-            fate, is_done = (Outcome.SPARED, recorded_things.SPARED_ON_REQUEST), True
-        planned = Outcome.PLANNED, f"as things are, it would remain: {command.obstacle}" if command.obstacle else ""
-        waiting = planned if self._request.options.dry_run else (Outcome.REMAINS, "time ran out")
-        item = self._as_command(command.owned.item(scene, *(fate or waiting)))
+        is_spared = not command.is_done and command.is_spared(scene)
+        fate = CommandFate(Outcome.SPARED, recorded_things.SPARED_ON_REQUEST) if is_spared else command.fate
+        foreseen = f"as things are, it would remain: {command.obstacle}" if command.obstacle else ""
+        waiting = CommandFate(Outcome.PLANNED, foreseen) if self._request.options.dry_run else _OUT_OF_TIME
+        outcome, detail, _ = fate or waiting
+        item = _as_command(command.owned.item(scene, outcome, detail))
         if not command.deferred:
             return Thing(item, State.SETTLED)
         item = item._replace(
@@ -162,64 +156,62 @@ class Commands:
             item = item._replace(full_command=line, output=command.output)
         elif command.output:
             item = item._replace(output=(f"its output is in {command.stored.output_path}",))
-        needs = () if is_done else tuple(filter(None, (*command.deferred.paths, command.tmpdir)))
+        needs = () if command.is_done or is_spared else tuple(filter(None, (*command.deferred.paths, command.tmpdir)))
         return Thing(item, State.SETTLED if fate else State.LIVE, _AFTER, handle=command, needs=needs)
 
-    def _as_command(self, item: Item) -> Item:
-        return item._replace(evidence=Evidence.DEFERRED, is_janitor=True)
+
+def _as_command(item: Item) -> Item:
+    return item._replace(evidence=Evidence.DEFERRED, is_janitor=True)
 
 
-def _foreseen_obstacle(command: Deferred, is_own_job: bool, timeout: Deadline) -> str:
+def _environ_for(command: _TrackedCommand) -> dict[str, str]:
+    """One project's command must never get another's secrets."""
+    assert command.deferred
+    if command.is_own_job:
+        of_the_run = (settings.RUN_VARIABLE, label.VARIABLE)  # They would make it a part of what is being ended.
+        environ = {name: value for name, value in os.environ.items() if name not in of_the_run}
+        environ["PATH"] = search_path.without_stand_ins()
+    else:
+        environ = _MINIMAL_ENVIRON | {"HOME": command.deferred.home}
+        with contextlib.suppress(KeyError):
+            environ["USER"] = environ["LOGNAME"] = pwd.getpwuid(os.geteuid()).pw_name
+    if command.tmpdir:  # Else "$TMPDIR" would mean the one that the neighbours share.
+        environ["TMPDIR"] = command.tmpdir
+    return environ
+
+
+def _own_tmpdir(scene: Scene, run: Run) -> str:
+    """The one that `run --tmp` gave to this run, else to the nearest around it. Empty if there is none."""
+    paths = recorded_things.decoded(scene.ledger.lineage(run), ItemKind.PATH, PathData)
+    return next((one.record.id for one in paths if one.data and one.data.is_tmpdir), "")
+
+
+def _ask_disk(find_obstacle: Callable[[], str], timeout: Deadline, *, if_failed: str) -> str:
+    """In a helper, since a disk can hang. A failure is an obstacle too."""
     try:
-        return Helper(partial(running.obstacle, command, is_own_job)).result(timeout)
+        return Helper(find_obstacle).result(timeout)
     except HelperFailed as error:
-        return f"its files cannot be examined: {error}"
+        return f"{if_failed}: {error}"
 
 
 def _short(deadline: Deadline) -> Deadline:
     return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
 
 
-def _check(deadline: Deadline) -> Health:
-    directories = Directories(settings.output_dir(), state_dir())
-    remedy = f"move {settings.STATE_DIR.variable}"
+def _reason_to_wait(command: Deferred, recorded: RecordedThing, neighbours: Neighbours, timeout: Deadline) -> str:
+    """A dead job's command could hit a live one, as `docker compose down` would in a reused checkout.
 
-    def obstacle() -> str:
-        import tempfile
-
-        if would_be_public(directories):
-            return "the state directory is inside the output directory"
-        os.makedirs(directories.state, 0o700, exist_ok=True)
-        with tempfile.TemporaryFile(dir=directories.state) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        return ""
-
-    try:
-        found = Helper(obstacle).result(deadline)
-    except HelperFailed as error:
-        found = f"no file can be locked in the state directory: {error}"
-    if found:
-        return Health(Status.WARN, f"`defer` cannot work: {found}", remedy)
-    return Health(Status.OK, "the state directory can keep and lock them")
-
-
-# Whether a dead job's command could hit a live one, as `docker compose down` would in a reused checkout.
-
-
-def reason_to_wait(command: Deferred, recorded: RecordedThing, neighbours: Neighbours, timeout: Deadline) -> str:
-    """Empty when there is none. It names no file, since the report may be another project's."""
+    Empty when there is no such risk. It names no file, since the report may be another project's.
+    """
     if title := neighbours.working_at(command.directory.path, recorded):
         return f"{title}, which is still going, works in its directory"
     if not (runs := neighbours.runs_at_work(recorded)):
         return ""
-    try:
-        return Helper(partial(_conflict_over_a_path, command, recorded.record.time, runs)).result(timeout)
-    except HelperFailed as error:
-        return f"it is not known whether another run uses what it names: {error}"
+    conflict = partial(_conflict_over_a_path, command, recorded.record.time, runs)
+    return _ask_disk(conflict, timeout, if_failed="it is not known whether another run uses what it names")
 
 
 def _conflict_over_a_path(command: Deferred, recorded_at: float, runs: Sequence[Run]) -> str:
-    """This reads the disk, which can hang."""
     named_files = named_in(command.arguments, command.directory.path)
     named = {os.path.realpath(one.path) for one in named_files} - mounts.common_folders()
     for run in runs:
@@ -237,28 +229,22 @@ def _has_changed(path: str, moment: float) -> bool:
     return False
 
 
-# Which environment a deferred command gets. One project's command must never get another's secrets.
+def _check(deadline: Deadline) -> Health:
+    directories = Directories(settings.output_dir(), state_dir())
 
-_MINIMAL = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+    def obstacle() -> str:
+        import tempfile
 
+        if would_be_public(directories):
+            return "the state directory is inside the output directory"
+        os.makedirs(directories.state, 0o700, exist_ok=True)
+        with tempfile.TemporaryFile(dir=directories.state) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return ""
 
-def of_own_job() -> dict[str, str]:
-    """Without what would make the command a part of the run that is being ended."""
-    environ = {name: value for name, value in os.environ.items() if name not in (settings.RUN_VARIABLE, label.VARIABLE)}
-    return environ | {"PATH": search_path.without_stand_ins()}
-
-
-def minimal(command: Deferred) -> dict[str, str]:
-    environ = _MINIMAL | {"HOME": command.home}
-    with contextlib.suppress(KeyError):
-        environ["USER"] = environ["LOGNAME"] = pwd.getpwuid(os.geteuid()).pw_name
-    return environ
+    if found := _ask_disk(obstacle, deadline, if_failed="no file can be locked in the state directory"):
+        return Health(Status.WARN, f"`defer` cannot work: {found}", f"move {settings.STATE_DIR.variable}")
+    return Health(Status.OK, "the state directory can keep and lock them")
 
 
 CHECKS = {"deferred commands": _check}
-
-
-def _own_tmpdir(scene: Scene, run: Run) -> str:
-    """The one that `run --tmp` gave to this run, else to the nearest around it. Empty if there is none."""
-    paths = recorded_things.decoded(scene.ledger.lineage(run), ItemKind.PATH, PathData)
-    return next((one.record.id for one in paths if one.data and one.data.is_tmpdir), "")

@@ -79,22 +79,15 @@ class CommandFiles:
         stem = os.path.join(directories.files_of(run_id), "deferred", os.path.basename(command_id))
         self.path, self.output_path = f"{stem}.json", f"{stem}.log"
 
-    @classmethod
-    def create(cls, directories: Directories, run_id: str, command: Deferred) -> "CommandFiles":
-        created = cls(directories, run_id, os.urandom(_ID_BYTES).hex())
-        files.write_private(created.path, json.dumps(codec.encode(command)).encode())
-        with open(created.path, "rb") as file:
+    def write(self, command: Deferred) -> None:
+        files.write_private(self.path, json.dumps(codec.encode(command)).encode())
+        with open(self.path, "rb") as file:
             os.fsync(file.fileno())  # After a power cut an unwritten file is empty, and would pass for done.
-        return created
 
     def read(self) -> Deferred | None:
         """None once it has succeeded. Raises OSError or ValueError."""
-        with open(files.open_private(self.path, os.O_RDONLY), "rb") as file:
-            data = file.read()
+        data = files.private_text(self.path)
         return codec.decode(Deferred, json.loads(data)) if data else None
-
-
-# Records a command that the reap is to run.
 
 
 def defer(words: Sequence[str], journal: Journal) -> None:
@@ -113,7 +106,8 @@ def defer(words: Sequence[str], journal: Journal) -> None:
         host=place.hostname(),
         home=os.path.expanduser("~"),
     )
-    stored = CommandFiles.create(journal.directories, journal.run_id, command)
+    stored = CommandFiles(journal.directories, journal.run_id, os.urandom(_ID_BYTES).hex())
+    stored.write(command)
     if not journal.add(owns_record(ItemKind.COMMAND, stored.id)):
         os.unlink(stored.path)
 

@@ -1,14 +1,13 @@
 """Runs one deferred command, in a helper that outlives the reaper. So a success is written down whoever is killed."""
 
 import contextlib
-import enum
 import errno
 import fcntl
 import os
 import signal
 import subprocess
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
@@ -16,30 +15,32 @@ from jobtrack.base.helper_process import exit_of, start_command
 from jobtrack.kinds.commands.record import CommandFiles, Deferred, Named, named_file
 from jobtrack.ledger import files
 from jobtrack.linux.search_path import start_like_a_shell
+from jobtrack.results import Outcome
 
 STOP_TIMEOUT = 1.0
 
 
-class CommandEnding(enum.Enum):
-    SUCCEEDED = enum.auto()
-    DONE_BEFORE = enum.auto()
-    FAILED = enum.auto()
-    NOT_RUN = enum.auto()
+class CommandFate(NamedTuple):
+    outcome: Outcome
+    # It says nothing of the command.
+    detail: str = ""
+    # It was tried just now, so its output is worth showing.
+    has_failed: bool = False
 
 
-def run(
-    stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
-) -> tuple[CommandEnding, str]:
-    """The words on its ending say nothing of the command."""
+DONE_BEFORE = CommandFate(Outcome.GONE, "another reap has run it")
+
+
+def run(stored: CommandFiles, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool) -> CommandFate:
     os.setsid()
     _reset_signals()
     try:
         lock = files.open_private(stored.path, os.O_RDWR)
     except FileNotFoundError:  # Another reap has finished the run since this one looked.
-        return CommandEnding.DONE_BEFORE, ""
-    ending, detail = _run_locked(stored, lock, environ, deadline, is_own_job)
+        return DONE_BEFORE
+    fate = _run_locked(stored, lock, environ, deadline, is_own_job)
     fcntl.flock(lock, fcntl.LOCK_UN)  # Else a daemon that the command has started would hold it for good.
-    return ending, detail
+    return fate
 
 
 def _reset_signals() -> None:
@@ -52,20 +53,20 @@ def _reset_signals() -> None:
 
 def _run_locked(
     stored: CommandFiles, lock: int, environ: Mapping[str, str], deadline: Deadline, is_own_job: bool
-) -> tuple[CommandEnding, str]:
+) -> CommandFate:
     if not _take(lock, deadline):
-        return CommandEnding.NOT_RUN, "another reap is still running it"
+        return CommandFate(Outcome.REMAINS, "another reap is still running it")
     if not os.fstat(lock).st_size or not (command := stored.read()):
-        return CommandEnding.DONE_BEFORE, ""
+        return DONE_BEFORE
     if reason := obstacle(command, is_own_job):
-        return CommandEnding.NOT_RUN, reason
+        return CommandFate(Outcome.REMAINS, reason)
     if failure := _failure_of(command, stored, lock, environ, deadline):
-        return CommandEnding.FAILED, failure
+        return CommandFate(Outcome.REMAINS, failure, has_failed=True)
     os.ftruncate(lock, 0)
     os.fsync(lock)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(stored.output_path)
-    return CommandEnding.SUCCEEDED, ""
+    return CommandFate(Outcome.ENDED)
 
 
 def _take(lock: int, deadline: Deadline) -> bool:
@@ -86,12 +87,10 @@ def obstacle(command: Deferred, is_own_job: bool) -> str:
 
 def _change_in(command: Deferred) -> str:
     """By now the next job's checkout may be where this one's was."""
-    for what, named in (("its directory", command.directory), ("its program", command.program)):
+    arguments = [("a file that it names", named) for named in command.argument_files if os.path.exists(named.path)]
+    for what, named in (("its directory", command.directory), ("its program", command.program), *arguments):
         if change := _change_of(named):
             return f"{what} {change}"
-    for named in command.argument_files:
-        if os.path.exists(named.path) and (change := _change_of(named)):
-            return f"a file that it names {change}"
     return ""
 
 

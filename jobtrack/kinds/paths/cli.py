@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,12 +10,14 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.cli import options
 from jobtrack.cli.record import record_each, spare_thing
 from jobtrack.kinds.paths.record import record_path, resolved_path
-from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs
 from jobtrack.linux.mounts import are_nested, is_within
 from jobtrack.linux.open_files import SHM
 from jobtrack.results import ItemKind
+
+if TYPE_CHECKING:
+    from jobtrack.ledger.reader import Ledger
+    from jobtrack.ledger.run import Run
 
 
 @click.command("record-path")
@@ -33,7 +36,7 @@ def record_path_command(paths: Sequence[str], output: str | None) -> None:
     record_each(paths, record_path, output)
 
 
-def spare(given: str, ledger: Ledger) -> str:
+def spare(given: str, ledger: "Ledger") -> str:
     path = resolved_path(given)
     owners = ledger.owners_of(ItemKind.PATH, lambda recorded: are_nested(path, recorded))
     is_segment = is_within(path, os.path.realpath(SHM))  # A reap removes those without a record.
@@ -42,7 +45,7 @@ def spare(given: str, ledger: Ledger) -> str:
     return spare_thing(ItemKind.PATH, path, [*owners, *(_runs_that_hold(path, ledger) if is_segment else ())], ledger)
 
 
-def _runs_that_hold(segment: str, ledger: Ledger) -> list[Run]:
+def _runs_that_hold(segment: str, ledger: "Ledger") -> "list[Run]":
     try:
         info = os.stat(segment)
     except OSError:

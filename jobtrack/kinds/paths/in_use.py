@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import PurePosixPath
 
 from jobtrack.linux import mark, mounts, procfs
@@ -19,15 +20,10 @@ def uses_of(paths: Collection[str], ignored: Collection[int], *, with_mounts: bo
     wanted = set(paths)
     found: dict[str, str] = {}
     processes = [process for process in procfs.everyone() if process.pid not in ignored]
-    sources = [_by_processes(processes), _by_locks(wanted, ignored)]
-    if with_mounts:
-        sources.append(_by_mounts(wanted, processes))
-    for source in sources:
-        for used, how in source:
-            for path in wanted.intersection(_with_parents(used)):
-                found.setdefault(path, how)
-            if len(found) == len(wanted):
-                return found
+    mounted = _by_mounts(wanted, processes) if with_mounts else ()
+    for used, how in chain(_by_processes(processes), _by_locks(wanted, ignored), mounted):
+        for path in wanted.intersection(_with_parents(used)):
+            found.setdefault(path, how)
     return found
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from jobtrack.base import log
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.commands.record import CommandFiles
 from jobtrack.kinds.paths import in_use, on_disk
@@ -57,11 +57,6 @@ class RecordedPath:
             self.found is Found.PROTECTED or bool(self.found is Found.SAME and self.needed_by)
         )
 
-    @property
-    def is_worth_retrying(self) -> bool:
-        """It could not be examined, or time ran out."""
-        return self.found is None or self.is_due
-
     def fate(self, *, dry_run: bool) -> tuple[Outcome, str]:
         if self.found is Found.ABSENT or (self.found is Found.REPLACED and self.was_attempted):
             return Outcome.ENDED if self.was_attempted else Outcome.GONE, ""
@@ -92,9 +87,11 @@ class Paths:
         self._neighbours = Neighbours(scene, self._request)
         self._follow_ledger()
         self._examine([one for one in self._paths.values() if one.found is None], deadline)
-        waits = any(one.is_due for one in self._paths.values()) and self._waits_for_others(deadline)
-        if not waits and not self._is_too_early():
-            self._note_needs()
+        due = [one for one in self._paths.values() if one.is_due]
+        has_its_turn = self._request.options.dry_run or not any(kind in scene.in_turn for kind in _AFTER)
+        waits = bool(due) and has_its_turn and self._waits_for_others(deadline)
+        if due and has_its_turn and not waits:
+            self._note_needs(due)
         things = [Thing(item, State.SETTLED) for item in self._out_of_reach]
         for one in self._paths.values():
             state = (State.LEAVING if waits else State.LIVE) if one.is_due else State.SETTLED
@@ -104,7 +101,7 @@ class Paths:
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
         paths: list[RecordedPath] = [thing.handle for thing in things]
         self._examine(paths, deadline)  # The other kinds may have taken minutes.
-        self._note_users([one for one in paths if one.is_due], (), deadline)
+        self._note_users([one for one in paths if one.is_due], deadline)
         # The inner ones first, so that each is seen to go.
         due = sorted((one for one in paths if one.is_due), key=lambda one: one.path, reverse=True)
         if not due:
@@ -123,7 +120,7 @@ class Paths:
         self._scene = scene
         paths = list(self._paths.values())
         if self._request.options.dry_run:
-            self._note_users_in_dry_run([one for one in paths if one.is_due], deadline)
+            self._note_users([one for one in paths if one.is_due], deadline)
         settled = (one for one in paths if one.found in (Found.ABSENT, Found.REPLACED, Found.UNPROVED))
         recorded_things.release(scene, [record for one in settled for record in one.records])
         postponed = {one.run.id for one in paths if one.is_postponed}
@@ -131,11 +128,8 @@ class Paths:
 
     def _follow_ledger(self) -> None:
         in_reach, self._out_of_reach = recorded_things.sort_out(self._scene, self._request, ItemKind.PATH, PathData)
-        by_path = defaultdict(list)
-        for recorded in in_reach:
-            if not recorded.is_released:
-                by_path[recorded.run.key, recorded.record.id].append(recorded)
-        for key, records in by_path.items():
+        unreleased = (one for one in in_reach if not one.is_released)
+        for key, records in grouped(unreleased, lambda one: (one.run.key, one.record.id)).items():
             if key not in self._paths or len(records) > len(self._paths[key].records):
                 self._paths[key] = RecordedPath(records)
         spared = {
@@ -150,52 +144,51 @@ class Paths:
         ledgers = {directories, directories._replace(output=one.run.opened.output or None)}
         latest = one.records[-1]
         is_over = self._request.view.visibility_of(latest.record.place, one.run).over
-        wanted = Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over)
         later = None if latest.data.is_tmpdir else self._neighbours.first_start_since(latest)
-        return wanted._replace(later_job=later)
+        return Wanted(one.path, tuple(record.data for record in one.records), tuple(ledgers), not is_over, later)
 
     def _examine(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
         if not paths:
             return
         wanted = list(map(self._wanted, paths))
         try:
-            answers = Helper(lambda: list(map(on_disk.examine, wanted))).result(_short(deadline))
+            results = Helper(lambda: list(map(on_disk.examine, wanted))).result(_short(deadline))
         except HelperFailed as error:
-            answers = [(Found.UNSEEN, str(error))] * len(paths)
-        for one, (found, detail) in zip(paths, answers, strict=True):
+            results = [(Found.UNSEEN, str(error))] * len(paths)
+        for one, (found, detail) in zip(paths, results, strict=True):
             one.found, one.detail = found, detail
-
-    def _is_too_early(self) -> bool:
-        return not self._request.options.dry_run and any(kind in self._scene.in_turn for kind in _AFTER)
 
     def _waits_for_others(self, deadline: Deadline) -> bool:
         """A kind's turn is over once it has asked its things to end. They may take a while yet."""
-        scene, options = self._scene, self._request.options
-        if options.dry_run or self._is_too_early():
+        scene = self._scene
+        if self._request.options.dry_run:
             return False
         self._others_leaving = self._others_leaving or deadline.within(min(_LEAVING_TIMEOUT, deadline.left / 2))
         others = (thing for kind in _AFTER for thing in scene.look_of(kind).things)
         return not self._others_leaving.over and any(one.state is State.LEAVING or scene.is_due(one) for one in others)
 
-    def _note_needs(self) -> None:
-        due = [one for one in self._paths.values() if one.is_due]
-        if due:
-            needs = Needs(self._scene, self._request, self._neighbours)
-            for one in due:
-                one.needed_by = needs.reason_to_keep(one.records[-1])
+    def _note_needs(self, paths: Sequence[RecordedPath]) -> None:
+        """What the ledger and the other kinds have against removing them. `_note_users` asks the processes."""
+        scene = self._scene
+        needed = [*_needed_by_other_runs(scene, self._request), *_needed_by_things(scene)]
+        spared_jobs = _spared_jobs(scene)
+        for one in paths:
+            latest = one.records[-1]
+            if job := spared_jobs.get(one.run.family):  # What it does on its nodes cannot be seen from here.
+                one.needed_by = f"the spared job {job} may use it"
+            elif not latest.data.is_tmpdir and (title := self._neighbours.working_at(one.path, latest)):
+                one.needed_by = f"{title}, which is still going, works there"
+            else:
+                one.needed_by = next((reason for path, reason in needed if is_within(path, one.path)), "")
 
-    def _note_users_in_dry_run(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
-        """Those that the reap would have ended by then do not count."""
-        items = [thing.item for look in self._scene.looks.values() for thing in look.things]
-        doomed = [item for item in items if item.outcome is Outcome.PLANNED]
-        pids = {int(item.id) for item in doomed if item.kind == ItemKind.PROCESS and item.id.isdecimal()}
-        self._note_users(paths, pids, deadline, with_mounts=all(item.kind != ItemKind.CONTAINER for item in doomed))
-
-    def _note_users(
-        self, paths: Sequence[RecordedPath], ignored: Collection[int], deadline: Deadline, *, with_mounts: bool = True
-    ) -> None:
+    def _note_users(self, paths: Sequence[RecordedPath], deadline: Deadline) -> None:
+        """In a dry run, those that the reap would have ended by then do not count."""
         if not paths:
             return
+        items = (thing.item for thing in _things_in(self._scene) if self._request.options.dry_run)
+        doomed = [item for item in items if item.outcome is Outcome.PLANNED]
+        ignored = {int(item.id) for item in doomed if item.kind == ItemKind.PROCESS and item.id.isdecimal()}
+        with_mounts = all(item.kind != ItemKind.CONTAINER for item in doomed)
         find = partial(in_use.uses_of, [one.path for one in paths], ignored, with_mounts=with_mounts)
         try:
             users = Helper(find).result(_short(deadline))
@@ -209,12 +202,47 @@ class Paths:
     def _item(self, one: RecordedPath) -> Item:
         latest = one.records[-1]
         item = latest.item(self._scene, *one.fate(dry_run=self._request.options.dry_run))
-        item = item._replace(worth_retrying=one.is_worth_retrying)
+        item = item._replace(worth_retrying=one.found is None or one.is_due)  # Time ran out.
         return item._replace(evidence=Evidence.OWN_TMPDIR, is_janitor=True) if latest.data.is_tmpdir else item
 
 
 def _short(deadline: Deadline) -> Deadline:
     return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 2), at_least=_SHORTEST_TIMEOUT)
+
+
+def _things_in(scene: Scene) -> list[Thing]:
+    return [thing for look in scene.looks.values() for thing in look.things]
+
+
+def _spared_jobs(scene: Scene) -> dict[str, str]:
+    """The ID of one for each family of runs that has any."""
+    jobs = (thing.item for thing in _things_in(scene) if thing.item.kind == ItemKind.JOB)
+    by_run = {job.run: job.id for job in jobs if job.outcome is Outcome.SPARED}
+    return {run.family: by_run[run.id] for run in scene.runs if run.id in by_run}
+
+
+def _needed_by_things(scene: Scene) -> list[tuple[str, str]]:
+    staying = (thing for thing in _things_in(scene) if thing.item.outcome is not Outcome.PLANNED)
+    return [(path, f"{thing.item.kind} {thing.item.id} still needs it") for thing in staying for path in thing.needs]
+
+
+def _needed_by_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
+    yield from recorded_things.paths_of_other_runs(scene, request)
+    for run in scene.other_runs():
+        if run.opened.output and not run.finished:
+            yield run.opened.output, f"it holds the output directory of run {short(run.id)}"
+        if run.uid == request.view.uid and not run.finished:
+            yield from _needed_by_commands(run, scene)
+
+
+def _needed_by_commands(run: Run, scene: Scene) -> Iterator[tuple[str, str]]:
+    """As when a job defers a command before its `jobtrack run`, which takes only its own run."""
+    ids = {record.id for record in run.owned(ItemKind.COMMAND) if not run.is_released(record)}
+    spared = recorded_things.spared_ids(scene, run, ItemKind.COMMAND) if ids else set()
+    for command_id in ids - spared:
+        with contextlib.suppress(OSError, ValueError):  # Then no reap from here can run it either.
+            if command := CommandFiles(scene.ledger.directories, run.id, command_id).read():
+                yield from ((path, f"command {command_id} still needs it") for path in command.paths)
 
 
 def _check(deadline: Deadline) -> Health:
@@ -235,49 +263,6 @@ def _check(deadline: Deadline) -> Health:
         )
         return Health(Status.WARN, detail, "for --tmp and record-path, use another file system")
     return Health(Status.OK, "files in TMPDIR and the working directory can be told from later ones")
-
-
-# What the ledger and the other kinds have against removing a path. `linux/path_users.py` asks the processes.
-
-
-class Needs:
-    def __init__(self, scene: Scene, request: Request, neighbours: Neighbours) -> None:
-        self._neighbours = neighbours
-        things = [thing for look in scene.looks.values() for thing in look.things]
-        self._needed = list(_of_other_runs(scene, request))
-        for thing in things:
-            if thing.item.outcome is not Outcome.PLANNED:
-                self._needed += [(path, f"{thing.item.kind} {thing.item.id} still needs it") for path in thing.needs]
-        jobs = (thing.item for thing in things if thing.item.kind == ItemKind.JOB)
-        spared_jobs = {job.run: job.id for job in jobs if job.outcome is Outcome.SPARED}
-        self._spared_job_of = {run.family: spared_jobs[run.id] for run in scene.runs if run.id in spared_jobs}
-
-    def reason_to_keep(self, recorded: RecordedThing) -> str:
-        path, run = recorded.record.id, recorded.run
-        if job := self._spared_job_of.get(run.family):  # What it does on its nodes cannot be seen from here.
-            return f"the spared job {job} may use it"
-        if not recorded.data.is_tmpdir and (title := self._neighbours.working_at(path, recorded)):
-            return f"{title}, which is still going, works there"
-        return next((reason for needed, reason in self._needed if is_within(needed, path)), "")
-
-
-def _of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
-    yield from recorded_things.paths_of_other_runs(scene, request)
-    for run in scene.other_runs():
-        if run.opened.output and not run.finished:
-            yield run.opened.output, f"it holds the output directory of run {short(run.id)}"
-        if run.uid == request.view.uid and not run.finished:
-            yield from _of_commands_to_come(run, scene)
-
-
-def _of_commands_to_come(run: Run, scene: Scene) -> Iterator[tuple[str, str]]:
-    """As when a job defers a command before its `jobtrack run`, which takes only its own run."""
-    ids = {record.id for record in run.owned(ItemKind.COMMAND) if not run.is_released(record)}
-    spared = recorded_things.spared_ids(scene, run, ItemKind.COMMAND) if ids else set()
-    for command_id in ids - spared:
-        with contextlib.suppress(OSError, ValueError):  # Then no reap from here can run it either.
-            if command := CommandFiles(scene.ledger.directories, run.id, command_id).read():
-                yield from ((path, f"command {command_id} still needs it") for path in command.paths)
 
 
 CHECKS = {"paths": _check}

@@ -69,9 +69,9 @@ def _examine_here(wanted: Wanted) -> tuple[Found, str]:
         return Found.REPLACED, "another file has this name now"
     if resolved_path(path) != path:
         return Found.UNPROVED, "a directory above it has become a link"
-    refusal = next(filter(None, (why_never_removed(path, ledger) for ledger in wanted.ledgers)), "")
-    if refusal:
-        return Found.PROTECTED, refusal
+    for ledger in wanted.ledgers:
+        if refusal := why_never_removed(path, ledger):
+            return Found.PROTECTED, refusal
     if wanted.later_job and file_identity.has_changed_since(path, wanted.later_job.time):
         return Found.PROTECTED, f"it has changed since {wanted.later_job.title} began, which is still going"
     return Found.SAME, ""
@@ -101,7 +101,7 @@ def remove(wanted: Wanted) -> str:
             return ""
         if not stat.S_ISDIR(os.fstat(handle).st_mode):
             os.unlink(name, dir_fd=folder)
-        elif obstacle := _empty_tree(handle):
+        elif obstacle := _Removal(handle).run():
             return obstacle
         elif wanted.is_same_as(file_identity.of_path(name, folder)):
             os.rmdir(name, dir_fd=folder)
@@ -113,9 +113,6 @@ def remove(wanted: Wanted) -> str:
     return ""
 
 
-# Removes a directory with all that is in it. It follows no link and crosses no mount, whatever changes meanwhile.
-
-
 class _Level(NamedTuple):
     name: str
     inode: int
@@ -123,12 +120,12 @@ class _Level(NamedTuple):
     waiting: list[str]
 
 
-def _empty_tree(top: int) -> str:
-    """`top` is an O_PATH descriptor. All is removed that can be. Returns the first obstacle, if there was any."""
-    return _Removal(top).run()
-
-
 class _Removal:
+    """Empties a directory, given as an O_PATH descriptor.
+
+    It follows no link and crosses no mount, whatever changes meanwhile.
+    """
+
     def __init__(self, top: int) -> None:
         self._mount = mounts.id_of(top)
         self._levels: list[_Level] = []
@@ -136,6 +133,7 @@ class _Removal:
         self._current = _opened_for_removal(top)
 
     def run(self) -> str:
+        """All is removed that can be. Returns the first obstacle, if there was any."""
         try:
             self._begin_level("")
             while self._levels[1:] or self._levels[0].waiting:
@@ -150,9 +148,7 @@ class _Removal:
     def _begin_level(self, name: str) -> None:
         level = _Level(name, os.fstat(self._current).st_ino, [])
         self._levels.append(level)
-        with os.scandir(self._current) as entries:
-            listed = sorted(entries, key=os.DirEntry.inode)  # The order in which a disk frees them fastest.
-        for entry in listed:
+        for entry in sorted(os.scandir(self._current), key=os.DirEntry.inode):  # A disk frees them fastest that way.
             try:
                 if entry.is_dir(follow_symlinks=False):
                     level.waiting.append(entry.name)

@@ -20,6 +20,10 @@ from jobtrack.linux.mounts import OF_ALL_USERS
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
 
+# A socket's path has 107 bytes. This leaves 60 of them to the run's programs.
+_LONGEST_TMPDIR = 47
+_TMPDIR_NAME_LENGTH = len("/jt-12345678")
+
 
 class PathData(NamedTuple):
     """Of an `Owns` record whose ID is the path."""
@@ -71,15 +75,9 @@ def _protected(path: str, directories: Directories) -> Iterator[tuple[str, str]]
         yield directories.builds, "a part of the ledger"
 
 
-# Records files and directories for removal, and makes a run's own TMPDIR.
-
-# A socket's path has 107 bytes. This leaves 60 of them to the run's programs.
-_LONGEST_TMPDIR = 47
-_TMPDIR_NAME_LENGTH = len("/jt-12345678")
-
-
 def record_path(given: str, journal: Journal) -> None:
     """Raises WrongCall for a path that cannot be the run's."""
+    shown = repr(text.shortened(given, 200))
     try:
         if not given:
             raise WrongCall("it is empty")
@@ -88,15 +86,11 @@ def record_path(given: str, journal: Journal) -> None:
         if refusal := why_never_removed(path, journal.directories):
             raise WrongCall(refusal)
     except FileNotFoundError:
-        raise WrongCall(f"{_shown(given)} does not exist: make it first, and record it then") from None
+        raise WrongCall(f"{shown} does not exist: make it first, and record it then") from None
     except (OSError, ValueError) as error:
-        raise WrongCall(f"{_shown(given)} is not recorded: {cause(error)}") from None
+        raise WrongCall(f"{shown} is not recorded: {cause(error)}") from None
     journal.add(_record_of(path, identity))
     runs.warn_if_older_than_the_job(ItemKind.PATH, path, identity.birth / 1e9, journal)
-
-
-def _shown(path: str) -> str:
-    return repr(text.shortened(path, 200))
 
 
 def own_tmpdir(journal: Journal) -> dict[str, str]:
