@@ -76,9 +76,7 @@ def of_container(container: Container, records: Records, image_labels: Mapping[s
         and records.is_another_live_run(named_run, claim.run)
     ):
         return claim.but(ContainerVerdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
-    if user := next((one.run for one in records.of_others if _has_taken_over(one, container)), None):
-        return claim.but(ContainerVerdict.IN_USE, _taken_over_by(user))
-    return claim
+    return _unless_taken_over(claim, [one.run for one in records.of_others if _has_taken_over(one, container)])
 
 
 def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
@@ -133,9 +131,7 @@ def of_network(network: Network, records: Records, staying: Sequence[Container])
             return claim.but(
                 ContainerVerdict.IN_USE, f"kept for a later sweep: container {container.name} is connected"
             )
-    if user := next((one.run for one in records.of_others if _has_used(one, network)), None):
-        return claim.but(ContainerVerdict.IN_USE, _taken_over_by(user))
-    return claim
+    return _unless_taken_over(claim, [one.run for one in records.of_others if _has_used(one, network)])
 
 
 def _has_used(other: RecordedThing, network: Network) -> bool:
@@ -143,8 +139,11 @@ def _has_used(other: RecordedThing, network: Network) -> bool:
     return _is_of_project(other, network.labels) or any(map(network.is_meant_by, named))
 
 
-def _taken_over_by(run: Run) -> str:
-    return f"kept for a later sweep: run {short(run.id)}, which is still going, has taken it over"
+def _unless_taken_over(claim: ContainerClaim, users: Sequence[Run]) -> ContainerClaim:
+    if not users:
+        return claim
+    detail = f"kept for a later sweep: run {short(users[0].id)}, which is still going, has taken it over"
+    return claim.but(ContainerVerdict.IN_USE, detail)
 
 
 def _test_in(its_labels: Mapping[str, str]) -> int:

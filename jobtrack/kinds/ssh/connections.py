@@ -6,12 +6,12 @@ from typing import NamedTuple
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
-from jobtrack.kinds.ssh.record import route_id_of, stored_route
+from jobtrack.kinds.ssh.record import stored_route
 from jobtrack.kinds.ssh.route import Route, destination_of, host_of, is_route_id, route_to
 from jobtrack.kinds.ssh.shell import NoRoute
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.reap.recorded_things import RecordedThing
-from jobtrack.results import UNSETTLED, Item, Outcome
+from jobtrack.results import UNSETTLED, Item, ItemKind, Outcome
 
 # Each connection takes three descriptors.
 _MOST_AT_ONCE = 200
@@ -31,7 +31,8 @@ class FamilyRoute(NamedTuple):
 
 
 def family_route_of(owned: RecordedThing) -> FamilyRoute:
-    return FamilyRoute(owned.run.family, route_id_of(owned.record))
+    record = owned.record
+    return FamilyRoute(owned.run.family, record.id.partition("@")[2] if record.kind == ItemKind.JOB else record.id)
 
 
 def by_family_route(records: Iterable[RecordedThing]) -> dict[FamilyRoute, list[RecordedThing]]:

@@ -226,10 +226,9 @@ def _dealt_with(answer: VisitAnswer) -> list[RecordedThere]:
     return [thing for thing in answer.recorded if thing.run not in open_runs]
 
 
-def _answered_for(answer: VisitAnswer) -> Iterator[tuple[str, str, str, str]]:
+def _answered_for(answer: VisitAnswer) -> list[tuple[str, str, str, str]]:
     """The item of a job names no host."""
-    for run_id, kind, thing_id in _dealt_with(answer):
-        yield run_id, "" if kind == ItemKind.JOB else answer.host, kind, thing_id
+    return [(one.run, "" if one.kind == ItemKind.JOB else answer.host, one.kind, one.id) for one in _dealt_with(answer)]
 
 
 def _settled_there(answer: VisitAnswer, scene: Scene) -> Iterator[RecordedThing]:

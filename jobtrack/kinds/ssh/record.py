@@ -12,8 +12,6 @@ from jobtrack.kinds.ssh.route import Route, destination_of, host_of
 from jobtrack.ledger import files
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal
-from jobtrack.ledger.records import Owns
-from jobtrack.results import ItemKind
 
 # Among a run's files: the patterns of its hosts, and a sign that it leaves Slurm's commands there unwatched.
 PATTERNS, NO_JOBS = "hosts", "no-jobs"
@@ -26,10 +24,6 @@ class HostUse(NamedTuple):
     unmarked: bool = False
     # Apart from Slurm's commands it has only read a file with `source`. Such a host need not have jobtrack.
     only_sourced: bool = False
-
-
-def route_id_of(record: Owns) -> str:
-    return record.id.partition("@")[2] if record.kind == ItemKind.JOB else record.id
 
 
 def store_route(route: Route, directories: Directories, run_id: str) -> None:

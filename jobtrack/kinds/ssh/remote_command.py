@@ -4,18 +4,23 @@ It reads only as much of the shell's grammar as that needs. Whatever it does not
 """
 
 import re
+from itertools import pairwise
 
 from jobtrack.linux import label, mark
 
 _SUBMITTING = ("sbatch", "srun", "salloc")
 _ASKING = ("squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sstat", "sprio", "sshare", "sdiag")
-# What people write around a Slurm command.
-_SETTING_UP = ("cd", "export", "unset", "set", "setenv", "umask", "ulimit", "module", "ml", "mkdir")
 _SOURCING = ("source", ".")
-_FILTERS = ("echo", "printf", "cat", "tee", "grep", "awk", "sed", "cut", "tr", "head", "tail", "sort", "uniq", "wc")
-_TESTS = ("test", "[", "[[", "true", "false", ":", "exit")
-_TELLING = ("pwd", "date", "hostname", "whoami", "id")
-_ENDING_A_BLOCK = ("fi", "done", "}", "for")
+# What people write around a Slurm command, by whether it may print a number.
+_SILENT = (
+    *("cd", "export", "unset", "set", "setenv", "umask", "ulimit", "module", "ml", "mkdir", *_SOURCING),
+    *("test", "[", "[[", "true", "false", ":", "exit"),
+    *("fi", "done", "}", "for"),
+)
+_PRINTING = (
+    *("echo", "printf", "cat", "tee", "grep", "awk", "sed", "cut", "tr", "head", "tail", "sort", "uniq", "wc"),
+    *("pwd", "date", "hostname", "whoami", "id"),
+)
 # The command comes after these.
 _LEADING = ("env", "exec", "time", "nohup", "command", "if", "then", "elif", "else", "do", "{", "!")
 _SHELLS = ("sh", "bash", "dash", "zsh")
@@ -47,14 +52,12 @@ class RemoteCommand:
         is_transfer = len(commands) == 1 and _serves_a_client(commands[0])
         self.submissions = [words for words in commands if _name(words) in _SUBMITTING and not _is_step(words)]
         of_slurm = [words for words in commands if _name(words) in _ASKING or _leaves_only_a_job(words)]
-        silent = (*_SETTING_UP, *_SOURCING, *_TESTS, *_ENDING_A_BLOCK)
-        around = (*silent, *_FILTERS, *_TELLING)
-        others = [words for words in commands if words not in of_slurm and _name(words) not in around]
+        others = [words for words in commands if words not in of_slurm and _name(words) not in _SILENT + _PRINTING]
         is_slurm_only = bool(of_slurm) and not others and len(text) <= _LONGEST_TEXT
         self.may_leave_processes = not is_slurm_only and not is_transfer
         self.sources_a_file = any(words[0] in _SOURCING for words in commands)
         # Else an ID in its output may be anyone's, as from squeue or from a log.
-        self.only_sbatch_prints = is_slurm_only and all(_name(words) in ("sbatch", *silent) for words in commands)
+        self.only_sbatch_prints = is_slurm_only and all(_name(words) in ("sbatch", *_SILENT) for words in commands)
         # Behind a prefix the login shell may stay alive, and these would find their pattern in its command line.
         is_lone_search = len(commands) == 1 and _name(commands[0]) in ("pkill", "pgrep")
         self.needs_exec = is_lone_search and text.split()[0] == commands[0][0] and "&" not in text.replace(">&", "")
@@ -99,10 +102,8 @@ def _programs_in(text: str) -> list[Words]:
 
 
 def _script_of(shell: Words) -> str:
-    for index, word in enumerate(shell[1:-1], 1):
-        if word.startswith("-") and not word.startswith("--") and "c" in word:
-            return shell[index + 1]
-    return ""
+    """The word after -c, or after a form such as -lc."""
+    return next((word for option, word in pairwise(shell[1:]) if re.match("-(?!-).*c", option, re.DOTALL)), "")
 
 
 class _Splitter:

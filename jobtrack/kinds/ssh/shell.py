@@ -170,9 +170,10 @@ def _start(route: Route, own_options: Sequence[str], command: str) -> "subproces
 def _environ_for(route: Route) -> dict[str, str]:
     dropped = (settings.RUN_VARIABLE, "DISPLAY", "WAYLAND_DISPLAY", "SSH_ASKPASS")
     environ = {name: value for name, value in os.environ.items() if name not in dropped}
-    of_the_run = dict(route.environ)
-    if not os.path.exists(of_the_run.get("SSH_AUTH_SOCK", "")):  # Its agent is gone, and this reap may have another.
-        of_the_run.pop("SSH_AUTH_SOCK", None)
+    # If the run's agent is gone, this reap may have another.
+    of_the_run = {
+        name: value for name, value in route.environ.items() if name != "SSH_AUTH_SOCK" or os.path.exists(value)
+    }
     return environ | of_the_run | {"SSH_ASKPASS_REQUIRE": "never"}
 
 
