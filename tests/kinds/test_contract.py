@@ -216,7 +216,7 @@ def world(request):
     return made
 
 
-def test_a_look_finds_what_the_run_owns_says_why_and_ends_nothing(world):
+def test_a_look_a_dry_run_and_a_reap_of_what_is_spared_end_nothing(world):
     thing, kind = world.make(OURS), OpenKind(world)
     look = kind.call("look")
     live = [found for found in look["things"] if found["state"] == "LIVE"]
@@ -225,29 +225,29 @@ def test_a_look_finds_what_the_run_owns_says_why_and_ends_nothing(world):
     assert all(found["evidence"] for found in live)
     assert all(found["outcome"] in UNSETTLED for found in live)
     assert kind.live_things() == live
+    assert kind.outcomes() <= {"remains", "unknown"}
+
+    dry_run = OpenKind(world, "--dry-run")
+    assert dry_run.live_things()
+    assert dry_run.outcomes() == {"planned"}
+    assert world.exists(thing)
+
+    world.spare(thing)
+    after_sparing = OpenKind(world)
+    after_sparing.settle()
+    assert "spared" in after_sparing.outcomes()
     assert world.exists(thing)
 
 
-def test_what_is_ended_is_confirmed_gone_and_a_neighbour_stays(world):
-    ours, theirs, kind = world.make(OURS), world.make(THEIRS), OpenKind(world)
+def test_what_is_ended_is_confirmed_gone_also_from_a_later_scene_and_a_neighbour_stays(world):
+    first, theirs, kind = world.make(OURS), world.make(THEIRS), OpenKind(world)
+    kind.settle()
+    second = world.make(OURS)
     kind.settle()
     assert kind.outcomes() == {"ended"}
-    assert not world.exists(ours)
+    assert not world.exists(first)
+    assert not world.exists(second)
     assert world.exists(theirs)
-
-
-def test_what_was_never_ended_is_not_confirmed(world):
-    thing, kind = world.make(OURS), OpenKind(world)
-    kind.call("look")
-    assert kind.outcomes() <= {"remains", "unknown"}
-    assert world.exists(thing)
-
-
-def test_a_dry_run_says_what_would_be_ended(world):
-    thing, kind = world.make(OURS), OpenKind(world, "--dry-run")
-    assert kind.live_things()
-    assert kind.outcomes() == {"planned"}
-    assert world.exists(thing)
 
 
 def test_what_was_gone_before_is_not_called_ended(world):
@@ -264,22 +264,3 @@ def test_what_goes_between_the_look_and_the_end_is_no_failure(world):
     kind.call("end")
     kind.settle()
     assert kind.outcomes() in ({"gone"}, {"ended"})
-
-
-def test_what_is_spared_stays(world):
-    thing = world.make(OURS)
-    world.spare(thing)
-    kind = OpenKind(world)
-    kind.settle()
-    assert "spared" in kind.outcomes()
-    assert world.exists(thing)
-
-
-def test_what_a_later_scene_adds_is_ended_too(world):
-    first, kind = world.make(OURS), OpenKind(world)
-    kind.settle()
-    second = world.make(OURS)
-    kind.settle()
-    assert kind.outcomes() == {"ended"}
-    assert not world.exists(first)
-    assert not world.exists(second)

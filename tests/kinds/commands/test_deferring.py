@@ -147,7 +147,7 @@ def test_a_path_that_a_failed_command_needs_waits_for_it(box):
 def test_one_that_hangs_is_ended_in_time_for_the_others(box):
     defer(box, "touch undone")
     defer(box, "trap '' TERM; sleep 600 & echo $! >child; wait")
-    result = box.reap("--deadline=8s", env=OURS)
+    result = box.reap("--deadline=6s", env=OURS)
     assert result.code == 1
     assert "did not end in time" in result.items("command", "remains")[0]["detail"]
     assert (box.path / "undone").exists()

@@ -41,29 +41,37 @@ def test_any_other_job_gives_a_minimal_one(box, words):
     assert environment(box)["HOME"] == str(box.path)
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ("mv work old; cp -a old work", "its directory has been replaced"),
-        ("rm -r work", "its directory is gone"),
-        ("cp -a bin/undo new; mv new bin/undo", "its program has been replaced"),
-        ("echo true >>bin/undo", "its program has been replaced"),
-        ("cp work/manifest new; mv new work/manifest", "a file that it names has been replaced"),
-        ("mv work/build old; mkdir work/build", "a file that it names has been replaced"),
-        ("mv work/quoted old; mkdir work/quoted", "a file that it names has been replaced"),
-    ],
-)
-def test_a_sweep_refuses_what_has_been_replaced(box, change, reason):
-    box.write("bin/undo", f"#!/bin/sh\ntouch {box.path}/ran\n").chmod(0o755)
-    box.write("work/manifest", "")
-    box.folder("work/build"), box.folder("work/quoted")
-    abandon(box, "(cd work; jobtrack defer -- ../bin/undo -f manifest build 'true; rm -r quoted/*')")
-    box.shell(change)
-    (foreseen,) = sweep(box, "--dry-run").items("command", "planned")
-    assert reason in foreseen["detail"]
-    result = sweep(box)
+CHANGES = {
+    "mv work old; cp -a old work": "its directory has been replaced",
+    "rm -r work": "its directory is gone",
+    "cp -a bin/undo new; mv new bin/undo": "its program has been replaced",
+    "echo true >>bin/undo": "its program has been replaced",
+    "cp work/manifest new; mv new work/manifest": "a file that it names has been replaced",
+    "mv work/build old; mkdir work/build": "a file that it names has been replaced",
+    "mv work/quoted old; mkdir work/quoted": "a file that it names has been replaced",
+}
+
+
+def test_a_sweep_refuses_what_has_been_replaced(box):
+    folders = range(len(CHANGES))
+    for folder in folders:
+        box.write(f"{folder}/bin/undo", f"#!/bin/sh\ntouch {box.path}/ran\n").chmod(0o755)
+        box.write(f"{folder}/work/manifest", "")
+        box.folder(f"{folder}/work/build"), box.folder(f"{folder}/work/quoted")
+    defer = "jobtrack defer -- ../bin/undo -f manifest build 'true; rm -r quoted/*'"
+    abandon(box, *(f"(cd {folder}/work; {defer})" for folder in folders))
+    for folder, change in enumerate(CHANGES):
+        box.shell(f"cd {folder}; {change}")
+    in_order = [record["id"] for record in box.records("owns")]
+
+    foreseen, result = sweep(box, "--dry-run"), sweep(box)
+
     assert result.code == 1
-    assert reason in result.items("command", "remains")[0]["detail"]
+    assert foreseen.outcomes("command") == dict.fromkeys(in_order, "planned")
+    assert result.outcomes("command") == dict.fromkeys(in_order, "remains")
+    for command, reason in zip(in_order, CHANGES.values(), strict=True):
+        assert reason in foreseen.item(command)["detail"]
+        assert reason in result.item(command)["detail"]
     assert not (box.path / "ran").exists()
 
 
@@ -76,26 +84,26 @@ def test_a_sweep_does_not_mind_the_files_that_the_run_or_its_commands_have_made_
     assert (box.path / "log").read_text() == "second\nfirst\n"
 
 
-@pytest.mark.parametrize(
-    ("their_work", "reason"),
-    [
-        ("cd checkout", "works in its directory"),
-        ("cd checkout/ci/build", "works in its directory"),
-        ("jobtrack record-path checkout/ci/build", "has recorded a path that it names"),
-        ("echo result >checkout/ci/build/file", "has changed since"),
-        ("mkdir checkout/ci/new", "has changed since"),
-    ],
-)
-def test_a_sweep_waits_for_a_later_job_that_the_command_could_hit(box, their_work, reason):
+THEIR_WORK = {
+    "cd checkout": "works in its directory",
+    "cd checkout/ci/build": "works in its directory",
+    "echo result >checkout/ci/build/file": "has changed since",
+    "mkdir checkout/ci/new": "has changed since",
+    "jobtrack record-path checkout/ci/build": "has recorded a path that it names",
+}
+
+
+def test_a_sweep_waits_for_a_later_job_that_the_command_could_hit(box):
     build = box.write("checkout/ci/build/file", "").parent
     abandon(box, "(cd checkout/ci; jobtrack defer -- rm -rf build new)")
-    later = LiveRun(box, THEIRS, [their_work])
-    result = sweep(box)
-    assert result.code == 0
-    assert reason in result.items("command", "spared")[0]["detail"]
-    assert build.exists()
+    for work, reason in THEIR_WORK.items():
+        later = LiveRun(box, THEIRS, [work])
+        result = sweep(box)
+        assert result.code == 0
+        assert reason in result.items("command", "spared")[0]["detail"], work
+        assert build.exists()
+        later.abandon()
 
-    later.abandon()
     assert len(sweep(box).items("command", "ended")) == 1
     assert not build.exists()
 

@@ -87,14 +87,13 @@ def test_a_project_that_a_live_run_has_taken_over_waits_for_a_sweep(box, engine,
 @pytest.mark.parametrize(
     ("files", "line"),
     [
-        ({"compose.override.yaml": ONE_MORE}, "{compose}"),
         ({"compose.override.yaml": ONE_MORE, "sub/empty": ""}, "cd sub; {compose}"),
         ({"more one.yaml": ONE_MORE}, "{compose} -f compose.yaml --file='more one.yaml'"),
         ({"more.yaml": ONE_MORE}, "COMPOSE_FILE=compose.yaml:more.yaml {compose}"),
         ({"more.yaml": ONE_MORE, ".env": b'\xef\xbb\xbfCOMPOSE_FILE="compose.yaml:more.yaml"\r\n'}, "{compose}"),
         ({"compose.override.yaml": ONE_MORE + "    profiles: [gpu]\n"}, "{compose} --profile gpu"),
     ],
-    ids=["override", "from below", "flags", "variable", "env file", "profile"],
+    ids=["override from below", "flags", "variable", "env file", "profile"],
 )
 def test_every_file_that_compose_reads_still_counts(box, engine, compose_2, live_run, files, line):
     for name, text in files.items():

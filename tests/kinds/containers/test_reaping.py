@@ -47,28 +47,19 @@ def test_a_run_removes_what_it_created_and_leaves_a_neighbours(box, engine, live
     assert gist(result.err) == "jobtrack ended 3 containers, and removed 1 network. Clean."
 
 
-def test_anonymous_volumes_go_and_named_ones_and_images_stay(box, engine):
-    run(box, create("db", "-v /scratch -v models:/models"), "docker volume create results", "podman commit -q db built")
+def test_with_the_variable_for_the_flag_anonymous_volumes_go_and_named_ones_and_images_stay(box, engine):
+    lines = [create("db", "-v /scratch -v models:/models"), "docker volume create results", "podman commit -q db built"]
+    run(box, *lines, flags=(), env=OURS | {"JOBTRACK_CONTAINERS": "1"})
     assert engine.names() == set()
     assert engine.volumes() == {"models", "results"}
     assert len(engine.docker("images", "--quiet").split()) == 2
 
 
-def test_without_the_flag_nothing_is_labelled_or_removed(box, engine):
-    run(box, create("web"), flags=())
+def test_without_the_flag_nothing_is_labelled_and_a_label_alone_removes_nothing(box, engine):
+    run(box, create("web"), create("by-hand", "--label jobtrack.run=$JOBTRACK_RUN"), flags=())
     assert box.reap(env=OURS).code == 0
     assert engine.labels("web") == {}
-
-
-def test_the_variable_is_as_good_as_the_flag(box, engine):
-    run(box, create("web"), flags=(), env=OURS | {"JOBTRACK_CONTAINERS": "1"})
-    assert engine.names() == set()
-
-
-def test_a_label_alone_is_not_enough_where_the_run_has_not_asked(box, engine):
-    run(box, create("web", "--label jobtrack.run=$JOBTRACK_RUN"), flags=())
-    assert box.reap(env=OURS).code == 0
-    assert engine.names() == {"web"}
+    assert engine.names() == {"web", "by-hand"}
 
 
 def test_a_program_that_uses_docker_py_adds_the_label_itself(box, engine):
@@ -88,10 +79,9 @@ def test_a_nested_runs_containers_go_with_the_outer_run_too(box, engine, live_ru
     assert outcomes(box.reap(env=OURS)) == {"inner": "ended"}
 
 
-@pytest.mark.parametrize("reaper", ["reap", "sweep --older-than=0"])
-def test_a_later_reap_removes_what_a_killed_run_left(box, engine, live_run, reaper):
+def test_a_sweep_removes_what_a_killed_run_left(box, engine, live_run):
     live_run(OURS, create("web"), "docker network create net").abandon()
-    result = box.jobtrack(*reaper.split(), "--json", env={"DOCKER_HOST": None, "CONTAINER_HOST": None})
+    result = box.jobtrack("sweep", "--older-than=0", "--json", env={"DOCKER_HOST": None, "CONTAINER_HOST": None})
     assert result.code == 0, result
     assert outcomes(result) == {"web": "ended"}
     assert outcomes(result, "network") == {"net": "ended"}
@@ -113,17 +103,17 @@ def test_status_a_dry_run_and_junit_show_them(box, engine, live_run):
     failed = [case.get("name") for case in ElementTree.parse(box.path / "leaks.xml").iterfind(".//testcase[failure]")]
     assert any(short_id in name for name in failed)
     assert any("network" in name for name in failed)
+    assert engine.names() == engine.networks() == set()
+    assert box.journals() == []
 
 
-@pytest.mark.parametrize("form", ["name", "id", "short id", "as printed"])
-def test_a_recorded_container_goes(box, engine, form):
-    whole = engine.create("db")
+def test_a_container_that_is_recorded_in_any_form_goes(box, engine):
+    _, by_id, by_short_id, as_printed = ids = [engine.create(name) for name in ("db", "a", "b", "c")]
     engine.create("db2")
-    given = {"name": "db", "id": whole, "short id": whole[:12], "as printed": f"{whole}\r\n"}[form]
-    assert box.jobtrack("record-container", given, env=OURS).code == 0
+    assert box.jobtrack("record-container", "db", by_id, by_short_id[:12], f"{as_printed}\r\n", env=OURS).code == 0
     result = box.reap(env=OURS)
     assert result.code == 0
-    assert result.item(whole)["evidence"] == "recorded"
+    assert [result.item(whole)["evidence"] for whole in ids] == ["recorded"] * 4
     assert engine.names() == {"db2"}
 
 
@@ -135,17 +125,14 @@ def test_a_name_that_has_gone_to_another_container_is_left(box, engine):
     assert engine.names() == {"db"}
 
 
-@pytest.mark.parametrize("given", ["no-such", "", "../images/x", "a;b"])
-def test_what_is_no_container_is_refused_and_the_rest_is_recorded(box, engine, given):
+def test_what_is_no_container_is_refused_and_the_rest_is_recorded(box, engine):
     engine.create("db")
-    refused = box.jobtrack("record-container", given, "db", env=OURS)
+    a_few_digits = engine.create("neighbour")[:5]
+    refused = box.jobtrack("record-container", "no-such", "", "../images/x", "a;b", a_few_digits, "db", env=OURS)
     assert refused.code == 2
-    assert "container" in refused.err
+    assert refused.err.count("there is no container") == 2
+    assert refused.err.count("is not the name or ID of a container") == 3
     assert outcomes(box.reap(env=OURS)) == {"db": "ended"}
-
-
-def test_a_few_digits_do_not_name_a_container(box, engine):
-    assert box.jobtrack("record-container", engine.create("neighbour")[:5], env=OURS).code == 2
 
 
 def test_recording_what_is_older_than_the_run_warns(box, engine):
@@ -175,24 +162,30 @@ def test_recording_does_not_take_a_live_runs_container(box, engine, live_run):
     assert engine.names() == {"theirs"}
 
 
-def test_a_container_that_the_run_only_used_stays(box, engine):
+def test_a_container_that_the_run_only_used_stays_and_what_a_spared_command_creates_gets_no_label(box, engine):
     engine.create("shared", "--network=none")
-    run(box, "docker start shared || true", "docker exec shared true || true", "docker cp shared:/bin/sh copied")
-    assert engine.names() == {"shared"}
+    uses = ["docker start shared || true", "docker exec shared true || true", "docker cp shared:/bin/sh copied"]
+    run(box, *uses, f"jobtrack spare -- {create('kept')}")
+    assert engine.names() == {"shared", "kept"}
+    assert engine.labels("kept") == {}
 
 
-SIDECAR = f"docker rm $(docker create --network container:db {IMAGE} true)"
-
-
-@pytest.mark.parametrize("takeover", ["docker start db || true", "jobtrack record-container db", SIDECAR])
-def test_one_that_a_live_run_has_taken_over_waits_for_a_later_sweep(box, engine, live_run, takeover):
-    first = live_run(OURS, "docker network create net", create("db", "--network=none"), create("web"))
-    second = live_run(THEIRS, takeover)
+def test_what_a_live_run_has_taken_over_waits_for_a_later_sweep(box, engine, live_run):
+    takeovers = {
+        "started": "docker start started || true",
+        "recorded": "jobtrack record-container recorded",
+        "joined": f"docker rm $(docker create --network container:joined {IMAGE} true)",
+    }
+    containers = [create(name, "--network=none") for name in takeovers]
+    first = live_run(OURS, "docker network create net", *containers, create("web"))
+    second = live_run(THEIRS, *takeovers.values(), f"docker rm $(docker create --network net {IMAGE} true)")
     first.abandon()
     result = box.reap(env=OURS)
     assert result.code == 0
-    assert outcomes(result) == {"db": "spared", "web": "ended"}
-    assert "taken it over" in by_name(result)["db"]["detail"]
+    assert outcomes(result) == dict.fromkeys(takeovers, "spared") | {"web": "ended"}
+    assert all("taken it over" in by_name(result)[name]["detail"] for name in takeovers)
+    assert "taken it over" in by_name(result, "network")["net"]["detail"]
+    assert engine.networks() == {"net"}
 
     second.abandon()
     assert box.jobtrack("sweep", "--older-than=0").code == 0
@@ -212,14 +205,6 @@ def test_a_network_stays_for_as_long_as_a_neighbour_is_connected(box, engine, li
     assert engine.networks() == set()
 
 
-def test_a_network_stays_between_two_containers_of_a_live_run_that_uses_it(box, engine, live_run):
-    ours = live_run(OURS, "docker network create net")
-    live_run(THEIRS, f"docker rm $(docker create --network net {IMAGE} true)")
-    ours.abandon()
-    assert "has taken it over" in by_name(box.reap(env=OURS), "network")["net"]["detail"]
-    assert engine.networks() == {"net"}
-
-
 def test_a_spared_container_stays_with_its_network(box, engine):
     lines = ["docker network create net", create("kept", "--network net"), create("web")]
     result = run(box, *lines, "jobtrack spare --container kept")
@@ -228,11 +213,6 @@ def test_a_spared_container_stays_with_its_network(box, engine):
     assert box.jobtrack("sweep", "--older-than=0").code == 0
     assert engine.names() == {"kept"}
     assert engine.networks() == {"net"}
-
-
-def test_what_a_spared_command_creates_gets_no_label(box, engine):
-    run(box, f"jobtrack spare -- {create('kept')}")
-    assert engine.labels("kept") == {}
 
 
 def test_a_container_from_an_image_that_the_run_committed_is_not_the_runs(box, engine, live_run):

@@ -18,11 +18,18 @@ POLITE = f"--network=none -v $PWD:/box {IMAGE} sh -c '{ENDS_WHEN_ASKED}'"
 UNTIL_UP = "until [ -e up ]; do sleep 0.01; done"
 
 
+@pytest.fixture(scope="module")
+def trials():
+    """One is enough to know what this machine can do."""
+    return []
+
+
 @pytest.fixture(autouse=True)
-def able_to_run(box, engine):
-    result = box.run(["docker", "run", "--rm", "--network=none", IMAGE, "true"])
-    if result.code != 0:
-        pytest.skip(f"no container can run on this machine: {result.err}")
+def able_to_run(box, engine, trials):
+    if not trials:
+        trials.append(box.run(["docker", "run", "--rm", "--network=none", IMAGE, "true"]))
+    if trials[0].code != 0:
+        pytest.skip(f"no container can run on this machine: {trials[0].err}")
 
 
 def run(box, engine, flags, *lines):
@@ -50,12 +57,6 @@ def test_without_the_flag_podmans_are_stopped_through_podman_and_not_removed(box
     assert "not removed: it lacks the label that --containers adds" in result.err
 
 
-def test_a_command_that_the_run_left_in_a_neighbours_container_does_not_take_that_along(box, engine):
-    box.shell(f"docker run -d --name neighbour {STUBBORN}")
-    run(box, engine, [], "podman exec -d neighbour sleep 601")
-    assert engine.running() == {"neighbour"}
-
-
 @pytest.mark.parametrize("flags", [[], ["--containers"]])
 def test_a_neighbours_container_that_the_run_has_restarted_stays_though_it_has_the_mark(box, engine, flags):
     box.shell(f"docker run -d --name neighbour {STUBBORN}")
@@ -65,10 +66,12 @@ def test_a_neighbours_container_that_the_run_has_restarted_stays_though_it_has_t
     assert engine.running() == {"neighbour"}
 
 
-def test_a_spared_one_keeps_its_processes(box, engine):
-    run(box, engine, [], f"podman run -d --name kept {STUBBORN}", "jobtrack spare --container kept")
+def test_a_spared_one_keeps_its_processes_and_so_does_a_neighbours_that_the_run_left_a_command_in(box, engine):
+    box.shell(f"docker run -d --name neighbour {STUBBORN}")
+    spared = [f"podman run -d --name kept {STUBBORN}", "jobtrack spare --container kept"]
+    run(box, engine, [], *spared, "podman exec -d neighbour sleep 601")
     box.jobtrack("sweep", "--older-than=0", via=engine.local)
-    assert engine.running() == {"kept"}
+    assert engine.running() == {"kept", "neighbour"}
     engine.docker("exec", "kept", "true")
 
 

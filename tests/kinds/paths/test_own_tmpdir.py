@@ -45,11 +45,6 @@ def test_a_socket_fits_whatever_tmpdir_was(box, given):
     assert not Path(result.out.strip()).exists()
 
 
-def test_it_is_no_leak(box):
-    run(box, SHOW_AND_FILL)
-    assert box.reap("--fail-on-leak").code == 0
-
-
 def test_a_sweep_removes_that_of_a_killed_run(box):
     LiveRun(box, gitlab(1), [SHOW_AND_FILL], ["--tmp"]).abandon()
     (item,) = box.jobtrack("sweep", "--older-than=0", "--json").items("path")
@@ -68,10 +63,11 @@ def test_it_stays_while_something_spared_has_it(box):
     assert list((box.path / "t").iterdir()) == []
 
 
-def test_a_nested_run_removes_only_its_own(box):
+def test_a_nested_run_removes_only_its_own_and_neither_is_a_leak(box):
     result = run(box, 'touch "$TMPDIR/outer"; jobtrack run --tmp -- mktemp >/dev/null; ls "$TMPDIR"')
     assert result.out == "outer\n"
     assert list((box.path / "t").iterdir()) == []
+    assert box.reap("--fail-on-leak").code == 0
 
 
 def test_the_ledger_does_not_move_into_it(box):

@@ -50,14 +50,15 @@ def test_status_a_dry_run_and_junit_show_it(box):
     assert str(folder) in failed.get("name")
 
 
-@pytest.mark.parametrize("name", ["-rf", "a b", "new\nline", "*", "\udcff", "\x1b[31m", "é"], ids=ascii)
-def test_any_name_is_only_a_name(box, name):
-    odd, beside = box.write(f"work/{name}", ""), box.write("work/other", "")
-    record(box, name, cwd=odd.parent)
+def test_any_name_is_only_a_name(box):
+    names, beside = ["-rf", "a b", "new\nline", "*", "\udcff", "\x1b[31m", "é"], box.write("work/other", "")
+    for name in names:
+        box.write(f"work/{name}", "")
+    record(box, *names, cwd=beside.parent)
     result = box.jobtrack("reap", env=OURS)
     assert result.code == 0
     assert "\x1b" not in result.out
-    assert list(odd.parent.iterdir()) == [beside]
+    assert list(beside.parent.iterdir()) == [beside]
 
 
 @pytest.mark.parametrize("make", ["touch", "mkdir"])
@@ -192,32 +193,33 @@ def test_a_path_of_another_host_is_unknown(box):
     assert folder.exists()
 
 
-@pytest.mark.parametrize(
-    ("given", "reason"),
-    [
-        ("/", "the root directory"),
-        ("{box}/home", "a home directory"),
-        ("{box}/home/", "a home directory"),
-        (".", "the working directory"),
-        ("..", "holds the working directory"),
-        ("{box}/link/work", "the working directory"),
-        ("{box}/out", "the output directory"),
-        ("{box}/out/.jobtrack", "a part of the ledger"),
-        ("{box}/state", "the state directory"),
-        ("{box}/state/runs", "a part of the ledger"),
-        ("/tmp", "is not recorded"),
-        ("missing", "does not exist"),
-        ("", "is empty"),
-    ],
-)
-def test_what_must_never_go_is_refused_and_the_rest_is_recorded(box, given, reason):
+NEVER_RECORDED = {
+    "/": "the root directory",
+    "{box}/home": "a home directory",
+    "{box}/home/": "a home directory",
+    ".": "the working directory",
+    "..": "holds the working directory",
+    "{box}/link/work": "the working directory",
+    "{box}/out": "the output directory",
+    "{box}/out/.jobtrack": "a part of the ledger",
+    "{box}/state": "the state directory",
+    "{box}/state/runs": "a part of the ledger",
+    "/tmp": "is not recorded",
+    "missing": "does not exist",
+    "": "is empty",
+}
+
+
+def test_what_must_never_go_is_refused_and_the_rest_is_recorded(box):
     """No reap follows, so that a mistake here deletes nothing."""
     work, env = box.write("above/work/good", "").parent, OURS | {"HOME": box.folder("home")}
     (box.path / "link").symlink_to("above")
     record(box, box.folder("first"), env=env)
-    result = box.jobtrack("record-path", given.format(box=box.path), "good", env=env, cwd=work)
+    given = [path.format(box=box.path) for path in NEVER_RECORDED]
+    result = box.jobtrack("record-path", *given, "good", env=env, cwd=work)
     assert result.code == 2
-    assert reason in result.err
+    for reason, refusal in zip(NEVER_RECORDED.values(), result.err.split("; "), strict=True):
+        assert reason in refusal
     assert [one["id"] for one in box.records("owns")] == [str(box.path / "first"), str(work / "good")]
 
 

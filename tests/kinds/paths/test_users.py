@@ -40,19 +40,22 @@ def sweep(box):
     return box.jobtrack("sweep", "--older-than=0", "--all", "--json")
 
 
-@pytest.mark.parametrize("use", USES)
-def test_it_waits_for_a_sweep_while_a_neighbour_uses_it(box, scratch, use):
-    neighbour = start_user(box, USES[use], env=THEIRS)
-    assert box.reap("--dry-run", env=OURS).item(scratch)["outcome"] == "spared"
+def test_it_waits_for_a_sweep_while_a_neighbour_uses_it(box):
+    folders = {use: box.write(f"{number}/scratch/inner/file", "x").parents[1] for number, use in enumerate(USES)}
+    assert box.jobtrack("record-path", *folders.values(), env=OURS).code == 0
+    neighbours = {folder: start_user(box, USES[use], env=THEIRS, cwd=folder.parent) for use, folder in folders.items()}
+    all_spared = dict.fromkeys(map(str, neighbours), "spared")
+    assert box.reap("--dry-run", env=OURS).outcomes("path") == all_spared
     result = box.reap(env=OURS)
     assert result.code == 0
-    assert result.item(scratch)["outcome"] == "spared"
-    assert f"pid {neighbour.pid}" in result.item(scratch)["detail"]
-    assert (scratch / "inner/file").exists()
+    assert result.outcomes("path") == all_spared
+    for folder, neighbour in neighbours.items():
+        assert f"pid {neighbour.pid}" in result.item(folder)["detail"]
+        assert (folder / "inner/file").exists()
+        neighbour.kill()
+        neighbour.wait()
 
-    neighbour.kill()
-    neighbour.wait()
-    assert sweep(box).item(scratch)["outcome"] == "ended"
+    assert sweep(box).outcomes("path") == dict.fromkeys(all_spared, "ended")
     assert box.journals() == []
 
 

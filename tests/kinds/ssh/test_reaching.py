@@ -105,19 +105,19 @@ def test_a_host_without_a_working_prlimit_is_never_clean(box, hosts, workers):
     assert "cannot be marked" in result.item("node")["detail"]
 
 
-@pytest.mark.parametrize("forced", ["true", 'echo "$SSH_ORIGINAL_COMMAND"'])
-def test_a_forced_commands_exit_0_is_no_answer(box, hosts, forced):
-    hosts.start("node", settings=[f"ForceCommand {forced}"])
-    hosts.abandon("ssh node work", env=JOB)
+def test_a_forced_commands_exit_0_is_no_answer(box, hosts):
+    hosts.start("silent", settings=["ForceCommand true"])
+    hosts.start("echoing", settings=['ForceCommand echo "$SSH_ORIGINAL_COMMAND"'])
+    hosts.abandon("ssh silent work; ssh echoing work", env=JOB)
     result = hosts.reap(env=JOB)
     assert result.code == 3
-    assert "forced" in result.item("node")["detail"]
+    assert "forced" in result.item("silent")["detail"]
+    assert "forced" in result.item("echoing")["detail"]
 
 
-@pytest.mark.parametrize("jump", ["", "-J jump"], ids=["direct", "through a jump host"])
-def test_it_never_prompts_and_accepts_no_new_host_key(box, hosts, workers, jump):
+def test_it_never_prompts_and_accepts_no_new_host_key_nor_does_a_jump_host(box, hosts, workers):
     hosts.start("node"), hosts.start("jump")
-    hosts.abandon(f"ssh {jump} node {detached(workers, 'double_fork')}")
+    hosts.abandon(f"ssh node {detached(workers, 'double_fork')}; ssh -J jump node true")
     hosts.known_hosts.write_text("")
     asker = box.write("asker", f"#!/bin/sh\ntouch {box.path}/asked; echo yes\n")
     asker.chmod(0o755)
@@ -140,15 +140,15 @@ def test_without_the_state_directory_only_a_plain_name_is_reached(box, hosts, wo
     assert "state directory" in result.item("special")["detail"]
 
 
-@pytest.mark.parametrize("name", ["-oProxyCommand=touch ran", "$(touch ran)", "a b", "-F@node", "../../x", ""])
-def test_a_name_in_a_journal_is_only_ever_a_host_name(box, hosts, name):
+def test_a_name_in_a_journal_is_only_ever_a_host_name(box, hosts):
     hosts.abandon("ssh node true || :", env=JOB)
-    box.rewrite_journals(lambda record: record.update(id=name) if record["type"] == "owns" else None)
     box.write("hosts/bin/ssh", f"#!/bin/sh\ntouch {box.path}/ran\n")
-    result = hosts.reap(env=JOB)
-    assert result.code == 3
-    assert "holds no host name" in result.items("host")[0]["detail"]
-    assert not (box.path / "ran").exists()
+    for name in ("-oProxyCommand=touch ran", "$(touch ran)", "a b", "-F@node", "../../x", ""):
+        box.rewrite_journals(lambda record, name=name: record.update(id=name) if record["type"] == "owns" else None)
+        result = hosts.reap(env=JOB)
+        assert result.code == 3, name
+        assert "holds no host name" in result.item(name.rpartition("@")[2])["detail"]
+        assert not (box.path / "ran").exists()
 
 
 def test_a_recorded_key_stays_while_its_host_is_unknown(box, hosts):

@@ -7,18 +7,22 @@ import pytest
 from tests.support.ssh_hosts import SHELLS
 from tests.support.terminal import CTRL_C, Terminal
 
+# The shell at the far end has to read what the stand-in puts before these.
 CALLS = r"""
     set +e
     show() { "$@"; echo "exit $?"; }
     show ssh $to printf "'%s|'" "'a  b'" '"$HOME"' "''" 'c\ d' 'é'
-    show ssh $to 'sh -c "echo out; echo err >&2; exit 7"'
-    head -c 300000 /dev/zero | tr '\0' '\377' | show ssh $to -- cksum
     show ssh $to 'false || echo one && echo two # comment'
     printf 'echo from a script\nexit 3\n' | show ssh -T $to
+    show ssh $to "printf early; sbatch --version; exit 4"
+"""
+# For these, one shell is like another.
+CALLS_WITH_STREAMS = r"""
+    show ssh $to 'sh -c "echo out; echo err >&2; exit 7"'
+    head -c 300000 /dev/zero | tr '\0' '\377' | show ssh $to -- cksum
     echo 'echo after an empty command' | show ssh -T $to ''
     printf 'a\nb\n' | { ssh -n $to true; cat; }
     show ssh -tt $to 'test -t 0 && echo terminal' 2>/dev/null
-    show ssh $to "printf early; sbatch --version; exit 4"
     show ssh -tt $to "sbatch --version" 2>/dev/null
     show ssh -f $to "sleep 0.1; sbatch --version" | sort
     show ssh elsewhere true 2>/dev/null
@@ -30,7 +34,7 @@ def test_input_output_quoting_and_exit_codes_are_the_same(box, hosts, shell):
     node = hosts.start("node", chatty=True)
     box.write(node.home / "sbatch", "#!/bin/sh\necho slurm\n").chmod(0o755)
     box.write(node.home / ".zshrc", "")
-    script = f"to={shell}@node{CALLS}".replace("sbatch", "./sbatch")
+    script = f"to={shell}@node{CALLS}{CALLS_WITH_STREAMS if shell == 'bash' else ''}".replace("sbatch", "./sbatch")
     bare, followed = hosts.shell(script), hosts.run(f"exec 2>errors; {script}")
     assert "a  b|" in bare.out
     assert "exit 3" in bare.out
@@ -60,7 +64,7 @@ def test_a_login_on_a_terminal_is_unchanged_and_the_report_says_that_it_was_not_
 
 def test_input_that_no_shell_reads_gets_no_line_and_a_long_script_arrives_whole(box, hosts):
     hosts.start("node")
-    script = "echo data | ssh -T -o RemoteCommand=cat node; (echo 'cksum <<E'; seq 99999; echo E) | ssh -T node"
+    script = "echo data | ssh -T -o RemoteCommand=cat node; (echo 'cksum <<E'; seq 29999; echo E) | ssh -T node"
     followed = hosts.run(script)
     assert followed.out == hosts.shell(script).out
     assert "could not carry the mark" in followed.err

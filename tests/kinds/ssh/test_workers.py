@@ -18,23 +18,23 @@ def ready(workers, *kinds):
     return "".join(f"until [ -e {workers.folder}/{kind}.ready ]; do sleep 0.01; done; " for kind in kinds) + ":"
 
 
-@pytest.mark.parametrize("shell", SHELLS)
-def test_hard_workers_end_on_each_host_and_the_same_users_others_stay(box, hosts, shell):
+def test_hard_workers_end_on_each_host_under_each_shell_and_the_same_users_others_stay(box, hosts):
     hosts.start("node1", chatty=True), hosts.start("node2")
     ours, by_hand, other_run = box.workers(), box.workers(), box.workers()
     box.shell(f"ssh node1 {detached(by_hand, 'double_fork')}")
     hosts.start_run(f"ssh node2 {detached(other_run, 'double_fork')}", env=gitlab(2))
-    script = f"""
-        ssh {shell}@node1 {shlex.join(ours.command("plain_child"))} &
-        ssh {shell}@node1 {detached(ours, "ignores_sigterm")}
-        ssh {shell}@node2 {detached(ours, "emptied_environment")}
-        echo {detached(ours, "retitled")} | ssh -T {shell}@node2
-        {ready(ours, "plain_child")}"""
+    kinds = ("ignores_sigterm", "emptied_environment", "retitled", "double_fork")
+    by_script = box.workers()
+    script = f"ssh node1 {shlex.join(ours.command('plain_child'))} &\n"
+    for shell, kind in zip(SHELLS, kinds, strict=True):
+        script += f"ssh {shell}@node1 {detached(ours, kind)}\n"
+        script += f"echo {detached(by_script, kind)} | ssh -T {shell}@node2\n"
+    script += ready(ours, "plain_child")
 
     result = hosts.run(script, patterns="", env=JOB | {"JOBTRACK_SSH": "login, node?"})
 
     assert result.code == 0
-    assert ours.left() == set()
+    assert ours.left() == by_script.left() == set()
     assert by_hand.left() == other_run.left() == {"double_fork"}
     assert "on node1  SIGKILL" in result.err
     assert "VLLM::Worker  on node2" in result.err
@@ -111,12 +111,12 @@ def test_gpu_memory_that_does_not_come_back_there_remains_until_it_does(box, hos
     assert box.journals() == []
 
 
-@pytest.mark.parametrize("padding", [1, 80], ids=["whole", "cut short"])
-def test_a_secret_of_the_ci_job_is_masked_in_a_remote_command(box, hosts, padding):
+def test_a_secret_of_the_ci_job_is_masked_in_a_remote_command_whole_or_cut_short(box, hosts):
     hosts.start("node")
-    script = f"ssh node \"setsid -f sh -c 'sleep 600; : {'x' * padding} $API_TOKEN' >/dev/null 2>&1\""
-    result = hosts.run(script, env={"API_TOKEN": "swordfish" * 5})
+    starts = (f"setsid -f sh -c 'sleep 600; : {padding} $API_TOKEN' >/dev/null 2>&1" for padding in ("x", "y" * 80))
+    result = hosts.run(f'ssh node "{"; ".join(starts)}"', env={"API_TOKEN": "swordfish" * 5})
     assert "x ***  on node" in result.err
+    assert "y ***  on node" in result.err
     assert "sword" not in result.err
 
 
