@@ -59,15 +59,15 @@ def _bound_sockets() -> dict[str, str]:
 def _by_locks(paths: Iterable[str], ignored: Collection[int]) -> Iterator[Use]:
     """Locks are the one use of a file that shows also for another user's process."""
     locks = re.findall(rb" (-?\d+) (\w+):(\w+):(\d+) ", procfs.read("/proc/locks"))
-    held = {
+    locked = {
         (os.makedev(int(major, 16), int(minor, 16)), int(inode))
         for pid, major, minor, inode in locks
         if int(pid) not in ignored
     }
-    for path in paths if held else ():
+    for path in paths if locked else ():
         with contextlib.suppress(OSError):
             info = os.lstat(path)
-            if (info.st_dev, info.st_ino) in held and not stat.S_ISLNK(info.st_mode):
+            if (info.st_dev, info.st_ino) in locked and not stat.S_ISLNK(info.st_mode):
                 yield path, "a process holds a lock on it"
 
 
