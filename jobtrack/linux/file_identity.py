@@ -63,31 +63,28 @@ def _buffer(start: bytes, size: int) -> Any:
 
 
 def _birth(fd: int) -> int:
-    answer = _buffer(b"", _STATX_SIZE)
+    buffer = _buffer(b"", _STATX_SIZE)
     statx = getattr(libc.load(), "statx", None)  # glibc has it from 2.28.
-    if not statx or statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer) != 0:
+    if not statx or statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, buffer) != 0:
         return 0
-    (fields_given,) = struct.unpack_from("I", answer)
-    seconds, nanoseconds = struct.unpack_from("qI", answer, _BIRTH_OFFSET)
+    (fields_given,) = struct.unpack_from("I", buffer)
+    seconds, nanoseconds = struct.unpack_from("qI", buffer, _BIRTH_OFFSET)
     return int(seconds * 10**9 + nanoseconds) if fields_given & _STATX_BTIME else 0
 
 
 def _handle(fd: int) -> str:
     header = struct.Struct("Ii")
-    answer, mount_id = _buffer(header.pack(_LONGEST_HANDLE, 0), header.size + _LONGEST_HANDLE), _buffer(b"", 8)
-    if libc.load().name_to_handle_at(fd, b"", answer, mount_id, _AT_EMPTY_PATH) != 0:
+    buffer, mount_id = _buffer(header.pack(_LONGEST_HANDLE, 0), header.size + _LONGEST_HANDLE), _buffer(b"", 8)
+    if libc.load().name_to_handle_at(fd, b"", buffer, mount_id, _AT_EMPTY_PATH) != 0:
         return ""
-    length, handle_type = header.unpack_from(answer)
-    handle: bytes = answer.raw[header.size : header.size + length]
+    length, handle_type = header.unpack_from(buffer)
+    handle: bytes = buffer.raw[header.size : header.size + length]
     lacks_generation = handle_type == _FILEID_INO64_GEN and not any(handle[-4:])
     return "" if lacks_generation else handle.hex()
 
 
-# When a file, or anything in a directory, was last changed.
-
-
 def has_changed_since(path: str, moment: float) -> bool:
-    """It follows no link and stays on one file system. What cannot be read counts as unchanged."""
+    """It, or anything in it, without following a link or leaving the file system. The unreadable is unchanged."""
     top = os.lstat(path)
     if top.st_ctime >= moment:
         return True

@@ -7,7 +7,9 @@ bits 19-0   nest     0 for the outermost run
 
 import resource
 
-LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
+from jobtrack.linux import procfs
+
+_LIMIT = 10  # RLIMIT_LOCKS, which `resource` has no name for.
 NONE, RUN, SPARED, SHARED, ANCHOR = 0, 0b101, 0b110, 0b100, 0b111
 LEFT_ALONE = (SPARED, SHARED)
 _NEST_BITS, _FAMILY_BITS = 20, 40
@@ -55,7 +57,7 @@ def value(tag: int, run_id: str) -> int:
 
 def read(pid: int) -> tuple[int, str]:
     """The tag and the run of a process (0 for this one), or (NONE, "") when it has no mark."""
-    soft = soft_limit(pid, LIMIT, b"Max file locks")
+    soft = soft_limit(pid, _LIMIT, b"Max file locks")
     if soft >> _TAG_SHIFT in (RUN, SPARED, SHARED, ANCHOR):
         return soft >> _TAG_SHIFT, _run_id(soft & (1 << _TAG_SHIFT) - 1)
     return NONE, ""
@@ -66,7 +68,7 @@ def is_left_alone(pid: int) -> bool:
 
 
 def write(pid: int, tag: int, run_id: str) -> bool:
-    return set_soft_limit(pid, LIMIT, value(tag, run_id))
+    return set_soft_limit(pid, _LIMIT, value(tag, run_id))
 
 
 def soft_limit(pid: int, limit: int, title: bytes) -> int:
@@ -76,13 +78,8 @@ def soft_limit(pid: int, limit: int, title: bytes) -> int:
     except ProcessLookupError:
         return -1
     except (OSError, ValueError):  # Refused for another user and under `sg`, but anyone may read the file.
-        pass
-    try:
-        with open(f"/proc/{pid or 'self'}/limits", "rb", buffering=0) as file:
-            fields = file.read(4096).partition(title)[2].split(None, 1)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return -1
-    return int(fields[0]) if fields and fields[0].isdigit() else -1
+        fields = procfs.read(f"/proc/{pid or 'self'}/limits").partition(title)[2].split(None, 1)
+        return int(fields[0]) if fields and fields[0].isdigit() else -1
 
 
 def set_soft_limit(pid: int, limit: int, soft: int) -> bool:

@@ -1,4 +1,4 @@
-"""Which mount a file is on, and what is mounted where."""
+"""Where a file lies: on which mount, and within which folders."""
 
 import functools
 import os
@@ -8,6 +8,8 @@ from itertools import product
 from typing import NamedTuple
 
 from jobtrack.linux import procfs
+
+OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
 
 
 class Mount(NamedTuple):
@@ -23,7 +25,7 @@ class Mount(NamedTuple):
 
 def id_of(fd: int) -> int:
     """A bind mount has an ID of its own, though its device number may be its parent's."""
-    found = re.search(rb"mnt_id:\s*(\d+)", procfs.read(f"/proc/self/fdinfo/{fd}", whole=False))
+    found = re.search(rb"mnt_id:\s*(\d+)", procfs.read(f"/proc/self/fdinfo/{fd}"))
     return int(found[1]) if found else -os.fstat(fd).st_dev
 
 
@@ -40,8 +42,7 @@ def is_mount_point(path: str) -> bool:
 
 
 def seen_by(pid: int) -> list[Mount]:
-    rows = (line.split(b" ") for line in procfs.read(f"/proc/{pid}/mountinfo").split(b"\n") if line)
-    return list(map(_mount_in, rows))
+    return [_mount_in(line.split(b" ")) for line in procfs.read(f"/proc/{pid}/mountinfo").split(b"\n") if line]
 
 
 def _mount_in(row: list[bytes]) -> Mount:
@@ -66,9 +67,6 @@ def is_within(path: str, top: str) -> bool:
 def are_nested(one: str, other: str) -> bool:
     """Whether either path is within the other."""
     return is_within(one, other) or is_within(other, one)
-
-
-OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
 
 
 @functools.cache

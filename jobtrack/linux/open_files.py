@@ -1,11 +1,10 @@
-"""What a process has open or mapped. It can be read only while the process lives."""
+"""What a process has open or mapped: GPUs, sockets, pipes and shared memory."""
 
 import contextlib
-import functools
 import os
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jobtrack.base import settings
@@ -13,10 +12,15 @@ from jobtrack.linux import procfs
 from jobtrack.linux.procfs import Process
 
 SHM = os.path.normpath(settings.SHM_DIR.read())
-_LISTENING = {"tcp": b"0A", "tcp6": b"0A", "udp": b"07", "udp6": b"07"}
+_DEV = settings.DEV_DIR.read().rstrip("/") + "/"
+_GPU_FILES = tuple(_DEV + name for name in ("nvidia", "kfd", "dri/renderD"))
+# The states of a socket. A UDP socket that listens is an unconnected one.
+ESTABLISHED, _UNCONNECTED, LISTENING = 1, 7, 10
+_IPV4_IN_IPV6 = b"0000000000000000FFFF0000"
 
 
 class OpenFiles(NamedTuple):
+    # Such as nvidia0, nvidiactl, kfd or dri/renderD128.
     # None when its descriptors may not be read, as with a process that is not dumpable.
     devices: frozenset[str] | None = frozenset()
     sockets: frozenset[int] = frozenset()
@@ -28,14 +32,14 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
     folder = procfs.directory(process)
     if (fds := procfs.listing(f"{folder}/fd")) is None:
         return OpenFiles(None if procfs.living(process.identity) else frozenset())
-    held, sockets, segments = set(), set(), set()
+    devices, sockets, segments = set(), set(), set()
     for fd in fds:
         path = f"{folder}/fd/{fd}"
         target = procfs.link(path)
         if target.startswith("socket:["):
             sockets.add(int(target[8:-1]))
-        elif device := gpu_file(target):
-            held.add(device)
+        elif target.startswith(_GPU_FILES):
+            devices.add(target.removeprefix(_DEV))
         elif with_segments and target.startswith(f"{SHM}/"):
             with contextlib.suppress(OSError):
                 info = os.stat(path)
@@ -43,19 +47,34 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
     if with_segments and os.fsencode(SHM) in (maps := procfs.read_memory(process, "maps")):
         for major, minor, inode in re.findall(rb" (\w+):(\w+) (\d+) +%s/" % re.escape(os.fsencode(SHM)), maps):
             segments.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
-    return OpenFiles(frozenset(held), frozenset(sockets), frozenset(segments))
+    return OpenFiles(frozenset(devices), frozenset(sockets), frozenset(segments))
+
+
+class InetSocket(NamedTuple):
+    inode: int
+    state: int
+    local: bytes
+    remote: bytes
+    uid: int
+
+    @property
+    def port(self) -> int:
+        return int(self.local.rpartition(b":")[2], 16)
+
+
+def inet_sockets(protocol: str) -> Iterator[InetSocket]:
+    """Those of this network namespace, for "tcp" or "udp"."""
+    for table in (protocol, f"{protocol}6"):
+        for fields in map(bytes.split, procfs.read(f"/proc/net/{table}").splitlines()[1:]):
+            local, remote = (address.removeprefix(_IPV4_IN_IPV6) for address in fields[1:3])
+            yield InetSocket(int(fields[9]), int(fields[3], 16), local, remote, int(fields[7]))
 
 
 def listening_ports(sockets: Collection[int] | None = None) -> dict[int, int]:
-    """The port of each listening socket of this network namespace, by the socket's inode."""
-    ports = {}
-    for table, listening in _LISTENING.items():
-        for line in procfs.read(f"/proc/net/{table}").splitlines()[1:]:
-            fields = line.split()
-            address, state, inode = fields[1], fields[3], int(fields[9])
-            if state == listening and (sockets is None or inode in sockets):
-                ports[inode] = int(address.rpartition(b":")[2], 16)
-    return ports
+    """The port of each listening socket, by the socket's inode."""
+    listening = [found for found in inet_sockets("tcp") if found.state == LISTENING]
+    listening += [found for found in inet_sockets("udp") if found.state == _UNCONNECTED]
+    return {found.inode: found.port for found in listening if sockets is None or found.inode in sockets}
 
 
 def pipe_at(process: Process, fd: int) -> str:
@@ -74,33 +93,9 @@ def pipe_ends(process: Process) -> set[tuple[str, bool]]:
     return ends
 
 
-# The device files through which a process holds a GPU.
-
-
-@functools.cache
-def _dev_folder() -> str:
-    return settings.DEV_DIR.read().rstrip("/") + "/"
-
-
-def gpu_file(path: str) -> str:
-    """Such as nvidia0, nvidiactl, kfd or dri/renderD128. Empty for any other file."""
-    name = path[len(_dev_folder()) :] if path.startswith(_dev_folder()) else ""
-    return name if name.startswith(("nvidia", "kfd", "dri/renderD")) else ""
-
-
-def is_nvidia(name: str) -> bool:
-    return name.startswith("nvidia")
-
-
-def minor_of(name: str) -> int | None:
-    """The number in nvidiaN, which need not be the card's index."""
-    digits = name.removeprefix("nvidia")
-    return int(digits) if digits.isdecimal() else None
-
-
 def has_nvidia() -> bool:
-    return os.path.exists(_dev_folder() + "nvidiactl")
+    return os.path.exists(_DEV + "nvidiactl")
 
 
 def has_gpu() -> bool:
-    return has_nvidia() or os.path.exists(_dev_folder() + "kfd")
+    return has_nvidia() or os.path.exists(_DEV + "kfd")

@@ -65,7 +65,7 @@ def hostname() -> str:
 
 
 def boot_id() -> str:
-    return procfs.read("/proc/sys/kernel/random/boot_id", whole=False).decode().strip()
+    return procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 def here() -> Place:
@@ -78,7 +78,7 @@ def here() -> Place:
 
 def _machine() -> int:
     """The ID itself is confidential, and ledgers become public artifacts. 0 where there is none."""
-    machine_id = procfs.read("/etc/machine-id", whole=False).strip()
+    machine_id = procfs.read("/etc/machine-id").strip()
     return digest("jobtrack", machine_id) if len(machine_id) == _MACHINE_ID_LENGTH else 0
 
 
@@ -102,10 +102,10 @@ def visibility(there: Place, viewer: Place, *, is_own: bool, booted_since: bool)
         return Visibility.REBOOTED if same_machine and booted_since else Visibility.OTHER_BOOT
     if not boots_known and not is_own and (booted_since or not same_machine):
         return Visibility.NO_BOOT_ID
-    return _sight_within_boot(there, viewer, is_own)
+    return _visibility_within_boot(there, viewer, is_own)
 
 
-def _sight_within_boot(there: Place, viewer: Place, is_own: bool) -> Visibility:
+def _visibility_within_boot(there: Place, viewer: Place, is_own: bool) -> Visibility:
     if there.namespace == viewer.namespace:
         init_known = there.init_start and viewer.init_start
         return Visibility.REPLACED if init_known and there.init_start != viewer.init_start else Visibility.HERE

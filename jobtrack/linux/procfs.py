@@ -6,23 +6,24 @@ and importing it and asking it about every process would take longer than the re
 
 import errno
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from io import FileIO
 from typing import NamedTuple
 
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.base.thread import Task
 
 TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
-_CHUNK = 1 << 16
+_PAGE, _CHUNK = 1 << 12, 1 << 16
 _SIGCHLD = 17
 _MEMORY_LOCK_TIMEOUT = 2.0
 # Processes whose memory could not be read in time. Each further try would leave another thread behind.
 _locked: set["Identity"] = set()
-# For each PID, the inode of its entry in /proc. It is new when the PID is reused.
-Inodes = dict[int, int]
 
 
 class Identity(NamedTuple):
@@ -78,16 +79,8 @@ class ProcessStatus(NamedTuple):
 def read(path: str, *, whole: bool = True) -> bytes:
     """Empty when the process is gone or may not be looked at."""
     try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            if not whole:
-                return os.read(fd, 4096)
-            chunks = []
-            while chunk := os.read(fd, _CHUNK):
-                chunks.append(chunk)
-            return b"".join(chunks)
-        finally:
-            os.close(fd)
+        with FileIO(path) as file:
+            return b"".join(iter(lambda: file.read(_CHUNK), b"")) if whole else file.read(_PAGE)
     except OSError as error:
         if error.errno in _GONE_OR_HIDDEN:
             return b""
@@ -98,26 +91,18 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def inodes() -> Inodes:
+def inodes() -> dict[int, int]:
+    """For each PID, the inode of its entry in /proc. It is new when the PID is reused."""
     with os.scandir("/proc") as entries:
         return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
 
 
-def process(pid: int) -> Process | None:
-    return parse(pid, stat(pid))
-
-
-def stat(pid: int) -> bytes:
+def _stat(pid: int) -> bytes:
     return read(f"/proc/{pid}/stat", whole=False)
 
 
-def start_in(line: bytes) -> int:
-    """All that a scan needs of most processes."""
-    return int(line.rpartition(b") ")[2].split(b" ", 20)[19])
-
-
-def parse(pid: int, line: bytes) -> Process | None:
-    head, _, tail = line.rpartition(b") ")
+def process(pid: int) -> Process | None:
+    head, _, tail = _stat(pid).rpartition(b") ")
     if not head:
         return None
     fields = tail.split(b" ", 20)
@@ -152,9 +137,7 @@ def everyone() -> Iterator[Process]:
 
 def descendants(pid: int) -> list[Process]:
     """Parents before their children."""
-    children: dict[int, list[Process]] = {}
-    for found in filter(None, map(process, pids())):
-        children.setdefault(found.parent, []).append(found)
+    children = grouped(filter(None, map(process, pids())), lambda found: found.parent)
     tree = children.pop(pid, [])
     for member in tree:
         tree.extend(children.pop(member.pid, ()))
@@ -162,17 +145,11 @@ def descendants(pid: int) -> list[Process]:
 
 
 def status(pid: int) -> ProcessStatus | None:
-    text = read(f"/proc/{pid}/status")
-
-    def field(name: bytes) -> bytes:
-        return text.partition(b"\n" + name + b":\t")[2][:32].split()[0]
-
-    def signal_set(name: bytes) -> int:
-        return int(field(name), 16) if b"\n" + name + b":" in text else 0
-
-    if not text:
+    fields = dict(re.findall(rb"\n(Uid|Tgid|SigIgn|SigCgt):\t(\w+)", read(f"/proc/{pid}/status")))
+    if not fields:
         return None
-    return ProcessStatus(int(field(b"Uid")), int(field(b"Tgid")) != pid, signal_set(b"SigIgn"), signal_set(b"SigCgt"))
+    ignored, caught = (int(fields.get(name, b"0"), 16) for name in (b"SigIgn", b"SigCgt"))
+    return ProcessStatus(int(fields[b"Uid"]), int(fields[b"Tgid"]) != pid, ignored, caught)
 
 
 def with_user(pid: int) -> tuple[Process, int] | None:
@@ -241,9 +218,14 @@ def variable(raw: bytes, name: str) -> str:
     return "" if start < 0 else os.fsdecode(raw[start + len(name) + 2 :].partition(b"\0")[0])
 
 
+class Environ(dict[str, str]):
+    def __init__(self, raw: bytes) -> None:
+        pairs = (entry.partition("=") for entry in os.fsdecode(raw).split("\0"))
+        super().__init__({name: value for name, equals, value in pairs if name and equals})
+
+
 def environ(found: Process) -> dict[str, str]:
-    pairs = (entry.partition("=") for entry in os.fsdecode(raw_environ(found)).split("\0"))
-    return {name: value for name, equals, value in pairs if name and equals}
+    return Environ(raw_environ(found))
 
 
 def own_environ() -> dict[str, str]:
@@ -252,30 +234,9 @@ def own_environ() -> dict[str, str]:
     return (environ(found) if found else {}) or dict(os.environ)
 
 
-class Environ(Mapping[str, str]):
-    """A process's environment, for when a few variables are looked up in many of them."""
-
-    def __init__(self, raw: bytes = b"") -> None:
-        self._raw = raw
-
-    def __getitem__(self, name: str) -> str:
-        if b"\0%s=" % name.encode() not in self._raw:
-            raise KeyError(name)
-        return variable(self._raw, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return (os.fsdecode(entry.partition(b"=")[0]) for entry in self._raw.split(b"\0") if b"=" in entry)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __bool__(self) -> bool:
-        return b"=" in self._raw
-
-
 def has_collected_a_child(pid: int) -> bool:
     """The kernel adds a child's page faults to its parent's count. One that ignores SIGCHLD may have had any."""
-    fields, its_status = stat(pid).rpartition(b") ")[2].split(), status(pid)
+    fields, its_status = _stat(pid).rpartition(b") ")[2].split(), status(pid)
     if not fields or not its_status or its_status.ignores(_SIGCHLD):
         return True
     page_faults_of_children = int(fields[8])
@@ -284,8 +245,8 @@ def has_collected_a_child(pid: int) -> bool:
 
 def work_done(pid: int) -> tuple[bytes, ...]:
     """Counts that change when it, or a child that it has collected, computes, reads or writes."""
-    page_faults_and_cpu_times = stat(pid).rpartition(b") ")[2].split()[7:15]
-    return (*page_faults_and_cpu_times, read(f"/proc/{pid}/io", whole=False))
+    page_faults_and_cpu_times = _stat(pid).rpartition(b") ")[2].split()[7:15]
+    return (*page_faults_and_cpu_times, read(f"/proc/{pid}/io"))
 
 
 def last_pid() -> int:

@@ -1,6 +1,5 @@
 """Tells kinds of program apart by name and arguments. None of this is ever evidence of ownership."""
 
-import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,8 @@ _CODE_OR_MODULE = rf"(?s)-{_PYTHON_SWITCHES}([cm])(.*)"
 _PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
 # These start no commands for their clients, so no stranger's orphan can come from them.
 _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
+# These start commands for whoever asks, and put their own PID into the environment of each.
+MULTIPLEXERS = ("tmux", "screen")
 NAME_LENGTH = 15  # The kernel keeps this much of a process's name.
 _TORCH_SHM_MANAGER = "torch_shm_manager"[:NAME_LENGTH]
 
@@ -144,7 +145,6 @@ def is_fork_server(argv: Sequence[str], parents_argv: Callable[[], Sequence[str]
     return _runs_code(argv, code) and not _runs_code(parents_argv(), code)
 
 
-@functools.lru_cache(256)  # Workers are often alike, and matching the patterns is slow.
 def is_shared_daemon(name: str, argv: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
     # tmux is "tmux: server" or "tmux: client". An ssh that is no master is an ordinary child.
     program, _, role = name.partition(": ")
@@ -173,11 +173,6 @@ def is_interactive_shell(process: Process) -> bool:
     letters, script = shell_flags(argv)
     on_terminal = procfs.link(f"/proc/{process.pid}/fd/0").startswith(("/dev/pts/", "/dev/tty", "/dev/console"))
     return not script and ("i" in letters or on_terminal)
-
-
-# tmux and screen start commands for whoever asks, and put their own PID into the environment of each.
-
-MULTIPLEXERS = ("tmux", "screen")
 
 
 def servers_in(environ: Mapping[str, str]) -> dict[str, int]:

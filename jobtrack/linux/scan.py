@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
 from jobtrack.linux import label, mark, place, procfs
-from jobtrack.linux.procfs import Identity, Inodes, Process
+from jobtrack.linux.procfs import Identity, Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
 _EXEC_TICKS = procfs.TICKS // 4
@@ -64,7 +64,7 @@ class Scanner:
         self.oldest = oldest
         self._with_environment = with_environment
         # The processes that need not be read again, and what was seen of them.
-        self._inodes: Inodes = {}
+        self._inodes: dict[int, int] = {}
         self._remembered: dict[int, SeenProcess] = {}
         self._too_old: set[int] = set()
         self._last_pid_before = 0
@@ -93,11 +93,10 @@ class Scanner:
         self._remembered.pop(pid, None)
         self._too_old.discard(pid)
         self._inodes[pid] = inode
-        stat = procfs.stat(pid)
-        if stat and procfs.start_in(stat) < self.oldest:
+        process = procfs.process(pid)
+        if process and process.start < self.oldest:
             self._too_old.add(pid)
             return None
-        process = procfs.parse(pid, stat)
         if not process:
             del self._inodes[pid]
         if not process or process.dead:

@@ -1,5 +1,6 @@
 """Finds commands on PATH, tells them from a run's stand-ins for them, and becomes one."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -55,17 +56,11 @@ def restore_signals() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-# Starts a user's command as a shell would.
-
-
 def on_terminal() -> bool:
     """Also with all three streams redirected, as long as this is the terminal's foreground job."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
-                return True
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+            return True
     return any(map(os.isatty, range(3)))
 
 

@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from jobtrack.base.clock import Deadline
@@ -15,6 +15,8 @@ from jobtrack.linux.procfs import Identity, Moment
 CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: the number is a thread's.
 _TICKS_TO_NOTICE = procfs.TICKS // 10
+# conda's Pythons are built without the two pidfd calls, though the kernel under them has them.
+_SEND_SIGNAL, _OPEN = 424, 434  # On every architecture but MIPS, where these numbers are invalid, and Alpha.
 
 
 class EarlierSignal(NamedTuple):
@@ -37,7 +39,7 @@ def pidfd(pid: int) -> Iterator[int | None]:
     """None where the kernel or a seccomp filter has no pidfds, and for a process that is gone."""
     fd = None
     try:
-        fd = libc.open_pidfd(pid)
+        fd = os.pidfd_open(pid) if hasattr(os, "pidfd_open") else libc.system_call(_OPEN, pid, 0)
     except OSError as error:
         if error.errno not in (*_NO_SUCH_PROCESS, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.ENODEV):
             raise
@@ -56,7 +58,10 @@ def have_pidfds() -> bool:
 def deliver(pid: int, fd: int | None, signum: int) -> None:
     if fd is not None:
         try:
-            return libc.send_signal(fd, signum)
+            if hasattr(signal, "pidfd_send_signal"):
+                return signal.pidfd_send_signal(fd, signum)
+            libc.system_call(_SEND_SIGNAL, fd, signum, 0, 0)
+            return None
         except OSError as error:
             # A seccomp filter may allow the one call and not the other. A true EPERM comes again from kill().
             if error.errno not in (errno.ENOSYS, errno.EPERM):
@@ -66,17 +71,13 @@ def deliver(pid: int, fd: int | None, signum: int) -> None:
 
 def send(identity: Identity, *signums: int) -> bool:
     """False when the process is gone. Raises PermissionError when it may not be signalled."""
-    with pidfd(identity.pid) as fd:
-        if not procfs.living(identity):
-            return False
-        sent = False
-        try:
+    sent = False
+    with pidfd(identity.pid) as fd, suppress(ProcessLookupError):
+        if procfs.living(identity):
             for signum in signums:
                 deliver(identity.pid, fd, signum)
                 sent = True
-        except ProcessLookupError:
-            pass
-        return sent
+    return sent
 
 
 def wait_for_any(identities: Sequence[Identity], deadline: Deadline) -> bool:

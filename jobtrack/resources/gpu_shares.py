@@ -1,5 +1,6 @@
 """Joins NVML's list with the processes that hold device files. It only ever names: no signal rests on it."""
 
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -28,35 +29,36 @@ def strays(reading: Reading) -> set[int]:
     found = set()
     for pid in {pid for card in reading.cards for pid in card.clients}:
         process = procfs.process(pid)
-        held = open_files.of(process).devices if process and not process.dead else frozenset()
-        if held is not None and not any(map(open_files.is_nvidia, held)):
+        devices = open_files.of(process).devices if process and not process.dead else frozenset()
+        if devices is not None and not needs_nvml(devices):
             found.add(pid)
     return found
 
 
-def needs_nvml(held: frozenset[str] | None) -> bool:
-    return open_files.has_nvidia() if held is None else any(map(open_files.is_nvidia, held))
+def needs_nvml(devices: frozenset[str] | None) -> bool:
+    return open_files.has_nvidia() if devices is None else any(name.startswith("nvidia") for name in devices)
 
 
 def shares(
     pid: int,
-    held: frozenset[str] | None,
+    devices: frozenset[str] | None,
     reading: Reading,
     stray_pids: Collection[int],
     forebears: Collection[int] = (),
 ) -> list[Share]:
     """`forebears` are the PIDs of processes known to have come before this one."""
-    found = _nvidia_shares(pid, held, reading, stray_pids, forebears) if needs_nvml(held) else []
-    others = sorted(name for name in held or () if not open_files.is_nvidia(name))
+    found = _nvidia_shares(pid, devices, reading, stray_pids, forebears) if needs_nvml(devices) else []
+    others = sorted(name for name in devices or () if not name.startswith("nvidia"))
     if len(others) > 1 and "kfd" in others:  # It is one file for all AMD cards, and the others say which.
         others.remove("kfd")
     return found + [Share(name.removeprefix("dri/")) for name in others]
 
 
 def _nvidia_shares(
-    pid: int, held: frozenset[str] | None, reading: Reading, stray_pids: Collection[int], forebears: Collection[int]
+    pid: int, devices: frozenset[str] | None, reading: Reading, stray_pids: Collection[int], forebears: Collection[int]
 ) -> list[Share]:
-    minors = {minor for name in held or () if (minor := open_files.minor_of(name)) is not None}
+    # The number in nvidiaN need not be the card's index.
+    minors = {int(match[1]) for name in devices or () if (match := re.fullmatch(r"nvidia(\d+)", name))}
     healthy = [card for card in reading.cards if not card.error]
     error = reading.error or next((card.error for card in reading.cards if card.error), "")
     silent = sorted(minors - {card.minor for card in healthy})

@@ -9,10 +9,9 @@ from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple
 
-from jobtrack.linux import procfs
+from jobtrack.linux import open_files, procfs
+from jobtrack.linux.open_files import ESTABLISHED, LISTENING, InetSocket
 
-_LISTENING, _ESTABLISHED = 10, 1
-_IPV4_IN_IPV6 = b"0000000000000000FFFF0000"
 # From sock_diag(7). /proc/net/unix does not name a socket's peer.
 _NETLINK, _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _UNIX, _ALL_STATES = 16, 4, 20, 0x301, 1, 0xFFFFFFFF
 _NAME, _FILE, _PEER, _WAITING = range(4)
@@ -39,18 +38,6 @@ class UnixSocket(NamedTuple):
         return "" if self.name.startswith(b"\0") else os.fsdecode(self.name.rstrip(b"\0"))
 
 
-class TcpSocket(NamedTuple):
-    inode: int
-    state: int
-    local: bytes
-    remote: bytes
-    uid: int
-
-    @property
-    def port(self) -> bytes:
-        return self.local.rpartition(b":")[2]
-
-
 class Connection(NamedTuple):
     client: int
     # The listener, and the accepted socket.
@@ -68,46 +55,47 @@ class Sockets:
             return {}
 
     @cached_property
-    def tcp(self) -> list[TcpSocket]:
-        lines = (line for table in ("tcp", "tcp6") for line in procfs.read(f"/proc/net/{table}").splitlines()[1:])
-        return [_tcp_socket(line.split()) for line in lines]
+    def tcp(self) -> list[InetSocket]:
+        return list(open_files.inet_sockets("tcp"))
 
-    def connections_to(self, held: Collection[int]) -> list[Connection]:
+    def connections_to(self, inodes: Collection[int]) -> list[Connection]:
         """Those in which one of these sockets is the server's end."""
-        return [*self._unix_connections_to(held), *self._tcp_connections_to(held)]
+        return [*self._unix_connections_to(inodes), *self._tcp_connections_to(inodes)]
 
-    def _unix_connections_to(self, held: Collection[int]) -> Iterator[Connection]:
-        named = [found for inode in held if (found := self.unix.get(inode)) and found.name]
+    def _unix_connections_to(self, inodes: Collection[int]) -> Iterator[Connection]:
+        named = [found for inode in inodes if (found := self.unix.get(inode)) and found.name]
         for listener in (found for found in named if found.listens):
             for accepted in named:
                 if accepted.name == listener.name and accepted.peer:
                     yield Connection(accepted.peer, frozenset({listener.inode, accepted.inode}))
             yield from (Connection(client, frozenset({listener.inode})) for client in listener.waiting)
 
-    def _tcp_connections_to(self, held: Collection[int]) -> Iterator[Connection]:
-        listeners = {found.port: found.inode for found in self.tcp if found.state == _LISTENING and found.inode in held}
-        by_ends = {(found.local, found.remote): found for found in self.tcp if found.state == _ESTABLISHED}
+    def _tcp_connections_to(self, inodes: Collection[int]) -> Iterator[Connection]:
+        listeners = {
+            found.port: found.inode for found in self.tcp if found.state == LISTENING and found.inode in inodes
+        }
+        by_ends = {(found.local, found.remote): found for found in self.tcp if found.state == ESTABLISHED}
         for accepted in by_ends.values():
             client = by_ends.get((accepted.remote, accepted.local))
             # One that is still waiting to be accepted has no inode.
-            if client and accepted.port in listeners and (accepted.inode in held or not accepted.inode):
+            if client and accepted.port in listeners and (accepted.inode in inodes or not accepted.inode):
                 yield Connection(client.inode, frozenset({listeners[accepted.port], accepted.inode}))
 
-    def peers_of(self, held: Collection[int]) -> set[int]:
+    def peers_of(self, inodes: Collection[int]) -> set[int]:
         """The other ends of those that are socket pairs."""
-        return {found.peer for inode in held if (found := self.unix.get(inode)) and found.peer and not found.name}
+        return {found.peer for inode in inodes if (found := self.unix.get(inode)) and found.peer and not found.name}
 
-    def is_only_a_client(self, held: Collection[int]) -> bool:
+    def is_only_a_client(self, inodes: Collection[int]) -> bool:
         """Whether these are connected Unix sockets, and no listener."""
-        found = [self.unix[inode] for inode in held if inode in self.unix]
+        found = [self.unix[inode] for inode in inodes if inode in self.unix]
         return any(one.peer for one in found) and not any(one.listens for one in found)
 
-    def is_cut_off(self, pid: int, held: Collection[int]) -> bool:
+    def is_cut_off(self, pid: int, inodes: Collection[int]) -> bool:
         """Whether the process listens only on Unix sockets whose files are gone, and has no client left."""
-        listeners = [found for inode in held if (found := self.unix.get(inode)) and found.listens]
-        if not listeners or any(found.state == _LISTENING and found.inode in held for found in self.tcp):
+        listeners = [found for inode in inodes if (found := self.unix.get(inode)) and found.listens]
+        if not listeners or any(found.state == LISTENING and found.inode in inodes for found in self.tcp):
             return False
-        return all(self._has_lost_its_file(pid, found) for found in listeners) and not self.connections_to(held)
+        return all(self._has_lost_its_file(pid, found) for found in listeners) and not self.connections_to(inodes)
 
     def _has_lost_its_file(self, pid: int, listener: UnixSocket) -> bool:
         """ssh binds its socket under one name and then gives it another, so the whole folder is searched."""
@@ -133,39 +121,32 @@ def _root_of(pid: int) -> str | None:
     return "" if procfs.read(f"/proc/{pid}/mountinfo") == procfs.read("/proc/self/mountinfo") else None
 
 
-def _tcp_socket(fields: list[bytes]) -> TcpSocket:
-    local, remote = (address.removeprefix(_IPV4_IN_IPV6) for address in fields[1:3])
-    return TcpSocket(int(fields[9]), int(fields[3], 16), local, remote, int(fields[7]))
-
-
 def _ask_for_unix_sockets() -> Iterator[bytes]:
     request = _REQUEST.pack(_UNIX, 0, 0, _ALL_STATES, 0, _SHOWN, 0, 0)
     with closing(socket(_NETLINK, SOCK_RAW, _SOCK_DIAG)) as kernel:
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST, 1, 0) + request)
         while data := kernel.recv(1 << 16):
-            while data:
-                length, kind, *_ = _HEADER.unpack_from(data)
+            for kind, answer in _parts(data, _HEADER):
                 if kind != _BY_FAMILY:  # The end, or an error.
                     return
-                yield data[_HEADER.size : length]
-                data = data[_aligned(length) :]
+                yield answer
 
 
 def _unix_socket(answer: bytes) -> UnixSocket:
     _, _, state, _, inode, *_ = _ANSWER.unpack_from(answer)
-    attributes, rest = {}, answer[_ANSWER.size :]
-    while rest:
-        length, kind = _ATTRIBUTE.unpack_from(rest)
-        attributes[kind] = rest[_ATTRIBUTE.size : length]
-        rest = rest[_aligned(length) :]
+    attributes = dict(_parts(answer[_ANSWER.size :], _ATTRIBUTE))
 
     def numbers(kind: int) -> tuple[int, ...]:
         return tuple(memoryview(attributes.get(kind, b"")).cast("I"))
 
     file, peer = (next(iter(numbers(kind)), 0) for kind in (_FILE, _PEER))
     uid = next(iter(numbers(_UID)), None)
-    return UnixSocket(inode, state == _LISTENING, attributes.get(_NAME, b""), file, peer, numbers(_WAITING), uid)
+    return UnixSocket(inode, state == LISTENING, attributes.get(_NAME, b""), file, peer, numbers(_WAITING), uid)
 
 
-def _aligned(length: int) -> int:
-    return (length + 3) & ~3
+def _parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """The type and the body of each message or attribute. Each is padded to a multiple of four bytes."""
+    while data:
+        length, kind, *_ = header.unpack_from(data)
+        yield kind, data[header.size : length]
+        data = data[(length + 3) & ~3 :]
