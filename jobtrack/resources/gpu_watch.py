@@ -3,11 +3,12 @@
 Other runs may share the card, so the test is that the run's entries have left the driver's list.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from jobtrack.base import text
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
 from jobtrack.linux.procfs import Identity
 from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.gpu_shares import Share
@@ -23,38 +24,28 @@ _COUNTED = (*DEAD, Outcome.PLANNED, Outcome.REMAINS)
 Devices = Mapping[Identity, frozenset[str] | None]
 
 
+class _GpuHolder(NamedTuple):
+    pid: int
+    share: Share
+    process: Item
+
+
 class CardHolders:
     """The processes of one run that held one card."""
 
-    def __init__(self, run: str, gpu: str) -> None:
+    def __init__(self, run: str, gpu: str, members: Sequence[_GpuHolder]) -> None:
         self.run = run
         self.gpu = gpu
-        self.pids: list[int] = []
-        self.outcomes: set[Outcome] = set()
-        # The entries in the driver's list that may be theirs, by what became of the holder.
-        self.entries_by_outcome: dict[Outcome, set[int]] = defaultdict(set)
-        # Those that are certainly theirs.
-        self.certain_entries: set[int] = set()
-        self.error = ""
+        self.members = members
+        self.pids = [one.pid for one in members]
+        self.are_dead = all(one.process.outcome in DEAD for one in members)
+        self.error = next((one.share.error for one in members if one.share.error), "")
+        self.certain_entries = {entry for one in members if one.share.certain for entry in one.share.entries}
+        self.entries = self.entries_of(*_COUNTED)
 
-    def add(self, pid: int, share: Share, outcome: Outcome) -> None:
-        self.pids.append(pid)
-        self.outcomes.add(outcome)
-        if share.certain:
-            self.certain_entries |= share.entries
-        self.entries_by_outcome[outcome] |= share.entries
-        self.error = self.error or share.error
-
-    @property
-    def entries(self) -> set[int]:
-        return {entry for entries in self.entries_by_outcome.values() for entry in entries}
-
-    @property
-    def are_dead(self) -> bool:
-        return self.outcomes.issubset(DEAD)
-
-    def listed(self) -> str:
-        return _listed(self.pids)
+    def entries_of(self, *outcomes: Outcome) -> set[int]:
+        """The entries in the driver's list that may belong to the holders with these outcomes."""
+        return {entry for one in self.members if one.process.outcome in outcomes for entry in one.share.entries}
 
     def card_in(self, reading: Reading) -> Card | None:
         return next((card for card in reading.cards if card.name == self.gpu), None)
@@ -75,65 +66,59 @@ class GpuWatch:
         self._unanswered: dict[Identity, frozenset[str] | None] = {}
         self._their_forebears: set[int] = set()
 
-    def _read(self) -> Reading:
-        """Waits for a third of the time that is left.
+    def _read(self, seconds: float | None = None) -> Reading:
+        """Unless it is in a hurry, it waits for a third of the time that is left.
 
         After one failure NVML is left alone: each hung call would leave a child behind.
         """
-        reading = self._failed or nvml.read(max(self._deadline.left / 3, _SHORTEST_ANSWER_TIMEOUT))
-        if reading.error:
+        reading = self._failed or nvml.read(seconds or max(self._deadline.left / 3, _SHORTEST_ANSWER_TIMEOUT))
+        if reading.error and not (seconds and reading.timed_out):
             self._failed = reading
         return reading
 
-    def note(self, held: Devices, forebears: Collection[int] = ()) -> None:
-        self._attribute(held, forebears, self._read() if _needs_nvml(held) else Reading())
+    def note(self, devices: Devices, forebears: Collection[int] = ()) -> None:
+        self._attribute(devices, forebears, self._read() if _needs_nvml(devices) else Reading())
 
-    def note_in_a_hurry(self, held: Devices, forebears: Collection[int], seconds: float) -> None:
+    def note_in_a_hurry(self, devices: Devices, forebears: Collection[int], seconds: float) -> None:
         """For processes whose signal is waiting. If NVML takes longer than this, it is left for `catch_up`."""
-        reading = self._read_in_a_hurry(seconds) if _needs_nvml(held) else Reading()
+        reading = Reading()
+        if _needs_nvml(devices):
+            reading = nvml.NO_ANSWER if self._unanswered or seconds <= 0 else self._read(seconds)
         if reading.timed_out:
-            self._unanswered.update(held)
+            self._unanswered.update(devices)
             self._their_forebears.update(forebears)
-        elif reading.error:
-            self._failed = reading
-        self._attribute(held, forebears, reading)
-
-    def _read_in_a_hurry(self, seconds: float) -> Reading:
-        if self._unanswered or seconds <= 0:
-            return nvml.NO_ANSWER
-        return self._failed or nvml.read(seconds)
+        self._attribute(devices, forebears, reading)
 
     def catch_up(self) -> None:
         """Once nothing waits any more. It is too late to see what the dead held, but not whether it came back."""
-        held, self._unanswered = self._unanswered, {}
-        for identity in held:
-            self.shares.pop(identity, None)
-        self.note(held, self._their_forebears)
+        self.shares = {identity: shares for identity, shares in self.shares.items() if identity not in self._unanswered}
+        self.note(self._unanswered, self._their_forebears)
+        self._unanswered = {}
 
-    def _attribute(self, held: Devices, forebears: Collection[int], reading: Reading) -> None:
+    def _attribute(self, devices: Devices, forebears: Collection[int], reading: Reading) -> None:
         for card in reading.cards:
             first = self._before.get(card.name, card)
             self._before[card.name] = first._replace(
                 clients=card.clients | first.clients, mps_clients=card.mps_clients | first.mps_clients
             )
         strays = gpu_shares.strays(reading)
-        for identity, names in held.items():
+        for identity, names in devices.items():
             if shares := gpu_shares.shares(identity.pid, names, reading, strays, forebears):
                 self.shares[identity] = shares
 
     def items(self, processes: Mapping[Identity, Item]) -> list[Item]:
         """One for each run and card. `processes` says what became of each holder."""
-        groups: dict[tuple[str, str], CardHolders] = {}
-        for identity, shares in self.shares.items():
-            process = processes.get(identity)
-            if not process or process.outcome not in _COUNTED:
-                continue
-            for share in shares:
-                holders = groups.setdefault((process.run, share.gpu), CardHolders(process.run, share.gpu))
-                holders.add(identity.pid, share, process.outcome)
-        after = self._wait_for([holders for holders in groups.values() if holders.are_dead])
-        any_freed = any(holders.freed_in(after) for holders in groups.values())
-        return [self._item(groups[key], after, any_freed) for key in sorted(groups)]
+        counted = [
+            _GpuHolder(identity.pid, share, processes[identity])
+            for identity, shares in self.shares.items()
+            if identity in processes and processes[identity].outcome in _COUNTED
+            for share in shares
+        ]
+        by_card = grouped(counted, lambda one: (one.process.run, one.share.gpu))
+        groups = [CardHolders(run, gpu, by_card[run, gpu]) for run, gpu in sorted(by_card)]
+        after = self._wait_for([holders for holders in groups if holders.are_dead])
+        any_freed = any(holders.freed_in(after) for holders in groups)
+        return [self._item(holders, after, any_freed) for holders in groups]
 
     def look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
         """For memory that an earlier reap could not confirm free. Its holders are dead, so only NVML can tell."""
@@ -145,12 +130,13 @@ class GpuWatch:
         if reading.error:
             return [unchecked._replace(detail=f"memory unknown: {reading.error}")]
         dead = gpu_shares.strays(reading).intersection(pids)
-        unread = [card for card in reading.cards if card.error]
-        items = [unchecked._replace(id=card.name, detail=f"memory unknown: {card.error}") for card in unread]
-        for card in reading.cards:
-            if listed := dead.intersection(card.clients):
-                items.append(_still_listed(item, card, listed))
-        return items
+        unread = [
+            unchecked._replace(id=card.name, detail=f"memory unknown: {card.error}")
+            for card in reading.cards
+            if card.error
+        ]
+        pinned = [_still_listed(item, card, listed) for card in reading.cards if (listed := dead & card.clients.keys())]
+        return unread + pinned
 
     def _wait_for(self, groups: Sequence[CardHolders]) -> Reading:
         """The driver offers no event. It frees the memory as the process dies, so the first look mostly does."""
@@ -180,26 +166,25 @@ class GpuWatch:
         if holders.are_dead and not holders.error and card and not card.error and listed:
             item = _still_listed(item, card, listed)
         if item.outcome in (Outcome.REMAINS, Outcome.UNKNOWN):
-            item = item._replace(pids=tuple(sorted({*holders.certain_entries, *holders.pids})))
-        if item.outcome is Outcome.UNKNOWN:
-            item = item._replace(worth_retrying=True)
+            pids = tuple(sorted({*holders.certain_entries, *holders.pids}))
+            item = item._replace(pids=pids, worth_retrying=item.outcome is Outcome.UNKNOWN)
         if before and (warning := _mps_warning(holders, before, after)):
             item = item._replace(detail=". ".join(filter(None, (item.detail, warning))), has_warning=True)
         return item
 
 
-def _needs_nvml(held: Devices) -> bool:
-    return any(map(gpu_shares.needs_nvml, held.values()))
+def _needs_nvml(devices: Devices) -> bool:
+    return any(map(gpu_shares.needs_nvml, devices.values()))
 
 
 def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: bool) -> tuple[Outcome, str]:
     """Of the memory, unless the driver still lists an entry that is certainly the holders'."""
-    if Outcome.REMAINS in holders.outcomes:
-        return Outcome.REMAINS, f"its holders were not all ended: pid {holders.listed()}"
+    if any(one.process.outcome is Outcome.REMAINS for one in holders.members):
+        return Outcome.REMAINS, f"its holders were not all ended: pid {_listed(holders.pids)}"
     if holders.error:
         return Outcome.UNKNOWN, f"memory unknown: {holders.error}"
     if not holders.are_dead:
-        return Outcome.PLANNED, f"held by pid {holders.listed()}"
+        return Outcome.PLANNED, f"held by pid {_listed(holders.pids)}"
     if not holders.entries:
         return Outcome.ENDED, "closed; no memory was listed" if before else "closed; memory is not measured"
     card = holders.card_in(after)
@@ -217,14 +202,23 @@ def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: 
 
 
 def _mps_warning(holders: CardHolders, before: Card, after: Reading) -> str:
-    """Empty unless an MPS client is among the holders. In a container, only leaving the list shows which are."""
+    """Empty unless a client of CUDA's Multi-Process Service (MPS) is among the holders."""
+    # In a container, only leaving the list shows which entries are theirs.
     theirs = holders.certain_entries | holders.freed_in(after)
-    clients, by_outcome = theirs & before.mps_clients, holders.entries_by_outcome
-    if ended := clients & by_outcome[Outcome.ENDED]:
-        others = (holders.card_in(after) or before).mps_clients - theirs
-        return _mps_after_signal(_listed(sorted(ended)), _listed(sorted(others)))
-    if living := clients & (by_outcome[Outcome.PLANNED] | by_outcome[Outcome.REMAINS]):
-        return _mps_before_signal(_listed(sorted(living)))
+    clients = theirs & before.mps_clients
+    if ended := sorted(clients & holders.entries_of(Outcome.ENDED)):
+        others = sorted((holders.card_in(after) or before).mps_clients - theirs)
+        at_risk = f"its other clients (pid {_listed(others)})" if others else "its later clients"
+        return (
+            f"warning: a signal to an MPS client (pid {_listed(ended)}) may have left the MPS server broken, "
+            f"which can hang or corrupt {at_risk}. To restart it, stop its clients, "
+            "then run `echo quit | nvidia-cuda-mps-control; nvidia-cuda-mps-control -d`"
+        )
+    if living := sorted(clients & holders.entries_of(Outcome.PLANNED, Outcome.REMAINS)):
+        return (
+            f"warning: a signal to an MPS client (pid {_listed(living)}) can hang or corrupt the other clients "
+            "of its server. First run `echo terminate_client SERVER_PID PID | nvidia-cuda-mps-control` for each"
+        )
     return ""
 
 
@@ -236,22 +230,3 @@ def _listed(pids: Sequence[int]) -> str:
 def _still_listed(item: Item, card: Card, pids: Collection[int]) -> Item:
     detail = f"still listed under dead pid {min(pids)}: see `jobtrack who` for what pins it"
     return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=gpu_shares.total(card, pids))
-
-
-# Warns of signals to the clients of CUDA's Multi-Process Service (MPS).
-
-
-def _mps_before_signal(clients: str) -> str:
-    return (
-        f"warning: a signal to an MPS client (pid {clients}) can hang or corrupt the other clients of its server. "
-        "First run `echo terminate_client SERVER_PID PID | nvidia-cuda-mps-control` for each"
-    )
-
-
-def _mps_after_signal(clients: str, others: str) -> str:
-    at_risk = f"its other clients (pid {others})" if others else "its later clients"
-    return (
-        f"warning: a signal to an MPS client (pid {clients}) may have left the MPS server broken, "
-        f"which can hang or corrupt {at_risk}. "
-        "To restart it, stop its clients, then run `echo quit | nvidia-cuda-mps-control; nvidia-cuda-mps-control -d`"
-    )

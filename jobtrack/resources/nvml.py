@@ -12,6 +12,9 @@ from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
 T = TypeVar("T")
 # A PID in one of the driver's lists, and its memory.
 _PidAndMemory = tuple[int, int | None]
+_SPARE_RECORDS = 8
+# The PID and the memory. The rest is the GPU instance, the compute instance, and the protected memory.
+_LONG_RECORD = struct.Struct("IQ16x")
 
 
 class Card(NamedTuple):
@@ -48,15 +51,14 @@ def read(seconds: float) -> Reading:
         import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
 
         with log.timed("ask NVML for the cards and their processes"):
-            cards = Helper(lambda: _cards(pynvml), unsafe=True).result(Deadline(seconds))
-        return Reading(tuple(cards))
+            return Helper(lambda: _ask(pynvml), unsafe=True).result(Deadline(seconds))
     except HelperHung:
         return NO_ANSWER
     except (ImportError, OSError, HelperFailed) as error:
         return Reading(error=f"NVML: {cause(error)}")
 
 
-def _cards(nvml: Any) -> list[Card]:
+def _ask(nvml: Any) -> Reading:
     nvml.nvmlInit()
     cards: list[Card] = []
     for index in range(nvml.nvmlDeviceGetCount()):
@@ -69,7 +71,7 @@ def _cards(nvml: Any) -> list[Card]:
             # The count includes the cards that this process is fenced off from, and so cannot have opened.
             if minor is not None or error.value != nvml.NVML_ERROR_NO_PERMISSION:
                 cards.append(Card(str(index), minor, None, {}, f"NVML: {error}"))
-    return cards
+    return Reading(tuple(cards))
 
 
 def _parts(nvml: Any, name: str, handle: object) -> list[tuple[str, object]]:
@@ -116,31 +118,24 @@ def _optional(nvml: Any, call: Callable[..., T], *arguments: object) -> T | None
         raise
 
 
-# Reads the process lists of drivers 535.43 to 535.86.
-
-_SPARE_RECORDS = 8
-# The PID and the memory. The rest is the GPU instance, the compute instance, and the protected memory.
-_RECORD = struct.Struct("IQ16x")
-
-
 def _has_long_records(nvml: Any) -> bool:
-    """The field came with the first of these functions, and moved to the second when that was added."""
+    """As in drivers 535.43 to 535.86. The field came with the first of these functions, and moved to the second."""
     has_field = hasattr(nvml.nvmlLib, "nvmlDeviceGetConfComputeMemSizeInfo")
     return has_field and not hasattr(nvml.nvmlLib, "nvmlDeviceGetRunningProcessDetailList")
 
 
-def _read_long_records(nvml: Any, function: str, handle: object) -> list[tuple[int, int | None]]:
-    """The PID and the memory of each process. Raises as pynvml does."""
+def _read_long_records(nvml: Any, function: str, handle: object) -> list[_PidAndMemory]:
+    """Raises as pynvml does."""
     import ctypes  # Slow to load, and pynvml has done that by now.
 
     count = ctypes.c_uint(0)
     status = nvml.NVML_ERROR_INSUFFICIENT_SIZE
     while status == nvml.NVML_ERROR_INSUFFICIENT_SIZE:  # The driver has then set the count to what it needs.
         count.value += _SPARE_RECORDS
-        buffer = ctypes.create_string_buffer(count.value * _RECORD.size)
+        buffer = ctypes.create_string_buffer(count.value * _LONG_RECORD.size)
         status = getattr(nvml.nvmlLib, function)(handle, ctypes.byref(count), buffer)
     if status != nvml.NVML_SUCCESS:
         raise nvml.NVMLError(status)
-    records = _RECORD.iter_unpack(buffer.raw[: count.value * _RECORD.size])
+    records = _LONG_RECORD.iter_unpack(buffer.raw[: count.value * _LONG_RECORD.size])
     not_available = nvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
     return [(pid, None if memory == not_available else memory) for pid, memory in records]

@@ -1,7 +1,6 @@
 """Removes the shared memory segments that a run's dead processes leave in /dev/shm, and names its other files there."""
 
 import contextlib
-import math
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,28 +31,20 @@ Key = tuple[int, int]
 
 
 def any_exist() -> bool:
-    try:
-        with os.scandir(SHM) as entries:
-            return any(entries)
-    except OSError:
-        return False
+    return any(_files())
 
 
-def release(held: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Item]:
-    """`doomed` are the processes that a dry run would end."""
-    if not held:
+def release(run_of: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Item]:
+    """`run_of` says whose processes had each segment. `doomed` are the processes that a dry run would end."""
+    if not run_of:
         return []
-    found = {path: info for path, info in _files() if _key(info) in held}
+    found = [(path, info, run_of[_key(info)]) for path, info in _files() if _key(info) in run_of]
     names = (*_IPC_NAMES, *request.options.shm_names)
-    claims = {run: _claims_against(run, scene, request) for run in set(held.values())}
-    reasons = {}
-    for path, info in found.items():
-        run = held[_key(info)]
-        reasons[path] = _claim_on(path, claims[run]) or _reason_to_keep(path, info, run, names)
-    users = _users_of({_key(info) for path, info in found.items() if not reasons[path]}, doomed)
+    claims = {run: _claims_against(run, scene, request) for run in set(run_of.values())}
+    reasons = {path: _reason_to_keep(path, info, run, names, claims[run]) for path, info, run in found}
+    users = _users_of({_key(info) for path, info, _ in found if not reasons[path]}, doomed)
     items = []
-    for path, info in found.items():
-        run = held[_key(info)]
+    for path, info, run in found:
         if reasons[path]:
             outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
         elif _key(info) in users:
@@ -63,19 +54,21 @@ def release(held: Mapping[Key, Run], doomed: Collection[int], scene: Scene, requ
         else:
             outcome, detail = _remove(path, info)
             _remove_emptied_folder(os.path.dirname(path), run)
-        item = Item(kind=ItemKind.SHM, id=path, outcome=outcome, evidence=Evidence.OPEN_OR_MAPPED)
-        items.append(item._replace(run=run.id, detail=detail, memory=info.st_size))
+        items.append(_item(path, info, run, outcome, detail))
     return items
+
+
+def _item(path: str, info: os.stat_result, run: Run, outcome: Outcome, detail: str) -> Item:
+    evidence = Evidence.NONE if outcome is Outcome.UNTRACKED else Evidence.OPEN_OR_MAPPED
+    return Item(
+        kind=ItemKind.SHM, id=path, outcome=outcome, evidence=evidence, run=run.id, detail=detail, memory=info.st_size
+    )
 
 
 def _claims_against(run: Run, scene: Scene, request: Request) -> dict[str, str]:
     """The paths that were spared, or that another live run has recorded. Each has the words that say so."""
     spared = dict.fromkeys(recorded_things.spared_ids(scene, run, ItemKind.PATH), recorded_things.SPARED_ON_REQUEST)
     return dict(recorded_things.paths_of_other_runs(scene, request)) | spared
-
-
-def _claim_on(path: str, claims: Mapping[str, str]) -> str:
-    return next((words for claimed, words in claims.items() if is_within(os.path.realpath(path), claimed)), "")
 
 
 def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
@@ -86,32 +79,32 @@ def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
 
 def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
     """The files that appeared during a run, and that nothing uses. Whoever made them had let go before the reap."""
-    lifetimes = {run: _lifetime(run) for run in runs if run.root and not run.finished}
-    newcomers = []
-    for path, info in _files() if lifetimes else ():
-        if path in looked_at or _matches(path, _OF_PODMAN):
-            continue
-        if run := _run_at_birth(path, info, lifetimes):
-            newcomers.append((path, info, run))
+    unfinished = [run for run in runs if run.root and not run.finished]
+    files = _files() if unfinished else ()
+    others = ((path, info) for path, info in files if path not in looked_at and not _matches(path, _OF_PODMAN))
+    newcomers = [(path, info, run) for path, info in others if (run := _run_at_birth(path, info, unfinished))]
     users = _users_of({_key(info) for _, info, _ in newcomers}, ())
     detail = "kept: it appeared during the run and is unused, but nothing ties it to the run"
-    item = Item(kind=ItemKind.SHM, id="", outcome=Outcome.UNTRACKED, evidence=Evidence.NONE, detail=detail)
-    unused = ((path, info, run) for path, info, run in newcomers if _key(info) not in users)
-    return [item._replace(id=path, run=run.id, memory=info.st_size) for path, info, run in unused]
+    return [
+        _item(path, info, run, Outcome.UNTRACKED, detail) for path, info, run in newcomers if _key(info) not in users
+    ]
 
 
-def _lifetime(run: Run) -> tuple[float, float]:
-    """In seconds since the epoch."""
-    ended = math.inf if run.root_ended is None else procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG
-    began = run.opened.time if run.opened.visited else procfs.wall_time(run.began)
-    return began - clock.FILE_TIME_LAG, ended
+def _began(run: Run) -> float:
+    """In seconds since the epoch, as a file's time would show it."""
+    return (run.opened.time if run.opened.visited else procfs.wall_time(run.began)) - clock.FILE_TIME_LAG
 
 
-def _run_at_birth(path: str, info: os.stat_result, lifetimes: Mapping[Run, tuple[float, float]]) -> Run | None:
+def _run_at_birth(path: str, info: os.stat_result, runs: Sequence[Run]) -> Run | None:
     # The last change is no earlier than the birth, and costs nothing to read.
-    possible = [run for run, (began, _) in lifetimes.items() if run.uid == info.st_uid and began <= info.st_ctime]
+    possible = [run for run in runs if run.uid == info.st_uid and _began(run) <= info.st_ctime]
     birth = _birth(path, info) if possible else 0
-    return next((run for run in possible if lifetimes[run][0] <= birth <= lifetimes[run][1]), None)
+    return next((run for run in possible if _was_going(run, birth)), None)
+
+
+def _was_going(run: Run, time: float) -> bool:
+    has_ended = run.root_ended is not None and procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG < time
+    return _began(run) <= time and not has_ended
 
 
 def _key(info: os.stat_result) -> Key:
@@ -126,13 +119,15 @@ def _files() -> Iterator[tuple[str, os.stat_result]]:
                     yield path, info
 
 
-def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[str]) -> str:
+def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[str], claims: Mapping[str, str]) -> str:
+    for claimed, words in claims.items():
+        if is_within(os.path.realpath(path), claimed):
+            return words
     if not any(_matches(path, name) for name in names):
         return "not a known IPC name. JOBTRACK_SHM_NAMES adds one"
     if info.st_uid != run.uid:
         return "another user's"
-    began, _ = _lifetime(run)
-    if _birth(path, info) < began:
+    if _birth(path, info) < _began(run):
         return "made before the run"
     return "" if run.root or run.opened.visited else "it is not known when the run began"
 
@@ -178,8 +173,7 @@ def _remove(path: str, info: os.stat_result) -> tuple[Outcome, str]:
 
 def _remove_emptied_folder(folder: str, run: Run) -> None:
     """joblib keeps its segments in a folder of their own."""
-    began, _ = _lifetime(run)
     with contextlib.suppress(OSError):
         info = os.lstat(folder)
-        if folder != SHM and info.st_uid == run.uid and _birth(folder, info) >= began:
+        if folder != SHM and info.st_uid == run.uid and _birth(folder, info) >= _began(run):
             os.rmdir(folder)
