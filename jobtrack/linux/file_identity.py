@@ -7,7 +7,7 @@ import contextlib
 import os
 import stat
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobtrack.linux import libc
 
@@ -56,14 +56,10 @@ def of_descriptor(fd: int) -> FileIdentity:
         return FileIdentity(inode)
 
 
-def _buffer(start: bytes, size: int) -> Any:
+def _birth(fd: int) -> int:
     import ctypes
 
-    return ctypes.create_string_buffer(start, size)
-
-
-def _birth(fd: int) -> int:
-    buffer = _buffer(b"", _STATX_SIZE)
+    buffer = ctypes.create_string_buffer(_STATX_SIZE)
     statx = getattr(libc.load(), "statx", None)  # glibc has it from 2.28.
     if not statx or statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, buffer) != 0:
         return 0
@@ -73,8 +69,11 @@ def _birth(fd: int) -> int:
 
 
 def _handle(fd: int) -> str:
+    import ctypes
+
     header = struct.Struct("Ii")
-    buffer, mount_id = _buffer(header.pack(_LONGEST_HANDLE, 0), header.size + _LONGEST_HANDLE), _buffer(b"", 8)
+    buffer = ctypes.create_string_buffer(header.pack(_LONGEST_HANDLE, 0), header.size + _LONGEST_HANDLE)
+    mount_id = ctypes.create_string_buffer(8)
     if libc.load().name_to_handle_at(fd, b"", buffer, mount_id, _AT_EMPTY_PATH) != 0:
         return ""
     length, handle_type = header.unpack_from(buffer)
@@ -84,7 +83,10 @@ def _handle(fd: int) -> str:
 
 
 def has_changed_since(path: str, moment: float) -> bool:
-    """It, or anything in it, without following a link or leaving the file system. The unreadable is unchanged."""
+    """Whether it, or anything in it, has changed.
+
+    It follows no link and stays on one file system. What cannot be read counts as unchanged.
+    """
     top = os.lstat(path)
     if top.st_ctime >= moment:
         return True

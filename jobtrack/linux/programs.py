@@ -130,10 +130,6 @@ def is_mpirun(name: str) -> bool:
     return name.partition(".")[0] in ("mpirun", "mpiexec", "orterun", "prterun")
 
 
-def is_log_filter(name: str) -> bool:
-    return name in ("tee", "ts")
-
-
 def is_loky_worker(argv: Sequence[str]) -> bool:
     """joblib has its own copy of loky."""
     return target_of(argv)[0].endswith("loky.backend.popen_loky_posix")
@@ -177,8 +173,10 @@ def is_interactive_shell(process: Process) -> bool:
 
 def servers_in(environ: Mapping[str, str]) -> dict[str, int]:
     """By the program's name, from TMUX=SOCKET,PID,SESSION and STY=PID.NAME."""
-    words = {"tmux": environ.get("TMUX", "").rpartition(",")[0].rpartition(",")[2]}
-    words["screen"] = environ.get("STY", "").partition(".")[0]
+    words = {
+        "tmux": environ.get("TMUX", "").rpartition(",")[0].rpartition(",")[2],
+        "screen": environ.get("STY", "").partition(".")[0],
+    }
     return {name: int(word) for name, word in words.items() if word.isdecimal() and len(word) < 10}
 
 

@@ -63,9 +63,9 @@ class Scanner:
     def __init__(self, oldest: int, *, with_environment: bool = False) -> None:
         self.oldest = oldest
         self._with_environment = with_environment
-        # The processes that need not be read again, and what was seen of them.
+        # The processes that need not be read again.
         self._inodes: dict[int, int] = {}
-        self._remembered: dict[int, SeenProcess] = {}
+        self._last_seen: dict[int, SeenProcess | None] = {}
         self._too_old: set[int] = set()
         self._last_pid_before = 0
         self._own_lineage = procfs.own_lineage()
@@ -79,18 +79,15 @@ class Scanner:
         self._past_exec = procfs.now() - _EXEC_TICKS
         self._last_pid_before = last_pid
         inodes = procfs.inodes()
-        found = {}
         for pid, inode in inodes.items():
-            is_known = self._inodes.get(pid) == inode and pid not in refresh
-            seen = self._remembered.get(pid) if is_known else self._read(pid, inode)
-            if seen:
-                found[pid] = seen
+            if self._inodes.get(pid) != inode or pid in refresh:
+                self._last_seen[pid] = self._read(pid, inode)
+        found = {pid: seen for pid in inodes if (seen := self._last_seen[pid])}
         calm = last_pid != 0 and last_pid == procfs.last_pid()
         return Scan(found, calm, calm and not self._may_have_missed, inodes, self._too_old)
 
     def _read(self, pid: int, inode: int) -> SeenProcess | None:
         """None for a process that is too old or is dead."""
-        self._remembered.pop(pid, None)
         self._too_old.discard(pid)
         self._inodes[pid] = inode
         process = procfs.process(pid)
@@ -103,9 +100,7 @@ class Scanner:
             self._may_have_missed |= self._may_have_forked_after_listing(pid, process)
             return None
         seen = look_at(process, with_environment=self._with_environment)
-        if process.start < self._past_exec:
-            self._remembered[pid] = seen
-        else:
+        if process.start >= self._past_exec:
             del self._inodes[pid]
             # This process and those that it runs under get no signal, whatever they turn out to carry.
             self._may_have_missed |= seen == SeenProcess(process) and pid not in self._own_lineage

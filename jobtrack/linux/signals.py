@@ -59,14 +59,15 @@ def deliver(pid: int, fd: int | None, signum: int) -> None:
     if fd is not None:
         try:
             if hasattr(signal, "pidfd_send_signal"):
-                return signal.pidfd_send_signal(fd, signum)
-            libc.system_call(_SEND_SIGNAL, fd, signum, 0, 0)
-            return None
+                signal.pidfd_send_signal(fd, signum)
+            else:
+                libc.system_call(_SEND_SIGNAL, fd, signum, 0, 0)
+            return
         except OSError as error:
             # A seccomp filter may allow the one call and not the other. A true EPERM comes again from kill().
             if error.errno not in (errno.ENOSYS, errno.EPERM):
                 raise
-    return os.kill(pid, signum)
+    os.kill(pid, signum)
 
 
 def send(identity: Identity, *signums: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.processes.finder import Finder
-from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among, log_filters_among
+from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, log_filters_among, without_janitors
 from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.linux import programs, signals
@@ -35,7 +35,7 @@ class Ending:
         # mpirun may have had the cancel itself, and on a second SIGTERM it exits without cleaning up.
         # It also cleans up and exits when its ranks die, so they are asked first.
         ranks_first = grace.within(min(_MPIRUN_TIMEOUT, grace.left / 2))
-        while not grace.over and (clients := _without_janitors(targets)):
+        while not grace.over and (clients := without_janitors(targets)):
             self._ask(self._due_for_sigterm(clients, ranks_first), signal.SIGTERM)
             next_scan = (grace if ranks_first.over else ranks_first).within(_RESCAN_INTERVAL)
             if self._wait_for(clients, next_scan):
@@ -46,11 +46,10 @@ class Ending:
     def _due_for_sigterm(self, clients: Sequence[Claim], ranks_first: Deadline) -> list[Claim]:
         workers = self._without_own_clean_up(_in_signalling_order(clients))
         filters = log_filters_among(clients, self._own_clean_up.includes)
-        workers = [one for one in workers if one.process.pid not in filters]
         if not ranks_first.over:
             workers = [one for one in workers if not programs.is_mpirun(one.process.name)]
-        sent = self._sender.last_signal
-        return [one for one in workers if sent.get(one.process.identity) != signal.SIGTERM]
+        unasked = (one for one in workers if self._sender.last_signal.get(one.process.identity) != signal.SIGTERM)
+        return [one for one in unasked if one.process.pid not in filters]
 
     def _start_teardown(self, targets: Sequence[Claim]) -> list[Claim]:
         """Returns those that get a head start, in which they can stop the other processes in their own way."""
@@ -91,7 +90,7 @@ class Ending:
     def force(self, targets: list[Claim], deadline: Deadline) -> None:
         """Stop, kill, scan again, until all that is found has had its SIGKILL. Janitors go last, if they have to."""
         while targets:
-            clients = _without_janitors(targets)
+            clients = without_janitors(targets)
             janitors_come_next = 0 < len(clients) < len(targets)
             if clients:
                 targets = self._freeze(targets, deadline)
@@ -108,7 +107,7 @@ class Ending:
         """Stops all but the janitors, so that none starts another when its neighbour dies."""
         frozen: dict[Identity, Claim] = {}
         while True:
-            new = [claim for claim in _without_janitors(targets) if claim.process.identity not in frozen]
+            new = [claim for claim in without_janitors(targets) if claim.process.identity not in frozen]
             self._sender.stop(new)
             frozen |= {claim.process.identity: claim for claim in new}
             # A child born since the scan has its mark for evidence. Without one it needs its parent alive.
@@ -120,11 +119,6 @@ class Ending:
         """False when time ran out."""
         identities = [claim.process.identity for claim in claims]
         return signals.wait_for_all([one for one in identities if one not in self._sender.refused], deadline)
-
-
-def _without_janitors(targets: Sequence[Claim]) -> list[Claim]:
-    janitors = janitors_among(targets)
-    return [claim for claim in targets if claim.process.pid not in janitors]
 
 
 def _in_signalling_order(claims: Sequence[Claim]) -> list[Claim]:

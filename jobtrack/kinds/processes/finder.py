@@ -3,28 +3,28 @@
 import os
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 from jobtrack import ci
-from jobtrack.base import helper_process, log
+from jobtrack.base import helper_process, log, text
 from jobtrack.base.clock import Deadline
-from jobtrack.kinds.processes import objections, orphans, ownership
-from jobtrack.kinds.processes.objections import PassedOver
-from jobtrack.kinds.processes.ownership import Claim, Details, Exemptions, RunIndex, Shared, Trace, Verdict
+from jobtrack.base.groups import by_first
+from jobtrack.kinds.processes import objections, ownership
+from jobtrack.kinds.processes.orphans import Starters
+from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemptions, RunIndex, Trace, Verdict
 from jobtrack.kinds.processes.sender import Catch, Sender, chase
 from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.kinds.slurm.recorded import spared_allocations
-from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Spared
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, open_files, procfs, programs, scan, signals
+from jobtrack.linux import mark, open_files, procfs, scan, signals
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Scan, Scanner, SeenProcess
-from jobtrack.reap.interface import Request
+from jobtrack.reap.interface import Request, Scene
 from jobtrack.resources import shm
+from jobtrack.table import CONTAINERS, SLURM_JOBS
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
@@ -34,18 +34,10 @@ _MAY_START_FOR_OTHERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT, Verd
 
 
 class Finder:
-    def __init__(
-        self,
-        request: Request,
-        sender: Sender,
-        on_found: Callable[[Sequence[Claim]], None],
-        record: Callable[[Sequence[Entry]], None],
-    ) -> None:
-        """`on_found` gets each process once, before any signal goes to it. `record` adds to the ledger."""
+    def __init__(self, request: Request, sender: Sender, on_found: Callable[[Sequence[Claim]], None]) -> None:
+        """`on_found` gets each process once, before any signal goes to it."""
         self.index = RunIndex(())
-        options = request.options
-        sudo_for = request.view.uid if options.sudo else None
-        self.exemptions = Exemptions(shared_daemons=options.shared_daemons, sudo_for=sudo_for)
+        self.exemptions = Exemptions()
         # Every process that was ever found, as it was last seen, and those that were there at the last scan.
         self.claims: dict[Identity, Claim] = {}
         self.present: dict[int, Claim] = {}
@@ -56,152 +48,132 @@ class Finder:
         # Something of a run was seen to fork and exit faster than a scan can list it.
         self.sees_fork_loop = False
         self._request = request
-        self._strangers = PassedOver()
         self._sender = sender
         self._on_found = on_found
         self._quiet_rounds = _QUIET_ROUNDS
         self._scanner: Scanner | None = None
-        self._bystanders = procfs.own_lineage()
+        self._around_the_reap = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
-        self._record = record
-        self._shared = Shared()
+        self._sharing = Sharing(request, self.files)
         self._known_daemons: set[Identity] = set()
+        self._logged: set[Identity] = set()
 
-    def follow(
-        self, runs: Sequence[Run], ledger: Ledger, released_jobs: Collection[str], stopped_containers: Collection[str]
-    ) -> None:
+    def follow(self, scene: Scene) -> None:
         """Says whose processes the next scans look for."""
-        visibilities = {run: self._request.view.visibility(run) for run in runs}
-        here = [run for run, sight in visibilities.items() if sight is Visibility.HERE]
+        self._scene = scene
+        view, options = self._request.view, self._request.options
+        here = [run for run in scene.runs if view.visibility(run) is Visibility.HERE]
+        others = (run for run in scene.runs if view.visibility(run) is not Visibility.HERE)
         # Without a root the place is only that of someone who joined the run, so its mark is looked for in any case.
-        elsewhere = [
-            run
-            for run, sight in visibilities.items()
-            if sight is not Visibility.HERE and (sight.searchable or not run.root)
-        ]
-        self.index = RunIndex(here, elsewhere)
-        self._ledger = ledger
-        all_runs = [*ledger.runs.values(), *runs]
-        users = {run.uid for run in runs}
+        self.index = RunIndex(here, [run for run in others if view.visibility(run).searchable or not run.root])
+        all_runs = [*scene.ledger.runs.values(), *scene.runs]
+        users = {run.uid for run in scene.runs}
         self._guards = {guard for run in all_runs if run.uid in users for guard in run.guards}
-        self.exemptions = self.exemptions._replace(
+        self.exemptions = Exemptions(
+            shared_daemons=options.shared_daemons,
             spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
             spared_jobs=spared_allocations(all_runs),
-            released_jobs=released_jobs,
-            stopped_containers=stopped_containers,
+            released_jobs=scene.hosts_gone(SLURM_JOBS),
+            stopped_containers=scene.hosts_gone(CONTAINERS),
+            sudo_for=view.uid if options.sudo else None,
         )
         self._spared_starters = _spared_that_may_have_children(here)
-        self._renew_scanner()
-
-    def _renew_scanner(self) -> None:
-        """If it passes over processes that may be those of a run which has just been added."""
-        oldest = self.index.oldest
-        if oldest is None or (self._scanner and self._scanner.oldest <= oldest):
-            return
-        by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
-        self._scanner = Scanner(oldest, with_environment=by_job)
+        # The scanner so far may pass over the processes of a run that has just been added.
+        if self.index.oldest is not None and (not self._scanner or self.index.oldest < self._scanner.oldest):
+            by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
+            self._scanner = Scanner(self.index.oldest, with_environment=by_job)
 
     def scan(self) -> list[Claim]:
         """Returns the targets: the processes that may be signalled, and have not had their SIGKILL."""
         if not self._scanner:
             return []
+        is_first = not self.last_scan.listed
         self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors}, anchors=self.index.anchors)
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
         if log.is_verbose():
-            known = {os.getpid(), *helper_process.pids(), *traces}
-            self._strangers.tell(self.last_scan, [one for pid, one in seen.items() if pid not in known])
-        details = {pid: found for pid in traces if (found := self._details(seen[pid], traces))}
+            self._log_passed_over(seen, traces, is_first)
+        details = {pid: found for pid in traces if (found := self._details(seen[pid]))}
         if len(details) < len(traces):  # One has exited since the scan, and may have forked first.
             self.last_scan = self.last_scan._replace(steady=False)
         new = [pid for pid in details if seen[pid].process.identity not in self.files]
         judge = partial(self._judge, traces, seen, details)
         unexamined = [*new, *self._left_by_another_reap(details.keys() - new)]
-        claims = self._examine(unexamined, traces, judge) if unexamined else judge()
+        claims = self._examine(unexamined, traces, judge)
         self.anchors = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.ANCHOR}
         self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
         for claim in self.present.values():
-            self._remember(claim)
+            self.claims[claim.process.identity] = claim
+            if claim.is_to_be_ended:
+                self._owned_before[claim.process.identity] = claim.trace
         if new:
             self._on_found([self.present[pid] for pid in new if pid in self.present])
-        self._sender.note_parents(one.process.parent for one in seen.values())
+        self._sender.parents = {one.process.parent for one in seen.values()}
         return [
             claim
             for claim in self.present.values()
             if claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
         ]
 
+    def _log_passed_over(self, seen: Mapping[int, SeenProcess], traces: Collection[int], is_first: bool) -> None:
+        """Each process only once."""
+        if is_first:
+            log.trace(f"processes: {len(self.last_scan.too_old)} are older than the run, so none of those is the run's")
+        known = {os.getpid(), *helper_process.pids(), *traces}
+        for pid, one in seen.items():
+            if pid not in known and one.process.identity not in self._logged:
+                self._logged.add(one.process.identity)
+                name = text.title(one.process.name)
+                log.trace(f"processes: pid {pid} ({name}) is not the run's: {objections.why_not_the_runs(one)}")
+
     def _left_by_another_reap(self, pids: Iterable[int]) -> list[int]:
         """Daemons that the ledger has come to name since they were examined. They may be due now, or still in use."""
         named = {daemon.process for run in self.index.runs for daemon in run.daemons}
-        late = named - self._known_daemons - self._shared.daemons.keys()
+        late = named - self._known_daemons - self._sharing.daemons.keys()
         self._known_daemons = named
-        return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late] if late else []
+        return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late]
 
-    def _examine(
-        self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], dict[int, Claim]]
-    ) -> dict[int, Claim]:
+    def _examine(self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], Claims]) -> Claims:
         """Looks for others who have a claim on these processes, or depend on them. Then it judges all."""
         seen = self.last_scan.processes
         processes = [seen[pid].process for pid in new]
-        with_segments = shm.any_exist()
+        with_segments = bool(new) and shm.any_exist()
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
-        self._bystanders |= objections.own_pipeline(processes)
-        of_other_runs = (pid for pid in new if seen[pid].run and not self.index.named(seen[pid].run))
-        if foreign := [(seen[pid], traces[pid]) for pid in of_other_runs]:
-            self._shared.claimed.update(objections.claims_on(foreign, seen, self._ledger, self._request.view))
-        claims = judge()
-        has_sockets = any(self.files[process.identity].sockets for process in processes)
-        if not has_sockets and all(claim.verdict in (Verdict.OWNED, Verdict.ANCHOR) for claim in claims.values()):
-            return claims
-        self._sharing.examine(new, claims, judge, self._ledger, self.index.runs)
-        return judge()
-
-    @cached_property
-    def _sharing(self) -> "Sharing":
-        return Sharing(self._request, self.files, self._shared, self._record)
+        self._around_the_reap |= objections.own_pipeline(processes)
+        foreign = [(seen[pid], traces[pid]) for pid in new if seen[pid].run and not self.index.named(seen[pid].run)]
+        self._sharing.claimed |= objections.claims_on(foreign, seen, self._scene.ledger, self._request.view)
+        return self._sharing.examine(new, judge, self._scene, self.index.runs)
 
     def _judge(
         self, traces: Mapping[int, Trace], seen: Mapping[int, SeenProcess], details: Mapping[int, Details]
     ) -> dict[int, Claim]:
-        runs = self.index.runs
-        daemons = [(run, daemon) for run in runs for daemon in run.daemons]
-        daemons += self._shared.daemons.values()
+        daemons = [(run, daemon) for run in self.index.runs for daemon in run.daemons]
+        daemons += self._sharing.daemons.values()
         exemptions = self.exemptions._replace(
-            bystanders=self._bystanders,
+            around_the_reap=self._around_the_reap,
             trusted=self._owned_before,
-            claimed=self._shared.claimed,
-            unshared=self._shared.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
-            starters=orphans.starters(daemons, self._spared_starters, self.exemptions.shared_daemons, self.last_scan),
+            claimed=self._sharing.claimed,
+            unshared=self._sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
+            starters=Starters(
+                daemons=by_first((run.family, daemon) for run, daemon in daemons),
+                spared=self._spared_starters,
+                listed=self.exemptions.shared_daemons,
+                born_before_the_runs=self.last_scan.too_old,
+            ),
         )
         return ownership.judge(traces, seen, details, exemptions)
 
-    def _details(self, seen: SeenProcess, traces: Mapping[int, Trace]) -> Details | None:
+    def _details(self, seen: SeenProcess) -> Details | None:
         """Memory is read again only after an exec, and never after a signal: in a dying process that can block."""
         process, before = seen.process, self.claims.get(seen.process.identity)
-        if before and process.identity in self._sender.last_signal:
+        if before and (process.identity in self._sender.last_signal or not self._may_have_changed(before, process)):
             return before.details
-        needs_environment = self._needs_environment(process, traces)
-        if before and before.process.name == process.name and (before.details.environ or not needs_environment):
-            return before.details
-        return ownership.details_of(seen, with_environment=needs_environment)
+        return ownership.details_of(seen)
 
-    def _needs_environment(self, process: Process, traces: Mapping[int, Trace]) -> bool:
-        """It may have opted out, or be from a window of tmux or screen."""
-        run, parent = traces[process.pid].run, self.last_scan.processes.get(process.parent)
-        if ci.system_of(run.ci).opt_outs:
-            return True
-        if process.session == run.opened.session or process.identity in self._owned_before:
-            return False
-        if not parent or process.parent not in traces:
-            return True
-        is_anchor = parent.tag == mark.ANCHOR or parent.process.identity == run.opened.anchor
-        return is_anchor or parent.process.name.startswith(programs.MULTIPLEXERS)
-
-    def _remember(self, claim: Claim) -> None:
-        self.claims[claim.process.identity] = claim
-        if claim.is_to_be_ended:
-            self._owned_before[claim.process.identity] = claim.trace
+    def _may_have_changed(self, before: Claim, now: Process) -> bool:
+        """In the middle of an exec it has shown no environment. Once it is owned, only an opt-out there can count."""
+        is_undecided = now.identity not in self._owned_before or bool(ci.system_of(before.trace.run.ci).opt_outs)
+        return now.name != before.process.name or (is_undecided and not before.details.environ)
 
     def targets(self, deadline: Deadline, *, stop_fork_loops: bool = True) -> list[Claim]:
         """Empty only once that is proved, or when time ran out with a fork loop at large."""
@@ -245,18 +217,18 @@ class Finder:
 
     def _may_come_from_one_that_stays(self, pid: int) -> bool:
         """During a chase, no process that is still present is to be signalled. Neither is what it starts."""
-        staying = {other: claim for other, claim in self.present.items() if not self._is_dying(claim)}
+        killed = self._sender.killed_at
+        staying = {other: claim for other, claim in self.present.items() if claim.process.identity not in killed}
         if not staying:
             return False
         process = procfs.process(pid)
         has_daemon = any(claim.verdict in _MAY_START_FOR_OTHERS for claim in staying.values())
         return has_daemon or not process or process.parent in staying
 
-    def _is_dying(self, claim: Claim) -> bool:
-        return claim.process.identity in self._sender.killed_at
 
-
-def _spared_that_may_have_children(runs: Iterable[Run]) -> list[tuple[Run, Identity]]:
-    """One that lives and has never collected a child has made no orphan."""
-    spared = ((run, record.process) for run in runs for record in run.all(Spared) if record.process)
-    return [(run, one) for run, one in spared if not procfs.living(one) or procfs.has_collected_a_child(one.pid)]
+def _spared_that_may_have_children(runs: Iterable[Run]) -> dict[str, list[Identity]]:
+    """By the family of their run. One that lives and has never collected a child has made no orphan."""
+    spared = ((run.family, record.process) for run in runs for record in run.all(Spared) if record.process)
+    return by_first(
+        (family, one) for family, one in spared if not procfs.living(one) or procfs.has_collected_a_child(one.pid)
+    )

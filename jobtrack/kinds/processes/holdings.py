@@ -26,8 +26,8 @@ _SHARE_OF_GRACE = 0.25
 
 class Holdings:
     def __init__(self, request: Request) -> None:
+        self.gpus = GpuWatch(request.deadline)
         self._request = request
-        self._gpus = GpuWatch(request.deadline)
         self._is_first_note = True
         self._grace_for_nvml = request.options.grace * _SHARE_OF_GRACE
         # For each process, the port of each of its listening sockets.
@@ -35,40 +35,35 @@ class Holdings:
         self._segments: dict[shm.Key, Run] = {}
 
     def note(self, claims: Sequence[Claim], files_of: Mapping[Identity, OpenFiles]) -> None:
-        held = {claim.process.identity: files_of[claim.process.identity] for claim in claims}
-        sockets = {socket for files in held.values() for socket in files.sockets}
-        ports = open_files.listening_ports(sockets) if sockets else {}
+        files = {claim.process.identity: files_of[claim.process.identity] for claim in claims}
+        ports = open_files.listening_ports() if any(its.sockets for its in files.values()) else {}
         for claim in claims:
-            files = held[claim.process.identity]
-            if listening := {socket: ports[socket] for socket in files.sockets if socket in ports}:
+            its = files[claim.process.identity]
+            if listening := {socket: ports[socket] for socket in its.sockets if socket in ports}:
                 self._ports[claim.process.identity] = listening
             if claim.is_to_be_ended:
-                self._segments.update(dict.fromkeys(files.segments, claim.trace.run))
+                self._segments.update(dict.fromkeys(its.segments, claim.trace.run))
         # A forked child keeps the group and the session of its dead parent, whose PID the driver still lists.
         forebears = {pid for claim in claims for pid in (claim.process.group, claim.process.session)}
         forebears |= {claim.trace.run.root.pid for claim in claims if claim.trace.run.root}
-        self._note_gpus({identity: files.devices for identity, files in held.items()}, forebears)
+        self._note_gpus({identity: its.devices for identity, its in files.items()}, forebears)
 
     def _note_gpus(self, devices: Devices, forebears: Collection[int]) -> None:
         options = self._request.options
         if options.dry_run:
-            self._gpus.note(devices, forebears)
+            self.gpus.note(devices, forebears)
         elif self._is_first_note:
             time_to_spare = self._request.deadline.left - options.grace
             seconds = max(_SHORTEST_FIRST_WAIT, min(time_to_spare / 3, _LONGEST_FIRST_WAIT))
-            self._gpus.note_in_a_hurry(devices, forebears, seconds)
+            self.gpus.note_in_a_hurry(devices, forebears, seconds)
         else:
             began = clock.monotonic()
-            self._gpus.note_in_a_hurry(devices, forebears, self._grace_for_nvml)
+            self.gpus.note_in_a_hurry(devices, forebears, self._grace_for_nvml)
             self._grace_for_nvml -= clock.monotonic() - began
         self._is_first_note = False
 
-    def catch_up(self) -> None:
-        """After all ending, a slow driver gets the time that it could not have before a signal."""
-        self._gpus.catch_up()
-
     def gpus_of(self, identity: Identity) -> tuple[GpuUse, ...]:
-        return tuple(share.use for share in self._gpus.shares.get(identity, ()))
+        return tuple(share.use for share in self.gpus.shares.get(identity, ()))
 
     def with_ports(self, items: Mapping[Identity, Item]) -> dict[Identity, Item]:
         """A dead process is given only the ports that are now free."""
@@ -82,10 +77,10 @@ class Holdings:
 
     def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], scene: Scene) -> list[Item]:
         """Confirms that the GPU memory came back, and removes the segments that nothing uses any more."""
-        gpus = self._gpus.items(processes)
+        gpus = self.gpus.items(processes)
         for run in runs:
             if run.unfreed and not any(item.run == run.id for item in gpus):
-                gpus += self._gpus.look_again(run.id, run.unfreed)
+                gpus += self.gpus.look_again(run.id, run.unfreed)
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
         segments = shm.release(self._segments, doomed, scene, self._request)
         segments += shm.still_there(runs, {item.id for item in segments})
@@ -98,10 +93,10 @@ class Holdings:
             return []
         explained = {*finder.present, *finder.anchors, *procfs.own_lineage(), *helper_process.pids()}
         seen = finder.last_scan.processes
-        strangers = [seen[pid].process for pid in seen if pid not in explained and not seen[pid].run]
-        runs = {process: run for process in strangers if (run := _run_at_birth(process, finder.index.runs))}
+        unexplained = [seen[pid].process for pid in seen if pid not in explained and not seen[pid].run]
+        runs = {process: run for process in unexplained if (run := _run_at_birth(process, finder.index.runs))}
         devices = {process.identity: open_files.of(process).devices for process in runs}
-        self._gpus.note({identity: names for identity, names in devices.items() if names})
+        self.gpus.note({identity: names for identity, names in devices.items() if names})
         return [(process, run, gpus) for process, run in runs.items() if (gpus := self.gpus_of(process.identity))]
 
 
@@ -113,6 +108,6 @@ def _run_at_birth(process: Process, runs: Sequence[Run]) -> Run | None:
 
 
 def _was_going(run: Run, ticks: int) -> bool:
-    if run.origin not in (Origin.JOURNAL, Origin.PID_FILE) or not run.root:
-        return False
-    return run.root.start <= ticks and (run.root_ended is None or ticks <= run.root_ended)
+    has_ended = run.root_ended is not None and run.root_ended < ticks
+    has_begun = run.root is not None and run.root.start <= ticks
+    return run.origin in (Origin.JOURNAL, Origin.PID_FILE) and has_begun and not has_ended

@@ -1,5 +1,7 @@
 """Says what became of each process of a reap, and when there was less evidence than usual to go on."""
 
+from functools import cache
+
 from jobtrack.base import clock, text
 from jobtrack.kinds.processes.ownership import Claim, Verdict, is_foreign_root
 from jobtrack.kinds.processes.sender import Sender
@@ -7,7 +9,7 @@ from jobtrack.kinds.ssh.remote_command import as_typed
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
-from jobtrack.linux.procfs import Identity, Process
+from jobtrack.linux.procfs import Process
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
 from jobtrack.table import CONTAINERS, SLURM_JOBS
@@ -23,19 +25,18 @@ class Describer:
         self._sender = sender
         self._host = request.view.here.host
         self._dry_run = request.options.dry_run
-        self._secrets = text.secret_values()
         # Masking is slow, and workers are often alike.
-        self._masked: dict[tuple[str, tuple[str, ...]], tuple[str, str, str]] = {}
-        self._fork_servers: dict[Identity, bool] = {}
+        self._name_and_commands = cache(_name_and_commands)
 
     def item(self, claim: Claim, now: Process | None, gpus: tuple[GpuUse, ...], scene: Scene) -> Item:
         """`now` is the process as it is, or None when it is dead."""
         outcome, detail = self._fate(claim, now, bool(gpus), scene)
-        name, command, full_command = self._name_and_commands(claim.process, claim.details.argv)
+        name, command, full_command = self._name_and_commands(claim.process.name, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
         its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
         job = claim.trace.job.partition(";")[0]
         goes_with_its_host = claim.verdict in _GUESTS or outcome in (*DEAD, Outcome.PLANNED)
+        has_run_out_of_time = claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
         return Item(
             kind=ItemKind.PROCESS,
             id=str(claim.process.pid),
@@ -50,26 +51,16 @@ class Describer:
             test=scene.ledger.test_name(claim.trace.run, its_label) or claim.details.test,
             label=its_label,
             gpus=gpus,
-            is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or self._is_fork_server(claim),
+            # Like a janitor, a fork server exits after its last client.
+            is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or claim.details.is_fork_server,
             in_job=scene.look_of(SLURM_JOBS).item_ids.get(job, job) if goes_with_its_host else "",
             in_container=claim.container if goes_with_its_host else "",
             is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,
-            worth_retrying=outcome is Outcome.REMAINS and self._has_run_out_of_time(claim),
+            worth_retrying=outcome is Outcome.REMAINS and has_run_out_of_time,
         )
 
-    def _has_run_out_of_time(self, claim: Claim) -> bool:
-        return claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
-
-    def _is_fork_server(self, claim: Claim) -> bool:
-        """Like a janitor, it exits after its last client. The first answer stands, since the parent may be ended."""
-        process = claim.process
-        if process.identity not in self._fork_servers:
-            found = programs.is_fork_server(claim.details.argv, lambda: procfs.parents_argv(process))
-            self._fork_servers[process.identity] = found
-        return self._fork_servers[process.identity]
-
     def untracked(self, process: Process, run: Run, gpus: tuple[GpuUse, ...]) -> Item:
-        name, command, full_command = self._name_and_commands(process, procfs.argv(process))
+        name, command, full_command = self._name_and_commands(process.name, procfs.argv(process))
         return Item(
             kind=ItemKind.PROCESS,
             id=str(process.pid),
@@ -103,13 +94,6 @@ class Describer:
             run=anchor.trace.run.id,
             detail=f"the run's anchor, pid {anchor.process.pid}, still has a child that this user cannot see",
         )
-
-    def _name_and_commands(self, process: Process, argv: tuple[str, ...]) -> tuple[str, str, str]:
-        if (process.name, argv) not in self._masked:
-            public = programs.public_command(argv, process.name) if argv else ""
-            full = text.command_line(as_typed(argv), self._secrets)
-            self._masked[process.name, argv] = text.title(process.name), public, full
-        return self._masked[process.name, argv]
 
     def _fate(self, claim: Claim, now: Process | None, holds_gpu: bool, scene: Scene) -> Fate:
         if self._dry_run and claim.verdict is Verdict.OWNED:
@@ -148,6 +132,12 @@ class Describer:
             return Outcome.PLANNED, f"goes with {host}"
         is_passed_on = of_host in (Outcome.SPARED, Outcome.NOT_OURS, Outcome.REQUESTED, Outcome.UNKNOWN)
         return of_host if is_passed_on else Outcome.REMAINS, f"inside {host}, which has not ended"
+
+
+def _name_and_commands(name: str, argv: tuple[str, ...]) -> tuple[str, str, str]:
+    """Without secrets. The first command is the one that files and CI logs may have."""
+    public = programs.public_command(argv, name) if argv else ""
+    return text.title(name), public, text.command_line(as_typed(argv), text.secret_values())
 
 
 def _is_jobtrack(argv: tuple[str, ...]) -> bool:

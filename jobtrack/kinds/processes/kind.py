@@ -1,18 +1,18 @@
 """Processes as a kind."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import by_first
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.holdings import Holdings
 from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
-from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, janitors_among
+from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, without_janitors
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
@@ -36,12 +36,10 @@ class Processes:
     def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
         self._request = request
         self._sender = Sender(request)
-        self._finder = Finder(
-            request, self._sender, self._before_any_signal, lambda entries: self._scene.record(entries)
-        )
+        self._finder = Finder(request, self._sender, self._before_any_signal)
         self._ending = Ending(self._finder, self._sender, OwnCleanUp(request.earlier_signal))
         self._describer = Describer(request, self._sender)
-        self._held = Holdings(request)
+        self._holdings = Holdings(request)
         self._notes_holdings = note_holdings
         self._locks: ExitStack | None = None
         self._grace: Deadline | None = None
@@ -52,7 +50,8 @@ class Processes:
         if self._locks is None:
             self._locks = self._wait_for_other_reaps(deadline)
         targets = self._finder.targets(Deadline(0), stop_fork_loops=False)
-        after = (NODES,) if self._hold_an_allocation(targets) else ()
+        # Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them.
+        after = (NODES,) if any(claim.process.name in ("srun", "salloc") for claim in targets) else ()
         things = [self._thing(claim, after) for claim in self._finder.present.values()]
         things += [Thing(item, State.LIVE, after) for item in self._fork_loops()]
         if self._request.options.dry_run or not any(map(scene.is_due, things)):
@@ -66,26 +65,28 @@ class Processes:
         targets = [thing.handle for thing in things if thing.handle]
         if not targets:  # All that the look saw was a fork loop.
             targets = self._finder.targets(deadline)
-        self._grace = self._grace or self._new_grace(deadline, with_janitors=bool(janitors_among(targets)))
+        self._grace = self._grace or self._new_grace(
+            deadline, with_janitors=len(without_janitors(targets)) < len(targets)
+        )
         self._ending.force(self._ending.ask_to_stop(targets, self._grace), deadline)
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         """The last look has proved that no other process is left. This checks on each, and on what they held."""
-        self._held.catch_up()
+        self._holdings.gpus.catch_up()
         runs = self._finder.index.runs
         processes = {
-            identity: self._describer.item(claim, procfs.living(identity), self._held.gpus_of(identity), scene)
+            identity: self._describer.item(claim, procfs.living(identity), self._holdings.gpus_of(identity), scene)
             for identity, claim in self._finder.claims.items()
         }
-        processes = self._held.with_ports(processes)
+        processes = self._holdings.with_ports(processes)
         items = [*self._absent_roots(scene), *processes.values()]
         in_reach = [
             run
             for run in runs
             if self._request.view.visibility(run) not in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED)
         ]
-        items += self._held.release(processes, in_reach, scene)
-        items += [self._describer.untracked(*holder) for holder in self._held.untracked_holders(self._finder)]
+        items += self._holdings.release(processes, in_reach, scene)
+        items += [self._describer.untracked(*holder) for holder in self._holdings.untracked_holders(self._finder)]
         items += self._fork_loops() or self._hidden_below_anchors(deadline)
         items += self._lost_trails(scene)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
@@ -128,7 +129,7 @@ class Processes:
         known = self._finder.exemptions
         if not jobs.issubset(known.released_jobs) or not containers.issubset(known.stopped_containers):
             self._grace = None  # The processes inside those have not had theirs.
-        self._finder.follow(scene.runs, scene.ledger, jobs, containers)
+        self._finder.follow(scene)
 
     def _new_grace(self, deadline: Deadline, *, with_janitors: bool = False) -> Deadline:
         time_to_force = min(JANITOR_TIMEOUT if with_janitors else _TIME_TO_FORCE, deadline.left / 2)
@@ -143,13 +144,9 @@ class Processes:
                 locks.enter_context(lock(name, timeout))
         return locks
 
-    def _hold_an_allocation(self, targets: Sequence[Claim]) -> bool:
-        """Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them."""
-        return any(claim.process.name in ("srun", "salloc") for claim in targets)
-
     def _thing(self, claim: Claim, after: tuple[str, ...]) -> Thing:
         identity = claim.process.identity
-        item = self._describer.item(claim, claim.process, self._held.gpus_of(identity), self._scene)
+        item = self._describer.item(claim, claim.process, self._holdings.gpus_of(identity), self._scene)
         if not claim.is_to_be_ended or identity in self._sender.refused or self._sender.waits_for_its_child(claim):
             return Thing(item, State.SETTLED, handle=claim)
         if identity in self._sender.killed_at:
@@ -165,13 +162,12 @@ class Processes:
 
     def _before_any_signal(self, claims: Sequence[Claim]) -> None:
         if self._notes_holdings:
-            self._held.note(claims, self._finder.files)
+            self._holdings.note(claims, self._finder.files)
         # Only its parent ties a descendant to the run. The next reap needs more, if this one is killed half way.
-        descendants = defaultdict(list)
-        for claim in claims:
-            is_the_runs = claim.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and not claim.trace.job
-            if is_the_runs and claim.trace.evidence is Evidence.DESCENDANT:
-                descendants[claim.trace.run].append(claim.process.identity)
+        owned = (one for one in claims if one.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and not one.trace.job)
+        descendants = by_first(
+            (one.trace.run, one.process.identity) for one in owned if one.trace.evidence is Evidence.DESCENDANT
+        )
         self._scene.record([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
 
     def _note_live_sessions(self) -> None:

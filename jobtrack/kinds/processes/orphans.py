@@ -3,29 +3,26 @@
 What a daemon of the run starts for a neighbour inherits the run's mark. Once it is an orphan, no tree shows that.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, programs
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.linux.scan import Scan, SeenProcess
-
-T = TypeVar("T")
+from jobtrack.linux.scan import SeenProcess
 
 
 class Starters(NamedTuple):
     # Both by the family of their run. They count also when they have exited.
     daemons: Mapping[str, Sequence[Daemon]] = {}
     spared: Mapping[str, Sequence[Identity]] = {}
-    # Of tmux and screen, those that are listed as shared.
-    multiplexers: Collection[str] = ()
-    # The PIDs of living processes that are older than the runs.
-    older: Container[int] = ()
+    # The patterns of the daemons that are listed as shared.
+    listed: Collection[str] = ()
+    # The PIDs of living processes.
+    born_before_the_runs: Container[int] = ()
 
     def comes_from_the_spared(self, process: Process, run: Run) -> bool:
         """`spare -- COMMAND` makes a session, which outlasts a sudo that drops the mark."""
@@ -44,35 +41,23 @@ class Starters(NamedTuple):
         return spared_before and not orphan.run and not in_roots_session
 
     def _has_window_of_the_run(self, environ: Mapping[str, str], run: Run) -> bool:
-        servers = (pid for name, pid in programs.servers_in(environ).items() if name in self.multiplexers)
-        return any(pid not in run.opened.servers and pid not in self.older for pid in servers)
-
-
-def starters(
-    daemons: Iterable[tuple[Run, Daemon]], spared: Iterable[tuple[Run, Identity]], listed: Sequence[str], scan: Scan
-) -> Starters:
-    shared = [name for name in programs.MULTIPLEXERS if any(fnmatchcase(name, pattern) for pattern in listed)]
-    return Starters(_by_family(daemons), _by_family(spared), shared, scan.too_old)
-
-
-def _by_family(pairs: Iterable[tuple[Run, T]]) -> dict[str, list[T]]:
-    found = defaultdict(list)
-    for run, member in pairs:
-        found[run.family].append(member)
-    return found
+        named = programs.servers_in(environ)
+        servers = (named[name] for name in named if any(fnmatchcase(name, pattern) for pattern in self.listed))
+        return any(pid not in run.opened.servers and pid not in self.born_before_the_runs for pid in servers)
 
 
 def _may_come_from(daemon: Daemon, orphan: SeenProcess, environ: Mapping[str, str], run: Run) -> bool:
     process = orphan.process
+    in_roots_session = process.session == run.opened.session
     # Nothing under a daemon with a session of its own can get back into the root's.
-    if process.session == run.opened.session and daemon.session != run.opened.session:
+    if in_roots_session and daemon.session != run.opened.session:
         return False
     is_older = (process.start, process.pid) < (daemon.process.start, daemon.process.pid)
     if is_older or process.start < daemon.serves_from:
         return False
     if orphan.tag == mark.RUN and 0 < daemon.unmarked_at < process.start:
         return False
-    return not (daemon.name.startswith(programs.MULTIPLEXERS) and _is_from_no_window(environ, run))
+    return in_roots_session or not (daemon.name.startswith(programs.MULTIPLEXERS) and _is_from_no_window(environ, run))
 
 
 def _is_from_no_window(environ: Mapping[str, str], run: Run) -> bool:

@@ -1,14 +1,14 @@
 """Tells a run's own clean-up from the rest of its processes, so that it can finish."""
 
 import signal
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from jobtrack.kinds.processes.ownership import Claim
+from jobtrack.kinds.processes.ownership import Claim, Claims, subtrees
 from jobtrack.linux import open_files, procfs, programs
 from jobtrack.linux.procfs import Identity, Moment
 from jobtrack.linux.signals import EarlierSignal
 
-Claims = Mapping[int, Claim]
+_INPUT, _OUTPUT, _ERRORS = 0, 1, 2
 
 
 class OwnCleanUp:
@@ -71,32 +71,25 @@ def _neighbourhood(claim: Claim) -> tuple[str, str]:
 def _may_have_caught(claim: Claim, earlier: EarlierSignal) -> bool:
     if earlier.target:
         return claim.process.identity == earlier.target
-    is_old_enough = not earlier.sent.is_before_birth_of(claim.process)
-    return is_old_enough and catches_sigterm(claim)
+    return not earlier.sent.is_before_birth_of(claim.process) and _catches_sigterm(claim)
 
 
-def catches_sigterm(claim: Claim) -> bool:
+def _catches_sigterm(claim: Claim) -> bool:
     status = procfs.status(claim.process.pid)
     return status is not None and status.catches(signal.SIGTERM)
 
 
-def janitors_among(claims: Sequence[Claim]) -> Collection[int]:
-    """The PIDs of the helpers that clean up after their clients, and of what they have started."""
-    pids: set[int] = set()
-    for claim in claims:  # Parents come first.
-        if claim.process.parent in pids or programs.is_janitor(claim.process.name, claim.details.argv):
-            pids.add(claim.process.pid)
-    return pids
-
-
-# Finds the filters of a log. Ended too early, one loses what it holds, and its writer dies of SIGPIPE.
-
-_INPUT, _OUTPUT, _ERRORS = 0, 1, 2
+def without_janitors(claims: Sequence[Claim]) -> list[Claim]:
+    """Those clean up after their clients. What they have started counts with them."""
+    janitors = subtrees(claims, lambda claim: programs.is_janitor(claim.process.name, claim.details.argv))
+    pids = {claim.process.pid for claim in janitors}
+    return [claim for claim in claims if claim.process.pid not in pids]
 
 
 def log_filters_among(claims: Sequence[Claim], is_cleaning_up: Callable[[Claim], bool]) -> Collection[int]:
     """The PIDs of the filters that a process may yet write its log to, with their children and the filters behind them.
 
+    Ended too early, a filter loses what it holds, and its writer dies of SIGPIPE.
     The reader of a pipe that carries data is none of them. It would take the end of its input for success.
     """
     inputs = {claim.process.pid: pipe for claim in claims if (pipe := open_files.pipe_at(claim.process, _INPUT))}
@@ -106,7 +99,7 @@ def log_filters_among(claims: Sequence[Claim], is_cleaning_up: Callable[[Claim],
     piped = set(inputs.values())
     for writer in claims:
         output = open_files.pipe_at(writer.process, _OUTPUT)
-        if output in piped and (is_cleaning_up(writer) or catches_sigterm(writer)):
+        if output in piped and (is_cleaning_up(writer) or _catches_sigterm(writer)):
             readers = (claim for claim in claims if inputs.get(claim.process.pid) == output)
             filters |= {reader.process.pid for reader in readers if _logs_output_of(writer, reader)}
     return _with_those_behind(filters, claims, inputs)
@@ -115,7 +108,7 @@ def log_filters_among(claims: Sequence[Claim], is_cleaning_up: Callable[[Claim],
 def _logs_output_of(writer: Claim, reader: Claim) -> bool:
     """As in `exec > >(...)` and `| tee`."""
     is_substituted = reader.process.parent == writer.process.pid and programs.is_shell(writer.details.argv)
-    return is_substituted or programs.is_log_filter(reader.process.name)
+    return is_substituted or reader.process.name in ("tee", "ts")
 
 
 def _with_those_behind(filters: set[int], claims: Sequence[Claim], inputs: dict[int, str]) -> set[int]:

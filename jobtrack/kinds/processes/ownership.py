@@ -2,22 +2,20 @@
 
 import enum
 import os
+import signal
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jobtrack import ci
 from jobtrack.kinds.containers.processes import is_podman_helper, monitor_of
 from jobtrack.kinds.processes.orphans import Starters
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
-from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, mark, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import SeenProcess
 from jobtrack.results import Evidence
-
-_SIGINT = 2
 
 
 class Details(NamedTuple):
@@ -25,25 +23,33 @@ class Details(NamedTuple):
     argv: tuple[str, ...] = ()
     ignores_interrupt: bool = False
     label: int = 0
-    # Empty unless a decision may rest on it.
     environ: Mapping[str, str] = {}
     # For podman's conmon, if it is this user's: the ID of its container.
     monitors: str = ""
     # Without a label: the test that pytest's own variable names.
     test: str = ""
+    # Only its parent shows that, so it is asked while that lives.
+    is_fork_server: bool = False
 
 
-def details_of(seen: SeenProcess, *, with_environment: bool = False) -> Details | None:
+def details_of(seen: SeenProcess) -> Details | None:
     process = seen.process
     if not (status := procfs.status(process.pid)):
         return None
     its_label = label.read(process.pid, seen.label)
-    raw = procfs.raw_environ(process) if with_environment or not its_label else b""
-    environ = procfs.Environ(raw) if with_environment else {}
-    test = "" if its_label else label.test_in(procfs.variable(raw, label.TEST_VARIABLE))
+    # In this order: one that was in the middle of an exec then shows no environment, and is read again.
+    environ, argv = procfs.environ(process), procfs.argv(process)
     monitor = monitor_of(process) if status.uid == os.geteuid() else None
-    monitors = monitor.container if monitor else ""
-    return Details(status.uid, procfs.argv(process), status.ignores(_SIGINT), its_label, environ, monitors, test)
+    return Details(
+        uid=status.uid,
+        argv=argv,
+        ignores_interrupt=status.ignores(signal.SIGINT),
+        label=its_label,
+        environ=environ,
+        monitors=monitor.container if monitor else "",
+        test="" if its_label else label.test_in(environ.get(label.TEST_VARIABLE, "")),
+        is_fork_server=programs.is_fork_server(argv, lambda: procfs.parents_argv(process)),
+    )
 
 
 class Trace(NamedTuple):
@@ -64,7 +70,7 @@ class Verdict(enum.Enum):
     CLAIMED_BY_RIVAL = "it belongs to another run, which is still going"
     MARKED_ELSEWHERE = "it has the mark of another run, whose ledger is not in reach"
     ANCHOR = "jobtrack's own subreaper"
-    BYSTANDER = "this reap runs under it or writes to it"
+    AROUND_THE_REAP = "this reap runs under it or writes to it"
     DOUBTFUL = "an orphan that someone else may have started through a shared daemon or a spared command"
     FOLLOWS_JOB = "inside a Slurm job"
     FOLLOWS_CONTAINER = "inside a container of podman's"
@@ -95,8 +101,21 @@ class Claim(NamedTuple):
         return self.verdict in (Verdict.OWNED, Verdict.FOLLOWS_JOB, Verdict.FOLLOWS_CONTAINER)
 
 
+# By PID, parents before their children.
+Claims = Mapping[int, Claim]
+
+
+def subtrees(claims: Iterable[Claim], is_top: Callable[[Claim], bool]) -> list[Claim]:
+    found: dict[int, Claim] = {}
+    for claim in claims:  # Parents come first.
+        if claim.process.parent in found or is_top(claim):
+            found[claim.process.pid] = claim
+    return list(found.values())
+
+
 class Exemptions(NamedTuple):
-    bystanders: Collection[int] = ()
+    # The PIDs of the reap's ancestors and of its pipeline.
+    around_the_reap: Collection[int] = ()
     shared_daemons: tuple[str, ...] = ()
     # With the user whose record says so.
     spared: Collection[tuple[int, Identity]] = ()
@@ -116,15 +135,6 @@ class Exemptions(NamedTuple):
     sudo_for: int | None = None
 
 
-class Shared:
-    """What one reap has found out about others' claims on its processes, and their need for them."""
-
-    def __init__(self) -> None:
-        self.claimed: dict[Identity, Verdict] = {}
-        self.unreachable: set[Identity] = set()
-        self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
-
-
 class RunIndex:
     """The runs whose processes are looked for. Only in those `here` does a recorded PID mean anything."""
 
@@ -138,16 +148,12 @@ class RunIndex:
         self.anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
         self._recorded |= {anchor: Trace(run, Evidence.DESCENDANT) for anchor, run in self.anchors.items()}
         self._recorded |= {run.root: Trace(run, run.evidence) for run in local if run.root}
+        # In ticks. No older process has to be looked at.
+        self.oldest = min([*(run.began for run in self.runs), *(anchor.start for anchor in self.anchors)], default=None)
 
     def named(self, run_id: str) -> Run | None:
         """An outermost run knows its nested runs' processes without their ledger."""
         return self._by_id.get(run_id) or self._by_id.get(mark.outermost(run_id))
-
-    @property
-    def oldest(self) -> int | None:
-        """In ticks. No older process has to be looked at."""
-        starts = [*(run.began for run in self.runs), *(anchor.start for anchor in self.anchors)]
-        return min(starts, default=None)
 
     def evidence(self, seen: SeenProcess) -> Trace | None:
         """All but descent from a process that is in the same snapshot."""
@@ -248,8 +254,8 @@ def _verdict(
     is_anchor = process.identity == run.opened.anchor or (
         seen.tag == mark.ANCHOR and traced.evidence is Evidence.MARKED
     )
-    if process.pid in exemptions.bystanders:
-        return Verdict.ANCHOR if is_anchor else Verdict.BYSTANDER
+    if process.pid in exemptions.around_the_reap:
+        return Verdict.ANCHOR if is_anchor else Verdict.AROUND_THE_REAP
     if run.origin is not Origin.NAMED_PID:  # The user's own word overrules all sparing.
         if inherited := _inherited(process, run, parent, exemptions):
             return inherited
@@ -286,9 +292,7 @@ def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: E
     process, run = seen.process, traced.run
     if claimed := exemptions.claimed.get(process.identity):
         return claimed
-    if seen.tag == mark.SPARED or _is_spared_in_ledger(process, traced, exemptions):
-        return Verdict.SPARED
-    if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
+    if _is_spared(seen, traced, exemptions):
         return Verdict.SPARED
     is_root = process.identity == run.root
     if run.ci and not is_root and ci.has_opted_out(run.ci, run.opened.cookies, details.environ):
@@ -299,9 +303,11 @@ def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: E
     return None
 
 
-def _is_spared_in_ledger(process: Process, traced: Trace, exemptions: Exemptions) -> bool:
-    run = traced.run
-    if (run.uid, process.identity) in exemptions.spared:
+def _is_spared(seen: SeenProcess, traced: Trace, exemptions: Exemptions) -> bool:
+    process, run = seen.process, traced.run
+    if seen.tag == mark.SPARED or (run.uid, process.identity) in exemptions.spared:
+        return True
+    if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
         return True
     if traced.job:
         return (run.uid, _number_of(traced.job)) in exemptions.spared_jobs

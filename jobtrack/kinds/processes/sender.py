@@ -1,23 +1,24 @@
-"""Sends every signal of a reap, and remembers them.
-
-It watches the kernel's PID counter, and stops a new process of the run within microseconds of its birth.
-"""
+"""Sends every signal of a reap, and remembers them."""
 
 import contextlib
 import signal
 import time
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import clock, helper_process, log, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
+from jobtrack.base.groups import grouped
 from jobtrack.kinds.processes.ownership import Claim, Verdict
 from jobtrack.ledger.run import Origin
 from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Request
+
+_SUDO_TIMEOUT = 10.0
+# How many of the newest PIDs a chase looks at.
+_LOOK_BACK = 128
 
 
 class Sender:
@@ -26,17 +27,14 @@ class Sender:
         self.killed_at: dict[Identity, float] = {}
         # With the reason.
         self.refused: dict[Identity, str] = {}
+        # The PIDs of those that have a living child, as of the latest scan.
+        self.parents: set[int] = set()
         self._request = request
-        self._parents: set[int] = set()
         self._held_back: set[Identity] = set()
-
-    def note_parents(self, pids: Iterable[int]) -> None:
-        """Those that have a living child, as of the latest scan."""
-        self._parents = set(pids)
 
     def waits_for_its_child(self, claim: Claim) -> bool:
         """A sudo whose time is up. SIGKILL would orphan its child, which nothing else may tie to the run."""
-        return claim.process.identity in self._held_back and claim.process.pid in self._parents
+        return claim.process.identity in self._held_back and claim.process.pid in self.parents
 
     def has_more_for(self, claim: Claim) -> bool:
         """Whether another signal could make a difference."""
@@ -45,7 +43,7 @@ class Sender:
 
     def ask(self, claims: Sequence[Claim], signum: signal.Signals) -> None:
         """A stopped process acts on a signal that it can catch only once it continues."""
-        self._send(claims, signum, and_continue=True)
+        self._send(claims, signum, signal.SIGCONT)
 
     def resume(self, claims: Sequence[Claim]) -> None:
         """For those that are to finish by themselves. It counts as no signal."""
@@ -67,14 +65,14 @@ class Sender:
         self._held_back.update(claim.process.identity for claim in sudos)
         self._send([claim for claim in claims if claim not in sudos], signal.SIGKILL)
 
-    def _send(self, claims: Sequence[Claim], signum: signal.Signals, *, and_continue: bool = False) -> None:
+    def _send(self, claims: Sequence[Claim], signum: signal.Signals, *then: signal.Signals) -> None:
         denied = []
         for claim in claims:
             tag, _ = mark.read(claim.process.pid)  # It may have been spared since the scan.
             if tag == mark.SPARED and claim.trace.run.origin is not Origin.NAMED_PID:
                 continue
             try:
-                if signals.send(claim.process.identity, *((signum, signal.SIGCONT) if and_continue else (signum,))):
+                if signals.send(claim.process.identity, signum, *then):
                     self._note(claim, signum)
             except PermissionError:
                 denied.append(claim)
@@ -84,13 +82,13 @@ class Sender:
             self.refused |= {claim.process.identity: "it may not be signalled by this user" for claim in denied}
 
     def _send_through_sudo(self, claims: Sequence[Claim], signum: signal.Signals) -> None:
-
-        by_user = defaultdict(list)
-        for claim in claims:
-            by_user[claim.details.uid].append(claim)
-        for uid, its_claims in by_user.items():
+        """So that sudoers decides. It asks for the rights of the processes' own user before those of root."""
+        for uid, its_claims in grouped(claims, lambda claim: claim.details.uid).items():
             identities = [claim.process.identity for claim in its_claims]
-            if failure := _sudo_kill(identities, uid, signum, self._request.deadline):
+            failure = _send_as(uid, identities, signum, self._request.deadline)
+            if failure and uid != 0:
+                failure = _send_as(0, identities, signum, self._request.deadline)
+            if failure:
                 self.refused |= dict.fromkeys(identities, f"runs as another user, and sudo did not end it: {failure}")
             else:
                 for claim in its_claims:
@@ -107,22 +105,8 @@ def _is_sudo(claim: Claim) -> bool:
     return claim.process.name == "sudo"
 
 
-# Signals other users' processes through sudo, so that sudoers decides.
-
-_SUDO_TIMEOUT = 10.0
-
-
-def _sudo_kill(processes: Sequence[Identity], uid: int, signum: signal.Signals, deadline: Deadline) -> str:
-    """Returns why it failed, or nothing. It asks for the rights of the processes' own user before those of root."""
-    failure = ""
-    for as_user in dict.fromkeys((uid, 0)):
-        if not (failure := _send_as(as_user, processes, signum, deadline)):
-            break
-    return failure
-
-
 def _send_as(uid: int, processes: Sequence[Identity], signum: signal.Signals, deadline: Deadline) -> str:
-    """kill also fails when one of the processes has ended meanwhile. It is then tried on the others."""
+    """Returns why it failed, or nothing. kill also fails if one has ended meanwhile, and is then tried on the rest."""
     living = list(filter(procfs.living, processes))
     while living:
         failure = _call_kill(uid, living, signum, deadline.within(_SUDO_TIMEOUT, at_least=1))
@@ -144,18 +128,17 @@ def _call_kill(uid: int, processes: Sequence[Identity], signum: signal.Signals, 
     return text.shortened(text.masked(sudo.complaint("sudo")), 200) if sudo.code else ""
 
 
-# Catches a process that keeps forking and exiting, and so is gone by the time a scan looks at its PID.
-
-_LOOK_BACK = 128
-
-
 class Catch(NamedTuple):
     seen: bool = False
     stopped: Identity | None = None
 
 
 def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, stop: bool) -> Catch:
-    """The seconds are CPU time: on a loaded machine as many on the clock can pass without a single look."""
+    """Catches a process that keeps forking and exiting, and so is gone by the time a scan looks at its PID.
+
+    It watches the kernel's PID counter, and stops a new process of the run within microseconds of its birth.
+    The seconds are CPU time: on a loaded machine as many on the clock can pass without a single look.
+    """
     seen, floor, end = False, 0, time.thread_time() + seconds
     while time.thread_time() < end:
         newest = procfs.last_pid()

@@ -1,78 +1,69 @@
 """Finds out which of a run's processes others depend on: by the list of daemons, and by who is connected."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import takewhile
 
 from jobtrack.base import clock, text
-from jobtrack.kinds.processes.ownership import Claim, Shared, Verdict
+from jobtrack.base.groups import by_first
+from jobtrack.kinds.processes.ownership import Claim, Claims, Verdict, subtrees
 from jobtrack.kinds.processes.sockets import Sockets
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
-from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, open_files, procfs, programs, scan
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.reap.interface import Request
+from jobtrack.reap.interface import Request, Scene
 
-Claims = Mapping[int, Claim]
-_KEEP_HELPERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
+_KEEP_WHAT_THEY_FEED = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
 
 
 class Sharing:
     """Each process is examined once, when it is first found."""
 
-    def __init__(
-        self,
-        request: Request,
-        files: Mapping[Identity, OpenFiles],
-        found: Shared,
-        record: Callable[[Sequence[Entry]], None],
-    ) -> None:
-        self._found = found
+    def __init__(self, request: Request, files: Mapping[Identity, OpenFiles]) -> None:
+        self.claimed: dict[Identity, Verdict] = {}
+        self.unreachable: set[Identity] = set()
+        self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
         self._request = request
         self._files = files
-        self._record = record
         # For each process that is in use: when the oldest run that uses it began.
         self._used_since: dict[Identity, int] = {}
 
-    def examine(
-        self, new: Collection[int], claims: Claims, judge: Callable[[], Claims], ledger: Ledger, runs: Sequence[Run]
-    ) -> None:
-        """`judge` gives the claims again, with what has been found out."""
+    def examine(self, new: Collection[int], judge: Callable[[], Claims], scene: Scene, runs: Sequence[Run]) -> Claims:
+        """`judge` gives the claims, with what has been found out so far. This returns the last of them."""
+        claims = judge()
         sockets = Sockets()
-        clients = cache(partial(sockets_of_live_runs, ledger, runs, self._request.view))
-        if self._find_unreachable(new, claims, sockets):
+        clients = cache(partial(_sockets_of_live_runs, scene.ledger, runs, self._request.view))
+        listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
+        if unreachable := [one for one in listed if _is_unreachable(one, claims, self._files_of(one), sockets)]:
+            self.unreachable.update(daemon.process.identity for daemon in unreachable)
             claims = judge()
         # What is kept may itself depend on more.
-        while self._find_in_use(new, claims, sockets, clients) or self._find_helpers(new, claims, sockets):
+        while self._find_in_use(new, claims, sockets, clients) or self._find_fed(new, claims, sockets):
             claims = judge()
-        self._leave_to_others([claims[pid] for pid in new], claims)
+        if left := [claims[pid] for pid in new if claims[pid].verdict in (Verdict.SHARED, Verdict.IN_USE)]:
+            self._leave_to_others(left, claims, scene)
+            claims = judge()
+        return claims
 
     def _files_of(self, claim: Claim) -> OpenFiles:
         return self._files[claim.process.identity]
 
-    def _find_unreachable(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
-        listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
-        found = [one for one in listed if is_unreachable(one, _below(one, claims), self._files_of(one), sockets)]
-        self._found.unreachable.update(daemon.process.identity for daemon in found)
-        return bool(found)
-
     def _is_listed(self, claim: Claim) -> bool:
-        if claim.verdict is not Verdict.SHARED:
-            return False
-        return programs.is_shared_daemon(claim.process.name, claim.details.argv, self._request.options.shared_daemons)
+        patterns = self._request.options.shared_daemons
+        return claim.verdict is Verdict.SHARED and programs.is_shared_daemon(
+            claim.process.name, claim.details.argv, patterns
+        )
 
     def _find_in_use(
         self, new: Collection[int], claims: Claims, sockets: Sockets, clients: Callable[[], Mapping[int, int]]
     ) -> bool:
         """By another live run, or by a process that is itself in use."""
         servers = [claims[pid] for pid in new if self._may_be_kept(claims[pid]) and self._files_of(claims[pid]).sockets]
-        held = {socket for claim in servers for socket in self._files_of(claim).sockets}
-        connections = sockets.connections_to(held) if held else []
+        connections = sockets.connections_to({socket for claim in servers for socket in self._files_of(claim).sockets})
         if not connections:
             return False
         own = {socket: claim for claim in claims.values() for socket in self._files_of(claim).sockets}
@@ -82,58 +73,59 @@ class Sharing:
                 return clients().get(client)
             return self._since_when_in_use(own[client], claims) if own[client].verdict is Verdict.IN_USE else None
 
-        before = len(self._found.claimed)
+        before = len(self.claimed)
         for server in servers:
             times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
             since = min((time for time in times if time is not None), default=None)
             if since is not None and not self._holds_a_gpu(server, claims, since):
-                for claim in (server, *takewhile(self._may_be_kept, wrappers_of(server, claims))):
+                for claim in (server, *takewhile(self._may_be_kept, _wrappers_of(server, claims))):
                     self._keep(claim, Verdict.IN_USE, since)
-        return len(self._found.claimed) > before
+        return len(self.claimed) > before
 
     def _holds_a_gpu(self, server: Claim, claims: Claims, since: int) -> bool:
         """Itself, or through a worker that it had before the other run began."""
         workers = [claim for claim in _below(server, claims) if claim.process.start < since]
         return any(self._files_of(claim).devices for claim in (server, *workers))
 
-    def _find_helpers(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
-        keepers = [claim for claim in claims.values() if claim.verdict in _KEEP_HELPERS]
-        candidates = [claims[pid] for pid in new if keepers and self._may_be_kept(claims[pid])]
-        candidates = [claim for claim in candidates if not self._files_of(claim).devices]
-        if not candidates:
-            return False
-        before = len(self._found.claimed)
-        for keeper in keepers:
-            for helper in fed_by(keeper, self._files_of(keeper).sockets, candidates, sockets):
-                self._keep(helper, keeper.verdict, self._since_when_in_use(keeper, claims))
-        return len(self._found.claimed) > before
+    def _find_fed(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
+        """The processes without which a daemon that stays cannot work, though they are not below it."""
+        candidates = [
+            claims[pid] for pid in new if self._may_be_kept(claims[pid]) and not self._files_of(claims[pid]).devices
+        ]
+        before = len(self.claimed)
+        for daemon in claims.values():
+            if candidates and daemon.verdict in _KEEP_WHAT_THEY_FEED:
+                for reader in _fed_by(daemon, self._files_of(daemon).sockets, candidates, sockets):
+                    self._keep(reader, daemon.verdict, self._since_when_in_use(daemon, claims))
+        return len(self.claimed) > before
 
     def _may_be_kept(self, claim: Claim) -> bool:
         """A root is ended whoever uses it, and so is a process that a person has named."""
         run, identity = claim.trace.run, claim.process.identity
-        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self._found.claimed
+        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self.claimed
         return is_undecided and run.is_recorded and identity != run.root
 
     def _keep(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
-        self._found.claimed[claim.process.identity] = verdict
+        self.claimed[claim.process.identity] = verdict
         if verdict is Verdict.IN_USE:
             self._used_since[claim.process.identity] = used_since
 
-    def _leave_to_others(self, new: Iterable[Claim], claims: Claims) -> None:
+    def _leave_to_others(self, left: Sequence[Claim], claims: Claims, scene: Scene) -> None:
         """They are written down before they lose the mark. Else a reap that is killed here spares them for ever."""
-        left = [claim for claim in new if claim.verdict in (Verdict.SHARED, Verdict.IN_USE)]
         # Known ones too: a reap that was killed may have told only one copy of the journal.
         known = {daemon.process: daemon for claim in left for daemon in claim.trace.run.daemons}
         found = ((claim, known.get(claim.process.identity) or self._as_daemon(claim, claims)) for claim in left)
         daemons = [(claim.trace.run, daemon) for claim, daemon in found if daemon]
-        self._write_down(daemons)
+        self._write_down(daemons, scene)
         unmarked_at = {claim.process.identity: self._take_mark_off(claim) for claim in left}
         still_marked = ((run, daemon) for run, daemon in daemons if not daemon.unmarked_at)
-        self._write_down([(run, one._replace(unmarked_at=unmarked_at[one.process])) for run, one in still_marked])
+        self._write_down(
+            [(run, one._replace(unmarked_at=unmarked_at[one.process])) for run, one in still_marked], scene
+        )
 
-    def _write_down(self, daemons: Sequence[tuple[Run, Daemon]]) -> None:
-        self._found.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
-        self._record([(run, Members(clock.now(), daemons=(daemon,))) for run, daemon in daemons])
+    def _write_down(self, daemons: Sequence[tuple[Run, Daemon]], scene: Scene) -> None:
+        self.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
+        scene.record([(run, Members(clock.now(), daemons=(daemon,))) for run, daemon in daemons])
 
     def _take_mark_off(self, claim: Claim) -> int:
         """What it starts from now on does not carry the run's mark. Returns the time in ticks, or 0 on failure."""
@@ -164,11 +156,7 @@ class Sharing:
 
 
 def _below(top: Claim, claims: Claims) -> list[Claim]:
-    pids = {top.process.pid}
-    for pid, claim in claims.items():  # Parents come first.
-        if claim.process.parent in pids:
-            pids.add(pid)
-    return [claims[pid] for pid in pids - {top.process.pid}]
+    return subtrees(claims.values(), lambda claim: claim.process.parent == top.process.pid)
 
 
 def _has_had_children(claim: Claim, claims: Claims) -> bool:
@@ -177,17 +165,11 @@ def _has_had_children(claim: Claim, claims: Claims) -> bool:
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
 
 
-# Finds the sockets through which other live runs may be using a run's processes.
-
-
-def sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run], view: Viewpoint) -> dict[int, int]:
+def _sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run], view: Viewpoint) -> dict[int, int]:
     """For each socket, when its run began, in ticks. A run whose ledger is not in reach may be alive."""
-    by_run: dict[str, list[Process]] = defaultdict(list)
-    for seen in map(scan.look_at, procfs.everyone()):
-        if seen.run and seen.tag in (mark.NONE, mark.RUN):
-            by_run[seen.run].append(seen.process)
+    of_runs = (seen for seen in map(scan.look_at, procfs.everyone()) if seen.run and seen.tag in (mark.NONE, mark.RUN))
     found: dict[int, int] = {}
-    for run_id, processes in by_run.items():
+    for run_id, processes in by_first((seen.run, seen.process) for seen in of_runs).items():
         known = ledger.named(run_id)
         is_over = known is not None and not view.state(known).may_be_alive
         if not is_over and not any(_is_related(run_id, run) for run in taken):
@@ -201,56 +183,45 @@ def _is_related(run_id: str, taken: Run) -> bool:
     return taken.id in (run_id, mark.outermost(run_id)) or run_id in (taken.opened.parent, taken.family)
 
 
-# The processes without which a spared daemon cannot work, though they are not below it.
-
-
-def fed_by(daemon: Claim, held: Collection[int], candidates: Sequence[Claim], sockets: Sockets) -> Iterator[Claim]:
+def _fed_by(daemon: Claim, inodes: Collection[int], candidates: Sequence[Claim], sockets: Sockets) -> Iterator[Claim]:
     """Those whose input it writes: ssh's ProxyJump, which answers, or the `tee` behind a shared daemon's log."""
     pipes = open_files.pipe_ends(daemon.process)
-    peers = {f"socket:[{peer}]" for peer in sockets.peers_of(held)}
+    peers = {f"socket:[{peer}]" for peer in sockets.peers_of(inodes)}
     is_shared = daemon.verdict in (Verdict.SHARED, Verdict.IN_USE)
-    logs = {_target(daemon.process, 1), _target(daemon.process, 2)} if is_shared else set()
-    for helper in candidates:
-        its_input = _target(helper.process, 0)
+    logs = {open_files.pipe_at(daemon.process, fd) for fd in (1, 2) if is_shared}
+    for reader in candidates:
+        its_input = procfs.link(f"/proc/{reader.process.pid}/fd/0")
         is_fed = (its_input, True) in pipes
-        if its_input in peers or (is_fed and (its_input in logs or _answers(helper.process, pipes))):
-            yield helper
+        if its_input in peers or (is_fed and (its_input in logs or _answers(reader.process, pipes))):
+            yield reader
 
 
-def wrappers_of(daemon: Claim, claims: Mapping[int, Claim]) -> Iterator[Claim]:
+def _wrappers_of(daemon: Claim, claims: Mapping[int, Claim]) -> Iterator[Claim]:
     """Those above it that do nothing but wait for it. They would pass a signal on."""
-    while (parent := claims.get(daemon.process.parent)) and _is_wrapper(parent):
-        if any(other.process.parent == parent.process.pid and other is not daemon for other in claims.values()):
+    while parent := claims.get(daemon.process.parent):
+        only_waits = programs.is_shell(parent.details.argv) or programs.is_wrapper(parent.details.argv)
+        if not only_waits or any(
+            one.process.parent == parent.process.pid and one is not daemon for one in claims.values()
+        ):
             return
         yield parent
         daemon = parent
 
 
-def _is_wrapper(claim: Claim) -> bool:
-    return programs.is_shell(claim.details.argv) or programs.is_wrapper(claim.details.argv)
-
-
-def _target(process: Process, fd: int) -> str:
-    return procfs.link(f"/proc/{process.pid}/fd/{fd}")
-
-
-def _answers(helper: Process, daemons_pipes: Collection[tuple[str, bool]]) -> bool:
+def _answers(reader: Process, daemons_pipes: Collection[tuple[str, bool]]) -> bool:
     """Whether it writes to a pipe that the daemon only reads."""
-    written = (pipe for pipe, writes in open_files.pipe_ends(helper) if writes)
+    written = (pipe for pipe, writes in open_files.pipe_ends(reader) if writes)
     return any((pipe, False) in daemons_pipes and (pipe, True) not in daemons_pipes for pipe in written)
 
 
-# Whether a listed daemon can still be of use to anyone. One that cannot is the run's.
-
-
-def is_unreachable(daemon: Claim, work: Sequence[Claim], files: OpenFiles, sockets: Sockets) -> bool:
-    """`work` is its subtree."""
-    if not all(_is_for_its_own_run(claim, daemon) for claim in work):
+def _is_unreachable(daemon: Claim, claims: Claims, files: OpenFiles, sockets: Sockets) -> bool:
+    """Whether a listed daemon can no longer be of use to anyone. It is then the run's."""
+    if not all(_is_for_its_own_run(claim, daemon) for claim in _below(daemon, claims)):
         return False
-    held = files.sockets if files.devices is not None else _hidden_sockets(daemon, sockets)
+    inodes = files.sockets if files.devices is not None else _hidden_sockets(daemon, sockets)
     # With ControlMaster=auto, a master's clients have the same arguments as the master.
-    is_ssh_client = daemon.process.name == "ssh" and sockets.is_only_a_client(held)
-    return is_ssh_client or sockets.is_cut_off(daemon.process.pid, held)
+    is_ssh_client = daemon.process.name == "ssh" and sockets.is_only_a_client(inodes)
+    return is_ssh_client or sockets.is_cut_off(daemon.process.pid, inodes)
 
 
 def _is_for_its_own_run(work: Claim, daemon: Claim) -> bool:

@@ -60,7 +60,7 @@ class Sockets:
 
     def connections_to(self, inodes: Collection[int]) -> list[Connection]:
         """Those in which one of these sockets is the server's end."""
-        return [*self._unix_connections_to(inodes), *self._tcp_connections_to(inodes)]
+        return [*self._unix_connections_to(inodes), *self._tcp_connections_to(inodes)] if inodes else []
 
     def _unix_connections_to(self, inodes: Collection[int]) -> Iterator[Connection]:
         named = [found for inode in inodes if (found := self.unix.get(inode)) and found.name]
