@@ -26,41 +26,27 @@ def has_settled(node, launcher, ending):
     return all(any(part in line for part in survivors) for line in node.processes())
 
 
-@pytest.fixture(scope="session")
-def controls():
-    """One control serves every way to track the same job."""
-    return {}
-
-
-@pytest.fixture
-def control(controls, new_node, launcher, ending):
-    key = (*launcher.command, ending)
-    if key not in controls:
-        node = new_node()
-        play(node, launcher, UNTRACKED, ending)
-        wait_until(lambda: has_settled(node, launcher, ending), seconds=60)
-        controls[key] = leftovers.on(node)
-    return controls[key]
-
-
-@pytest.mark.parametrize("tracking", TRACKED)
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("launcher", cases(*LAUNCHERS), indirect=True)
-def test_jobtrack_leaves_nothing_that_the_control_does_not(new_node, launcher, ending, tracking, control):
+def test_jobtrack_leaves_nothing_that_the_control_does_not(new_node, launcher, ending):
     node = new_node()
-    play(node, launcher, TRACKED[tracking], ending)
-    reaped = node.box.reap(via=node.enter)
-    left = leftovers.on(node)
-    print(f"the control left {control}\njobtrack left {left}")
-    assert reaped.code == 0, str(reaped)
-    assert left.processes == []
-    assert left.sorts <= control.sorts
+    play(node, launcher, UNTRACKED, ending)
+    wait_until(lambda: has_settled(node, launcher, ending), seconds=60)
+    control = leftovers.on(node)
+    print(f"the control left {control}")
 
+    for name, tracking in TRACKED.items():
+        node = new_node()
+        play(node, launcher, tracking, ending)
+        reaped = node.box.reap(via=node.enter)
+        left = leftovers.on(node)
+        print(f"with {name}, jobtrack left {left}")
+        assert reaped.code == 0, str(reaped)
+        assert left.processes == []
+        assert left.sorts <= control.sorts
 
-@pytest.mark.parametrize("ending", [Job.cancel])
-@pytest.mark.parametrize("launcher", cases(*LAUNCHERS), indirect=True)
-def test_neither_does_a_guard_that_acts_at_the_moment_of_the_cancel(new_node, launcher, ending, control):
-    node = new_node()
-    play(node, launcher, GUARDED, ending)
-    wait_until(lambda: not node.processes(), seconds=60)
-    assert leftovers.on(node).sorts <= control.sorts
+    if ending is Job.cancel:  # A guard acts at that very moment.
+        node = new_node()
+        play(node, launcher, GUARDED, ending)
+        wait_until(lambda: not node.processes(), seconds=60)
+        assert leftovers.on(node).sorts <= control.sorts

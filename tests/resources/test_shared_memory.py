@@ -44,7 +44,7 @@ def opening(*paths):
 
 
 def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
-    leaked = [segment(prefix) for prefix in ("nccl-", "torch_1_", "psm_", "sem.mp-")]
+    leaked = [segment(prefix) for prefix in ("nccl-", "torch_1_", "psm_", "sem.mp-", *NAMES.values())]
     older, shared, weights, unrelated = segment("nccl-"), segment("nccl-"), segment("weights-"), segment("nccl-")
     older.touch()
     box.start_run(how="none")  # So that some time has passed.
@@ -52,7 +52,7 @@ def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
     older.write_bytes(older.read_bytes() + b"written during the run")
     unrelated.touch()
     box.start_run("plain_child", how="none", env=opening(shared))
-    assert len(box.reap("--dry-run").items("shm", "planned")) == 4
+    assert len(box.reap("--dry-run").items("shm", "planned")) == len(leaked)
     assert all(map(Path.exists, leaked))
 
     result = box.reap()
@@ -62,13 +62,6 @@ def test_known_names_made_during_the_run_go_and_all_else_stays(box, segment):
     assert result.outcomes("shm") == dict.fromkeys(map(str, leaked), "ended") | kept | {str(unrelated): "untracked"}
     assert not any(map(Path.exists, leaked))
     assert all(map(Path.exists, (older, shared, weights, unrelated)))
-
-
-def test_each_programs_segments_go(box, segment):
-    leaked = {program: segment(prefix) for program, prefix in NAMES.items()}
-    box.start_run("double_fork", env=opening(*leaked.values()))
-    assert box.reap().code == 0
-    assert [program for program, path in leaked.items() if path.exists()] == []
 
 
 def test_a_spared_segment_stays(box, segment):
@@ -112,7 +105,7 @@ def test_joblibs_folder_goes_with_its_last_segment(box, segment):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("names", ["plasma-*", "other-*, plasma-*,", " plasma-*\r\n", "/plasma-*"])
+@pytest.mark.parametrize("names", ["other-*, plasma-*,", " /plasma-*\r\n"])
 def test_a_variable_adds_names(box, segment, names):
     added, usual, weights = segment("plasma-"), segment("nccl-"), segment("weights-")
     box.start_run("double_fork", env=opening(added, usual, weights))

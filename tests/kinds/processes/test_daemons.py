@@ -213,25 +213,25 @@ def test_a_spared_daemon_keeps_the_helper_that_it_talks_to(box, link):
 
 
 @pytest.mark.parametrize(
-    ("env", "change", "stays"),
+    ("env", "keeping", "not_keeping"),
     [
-        (PIPELINE, "JENKINS_NODE_COOKIE=dontKillMe", True),
-        (PIPELINE, "JENKINS_NODE_COOKIE=keep", True),
-        (PIPELINE, "BUILD_ID=dontKillMe", True),
-        (PIPELINE, "BUILD_ID=8", False),
-        (PIPELINE, "env -u JENKINS_NODE_COOKIE", False),
-        (JENKINS | {"BUILD_ID": "7"}, "BUILD_ID=do_not_kill", True),
-        (JENKINS | {"BUILD_ID": "7"}, "BUILD_ID=1a2b3c", False),
-        (GITHUB, "RUNNER_TRACKING_ID=", True),
-        (GITHUB, "", False),
-        (gitlab(1), "BUILD_ID=dontKillMe", False),
+        (
+            PIPELINE,
+            ["JENKINS_NODE_COOKIE=dontKillMe", "JENKINS_NODE_COOKIE=keep", "BUILD_ID=dontKillMe"],
+            ["BUILD_ID=8", "env -u JENKINS_NODE_COOKIE"],
+        ),
+        (JENKINS | {"BUILD_ID": "7"}, ["BUILD_ID=do_not_kill"], ["BUILD_ID=1a2b3c"]),
+        (GITHUB, ["RUNNER_TRACKING_ID="], [""]),
+        (gitlab(1), [], ["BUILD_ID=dontKillMe"]),
     ],
+    ids=["Jenkins pipeline", "Jenkins freestyle", "GitHub", "GitLab"],
 )
-def test_the_ci_systems_own_ways_to_keep_a_process(box, env, change, stays):
-    service, leak = box.workers(), box.workers()
-    result = box.run([*RUN, "bash", "-c", f"{change} {service.script('double_fork')}; {leak.script('setsid')}"], env)
+def test_the_ci_systems_own_ways_to_keep_a_process(box, env, keeping, not_keeping):
+    services, leak = {change: box.workers() for change in keeping + not_keeping}, box.workers()
+    lines = [f"{change} {service.script('double_fork')}" for change, service in services.items()]
+    result = box.run([*RUN, "bash", "-c", "; ".join([*lines, leak.script("setsid")])], env)
     assert "Clean." in result.err
     assert box.reap(env=env).code == 0
-    assert bool(service.left()) == stays
+    assert [change for change, service in services.items() if service.left()] == keeping
     assert leak.left() == set()
     assert "c0ffee" not in box.journals(box.output / ".jobtrack")[0].read_text()

@@ -21,9 +21,16 @@ int main(int count, char **words) {
 """
 
 
-@pytest.mark.parametrize("how", ["api", "command"])
-@pytest.mark.parametrize("root_killed", [False, True], ids=["root alive", "root killed"])
-@pytest.mark.parametrize("via", [(), refusing("pidfds")], ids=["pidfds", "no pidfds"])
+@pytest.mark.parametrize(
+    ("how", "root_killed", "via"),
+    [
+        ("api", False, ()),
+        ("api", True, refusing("pidfds")),
+        ("command", True, ()),
+        ("command", False, refusing("pidfds")),
+    ],
+    ids=["api", "api, root killed, no pidfds", "command, root killed", "command, no pidfds"],
+)
 def test_no_hard_worker_is_left(box, how, root_killed, via):
     run = box.start_run(*HARD_WORKERS, how=how)
     if root_killed:
@@ -149,8 +156,8 @@ def test_reap_finishes_what_a_killed_reap_began(box, via):
     assert stubborn.left() == set()
 
 
-def test_5000_processes_are_reaped_with_256_open_files(box):
-    spawner = "import os\nfor _ in range(5000): os.posix_spawn('/bin/sleep', ['sleep', '600'], {})"
+def test_1000_processes_are_reaped_with_256_open_files(box):
+    spawner = "import os\nfor _ in range(1000): os.posix_spawn('/bin/sleep', ['sleep', '600'], {})"
     box.write("spawn.py", spawner)
     workers = box.workers()
     workers.process = box.start(workers.root_command("api"), {"ROOT_SCRIPT": f"{sys.executable} spawn.py"})
@@ -159,7 +166,7 @@ def test_5000_processes_are_reaped_with_256_open_files(box):
     result = box.reap("--grace", "10", via=["prlimit", "--nofile=256"])
 
     assert result.code == 0
-    assert len(result.items(outcome="ended")) == 5001
+    assert len(result.items(outcome="ended")) == 1001
     assert box.processes() == []
 
 

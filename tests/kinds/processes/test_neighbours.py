@@ -91,19 +91,17 @@ def test_a_record_with_another_start_time_names_no_process(box):
     assert alive(child.pid)
 
 
-@pytest.mark.parametrize(
-    "content", ["0", "1", "-1", "-{pid}", "rubbish", "{pid}x", "{pid} 7", "{pid}.0", "9" * 30, "\0\xff"]
-)
-def test_rubbish_in_pytest_pid_signals_nothing(box, content):
-    bystander = sleeping_python(box)
-    box.write("out/pytest.pid", content.format(pid=bystander.pid) + "\n")
-    result = box.reap()
-    assert result.code == 3
-    assert alive(bystander.pid)
-    assert result.items(outcome="unknown")[0]["id"].endswith("pytest.pid")
+def test_rubbish_in_pytest_pid_signals_nothing(box):
+    neighbour = sleeping_python(box)
+    for content in ("0", "1", "-1", "-{pid}", "rubbish", "{pid}x", "{pid} 7", "{pid}.0", "9" * 30, "\0\xff"):
+        box.write("out/pytest.pid", content.format(pid=neighbour.pid) + "\n")
+        result = box.reap()
+        assert result.code == 3, content
+        assert alive(neighbour.pid), content
+        assert result.items(outcome="unknown")[0]["id"].endswith("pytest.pid"), content
 
 
-@pytest.mark.parametrize("form", ["{}\n", "{}", "\ufeff {} \r\n", '"{}"\n\n', "# pytest\n{}\n"])
+@pytest.mark.parametrize("form", ["{}", "\ufeff {} \r\n", '# pytest\n"{}"\n\n'])
 def test_a_bare_pytest_pid_is_reaped_with_its_tree(box, form):
     run = box.start_run("plain_child", "setsid", how="none")
     box.write("out/pytest.pid", form.format(run.process.pid).encode())

@@ -37,10 +37,10 @@ def test_a_bare_pytest_pid_takes_its_tree_but_not_another_run_in_it(box):
 
 
 @pytest.mark.parametrize("same_state", [True, False])
-@pytest.mark.parametrize("which", ["root", "double_fork"])
-def test_record_pid_refuses_a_process_of_another_live_run(box, which, same_state):
+def test_record_pid_refuses_a_process_of_another_live_run(box, same_state):
     neighbour = box.start_run("double_fork", env=elsewhere(box, 2, same_state=same_state))
-    assert box.jobtrack("record-pid", neighbour.pid(which), env=gitlab(1)).code == 2
+    for which in ("root", "double_fork"):
+        assert box.jobtrack("record-pid", neighbour.pid(which), env=gitlab(1)).code == 2
     assert box.reap(env=gitlab(1)).code == 0
     assert neighbour.left()
 

@@ -45,17 +45,18 @@ def test_spare_passes_on_the_commands_exit_code(box):
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "spared"),
-    [("ssh-agent", (), True), ("sccache", (), True), ("ssh", ("x", "-fNM"), True), ("ssh", ("x", "host"), False)],
+    ("commands", "spared"), [(["ssh-agent", "sccache", "ssh x -fNM"], True), (["ssh x host"], False)]
 )
-def test_shared_daemons_are_spared_by_default_and_workers_still_end(box, name, arguments, spared):
-    run = box.start_run("double_fork", env={"ROOT_SCRIPT": daemon(box, name, *arguments)})
+def test_shared_daemons_are_spared_by_default_and_workers_still_end(box, commands, spared):
+    script = "; ".join(daemon(box, *command.split()) for command in commands)
+    run = box.start_run("double_fork", env={"ROOT_SCRIPT": script})
     run.kill_root()
     result = box.reap()
     assert result.code == 0
     assert run.left() == set()
-    assert alive(pid_in(box, name)) == spared
-    assert result.item(pid_in(box, name))["outcome"] == ("spared" if spared else "ended")
+    for pid in (pid_in(box, command.split()[0]) for command in commands):
+        assert alive(pid) == spared
+        assert result.item(pid)["outcome"] == ("spared" if spared else "ended")
 
 
 def test_the_list_of_daemons_is_a_setting(box):
