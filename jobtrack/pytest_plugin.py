@@ -61,7 +61,7 @@ def _start_if_asked(config: pytest.Config, options: object) -> None:
     asked = {name: getattr(options, name, None) or config.getini(name) for name in _SETTINGS}
     wanted = any(value for name, value in asked.items() if (name, value) != ("jobtrack_leaks", "off"))
     if wanted and not config.pluginmanager.has_plugin("jobtrack-tracking"):
-        from jobtrack.pytest_support.start import start
+        from jobtrack.pytest_support.tracking import start
 
         start(config, options, asked)
 

@@ -200,7 +200,7 @@ class Item(NamedTuple):
     has_warning: bool = False
     # It remains or is unknown for a cause that may pass, such as a controller that did not answer.
     worth_retrying: bool = False
-    # Of what was found over ssh: the route's ID, and the label of the test. Neither is stored or printed.
+    # Of what was found over ssh: the route's ID. It is neither stored nor printed, and nor is the label of the test.
     via: str = ""
     label: int = 0
     # Of a Slurm batch job that has started: the file with its standard output, where that can be known.

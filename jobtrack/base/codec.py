@@ -17,11 +17,11 @@ class RawJson(str):
     """A JSON value that is kept as its text, until someone who knows its shape decodes it."""
 
 
-def to_raw(value: Any) -> RawJson:
+def to_json(value: Any) -> RawJson:
     return RawJson(json.dumps(encode(value)))
 
 
-def from_raw(kind: type[T], raw: str) -> T:
+def from_json(kind: type[T], raw: str) -> T:
     return decode(kind, json.loads(raw))
 
 
@@ -101,7 +101,7 @@ def _number(value: Any) -> float:
     return float(_integer(value))
 
 
-_SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, RawJson: to_raw}
+_SCALARS: dict[Any, _Decoder] = {int: _integer, float: _number, RawJson: to_json}
 
 
 def digest(*parts: object) -> int:

@@ -5,6 +5,7 @@ Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in 
 
 import contextlib
 import errno
+import math
 import os
 import pickle
 import signal
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import subprocess
 
 T = TypeVar("T")
+F = TypeVar("F")
 _START_TIMEOUT, _EXIT_TIMEOUT = 1.0, 0.5
 NO_ANSWER = "no answer in time"
 # A helper stays listed after its end, since a scan may have seen it a moment before.
@@ -128,11 +130,11 @@ class Helper(Generic[T]):
     def __init__(self, work: Callable[[], T], *, unsafe: bool = False) -> None:
         self._work = work
         self._pid = 0
+        self._refusal = ""
         try:
             self._start()
         except OSError as error:
-            if unsafe:
-                raise NoRoomForHelper(f"cannot start a helper process: {cause(error)}") from None
+            self._refusal = f"cannot start a helper process: {cause(error)}" if unsafe else ""
 
     def _start(self) -> None:
         self._pipe, writer = os.pipe()
@@ -149,10 +151,19 @@ class Helper(Generic[T]):
             os.close(writer)
 
     def result(self, deadline: Deadline) -> T:
+        if self._refusal:
+            raise NoRoomForHelper(self._refusal)
         worked, value = self._wait(deadline) if self._pid else _attempt(self._work)
         if not worked:
             raise HelperFailed(value)
         return cast(T, value)
+
+    def result_or(self, deadline: Deadline, if_failed: Callable[[str], F]) -> T | F:
+        """`if_failed` gets the cause."""
+        try:
+            return self.result(deadline)
+        except HelperFailed as error:
+            return if_failed(str(error))
 
     def _wait(self, deadline: Deadline) -> tuple[bool, object]:
         try:
@@ -184,6 +195,14 @@ def read_to_end(fd: int, deadline: Deadline) -> bytes | None:
             return b"".join(chunks)
         chunks.append(chunk)
     return None
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Also to a descriptor that another of its holders has made non-blocking."""
+    rest = memoryview(data)
+    while rest and Deadline(math.inf).writable(fd):
+        with contextlib.suppress(BlockingIOError):
+            rest = rest[os.write(fd, rest) :]
 
 
 def _attempt(work: Callable[[], object]) -> tuple[bool, object]:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from jobtrack.base.clock import Deadline
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.base.log import warn
 from jobtrack.base.settings import HUNG_VARIABLE
 from jobtrack.base.thread import Task
@@ -31,21 +31,13 @@ def is_known(path: str) -> bool:
 def find(paths: Iterable[str]) -> list[str]:
     """Those that were not known to hang, and now are."""
     unknown = [path for path in dict.fromkeys(paths) if path and not is_known(path)]
-    if not unknown or _answers(Helper(partial(_ask_servers, unknown)), Deadline(_TIME_FOR_ALL)):
+    if not unknown or not Helper(partial(_ask_servers, unknown)).result_or(Deadline(_TIME_FOR_ALL), str):
         return []
     helpers = {path: Helper(partial(_ask_servers, [path])) for path in unknown}
     deadline = Deadline(_TIME_FOR_EACH)
-    if found := [path for path, helper in helpers.items() if not _answers(helper, deadline)]:
+    if found := [path for path, helper in helpers.items() if helper.result_or(deadline, str)]:
         os.environ[HUNG_VARIABLE] = ":".join(filter(None, (os.environ.get(HUNG_VARIABLE), *found)))
     return found
-
-
-def _answers(helper: Helper[None], deadline: Deadline) -> bool:
-    try:
-        helper.result(deadline)
-    except HelperFailed:
-        return False
-    return True
 
 
 def _ask_servers(paths: list[str]) -> None:

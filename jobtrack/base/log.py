@@ -100,9 +100,10 @@ def _write(line: str, level: str) -> None:
 
 
 @contextlib.contextmanager
-def never_raising(action: str) -> Iterator[None]:
+def never_raising(action: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """A failure of this kind becomes a warning."""
     try:
         yield
-    except Exception as error:
+    except kind as error:
         with contextlib.suppress(Exception):  # The host program's log sink may fail too.
             warn(f"cannot {action}: {cause(error)}")

@@ -3,9 +3,11 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 MASK = "***"
+# Those that people type, and those that their editors put in.
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _LONGEST_INPUT = 4096
 _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|access|private|auth)[-_]?key)s?"
 # "tokenizer" and "max-tokens" are what an engineer wants to read on a GPU node.
@@ -46,9 +48,13 @@ def masked(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """As `masked`, and also without the values of this process's secret variables."""
-    for secret in secret_values():
+    return masked(without(secret_values(), text))
+
+
+def without(secrets: Iterable[str], text: str) -> str:
+    for secret in secrets:
         text = text.replace(secret, MASK)
-    return masked(text)
+    return text
 
 
 def _has_hint(text: str) -> bool:
@@ -77,9 +83,7 @@ def title(text: str) -> str:
 def command_line(argv: Sequence[str], secrets: Sequence[str] = (), width: int = 120) -> str:
     """For a person's eyes only, since no pattern knows every secret. The program is without its directory."""
     words, flag = [], ""
-    for word in argv[:width]:
-        for secret in secrets:
-            word = word.replace(secret, MASK)
+    for word in (without(secrets, word) for word in argv[:width]):
         name, equals, _ = word.partition("=")
         if equals and _names_a_secret(name):
             words.append(f"{name}={MASK}")

@@ -5,7 +5,6 @@ import os
 from itertools import takewhile
 from typing import NamedTuple
 
-from jobtrack.base import settings
 from jobtrack.base.codec import digest
 from jobtrack.ci import buildkite, github, gitlab, jenkins
 from jobtrack.ci.system import SERVERS, Environ, System, says_do_not_kill
@@ -123,9 +122,7 @@ def _inherited_ci_environ(pid: int) -> Environ:
 
 
 def _serves_others(process: Process) -> bool:
-    if process.name.startswith(SERVERS):
-        return True
-    return programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
+    return process.name.startswith(SERVERS) or programs.is_listed_daemon(process)
 
 
 def is_agent(process: Process) -> bool:

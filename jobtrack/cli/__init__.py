@@ -75,21 +75,19 @@ def group() -> None:
 
 def main() -> NoReturn:
     """For `python -m jobtrack`, and for a program that calls it and catches SystemExit."""
-    code = run_command()
-    gc.freeze()  # Else Python's exit collects all that the command has made.
-    sys.exit(code)
+    sys.exit(_exit_code())
 
 
 def script() -> NoReturn:
     """The installed command. It skips Python's own clean-up, which costs a short command several milliseconds."""
-    code = run_command()
+    code = _exit_code()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(code)
 
 
-def run_command() -> int:
+def _exit_code() -> int:
     """Python's own code for a crash is 1, which here means that something remains."""
     gc.set_threshold(100_000)  # Nearly all objects live to the end. Collecting them would cost a reap 10 ms.
     log.use_own_sink()

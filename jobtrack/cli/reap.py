@@ -7,7 +7,7 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
@@ -144,12 +144,9 @@ def _reap_and_show(
 def _write_junit(report: Report, path: str) -> bool:
     from jobtrack.report import junit
 
-    try:
-        Helper(lambda: junit.write(report, settings.absolute(path))).result(Deadline(_JUNIT_TIMEOUT))
-    except HelperFailed as error:
-        warn(f"cannot write {path}: {error}")
-        return False
-    return True
+    if failure := Helper(lambda: junit.write(report, settings.absolute(path))).result_or(Deadline(_JUNIT_TIMEOUT), str):
+        warn(f"cannot write {path}: {failure}")
+    return not failure
 
 
 @click.command("sweep")

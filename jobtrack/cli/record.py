@@ -10,7 +10,7 @@ import click
 from jobtrack.base import clock, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall, cause
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising, warn
 from jobtrack.cli import options, streams
 from jobtrack.cli.options import F
 from jobtrack.ledger.directories import Directories
@@ -44,7 +44,7 @@ def record_pid_command(pid: int | None, output: str | None, guard: bool) -> None
     """
     if pid is None:
         pid = caller.pid if (caller := opening.caller()) else 1
-    try:
+    with never_raising(f"record process {pid}", OSError):
         recorded = runs.record_process(pid, Directories.for_recording(output))
         if guard:
             from jobtrack.record.handover import start_guard
@@ -53,8 +53,6 @@ def record_pid_command(pid: int | None, output: str | None, guard: bool) -> None
         if recorded.written and (root := recorded.opened.root):
             name = text.inert(recorded.opened.name)
             streams.tell(f"recorded pid {root.pid} ({name}) as run {short(recorded.run_id)}")
-    except OSError as error:
-        warn(f"cannot record process {pid}: {cause(error)}")
 
 
 def record_each(given: Iterable[str], record: Callable[[str, Journal], None], output: str | None) -> None:

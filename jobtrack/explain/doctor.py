@@ -1,7 +1,7 @@
 """`jobtrack doctor`: checks what would make clean-up fail here."""
 
-import contextlib
 import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 
@@ -9,8 +9,8 @@ from jobtrack import ci, table
 from jobtrack.base import settings, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.base.helper_process import Helper, HelperFailed
-from jobtrack.ledger import files, journal, log_files
+from jobtrack.base.helper_process import Helper
+from jobtrack.ledger import journal, log_files
 from jobtrack.ledger.directories import Directories, local_dir
 from jobtrack.linux import open_files
 from jobtrack.linux.mounts import is_within
@@ -66,29 +66,18 @@ def _local() -> Health:
 
 def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
     def write() -> None:
-        with journal.opened_folder(folder, create=True) as fd:
-            name = f".doctor-{os.urandom(4).hex()}"
-            try:
-                files.append(name, "\n", fd)
-            finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=fd)
+        with journal.opened_folder(folder, create=True), tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"\n")
 
-    try:
-        Helper(write).result(deadline)
-    except HelperFailed as error:
-        return Health(
-            Status.FAIL, f"cannot write {folder}: {error}", f"set {variable} to a directory that can be written"
-        )
+    if failure := Helper(write).result_or(deadline, str):
+        remedy = f"set {variable} to a directory that can be written"
+        return Health(Status.FAIL, f"cannot write {folder}: {failure}", remedy)
     return Health(Status.OK, f"{os.path.dirname(folder)} can be written")
 
 
 def _hook(directories: Directories, deadline: Deadline) -> Health:
-    try:
-        complaint = Helper(partial(log_files.last_recent_line, directories.state)).result(deadline)
-    except HelperFailed as error:
-        complaint = f"cannot read its log: {error}"
-    if complaint:
+    reading = Helper(partial(log_files.last_recent_line, directories.state))
+    if complaint := reading.result_or(deadline, lambda failure: f"cannot read its log: {failure}"):
         return Health(Status.WARN, complaint, f"see {log_files.path_in(directories.state)}")
     return Health(Status.OK, "it has logged no problem in the last day")
 

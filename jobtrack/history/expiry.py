@@ -1,12 +1,11 @@
 """Keeps the history within its age and its size. What expires is first added to the totals, so no counter falls."""
 
 import contextlib
-import json
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jobtrack.base import clock, codec
+from jobtrack.base import clock
 from jobtrack.history import store
 from jobtrack.history.counts import Total, Totals
 from jobtrack.ledger import files
@@ -73,8 +72,7 @@ def _add_and_remove(state: str) -> None:
         size += its_size
         if size >= _MOST_AT_ONCE:
             break
-    fields = {"v": store.VERSION, **codec.encode(Expired(totals.bounded(), tuple(added)))}
-    files.replace(totals_file(folder), json.dumps(fields).encode() + b"\n")
+    files.replace(totals_file(folder), store.to_line(Expired(totals.bounded(), tuple(added))).encode())
     _remove(folder, added)
 
 

@@ -68,7 +68,7 @@ class HistoryEntry(NamedTuple):
     things: tuple[Things, ...]
 
 
-def to_line(entry: HistoryEntry) -> str:
+def to_line(entry: tuple[object, ...]) -> str:
     return json.dumps({"v": VERSION, **codec.encode(entry)}, separators=(",", ":")) + "\n"
 
 

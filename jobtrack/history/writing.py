@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from jobtrack.base import clock, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
-from jobtrack.base.helper_process import HelperFailed
 from jobtrack.base.log import warn
 from jobtrack.history import expiry, store
 from jobtrack.history.store import HistoryEntry, Things
@@ -54,12 +53,8 @@ def _note_sweep(state: str) -> None:
 
 
 def _attempt(write: Callable[[], None], ledger: Ledger, deadline: Deadline) -> None:
-    if ledger.snapshot.state.hung:
-        return
-    try:
-        updates.write_in_helper(write, deadline)
-    except HelperFailed as error:
-        warn(f"cannot write the history in {ledger.directories.state}: {error}")
+    if not ledger.snapshot.state.hung and (failure := updates.failure_of(write, deadline)):
+        warn(f"cannot write the history in {ledger.directories.state}: {failure}")
 
 
 def _is_news_although_clean(run: Run, request: "Request", ledger: Ledger) -> bool:

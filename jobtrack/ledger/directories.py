@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jobtrack import ci
 from jobtrack.base import hung, settings
 from jobtrack.base.clock import Deadline
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.ledger import files
 from jobtrack.linux import mounts, users
 from jobtrack.linux.mounts import is_within
@@ -114,10 +114,7 @@ def _has_git_above(path: str, home: str) -> bool:
     parts = path.split("/")
     above = ("/".join(parts[:end]) for end in range(2, len(parts)))
     signs = [os.path.join(folder, ".git") for folder in above if folder != os.path.normpath(home)]
-    try:
-        return Helper(lambda: any(map(os.path.exists, signs))).result(Deadline(_LOOK_TIMEOUT))
-    except HelperFailed:
-        return False
+    return Helper(lambda: any(map(os.path.exists, signs))).result_or(Deadline(_LOOK_TIMEOUT), lambda failure: False)
 
 
 def local_dir() -> str:

@@ -14,6 +14,8 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
 from json import detect_encoding
 
+from jobtrack.linux.libc import closing
+
 JOURNALS = ".jobtrack"
 JOBS_FILE, PID_FILE = "jobs.txt", "pytest.pid"
 # Beside jobs.txt and in the state directory: the jobs that a bare line of jobs.txt must not cancel.
@@ -153,14 +155,6 @@ def opened_to_append(path: str, folder: int | None, *, create: bool = True) -> I
         if info.st_uid != posix.geteuid() and not squashes_root_to(info.st_uid, os.path.dirname(path), folder):
             raise OSError("it belongs to another user")
         yield fd, info.st_size
-
-
-@contextlib.contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        posix.close(fd)
 
 
 def squashes_root_to(uid: int, path: str, folder: int | None = None) -> bool:

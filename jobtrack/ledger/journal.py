@@ -13,6 +13,7 @@ from jobtrack.ledger import files, records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.records import Job, Opened, Owns, Record, Scope, Session
 from jobtrack.linux import label, mark, place
+from jobtrack.linux.libc import closing
 from jobtrack.linux.place import Place
 
 # The first record of a journal, or how to make it when it is needed.
@@ -22,7 +23,7 @@ _PAGE, _BLOCK, _LONGEST_RECORD = 4096, 1 << 16, 8 << 20
 
 
 def opened_folder(path: str, *, create: bool = False) -> AbstractContextManager[int]:
-    return files.closing(files.open_folder(path, create=create))
+    return closing(files.open_folder(path, create=create))
 
 
 def read(name: str, folder: int) -> tuple[int, float, bytes]:
@@ -170,4 +171,4 @@ class Journal:
 def owns_record(kind: str, thing_id: str, data: tuple[object, ...] | None = None, where: Place | None = None) -> Owns:
     """`data` is the kind's own named tuple."""
     owns = Owns(clock.now(), kind, thing_id, where or place.here(), label=label.for_a_record()[0])
-    return owns._replace(data=codec.to_raw(data)) if data else owns
+    return owns._replace(data=codec.to_json(data)) if data else owns

@@ -273,7 +273,7 @@ class Ledger:
             return ""
         adopters = (other for other in self.runs.values() if run.id in other.adopted)
         for known in chain(self.lineage(run), adopters):
-            names = list(map(known.label_names.by_label.get, (label.fixture_part(value), label.test_part(value))))
+            names = list(map(known.label_names.get, (label.fixture_part(value), label.test_part(value))))
             if any(names):
                 return " of ".join(filter(None, names))
         return ""

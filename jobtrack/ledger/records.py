@@ -12,7 +12,7 @@ from jobtrack.base.codec import RawJson
 from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import CiJob, Item, Outcome
+from jobtrack.results import CiJob, GpuUse, Item, Outcome
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
 _TYPES_OF_FORMAT_2 = ("reaped", "owns", "released", "keeps")
@@ -226,11 +226,6 @@ class Count(NamedTuple):
     records: int
 
 
-class StoredGpu(NamedTuple):
-    gpu: str
-    memory: int | None = None
-
-
 class StoredItem(NamedTuple):
     """All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact."""
 
@@ -243,7 +238,7 @@ class StoredItem(NamedTuple):
     name: str = ""
     detail: str = ""
     test: str = ""
-    gpus: tuple[StoredGpu, ...] = ()
+    gpus: tuple[GpuUse, ...] = ()
     ports: tuple[int, ...] = ()
     memory: int | None = None
     pids: tuple[int, ...] = ()

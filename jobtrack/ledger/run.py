@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from jobtrack.base.codec import digest
+from jobtrack.base.groups import grouped
 from jobtrack.ledger.records import (
     OBSERVER,
     Count,
@@ -69,20 +70,6 @@ class Condition(NamedTuple):
 _WHOLE = Condition()
 
 
-class LabelNames:
-    """What a run's labels stand for. The newest record of each counts."""
-
-    def __init__(self, scopes: list[Scope]) -> None:
-        self.scopes = scopes
-        self.by_label = {scope.label: scope.name for scope in scopes}
-
-    @property
-    def running_tests(self) -> tuple[str, ...]:
-        """The last of each pytest process. One that has finished its tests has named an empty one."""
-        last_tests = {maker(scope.label): scope.name for scope in self.scopes if is_of_a_test(scope.label)}
-        return tuple(dict.fromkeys(filter(None, last_tests.values())))
-
-
 class Run:
     """Records speak only for the user who owns their file, so one ID in two users' files is two runs."""
 
@@ -96,33 +83,42 @@ class Run:
         in_output: bool = False,
         has_no_root: bool = False,
         condition: Condition = _WHOLE,
-        label_names: LabelNames | None = None,
         presumed: Opened | None = None,
     ) -> None:
-        """`presumed` is what could be found out about a run whose journal does not name its root.
-
-        `label_names` are those of another view of the same run.
-        """
+        """`presumed` is what could be found out about a run whose journal does not name its root."""
         self.id = run_id
         self.uid = uid
+        self.key = uid, run_id
         self.origin = origin
+        self.evidence: Evidence = origin.value
+        self.is_recorded = origin is Origin.JOURNAL
         self.in_output = in_output
         # It has only jobs, and never had a root.
         self.has_no_root = has_no_root or origin is Origin.JOBS_FILE
         self.condition = condition
         self._presumed = presumed
-        scopes = label_names.scopes if label_names else []
         # With their types, since two named tuples of different types can be equal.
-        distinct = dict.fromkeys((type(record), record) for record in (*records, *scopes))
+        distinct = dict.fromkeys((type(record), record) for record in records)
         self.records = sorted((record for _, record in distinct), key=attrgetter("time"))
-        self._by_type: dict[type, list[Record]] = {}
-        for record in self.records:
-            self._by_type.setdefault(type(record), []).append(record)
+        self._by_type = grouped(self.records, type)
         openings = self.all(Opened) or [Opened(0, Place(""))]
         self.opened = next((opening for opening in openings if opening.root), presumed or openings[0])
         self.root = self.opened.root
         self.place = self.opened.place
         self.ci = self.opened.ci
+        # In ticks. None of its processes is older.
+        self.began = self.root.start if self.root else 0
+        self.has_newer_lines = condition.has_newer_lines
+        # Even the record that says whose run it is has a newer format, so it may be any job's.
+        self.is_unidentified = self.has_newer_lines and not self.all(Opened)
+        # Also when its root is not known: the ID is the mark.
+        self.has_processes = not self.has_no_root and not self.is_unidentified
+        # How many of its records may lead to a Slurm job, and how many name anything to look for.
+        self.submissions = len(self.all(Job)) + len(self.all(Session))
+        self.things_recorded = self.submissions + len(self.all(Owns))
+        self.may_have_jobs = self.submissions > 0 or condition.is_damaged
+        self.guards = [guarded.guard for guarded in self.all(Guarded)]
+        self.was_observed = any(reaped.by == OBSERVER for reaped in self.all(Reaped))
 
     def all(self, kind: type[R]) -> list[R]:
         return self._by_type.get(kind, [])  # type: ignore[return-value]
@@ -139,40 +135,21 @@ class Run:
             presumed=self._presumed,
         )
 
-    @property
-    def is_recorded(self) -> bool:
-        return self.origin is Origin.JOURNAL
-
-    @property
-    def has_newer_lines(self) -> bool:
-        return self.condition.has_newer_lines
-
-    @property
-    def has_processes(self) -> bool:
-        """Also when its root is not known: the ID is the mark."""
-        return not self.has_no_root and not self.is_unidentified
-
-    @property
-    def began(self) -> int:
-        """In ticks. None of its processes is older."""
-        return self.root.start if self.root else 0
-
-    @property
-    def key(self) -> tuple[int, str]:
-        return self.uid, self.id
-
-    @property
-    def evidence(self) -> Evidence:
-        return self.origin.value
-
     @cached_property
     def family(self) -> str:
         """The ID of the outermost run that this one is nested in, else its own."""
         return mark.outermost(self.id) if self.is_recorded else self.id
 
     @cached_property
-    def label_names(self) -> LabelNames:
-        return LabelNames(self.all(Scope))
+    def label_names(self) -> dict[int, str]:
+        """What its labels stand for. The newest record of each counts."""
+        return {scope.label: scope.name for scope in self.all(Scope)}
+
+    @property
+    def running_tests(self) -> tuple[str, ...]:
+        """The last of each pytest process. One that has finished its tests has named an empty one."""
+        last_tests = {maker(scope.label): scope.name for scope in self.all(Scope) if is_of_a_test(scope.label)}
+        return tuple(dict.fromkeys(filter(None, last_tests.values())))
 
     @cached_property
     def members(self) -> frozenset[Identity]:
@@ -182,14 +159,6 @@ class Run:
     def adopted(self) -> list[str]:
         """The IDs of runs that began without this one, and go with it."""
         return [run_id for members in self.all(Members) for run_id in members.runs]
-
-    @property
-    def was_observed(self) -> bool:
-        return any(reaped.by == OBSERVER for reaped in self.all(Reaped))
-
-    @property
-    def guards(self) -> list[Identity]:
-        return [guarded.guard for guarded in self.all(Guarded)]
 
     @cached_property
     def daemons(self) -> list[Daemon]:
@@ -201,20 +170,6 @@ class Run:
         """What others write about a run does not make it any younger."""
         own = [record.time for record in self.records if not isinstance(record, _WRITTEN_BY_OTHERS)]
         return max([self.opened.time, *own])
-
-    @property
-    def submissions(self) -> int:
-        """How many of its records may lead to a Slurm job."""
-        return len(self.all(Job)) + len(self.all(Session))
-
-    @property
-    def may_have_jobs(self) -> bool:
-        return self.submissions > 0 or self.condition.is_damaged
-
-    @property
-    def things_recorded(self) -> int:
-        """How many of its records name something to look for."""
-        return self.submissions + len(self.all(Owns))
 
     @cached_property
     def owned_counts(self) -> tuple[Count, ...]:
@@ -231,11 +186,6 @@ class Run:
     def _released_until(self) -> dict[tuple[str, str, str], float]:
         in_order = sorted(self.all(Released), key=lambda released: released.until)
         return {(released.kind, released.id, released.host): released.until for released in in_order}
-
-    @property
-    def is_unidentified(self) -> bool:
-        """Even the record that says whose run it is has a newer format, so it may be any job's."""
-        return self.has_newer_lines and not self.all(Opened)
 
     @cached_property
     def latest_reaps(self) -> list[Reaped]:

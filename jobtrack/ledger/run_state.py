@@ -259,10 +259,8 @@ class LivingProcesses:
 
 def _lingers(process: Process, environ: Mapping[str, str]) -> bool:
     """It is meant to outlive its step, so it does not show that one is going. A running step may have opted out."""
-    argv = procfs.argv(process)
     is_service = any(system.is_service(environ) for system in ci.SYSTEMS) and not _is_below_step_wrapper(process)
-    is_daemon = programs.is_shared_daemon(process.name, argv, settings.shared_daemons())
-    return ci.is_step_wrapper(environ) or is_service or is_daemon
+    return ci.is_step_wrapper(environ) or is_service or programs.is_listed_daemon(process)
 
 
 def _is_below_step_wrapper(process: Process) -> bool:

@@ -78,10 +78,8 @@ def _roots_own() -> StateDir:
 
 def _named_by_processes() -> Iterator[_Candidate]:
     """A run's processes have the variables that it was recorded with. Their user need not be one that is listed."""
-    seen = set()
-    for process in procfs.everyone():
-        if scan.look_at(process).run and (status := procfs.status(process.pid)):
-            seen.add((status.uid, _state_dir_in(procfs.Environ(procfs.raw_environ(process)))))
+    of_runs = (process for process in procfs.everyone() if scan.look_at(process).run)
+    seen = {(status.uid, _state_dir_in(procfs.environ(one))) for one in of_runs if (status := procfs.status(one.pid))}
     for uid, path in seen:
         user = users.with_id(uid)
         paths = (path, user.home and settings.state_dir_under(user.home))

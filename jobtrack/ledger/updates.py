@@ -7,7 +7,7 @@ from functools import partial
 
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.ledger import files, journal
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Record
@@ -20,17 +20,10 @@ _WRITE_TIMEOUT = 5.0
 _STAND_INS_KEPT_FOR = 30 * 86400
 
 
-def write_in_helper(work: Callable[[], object], deadline: Deadline) -> None:
-    """Raises HelperFailed if the work fails or hangs."""
-    Helper(work).result(deadline.within(_WRITE_TIMEOUT, at_least=0.5))
-
-
-def _attempt(work: Callable[[], object], deadline: Deadline) -> bool:
-    try:
-        write_in_helper(work, deadline)
-    except HelperFailed:
-        return False
-    return True
+def failure_of(write: Callable[[], object], deadline: Deadline) -> str:
+    """Does it in a helper. Returns why it failed, or nothing."""
+    result = Helper(write).result_or(deadline.within(_WRITE_TIMEOUT, at_least=0.5), str)
+    return result if isinstance(result, str) else ""
 
 
 def _append(folder: str, entries: Sequence[Entry]) -> None:
@@ -72,7 +65,7 @@ def _add(entries: Sequence[Entry], folders_of: Callable[[Run], list[str]], deadl
     timeout = deadline.within(_WRITE_TIMEOUT, at_least=0.5)
     written: set[str] = set()
     for folder, its_entries in by_folder.items():
-        if not timeout.over and _attempt(partial(_append, folder, its_entries), timeout):
+        if not timeout.over and not failure_of(partial(_append, folder, its_entries), timeout):
             written.update(run.id for run, _ in its_entries)
     return written
 
@@ -80,7 +73,7 @@ def _add(entries: Sequence[Entry], folders_of: Callable[[Run], list[str]], deadl
 def begin_in_state(ledger: Ledger, run: Run, deadline: Deadline) -> None:
     """Gives a journal to a run that had none."""
     folder = ledger.directories.state_journals
-    _attempt(partial(journal.append, folder, run.id, run.records, run.opened, create_folder=True), deadline)
+    failure_of(partial(journal.append, folder, run.id, run.records, run.opened, create_folder=True), deadline)
 
 
 def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outlived: Collection[str] = ()) -> None:
@@ -96,7 +89,7 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
         file for file in (*ledger.snapshot.state.files, *empty) if file.uid == os.geteuid() and file.run_id in removable
     ]
     if journals:
-        _attempt(partial(_remove, ledger, journals, outlived), deadline)
+        failure_of(partial(_remove, ledger, journals, outlived), deadline)
 
 
 def _remove(ledger: Ledger, journals: list[File], outlived: Collection[str]) -> None:
@@ -144,4 +137,4 @@ def remove_strays(ledger: Ledger, cutoff: float, deadline: Deadline) -> None:
                 _remove_files(path)
 
     if not ledger.snapshot.state.hung:
-        _attempt(remove, deadline)
+        failure_of(remove, deadline)

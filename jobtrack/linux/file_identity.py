@@ -41,11 +41,8 @@ class FileIdentity(NamedTuple):
 
 
 def of_path(path: str, folder: int | None = None, *, follow: bool = False) -> FileIdentity:
-    fd = os.open(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-    try:
+    with libc.closing(os.open(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as fd:
         return of_descriptor(fd)
-    finally:
-        os.close(fd)
 
 
 def of_descriptor(fd: int) -> FileIdentity:

@@ -1,8 +1,11 @@
-"""The C library, for the calls that Python does not offer."""
+"""What Python does not offer: some calls of the C library, and a `with` for a bare descriptor."""
 
+import contextlib
 import errno
 import functools
 import os
+import posix
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -22,3 +25,11 @@ def system_call(*numbers: int) -> int:
     if (result := int(load().syscall(*map(ctypes.c_long, numbers)))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        posix.close(fd)  # A test may have mocked `os`.

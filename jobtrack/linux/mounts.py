@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
-from jobtrack.linux import procfs
+from jobtrack.linux import libc, procfs
 
 OF_ALL_USERS = ("/tmp", "/var/tmp", "/dev/shm", "/home")
 
@@ -30,11 +30,8 @@ def id_of(fd: int) -> int:
 
 
 def id_at(path: str) -> int:
-    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    try:
+    with libc.closing(os.open(path, os.O_PATH | os.O_NOFOLLOW)) as fd:
         return id_of(fd)
-    finally:
-        os.close(fd)
 
 
 def is_mount_point(path: str) -> bool:

@@ -7,6 +7,7 @@ and importing it and asking it about every process would take longer than the re
 import errno
 import os
 import re
+import signal
 import time
 from collections.abc import Iterator
 from io import FileIO
@@ -20,7 +21,6 @@ TICKS = os.sysconf("SC_CLK_TCK")
 # Anything else, such as running out of descriptors, must not pass for "no such process".
 _GONE_OR_HIDDEN = (errno.ENOENT, errno.ESRCH, errno.EACCES, errno.EPERM, errno.EINVAL)
 _PAGE, _CHUNK = 1 << 12, 1 << 16
-_SIGCHLD = 17
 _MEMORY_LOCK_TIMEOUT = 2.0
 # Processes whose memory could not be read in time. Each further try would leave another thread behind.
 _locked: set["Identity"] = set()
@@ -111,6 +111,11 @@ def process(pid: int) -> Process | None:
     parent, group, session = int(fields[1]), int(fields[2]), int(fields[3])
     threads, start = int(fields[17]), int(fields[19])
     return Process(pid, parent, group, session, state, threads, start, name)
+
+
+def identity_of(pid: int) -> Identity | None:
+    found = process(pid)
+    return found.identity if found else None
 
 
 def living(identity: Identity | None) -> Process | None:
@@ -218,14 +223,11 @@ def variable(raw: bytes, name: str) -> str:
     return "" if start < 0 else os.fsdecode(raw[start + len(name) + 2 :].partition(b"\0")[0])
 
 
-class Environ(dict[str, str]):
-    def __init__(self, raw: bytes) -> None:
-        pairs = (entry.partition("=") for entry in os.fsdecode(raw).split("\0"))
-        super().__init__({name: value for name, equals, value in pairs if name and equals})
-
-
 def environ(found: Process) -> dict[str, str]:
-    return Environ(raw_environ(found))
+    """Of a variable that is there twice the first counts, as in the process itself."""
+    entries = (entry.partition("=") for entry in os.fsdecode(read_memory(found, "environ")).split("\0"))
+    pairs = [(name, value) for name, equals, value in entries if name and equals]
+    return dict(pairs) | dict(reversed(pairs))
 
 
 def own_environ() -> dict[str, str]:
@@ -237,7 +239,7 @@ def own_environ() -> dict[str, str]:
 def has_collected_a_child(pid: int) -> bool:
     """The kernel adds a child's page faults to its parent's count. One that ignores SIGCHLD may have had any."""
     fields, its_status = _stat(pid).rpartition(b") ")[2].split(), status(pid)
-    if not fields or not its_status or its_status.ignores(_SIGCHLD):
+    if not fields or not its_status or its_status.ignores(signal.SIGCHLD):
         return True
     page_faults_of_children = int(fields[8])
     return page_faults_of_children > 0

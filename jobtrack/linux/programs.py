@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
-from jobtrack.base import text
+from jobtrack.base import settings, text
 from jobtrack.linux import procfs
 from jobtrack.linux.procfs import Process
 
@@ -147,6 +147,11 @@ def is_shared_daemon(name: str, argv: tuple[str, ...], patterns: tuple[str, ...]
     if role == "client" or (program == "ssh" and not _is_ssh_master(argv)):
         return False
     return any(fnmatchcase(known, pattern) for pattern in patterns for known in (program, _program(argv)))
+
+
+def is_listed_daemon(process: Process) -> bool:
+    """By this process's settings."""
+    return is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
 
 
 def may_start_commands(name: str) -> bool:

@@ -53,7 +53,7 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
     job = procfs.variable(raw, "SLURM_JOB_ID")
     if job and (cluster := procfs.variable(raw, "SLURM_CLUSTER_NAME")):
         job += f";{cluster}"
-    components = place.slurm_components(procfs.Environ(raw)) if job and with_environment else ()
+    components = place.slurm_components(procfs.environ(process)) if job and with_environment else ()
     return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), components)
 
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from jobtrack import ci
-from jobtrack.base import clock, settings, text
+from jobtrack.base import clock, text
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.containers.processes import is_podman_helper
 from jobtrack.ledger.records import Job, Owns
@@ -187,7 +187,7 @@ class Leaks:
             return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
         started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
-        return any(self._things.is_spared(one) or _is_shared_daemon(one) for one in started_by_tests)
+        return any(self._things.is_spared(one) or programs.is_listed_daemon(one) for one in started_by_tests)
 
     def _has_opted_out(self, process: Process) -> bool:
         job = self._opened.ci
@@ -207,15 +207,11 @@ class Leaks:
                 yield _leak_of(item)
 
 
-def _is_shared_daemon(process: Process) -> bool:
-    return programs.is_shared_daemon(process.name, procfs.argv(process), settings.shared_daemons())
-
-
 def _leaks_of_processes(labelled: dict[Process, int]) -> Iterator[Leak]:
     watch = GpuWatch(Deadline(_GPU_TIMEOUT))
     watch.note({process.identity: open_files.of(process).devices for process in labelled})
     for process, value in labelled.items():
-        gpus = words.gpus(share.use for share in watch.shares.get(process.identity, ()))
+        gpus = words.gpus(watch.uses_of(process.identity))
         argv = procfs.argv(process)
         public = programs.public_command(argv, process.name)
         commands = (public, text.command_line(argv, text.secret_values()) or public, " ".join(argv))

@@ -49,11 +49,13 @@ class Progress:
             self._note(0, "")
 
     def _note(self, number: int, name: str) -> None:
+        """Each copy gets the same record. With a later time of its own, one could outdate the next test's."""
         sizes = []
-        for folder in self._folders:
-            with contextlib.suppress(Exception):
-                scope = Scope(clock.now(), label.make(self._pid, number), label.public_name(name))
-                sizes.append(journal.append(folder, self._run_id, [scope], header=None))
+        with contextlib.suppress(Exception):
+            scope = Scope(clock.now(), label.make(self._pid, number), label.public_name(name))
+            for folder in self._folders:
+                with contextlib.suppress(OSError):
+                    sizes.append(journal.append(folder, self._run_id, [scope], header=None))
         if name and max(sizes, default=0) > _LARGEST_JOURNAL:
             self._note(0, "")  # Else the report would name this test, whichever is running by then.
             self._folders = []

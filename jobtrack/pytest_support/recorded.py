@@ -13,6 +13,7 @@ from jobtrack.ledger.records import Job, Owns, Session, SessionEnd, Spared, Spar
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import Snapshot
+from jobtrack.linux.libc import closing
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.interface import Request, Scene, State, Thing
 from jobtrack.record.runs import Recorded
@@ -42,18 +43,14 @@ class RecordedThings:
 
     def catch_up(self) -> None:
         try:
-            fd = files.open_regular(self._path, os.O_RDONLY)[0]
+            fd, info = files.open_regular(self._path, os.O_RDONLY)
         except OSError:
             return
-        try:
-            data = os.pread(fd, max(0, os.fstat(fd).st_size - self._offset), self._offset)
-        finally:
-            os.close(fd)
+        with closing(fd):
+            data = os.pread(fd, max(0, info.st_size - self._offset), self._offset)
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        # Most lines name a test, and are not worth parsing here.
-        lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
-        for record in records.from_lines(b"\n".join(lines)).records:
+        for record in records.from_lines(data).records:
             if isinstance(record, OfTest) and record.label:
                 self.pending.append(record)
             elif isinstance(record, Spared | SparedThing | SessionEnd):
@@ -86,7 +83,7 @@ class RecordedThings:
             self._failed_kinds.add(row.name)
             what = "Slurm jobs" if row.name == SLURM_JOBS else row.name.replace("_", " ")
             warn(f"leaked {what} are not looked for in the rest of this run: {unknown.detail}")
-        live = (thing.item._replace(label=_label_of(row, thing)) for thing in things if thing.state is State.LIVE)
+        live = (thing.item for thing in things if thing.state is State.LIVE and thing.item.outcome is Outcome.PLANNED)
         # An engine also lists what other tests have made.
         labels = {record.label for record in due}
         return [item for item in live if item.label in labels]
@@ -104,7 +101,3 @@ class RecordedThings:
 
 def _reads(row: Row, record: OfTest) -> bool:
     return record.kind in row.reads if isinstance(record, Owns) else row.name == SLURM_JOBS
-
-
-def _label_of(row: Row, thing: Thing) -> int:
-    return int(thing.handle.job.recorded.label if row.name == SLURM_JOBS else thing.handle.label)

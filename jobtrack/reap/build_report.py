@@ -42,7 +42,6 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     return Report(
         runs=(*taken, *left),
         items=(*problems, *choice.items),
-        notes=tuple(choice.notes),
         earlier=_earlier_reaps(choice.taken, dry_run=dry_run),
         dry_run=dry_run,
         partly_traced=choice.partly_traced,
@@ -69,7 +68,7 @@ def with_findings(before: Report, findings: Findings, taken: TakenRuns, request:
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
-        notes=(*before.notes, *findings.notes),
+        notes=tuple(findings.notes),
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
         postponed=tuple(findings.postponed),
@@ -80,7 +79,7 @@ def with_findings(before: Report, findings: Findings, taken: TakenRuns, request:
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
 
     ending = _ending_of(run, taken, ledger, view)
-    return view.summary(run)._replace(ending=ending, tests=run.label_names.running_tests)
+    return view.summary(run)._replace(ending=ending, tests=run.running_tests)
 
 
 def _lasting_problems(taken: TakenRuns) -> list[Item]:

@@ -7,7 +7,7 @@ from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
-from jobtrack.ledger import files
+from jobtrack.ledger import files, updates
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Reaped, Record
@@ -38,7 +38,6 @@ class Choice(NamedTuple):
     partly_traced: bool = False
     # Nothing else is alive in the directory, so what turns up there during the reap is these runs' doing.
     whole_directory: bool = False
-    notes: Sequence[str] = ()
 
     @property
     def undecided(self) -> list[Run]:
@@ -68,7 +67,6 @@ def _concerns(problem: Problem, run_ids: set[str]) -> bool:
 
 def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record] = ()) -> Choice:
     """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
-    from jobtrack.ledger import updates
 
     view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from jobtrack import ci
 from jobtrack.base import clock
+from jobtrack.base.groups import by_first
 from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mounts, procfs
@@ -31,7 +32,7 @@ class Neighbours:
 
     def __init__(self, scene: Scene, request: Request) -> None:
         self._scene, self._request = scene, request
-        self._directories: dict[Run, set[str]] = {}
+        self._directories_of = cache(_directories_of)
 
     def working_at(self, path: str, recorded: RecordedThing) -> str:
         """Says which of them works in this directory, above it or below it. Empty when none does."""
@@ -74,24 +75,15 @@ class Neighbours:
         here = (run for run in with_process if view.visibility(run) is Visibility.HERE)
         return [run for run in here if view.state(run) is RunState.RUNNING or view.awaits_own_reap(run)]
 
-    def _directories_of(self, run: Run) -> set[str]:
-        """Not that of its job's shell, which may be the runner's own, above all checkouts."""
-        if run not in self._directories:
-            processes = (procfs.living(run.root), *procfs.descendants(_first_process(run).pid))
-            self._directories[run] = _working_directories(filter(None, processes))
-        return self._directories[run]
-
     @cached_property
     def _directories_of_ci_jobs(self) -> dict[str, set[str]]:
         """The ledger lacks a job before its first run, and between two. An orphan has no job's shell above it."""
         own_and_taken = (self._request.view.ci, *(run.ci for run in self._scene.runs))
         ignored = {job.key for job in own_and_taken if job}
-        found: dict[str, set[str]] = {}
-        for process in procfs.everyone():
-            job = ci.job_of(procfs.environ(process))
-            if job and job.key not in ignored and ci.job_shell(job, process.pid):
-                found.setdefault(job.title, set()).update(_working_directories([process]))
-        return found
+        jobs = ((ci.job_of(procfs.environ(process)), process) for process in procfs.everyone())
+        others = ((job, process) for job, process in jobs if job and job.key not in ignored)
+        at_work = by_first((job.title, process) for job, process in others if ci.job_shell(job, process.pid))
+        return {title: _working_directories(processes) for title, processes in at_work.items()}
 
     @cached_property
     def _start_of_reapers_job(self) -> Start | None:
@@ -113,6 +105,11 @@ def _first_process(run: Run) -> Identity:
     first = run.opened.shell or run.root
     assert first
     return first
+
+
+def _directories_of(run: Run) -> set[str]:
+    """Not that of its job's shell, which may be the runner's own, above all checkouts."""
+    return _working_directories(filter(None, (procfs.living(run.root), *procfs.descendants(_first_process(run).pid))))
 
 
 def _is_held_back(run: Run) -> bool:

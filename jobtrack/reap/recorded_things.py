@@ -37,6 +37,7 @@ class RecordedThing(NamedTuple):
             host=self.record.place.host,
             detail=detail,
             test=scene.ledger.test_name(self.run, self.record.label),
+            label=self.record.label,
         )
 
     def unchecked_item(self, scene: Scene, detail: str) -> Item:
@@ -51,7 +52,7 @@ def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator
     for run in runs:
         for record in run.owned(kind):
             try:
-                data = codec.from_raw(shape, record.data) if shape else ()
+                data = codec.from_json(shape, record.data) if shape else ()
             except ValueError:
                 data = None
             yield RecordedThing(run, record, data if record.version == _DATA_VERSION else None)

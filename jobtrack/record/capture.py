@@ -1,6 +1,5 @@
 """What `run`, the plugin and the hook set up for a run's commands: the directories, the stand-ins and a TMPDIR."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -77,7 +76,7 @@ def _stand_ins(recorded: Recorded, asked: Following) -> str | None:
     try:
         os.makedirs(journal.file(), exist_ok=True)
         if not os.path.exists(path := journal.file(files.CAPTURE_TARGET)):
-            files.replace(path, json.dumps(codec.encode(Description(journal.directories, recorded.opened))).encode())
+            files.replace(path, codec.to_json(Description(journal.directories, recorded.opened)).encode())
         if asked.ssh:
             ROWS[SSH_HOSTS].load("record").follow_hosts(journal, asked.ssh, captures_jobs=asked.slurm)
         folder = stand_in_folder.make(journal.run_id, journal.directories.files_of(""), found)

@@ -1,6 +1,5 @@
 """A reap that another process is to carry out, and how a guard is started for one."""
 
-import json
 import os
 import subprocess
 import sys
@@ -55,13 +54,6 @@ class Handover(NamedTuple):
     sentinel: Identity | None = None
     log: tuple[str, ...] = ()
 
-    def to_json(self) -> str:
-        return json.dumps(codec.encode(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Handover":
-        return codec.decode(cls, json.loads(text))
-
 
 def handover_for(recorded: Recorded, options: Options) -> Handover:
     return Handover((HandedRun(recorded.run_id, recorded.opened),), recorded.journal.directories, options)
@@ -84,16 +76,16 @@ def start_guard(
     libraries = [_LIBRARY, *(path for path in sys.path if path.endswith("-packages"))]
     flags = "-IS" if sys.flags.isolated else "-S"
     # The interpreter behind a virtual environment, which outlives the checkout.
-    guard = [os.path.realpath(sys.executable), flags, "-c", _PROGRAM, ":".join(libraries)]
+    argv = [os.path.realpath(sys.executable), flags, "-c", _PROGRAM, ":".join(libraries)]
     with helper_process.start_command(
-        ["/bin/sh", "-c", _DETACH, "sh", *guard],
+        ["/bin/sh", "-c", _DETACH, "sh", *argv],
         stderr=subprocess.DEVNULL,
         cwd="/",
         pass_fds=keeps_open,
-        env=environ | {HANDOVER_VARIABLE: handover.to_json()},
+        env=environ | {HANDOVER_VARIABLE: codec.to_json(handover)},
     ) as shell:
         mark.write(shell.pid, mark.SPARED, mark.NO_RUN)
-        process = procfs.process(int(shell.communicate(b"\n")[0] or 0))
-    if process:
-        recorded.journal.add(Guarded(clock.now(), process.identity))
-    return process and process.identity
+        guard = procfs.identity_of(int(shell.communicate(b"\n")[0] or 0))
+    if guard:
+        recorded.journal.add(Guarded(clock.now(), guard))
+    return guard

@@ -12,7 +12,7 @@ import signal
 import time
 from collections.abc import Iterable
 
-from jobtrack.base.helper_process import exit_of
+from jobtrack.base.helper_process import exit_of, write_all
 from jobtrack.linux import title
 from jobtrack.record.stand_in import RealCommand
 
@@ -162,11 +162,7 @@ def _time_until(*moments: float | None) -> float | None:
 def _pass_output_on(data: bytes) -> bool:
     """False when the reader is gone. sbatch takes no notice of a log that is full or closed."""
     try:
-        while data:
-            try:
-                data = data[os.write(1, data) :]
-            except BlockingIOError:
-                select.select([], [1], [])
+        write_all(1, data)
     except OSError as error:
         return error.errno != errno.EPIPE
     return True

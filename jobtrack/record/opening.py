@@ -33,10 +33,8 @@ def carried(pid: int, environ: Mapping[str, str]) -> str:
 def enclosing_run(root: Process) -> str:
     if run_id := carried(root.pid, _environ_of(root)):
         # Every window of a tmux server carries the mark of the run that happened to start the server.
-        daemons = settings.shared_daemons()
         for ancestor in procfs.ancestors(root.pid):
-            shared = programs.is_shared_daemon(ancestor.name, procfs.argv(ancestor), daemons)
-            if shared and carried(ancestor.pid, procfs.environ(ancestor)) == run_id:
+            if programs.is_listed_daemon(ancestor) and carried(ancestor.pid, procfs.environ(ancestor)) == run_id:
                 return ""
     return run_id
 

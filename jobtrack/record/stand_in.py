@@ -4,18 +4,18 @@ A stand-in never fails its command, and standard output stays the user's.
 """
 
 import contextlib
-import json
 import os
 import signal
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from jobtrack.base import codec, hung
+from jobtrack.base.groups import grouped
 from jobtrack.base.text import inert, masked
 from jobtrack.ledger import files
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, owns_record
-from jobtrack.ledger.records import Opened, Owns
+from jobtrack.ledger.records import Opened, Owns, Record
 from jobtrack.linux import mark, place, procfs, search_path
 from jobtrack.record import stand_in_folder
 
@@ -46,18 +46,16 @@ def targets_of_call(script: str) -> list[Target]:
 
 def targets_in(folders: Iterable[str]) -> list[Target]:
     """Each run once, and without the directories that hang."""
-    by_files: dict[str, str] = {}
-    for folder in filter(search_path.holds_stand_ins, folders):
-        by_files.setdefault(stand_in_folder.files_of(folder), folder)
+    by_files = grouped(filter(search_path.holds_stand_ins, folders), stand_in_folder.files_of)
     targets = []
     for its_files in filter(None, _answering(*by_files)):
         with contextlib.suppress(ValueError):  # The run is over, and has lost this file.
-            fields = json.loads(files.text_of(os.path.join(its_files, files.CAPTURE_TARGET)))
-            directories, opened = codec.decode(Description, fields)
+            described = files.text_of(os.path.join(its_files, files.CAPTURE_TARGET))
+            directories, opened = codec.from_json(Description, described)
             output, builds = _answering(directories.output, directories.builds)
             directories = directories._replace(output=output, builds=builds)
             journal = Journal(directories, os.path.basename(its_files), opened, is_quiet=True)
-            targets.append(Target(by_files[its_files], journal))
+            targets.append(Target(by_files[its_files][0], journal))
     return targets
 
 
@@ -71,6 +69,12 @@ def _answering(*paths: str | None) -> list[str | None]:
 def owns(kind: str, thing_id: str, data: tuple[object, ...]) -> Owns:
     """Its place is only the host and the boot. The command may be in a sandbox that hides the rest."""
     return owns_record(kind, thing_id, data, place.Place(place.hostname(), place.boot_id()))
+
+
+def add_for_all(targets: list[Target], *added: Record) -> None:
+    """For records without which a reap would miss something."""
+    for _, journal in targets:
+        journal.add_or_note_loss(*added)
 
 
 def warn(message: str) -> None:

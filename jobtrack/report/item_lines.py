@@ -28,6 +28,10 @@ class Listed(NamedTuple):
     guests: tuple[Item, ...] = ()
 
     @property
+    def run(self) -> str:
+        return (self.earlier or self.item).run
+
+    @property
     def needs_attention(self) -> bool:
         """What an earlier reap could not end counts only if this one has found it again."""
         is_open = self.item.outcome in ALARMING and not self.earlier

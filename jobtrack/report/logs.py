@@ -4,8 +4,7 @@ import os
 from typing import TextIO
 
 from jobtrack import ci
-from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising
 from jobtrack.linux import mark
 from jobtrack.report import plain
 from jobtrack.results import Item, ItemKind, Report
@@ -31,11 +30,8 @@ def add_step_summary(report: Report) -> None:
         # In an indented block nothing is Markdown, and no text can close it as it could a fence.
         text = plain.text_of(_as_stored(report))
         lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
-        try:
-            with open(path, "a", encoding="utf-8") as file:
-                print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
-        except OSError as error:
-            warn(f"cannot write the step summary {path}: {cause(error)}")
+        with never_raising(f"write the step summary {path}", OSError), open(path, "a", encoding="utf-8") as file:
+            print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
 
 
 def shown_command(public: str, full: str) -> str:

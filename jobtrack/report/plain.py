@@ -1,12 +1,13 @@
 """The report as lines of text: what the reader must know or do, then the details, then the verdict."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from jobtrack.base import clock, text
+from jobtrack.base.groups import grouped
 from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
 from jobtrack.report import item_lines, summary, words
@@ -94,10 +95,7 @@ def _without_needless_logs(entries: Sequence[Listed], report: Report) -> list[Li
 def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bool) -> Iterator[Line]:
     """Those of no run come first, so that they stand under no run's heading."""
     taken = {run.id: run for run in runs if not run.left}
-    of_run = defaultdict(list)
-    for entry in entries:
-        run_id = entry.earlier.run if entry.earlier else entry.item.run
-        of_run[run_id if run_id in taken else ""].append(entry)
+    of_run = grouped(entries, lambda entry: entry.run if entry.run in taken else "")
     yield from _table(of_run.pop("", []), "  ", "", status=status)
     for run in (run for run in taken.values() if run.id in of_run):
         yield _heading(run, with_state=status)

@@ -3,17 +3,18 @@
 Other runs may share the card, so the test is that the run's entries have left the driver's list.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
+from jobtrack.ledger.run import Run
 from jobtrack.linux.procfs import Identity
 from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.gpu_shares import Share
 from jobtrack.resources.nvml import Card, Reading
-from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
 
 _RELEASE_TIMEOUT = 5.0
 _SHORTEST_ANSWER_TIMEOUT = 0.5
@@ -106,8 +107,14 @@ class GpuWatch:
             if shares := gpu_shares.shares(identity.pid, names, reading, strays, forebears):
                 self.shares[identity] = shares
 
-    def items(self, processes: Mapping[Identity, Item]) -> list[Item]:
-        """One for each run and card. `processes` says what became of each holder."""
+    def uses_of(self, identity: Identity) -> tuple[GpuUse, ...]:
+        return tuple(share.use for share in self.shares.get(identity, ()))
+
+    def items(self, processes: Mapping[Identity, Item], runs: Iterable[Run]) -> list[Item]:
+        """One for each run and card. `processes` says what became of each holder.
+
+        Of these `runs`, it also covers the memory that an earlier reap could not confirm free.
+        """
         counted = [
             _GpuHolder(identity.pid, share, processes[identity])
             for identity, shares in self.shares.items()
@@ -118,10 +125,12 @@ class GpuWatch:
         groups = [CardHolders(run, gpu, by_card[run, gpu]) for run, gpu in sorted(by_card)]
         after = self._wait_for([holders for holders in groups if holders.are_dead])
         any_freed = any(holders.freed_in(after) for holders in groups)
-        return [self._item(holders, after, any_freed) for holders in groups]
+        items = [self._item(holders, after, any_freed) for holders in groups]
+        unanswered = (run for run in runs if run.unfreed and all(item.run != run.id for item in items))
+        return items + [item for run in unanswered for item in self._look_again(run.id, run.unfreed)]
 
-    def look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
-        """For memory that an earlier reap could not confirm free. Its holders are dead, so only NVML can tell."""
+    def _look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
+        """The holders are dead, so only NVML can tell."""
         reading = self._read()
         item = Item(
             kind=ItemKind.GPU, id="?", outcome=Outcome.UNKNOWN, evidence=Evidence.NVML, run=run, pids=tuple(pids)

@@ -15,7 +15,6 @@ from typing import NoReturn
 from jobtrack.base import helper_process, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.linux import libc, procfs, programs, signals, title
-from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import become, on_terminal, restore_signals
 from jobtrack.linux.signals import CANCELS
 
@@ -113,8 +112,8 @@ class AnchoredCommand:
         self.pid = int(helper_process.read_to_end(is_prepared, Deadline(math.inf)) or self._child)
         os.close(is_prepared)
         self.session = self._child if self.own_session else None
-        self.identity = identity_of(self.pid)
-        self.anchor = identity_of(self._child) if self._child != self.pid else None
+        self.identity = procfs.identity_of(self.pid)
+        self.anchor = procfs.identity_of(self._child) if self._child != self.pid else None
 
     def _fork_from_anchor(self, news: int) -> None:
         """Returns in the command's process. Where there is no room for another process, that is this one."""
@@ -190,11 +189,6 @@ def _move_to_new_group(pid: int) -> None:
             os._exit(0)
         os.setpgid(leader, leader)
         os.setpgid(pid, leader)
-
-
-def identity_of(pid: int) -> Identity | None:
-    process = procfs.process(pid)
-    return process.identity if process else None
 
 
 def _become_when_released(command: Sequence[str], gate: int) -> None:

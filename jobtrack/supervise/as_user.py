@@ -4,7 +4,6 @@ So whatever a ledger names is signalled, cancelled, removed or run as that user,
 """
 
 import io
-import json
 import os
 import sys
 from collections.abc import Mapping
@@ -57,10 +56,8 @@ def for_all_users(task: UserTask, deadline: Deadline) -> Report:
 def carry_out(tasks: Mapping[StateDir, UserTask], deadline: Deadline) -> Report:
     """All at once, so that one user's hung file system or slow workers hold up nobody else's."""
 
-    def send(state_dir: StateDir) -> Report:
-        return _send(state_dir, tasks[state_dir], deadline)
-
-    reports = thread.for_each(send, list(tasks), _AT_ONCE, Deadline(deadline.left + _OVERTIME + 1))
+    timeout = Deadline(deadline.left + _OVERTIME + 1)
+    reports = thread.for_each(lambda one: _send(one, tasks[one], deadline), list(tasks), _AT_ONCE, timeout)
     in_order = (reports[one] if one in reports else _failure(one, "time ran out") for one in tasks)
     return reduce(Report.joined_with, in_order, Report())
 
@@ -68,9 +65,9 @@ def carry_out(tasks: Mapping[StateDir, UserTask], deadline: Deadline) -> Report:
 def _send(state_dir: StateDir, task: UserTask, deadline: Deadline) -> Report:
     task = task._replace(options=task.options._replace(deadline=deadline.left), verbose=log.is_verbose())
     try:
-        child = _run_as(state_dir, json.dumps(codec.encode(task)).encode(), Deadline(deadline.left + _OVERTIME))
+        child = _run_as(state_dir, codec.to_json(task).encode(), Deadline(deadline.left + _OVERTIME))
         report_line, *traces = os.fsdecode(child.output).split("\n")
-        report = codec.decode(Report, json.loads(report_line))
+        report = codec.from_json(Report, report_line)
     except TimeoutError as error:
         return _failure(state_dir, cause(error))
     except OSError as error:
@@ -125,9 +122,9 @@ def _answer(task: UserTask) -> None:
     log.use_own_sink()
     if task.verbose:
         log.be_verbose(traces)
-    print(json.dumps(codec.encode(_do(task))), traces.getvalue(), sep="\n", flush=True)
+    print(codec.to_json(_do(task)), traces.getvalue(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
-    _answer(codec.decode(UserTask, json.load(sys.stdin)))
+    _answer(codec.from_json(UserTask, sys.stdin.read()))
     os._exit(0)  # Python's own exit would wait for a thread that the kernel blocks.

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 
-from jobtrack.base import clock, helper_process, log, settings
+from jobtrack.base import clock, codec, helper_process, log, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.ledger import log_files
 from jobtrack.ledger.journal import Journal
@@ -29,7 +29,7 @@ _WRAPPER_OVERTIME = 10.0
 
 
 def main() -> None:
-    handover = Handover.from_json(os.environ.pop(HANDOVER_VARIABLE))
+    handover = codec.from_json(Handover, os.environ.pop(HANDOVER_VARIABLE))
     if settings.VERBOSE.read():
         _log_to_a_file(handover)
     for signum in signals.CANCELS:  # What cancels the run must not cancel its guard.
@@ -88,9 +88,9 @@ def _make_way(handover: Handover) -> None:
         pid = helper_process.fork()
     except OSError:
         return
-    if pid and (successor := procfs.process(pid)):
+    if pid and (successor := procfs.identity_of(pid)):
         run_id, opened = handover.runs[0]
-        Journal(handover.directories, run_id, opened, is_quiet=True).add(Guarded(clock.now(), successor.identity))
+        Journal(handover.directories, run_id, opened, is_quiet=True).add(Guarded(clock.now(), successor))
         os._exit(0)
 
 

@@ -4,7 +4,6 @@ Nothing of it may show in the job's log, fail the job or hang it. So all work is
 a time limit, and which write their warnings to a file.
 """
 
-import contextlib
 import os
 import shlex
 import sys
@@ -16,7 +15,7 @@ from jobtrack import ci
 from jobtrack.base import clock, hung, log, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.base.log import never_raising
 from jobtrack.base.settings import Options
 from jobtrack.kinds.slurm.record import can_submit, record_session
@@ -39,8 +38,6 @@ from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, CiJob, RunEnd
 from jobtrack.supervise import rest_of_job, sweep
 from jobtrack.supervise.inbox import start_sentinel
-
-# `jobtrack hook`: what a runner does before and after each of its jobs.
 
 T = TypeVar("T")
 _RECORD_TIMEOUT = 10.0
@@ -94,16 +91,12 @@ class _Hook:
                 log.be_verbose(log_files.Writer(self.directories.state, self._job.title, log_files.VERBOSE))
             return work()
 
-        try:
-            return Helper(with_log, unsafe=True).result(Deadline(seconds))
-        except HelperFailed as error:
-            self._log(f"cannot {action}: {error}")
-            return None
+        helper = Helper(with_log, unsafe=True)
+        return helper.result_or(Deadline(seconds), lambda failure: self._log(f"cannot {action}: {failure}"))
 
     def _log(self, message: str) -> None:
         writer = log_files.Writer(self.directories.state, self._job.title)
-        with contextlib.suppress(HelperFailed):
-            Helper(partial(writer.write, message), unsafe=True).result(Deadline(_LOG_TIMEOUT))
+        Helper(partial(writer.write, message), unsafe=True).result_or(Deadline(_LOG_TIMEOUT), str)
 
 
 def _as_shell(exports: Exports) -> str:

@@ -13,7 +13,7 @@ from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import on_terminal
 from jobtrack.linux.signals import CANCELS
-from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand, identity_of
+from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand
 
 # `run`'s threads send these to its main thread.
 _SHELL_DIED, _WORK_DONE = signal.SIGRTMIN, signal.SIGRTMIN + 1
@@ -113,5 +113,5 @@ def start_sentinel(group: int, cancels: Collection[int], reader: int) -> Identit
             setsigmask=signal.valid_signals() - set(cancels),
         )
         mark.write(pid, mark.SPARED, mark.NO_RUN)  # It is no part of a run around this one.
-        return identity_of(pid)
+        return procfs.identity_of(pid)
     return None

@@ -28,7 +28,7 @@ from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.handover import handover_for, start_guard
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
-from jobtrack.supervise.anchor import AnchoredCommand, identity_of
+from jobtrack.supervise.anchor import AnchoredCommand
 from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.relay import Relay, wait_for_filters
 
@@ -134,7 +134,7 @@ def _start(child: AnchoredCommand, output: str | None, options: Options, asked: 
         if directories.output and directories.output != settings.output_dir():
             variables[settings.OUTPUT_DIR.variable] = directories.output
         started = Started(recorded, variables)
-        guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=identity_of(os.getpid()))
+        guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=procfs.identity_of(os.getpid()))
         started = started._replace(guard=guard)
         if not asked.following.slurm:
             variables[settings.NO_CAPTURE.variable] = "1"

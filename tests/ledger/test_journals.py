@@ -164,7 +164,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     scopes = [record for record in map(json.loads, lines) if record["type"] == "scope"]
     assert len(found) == len(lines)
     for scope in scopes:
-        assert scope["name"] in {run.label_names.by_label.get(scope["label"]) for run in ledger.runs.values()}
+        assert scope["name"] in {run.label_names.get(scope["label"]) for run in ledger.runs.values()}
     of_later_releases = {records.Ended, Owns, Released, SparedThing}
     assert set(map(type, found)) == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]

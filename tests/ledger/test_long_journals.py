@@ -102,4 +102,4 @@ labels = st.sampled_from([0, 1, -1, 11, 32749, 32750, 1 << 62])
 @given(st.lists(st.builds(Scope, st.floats(0, 2e9), labels, names), max_size=8, unique=True), labels)
 def test_a_label_stands_for_the_name_in_its_newest_record(scopes, wanted):
     newest = {scope.label: scope.name for scope in sorted(scopes, key=lambda scope: scope.time)}
-    assert Run("0" * 15, 0, scopes).label_names.by_label.get(wanted) == newest.get(wanted)
+    assert Run("0" * 15, 0, scopes).label_names.get(wanted) == newest.get(wanted)

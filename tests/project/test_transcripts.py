@@ -50,7 +50,7 @@ def test_the_readme_shows_the_reap_of_the_demo_which_leaves_nothing(box):
 
 def test_who(box):
     script = f"jobtrack record-pid $$; {sys.executable} -u -m http.server --bind 127.0.0.1 0 >log &"
-    box.shell(script, env=gitlab(8812))
+    box.shell(script, env=gitlab(8812, CI_SERVER_HOST="who.example"))  # Other tests are in job 8812's after_script.
     (port,) = wait_until(
         lambda: (box.path / "log").exists() and re.findall(r"port (\d+)", (box.path / "log").read_text())
     )

@@ -73,6 +73,15 @@ def test_the_test_that_was_running_is_named_though_it_has_started_nothing(box, c
     assert "\nTest that began and did not finish: test_it.py::test_slow\n" in box.jobtrack("reap", env=CANCELLED).out
 
 
+def test_both_copies_of_the_journal_agree_on_which_test_began_last(box):
+    box.write("conftest.py", "from jobtrack import JobTracker; JobTracker.record_pid()")
+    box.write("test_it.py", "import pytest\n@pytest.mark.parametrize('n', range(300))\ndef test_quick(n): pass")
+    assert box.run(["pytest", "-p", "jobtrack"]).code == 0
+    one, other = (path.read_text() for path in (*box.journals(), *box.journals(box.output / ".jobtrack")))
+    assert one.count("test_quick") == 300
+    assert one == other
+
+
 @pytest.mark.parametrize("flags", ["", "--jobtrack"])
 def test_no_test_is_named_when_the_cancel_comes_after_pytest(box, flags):
     box.write("test_it.py", SUITE)

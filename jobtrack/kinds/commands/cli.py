@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from jobtrack.base.errors import WrongCall, cause
-from jobtrack.base.log import warn
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.log import never_raising
 from jobtrack.cli import options
 from jobtrack.cli.record import spare_thing
 from jobtrack.kinds.commands.record import defer
@@ -31,10 +31,8 @@ def defer_command(output: str | None, words: Sequence[str]) -> None:
     Example:
       jobtrack defer -- kubectl delete namespace ci-8812
     """
-    try:
+    with never_raising("defer the command", OSError):
         defer(words, runs.current_journal(Directories.for_recording(output)))
-    except OSError as error:
-        warn(f"cannot defer the command: {cause(error)}")
 
 
 def spare(command_id: str, ledger: "Ledger") -> str:

@@ -40,7 +40,6 @@ class _TrackedCommand:
 
     def __init__(self, record: RecordedThing, stored: CommandFiles, scene: Scene, request: Request) -> None:
         self.owned, self.stored = record, stored
-        self.label = record.record.label
         self.is_own_job = recorded_things.is_own_job(record.run, request)
         self.tmpdir = _own_tmpdir(scene, record.run)
         self.deferred: Deferred | None = None
@@ -133,9 +132,7 @@ class Commands:
                 printed = os.fsdecode(file.read(_BYTES_READ))
         except OSError:
             return ()
-        for secret in self._secrets:
-            printed = printed.replace(secret, text.MASK)
-        lines = [line for line in printed.splitlines() if line.strip()][-_LINES_SHOWN:]
+        lines = [line for line in text.without(self._secrets, printed).splitlines() if line.strip()][-_LINES_SHOWN:]
         return tuple(text.shortened(text.masked(line), _LONGEST_LINE) for line in lines)
 
     def _thing(self, command: _TrackedCommand, scene: Scene) -> Thing:
@@ -188,10 +185,7 @@ def _own_tmpdir(scene: Scene, run: Run) -> str:
 
 def _ask_disk(find_obstacle: Callable[[], str], timeout: Deadline, *, if_failed: str) -> str:
     """In a helper, since a disk can hang. A failure is an obstacle too."""
-    try:
-        return Helper(find_obstacle).result(timeout)
-    except HelperFailed as error:
-        return f"{if_failed}: {error}"
+    return Helper(find_obstacle).result_or(timeout, lambda failure: f"{if_failed}: {failure}")
 
 
 def _short(deadline: Deadline) -> Deadline:

@@ -4,7 +4,6 @@ A command's file is emptied when it has succeeded. That takes one step, and no r
 """
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -80,14 +79,14 @@ class CommandFiles:
         self.path, self.output_path = f"{stem}.json", f"{stem}.log"
 
     def write(self, command: Deferred) -> None:
-        files.write_private(self.path, json.dumps(codec.encode(command)).encode())
+        files.write_private(self.path, codec.to_json(command).encode())
         with open(self.path, "rb") as file:
             os.fsync(file.fileno())  # After a power cut an unwritten file is empty, and would pass for done.
 
     def read(self) -> Deferred | None:
         """None once it has succeeded. Raises OSError or ValueError."""
         data = files.private_text(self.path)
-        return codec.decode(Deferred, json.loads(data)) if data else None
+        return codec.from_json(Deferred, data) if data else None
 
 
 def defer(words: Sequence[str], journal: Journal) -> None:

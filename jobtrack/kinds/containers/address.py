@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jobtrack.base.codec import digest
 from jobtrack.kinds.containers.calls import COMPOSE, DOCKER, PODMAN, ClientOptions, EngineCall, value_of
+from jobtrack.linux import procfs
 
 # The labels that tie a container or a network to a run, and to the test that made it.
 RUN_LABEL, TEST_LABEL = "jobtrack.run", "jobtrack.test"
@@ -77,11 +78,7 @@ def of_call(call: EngineCall, real_program: str) -> Address:
 
 def _is_podman_in_disguise(docker: str) -> bool:
     """The package podman-docker installs a script named docker."""
-    try:
-        with open(docker, "rb") as file:
-            start = file.read(1024)
-    except OSError:
-        return False
+    start = procfs.read(docker, whole=False)[:1024]
     return os.path.basename(os.path.realpath(docker)) == PODMAN or (start.startswith(b"#!") and b"podman" in start)
 
 

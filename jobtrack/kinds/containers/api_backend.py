@@ -16,7 +16,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import NO_ANSWER, finish_command
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.calls import value_of
-from jobtrack.kinds.containers.client import Container, EngineError, Network, started_client, understood
+from jobtrack.kinds.containers.client import Container, EngineError, Network, complaint_of, started_client, understood
 from jobtrack.linux import search_path
 
 # A stop holds its connection for as long as the container takes.
@@ -55,11 +55,7 @@ class ApiBackend:
 
     def _for_each(self, ids: Sequence[str], method: str, path: str, at_once: int, deadline: Deadline) -> dict[str, str]:
         def ask(one: str) -> str:
-            try:
-                self._request(method, path.format(quote(one, safe="")), deadline)
-            except EngineError as error:
-                return str(error)
-            return ""
+            return complaint_of(partial(self._request, method, path.format(quote(one, safe="")), deadline))
 
         complaints = thread.for_each(ask, ids, at_once, deadline)
         return {one: complaints.get(one, NO_ANSWER) for one in ids}

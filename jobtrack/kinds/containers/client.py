@@ -1,13 +1,17 @@
-"""What jobtrack needs of a container engine, and what its two backends share."""
+"""What the two backends for container engines share. Both have the same methods.
+
+Their queries raise EngineError. The other calls return the engine's complaints by ID, and prove nothing.
+`stop` takes all containers at once: each gets its stop signal, and SIGKILL after the grace. `remove` takes their
+anonymous volumes too. `remove_networks` never uses force, which in podman would take the containers along.
+"""
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jobtrack.base import helper_process, settings
-from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.kinds.containers import calls
 from jobtrack.kinds.containers.address import PODMAN_VARIABLES, Address
@@ -81,27 +85,6 @@ class Network(NamedTuple):
         return reference == self.name or self.id.startswith(reference)
 
 
-class EngineClient(Protocol):
-    """The queries raise EngineError. The other calls return the engine's complaints by ID, and prove nothing."""
-
-    def containers(self, deadline: Deadline) -> list[Container]:
-        """All of them, also those that do not run."""
-
-    def networks(self, deadline: Deadline) -> list[Network]: ...
-
-    def labels_of_image(self, image_id: str, deadline: Deadline) -> Mapping[str, str]:
-        """Empty when it is gone."""
-
-    def stop(self, ids: Sequence[str], grace: int, deadline: Deadline) -> dict[str, str]:
-        """All at once: each gets its stop signal, and SIGKILL after the grace."""
-
-    def remove(self, ids: Sequence[str], deadline: Deadline) -> dict[str, str]:
-        """With their anonymous volumes."""
-
-    def remove_networks(self, ids: Sequence[str], deadline: Deadline) -> dict[str, str]:
-        """Never by force, which in podman would take their containers along."""
-
-
 @contextlib.contextmanager
 def started_client(address: Address, words: Sequence[str], **streams: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Runs docker or podman against one engine, whatever this process's own variables say.
@@ -132,3 +115,11 @@ def understood() -> Iterator[None]:
         yield
     except (ValueError, LookupError, TypeError, AttributeError):
         raise EngineError("its answer is not that of a container engine") from None
+
+
+def complaint_of(call: Callable[[], object]) -> str:
+    try:
+        call()
+    except EngineError as error:
+        return str(error)
+    return ""

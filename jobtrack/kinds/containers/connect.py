@@ -9,7 +9,7 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.kinds.containers import address, calls
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.api_backend import ApiBackend
-from jobtrack.kinds.containers.client import Container, EngineClient, EngineError
+from jobtrack.kinds.containers.client import Container, EngineError
 from jobtrack.kinds.containers.podman_backend import PodmanBackend
 from jobtrack.linux import search_path
 from jobtrack.results import Health, Status
@@ -17,7 +17,7 @@ from jobtrack.results import Health, Status
 _LOOKUP_TIMEOUT = 10.0
 
 
-def connect(engine: Address) -> EngineClient:
+def connect(engine: Address) -> ApiBackend | PodmanBackend:
     return PodmanBackend(engine) if engine.is_podman else ApiBackend(engine)
 
 

@@ -44,10 +44,6 @@ class Tracked:
         self.complaint = ""
 
     @property
-    def label(self) -> int:
-        return self.claim.label
-
-    @property
     def is_listed(self) -> bool:
         return self.listed.id in self.engine.listed_ids
 
@@ -183,7 +179,7 @@ class ContainerGpus:
 
     def of(self, container_id: str) -> tuple[GpuUse, ...]:
         holders = (identity for identity, container in self._container_of.items() if container == container_id)
-        return tuple(share.use for identity in holders for share in self._watch.shares.get(identity, ()))
+        return tuple(use for identity in holders for use in self._watch.uses_of(identity))
 
     def items(self, containers: Mapping[str, Item], runs: Sequence[Run]) -> list[Item]:
         """`containers` says what became of each, by its ID."""
@@ -193,8 +189,5 @@ class ContainerGpus:
             item = containers[container]
             has_survived = item.outcome in DEAD and procfs.living(identity)
             holders[identity] = item._replace(outcome=Outcome.REMAINS) if has_survived else item
-        items = self._watch.items(holders)
-        for run in runs:  # For any other run the processes' kind looks again.
-            if run.unfreed and not run.has_processes and all(item.run != run.id for item in items):
-                items += self._watch.look_again(run.id, run.unfreed)
-        return items
+        # For any other run the processes' kind looks again.
+        return self._watch.items(holders, [run for run in runs if not run.has_processes])

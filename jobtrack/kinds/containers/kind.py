@@ -212,7 +212,8 @@ class Containers:
                 f"{listed.name} ({listed.image})" if isinstance(listed, Container) else listed.name
             ),
             detail=text.masked(detail),
-            test=self._scene.ledger.test_name(run, one.label),
+            test=self._scene.ledger.test_name(run, one.claim.label),
+            label=one.claim.label,
             gpus=self._gpus.of(listed.id),
             worth_retrying=outcome in ALARMING and one.claim.verdict is not ContainerVerdict.DOUBTFUL,
         )

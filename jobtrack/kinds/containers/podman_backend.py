@@ -9,7 +9,7 @@ from jobtrack.base import log, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import NO_ANSWER, finish_command
 from jobtrack.kinds.containers.address import Address
-from jobtrack.kinds.containers.client import Container, EngineError, Network, started_client, understood
+from jobtrack.kinds.containers.client import Container, EngineError, Network, complaint_of, started_client, understood
 
 # On one core podman works on four containers at a time. A fifth would get its signal only after the grace.
 _STOPS_IN_A_CALL = 4
@@ -57,8 +57,4 @@ class PodmanBackend:
         return reply.output
 
     def _complaint(self, words: Sequence[str], ids: Sequence[str], deadline: Deadline) -> str:
-        try:
-            self._run([*words, "--", *ids], deadline)
-        except EngineError as error:
-            return str(error)
-        return ""
+        return complaint_of(partial(self._run, [*words, "--", *ids], deadline))

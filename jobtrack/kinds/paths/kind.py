@@ -37,7 +37,6 @@ class RecordedPath:
     def __init__(self, records: Sequence[RecordedThing]) -> None:
         self.records = records
         self.run, self.path = records[0].run, records[0].record.id
-        self.label = records[-1].record.label
         # None until it has been examined, and again after an attempt to remove it.
         self.found: Found | None = None
         self.detail = ""
@@ -108,11 +107,9 @@ class Paths:
             return
         wanted = [self._wanted(one) for one in due]
         timeout = deadline.within(deadline.left - _SHORTEST_TIMEOUT, at_least=_SHORTEST_TIMEOUT)
-        try:
-            with log.timed(f"remove {', '.join(one.path for one in due)}"):
-                obstacles = Helper(lambda: list(map(on_disk.remove, wanted))).result(timeout)
-        except HelperFailed as error:
-            obstacles = [str(error)] * len(due)
+        with log.timed(f"remove {', '.join(one.path for one in due)}"):
+            removal = Helper(lambda: list(map(on_disk.remove, wanted)))
+            obstacles = removal.result_or(timeout, lambda failure: [failure] * len(due))
         for one, obstacle in zip(due, obstacles, strict=True):
             one.found, one.was_attempted, one.obstacle = None, True, obstacle
 
@@ -151,10 +148,8 @@ class Paths:
         if not paths:
             return
         wanted = list(map(self._wanted, paths))
-        try:
-            results = Helper(lambda: list(map(on_disk.examine, wanted))).result(_short(deadline))
-        except HelperFailed as error:
-            results = [(Found.UNSEEN, str(error))] * len(paths)
+        examination = Helper(lambda: list(map(on_disk.examine, wanted)))
+        results = examination.result_or(_short(deadline), lambda failure: [(Found.UNSEEN, failure)] * len(paths))
         for one, (found, detail) in zip(paths, results, strict=True):
             one.found, one.detail = found, detail
 
@@ -190,14 +185,12 @@ class Paths:
         ignored = {int(item.id) for item in doomed if item.kind == ItemKind.PROCESS and item.id.isdecimal()}
         with_mounts = all(item.kind != ItemKind.CONTAINER for item in doomed)
         find = partial(in_use.uses_of, [one.path for one in paths], ignored, with_mounts=with_mounts)
-        try:
-            users = Helper(find).result(_short(deadline))
-        except HelperFailed as error:
-            for one in paths:
-                one.found, one.detail = Found.UNSEEN, f"it is not known who uses it: {error}"
-            return
+        users = Helper(find).result_or(_short(deadline), lambda failure: f"it is not known who uses it: {failure}")
         for one in paths:
-            one.needed_by = users.get(one.path, "")
+            if isinstance(users, str):
+                one.found, one.detail = Found.UNSEEN, users
+            else:
+                one.needed_by = users.get(one.path, "")
 
     def _item(self, one: RecordedPath) -> Item:
         latest = one.records[-1]

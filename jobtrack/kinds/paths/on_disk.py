@@ -11,6 +11,7 @@ from jobtrack.kinds.paths.record import PathData, resolved_path, why_never_remov
 from jobtrack.ledger.directories import Directories
 from jobtrack.linux import file_identity, mounts, procfs
 from jobtrack.linux.file_identity import FileIdentity
+from jobtrack.linux.libc import closing
 from jobtrack.reap.neighbours import Start
 
 
@@ -93,23 +94,21 @@ def _seen_in_its_own_namespace(wanted: Wanted) -> int | None:
 def remove(wanted: Wanted) -> str:
     """Only if it is still the same file. Returns what stood in the way, if anything did."""
     above, name = os.path.split(wanted.path)
-    opened: list[int] = []
     try:
-        opened.append(folder := os.open(above, os.O_PATH | os.O_DIRECTORY))
-        opened.append(handle := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
-        if not wanted.is_same_as(file_identity.of_descriptor(handle)):
-            return ""
-        if not stat.S_ISDIR(os.fstat(handle).st_mode):
-            os.unlink(name, dir_fd=folder)
-        elif obstacle := _Removal(handle).run():
-            return obstacle
-        elif wanted.is_same_as(file_identity.of_path(name, folder)):
-            os.rmdir(name, dir_fd=folder)
+        with (
+            closing(os.open(above, os.O_PATH | os.O_DIRECTORY)) as folder,
+            closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as handle,
+        ):
+            if not wanted.is_same_as(file_identity.of_descriptor(handle)):
+                return ""
+            if not stat.S_ISDIR(os.fstat(handle).st_mode):
+                os.unlink(name, dir_fd=folder)
+            elif obstacle := _Removal(handle).run():
+                return obstacle
+            elif wanted.is_same_as(file_identity.of_path(name, folder)):
+                os.rmdir(name, dir_fd=folder)
     except OSError as error:
         return cause(error)
-    finally:
-        for fd in opened:
-            os.close(fd)
     return ""
 
 
@@ -159,13 +158,10 @@ class _Removal:
 
     def _go_down(self, name: str) -> None:
         try:
-            handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self._current)
-            try:
+            with closing(os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self._current)) as handle:
                 if mounts.id_of(handle) != self._mount:
                     raise OSError("a file system is mounted there")
                 below = _opened_for_removal(handle)
-            finally:
-                os.close(handle)
         except OSError as error:
             self._remove_folder(name, obstacle=error)  # An empty one needs no opening.
             return

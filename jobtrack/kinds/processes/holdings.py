@@ -62,9 +62,6 @@ class Holdings:
             self._grace_for_nvml -= clock.monotonic() - began
         self._is_first_note = False
 
-    def gpus_of(self, identity: Identity) -> tuple[GpuUse, ...]:
-        return tuple(share.use for share in self.gpus.shares.get(identity, ()))
-
     def with_ports(self, items: Mapping[Identity, Item]) -> dict[Identity, Item]:
         """A dead process is given only the ports that are now free."""
         still_listening = open_files.listening_ports() if self._ports else {}
@@ -77,10 +74,7 @@ class Holdings:
 
     def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], scene: Scene) -> list[Item]:
         """Confirms that the GPU memory came back, and removes the segments that nothing uses any more."""
-        gpus = self.gpus.items(processes)
-        for run in runs:
-            if run.unfreed and not any(item.run == run.id for item in gpus):
-                gpus += self.gpus.look_again(run.id, run.unfreed)
+        gpus = self.gpus.items(processes, runs)
         doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
         segments = shm.release(self._segments, doomed, scene, self._request)
         segments += shm.still_there(runs, {item.id for item in segments})
@@ -97,7 +91,7 @@ class Holdings:
         runs = {process: run for process in unexplained if (run := _run_at_birth(process, finder.index.runs))}
         devices = {process.identity: open_files.of(process).devices for process in runs}
         self.gpus.note({identity: names for identity, names in devices.items() if names})
-        return [(process, run, gpus) for process, run in runs.items() if (gpus := self.gpus_of(process.identity))]
+        return [(process, run, gpus) for process, run in runs.items() if (gpus := self.gpus.uses_of(process.identity))]
 
 
 def _run_at_birth(process: Process, runs: Sequence[Run]) -> Run | None:

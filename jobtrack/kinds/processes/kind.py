@@ -1,13 +1,12 @@
 """Processes as a kind."""
 
-import contextlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
-from jobtrack.base.helper_process import Helper, HelperFailed
+from jobtrack.base.helper_process import Helper
 from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.holdings import Holdings
@@ -75,7 +74,7 @@ class Processes:
         self._holdings.gpus.catch_up()
         runs = self._finder.index.runs
         processes = {
-            identity: self._describer.item(claim, procfs.living(identity), self._holdings.gpus_of(identity), scene)
+            identity: self._describer.item(claim, procfs.living(identity), self._holdings.gpus.uses_of(identity), scene)
             for identity, claim in self._finder.claims.items()
         }
         processes = self._holdings.with_ports(processes)
@@ -98,14 +97,12 @@ class Processes:
 
     def _lost_trails(self, scene: Scene) -> list[Item]:
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
-        found = {}
+        found = []
         for claim in self._finder.claims.values():
             row = STOOD_IN_FOR.get(claim.process.name)
             if row and row.stand_ins.are_clients and claim.is_to_be_ended:
-                item = row.load().lost_trail(claim.details.argv, claim.trace.run, scene.ledger)
-                if item:
-                    found[item.key] = item
-        return list(found.values())
+                found.append(row.load().lost_trail(claim.details.argv, claim.trace.run, scene.ledger))
+        return list({item.key: item for item in found if item}.values())
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""
@@ -146,7 +143,7 @@ class Processes:
 
     def _thing(self, claim: Claim, after: tuple[str, ...]) -> Thing:
         identity = claim.process.identity
-        item = self._describer.item(claim, claim.process, self._holdings.gpus_of(identity), self._scene)
+        item = self._describer.item(claim, claim.process, self._holdings.gpus.uses_of(identity), self._scene)
         if not claim.is_to_be_ended or identity in self._sender.refused or self._sender.waits_for_its_child(claim):
             return Thing(item, State.SETTLED, handle=claim)
         if identity in self._sender.killed_at:
@@ -223,9 +220,8 @@ def _check_proc(deadline: Deadline) -> Health:
 
 
 def _check_mark(deadline: Deadline) -> Health:
-    with contextlib.suppress(HelperFailed):
-        if Helper(lambda: mark.write(0, mark.SPARED, mark.NO_RUN)).result(deadline):
-            return Health(Status.OK, "RLIMIT_LOCKS can be set")
+    if Helper(lambda: mark.write(0, mark.SPARED, mark.NO_RUN)).result_or(deadline, lambda failure: False):
+        return Health(Status.OK, "RLIMIT_LOCKS can be set")
     detail = "RLIMIT_LOCKS cannot be set, so orphans that lose their environment escape"
     remedy = "make `ulimit -Hx` unlimited; under gVisor use `jobtrack run`, which sets JOBTRACK_RUN"
     return Health(Status.FAIL, detail, remedy)

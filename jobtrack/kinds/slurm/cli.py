@@ -10,8 +10,8 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
-from jobtrack.base.errors import WrongCall, cause
-from jobtrack.base.log import warn
+from jobtrack.base.errors import WrongCall
+from jobtrack.base.log import never_raising, warn
 from jobtrack.cli import options
 from jobtrack.cli.record import LEDGER_TIMEOUT
 from jobtrack.kinds.slurm import ids
@@ -66,11 +66,9 @@ def record_job_command(job_ids: Sequence[str], output: str | None, via: str | No
 
 
 def _record(found: Sequence[JobId], directories: Directories, via: str) -> None:
-    try:
-        if found:
+    if found:
+        with never_raising(f"record job {found[0]}", OSError):
             record_jobs(found, directories, via)
-    except OSError as error:
-        warn(f"cannot record job {found[0]}: {cause(error)}")
 
 
 def _is_fed_by_srun() -> bool:

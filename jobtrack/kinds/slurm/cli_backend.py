@@ -58,6 +58,7 @@ class CommandClient:
         return match[1].lower() if match else ""
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
+        """All that is in the queue, in hidden partitions too. With `ended`, instead what the controller remembers."""
         filters = ["--states=all", self._of(uids)] if ended else [self._of(uids)]
         rows = self._table(filters, _FIELDS, cluster, deadline)
         try:
@@ -67,6 +68,7 @@ class CommandClient:
         return [job for job in jobs if job.state in ENDED_STATES] if ended else jobs
 
     def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
+        """The user of each of these jobs that is in the queue."""
         try:
             rows = self._table([f"--jobs={_listed(numbers)}"], ("ArrayJobID", "UserID"), cluster, deadline)
         except UnknownJob:  # For a single unknown ID. For several, squeue prints nothing.
@@ -74,11 +76,13 @@ class CommandClient:
         return {int(number): int(uid) for number, uid in rows}
 
     def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
+        """Running steps, as the job's own number and the step's."""
         rows = self._table(["--steps", self._of(uids)], ("JobID", "StepID"), cluster, deadline)
         steps = ((number, step.rpartition(".")[2].partition("+")[0]) for number, step in rows)
         return {(int(number), int(step)) for number, step in steps if step.isdigit()}
 
     def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
+        """In this order. Returning proves nothing: only the queue does."""
         # Never with a filter: on 22.05 `--me 1_2` takes the whole array, and a filter with no IDs takes all it matches.
         steps = [word for job in job_ids if job.step is not None for word in _words(job)]
         jobs = [word for job in job_ids if job.step is None for word in _words(job)]

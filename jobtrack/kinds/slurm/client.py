@@ -1,11 +1,12 @@
-"""The one interface to Slurm, and what its backends share."""
+"""What the backends for Slurm share. They have the same methods, and every call ends by its deadline.
+
+`cluster` is empty for the local one. The methods of `CommandClient` say what each returns.
+"""
 
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from jobtrack.base.clock import Deadline
 from jobtrack.kinds.slurm.ids import JobId, Tasks
 
 # REVOKED is none of them: a federation also shows that for a job which is running on another of its clusters.
@@ -77,27 +78,6 @@ class QueuedJob(NamedTuple):
     @property
     def id(self) -> JobId:
         return JobId(self.whole, self.tasks, self.component)
-
-
-class SlurmClient(Protocol):
-    """`cluster` is empty for the local one. Every call ends by the deadline."""
-
-    def cluster_name(self, deadline: Deadline) -> str: ...
-
-    def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
-        """All that has not left the queue, in hidden partitions too.
-
-        With `ended`, instead those that have left and that the controller remembers: by default, for five minutes.
-        """
-
-    def owners(self, numbers: Collection[int], cluster: str, deadline: Deadline) -> dict[int, int]:
-        """The user of each of these jobs that is in the queue."""
-
-    def steps_of(self, uids: Collection[int], cluster: str, deadline: Deadline) -> set[tuple[int, int]]:
-        """Running steps, as the job's own number and the step's."""
-
-    def cancel(self, job_ids: Sequence[JobId], cluster: str, deadline: Deadline) -> None:
-        """In this order. Returning proves nothing: only the queue does."""
 
 
 def require_config_file() -> None:

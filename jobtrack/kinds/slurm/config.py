@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Mapping
 
+from jobtrack.ledger import files
 from jobtrack.linux import search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-_LARGEST_FILE = 1 << 22
 
 
 def config_file() -> str | None:
@@ -32,12 +32,7 @@ def local_cluster() -> str:
 
 @functools.cache
 def _cluster_in(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            text = file.read(_LARGEST_FILE).lower()
-    except OSError:
-        return ""
-    named = re.search(r"^[ \t]*clustername[ \t]*=[ \t]*([^\s#]+)", text, re.MULTILINE)
+    named = re.search(r"^[ \t]*clustername[ \t]*=[ \t]*([^\s#]+)", files.text_of(path).lower(), re.MULTILINE)
     return named[1].strip('"') if named else ""
 
 

@@ -13,7 +13,6 @@ from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import (
     QueuedJob,
     SlurmAbsent,
-    SlurmClient,
     SlurmError,
     SlurmNotCalled,
     SlurmUnreachable,
@@ -23,6 +22,7 @@ from jobtrack.kinds.slurm.pyslurm_backend import PyslurmClient
 from jobtrack.linux import search_path
 
 T = TypeVar("T")
+SlurmClient = CommandClient | PyslurmClient
 _GLANCE_TIMEOUT = 5.0
 _RETRY_PAUSE = 0.3
 

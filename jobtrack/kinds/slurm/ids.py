@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.text import QUOTES
 
 # Slurm's tools wrap at 2**32, and the top values are markers. Federated IDs use all the bits below.
 _LARGEST = 0xFFFFFFF0
@@ -19,7 +20,6 @@ _ALLOCATED = (
     r"(?:srun|salloc): +(?:job (\d+) (?:queued and waiting for resources|has been allocated resources)"
     r"|(?:Pending|Granted) job allocation (\d+))"
 )
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 Tasks = tuple[range, ...]
 
@@ -138,8 +138,8 @@ def parse_given(text: str) -> list[JobId]:
 
 
 def _unquoted(text: str) -> str:
-    wholly = len(text) > 1 and text[0] in _QUOTES and text[-1] in _QUOTES
-    return text[1:-1].strip() if wholly and not any(quote in text[1:-1] for quote in _QUOTES) else text
+    wholly = len(text) > 1 and text[0] in QUOTES and text[-1] in QUOTES
+    return text[1:-1].strip() if wholly and not any(quote in text[1:-1] for quote in QUOTES) else text
 
 
 def _range_text(tasks: range) -> str:

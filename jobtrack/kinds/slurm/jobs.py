@@ -59,6 +59,7 @@ class TrackedJob:
             run=recorded.run.id,
             detail="time ran out",
             test=test,
+            label=recorded.label,
             worth_retrying=True,
         )
         if recorded.seen_gone:
@@ -87,7 +88,7 @@ class TrackedJob:
 
     def record_again(self, again: RecordedJob) -> None:
         if self.recorded.seen_gone and not again.seen_gone:
-            self.item = self.item._replace(run=again.run.id, evidence=again.evidence)
+            self.item = self.item._replace(run=again.run.id, evidence=again.evidence, label=again.label)
             self.set_outcome(Outcome.UNKNOWN, "time ran out")
         self.recorded = self.recorded.merged_with(again)
 

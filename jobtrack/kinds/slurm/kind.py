@@ -10,8 +10,8 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.groups import grouped
 from jobtrack.kinds.slurm import config, ids, matching, sessions
-from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmClient, SlurmError, SlurmNotCalled
-from jobtrack.kinds.slurm.connect import SlurmConnection, connect
+from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
+from jobtrack.kinds.slurm.connect import SlurmClient, SlurmConnection, connect
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import CancelGroup, SpecialParts, TrackedJob
 from jobtrack.kinds.slurm.matching import Part, Queue

@@ -1,6 +1,7 @@
 """Slurm jobs behind login hosts, as a kind. For each host it drives the kind of the local jobs, with another client."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from jobtrack import ci
@@ -18,7 +19,7 @@ from jobtrack.kinds.ssh.connections import FamilyRoute
 from jobtrack.kinds.ssh.route import route_to
 from jobtrack.kinds.ssh.shell import Unreachable
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Session, SessionEnd, Spared, SparedThing
+from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared, SparedThing
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.reap import recorded_things
@@ -38,7 +39,6 @@ _STILL_SUBMITTING = "a command of the run still runs there, and may submit"
 
 class _JobHandle(NamedTuple):
     family_route: FamilyRoute
-    label: int = 0
     # As the kind of the local jobs has found it.
     there: Thing | None = None
 
@@ -115,11 +115,10 @@ class LoginHost:
         if self.is_due:
             yield Thing(self._unchecked("time ran out")[0], State.LIVE, _AFTER, handle=_JobHandle(self.family_route))
         for thing in self.things:
-            label = thing.handle.job.recorded.label if thing.handle else 0
             is_open = thing.last or thing.item.outcome is Outcome.PLANNED
             state = thing.state if is_open else State.SETTLED
             needs = self.client.route.files if thing.item.outcome in UNSETTLED else ()
-            handle = _JobHandle(self.family_route, label, thing)
+            handle = _JobHandle(self.family_route, thing)
             yield Thing(self._item_here(thing.item), state, last=thing.last, handle=handle, needs=needs)
 
     def items(self) -> list[Item]:
@@ -230,9 +229,8 @@ class RunThere(Run):
         super().__init__(
             run.id,
             run.uid,
-            [run.opened, *spares, *_sessions_there(records), *map(_job, jobs)],
+            [run.opened, *run.all(Scope), *spares, *_sessions_there(records), *map(_job, jobs)],
             has_no_root=run.has_no_root,
-            label_names=run.label_names,
         )
         self.jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_released)
 
@@ -289,15 +287,12 @@ def _check_login(deadline: Deadline) -> Health | None:
     if not (host := settings.SLURM_HOST.read()):
         return None
     try:
-        client = LoginClient(route_to(host))
+        with closing(LoginClient(route_to(host))) as client:
+            jobs = client.jobs_of((), "", deadline)
     except WrongCall as error:
         return Health(Status.FAIL, str(error), f"correct {settings.SLURM_HOST.variable}")
-    try:
-        jobs = client.jobs_of((), "", deadline)
     except SlurmError as error:
         return Health(Status.FAIL, text.masked(str(error)), f"make `ssh {host} squeue` work without a prompt")
-    finally:
-        client.close()
     return Health(Status.OK, f"the controller answers through {host}; this user has {len(jobs)} in the queue")
 
 

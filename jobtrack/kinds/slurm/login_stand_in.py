@@ -10,9 +10,8 @@ from jobtrack.kinds.slurm.record import JobCall, LoginSession
 from jobtrack.kinds.slurm.stand_in import SbatchOutput, clusters_in
 from jobtrack.kinds.ssh.remote_command import RemoteCommand, announcing_prefix
 from jobtrack.kinds.ssh.route import Route
-from jobtrack.ledger.records import Owns
 from jobtrack.record import keeper
-from jobtrack.record.stand_in import RealCommand, Target, owns
+from jobtrack.record.stand_in import RealCommand, Target, add_for_all, owns
 from jobtrack.results import ItemKind
 from jobtrack.table import LOGIN
 
@@ -65,7 +64,7 @@ class LoginSubmission(keeper.Listener):
         if self._remote.only_sbatch_prints:
             ids = (f"{number};{cluster}" if cluster else number for number, cluster in jobs)
             call = JobCall(self._session.sid, self._session.since)
-            self._write(*(owns(ItemKind.JOB, f"{job}@{self._route_id}", call) for job in ids))
+            add_for_all(self._targets, *(owns(ItemKind.JOB, f"{job}@{self._route_id}", call) for job in ids))
         else:
             self._note_as_printed([number for number, _ in jobs])
         self.has_job = True
@@ -75,12 +74,12 @@ class LoginSubmission(keeper.Listener):
         room = _MOST_PRINTED - len(self._printed)
         if new := [number for number in numbers if number not in self._printed][:room]:
             self._printed.update(new)
-            self._write(owns(LOGIN, self._route_id, self._session._replace(printed=tuple(new))))
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(printed=tuple(new))))
 
     def succeeded(self) -> None:
         """The session stays to be searched: a pipe or a variable there may have taken some of the IDs."""
         if self._session.sid:
-            self._write(owns(LOGIN, self._route_id, self._session._replace(is_over=True)))
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(is_over=True)))
 
     def _around_announcement(self, data: bytes) -> tuple[bytes, bytes]:
         """What came before it and after it."""
@@ -104,8 +103,4 @@ class LoginSubmission(keeper.Listener):
         if len(words) == 2 and words[0].isdecimal():
             clusters = sorted({"", *(cluster for argv in self._remote.submissions for cluster in clusters_in(argv))})
             self._session = self._session._replace(sid=int(words[0]), host=words[1], clusters=tuple(clusters))
-            self._write(owns(LOGIN, self._route_id, self._session))
-
-    def _write(self, *added: Owns) -> None:
-        for _, journal in self._targets:
-            journal.add_or_note_loss(*added)
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session))

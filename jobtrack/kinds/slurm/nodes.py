@@ -115,7 +115,7 @@ def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, li
         raise SlurmUnreachable("its record names no usable job and node")
     handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
     far_end = [sys.executable, "-m", __name__]
-    reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, handover.to_json().encode())
+    reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, codec.to_json(handover).encode())
     items = _items_in(reply.output)
     if items is None and _STARTED in reply.output and not options.dry_run:
         items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
@@ -141,7 +141,7 @@ def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
 
 def main() -> None:
     """The far end of a visit: reads a handover on standard input, reaps, and prints the answer."""
-    handover = Handover.from_json(sys.stdin.read())
+    handover = codec.from_json(Handover, sys.stdin.read())
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.write(1, _STARTED)
     helper = Helper(partial(_reap_in_grandchild, handover), unsafe=True)

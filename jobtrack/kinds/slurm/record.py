@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base import clock, settings
-from jobtrack.base.errors import cause
-from jobtrack.base.log import warn
+from jobtrack.base.log import never_raising, warn
 from jobtrack.kinds.slurm import config
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.ssh.record import latest_route_to, store_route
@@ -86,10 +85,8 @@ def can_submit() -> bool:
 
 def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal) -> bool:
     route = _route(via, journal)
-    try:
+    with never_raising(f"write down how {route.host} is reached", OSError):
         store_route(route, journal.directories, journal.run_id)
-    except OSError as error:
-        warn(f"cannot write down how {route.host} is reached: {cause(error)}")
     return journal.add_or_note_loss(*(owns_record(ItemKind.JOB, f"{job}@{route.id}") for job in job_ids))
 
 

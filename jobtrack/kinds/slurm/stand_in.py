@@ -14,7 +14,7 @@ from jobtrack.kinds.slurm import config, ids
 from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, Session, SessionEnd
 from jobtrack.linux import label, mark, place, procfs, search_path
 from jobtrack.record import keeper, stand_in_folder
-from jobtrack.record.stand_in import RealCommand, Target
+from jobtrack.record.stand_in import RealCommand, Target, add_for_all
 
 _INITIAL_NAMESPACE = "pid:[4026531836]"
 _LONGEST_LINE = 4096
@@ -104,8 +104,7 @@ class Submission(keeper.Listener):
             since=self._since,
             last_pid=procfs.last_pid(),
         )
-        for _, journal in self._targets:
-            journal.add_or_note_loss(job, *self._endings(job=True))
+        add_for_all(self._targets, job, *self._endings(job=True))
         # Nested runs may share one jobs.txt.
         by_folder = {journal.directories.plain_files(journal.run_id): journal for _, journal in self._targets}
         for journal in by_folder.values():

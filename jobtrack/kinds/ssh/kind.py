@@ -1,7 +1,6 @@
 """ssh hosts as a kind. The far end is jobtrack itself, which proves ownership there by the mark."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from jobtrack.base import text
 from jobtrack.base.clock import Deadline
@@ -36,11 +35,6 @@ from jobtrack.table import PROCESSES
 # pytest's teardown may use its workers there, and a client that still lives could start more.
 _AFTER = (PROCESSES,)
 _UNMARKED = "an ssh without a command could not carry the mark, so what it started may live on"
-
-
-class _HostHandle(NamedTuple):
-    host_key: FamilyRoute
-    label: int = 0
 
 
 class Host:
@@ -142,7 +136,7 @@ class Hosts:
         return Look([*things, *(Thing(item, State.SETTLED) for item in self._out_of_reach)])
 
     def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        self._visit_all([thing.handle.host_key for thing in things], deadline)
+        self._visit_all([thing.handle for thing in things], deadline)
 
     def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
         hosts = self._hosts.values()
@@ -163,12 +157,12 @@ class Hosts:
     def _things_of(self, host: Host) -> Iterator[Thing]:
         if host.is_due:
             item = host.own_items(Outcome.UNKNOWN, "time ran out")[0]
-            yield Thing(item, State.LIVE, _AFTER, handle=_HostHandle(host.key))
+            yield Thing(item, State.LIVE, _AFTER, handle=host.key)
             return
         for item in host.items():
             state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
             needs = host.needs if item.outcome in UNSETTLED else ()
-            yield Thing(item, state, handle=_HostHandle(host.key, item.label), needs=needs)
+            yield Thing(item, state, handle=host.key, needs=needs)
 
     def _visit_all(self, keys: Sequence[FamilyRoute], deadline: Deadline) -> None:
         connections.all_at_once(lambda key: self._visit(self._hosts[key], deadline), keys, deadline)

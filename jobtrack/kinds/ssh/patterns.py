@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.text import QUOTES
 
 _MOST_PATTERNS = 10_000
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
 _TOO_MANY = f"the ssh patterns name more than {_MOST_PATTERNS} hosts: use * for some"
 
@@ -27,7 +27,7 @@ def _fits(pattern: str, user: str, host: str) -> bool:
 
 def parse(texts: Iterable[str]) -> list[str]:
     """People type lists, quotes and ranges such as gpu[01-16]. Returns patterns without those, in lower case."""
-    text = re.sub(f"[{_QUOTES}\ufeff\u200b]", "", " ".join(texts)).strip().lower()
+    text = re.sub(f"[{QUOTES}\ufeff\u200b]", "", " ".join(texts)).strip().lower()
     if text in _OFF:
         return []
     if text in _ON:

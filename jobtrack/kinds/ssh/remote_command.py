@@ -43,7 +43,7 @@ _MARKING_END = " 2>/dev/null;:' || :;"
 _ANNOUNCING = "sh -c 'read -r _ _ _ _ _ sid _ </proc/self/stat; read -r host </proc/sys/kernel/hostname; echo "
 _ANNOUNCING_END = " $sid $host' || exit;"
 
-Words = list[str]
+SimpleCommand = list[str]
 
 
 class RemoteCommand:
@@ -63,11 +63,11 @@ class RemoteCommand:
         self.needs_exec = is_lone_search and text.split()[0] == commands[0][0] and "&" not in text.replace(">&", "")
 
 
-def _name(words: Words) -> str:
+def _name(words: SimpleCommand) -> str:
     return words[0].rpartition("/")[2]
 
 
-def _serves_a_client(words: Words) -> bool:
+def _serves_a_client(words: SimpleCommand) -> bool:
     name = _name(words)
     if name == "scp":
         return "-t" in words or "-f" in words
@@ -76,19 +76,19 @@ def _serves_a_client(words: Words) -> bool:
     return name in _SERVERS or name.startswith("git-lfs-") or _SERVING_WORD.get(name) in words
 
 
-def _is_step(words: Words) -> bool:
+def _is_step(words: SimpleCommand) -> bool:
     """It runs in a job that is already there, and that may not be the run's."""
     return _name(words) == "srun" and any(word.startswith("--jobid") for word in words)
 
 
-def _leaves_only_a_job(words: Words) -> bool:
+def _leaves_only_a_job(words: SimpleCommand) -> bool:
     """salloc runs its command on the login host."""
     if _name(words) == "salloc":
         return "--no-shell" in words or "srun" in words
     return _name(words) in _SUBMITTING and not _is_step(words)
 
 
-def _programs_in(text: str) -> list[Words]:
+def _programs_in(text: str) -> list[SimpleCommand]:
     """Each simple command from its program on, also those of `bash -c '...'`."""
     found = []
     for words in _Splitter(text).commands:
@@ -101,7 +101,7 @@ def _programs_in(text: str) -> list[Words]:
     return found
 
 
-def _script_of(shell: Words) -> str:
+def _script_of(shell: SimpleCommand) -> str:
     """The word after -c, or after a form such as -lc."""
     return next((word for option, word in pairwise(shell[1:]) if re.match("-(?!-).*c", option, re.DOTALL)), "")
 
@@ -110,10 +110,10 @@ class _Splitter:
     """Splits a script into simple commands, and drops their quotes and redirections."""
 
     def __init__(self, text: str) -> None:
-        self.commands: list[Words] = []
+        self.commands: list[SimpleCommand] = []
         self._rest = text
         # The words that end the here-documents of this line.
-        self._document_ends: Words = []
+        self._document_ends: list[str] = []
         while self._rest:
             self._read_command()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jobtrack.base import settings
 from jobtrack.base.codec import digest
 from jobtrack.base.errors import WrongCall
+from jobtrack.base.text import QUOTES
 from jobtrack.kinds.ssh import calls
 from jobtrack.kinds.ssh.calls import Option, SshCall
 from jobtrack.linux import search_path
@@ -17,7 +18,6 @@ _OF_THE_CONNECTION = "46BFIJKPSbciklmop"
 _SETTINGS_OF_ONE_CALL = ("remotecommand", "sessiontype", "stdinnull", "forkafterauthentication", "requesttty")
 # The value of each of these may be the name of a file.
 _MAY_NAME_A_FILE = "FISio"
-_QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 
 class Route(NamedTuple):
@@ -92,7 +92,7 @@ def is_route_id(text: str) -> bool:
 
 def route_to(typed: str) -> Route:
     """With the ssh that is on PATH. Raises WrongCall for anything but a destination: no option gets in this way."""
-    destination = typed.strip().strip(_QUOTES)
+    destination = typed.strip().strip(QUOTES)
     call = SshCall(["--", destination])
     has_port_after_name = call.host.count(":") == 1 and not destination.startswith("ssh://")
     are_plain = all(calls.is_user_name(value) if letter == "l" else value.isdigit() for letter, value in call.options)

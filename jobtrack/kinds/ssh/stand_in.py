@@ -20,7 +20,7 @@ from jobtrack.kinds.ssh.remote_command import RemoteCommand, marking_prefix
 from jobtrack.kinds.ssh.route import FAR_PATH, Route
 from jobtrack.ledger import files
 from jobtrack.linux import label, title
-from jobtrack.record.stand_in import RealCommand, Target, owns, warn
+from jobtrack.record.stand_in import RealCommand, Target, add_for_all, owns, warn
 from jobtrack.results import ItemKind
 
 # As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
@@ -94,8 +94,7 @@ def _follow_without_command(
 
 
 def _record_host(route: Route, targets: list[Target], data: HostUse) -> None:
-    for target in targets:
-        target.journal.add_or_note_loss(owns(ItemKind.HOST, route.id, data))
+    add_for_all(targets, owns(ItemKind.HOST, route.id, data))
 
 
 def _is_read_by_a_shell(command: RealCommand) -> bool:

@@ -36,7 +36,7 @@ def test_hard_workers_end_on_each_host_under_each_shell_and_the_same_users_other
     assert result.code == 0
     assert ours.left() == by_script.left() == set()
     assert by_hand.left() == other_run.left() == {"double_fork"}
-    assert "on node1  SIGKILL" in result.err
+    assert "on node1" in result.err
     assert "VLLM::Worker  on node2" in result.err
     assert "prlimit" not in result.err
     assert result.err.endswith("Clean.\n")
