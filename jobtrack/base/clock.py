@@ -1,5 +1,7 @@
 """The real time, and deadlines. Both hold inside a test run that has patched or frozen `time.time`."""
 
+import contextlib
+import os
 import select
 import time
 from collections.abc import Iterator
@@ -51,9 +53,13 @@ class Deadline:
         """Waits until some of the descriptors are readable or closed. Empty when time ran out."""
         return self._ready(fds, select.POLLIN)
 
-    def writable(self, fd: int) -> bool:
-        """Also true when a write would fail at once."""
-        return bool(self._ready((fd,), select.POLLOUT))
+    def write(self, fd: int, data: bytes, at_once: int | None = None) -> bool:
+        """All of it, also where the descriptor does not block. False when time ran out."""
+        rest = memoryview(data)
+        while rest and self._ready((fd,), select.POLLOUT):
+            with contextlib.suppress(BlockingIOError):
+                rest = rest[os.write(fd, rest[:at_once]) :]
+        return not rest
 
     def _ready(self, fds: tuple[int, ...], event: int) -> list[int]:
         poller = select.poll()

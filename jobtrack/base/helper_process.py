@@ -5,7 +5,6 @@ Work that can hang beyond SIGKILL, on a lost GPU or a dead file server, runs in 
 
 import contextlib
 import errno
-import math
 import os
 import pickle
 import signal
@@ -195,14 +194,6 @@ def read_to_end(fd: int, deadline: Deadline) -> bytes | None:
             return b"".join(chunks)
         chunks.append(chunk)
     return None
-
-
-def write_all(fd: int, data: bytes) -> None:
-    """Also to a descriptor that another of its holders has made non-blocking."""
-    rest = memoryview(data)
-    while rest and Deadline(math.inf).writable(fd):
-        with contextlib.suppress(BlockingIOError):
-            rest = rest[os.write(fd, rest) :]
 
 
 def _attempt(work: Callable[[], object]) -> tuple[bool, object]:

@@ -28,19 +28,13 @@ class _Log(io.FileIO):
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
         try:
-            self._write_all(memoryview(data), self.deadline or Deadline(self._timeout))
+            if not (self.deadline or Deadline(self._timeout)).write(self.fileno(), data, select.PIPE_BUF):
+                raise OSError(errno.ETIMEDOUT, "the log was not read in time")
         except OSError:
             if not self._is_for_warnings:
                 raise
             self._timeout = 0  # Later warnings do not wait again.
         return len(data)
-
-    def _write_all(self, rest: memoryview, deadline: Deadline) -> None:
-        while rest:
-            if not deadline.writable(self.fileno()):
-                raise OSError(errno.ETIMEDOUT, "the log was not read in time")
-            with contextlib.suppress(BlockingIOError):
-                rest = rest[os.write(self.fileno(), rest[: select.PIPE_BUF]) :]
 
 
 def prepare() -> None:

@@ -34,7 +34,7 @@ from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 
-_UNPROVED = (Verdict.OTHER_USER, Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE)
+_UNPROVED = (Verdict.OTHER_USER, Verdict.OF_ANOTHER_RUN, Verdict.MARKED_ELSEWHERE)
 _SPARED = (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 

@@ -75,6 +75,10 @@ class Directories(NamedTuple):
         """For its stand-ins, engines and deferred commands. With no output directory, also for its plain files."""
         return os.path.join(self.state, "files", run_id)
 
+    def private_file(self, run_id: str, folder: str, name: str) -> str:
+        """Among a run's files. The name may come from a journal, and cannot lead out of the folder."""
+        return os.path.join(self.files_of(run_id), folder, os.path.basename(name))
+
     def plain_files(self, run_id: str) -> str:
         return self.output or self.files_of(run_id)
 

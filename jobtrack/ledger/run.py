@@ -4,12 +4,12 @@ import enum
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from jobtrack.base.codec import digest
 from jobtrack.base.groups import grouped
+from jobtrack.kinds.slurm.ids import number_in
 from jobtrack.ledger.records import (
     OBSERVER,
     Count,
@@ -236,8 +236,8 @@ class Run:
         gone: set[Job] = set()
         for reaped in self.all(Reaped):
             if reaped.clean or reaped.jobs_seen:
-                still_open = set(map(_number_in, reaped.open_jobs))
-                gone.update(job for job in self._jobs_covered_by(reaped) if _number_in(job.id) not in still_open)
+                still_open = set(map(number_in, reaped.open_jobs))
+                gone.update(job for job in self._jobs_covered_by(reaped) if number_in(job.id) not in still_open)
         return frozenset(gone)
 
     def _jobs_covered_by(self, reaped: Reaped) -> list[Job]:
@@ -257,10 +257,6 @@ class Run:
 def _latest(reaps: list[Reaped]) -> list[Reaped]:
     newest = max((reaped.number for reaped in reaps), default=0)
     return [reaped for reaped in reaps if reaped.number == newest]
-
-
-def _number_in(job_id: str) -> str:
-    return "".join(takewhile(str.isdigit, job_id)).lstrip("0")
 
 
 # A run's ID is a hash over what the run is. So all who record it agree without a lock, and an ID can be checked.

@@ -115,7 +115,7 @@ class Viewpoint:
     def _sees_host_of(self, run: Run) -> bool:
         return self.here.sees_whole_host and run.place.host == self.here.host
 
-    def is_rival(self, other: Run, own: Run) -> bool:
+    def has_better_claim(self, other: Run, own: Run) -> bool:
         """Whether the other run's claim on a thing wins over weak evidence for this one."""
         is_same_job = self.in_this_job(other) or (own.is_recorded and ci.same_job(other.ci, own.ci))
         return other.family != own.family and not is_same_job and self.state(other).may_be_alive

@@ -50,7 +50,9 @@ class RecordedThings:
             data = os.pread(fd, max(0, info.st_size - self._offset), self._offset)
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        for record in records.from_lines(data).records:
+        # Most lines name a test, and are not worth parsing here.
+        lines = [line for line in data.split(b"\n") if b'"type":"scope"' not in line]
+        for record in records.from_lines(b"\n".join(lines)).records:
             if isinstance(record, OfTest) and record.label:
                 self.pending.append(record)
             elif isinstance(record, Spared | SparedThing | SessionEnd):

@@ -287,7 +287,7 @@ def from_pid_file(pid: int, file: File, ledger: Ledger, view: Viewpoint) -> Run 
     run = Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
     its_run = scan.look_at(process).run
     other = ledger.named(its_run) if its_run and not mark.same_family(its_run, mark.read(0)[1]) else None
-    if other and view.is_rival(other, run):
+    if other and view.has_better_claim(other, run):
         return refusal(Outcome.NOT_OURS, f"it belongs to run {mark.short(other.id)}, which is still going")
     return run
 

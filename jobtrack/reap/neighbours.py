@@ -45,7 +45,7 @@ class Neighbours:
         """A run's own `run` and guard reap it while the run that supersedes it still waits."""
         if self._request.caller in (Caller.RUN, Caller.GUARD):
             return []
-        return [run for run in self._runs_that_count(recorded) if not _is_held_back(run)]
+        return [run for run in self._runs_that_count(recorded) if not _waits_for_this_reap(run)]
 
     def first_start_since(self, recorded: RecordedThing) -> Start | None:
         """The reaper's job counts too, since it may have set things up before it has a run."""
@@ -112,7 +112,7 @@ def _directories_of(run: Run) -> set[str]:
     return _working_directories(filter(None, (procfs.living(run.root), *procfs.descendants(_first_process(run).pid))))
 
 
-def _is_held_back(run: Run) -> bool:
+def _waits_for_this_reap(run: Run) -> bool:
     """A run that supersedes another starts its command only when it has reaped that one."""
     return run.root is not None and any(ancestor.pid == os.getpid() for ancestor in procfs.ancestors(run.root.pid))
 

@@ -6,13 +6,15 @@ The keeper outlives a kill of the caller's group, and gives a submission that is
 """
 
 import errno
+import math
 import os
 import select
 import signal
 import time
 from collections.abc import Iterable
 
-from jobtrack.base.helper_process import exit_of, write_all
+from jobtrack.base.clock import Deadline
+from jobtrack.base.helper_process import exit_of
 from jobtrack.linux import title
 from jobtrack.record.stand_in import RealCommand
 
@@ -162,7 +164,7 @@ def _time_until(*moments: float | None) -> float | None:
 def _pass_output_on(data: bytes) -> bool:
     """False when the reader is gone. sbatch takes no notice of a log that is full or closed."""
     try:
-        write_all(1, data)
+        Deadline(math.inf).write(1, data)
     except OSError as error:
         return error.errno != errno.EPIPE
     return True

@@ -41,7 +41,7 @@ def release(run_of: Mapping[Key, Run], doomed: Collection[int], scene: Scene, re
     found = [(path, info, run_of[_key(info)]) for path, info in _files() if _key(info) in run_of]
     names = (*_IPC_NAMES, *request.options.shm_names)
     claims = {run: _claims_against(run, scene, request) for run in set(run_of.values())}
-    reasons = {path: _reason_to_keep(path, info, run, names, claims[run]) for path, info, run in found}
+    reasons = {path: _reason_to_leave(path, info, run, names, claims[run]) for path, info, run in found}
     users = _users_of({_key(info) for path, info, _ in found if not reasons[path]}, doomed)
     items = []
     for path, info, run in found:
@@ -119,7 +119,7 @@ def _files() -> Iterator[tuple[str, os.stat_result]]:
                     yield path, info
 
 
-def _reason_to_keep(path: str, info: os.stat_result, run: Run, names: Sequence[str], claims: Mapping[str, str]) -> str:
+def _reason_to_leave(path: str, info: os.stat_result, run: Run, names: Sequence[str], claims: Mapping[str, str]) -> str:
     for claimed, words in claims.items():
         if is_within(os.path.realpath(path), claimed):
             return words

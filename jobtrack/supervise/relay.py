@@ -106,7 +106,7 @@ def _leave_a_reader(source: int) -> None:
 def _move(source: int, log: int, most: int) -> int:
     """Not with splice(2): that gives each line a page of the log's pipe, which is then full after 16 lines."""
     data = os.read(source, most)
-    helper_process.write_all(log, data)
+    Deadline(math.inf).write(log, data)
     return len(data)
 
 

@@ -120,9 +120,9 @@ def _is_a_server(command: _Tree) -> bool:
     """It holds a GPU or listens on a port. What is spared stays in any case, and is not waited for either."""
     if mark.is_left_alone(command[0].pid):
         return True
-    held = [open_files.of(process) for process in command]
-    sockets = {socket for files in held for socket in files.sockets}
-    return any(files.devices for files in held) or bool(sockets and open_files.listening_ports(sockets))
+    opened = [open_files.of(process) for process in command]
+    sockets = {socket for files in opened for socket in files.sockets}
+    return any(files.devices for files in opened) or bool(sockets and open_files.listening_ports(sockets))
 
 
 def _wait_for_cancelled_group(run: Run, handover: Handover, cancel: Moment, script: AfterScript) -> None:

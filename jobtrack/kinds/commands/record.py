@@ -75,7 +75,7 @@ def named_in(arguments: Sequence[str], directory: str) -> list[Named]:
 class CommandFiles:
     def __init__(self, directories: Directories, run_id: str, command_id: str) -> None:
         self.id = command_id
-        stem = os.path.join(directories.files_of(run_id), "deferred", os.path.basename(command_id))
+        stem = directories.private_file(run_id, "deferred", command_id)
         self.path, self.output_path = f"{stem}.json", f"{stem}.log"
 
     def write(self, command: Deferred) -> None:

@@ -176,7 +176,7 @@ class Containers:
         if mark.same_family(run_id, own.id) or any(mark.same_family(run_id, run.id) for run in self._scene.runs):
             return False
         if other := ledger.named(run_id):
-            return self._request.view.is_rival(other, own)
+            return self._request.view.has_better_claim(other, own)
         return bool(ledger.living.carriers_of(run_id))
 
     def _outcome_for_guests(self, container_id: str) -> Outcome:

@@ -40,7 +40,7 @@ class ContainerData(NamedTuple):
 
 def store_engine(engine: Address, directories: Directories, run_id: str) -> None:
     if not engine.socket:
-        files.write_private(_path(directories, run_id, engine.id), os.fsencode(engine.to_text()))
+        files.write_private(directories.private_file(run_id, "engines", engine.id), os.fsencode(engine.to_text()))
 
 
 def address_of(engine_id: str, socket: str, directories: Directories, run_id: str) -> Address | None:
@@ -49,12 +49,10 @@ def address_of(engine_id: str, socket: str, directories: Directories, run_id: st
         return Address.of_socket(socket)
     candidates = [address.of_docker([]), address.of_podman([], os.environ)]
     with contextlib.suppress(OSError, ValueError):
-        candidates.insert(0, Address.from_text(files.private_text(_path(directories, run_id, engine_id))))
+        candidates.insert(
+            0, Address.from_text(files.private_text(directories.private_file(run_id, "engines", engine_id)))
+        )
     return next((engine for engine in candidates if engine.id == engine_id), None)
-
-
-def _path(directories: Directories, run_id: str, engine_id: str) -> str:
-    return os.path.join(directories.files_of(run_id), "engines", os.path.basename(engine_id))
 
 
 def follow_engines(journal: Journal) -> None:

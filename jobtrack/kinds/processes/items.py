@@ -150,7 +150,7 @@ def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:
     reason, remedy = claim.verdict.value, f"jobtrack reap --pid {claim.process.pid}"
     if claim.verdict in (Verdict.SHARED, Verdict.IN_USE) and holds_gpu:
         return Outcome.REMAINS, f"others may depend on it, but it holds a GPU: {remedy}"
-    if claim.verdict is Verdict.CLAIMED_BY_RIVAL:
+    if claim.verdict is Verdict.OF_ANOTHER_RUN:
         return Outcome.NOT_OURS, reason
     if claim.verdict in (Verdict.DOUBTFUL, Verdict.MARKED_ELSEWHERE):
         return Outcome.UNKNOWN, f"left: {reason}. To end it: {remedy}"

@@ -49,7 +49,7 @@ def _claim(seen: SeenProcess, own: Run, ledger: Ledger, view: Viewpoint) -> Verd
     if mark.same_family(seen.run, own.id) or mark.same_family(seen.run, mark.read(0)[1]):
         return None
     if other := ledger.named(seen.run):
-        return Verdict.CLAIMED_BY_RIVAL if view.is_rival(other, own) else None
+        return Verdict.OF_ANOTHER_RUN if view.has_better_claim(other, own) else None
     own_job = own.ci if own.is_recorded else view.ci
     return None if ci.same_job(ci.job_of_process(seen.process), own_job) else Verdict.MARKED_ELSEWHERE
 

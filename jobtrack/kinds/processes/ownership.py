@@ -67,7 +67,7 @@ class Verdict(enum.Enum):
     SHARED = "a daemon that later jobs may share, or its work"
     IN_USE = "another run is connected to it. A later sweep ends it"
     OPTED_OUT = "it has opted out of the CI system's clean-up"
-    CLAIMED_BY_RIVAL = "it belongs to another run, which is still going"
+    OF_ANOTHER_RUN = "it belongs to another run, which is still going"
     MARKED_ELSEWHERE = "it has the mark of another run, whose ledger is not in reach"
     ANCHOR = "jobtrack's own subreaper"
     AROUND_THE_REAP = "this reap runs under it or writes to it"
@@ -81,7 +81,7 @@ class Verdict(enum.Enum):
 # What holds for a process holds for its subtree.
 _INHERITED = (
     *(Verdict.SPARED, Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT),
-    *(Verdict.CLAIMED_BY_RIVAL, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL, Verdict.PODMANS_HELPER),
+    *(Verdict.OF_ANOTHER_RUN, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL, Verdict.PODMANS_HELPER),
 )
 
 

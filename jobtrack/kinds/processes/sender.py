@@ -30,11 +30,11 @@ class Sender:
         # The PIDs of those that have a living child, as of the latest scan.
         self.parents: set[int] = set()
         self._request = request
-        self._held_back: set[Identity] = set()
+        self._waiting_sudos: set[Identity] = set()
 
     def waits_for_its_child(self, claim: Claim) -> bool:
         """A sudo whose time is up. SIGKILL would orphan its child, which nothing else may tie to the run."""
-        return claim.process.identity in self._held_back and claim.process.pid in self.parents
+        return claim.process.identity in self._waiting_sudos and claim.process.pid in self.parents
 
     def has_more_for(self, claim: Claim) -> bool:
         """Whether another signal could make a difference."""
@@ -60,9 +60,9 @@ class Sender:
 
     def kill(self, claims: Sequence[Claim]) -> None:
         """A sudo is killed only once a later scan has found it without a child. It passes SIGTERM on."""
-        sudos = [claim for claim in claims if _is_sudo(claim) and claim.process.identity not in self._held_back]
+        sudos = [claim for claim in claims if _is_sudo(claim) and claim.process.identity not in self._waiting_sudos]
         self.ask([claim for claim in sudos if claim.process.identity not in self.last_signal], signal.SIGTERM)
-        self._held_back.update(claim.process.identity for claim in sudos)
+        self._waiting_sudos.update(claim.process.identity for claim in sudos)
         self._send([claim for claim in claims if claim not in sudos], signal.SIGKILL)
 
     def _send(self, claims: Sequence[Claim], signum: signal.Signals, *then: signal.Signals) -> None:

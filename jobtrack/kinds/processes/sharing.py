@@ -17,7 +17,7 @@ from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.reap.interface import Request, Scene
 
-_KEEP_WHAT_THEY_FEED = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
+_NEED_WHAT_THEY_FEED = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
 
 
 class Sharing:
@@ -62,7 +62,7 @@ class Sharing:
         self, new: Collection[int], claims: Claims, sockets: Sockets, clients: Callable[[], Mapping[int, int]]
     ) -> bool:
         """By another live run, or by a process that is itself in use."""
-        servers = [claims[pid] for pid in new if self._may_be_kept(claims[pid]) and self._files_of(claims[pid]).sockets]
+        servers = [claims[pid] for pid in new if self._may_be_left(claims[pid]) and self._files_of(claims[pid]).sockets]
         connections = sockets.connections_to({socket for claim in servers for socket in self._files_of(claim).sockets})
         if not connections:
             return False
@@ -78,8 +78,8 @@ class Sharing:
             times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
             since = min((time for time in times if time is not None), default=None)
             if since is not None and not self._holds_a_gpu(server, claims, since):
-                for claim in (server, *takewhile(self._may_be_kept, _wrappers_of(server, claims))):
-                    self._keep(claim, Verdict.IN_USE, since)
+                for claim in (server, *takewhile(self._may_be_left, _wrappers_of(server, claims))):
+                    self._leave(claim, Verdict.IN_USE, since)
         return len(self.claimed) > before
 
     def _holds_a_gpu(self, server: Claim, claims: Claims, since: int) -> bool:
@@ -90,22 +90,22 @@ class Sharing:
     def _find_fed(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
         """The processes without which a daemon that stays cannot work, though they are not below it."""
         candidates = [
-            claims[pid] for pid in new if self._may_be_kept(claims[pid]) and not self._files_of(claims[pid]).devices
+            claims[pid] for pid in new if self._may_be_left(claims[pid]) and not self._files_of(claims[pid]).devices
         ]
         before = len(self.claimed)
         for daemon in claims.values():
-            if candidates and daemon.verdict in _KEEP_WHAT_THEY_FEED:
+            if candidates and daemon.verdict in _NEED_WHAT_THEY_FEED:
                 for reader in _fed_by(daemon, self._files_of(daemon).sockets, candidates, sockets):
-                    self._keep(reader, daemon.verdict, self._since_when_in_use(daemon, claims))
+                    self._leave(reader, daemon.verdict, self._since_when_in_use(daemon, claims))
         return len(self.claimed) > before
 
-    def _may_be_kept(self, claim: Claim) -> bool:
+    def _may_be_left(self, claim: Claim) -> bool:
         """A root is ended whoever uses it, and so is a process that a person has named."""
         run, identity = claim.trace.run, claim.process.identity
         is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self.claimed
         return is_undecided and run.is_recorded and identity != run.root
 
-    def _keep(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
+    def _leave(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
         self.claimed[claim.process.identity] = verdict
         if verdict is Verdict.IN_USE:
             self._used_since[claim.process.identity] = used_since
@@ -240,6 +240,6 @@ def _hidden_sockets(daemon: Claim, sockets: Sockets) -> Collection[int]:
     of_user = [found for found in sockets.unix.values() if found.uid == daemon.details.uid]
     if named := [found.inode for found in of_user if found.path and found.path in daemon.details.argv]:
         return named
-    seen_held = {socket for process in procfs.everyone() for socket in open_files.of(process).sockets}
+    seen_open = {socket for process in procfs.everyone() for socket in open_files.of(process).sockets}
     listening = (found.inode for found in sockets.tcp if found.uid == daemon.details.uid)
-    return {*(found.inode for found in of_user), *listening} - seen_held
+    return {*(found.inode for found in of_user), *listening} - seen_open

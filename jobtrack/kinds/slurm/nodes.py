@@ -87,12 +87,12 @@ class Nodes:
             try:
                 if (items := visit.result(overtime)) is None:
                     raise SlurmError("no answer in time")
-                self._keep_answer(runs_on[node], items)
+                self._note_answer(runs_on[node], items)
             except SlurmError as error:
                 may_pass = not isinstance(error, SlurmUnreachable)
                 self._answers |= {run.id: [self._unknown(run, str(error), may_pass=may_pass)] for run in runs_on[node]}
 
-    def _keep_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
+    def _note_answer(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
         """The node may also answer for runs that are nested in these, which only it knows."""
         answers = grouped(items, lambda item: item.run)
         for run in runs:

@@ -190,7 +190,7 @@ class OtherClaims:
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):
             has_spared_it = any(spare.job.number == row.whole for spare in spares_of([run]))
-            if not has_spared_it and self._request.view.is_rival(run, ours.run):
+            if not has_spared_it and self._request.view.has_better_claim(run, ours.run):
                 return Claimant(run, is_doubtful=row.restarts > 0 and run not in claimants)
         return None
 

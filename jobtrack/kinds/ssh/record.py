@@ -27,12 +27,12 @@ class HostUse(NamedTuple):
 
 
 def store_route(route: Route, directories: Directories, run_id: str) -> None:
-    files.write_private(_route_file(directories, run_id, route.id), os.fsencode(route.to_text()))
+    files.write_private(directories.private_file(run_id, "ssh", route.id), os.fsencode(route.to_text()))
 
 
 def stored_route(route_id: str, directories: Directories, run_id: str) -> Route | None:
     try:
-        route = Route.from_text(files.private_text(_route_file(directories, run_id, route_id)))
+        route = Route.from_text(files.private_text(directories.private_file(run_id, "ssh", route_id)))
     except (OSError, ValueError):
         return None
     return route if route.id == route_id else None
@@ -40,14 +40,10 @@ def stored_route(route_id: str, directories: Directories, run_id: str) -> Route 
 
 def latest_route_to(destination: str, directories: Directories, run_id: str) -> Route | None:
     """The route by which the run has last reached "host" or "user@host"."""
-    folder = _route_file(directories, run_id, "")
+    folder = directories.private_file(run_id, "ssh", "")
     ids = (name for name in files.names_in(folder) if destination in (host_of(name), destination_of(name)))
     latest = max(ids, key=lambda name: os.path.getmtime(os.path.join(folder, name)), default="")
     return stored_route(latest, directories, run_id) if latest else None
-
-
-def _route_file(directories: Directories, run_id: str, route_id: str) -> str:
-    return os.path.join(directories.files_of(run_id), "ssh", os.path.basename(route_id))
 
 
 def follow_hosts(journal: Journal, patterns: Sequence[str], *, captures_jobs: bool) -> None:

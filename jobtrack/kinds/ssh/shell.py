@@ -118,7 +118,9 @@ class Shell:
         self._output, self._errors = bytearray(), bytearray()
         received = {output: self._output, errors: self._errors}
         awaited = {fd: end for fd, end in ((output, end_of_output), (errors, end_of_errors)) if end}
-        _send(to_shell, os.fsencode(lines), deadline)
+        # Nothing has to be read meanwhile: the shell takes in a whole command before it runs it.
+        with contextlib.suppress(BrokenPipeError):  # The end of its output tells why.
+            deadline.write(to_shell, os.fsencode(lines))
         while awaited:
             ready = deadline.readable(*received)
             if not ready or deadline.over or len(self._output) + len(self._errors) > _LARGEST_ANSWER:
@@ -187,13 +189,6 @@ def _exit_code(ssh: "subprocess.Popen[bytes]", deadline: Deadline) -> int | None
             if ended := helper_process.exit_of(ssh.pid):
                 return ended.si_status if ended.si_code == os.CLD_EXITED else None
     return None
-
-
-def _send(fd: int, data: bytes, deadline: Deadline) -> None:
-    """Nothing has to be read meanwhile: the shell takes in a whole command before it runs it."""
-    with contextlib.suppress(BrokenPipeError):  # The end of its output tells why.
-        while data and deadline.writable(fd):
-            data = data[os.write(fd, data) :]
 
 
 def _between(printed: bytes, begin: str, end: str) -> bytes:
