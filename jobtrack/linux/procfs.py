@@ -6,11 +6,11 @@ and importing it and asking it about every process would take longer than the re
 
 import errno
 import os
+import posix
 import re
 import signal
 import time
 from collections.abc import Iterator
-from io import FileIO
 from typing import NamedTuple
 
 from jobtrack.base.clock import Deadline
@@ -79,8 +79,11 @@ class ProcessStatus(NamedTuple):
 def read(path: str, *, whole: bool = True) -> bytes:
     """Empty when the process is gone or may not be looked at."""
     try:
-        with FileIO(path) as file:
-            return b"".join(iter(lambda: file.read(_CHUNK), b"")) if whole else file.read(_PAGE)
+        fd = posix.open(path, os.O_RDONLY)  # A test may have mocked `os`.
+        try:
+            return b"".join(iter(lambda: posix.read(fd, _CHUNK), b"")) if whole else posix.read(fd, _PAGE)
+        finally:
+            posix.close(fd)
     except OSError as error:
         if error.errno in _GONE_OR_HIDDEN:
             return b""

@@ -15,7 +15,6 @@ from jobtrack.base import codec, helper_process, log, settings, text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.settings import Options
-from jobtrack.kinds.ssh.route import FAR_PATH
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
@@ -33,8 +32,8 @@ _OVERTIME = 10.0
 _MOST_WARNINGS = 10
 # The user can read that process's environment, so it gets none of root's other variables.
 _PASSED_ON = (
-    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", FAR_PATH),
-    *(setting.variable for setting in (settings.DEV_DIR, settings.SHM_DIR, settings.SHARED_DAEMONS)),
+    *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"),
+    *(setting.variable for setting in (settings.DEV_DIR, settings.SHM_DIR, settings.SHARED_DAEMONS, settings.SSH_PATH)),
 )
 
 
