@@ -1,11 +1,14 @@
+import importlib
 import importlib.util
 import os
+import pkgutil
 import shutil
 from pathlib import Path
 
 import hypothesis
 import pytest
 
+import jobtrack
 from tests.support import engine as private_engine
 from tests.support import slurm as private_slurm
 from tests.support import ssh_hosts
@@ -33,6 +36,16 @@ ALSO_AS_ROOT = [
         *("kinds/commands/test_trust.py", "kinds/paths/test_removal.py", "kinds/paths/test_users.py"),
     )
 ]
+
+
+def pytest_sessionstart():
+    """pytest compiles a plugin's modules in its own way, and the ordinary user cannot store the result.
+
+    So root's pass does it once, for all the pytests that the tests start.
+    """
+    for module in pkgutil.walk_packages(jobtrack.__path__, "jobtrack."):
+        if module.name != "jobtrack.__main__":
+            importlib.import_module(module.name)
 
 
 def pytest_addoption(parser):

@@ -26,13 +26,13 @@ class LedgerInMemory(TakenRuns):
     """A record's ID, such as "a:1", names a kind and one of its things."""
 
     def __init__(self, request):
-        self.on_disk = {RUN: Run(RUN, 0, [], origin=None)}
+        self.on_disk = {RUN: Run(RUN, 0, [])}
         self.writing_threads = set()
         ledger = SimpleNamespace(directories=Directories(None, "/nowhere"))
         super().__init__(Choice(ledger, None, list(self.on_disk.values())), request)
 
     def add(self, name, run=RUN):
-        self.on_disk[run] = self.on_disk.get(run, Run(run, 0, [], origin=None)).plus([Job(0, name)])
+        self.on_disk[run] = self.on_disk.get(run, Run(run, 0, [])).plus([Job(0, name)])
 
     def read_again(self, deadline):
         self.runs = list(self.on_disk.values())

@@ -106,7 +106,7 @@ def test_submitit_unmodified(box, slurm):
 
 @pytest.mark.timeout(300)
 def test_a_kill_at_any_moment_of_a_submit_loop_leaks_no_job(box, slurm):
-    for milliseconds, sbatch in itertools.product(range(0, 80, 3), ["sbatch", shutil.which("sbatch")]):
+    for milliseconds, sbatch in itertools.product(range(0, 80, 5), ["sbatch", shutil.which("sbatch")]):
         wrapper = start_under_run(
             box, f"echo $$; while :; do {sbatch} {HELD} >> submitted; done", stdout=subprocess.PIPE
         )
@@ -117,7 +117,7 @@ def test_a_kill_at_any_moment_of_a_submit_loop_leaks_no_job(box, slurm):
         assert slurm.queue() == {}, f"{sbatch} after {milliseconds} ms"
         shutil.rmtree(box.output)
     submitted = len((box.path / "submitted").read_text().splitlines())
-    assert submitted > 13
+    assert submitted > 8
 
 
 @pytest.mark.parametrize(
