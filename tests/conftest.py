@@ -32,8 +32,7 @@ ALSO_AS_ROOT = [
         *("explain/test_who.py", "ledger/test_shared_directories.py", "reap/test_choose.py"),
         *("kinds/processes/test_neighbours.py", "kinds/processes/test_other_claims.py"),
         *("kinds/processes/test_reused_pids.py", "kinds/processes/test_sparing.py"),
-        *("kinds/slurm/test_other_claims.py", "kinds/slurm/test_unrecorded.py"),
-        *("kinds/commands/test_trust.py", "kinds/paths/test_removal.py", "kinds/paths/test_users.py"),
+        *("kinds/slurm/test_other_claims.py", "kinds/paths/test_removal.py"),
     )
 ]
 

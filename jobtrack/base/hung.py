@@ -31,11 +31,11 @@ def is_known(path: str) -> bool:
 def find(paths: Iterable[str]) -> list[str]:
     """Those that were not known to hang, and now are."""
     unknown = [path for path in dict.fromkeys(paths) if path and not is_known(path)]
-    if not unknown or not Helper(partial(_ask_servers, unknown)).result_or(Deadline(_TIME_FOR_ALL), str):
+    if not unknown or not Helper(partial(_ask_servers, unknown)).result_or(Deadline(_TIME_FOR_ALL), if_failed=str):
         return []
     helpers = {path: Helper(partial(_ask_servers, [path])) for path in unknown}
     deadline = Deadline(_TIME_FOR_EACH)
-    if found := [path for path, helper in helpers.items() if helper.result_or(deadline, str)]:
+    if found := [path for path, helper in helpers.items() if helper.result_or(deadline, if_failed=str)]:
         os.environ[HUNG_VARIABLE] = ":".join(filter(None, (os.environ.get(HUNG_VARIABLE), *found)))
     return found
 

@@ -144,7 +144,9 @@ def _reap_and_show(
 def _write_junit(report: Report, path: str) -> bool:
     from jobtrack.report import junit
 
-    if failure := Helper(lambda: junit.write(report, settings.absolute(path))).result_or(Deadline(_JUNIT_TIMEOUT), str):
+    if failure := Helper(lambda: junit.write(report, settings.absolute(path))).result_or(
+        Deadline(_JUNIT_TIMEOUT), if_failed=str
+    ):
         warn(f"cannot write {path}: {failure}")
     return not failure
 

@@ -69,7 +69,7 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
         with journal.opened_folder(folder, create=True), tempfile.TemporaryFile(dir=folder) as file:
             file.write(b"\n")
 
-    if failure := Helper(write).result_or(deadline, str):
+    if failure := Helper(write).result_or(deadline, if_failed=str):
         remedy = f"set {variable} to a directory that can be written"
         return Health(Status.FAIL, f"cannot write {folder}: {failure}", remedy)
     return Health(Status.OK, f"{os.path.dirname(folder)} can be written")

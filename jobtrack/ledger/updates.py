@@ -22,7 +22,7 @@ _STAND_INS_KEPT_FOR = 30 * 86400
 
 def failure_of(write: Callable[[], object], deadline: Deadline) -> str:
     """Does it in a helper. Returns why it failed, or nothing."""
-    result = Helper(write).result_or(deadline.within(_WRITE_TIMEOUT, at_least=0.5), str)
+    result = Helper(write).result_or(deadline.within(_WRITE_TIMEOUT, at_least=0.5), if_failed=str)
     return result if isinstance(result, str) else ""
 
 

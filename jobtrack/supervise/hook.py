@@ -96,7 +96,7 @@ class _Hook:
 
     def _log(self, message: str) -> None:
         writer = log_files.Writer(self.directories.state, self._job.title)
-        Helper(partial(writer.write, message), unsafe=True).result_or(Deadline(_LOG_TIMEOUT), str)
+        Helper(partial(writer.write, message), unsafe=True).result_or(Deadline(_LOG_TIMEOUT), if_failed=str)
 
 
 def _as_shell(exports: Exports) -> str:
