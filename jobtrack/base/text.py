@@ -28,8 +28,9 @@ _SECRETS = (
 def inert(text: str) -> str:
     """One line that no terminal, CI runner or XML parser acts on."""
     # Anywhere in a line GitHub obeys "##[", Azure "##vso[" and TeamCity "##teamcity[". GitHub also obeys "::word::".
-    text = re.sub(r"(##[a-zA-Z]*)\[", r"\1\\x5b", text)
-    text = re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text)
+    if "##" in text or "::" in text:
+        text = re.sub(r"(##[a-zA-Z]*)\[", r"\1\\x5b", text)
+        text = re.sub(r"(?<![\w\])])::(?=[a-zA-Z])", r":\\x3a", text)
     return text if text.isprintable() else "".join(char if char.isprintable() else _escaped(char) for char in text)
 
 

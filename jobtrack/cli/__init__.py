@@ -19,7 +19,7 @@ _COMMANDS_BY_TASK = {
     "Protect a CI job": ("run", "hook"),
     "Record what a run owns, or what it is to keep": (
         "record-pid",
-        *(row.record_command for row in KINDS if row.record_command),
+        *sorted((row.record_command for row in KINDS if row.record_command), key=lambda name: "record-" not in name),
         "spare",
     ),
     "Clean up": ("reap", "sweep", "epilog"),
