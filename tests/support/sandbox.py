@@ -42,13 +42,10 @@ HARD_WORKERS = (
 def wait_until(condition, seconds=30):
     """Returns the first true value. For conditions that offer no descriptor to wait on."""
     end = time.monotonic() + seconds
-    while True:
-        asked = time.monotonic()
-        if value := condition():
-            return value
+    while not (value := condition()):
         assert time.monotonic() < end, f"waited {seconds} s in vain"
-        # A condition that starts a command, such as squeue, must leave the cores to the other tests.
-        time.sleep(min(0.01 + 3 * (time.monotonic() - asked), 0.15))
+        time.sleep(0.01)
+    return value
 
 
 def alive(pid):

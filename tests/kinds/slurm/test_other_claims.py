@@ -13,7 +13,7 @@ from tests.support.slurm import HELD
 
 WAYS = {
     "captured": f"sbatch {HELD}",
-    "session": f"{shutil.which('sbatch')} {HELD}",
+    "session": f"{shutil.which('sbatch')} --hold --output=/dev/null --wrap 'sleep 600'",
     "typed": f"setsid -w {shutil.which('sbatch')} {HELD} | jobtrack record-job -",
 }
 
