@@ -65,7 +65,7 @@ def _protected(path: str, directories: Directories) -> Iterator[tuple[str, str]]
     yield settings.working_directory(), "the working directory"
     if checkout := ci.checkout_of(ci.own_environ()):
         yield checkout, "the job's checkout"
-    yield os.path.dirname(os.path.dirname(__file__)), "jobtrack itself"
+    yield os.path.normpath(os.path.join(__file__, "../../..")), "jobtrack itself"
     yield directories.state, "the state directory"
     if directories.output:
         yield directories.output, "the output directory"

@@ -1,14 +1,15 @@
 """What can be known of the local Slurm without calling it."""
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Mapping
 
-from jobtrack.ledger import files
 from jobtrack.linux import search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_LARGEST_FILE = 1 << 22
 
 
 def config_file() -> str | None:
@@ -32,8 +33,10 @@ def local_cluster() -> str:
 
 @functools.cache
 def _cluster_in(path: str) -> str:
-    named = re.search(r"^[ \t]*clustername[ \t]*=[ \t]*([^\s#]+)", files.text_of(path).lower(), re.MULTILINE)
-    return named[1].strip('"') if named else ""
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        if named := re.search(r"(?m)^[ \t]*clustername[ \t]*=[ \t]*([^\s#]+)", file.read(_LARGEST_FILE).lower()):
+            return named[1].strip('"')
+    return ""
 
 
 def plain_id(job: str, cluster: str) -> str:

@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from tests.support.sandbox import gitlab, refusing
+from tests.support.sandbox import CHECKOUT, gitlab, refusing
 
 OURS, THEIRS = gitlab(1), gitlab(2)
 OTHER_USER = 12345
@@ -204,6 +204,7 @@ NEVER_RECORDED = {
     "{box}/out/.jobtrack": "a part of the ledger",
     "{box}/state": "the state directory",
     "{box}/state/runs": "a part of the ledger",
+    str(CHECKOUT / "jobtrack"): "it is jobtrack itself",
     "/tmp": "is not recorded",
     "missing": "does not exist",
     "": "is empty",

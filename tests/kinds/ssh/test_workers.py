@@ -42,6 +42,12 @@ def test_hard_workers_end_on_each_host_under_each_shell_and_the_same_users_other
     assert result.err.endswith("Clean.\n")
 
 
+def test_the_report_says_that_a_worker_there_needed_sigkill(box, hosts):
+    hosts.start("node")
+    result = hosts.run(f"ssh node {detached(box.workers(), 'ignores_sigterm')}", env=JOB)
+    assert "on node  SIGKILL" in result.err
+
+
 def test_after_a_kill_status_looks_and_the_reap_ends_and_no_later_one_connects(box, hosts):
     node, workers = hosts.start("node"), box.workers()
     hosts.abandon(f"ssh node {detached(workers, 'listening')}", env=JOB)
