@@ -75,20 +75,20 @@ def group() -> None:
 
 def main() -> NoReturn:
     """For `python -m jobtrack`, and for a program that calls it and catches SystemExit."""
-    sys.exit(_exit_code())
+    sys.exit(_call_command())
 
 
 def script() -> NoReturn:
     """The installed command. It skips Python's own clean-up, which costs a short command several milliseconds."""
-    code = _exit_code()
+    code = _call_command()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(code)
 
 
-def _exit_code() -> int:
-    """Python's own code for a crash is 1, which here means that something remains."""
+def _call_command() -> int:
+    """Returns the exit code. Python's own for a crash is 1, which here means that something remains."""
     gc.set_threshold(100_000)  # Nearly all objects live to the end. Collecting them would cost a reap 10 ms.
     log.use_own_sink()
     streams.prepare()

@@ -7,7 +7,6 @@ import click
 
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
-from jobtrack.base.helper_process import Helper
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
@@ -15,6 +14,7 @@ from jobtrack.cli.targets import Targets, of_holders, of_pid, of_run
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.updates import failure_of
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
@@ -144,9 +144,7 @@ def _reap_and_show(
 def _write_junit(report: Report, path: str) -> bool:
     from jobtrack.report import junit
 
-    if failure := Helper(lambda: junit.write(report, settings.absolute(path))).result_or(
-        Deadline(_JUNIT_TIMEOUT), if_failed=str
-    ):
+    if failure := failure_of(lambda: junit.write(report, settings.absolute(path)), Deadline(_JUNIT_TIMEOUT)):
         warn(f"cannot write {path}: {failure}")
     return not failure
 

@@ -9,7 +9,7 @@ from jobtrack import ci, table
 from jobtrack.base import settings, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.base.helper_process import Helper
+from jobtrack.base.helper_process import NO_ANSWER, Helper
 from jobtrack.ledger import journal, log_files
 from jobtrack.ledger.directories import Directories, local_dir
 from jobtrack.linux import open_files
@@ -38,7 +38,7 @@ def examine(directories: Directories) -> dict[str, Health]:
     }
     names = list(dict.fromkeys((*_FIRST, *checks)))
     results = thread.for_each(lambda name: checks[name](), names, len(names), Deadline(_CHECK_TIMEOUT + 1))
-    silence = Health(Status.FAIL, "no answer in time", "look for processes in state D")
+    silence = Health(Status.FAIL, NO_ANSWER, "look for processes in state D")
     return {name: health for name in names if (health := results.get(name, silence))}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobtrack.base.codec import digest
 from jobtrack.linux import procfs
 
-_INITIAL_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+INITIAL_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _MACHINE_ID_LENGTH = 32
 
 
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
     @property
     def sees_whole_host(self) -> bool:
-        return self.namespace == _INITIAL_NAMESPACE
+        return self.namespace == INITIAL_NAMESPACE
 
     def has_same_pids_as(self, other: "Place") -> bool:
         """The machine ID adds nothing to the boot ID here, and 0.1.0 did not record it."""

@@ -58,7 +58,10 @@ class CommandClient:
         return match[1].lower() if match else ""
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
-        """All that is in the queue, in hidden partitions too. With `ended`, instead what the controller remembers."""
+        """All that is in the queue, in hidden partitions too.
+
+        With `ended`, instead the jobs that have left it. By default the controller remembers those for five minutes.
+        """
         filters = ["--states=all", self._of(uids)] if ended else [self._of(uids)]
         rows = self._table(filters, _FIELDS, cluster, deadline)
         try:

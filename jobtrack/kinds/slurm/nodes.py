@@ -86,7 +86,7 @@ class Nodes:
         for node, visit in visits.items():
             try:
                 if (items := visit.result(overtime)) is None:
-                    raise SlurmError("no answer in time")
+                    raise SlurmError(helper_process.NO_ANSWER)
                 self._note_answer(runs_on[node], items)
             except SlurmError as error:
                 may_pass = not isinstance(error, SlurmUnreachable)

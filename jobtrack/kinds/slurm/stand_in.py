@@ -16,7 +16,6 @@ from jobtrack.linux import label, mark, place, procfs, search_path
 from jobtrack.record import keeper, stand_in_folder
 from jobtrack.record.stand_in import RealCommand, Target, add_for_all
 
-_INITIAL_NAMESPACE = "pid:[4026531836]"
 _LONGEST_LINE = 4096
 _PARSABLE = r"(\d+)(?:;(\S*))?"
 _FIRST_PAUSE = 0.5
@@ -87,7 +86,7 @@ class Submission(keeper.Listener):
         """Each counts from the start of the call."""
         self._sessions.append(sid)
         try:
-            directory = "" if os.readlink("/proc/self/ns/pid") == _INITIAL_NAMESPACE else os.getcwd()
+            directory = "" if os.readlink("/proc/self/ns/pid") == f"pid:[{place.INITIAL_NAMESPACE}]" else os.getcwd()
         except OSError:
             directory = "/"
         session = Session(self._since, place.hostname(), sid, kind, label=label.for_a_record()[0], directory=directory)

@@ -125,7 +125,7 @@ class Shell:
             ready = deadline.readable(*received)
             if not ready or deadline.over or len(self._output) + len(self._errors) > _LARGEST_ANSWER:
                 self.close()
-                raise Unreachable("no answer in time")
+                raise Unreachable(helper_process.NO_ANSWER)
             for fd in ready:
                 piece = os.read(fd, 1 << 16)
                 received[fd] += piece
