@@ -63,7 +63,7 @@ install_old_releases() {
   for release in $(grep -v '^#' tests/old_releases/releases.txt); do
     folder=$VENV/old-releases/$release
     [ ! -e "$folder/installed" ] || continue
-    "$VENV/bin/pip" install --quiet --no-compile --no-warn-conflicts --upgrade --target "$folder" "$release"
+    "$VENV/bin/pip" install --quiet --no-warn-conflicts --upgrade --target "$folder" "$release"
     touch "$folder/installed"
   done
 }

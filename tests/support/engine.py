@@ -76,6 +76,7 @@ class Engine:
             "CONTAINERS_CONF": box.write("engine/containers.conf", CONFIGURATION.format(folder=folder)),
             "CONTAINERS_STORAGE_CONF": box.write("engine/storage.conf", STORAGE.format(folder=folder)),
             "XDG_RUNTIME_DIR": box.folder("engine/xdg", 0o700),
+            "DPKG_ADMINDIR": box.folder("engine/dpkg"),  # Else podman searches all of Debian's packages for its own.
             "DOCKER_HOST": f"unix://{self.socket}",
             "CONTAINER_HOST": f"unix://{self.socket}",
             "PATH": f"{box.folder('clients')}:{box.env['PATH']}",

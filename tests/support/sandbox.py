@@ -33,6 +33,7 @@ JENKINS = {
     "BUILD_TAG": f"jenkins-a-{os.getpid()}",
     "BUILD_URL": "https://ci.example/job/a/7/",
 }
+IGNORED_HERE = [signum for signum in signal.valid_signals() if signal.getsignal(signum) is signal.SIG_IGN]
 HARD_WORKERS = (
     *("plain_child", "setsid", "double_fork", "emptied_environment", "retitled", "non_dumpable"),
     *("main_thread_ended", "ignores_sigterm", "stopped", "respawning", "forking_and_exiting", "early_child"),
@@ -40,12 +41,18 @@ HARD_WORKERS = (
 
 
 def wait_until(condition, seconds=30):
-    """Returns the first true value. For conditions that offer no descriptor to wait on."""
+    """Returns the first true value. For conditions that offer no descriptor to wait on.
+
+    A costly condition, such as a call of squeue, is asked less often, so that it leaves the CPU to the other tests.
+    """
     end = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < end, f"waited {seconds} s in vain"
-        time.sleep(0.01)
-    return value
+        cost = time.monotonic() - asked
+        time.sleep(0.01 + min(3 * cost, 0.1))
 
 
 def alive(pid):
@@ -192,10 +199,10 @@ class Sandbox:
         if own_group:
             os.setpgid(0, 0)
         resource.setrlimit(resource.RLIMIT_MSGQUEUE, (self._limit, resource.getrlimit(resource.RLIMIT_MSGQUEUE)[1]))
-        # The suite itself may be a tracked run, or a background job that ignores Ctrl-C.
+        # The suite itself may be a tracked run, or ignore signals, as in a background job or under perf.
         for limit in (10, resource.RLIMIT_RTTIME):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-        for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
+        for signum in IGNORED_HERE:
             signal.signal(signum, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 

@@ -1,17 +1,13 @@
 """worker.py KIND FOLDER: becomes one kind of hard worker.
 
 It and all its forks hold a lock on FOLDER/KIND.lock, which shows that one of them lives without a look at any PID.
+The suite starts it a thousand times, so each kind imports only what it needs.
 """
 
-import ctypes
 import fcntl
 import os
 import resource
-import signal
-import socket
-import subprocess
 import sys
-import threading
 import time
 
 kind, folder = sys.argv[1:3]
@@ -27,6 +23,18 @@ def ready(text=None):
     with open(f"{folder}/{kind}.tmp", "w") as file:
         file.write(str(text or os.getpid()))
     os.rename(f"{folder}/{kind}.tmp", f"{folder}/{kind}.ready")
+
+
+def libc():
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+def ignore_sigterm():
+    import signal
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def detach():
@@ -53,11 +61,13 @@ elif kind == "retitled":
     detach()
     setproctitle.setproctitle(os.environb.get(b"WORKER_TITLE", b"VLLM::Worker").decode(errors="ignore"))
     if title := os.environb.get(b"WORKER_NAME"):
-        ctypes.CDLL(None).prctl(15, title)
+        libc().prctl(15, title)
 elif kind == "non_dumpable":
     detach()
-    ctypes.CDLL(None).prctl(4, 0)
+    libc().prctl(4, 0)
 elif kind == "main_thread_ended":
+    import threading
+
     detach()
 
     def outlive_main_thread():
@@ -67,10 +77,10 @@ elif kind == "main_thread_ended":
         time.sleep(LIFETIME)
 
     threading.Thread(target=outlive_main_thread).start()
-    ctypes.CDLL(None).syscall({"x86_64": 60}.get(os.uname().machine, 93), 0)
+    libc().syscall({"x86_64": 60}.get(os.uname().machine, 93), 0)
 elif kind == "ignores_sigterm":
     detach()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_sigterm()
 elif kind == "forked_holder":
     os.setsid()
     if os.fork():
@@ -80,12 +90,17 @@ elif kind == "forked_holder":
     ready(f"{os.getpid()} {os.getsid(0)}")
     time.sleep(LIFETIME)
 elif kind == "stopped":
+    import signal
+
     detach()
     ready()
     os.kill(os.getpid(), signal.SIGSTOP)
 elif kind == "respawning":
+    import signal
+    import subprocess
+
     detach()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_sigterm()
     ready()
     while True:
         subprocess.run(["sleep", str(LIFETIME)], pass_fds=[lock], preexec_fn=lambda: signal.signal(15, signal.SIG_DFL))
@@ -98,6 +113,8 @@ elif kind == "forking_and_exiting":
             os._exit(0)
     os._exit(0)
 elif kind == "listening":
+    import socket
+
     detach()
     server = socket.create_server(("127.0.0.1", 0))
     ready(f"{os.getpid()} {server.getsockname()[1]}")
