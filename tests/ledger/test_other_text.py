@@ -9,12 +9,17 @@ from jobtrack.ledger import plain_files, records
 from jobtrack.ledger.records import Job, Spared
 from tests.support.sandbox import gitlab
 
-MEGABYTES_15 = {
-    "short lines": b"x\n" * 7_500_000,
-    "one line": b"x" * 15_000_000,
-    "words": (b"x " * 500_000 + b"\n") * 15,
-    "not UTF-8": b"\xf0\x9f\x98\x80\xff\n" * 2_500_000,
+PIECES = {
+    "short lines": b"x\n",
+    "one line": b"x",
+    "words": b"x " * 500_000 + b"\n",
+    "not UTF-8": b"\xf0\x9f\x98\x80\xff\n",
 }
+
+
+def megabytes_15(text):
+    """Made on demand: what pytest holds in memory slows every fork of the suite."""
+    return PIECES[text] * round(15_000_000 / len(PIECES[text]))
 
 
 def journal_of(box):
@@ -22,13 +27,13 @@ def journal_of(box):
     return journal
 
 
-@pytest.mark.parametrize("text", MEGABYTES_15)
+@pytest.mark.parametrize("text", PIECES)
 def test_it_is_named_in_a_few_lines_and_the_run_is_reaped(box, text):
     run = box.start_run("double_fork")
     paths = [box.output / "jobs.txt", box.output / "pytest.pid", journal_of(box)]
     for path in paths:
         with path.open("ab") as file:
-            file.write(MEGABYTES_15[text])
+            file.write(megabytes_15(text))
 
     result = box.reap()
 
@@ -82,7 +87,7 @@ def test_the_records_after_a_log_in_a_journal_still_count(box, slurm):
     env = gitlab(1, JOBTRACK_STATE_DIR="/dev/null/state")
     box.jobtrack("record-job", "4000000", env=env)
     with journal_of(box).open("ab") as file:
-        file.write(MEGABYTES_15["short lines"])
+        file.write(megabytes_15("short lines"))
     box.jobtrack("record-job", job, env=env)
     (box.output / "jobs.txt").unlink()
     box.reap(env=env)

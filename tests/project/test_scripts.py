@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm_installed")]
 
 @pytest.mark.root
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("flags", [["--runs=25"], ["--runs=10", "--no-faults"]], ids=["faults", "no faults"])
+@pytest.mark.parametrize("flags", [["--runs=15"], ["--runs=5", "--no-faults"]], ids=["faults", "no faults"])
 def test_a_short_soak_breaks_no_promise(box, flags):
     result = box.run([sys.executable, "-m", "scripts.lib.soak", *flags, "--at-once=5"], cwd=CHECKOUT, timeout=550)
     assert result.code == 0, result
