@@ -21,6 +21,7 @@ class Node:
         self.box.env |= gitlab(1, TMPDIR=self.temporary)
         # No launcher ignores SIGTERM for good, so a long grace costs nothing, and is enough on a loaded machine.
         self.box.env["JOBTRACK_GRACE"] = "30"
+        self.box.env["OPENBLAS_NUM_THREADS"] = "1"  # Else each import of NumPy keeps all cores busy for a while.
         del self.box.env["JOBTRACK_SHM_DIR"]
         self._holder = None
         self.enter = []

@@ -299,7 +299,8 @@ class Sandbox:
             limits = Path(f"/proc/{process.pid}/limits").read_text()
             if limits.partition("Max msgqueue size")[2].split()[:1] == [str(self._limit)]:
                 return True
-            return process.environ().get("TEST_SANDBOX") == str(self.path)
+            variables = Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0")
+            return f"TEST_SANDBOX={self.path}".encode() in variables
         except (psutil.Error, OSError):
             return False
 
@@ -318,8 +319,10 @@ class Sandbox:
             child.poll()
             for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
                 pipe.close()
-        subprocess.run(["chmod", "-R", "u+rwX", self.path], stderr=subprocess.DEVNULL)
         shutil.rmtree(self.path, ignore_errors=True)
+        if self.path.exists():  # The test has taken its own rights away.
+            subprocess.run(["chmod", "-R", "u+rwX", self.path], stderr=subprocess.DEVNULL)
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def over(box, target, text):

@@ -96,10 +96,11 @@ def test_a_project_that_a_live_run_has_taken_over_waits_for_a_sweep(box, engine,
     ids=["override from below", "flags", "variable", "env file", "profile"],
 )
 def test_every_file_that_compose_reads_still_counts(box, engine, compose_2, live_run, files, line):
+    box.write("compose.yaml", ONE_MORE.replace("extra", "db"))
     for name, text in files.items():
         box.write(name, text)
     live_run(OURS, f"({line.format(compose=compose_2)} {UP})").abandon()
-    assert set(services(engine)) == {"db", "web", "extra"}
+    assert set(services(engine)) == {"db", "extra"}
     assert box.reap(env=OURS).code == 0
     assert engine.names() == set()
 
