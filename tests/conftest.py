@@ -29,9 +29,12 @@ LOCAL_BACKENDS = ["cli", pytest.param("pyslurm", marks=NO_PYSLURM)]
 ALSO_AS_ROOT = [
     Path(__file__).parent / part
     for part in (
-        *("explain/test_who.py", "kinds/paths/test_removal.py"),
-        *("kinds/processes/test_neighbours.py", "kinds/processes/test_other_claims.py"),
-        *("kinds/processes/test_reused_pids.py", "kinds/processes/test_sparing.py"),
+        "explain/test_who.py",
+        "kinds/paths/test_removal.py",
+        "kinds/processes/test_neighbours.py",
+        "kinds/processes/test_other_claims.py",
+        "kinds/processes/test_reused_pids.py",
+        "kinds/processes/test_sparing.py",
     )
 ]
 

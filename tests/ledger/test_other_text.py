@@ -17,7 +17,7 @@ PIECES = {
 }
 
 
-def megabytes_15(text):
+def fifteen_megabytes_of(text):
     """Made on demand: what pytest holds in memory slows every fork of the suite."""
     return PIECES[text] * round(15_000_000 / len(PIECES[text]))
 
@@ -33,7 +33,7 @@ def test_it_is_named_in_a_few_lines_and_the_run_is_reaped(box, text):
     paths = [box.output / "jobs.txt", box.output / "pytest.pid", journal_of(box)]
     for path in paths:
         with path.open("ab") as file:
-            file.write(megabytes_15(text))
+            file.write(fifteen_megabytes_of(text))
 
     result = box.reap()
 
@@ -87,7 +87,7 @@ def test_the_records_after_a_log_in_a_journal_still_count(box, slurm):
     env = gitlab(1, JOBTRACK_STATE_DIR="/dev/null/state")
     box.jobtrack("record-job", "4000000", env=env)
     with journal_of(box).open("ab") as file:
-        file.write(megabytes_15("short lines"))
+        file.write(fifteen_megabytes_of("short lines"))
     box.jobtrack("record-job", job, env=env)
     (box.output / "jobs.txt").unlink()
     box.reap(env=env)

@@ -33,7 +33,7 @@ JENKINS = {
     "BUILD_TAG": f"jenkins-a-{os.getpid()}",
     "BUILD_URL": "https://ci.example/job/a/7/",
 }
-IGNORED_HERE = [signum for signum in signal.valid_signals() if signal.getsignal(signum) is signal.SIG_IGN]
+IGNORED_SIGNALS = [signum for signum in signal.valid_signals() if signal.getsignal(signum) is signal.SIG_IGN]
 HARD_WORKERS = (
     *("plain_child", "setsid", "double_fork", "emptied_environment", "retitled", "non_dumpable"),
     *("main_thread_ended", "ignores_sigterm", "stopped", "respawning", "forking_and_exiting", "early_child"),
@@ -202,7 +202,7 @@ class Sandbox:
         # The suite itself may be a tracked run, or ignore signals, as in a background job or under perf.
         for limit in (10, resource.RLIMIT_RTTIME):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-        for signum in IGNORED_HERE:
+        for signum in IGNORED_SIGNALS:
             signal.signal(signum, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 

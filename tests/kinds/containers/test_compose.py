@@ -24,6 +24,7 @@ PROJECT = f"""
     volumes:
       data:
 """
+ONLY_DB = f'version: "3.8"\nservices:\n  db:\n    image: {IMAGE}\n    command: sleep 600\n'
 ONE_MORE = f'version: "3.8"\nservices:\n  extra:\n    image: {IMAGE}\n    command: sleep 600\n'
 UP = "-p ci up --no-start"
 
@@ -96,7 +97,7 @@ def test_a_project_that_a_live_run_has_taken_over_waits_for_a_sweep(box, engine,
     ids=["override from below", "flags", "variable", "env file", "profile"],
 )
 def test_every_file_that_compose_reads_still_counts(box, engine, compose_2, live_run, files, line):
-    box.write("compose.yaml", ONE_MORE.replace("extra", "db"))
+    box.write("compose.yaml", ONLY_DB)
     for name, text in files.items():
         box.write(name, text)
     live_run(OURS, f"({line.format(compose=compose_2)} {UP})").abandon()

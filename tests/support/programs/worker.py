@@ -1,7 +1,7 @@
 """worker.py KIND FOLDER: becomes one kind of hard worker.
 
 It and all its forks hold a lock on FOLDER/KIND.lock, which shows that one of them lives without a look at any PID.
-The suite starts it a thousand times, so each kind imports only what it needs.
+Many tests start it, so each kind imports only what it needs.
 """
 
 import fcntl
