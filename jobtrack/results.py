@@ -1,4 +1,4 @@
-"""What a reap found, and the verdict on it. `report/` renders it."""
+"""What a reap found. `rules/verdict.py` judges it, and `report/` renders it."""
 
 import enum
 from typing import NamedTuple
@@ -10,6 +10,8 @@ class CiJob(NamedTuple):
     job: str
     project: str = ""
     url: str = ""
+    # Only where the other fields may be the same for two jobs.
+    workspace: str = ""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -97,21 +99,13 @@ class Caller(Word):
     EPILOG = "epilog"
     VISIT = "visit"
 
-    @property
-    def this_host_only(self) -> bool:
-        """Whether it leaves the run's Slurm jobs and other nodes to someone else."""
-        return self in (Caller.EPILOG, Caller.VISIT)
-
-
-# Their reports may reach nobody, so a later reap shows what they did.
-UNATTENDED = (Caller.GUARD, Caller.RUN, Caller.EPILOG)
-
 
 class LeftBecause(Word):
     """Why a run was not taken."""
 
     OTHER_CI_JOB = "another CI job's"
     NOT_THIS_JOB = "not this job's"
+    MAY_BE_ANOTHERS = "may be another CI job's"
     NEEDS_CHOICE = "needs a choice"
     UNSEEN = "cannot be seen"
     STILL_GOING = "still going"
@@ -125,15 +119,23 @@ class LeftBecause(Word):
     OBSERVED = "only observed"
 
 
+class Life(Word):
+    """The only answer to whether a run is over. `rules/liveness.py` gives it."""
+
+    RUNNING = "running"
+    # It has ended, but its job, a run around it or its guard may still use what it has left.
+    WINDING_UP = "winding up"
+    OVER = "abandoned"
+    UNKNOWN = "unseen"
+
+
 class RunState(Word):
+    """What reports say of a run."""
+
     RUNNING = "running"
     ABANDONED = "abandoned"
     FINISHED = "finished"
     UNSEEN = "unseen"
-
-    @property
-    def may_be_alive(self) -> bool:
-        return self in (RunState.RUNNING, RunState.UNSEEN)
 
 
 class RunEnd(Word):
@@ -257,7 +259,7 @@ class Problem(NamedTuple):
 
 class RunSummary(NamedTuple):
     id: str
-    state: RunState
+    life: Life
     host: str
     ci: CiJob | None = None
     pid: int | None = None
@@ -267,6 +269,14 @@ class RunSummary(NamedTuple):
     ending: RunEnd = RunEnd.UNKNOWN
     # The tests that had begun and not ended: one for each pytest process.
     tests: tuple[str, ...] = ()
+    # A reap has confirmed that nothing is left.
+    is_finished: bool = False
+
+    @property
+    def state(self) -> RunState:
+        if self.is_finished:
+            return RunState.FINISHED
+        return RunState.RUNNING if self.life is Life.WINDING_UP else RunState(self.life.value)
 
 
 class Earlier(NamedTuple):
@@ -290,6 +300,8 @@ class Report(NamedTuple):
     broke_off: bool = False
     # The IDs of the runs of which something was left only for now, for a later sweep.
     postponed: tuple[str, ...] = ()
+    # The IDs of the runs whose journals may go. Also a dry run finds that out.
+    clean: tuple[str, ...] = ()
     # The command that would take up what is worth another try.
     retry: str = ""
     superseded_by: str = ""
@@ -313,22 +325,9 @@ class Report(NamedTuple):
         return any(item.outcome in outcomes for item in self.items)
 
     @property
-    def holding(self) -> set[str]:
-        """The IDs of the runs that a later reap has work for. Their journals have to stay."""
-        return {item.run for item in self.items if item.outcome in UNSETTLED}.union(self.postponed)
-
-    @property
     def undecided(self) -> list[RunSummary]:
         """The runs that a yes would take."""
         return [run for run in self.runs if run.left is LeftBecause.NEEDS_CHOICE]
-
-    @property
-    def result(self) -> Result:
-        if self.has(Outcome.REMAINS, Outcome.PLANNED):
-            return Result.REMAINS
-        if self.has(Outcome.UNKNOWN, Outcome.REQUESTED) or self.undecided:
-            return Result.UNKNOWN
-        return Result.CLEAN
 
     @property
     def earlier_items(self) -> list[Item]:
@@ -348,14 +347,6 @@ class Report(NamedTuple):
 
         earlier = [item for item in self.earlier_items if not is_outdated(item)]
         return [item for item in (*earlier, *self.items) if item.is_leak]
-
-    @property
-    def exit_code(self) -> int:
-        if self.has(Outcome.REMAINS) and not self.dry_run:
-            return 1
-        if self.undecided and not self.dry_run:
-            return 2
-        return 3 if self.has(Outcome.UNKNOWN) else 0
 
 
 class Status(Word):

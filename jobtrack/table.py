@@ -11,7 +11,7 @@ from jobtrack.results import ItemKind
 
 if TYPE_CHECKING:
     from jobtrack.ledger.run import Run
-    from jobtrack.ledger.run_state import Viewpoint
+    from jobtrack.ledger.viewpoint import Viewpoint
     from jobtrack.reap.interface import Kind, Request
 
 NODES, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"

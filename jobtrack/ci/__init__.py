@@ -43,7 +43,7 @@ def same_build(one: CiJob | None, other: CiJob | None) -> bool:
 
 def different_jobs(one: CiJob | None, other: CiJob | None) -> bool:
     """Both are known, and they differ."""
-    return one is not None and other is not None and one.key != other.key
+    return one is not None and other is not None and not same_job(one, other)
 
 
 def stage_of(environ: Environ) -> str:
@@ -53,10 +53,6 @@ def stage_of(environ: Environ) -> str:
 def checkout_of(environ: Environ) -> str:
     """Empty outside CI."""
     return environ.get(system_of(job_of(environ)).checkout, "")
-
-
-def is_after_script(environ: Environ) -> bool:
-    return any(system.after_script and system.after_script.is_in(environ) for system in SYSTEMS)
 
 
 def is_step_wrapper(environ: Environ) -> bool:
@@ -150,3 +146,27 @@ def job_shell(job: CiJob, pid: int) -> Process | None:
     """The ancestor of a process that lives exactly as long as the CI job's script, if there is one."""
     find = system_of(job).spanning_process
     return find(job, list(procfs.ancestors(pid))) if find else None
+
+
+def step_of(job: CiJob, process: Process) -> Process | None:
+    """For a process with the job's variables: the living process that spans the step that it is in, or that it is."""
+    system = system_of(job)
+    step = system.spanning_process and system.spanning_process(job, [process, *procfs.ancestors(process.pid)])
+    if not step or not system.after_script:
+        return step
+    # A shell that the job has started itself may look the same, once the job's own is dead.
+    return step if step.pid == step.group and _is_started_from_outside(step) else None
+
+
+def looks_like_a_step(process: Process) -> bool:
+    is_shell = any(system.after_script and system.after_script.is_shell(process) for system in SYSTEMS)
+    return is_shell and _is_started_from_outside(process)
+
+
+def _is_started_from_outside(shell: Process) -> bool:
+    """Whether its parent may be a runner. A server, jobtrack's anchor and a command of some job are none."""
+    parent = procfs.process(shell.parent)
+    if not parent or parent.pid == 1 or parent.name.startswith((*SERVERS, "jobtrack")):
+        return False
+    its_job = job_of(procfs.environ(shell))
+    return not same_job(its_job, job_of(procfs.environ(parent)))

@@ -9,15 +9,21 @@ from jobtrack.ci.system import Environ, System, joined, public_url
 from jobtrack.linux.procfs import Process
 from jobtrack.results import CiJob
 
+# There the steps of one job see their workspace under another name.
+_IN_A_CONTAINER = ("/__w/", "/github/workspace")
+
 
 def _job_of(environ: Environ) -> CiJob | None:
     get = partial(joined, environ)
     if not get("GITHUB_RUN_ID"):
         return None
     server, project = public_url(get("GITHUB_SERVER_URL")), get("GITHUB_REPOSITORY")
-    # The jobs of a matrix share all of these but the runner, which takes one job at a time.
+    # The jobs of a matrix share all of these but the runner. Gitea's runs several at once, each in its workspace.
     job = get("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT", "GITHUB_JOB", "RUNNER_NAME")
-    return CiJob(SYSTEM.name, server, job, project, f"{server}/{project}/actions/runs/{get('GITHUB_RUN_ID')}")
+    workspace = "" if get(SYSTEM.checkout).startswith(_IN_A_CONTAINER) else get(SYSTEM.checkout)
+    return CiJob(
+        SYSTEM.name, server, job, project, f"{server}/{project}/actions/runs/{get('GITHUB_RUN_ID')}", workspace
+    )
 
 
 def _worker(job: CiJob, ancestors: Sequence[Process]) -> Process | None:

@@ -58,7 +58,8 @@ def _job_shell(job: CiJob, chain: Sequence[Process]) -> Process | None:
     leading_shells = list(filter(_leads_its_group, shells))
     outer = next(filter(_leads_its_group, takewhile(_is_shell, above_the_job)), None)
     if outer and (_reads_a_script_from_its_input(outer) or not leading_shells):
-        return outer
+        # The job that has sent a command over ssh goes on when that command's shell has returned.
+        return None if any(one.pid == outer.parent and one.name.startswith("sshd") for one in chain) else outer
     if not shells:
         return None
     # A shell that was detached, or that Slurm or ssh started, has the job's variables too but may end much sooner.
@@ -70,7 +71,7 @@ def _job_shell(job: CiJob, chain: Sequence[Process]) -> Process | None:
 
 def _is_runners_shell(process: Process) -> bool:
     """By its looks: the shell executor starts one like this for each stage of a job."""
-    return _is_shell(process) and _leads_its_group(process) and _reads_a_script_from_its_input(process)
+    return _leads_its_group(process) and _is_shell(process) and _reads_a_script_from_its_input(process)
 
 
 def _is_shell(process: Process) -> bool:

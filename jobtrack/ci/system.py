@@ -83,7 +83,10 @@ def public_url(url: str) -> str:
 
 
 def same_job(one: CiJob | None, other: CiJob | None) -> bool:
-    return one is not None and other is not None and one.key == other.key
+    """A workspace that is not known tells no two jobs apart."""
+    if not one or not other:
+        return False
+    return one.key == other.key and len({one.workspace, other.workspace} - {""}) <= 1
 
 
 def says_do_not_kill(value: str) -> bool:

@@ -18,6 +18,7 @@ from jobtrack.linux.mark import short
 from jobtrack.reap.steps import status
 from jobtrack.report import as_json, logs, words
 from jobtrack.results import Item, ItemKind, Status
+from jobtrack.rules.verdict import exit_code_of
 
 _TITLES = ("holds", "age", "user", "orphaned", "command", "run")
 _HOLDER_KEYS = (
@@ -54,7 +55,7 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
         else:
             report = status(Directories.from_settings(output), tuned, deadline)
     printing.show(report, deadline, json=json, status=True)
-    return report.exit_code
+    return exit_code_of(report)
 
 
 @click.command("who")

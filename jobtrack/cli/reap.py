@@ -13,15 +13,15 @@ from jobtrack.cli import options, printing
 from jobtrack.cli.targets import Targets, of_holders, of_pid, of_run
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.updates import failure_of
 from jobtrack.reap import build_report, choose
-from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
 from jobtrack.results import Report
+from jobtrack.rules import selection
+from jobtrack.rules.selection import Reach
+from jobtrack.rules.verdict import exit_code_of
 from jobtrack.supervise import as_user
 from jobtrack.supervise.sweep import sweep
-from jobtrack.supervise.sweep_rules import Reach
 
 _JUNIT_TIMEOUT = 5.0
 
@@ -89,7 +89,7 @@ def reap_command(
     elif port is not None or gpu is not None:
         targets = of_holders(port, gpu, directories, tuned, yes=yes)
     else:
-        targets = Targets(_choose_by_rules(directories, tuned, deadline, everything=everything, yes=yes))
+        targets = _by_rules(directories, tuned, deadline, everything=everything, yes=yes)
     if printing.can_ask():  # The time that a person took to answer is not the reap's.
         deadline = Deadline(tuned.deadline)
 
@@ -97,21 +97,19 @@ def reap_command(
     if fail_on_leak and report.leaks:
         warn(f"--fail-on-leak: {len(report.leaks)} left behind")
         return 1
-    return 3 if junit_failed and not report.exit_code else report.exit_code
+    return 3 if junit_failed and not exit_code_of(report) else exit_code_of(report)
 
 
-def _choose_by_rules(
-    directories: Directories, tuned: Options, deadline: Deadline, *, everything: bool, yes: bool
-) -> Choice:
-    view, asks = Viewpoint(), printing.can_ask() and not tuned.dry_run
+def _by_rules(directories: Directories, tuned: Options, deadline: Deadline, *, everything: bool, yes: bool) -> Targets:
+    asks = printing.can_ask() and not tuned.dry_run
     ledger = Ledger.read(directories, deadline)
-    choice = choose.by_rules(ledger, view, everything=everything, can_ask=asks)
-    if not choice.undecided or tuned.dry_run:
-        return choice
-    if not yes and asks and not view.ci:
-        printing.tell([printing.about_run(view.summary(run)) for run in choice.undecided])
+    choice = choose.by_rules(ledger, everything=everything, can_ask=asks)
+    if choice.undecided and not yes and asks and not ledger.view.ci:
+        printing.tell([printing.about_run(ledger.lives.summary(run)) for run in choice.undecided])
         yes = click.confirm("Reap these runs?", err=True)
-    return choose.by_rules(choice.ledger, view, confirmed=choice.undecided) if yes else choice
+    if choice.undecided and yes and not tuned.dry_run:
+        choice = choose.by_rules(ledger, confirmed=choice.undecided)
+    return Targets(choice, policy=selection.CHOSEN if everything or yes else selection.REAP)
 
 
 def _reap_and_show(
@@ -122,7 +120,10 @@ def _reap_and_show(
     with ExitStack() as spinner:
         if targets.choice.taken or targets.of_users:
             spinner.enter_context(printing.progress("reaping"))
-        tasks = {place: as_user.UserTask(tuned, runs=tuple(runs)) for place, runs in targets.of_users.items()}
+        tasks = {
+            place: as_user.UserTask(tuned, runs=tuple(runs), policy=targets.policy)
+            for place, runs in targets.of_users.items()
+        }
         of_users = as_user.carry_out(tasks, deadline)
 
         def deliver(own: Report) -> None:
@@ -136,7 +137,7 @@ def _reap_and_show(
         if not targets.choice.taken:
             deliver(build_report.of_choice(targets.choice, dry_run=tuned.dry_run))
             return shown, junit_failed
-        own = reap(targets.choice, tuned, deadline, deliver=deliver)
+        own = reap(targets.choice, tuned, deadline, targets.policy, deliver)
     # The last step comes after the report, and may have failed.
     return shown._replace(items=tuple(dict.fromkeys((*shown.items, *own.items)))), junit_failed
 
@@ -181,4 +182,4 @@ def sweep_command(
         show(report)
     else:
         report = sweep(Directories.from_settings()._replace(output=None), tuned, deadline, reach, show)
-    return report.exit_code
+    return exit_code_of(report)

@@ -22,16 +22,18 @@ from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
 from jobtrack.report import logs, words
-from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Outcome, Problem, Report, RunState, RunSummary
+from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Life, Outcome, Problem, Report, RunSummary
+from jobtrack.rules import selection
+from jobtrack.rules.selection import Policy
 
 if TYPE_CHECKING:
     from jobtrack.explain.who import Resource
@@ -42,34 +44,35 @@ class Targets(NamedTuple):
     choice: Choice
     # For root: the IDs of the runs that are reaped as their users.
     of_users: Mapping[StateDir, Sequence[str]] = {}
+    policy: Policy = selection.CHOSEN
     # Adds what can be said only afterwards.
     complete: Callable[[Report], Report] = lambda report: report
 
 
 def of_run(prefix: str, directories: Directories, deadline: Deadline) -> Targets:
     """Root also looks in every user's ledger, unless the run is its own or in the output directory."""
-    ledger, view = Ledger.read(directories, deadline), Viewpoint()
+    ledger = Ledger.read(directories, deadline)
     at_hand = choose.with_prefix(ledger.runs.values(), prefix)
-    if view.uid != 0 or any(run.uid == 0 or run.in_output for run in at_hand):
-        return Targets(choose.by_id(ledger, view, prefix))
+    if ledger.view.uid != 0 or any(run.uid == 0 or run.in_output for run in at_hand):
+        return Targets(choose.by_id(ledger, prefix))
     search = state_dirs.find(deadline)
     ledgers = {place: place.read(deadline) for place in search.state_dirs}
     places = {run: place for place, its_ledger in ledgers.items() for run in its_ledger.runs.values()}
     if found := choose.with_prefix(places, prefix):
-        return Targets(Choice(ledger, view), {places[run]: [run.id] for run in found})
+        return Targets(Choice(ledger), {places[run]: [run.id] for run in found})
     unread = [problem for one in ledgers.values() for problem in one.problems if not problem.run]
     try:
-        return Targets(choose.by_id(ledger, view, prefix))
+        return Targets(choose.by_id(ledger, prefix))
     except WrongCall:
         if not (problems := [*search.problems, *unread]):
             raise
-        return Targets(Choice(ledger, view, problems=problems))
+        return Targets(Choice(ledger, problems=problems))
 
 
 def of_pid(pid: int, directories: Directories, options: Options, *, yes: bool) -> Targets:
     """Without a yes it shows the plan, and asks."""
-    view = Viewpoint()
-    choice = Choice(Ledger(directories, Snapshot()), view, [choose.from_named_pid(pid, view)])
+    ledger = Ledger(directories, Snapshot())
+    choice = Choice(ledger, [choose.from_named_pid(pid, ledger.view)])
     if yes or options.dry_run:
         return Targets(choice)
     from jobtrack.explain import who
@@ -98,7 +101,7 @@ def of_holders(port: int | None, gpu: int | None, directories: Directories, opti
         if yes or (may_ask and click.confirm("End these, each with its whole run or its tree?", err=True)):
             taken, undecided = [*taken, *undecided], []
     targets = _targets(taken, Ledger.read(directories, Deadline(options.deadline)), view)
-    return targets._replace(complete=partial(_complete, resource, found, taken, undecided))
+    return targets._replace(policy=selection.REAP, complete=partial(_complete, resource, found, taken, undecided))
 
 
 def _described(holders: Sequence[Holder]) -> Iterator[str]:
@@ -126,7 +129,7 @@ def _targets(holders: Sequence[Holder], ledger: Ledger, view: Viewpoint) -> Targ
             own += filter(None, [ledger.runs.get((owner.uid, holder.item.run))])
         elif procfs.living(holder.process):  # Its PID may have been reused while the question stood.
             own.append(choose.from_named_pid(int(holder.item.id), view))
-    return Targets(choose.exactly(ledger, view, own), of_users)
+    return Targets(choose.exactly(ledger, own), of_users)
 
 
 def _complete(
@@ -166,5 +169,5 @@ def _as_a_run(holder: Holder) -> RunSummary:
         return holder.owner.summary
     pid = int(holder.item.id)
     # An orphan no longer shows whether its job goes on.
-    state = RunState.UNSEEN if holder.ci and not ci.job_shell(holder.ci, pid) else RunState.RUNNING
+    state = Life.UNKNOWN if holder.ci and not ci.job_shell(holder.ci, pid) else Life.RUNNING
     return RunSummary(f"pid {pid}", state, place.hostname(), holder.ci, pid, user=holder.user)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jobtrack import ci
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
@@ -15,13 +14,14 @@ from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import users
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Request, Scene
-from jobtrack.results import Caller, CiJob, Evidence, Item, ItemKind, Outcome, Result, RunState, RunSummary
+from jobtrack.results import CiJob, Evidence, Item, ItemKind, Outcome, Result, RunSummary
+from jobtrack.rules import selection
 
 LOOK_TIMEOUT = 20.0
 _MOST_COMMANDS = 10
@@ -154,23 +154,14 @@ class Ledgers:
 
     def request(self) -> Request:
         options = Options(dry_run=True, shared_daemons=settings.shared_daemons())
-        return Request(Caller.REAP, options, self.view, Deadline(LOOK_TIMEOUT))
+        return Request(selection.CHOSEN, options, self.view, Deadline(LOOK_TIMEOUT))
 
     def _owner(self, run: Run) -> Owner:
         ledger = next(scene.ledger for scene in self.scenes[::-1] if run.key in scene.ledger.runs)
-        summary = self.view.summary(run)
-        if _is_still_needed(run, ledger, self.view):
-            summary = summary._replace(state=RunState.RUNNING)
+        summary = ledger.lives.summary(run)
         is_observed = any(outer.opened.observed for outer in ledger.lineage(run))
-        return Owner(summary, run.uid, self._of_users.get(ledger), not summary.state.may_be_alive and not is_observed)
-
-
-def _is_still_needed(run: Run, ledger: Ledger, view: Viewpoint) -> bool:
-    """By the run around it, or by the rest of its CI job."""
-    of_its_job = (other for other in ledger.runs.values() if ci.same_job(other.ci, run.ci))
-    if any(view.state(other) is RunState.RUNNING for other in (*ledger.lineage(run), *of_its_job)):
-        return True
-    return view.is_in_after_script(run) or any(map(view.is_left_to_its_guard, ledger.lineage(run)))
+        is_abandoned = selection.for_holder(summary.life, is_observed=is_observed) is selection.TAKE
+        return Owner(summary, run.uid, self._of_users.get(ledger), is_abandoned)
 
 
 def _read_as_their_users(uids: Collection[int], directories: Directories) -> dict[Ledger, StateDir]:

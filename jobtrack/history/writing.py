@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from jobtrack.base import clock, text
 from jobtrack.base.clock import Deadline
@@ -17,9 +16,8 @@ from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.linux import users
 from jobtrack.results import UNSETTLED, Caller, Item, ItemKind, Outcome, Report, RunEnd
-
-if TYPE_CHECKING:
-    from jobtrack.reap.interface import Request
+from jobtrack.rules.selection import Policy
+from jobtrack.rules.verdict import result_of
 
 # These bound the size of an entry.
 _MOST_GROUPS, _MOST_IDS, _MOST_GPUS, _LONGEST_TEXT = 50, 5, 16, 300
@@ -27,14 +25,16 @@ _MOST_GROUPS, _MOST_IDS, _MOST_GPUS, _LONGEST_TEXT = 50, 5, 16, 300
 _Likeness = tuple[str, str, str, str]
 
 
-def add(runs: Sequence[Run], report: Report, request: "Request", ledger: Ledger) -> None:
-    if request.caller is Caller.VISIT or ledger.directories.visited:  # The reap that has sent it has the same items.
+def add(runs: Sequence[Run], report: Report, policy: Policy, ledger: Ledger, deadline: Deadline) -> None:
+    if policy.is_sent or ledger.directories.visited:  # The reap that has sent it has the same items.
         return
     found = by_first((item.run, item) for item in report.items if item.is_leak or item.outcome is Outcome.UNKNOWN)
     endings = {run.id: run.ending for run in report.runs}
-    with_news = (run for run in runs if run.id in found or _is_news_although_clean(run, request, ledger))
-    if added := [_entry(run, found.get(run.id, ()), endings.get(run.id, RunEnd.UNKNOWN), request) for run in with_news]:
-        _attempt(partial(_append, ledger.directories.state, added), ledger, request.deadline)
+    with_news = (run for run in runs if run.id in found or _is_news_although_clean(run, policy, ledger))
+    if added := [
+        _entry(run, found.get(run.id, ()), endings.get(run.id, RunEnd.UNKNOWN), policy, report) for run in with_news
+    ]:
+        _attempt(partial(_append, ledger.directories.state, added), ledger, deadline)
 
 
 def note_sweep(ledger: Ledger, deadline: Deadline) -> None:
@@ -57,10 +57,12 @@ def _attempt(write: Callable[[], None], ledger: Ledger, deadline: Deadline) -> N
         warn(f"cannot write the history in {ledger.directories.state}: {failure}")
 
 
-def _is_news_although_clean(run: Run, request: "Request", ledger: Ledger) -> bool:
+def _is_news_although_clean(run: Run, policy: Policy, ledger: Ledger) -> bool:
     """Not if another reap has confirmed that already. That one may have dropped the run before its guard woke up."""
-    was_dropped = request.caller is Caller.GUARD and run.key not in ledger.runs
-    return run.is_recorded and not run.finished and not was_dropped and not _was_cleared_by_its_last_hook(run)
+    was_dropped = policy.caller is Caller.GUARD and run.key not in ledger.runs
+    is_later_step = run.opened.hooked and bool(run.opened.parent)
+    is_known = run.finished or was_dropped or is_later_step
+    return run.is_recorded and not is_known and not _was_cleared_by_its_last_hook(run)
 
 
 def _was_cleared_by_its_last_hook(run: Run) -> bool:
@@ -70,14 +72,14 @@ def _was_cleared_by_its_last_hook(run: Run) -> bool:
     return run.opened.hooked and bool(reaps) and is_settled
 
 
-def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: "Request") -> HistoryEntry:
+def _entry(run: Run, items: Sequence[Item], ending: RunEnd, policy: Policy, report: Report) -> HistoryEntry:
     job = run.ci
     return HistoryEntry(
         time=round(clock.now(), 3),
         run=run.id if run.is_recorded else "",
         number=1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
-        by=request.caller,
-        observed=request.options.dry_run,
+        by=policy.caller,
+        observed=report.dry_run,
         counted_before=run.was_observed,
         host=_short(run.place.host),
         user=users.name_of(run.uid),
@@ -87,7 +89,7 @@ def _entry(run: Run, items: Sequence[Item], ending: RunEnd, request: "Request") 
         branch=_short(run.opened.branch),
         url=_short(job.url if job else ""),
         ending=ending,
-        result=Report(items=tuple(items)).result,
+        result=result_of(Report(items=tuple(items))),
         things=tuple(_things(likeness, alike) for likeness, alike in _grouped(items).items()),
     )
 

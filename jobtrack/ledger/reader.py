@@ -17,11 +17,13 @@ from jobtrack.base.text import masked, shortened
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.ledger import files, plain_files, records, root_squash, snapshot
 from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.lives import Lives
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.plain_files import JobList
 from jobtrack.ledger.records import BadLine, Content, Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run, id_without_root
-from jobtrack.ledger.run_state import LivingProcesses
 from jobtrack.ledger.snapshot import File, Snapshot
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
 from jobtrack.results import ItemKind, Problem
@@ -36,8 +38,10 @@ class Ledger:
         directories: Directories,
         taken: Snapshot,
         deadline: Deadline | None = None,
+        view: Viewpoint | None = None,
         before: "Ledger | None" = None,
     ) -> None:
+        self.view = view or Viewpoint()
         self.directories = directories
         self.snapshot = taken
         # What could not be read. One that names a run matters only when that run is taken.
@@ -45,6 +49,7 @@ class Ledger:
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
         self.living = LivingProcesses()
+        self.lives = Lives(self)
         self._files = (*taken.state.files, *taken.output.files)
         # For all journals together, and then for each list of jobs.
         self._timeout = max(deadline.left / 4, _SHORTEST_PARSING_TIMEOUT) if deadline else math.inf
@@ -55,14 +60,14 @@ class Ledger:
         self._read_plain_files()
 
     @classmethod
-    def read(cls, directories: Directories, deadline: Deadline) -> "Ledger":
+    def read(cls, directories: Directories, deadline: Deadline, view: Viewpoint | None = None) -> "Ledger":
         with log.timed(f"read the ledger in {' and '.join(filter(None, (directories.state, directories.output)))}"):
-            return cls(directories, snapshot.take(directories, deadline), deadline)
+            return cls(directories, snapshot.take(directories, deadline), deadline, view)
 
     def again(self, deadline: Deadline) -> "Ledger":
         with log.timed("read the ledger again"):
             taken = snapshot.take(self.directories, deadline, self.snapshot)
-        return self if taken == self.snapshot else Ledger(self.directories, taken, deadline, self)
+        return self if taken == self.snapshot else Ledger(self.directories, taken, deadline, self.view, self)
 
     def _parse_journals(self, known: dict[bytes, Content]) -> dict[bytes, Content]:
         timeout = Deadline(self._timeout)

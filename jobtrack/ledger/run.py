@@ -287,4 +287,6 @@ def id_without_root(job: CiJob | None, output: str, host: str, uid: int, stage: 
     """
     if job and stage:
         return mark.new_id(digest(job.key, uid, stage, output))
+    if job and job.workspace:
+        return mark.new_id(digest(job.key, uid, job.workspace))
     return mark.new_id(digest(job.key if job else output or host, uid))

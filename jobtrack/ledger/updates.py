@@ -81,12 +81,11 @@ def retire(ledger: Ledger, run_ids: Collection[str], deadline: Deadline, *, outl
 
     A run that is `outlived` keeps its copy of the stand-ins, switched off: a job's shell remembers where it found srun.
     """
-    removable = set(run_ids) - {run.id for run in ledger.runs.values() if run.has_newer_lines}
     # An empty journal in the output directory could not take the result, and would count as unknown for ever.
     with_content = {file.run_id for file in ledger.snapshot.output.files if file.data}
     empty = [file for file in ledger.snapshot.output.files if file.run_id not in with_content]
     journals = [
-        file for file in (*ledger.snapshot.state.files, *empty) if file.uid == os.geteuid() and file.run_id in removable
+        file for file in (*ledger.snapshot.state.files, *empty) if file.uid == os.geteuid() and file.run_id in run_ids
     ]
     if journals:
         failure_of(partial(_remove, ledger, journals, outlived), deadline)

@@ -11,13 +11,14 @@ from jobtrack.ledger import files, records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Owns, Session, SessionEnd, Spared, SparedThing
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import Snapshot
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.libc import closing
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.interface import Request, Scene, State, Thing
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, Item, Outcome
+from jobtrack.results import Item, Outcome
+from jobtrack.rules import selection
 from jobtrack.table import KINDS, SLURM_JOBS, Row
 
 _LOOK_TIMEOUT = 20.0
@@ -93,11 +94,11 @@ class RecordedThings:
     def _look(self, row: Row, due: Sequence[OfTest]) -> Sequence[Thing]:
         """Lets the kind look at a run that has only these records."""
         run = Run(self._recorded.run_id, os.geteuid(), [self._recorded.opened, *due, *self._context])
-        ledger = Ledger(self._recorded.journal.directories, Snapshot())
+        ledger = Ledger(self._recorded.journal.directories, Snapshot(), view=Viewpoint(own_runs=[run.id]))
         ledger.runs[run.key] = run
         deadline = Deadline(_QUEUE_TIMEOUT if row.name == SLURM_JOBS else _LOOK_TIMEOUT)
         options = settings.options(dry_run=True, slurm_tries=1)
-        request = Request(Caller.REAP, options, Viewpoint(own_runs=[run.id]), deadline)
+        request = Request(selection.REAP, options, ledger.view, deadline)
         return row.open(request).look(Scene([run], ledger), deadline).things
 
 

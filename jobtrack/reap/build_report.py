@@ -9,7 +9,7 @@ from jobtrack.ledger import records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Ended, Reaped, Superseded
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import TakenRuns
@@ -18,7 +18,6 @@ from jobtrack.results import (
     ALARMING,
     INTERRUPTIONS,
     OF_PROCESSES,
-    UNATTENDED,
     Caller,
     Earlier,
     Item,
@@ -28,14 +27,16 @@ from jobtrack.results import (
     RunEnd,
     RunSummary,
 )
+from jobtrack.rules.selection import Policy
 
 _NOT_SEEN_GONE = "as an earlier reap found it: "
+_UNATTENDED = (Caller.GUARD, Caller.RUN, Caller.EPILOG)
 
 
 def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     """All that can be said before anything is looked for."""
-    taken = [_summary(run, choice.taken, choice.ledger, choice.view) for run in choice.taken]
-    left = [choice.view.summary(run, reason) for run, reason in choice.left]
+    taken = [_summary(run, choice.taken, choice.ledger) for run in choice.taken]
+    left = [choice.ledger.lives.summary(run, reason) for run, reason in choice.left]
     problems = [problem.as_item() for problem in choice.problems]
     for run in (*taken, *left) if log.is_verbose() else ():
         log.trace(_decision_on(run))
@@ -59,7 +60,7 @@ def with_findings(before: Report, findings: Findings, taken: TakenRuns, request:
 
     view = request.view
     listed = {summary.id for summary in before.runs if not summary.left}
-    latecomers = [_summary(run, taken.runs, taken.ledger, view) for run in taken.runs if run.id not in listed]
+    latecomers = [_summary(run, taken.runs, taken.ledger) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
@@ -72,14 +73,14 @@ def with_findings(before: Report, findings: Findings, taken: TakenRuns, request:
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
         postponed=tuple(findings.postponed),
-        retry=_retry_command(taken, [*items, *before.items, *late_problems], request.caller),
+        retry=_retry_command(taken, [*items, *before.items, *late_problems], request.policy),
     )
 
 
-def _summary(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunSummary:
+def _summary(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunSummary:
 
-    ending = _ending_of(run, taken, ledger, view)
-    return view.summary(run)._replace(ending=ending, tests=run.running_tests)
+    ending = _ending_of(run, taken, ledger)
+    return ledger.lives.summary(run)._replace(ending=ending, tests=run.running_tests)
 
 
 def _lasting_problems(taken: TakenRuns) -> list[Item]:
@@ -102,7 +103,7 @@ def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]
 def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     found: list[Earlier] = []
     for reaped in run.all(Reaped):
-        if reaped.by in UNATTENDED and reaped.items:
+        if reaped.by in _UNATTENDED and reaped.items:
             items = tuple(map(records.restored_item, reaped.items))
             found.append(Earlier(run.id, Caller(reaped.by), reaped.time, items))
         elif reaped.by == Caller.REAP and only_unshown:
@@ -110,7 +111,7 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     return found
 
 
-def _retry_command(taken: TakenRuns, items: Iterable[Item], caller: Caller) -> str:
+def _retry_command(taken: TakenRuns, items: Iterable[Item], policy: Policy) -> str:
     """Empty when another reap would only say the same."""
     ids = {item.run for item in items if item.outcome in ALARMING and item.worth_retrying}
     unsettled = [run for run in taken.runs if run.id in ids]
@@ -124,7 +125,7 @@ def _retry_command(taken: TakenRuns, items: Iterable[Item], caller: Caller) -> s
         words += ["-o", output]
     if only and only.is_recorded:
         words += ["--run", short(only.id)]
-    elif caller is Caller.SWEEP:  # A reap that names no run would not take a sweep's.
+    elif policy.own_job is False:  # A reap that names no run would not take a sweep's.
         return ""
     return shlex.join(words)
 
@@ -153,23 +154,23 @@ def _as_earlier(item: Item) -> Item:
     return item._replace(detail=_NOT_SEEN_GONE + item.detail.removeprefix(_NOT_SEEN_GONE))
 
 
-def _ending_of(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+def _ending_of(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunEnd:
     """What was seen of the run itself comes first: it may have exited long before its job was cancelled."""
     own = _recorded_ending(run)
     if own is RunEnd.EXITED:
         return own
     if run.all(Superseded):
         return RunEnd.SUPERSEDED
-    around = _ending_of_surroundings(run, taken, ledger, view)
+    around = _ending_of_surroundings(run, taken, ledger)
     if own is RunEnd.UNKNOWN:
         return around
     # A signal does not say why it was sent. The job may know.
     return around if around in INTERRUPTIONS and own is not RunEnd.TIMED_OUT else own
 
 
-def _ending_of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger, view: Viewpoint) -> RunEnd:
+def _ending_of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunEnd:
     """By its CI job, else by the nearest run around it that says. The runs that are `taken` may know more."""
-    endings = [ci.ending_of_job(ci.own_environ())] if view.in_this_job(run) else []
+    endings = [ci.ending_of_job(ci.own_environ())] if ledger.view.in_this_job(run) else []
     around = [outer for outer in ledger.lineage(run) if outer is not run]
     if run.has_no_root:
         around += [other for other in taken if other.opened.hooked and ci.same_job(other.ci, run.ci)]

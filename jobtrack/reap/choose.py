@@ -1,6 +1,7 @@
 """Which runs a reap takes."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobtrack import ci
@@ -12,12 +13,14 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Reaped, Record
 from jobtrack.ledger.run import Condition, Origin, Run, id_of_root
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.snapshot import File
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, procfs, programs, scan
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence, Item, ItemKind, LeftBecause, Outcome, Problem, RunState
+from jobtrack.results import Evidence, Item, ItemKind, LeftBecause, Life, Outcome, Problem
+from jobtrack.rules import selection
+from jobtrack.rules.selection import Candidate
 
 if TYPE_CHECKING:
     from jobtrack.record.handover import Handover
@@ -28,7 +31,6 @@ _SHORTEST_PREFIX = 4
 
 class Choice(NamedTuple):
     ledger: Ledger
-    view: Viewpoint
     taken: Sequence[Run] = ()
     left: Sequence[tuple[Run, LeftBecause]] = ()
     problems: Sequence[Problem] = ()
@@ -40,6 +42,10 @@ class Choice(NamedTuple):
     whole_directory: bool = False
 
     @property
+    def view(self) -> Viewpoint:
+        return self.ledger.view
+
+    @property
     def undecided(self) -> list[Run]:
         """The runs that a yes would take."""
         return [run for run, reason in self.left if reason is LeftBecause.NEEDS_CHOICE]
@@ -48,15 +54,15 @@ class Choice(NamedTuple):
         return self._replace(problems=list(dict.fromkeys((*self.problems, *more))))
 
 
-def exactly(ledger: Ledger, view: Viewpoint, runs: Iterable[Run]) -> Choice:
+def exactly(ledger: Ledger, runs: Iterable[Run]) -> Choice:
     """These runs and their nested ones."""
-    family = ledger.with_nested(runs)
+    view, family = ledger.view, ledger.with_nested(runs)
     ids = {run.id for run in family}
     problems = [problem for problem in ledger.problems if _concerns(problem, ids)]
     for run in family:
         if not view.may_act_on(run) and not run.finished:
             problems.append(Problem(short(run.id), "its records are another user's: reap as that user", run.id))
-    return Choice(ledger, view, taken=[run for run in family if view.may_act_on(run)], problems=problems)
+    return Choice(ledger, taken=[run for run in family if view.may_act_on(run)], problems=problems)
 
 
 def _concerns(problem: Problem, run_ids: set[str]) -> bool:
@@ -70,19 +76,19 @@ def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record
 
     view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
-    ledger = Ledger.read(handover.directories, deadline)
+    ledger = Ledger.read(handover.directories, deadline, view)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
-    return exactly(ledger, view, runs)
+    return exactly(ledger, runs)
 
 
-def by_id(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
-    _require_directory(ledger, view)
+def by_id(ledger: Ledger, prefix: str) -> Choice:
+    _require_directory(ledger)
     found = with_prefix(ledger.runs.values(), prefix)
     may_be_unreadable = any(not problem.run for problem in ledger.problems)
     if not found and not may_be_unreadable:
-        return _by_mark(ledger, view, prefix)
-    own = [run for run in found if run.uid == view.uid]
-    return exactly(ledger, view, own or found)
+        return _by_mark(ledger, prefix)
+    own = [run for run in found if run.uid == ledger.view.uid]
+    return exactly(ledger, own or found)
 
 
 def with_prefix(runs: Iterable[Run], typed: str) -> list[Run]:
@@ -94,40 +100,40 @@ def with_prefix(runs: Iterable[Run], typed: str) -> list[Run]:
     return found
 
 
-def _by_mark(ledger: Ledger, view: Viewpoint, prefix: str) -> Choice:
+def _by_mark(ledger: Ledger, prefix: str) -> Choice:
     """`who` also names a run whose ledger is gone. Its processes still say whose they are."""
 
-    found = with_prefix(from_marks(view), prefix)
+    found = with_prefix(from_marks(ledger.view), prefix)
     if not found:
         raise WrongCall(f"no run has the ID {prefix.strip()!r}: it may be finished. `jobtrack status` lists the runs")
-    if not any(map(view.may_act_on, found)):
+    if not any(map(ledger.view.may_act_on, found)):
         raise WrongCall(f"run {short(found[0].id)} is another user's: reap as that user, or as root")
-    return exactly(ledger, view, found)
+    return exactly(ledger, found)
 
 
 def by_rules(
     ledger: Ledger,
-    view: Viewpoint,
     *,
     everything: bool = False,
     confirmed: Sequence[Run] = (),
     can_ask: bool = False,
     for_status: bool = False,
 ) -> Choice:
-    """The rules are in docs/manual-cleanup.md. `confirmed` are undecided runs that the user has said yes to."""
-    _require_directory(ledger, view)
+    """`confirmed` are undecided runs that the user has said yes to."""
+    view = ledger.view
+    _require_directory(ledger)
     runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
     if view.ci and not for_status:
         runs = [run for run in runs if not run.opened.hooked or _is_for_the_jobs_reap(run, runs, view)]
     refusals = []
     if ledger.pid_file:
-        found = from_pid_file(*ledger.pid_file, ledger, view)
+        found = from_pid_file(*ledger.pid_file, ledger)
         if isinstance(found, Run):
             runs.append(found)
         else:
             refusals.append(found)
     agreed = runs if everything else confirmed
-    choice = _Chooser(ledger, view, runs, agreed, can_ask).apply()
+    choice = _Chooser(ledger, runs, agreed, can_ask).apply()
     of_jobs_file = [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
     choice = choice.with_problems([*of_jobs_file, *ledger.problems_of_unidentified(view.uid)])
     root_is_gone = any(refusal.outcome is Outcome.GONE for refusal in refusals)
@@ -145,98 +151,79 @@ def _is_for_the_jobs_reap(hooked: Run, runs: Sequence[Run], view: Viewpoint) -> 
 
 
 class _Chooser:
-    def __init__(
-        self, ledger: Ledger, view: Viewpoint, runs: Sequence[Run], agreed: Sequence[Run], can_ask: bool
-    ) -> None:
-        self._ledger = ledger
-        self._view = view
+    """Gathers the facts for `rules/selection.py`."""
+
+    def __init__(self, ledger: Ledger, runs: Sequence[Run], agreed: Sequence[Run], can_ask: bool) -> None:
+        self._ledger, self._view, self._lives = ledger, ledger.view, ledger.lives
         self._can_ask = can_ask
         self._has_directory = ledger.directories.output is not None
         self._agreed = {run.key for run in agreed}
-        self._candidates = [run for run in runs if run.in_output or not self._has_directory or view.in_this_job(run)]
-        self._states = {run.key: view.state(run) for run in self._candidates}
-        of_this_job = filter(view.in_this_job, self._candidates)
-        self._other_stages = {run.key: view.state_of_other_stage(run, ledger.directories.output) for run in of_this_job}
+        self._found = [run for run in runs if run.in_output or not self._has_directory or self._view.in_this_job(run)]
         self._nested = {inner.key for run in runs for inner in _nested_beside(run, ledger)}
-        self._alive = [run for run in self._candidates if self._is_someone_elses_live_run(run)]
-        # Other CI jobs that are alive in the directory. A line of the plain files may be theirs.
+        self._others = [run for run in self._found if run.key not in self._nested and not self._lives.is_own(run)]
+        self._alive = list(filter(self._lives.is_protected, self._others))
+        # A line of the plain files may be theirs.
         self._other_jobs = [run for run in self._alive if run.ci and run.in_output and run.key not in self._agreed]
 
-    def _is_someone_elses_live_run(self, run: Run) -> bool:
-        return self._states[run.key].may_be_alive and run.key not in self._nested and not self._is_own(run)
-
-    def _is_own(self, run: Run) -> bool:
-        return self._view.in_this_job(run) and not self._other_stages[run.key]
-
     def apply(self) -> Choice:
-        taken, foreign, undecided = [], [], []
-        items: list[Item] = []
-        for run in self._candidates:
-            if self._is_own(run) or run.key in self._agreed:
-                taken.append(run)
-            elif reason := self._why_foreign(run):
-                foreign.append((run, reason))
-            elif self._may_be_another_jobs(run):
+        reasons = {run: selection.for_reap(self._facts(run)) for run in self._found}
+        choice = exactly(self._ledger, [run for run, reason in reasons.items() if reason is selection.TAKE])
+        taken = {run.key for run in self._ledger.with_nested(choice.taken)}
+        left, items = [], []
+        for run, reason in reasons.items():
+            if reason is LeftBecause.MAY_BE_ANOTHERS:
                 items += _left_to_other_job(run, self._other_jobs[0])
-            elif problem := self._why_unplaced(run):
-                foreign.append((run, LeftBecause.UNSEEN))
+            elif reason and run.key not in taken and not self._lives.is_finished(run):
+                left.append((run, reason))
+            if reason is LeftBecause.UNSEEN and (problem := self._view.unplaced(run)):
                 items.append(problem.as_item())
-            elif self._needs_no_yes(run):
-                taken.append(run)
-            else:
-                undecided.append((run, LeftBecause.NEEDS_CHOICE))
-        with_nested = {run.key for run in self._ledger.with_nested(taken)}
-        unfinished = [(run, reason) for run, reason in foreign if self._states[run.key] is not RunState.FINISHED]
-        return exactly(self._ledger, self._view, taken)._replace(
-            left=[(run, reason) for run, reason in (*unfinished, *undecided) if run.key not in with_nested],
-            items=items,
-            whole_directory=all(run.key in with_nested for run in self._alive),
+        return choice._replace(left=left, items=items, whole_directory=all(run.key in taken for run in self._alive))
+
+    def _facts(self, run: Run) -> Candidate:
+        view, is_finished = self._view, self._lives.is_finished(run)
+        own_mark = mark.read(0)[1]
+        is_anyones = run.has_no_root and not run.ci
+        return Candidate(
+            life=Life.OVER if is_finished else self._lives.of(run),
+            is_finished=is_finished,
+            is_agreed=run.key in self._agreed,
+            in_this_job=view.in_this_job(run),
+            other_stage=self._lives.of_other_stage(run) if view.in_this_job(run) else None,
+            is_nested=run.key in self._nested,
+            names_a_job=run.ci is not None,
+            is_foreign=view.ci is not None and run.is_recorded and not self._may_be_this_jobs(run),
+            is_bare=not run.is_recorded,
+            is_anyones=is_anyones,
+            has_lost_start=run.has_processes and not run.root and run.opened.marked,
+            is_unplaced=not run.place.namespace and not run.things_recorded and view.unplaced(run) is not None,
+            holds_the_reap=own_mark == run.id,
+            is_kin=mark.same_family(own_mark, run.id),
+            is_alone=self._is_alone(run),
+            # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
+            other_job_is_there=any(view.ci or other is not run for other in self._other_jobs),
+            live_run_stays=is_anyones and self._live_run_stays,
+            reap_is_in_ci=view.ci is not None,
+            reap_has_directory=self._has_directory,
+            reap_can_ask=self._can_ask,
         )
 
-    def _why_foreign(self, run: Run) -> LeftBecause | None:
-        """A nested run is left too, unless the run around it is taken."""
-        if other_stage := self._other_stages.get(run.key):
-            return LeftBecause.STILL_GOING if other_stage is RunState.RUNNING else LeftBecause.NEEDS_CHOICE
-        if run.key in self._nested or (self._view.ci and run.is_recorded and not self._may_be_this_jobs(run)):
-            return LeftBecause.OTHER_CI_JOB if self._view.ci and run.ci else LeftBecause.NOT_THIS_JOB
-        return None
+    @cached_property
+    def _live_run_stays(self) -> bool:
+        return any(selection.for_reap(self._facts(run)) is not selection.TAKE for run in self._alive)
 
     def _may_be_this_jobs(self, run: Run) -> bool:
         """For a run that does not name this job. A journal without its start may be that of a job with no other."""
         if run.ci or run.is_unidentified or not self._view.may_act_on(run):
             return False
-        has_own_run = any(map(self._view.in_this_job, self._candidates))
-        return run.in_output or (run.condition.has_lost_records and not run.opened.marked and not has_own_run)
+        has_lost_its_job = run.condition.has_lost_records and not run.opened.marked
+        return run.in_output or (has_lost_its_job and not any(map(self._view.in_this_job, self._found)))
 
-    def _may_be_another_jobs(self, run: Run) -> bool:
-        if run.is_recorded or not self._other_jobs:
+    def _is_alone(self, run: Run) -> bool:
+        """Two jobs of an unknown CI system may share a directory. The one that is over must not reap the other."""
+        if self._alive != [run] or not (run.root or run.is_unidentified):
             return False
-        # The process in a bare pytest.pid can itself be the other job's. By hand that is a choice like any other.
-        return bool(self._view.ci) or self._other_jobs != [run]
-
-    def _why_unplaced(self, run: Run) -> Problem | None:
-        """No yes could help with a run of which neither a record nor a process is left."""
-        is_blank = not run.place.namespace and not run.things_recorded and self._states[run.key].may_be_alive
-        return self._view.unplaced(run) if is_blank else None
-
-    def _needs_no_yes(self, run: Run) -> bool:
-        if self._states[run.key] is RunState.FINISHED:
-            return True
-        if not self._has_directory:
-            return False
-        if run.origin is Origin.JOBS_FILE:  # Its lines may be any of the live runs'.
-            return all(map(self._may_end_unasked, self._alive))
-        if self._view.ci and run.has_processes and not run.root and run.opened.marked:
-            return False  # Its first record is lost, and with it the name of any CI job that still needs it.
-        return run not in self._alive or self._may_end_unasked(run)
-
-    def _may_end_unasked(self, live: Run) -> bool:
-        """Only the one live run of a directory, if no CI job has started it."""
-        if len(self._alive) > 1 or live.ci or not (live.root or live.is_unidentified):
-            return False
-        if self._view.ci:  # A bare pytest.pid goes with the directory. A journal would name this job.
-            return not live.is_recorded
-        return not self._can_ask
+        others = (other for other in self._others if other is not run and other.root and not self._view.ci)
+        return all(other.finished and other.records[-1].time < run.opened.time for other in others)
 
 
 def _nested_beside(run: Run, ledger: Ledger) -> list[Run]:
@@ -255,19 +242,20 @@ def _left_to_other_job(run: Run, other: Run) -> list[Item]:
     ]
 
 
-def _require_directory(ledger: Ledger, view: Viewpoint) -> None:
+def _require_directory(ledger: Ledger) -> None:
     """In CI the job may have ended before it made the directory. By hand it is a typing error."""
     output = ledger.directories.output
     known = any(run.in_output for run in ledger.runs.values())
-    if output and not ledger.snapshot.output.exists and not view.ci and not known:
+    if output and not ledger.snapshot.output.exists and not ledger.view.ci and not known:
         raise WrongCall(f"the directory {output} does not exist")
 
 
 # Runs that have no journal: a bare pytest.pid, a PID or a mark that the user names, and a job's leftovers.
 
 
-def from_pid_file(pid: int, file: File, ledger: Ledger, view: Viewpoint) -> Run | Item:
+def from_pid_file(pid: int, file: File, ledger: Ledger) -> Run | Item:
     """A run when the PID can only be the one that was written down, else the reason why not."""
+    view = ledger.view
 
     def refusal(outcome: Outcome, detail: str) -> Item:
         item = Item(kind=ItemKind.PROCESS, id=str(pid), outcome=outcome, evidence=Evidence.PID_FILE)
@@ -287,7 +275,7 @@ def from_pid_file(pid: int, file: File, ledger: Ledger, view: Viewpoint) -> Run 
     run = Run(files.PID_FILE, file.uid, [opened], origin=Origin.PID_FILE, in_output=True)
     its_run = scan.look_at(process).run
     other = ledger.named(its_run) if its_run and not mark.same_family(its_run, mark.read(0)[1]) else None
-    if other and view.has_better_claim(other, run):
+    if other and ledger.lives.is_live_neighbour(other, run):
         return refusal(Outcome.NOT_OURS, f"it belongs to run {mark.short(other.id)}, which is still going")
     return run
 

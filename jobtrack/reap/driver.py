@@ -276,7 +276,7 @@ class Driver:
             self._lanes = sorted([*self._lanes, lane], key=lambda lane: self._table.index(lane.row))
 
     def _runs_of(self, row: Row) -> list[Run]:
-        is_closed = row.leaves_this_host and self._request.caller.this_host_only
+        is_closed = row.leaves_this_host and self._request.policy.this_host_only
         return [] if is_closed else [run for run in self._taken.runs if row.concerns(run, self._request.view)]
 
     def _scene(self) -> Scene:

@@ -8,15 +8,16 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.results import Caller, Item, Outcome
+from jobtrack.results import Item, Outcome
+from jobtrack.rules.selection import Policy
 
 
 class Request(NamedTuple):
     """What stays the same during one reap."""
 
-    caller: Caller
+    policy: Policy
     options: Options
     view: Viewpoint
     deadline: Deadline

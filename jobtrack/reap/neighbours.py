@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.groups import by_first
+from jobtrack.ledger.living import LivingProcesses, is_at_work
 from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mounts, procfs
@@ -17,7 +18,6 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.reap.recorded_things import RecordedThing
-from jobtrack.results import Caller, RunState
 
 
 class Start(NamedTuple):
@@ -43,7 +43,7 @@ class Neighbours:
 
     def runs_at_work(self, recorded: RecordedThing) -> list[Run]:
         """A run's own `run` and guard reap it while the run that supersedes it still waits."""
-        if self._request.caller in (Caller.RUN, Caller.GUARD):
+        if self._request.policy.own_job:
             return []
         return [run for run in self._runs_that_count(recorded) if not _waits_for_this_reap(run)]
 
@@ -73,16 +73,18 @@ class Neighbours:
         view = self._request.view
         with_process = (run for run in self._scene.other_runs() if run.opened.shell or run.root)
         here = (run for run in with_process if view.visibility(run) is Visibility.HERE)
-        return [run for run in here if view.state(run) is RunState.RUNNING or view.awaits_own_reap(run)]
+        return list(filter(self._scene.ledger.lives.is_protected, here))
 
     @cached_property
     def _directories_of_ci_jobs(self) -> dict[str, set[str]]:
-        """The ledger lacks a job before its first run, and between two. An orphan has no job's shell above it."""
-        own_and_taken = (self._request.view.ci, *(run.ci for run in self._scene.runs))
-        ignored = {job.key for job in own_and_taken if job}
-        jobs = ((ci.job_of(procfs.environ(process)), process) for process in procfs.everyone())
-        others = ((job, process) for job, process in jobs if job and job.key not in ignored)
-        at_work = by_first((job.title, process) for job, process in others if ci.job_shell(job, process.pid))
+        """The ledger lacks a job before its first run, and between two. Between two commands its shell names no job."""
+        living = LivingProcesses()
+        ignored = {self._request.view.ci, *(run.ci for run in self._scene.runs)}
+        others = (pair for pair in living.jobs.items() if not any(ci.same_job(pair[1], job) for job in ignored))
+        at_work = by_first((job.title, process) for process, job in others if is_at_work(process, job))
+        nameless = living.nameless_steps
+        in_their_groups = [process for process in procfs.everyone() if process.group in nameless] if nameless else []
+        at_work["another job"] = in_their_groups
         return {title: _working_directories(processes) for title, processes in at_work.items()}
 
     @cached_property

@@ -10,7 +10,8 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Visibility
 from jobtrack.reap.interface import Request, Scene
-from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.rules import selection
 
 SPARED_ON_REQUEST = "spared on request"
 _DATA_VERSION = 1
@@ -106,21 +107,14 @@ def _is_left_to_its_own_host(owned: RecordedThing, request: Request) -> bool:
     run, host = owned.run, owned.record.place.host
     if owned.record.place == NOWHERE:
         return False
-    if request.caller.this_host_only:
+    if request.policy.this_host_only:
         return host != request.view.here.host
     return request.view.needs_a_visit(run) and host == run.place.host and not run.processes_gone
 
 
 def is_own_job(run: Run, request: Request) -> bool:
-    """Outside CI, whoever has recorded a run and then reaps its directory counts as its job."""
-    view, caller = request.view, request.caller
-    if caller in (Caller.RUN, Caller.GUARD):
-        return True
-    if caller in (Caller.SWEEP, Caller.EPILOG):
-        return False
-    if run.ci or view.ci:
-        return view.in_this_job(run)
-    return caller is Caller.REAP and not run.condition.has_lost_records
+    is_outside_ci = not run.ci and not request.view.ci and not run.condition.has_lost_records
+    return selection.is_own_job(request.policy, in_this_job=request.view.in_this_job(run), is_outside_ci=is_outside_ci)
 
 
 def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
@@ -130,15 +124,14 @@ def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
     return {spared.id for other in related for spared in other.all(SparedThing) if spared.kind == kind}
 
 
-def other_live_runs(scene: Scene, request: Request) -> list[Run]:
+def other_live_runs(scene: Scene) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
-    recording = scene.other_runs_that_own()
-    return [run for run in recording if request.view.state(run).may_be_alive or request.view.awaits_own_reap(run)]
+    return list(filter(scene.ledger.lives.is_protected, scene.other_runs_that_own()))
 
 
 def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
     """Each path on this host that a live run has recorded, with the words that say so."""
-    for run in other_live_runs(scene, request):
+    for run in other_live_runs(scene):
         unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
         for record in unreleased:
             if record.place.host == request.view.here.host:

@@ -12,18 +12,19 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import OBSERVER, Reaped
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.reap import build_report, choose
+from jobtrack.reap import build_report, choose, write_result
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Request
 from jobtrack.reap.lane import tell_results
-from jobtrack.reap.write_result import write_result
-from jobtrack.results import Caller, Outcome, Report
+from jobtrack.results import Report
+from jobtrack.rules import selection
+from jobtrack.rules.selection import Policy
 from jobtrack.table import KINDS
 
 _GUARD_TIMEOUT = 5.0
@@ -33,12 +34,12 @@ def reap(
     choice: Choice,
     options: Options,
     deadline: Deadline,
-    caller: Caller = Caller.REAP,
+    policy: Policy = selection.REAP,
     deliver: Callable[[Report], object] = lambda report: None,
     earlier_signal: Callable[[], EarlierSignal | None] = lambda: None,
 ) -> Report:
     """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job."""
-    request = Request(caller, options, choice.view, deadline, earlier_signal)
+    request = Request(policy, options, choice.view, deadline, earlier_signal)
     taken = TakenRuns(choice, request)
     report = build_report.of_choice(choice, dry_run=options.dry_run)
     _leave_own_run(taken)
@@ -53,8 +54,11 @@ def reap(
     report = report._replace(broke_off=driver.has_failed_kind)
     report = build_report.with_findings(report, findings, taken, request)
     tell_results(report.items)
+    verdicts = write_result.verdicts(request, taken, report)
+    report = report._replace(clean=tuple(run.id for run, reaped in verdicts.items() if reaped.clean))
     if not options.dry_run:
-        for run in write_result(request, taken, report):
+        write_result.write_result(verdicts, report, request, taken.ledger)
+        for run in (run for run, reaped in verdicts.items() if reaped.processes_gone):
             _dismiss_anchor(run, request.view)
     deliver(report)
     failures = driver.end_last_things()
@@ -70,7 +74,7 @@ def _leave_own_run(taken: TakenRuns) -> None:
 
 def _guards_at_work(request: Request, taken: TakenRuns) -> list[Identity]:
     """A guard that was reaping at the same time may have done most of it, and is about to write down what."""
-    if request.caller is not Caller.REAP or request.options.dry_run:
+    if not request.policy.shows_earlier or request.options.dry_run:
         return []
     view = request.view
     over = [run for run in taken.runs if view.visibility(run) is Visibility.HERE and not view.root_lives(run)]
@@ -86,9 +90,7 @@ def _dismiss_anchor(run: Run, view: Viewpoint) -> None:
         signals.send(anchor, signal.SIGKILL)
 
 
-def observe(
-    ledger: Ledger, view: Viewpoint, runs: Sequence[Run], options: Options, deadline: Deadline, caller: Caller
-) -> None:
+def observe(ledger: Ledger, runs: Sequence[Run], options: Options, deadline: Deadline, policy: Policy) -> None:
     """Takes the place of a reap under `hook --observe`: writes to the history, once, what a reap would end.
 
     A run stays in the ledger for as long as it holds something.
@@ -96,20 +98,22 @@ def observe(
     """
     if not (observed := [run for run in runs if run.key in ledger.runs]):
         return
-    choice, only_looking = choose.exactly(ledger, view, observed), options._replace(dry_run=True)
-    report = reap(choice, only_looking, deadline, caller)
+    choice = choose.exactly(ledger, observed)
+    report = reap(choice, options._replace(dry_run=True), deadline, policy)
     new = [run for run in choice.taken if not run.all(Reaped)]
-    writing.add(new, report, Request(caller, only_looking, view, deadline), ledger)
+    writing.add(new, report, policy, ledger, deadline)
     looked = Reaped(clock.now(), OBSERVER, processes_gone=False, clean=False)
     updates.add(ledger, [(run, looked) for run in new], deadline)
+    write_result.drop(wholly_clean(observed, report, ledger), report, ledger.again(deadline), deadline)
 
-    holding = report.holding
-    empty = [run.id for run in observed if holding.isdisjoint(inner.id for inner in ledger.with_nested([run]))]
-    with_survivors = {item.run for item in report.items if item.outcome is not Outcome.GONE}
-    updates.retire(ledger.again(deadline), empty, deadline, outlived=with_survivors)
+
+def wholly_clean(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Run]:
+    """With all that are nested in them."""
+    clean = set(report.clean)
+    return [run for run in runs if all(inner.id in clean for inner in ledger.with_nested([run]))]
 
 
 def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
     """A dry run of a reap of every run."""
-    choice = choose.by_rules(Ledger.read(directories, deadline), Viewpoint(), everything=True, for_status=True)
-    return reap(choice, options._replace(dry_run=True), deadline)
+    choice = choose.by_rules(Ledger.read(directories, deadline), everything=True, for_status=True)
+    return reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN)

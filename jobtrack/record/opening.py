@@ -7,6 +7,7 @@ from jobtrack import ci
 from jobtrack.base import clock, settings, text
 from jobtrack.kinds.slurm import config
 from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.journal import opening_in
 from jobtrack.ledger.records import Members, Opened
 from jobtrack.ledger.run import is_root_of
 from jobtrack.linux import mark, place, procfs, programs
@@ -37,6 +38,16 @@ def enclosing_run(root: Process) -> str:
             if programs.is_listed_daemon(ancestor) and carried(ancestor.pid, procfs.environ(ancestor)) == run_id:
                 return ""
     return run_id
+
+
+def unless_of_another_job(run_id: str, directories: Directories) -> str:
+    """A CI job is no part of the run that happened to start its runner."""
+    known = first_opening(run_id, directories) if run_id and ci.own_job() else None
+    return "" if known and known.root and not ci.same_build(known.ci, ci.own_job()) else run_id
+
+
+def first_opening(run_id: str, directories: Directories) -> Opened | None:
+    return next(filter(None, (opening_in(folder, run_id) for folder in directories.journals)), None)
 
 
 def of_root(root: Process, run_id: str, enclosing: str, directories: Directories) -> Opened:

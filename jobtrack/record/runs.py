@@ -59,10 +59,11 @@ def record_process(
     `exported` says that the caller sets JOBTRACK_RUN in it, and `becomes` that it is a fresh fork about to run that.
     """
     root = opening.controller_of(own_process(pid))
-    enclosing = opening.enclosing_run(root)
+    inherited = opening.enclosing_run(root)
     if not becomes:
         _refuse_unfit_root(own_process(root.pid))
-        _refuse_anothers_process(root, enclosing, directories)
+        _refuse_anothers_process(root, inherited, directories)
+    enclosing = opening.unless_of_another_job(inherited, directories)
     run_id, openings = _run_id_of(root, enclosing, directories)
     mark.write(root.pid, mark.RUN, run_id)
     if not (opened := next(filter(None, openings.values()), None)):
@@ -75,7 +76,7 @@ def record_process(
     written = journal.add(opened, folders=lacking) or was_recorded
     if not was_recorded and hooked.is_hook_run(enclosing, directories):
         hooked.add_to_hook_run(directories, enclosing, [Members(clock.now(), runs=(run_id,))])
-    if not was_recorded and not becomes and (members := opening.mark_children(root, run_id, enclosing, opened.ci)):
+    if not was_recorded and not becomes and (members := opening.mark_children(root, run_id, inherited, opened.ci)):
         journal.add(members)
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
@@ -98,7 +99,7 @@ def _refuse_anothers_process(root: Process, its_run: str, directories: Directori
     if not its_run:
         _refuse_parent_of_another_run(root)
         return
-    known = _first_opening(its_run, directories)
+    known = opening.first_opening(its_run, directories)
     job = ci.own_job()
     if ci.same_job(known.ci if known else ci.job_of_process(root), job):
         return
@@ -128,10 +129,6 @@ def _run_id_of(root: Process, enclosing: str, directories: Directories) -> tuple
         if all(opened.root == root.identity for opened in known.values() if opened):
             break
     return run_id, known
-
-
-def _first_opening(run_id: str, directories: Directories) -> Opened | None:
-    return next(filter(None, (opening_in(folder, run_id) for folder in directories.journals)), None)
 
 
 def _inside_named_pytest(root: Process, journal: Journal) -> bool:
@@ -196,7 +193,7 @@ def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Jour
 @functools.lru_cache(maxsize=1)
 def _start_of_the_job(directories: Directories, run_id: str) -> float:
     """0 when it is not known. This reads the whole journal, so a process that records many things asks only once."""
-    opened = _first_opening(run_id, directories)
+    opened = opening.first_opening(run_id, directories)
     if not opened or opened.place != place.here():
         return 0
     first = opened.shell or opened.root

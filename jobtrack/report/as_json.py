@@ -6,6 +6,7 @@ from typing import Any
 from jobtrack.base.codec import encode_fields
 from jobtrack.base.text import inert
 from jobtrack.results import Earlier, Report, RunSummary
+from jobtrack.rules.verdict import result_of
 
 _VERSION = 1
 _ITEM_KEYS = (
@@ -20,7 +21,7 @@ def render(result: str, **fields: object) -> str:
 
 def of_report(report: Report) -> str:
     return render(
-        report.result,
+        result_of(report),
         items=[encode_fields(item, _ITEM_KEYS) for item in report.items],
         runs=[_run(run) for run in report.runs],
         earlier=[_earlier(earlier) for earlier in report.earlier],

@@ -8,6 +8,7 @@ from jobtrack.base.log import never_raising
 from jobtrack.linux import mark
 from jobtrack.report import plain
 from jobtrack.results import Item, ItemKind, Report
+from jobtrack.rules.verdict import result_of
 
 _LARGEST_SUMMARY = 200
 
@@ -31,7 +32,7 @@ def add_step_summary(report: Report) -> None:
         text = plain.text_of(_as_stored(report))
         lines = [line.text for line in (*[*text.lead, *text.details][:_LARGEST_SUMMARY], *text.verdict)]
         with never_raising(f"write the step summary {path}", OSError), open(path, "a", encoding="utf-8") as file:
-            print(f"\n### jobtrack: {report.result}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
+            print(f"\n### jobtrack: {result_of(report)}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
 
 
 def shown_command(public: str, full: str) -> str:

@@ -12,7 +12,7 @@ from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
 from jobtrack.report import item_lines, summary, words
 from jobtrack.report.item_lines import Listed
-from jobtrack.results import Caller, LeftBecause, Outcome, Report, RunEnd, RunState, RunSummary
+from jobtrack.results import Caller, LeftBecause, Life, Outcome, Report, RunEnd, RunState, RunSummary
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
@@ -85,7 +85,7 @@ def _inert(lines: Iterable[Line]) -> list[Line]:
 def _without_needless_logs(entries: Sequence[Listed], report: Report) -> list[Listed]:
     """A job's log helps to find out why a run was cut short."""
     calm = {run.id for run in report.runs if run.ending is RunEnd.EXITED and not run.tests}
-    calm |= {run.id for run in report.runs if run.ending is RunEnd.UNKNOWN and run.state is RunState.RUNNING}
+    calm |= {run.id for run in report.runs if run.ending is RunEnd.UNKNOWN and run.life is Life.RUNNING}
     return [
         entry._replace(item=entry.item._replace(log="")) if entry.item.log and entry.item.run in calm else entry
         for entry in entries

@@ -8,7 +8,20 @@ from jobtrack.base.groups import grouped
 from jobtrack.linux.mark import short
 from jobtrack.report import words
 from jobtrack.report.item_lines import Listed
-from jobtrack.results import ALARMING, DEAD, Item, ItemKind, LeftBecause, Outcome, Report, Result, RunState, RunSummary
+from jobtrack.results import (
+    ALARMING,
+    DEAD,
+    Item,
+    ItemKind,
+    LeftBecause,
+    Life,
+    Outcome,
+    Report,
+    Result,
+    RunState,
+    RunSummary,
+)
+from jobtrack.rules.verdict import result_of
 
 _MOST_NAMED = 8
 _NOTHING_ENDED = "Nothing was ended"
@@ -133,7 +146,7 @@ def running_tests(report: Report) -> Iterator[str]:
     """
     taken = [run for run in report.runs if not run.left]
     for run in (run for run in taken if run.tests):
-        goes_on = report.dry_run and run.state is RunState.RUNNING
+        goes_on = report.dry_run and run.life is Life.RUNNING
         subject = "Test" if len(run.tests) == 1 else "Tests"
         where = f" of run {short(run.id)}" if len(taken) > 1 else ""
         what = "begun and not finished yet" if goes_on else "that began and did not finish"
@@ -158,11 +171,11 @@ def verdict(report: Report, *, status: bool) -> str:
     """The last line. Empty when nothing was looked at, and when `status` finds only what runs may well hold."""
     if not report.items and not _has_looked(report):
         return ""
-    if status and report.result is Result.CLEAN and any(run.state is RunState.RUNNING for run in report.runs):
+    if status and result_of(report) is Result.CLEAN and any(run.state is RunState.RUNNING for run in report.runs):
         return ""
-    if report.result is Result.CLEAN:
+    if result_of(report) is Result.CLEAN:
         return "Clean, as far as could be traced." if report.partly_traced else "Clean."
-    if report.result is Result.UNKNOWN:
+    if result_of(report) is Result.UNKNOWN:
         return "Not known to be clean."
     if not report.dry_run:
         return "Not clean."

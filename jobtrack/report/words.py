@@ -44,6 +44,7 @@ STATES = {
 REASONS = {
     LeftBecause.OTHER_CI_JOB: "it belongs to another CI job",
     LeftBecause.NOT_THIS_JOB: "this job did not start it",
+    LeftBecause.MAY_BE_ANOTHERS: "it may belong to another CI job",
     LeftBecause.NEEDS_CHOICE: "ending it needs your yes",
     LeftBecause.UNSEEN: "its processes cannot be seen from here",
     LeftBecause.STILL_GOING: "its CI job, or a run around it, is still running",

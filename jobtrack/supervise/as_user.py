@@ -18,14 +18,14 @@ from jobtrack.base.settings import Options
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux import search_path
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap, status
 from jobtrack.results import Problem, Report
+from jobtrack.rules import selection
+from jobtrack.rules.selection import Policy, Reach
 from jobtrack.supervise.sweep import sweep
-from jobtrack.supervise.sweep_rules import Reach
 
 _AT_ONCE = 16
 _OVERTIME = 10.0
@@ -43,6 +43,7 @@ class UserTask(NamedTuple):
     options: Options
     sweep: Reach | None = None
     runs: tuple[str, ...] = ()
+    policy: Policy = selection.REAP
     verbose: bool = False
 
 
@@ -110,9 +111,9 @@ def _do(task: UserTask) -> Report:
         return sweep(directories, task.options, deadline, task.sweep)
     if not task.runs:
         return status(directories, task.options, deadline)
-    ledger, view = Ledger.read(directories, deadline), Viewpoint()
-    runs = [run for run in ledger.runs.values() if run.id in task.runs and run.uid == view.uid]
-    return reap(choose.exactly(ledger, view, runs), task.options, deadline)
+    ledger = Ledger.read(directories, deadline)
+    runs = [run for run in ledger.runs.values() if run.id in task.runs and run.uid == ledger.view.uid]
+    return reap(choose.exactly(ledger, runs), task.options, deadline, task.policy)
 
 
 def _answer(task: UserTask) -> None:

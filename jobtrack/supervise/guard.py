@@ -21,7 +21,8 @@ from jobtrack.linux.signals import EarlierSignal
 from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
 from jobtrack.record.handover import HANDOVER_VARIABLE, Handover
-from jobtrack.results import Caller, RunEnd, RunState
+from jobtrack.results import Life, RunEnd
+from jobtrack.rules import selection
 from jobtrack.supervise import rest_of_job
 from jobtrack.table import KINDS
 
@@ -66,19 +67,23 @@ def _finish(handover: Handover, cancel: EarlierSignal) -> None:
         deadline = Deadline(options.deadline)
         choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(seen.time, ending)])
     if opened.observed:
-        observe(choice.ledger, choice.view, choice.taken[:1], options, deadline, Caller.GUARD)
+        observe(choice.ledger, choice.taken[:1], options, deadline, selection.GUARD)
     else:
         choice = _with_rest_of_job(choice) if opened.hooked else choice
         reap(
-            choice, options, deadline, Caller.GUARD, earlier_signal=lambda: None if ending is RunEnd.EXITED else cancel
+            choice,
+            options,
+            deadline,
+            selection.GUARD,
+            earlier_signal=lambda: None if ending is RunEnd.EXITED else cancel,
         )
 
 
 def _with_rest_of_job(choice: choose.Choice) -> choose.Choice:
     """As the job's own reap would, a hook's guard also takes what the project has recorded outside any run."""
     of_the_job = filter(choice.view.in_this_job, choice.ledger.runs.values())
-    over = [other for other in of_the_job if other.has_no_root and choice.view.state(other) is not RunState.RUNNING]
-    return choose.exactly(choice.ledger, choice.view, [*choice.taken, *over])
+    over = [other for other in of_the_job if other.has_no_root and choice.ledger.lives.of(other) is not Life.RUNNING]
+    return choose.exactly(choice.ledger, [*choice.taken, *over])
 
 
 def _make_way(handover: Handover) -> None:

@@ -25,7 +25,6 @@ from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import RUN_SESSION, Ended
 from jobtrack.ledger.run import id_of_hook
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import mark, place, procfs, programs
 from jobtrack.linux.procfs import Process
 from jobtrack.linux.signals import CANCELS
@@ -35,7 +34,8 @@ from jobtrack.record import capture, hooked, opening, runs
 from jobtrack.record.capture import Exports, Following, usable_directories
 from jobtrack.record.handover import start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, CiJob, RunEnd
+from jobtrack.results import CiJob, RunEnd
+from jobtrack.rules import selection
 from jobtrack.supervise import rest_of_job, sweep
 from jobtrack.supervise.inbox import start_sentinel
 
@@ -53,14 +53,14 @@ def before_job(*, observe: bool) -> str:
     if not job or settings.DISABLE.read() or has_been_called:
         return ""
     hook = _Hook(job)
-    hook.attempt(
+    earlier_step = hook.attempt(
         "sweep",
         partial(sweep.before_a_job, hook.directories, hook.options, observe=observe),
         hook.options.deadline + _REAP_OVERTIME,
     )
     exports = hook.attempt(
         "record the job",
-        partial(_start, job, os.getpid(), hook.directories, hook.options, observe=observe),
+        partial(_start, job, os.getpid(), hook.directories, hook.options, earlier_step or "", observe=observe),
         _RECORD_TIMEOUT,
     )
     return _as_shell(exports) if exports else ""
@@ -127,10 +127,12 @@ def _reader_of_output(hook: int) -> Process | None:
     return next((one for one in procfs.ancestors(hook) if procfs.link(f"/proc/{one.pid}/fd/1") != output), None)
 
 
-def _start(job: CiJob, hook: int, directories: Directories, options: Options, *, observe: bool) -> Exports:
+def _start(
+    job: CiJob, hook: int, directories: Directories, options: Options, earlier_step: str, *, observe: bool
+) -> Exports:
     """Makes the whole job a run: records the process that its commands come from, and gives it capture and a guard."""
     root = _root_of(job, hook)
-    recorded = _record(root, directories, observe=observe)
+    recorded = _record(root, directories, earlier_step, observe=observe)
     variables = dict.fromkeys((settings.RUN_VARIABLE, settings.HOOK_VARIABLE), recorded.run_id) | hung.variables()
     captured = None
     with never_raising("capture what the job starts"):
@@ -142,13 +144,16 @@ def _start(job: CiJob, hook: int, directories: Directories, options: Options, *,
     return exports
 
 
-def _record(root: Process, directories: Directories, *, observe: bool) -> Recorded:
-    """What the root has started before, such as an agent of the runner's own set-up, gets no mark."""
-    enclosing = opening.enclosing_run(root)
+def _record(root: Process, directories: Directories, earlier_step: str, *, observe: bool) -> Recorded:
+    """What the root has started before, such as an agent of the runner's own set-up, gets no mark.
+
+    GitLab calls the hook again for a job's `release:` step. That step's run goes with the run of the earlier step.
+    """
+    enclosing = opening.unless_of_another_job(opening.enclosing_run(root), directories)
     run_id = id_of_hook(place.here(), root.identity, enclosing)
     mark.write(root.pid, mark.RUN, run_id)
     opened = opening.of_root(root, run_id, enclosing, directories)
-    opened = opened._replace(exported=True, hooked=True, observed=observe)
+    opened = opened._replace(exported=True, hooked=True, observed=observe, parent=earlier_step or opened.parent)
     journal = Journal(directories, run_id, opened)
     return Recorded(journal, opened, journal.add(opened))
 
@@ -179,8 +184,9 @@ def _capture(recorded: Recorded, root: Process) -> Exports:
 
 def _finish_from_inside(directories: Directories, options: Options) -> None:
     """For the last hook of a job, while the process that spans the job still lives."""
-    deadline, view = Deadline(options.deadline), Viewpoint()
+    deadline = Deadline(options.deadline)
     ledger = Ledger.read(directories, deadline)
+    view = ledger.view
     runs = [run for run in ledger.runs.values() if run.opened.hooked and view.in_this_job(run) and view.root_lives(run)]
     if not runs or not view.ci:
         return
@@ -189,6 +195,6 @@ def _finish_from_inside(directories: Directories, options: Options) -> None:
     if not ci.system_of(view.ci).kills_after_last_hook:  # The project's own hooks may come next.
         return
     if runs[0].opened.observed:
-        observe(ledger, view, runs, options, deadline, Caller.GUARD)
+        observe(ledger, runs, options, deadline, selection.GUARD)
     else:
-        reap(choose.exactly(ledger, view, runs), options, deadline, Caller.GUARD)
+        reap(choose.exactly(ledger, runs), options, deadline, selection.GUARD)

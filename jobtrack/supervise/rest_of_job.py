@@ -9,15 +9,15 @@ from jobtrack import ci
 from jobtrack.base import clock, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.ci.system import AfterScript
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs, programs, signals
 from jobtrack.linux.lock import lock
-from jobtrack.linux.mounts import is_within
 from jobtrack.linux.procfs import Identity, Moment, Process
 from jobtrack.linux.scan import Scanner
 from jobtrack.linux.signals import EarlierSignal
 from jobtrack.record.handover import Handover
-from jobtrack.results import CiJob, RunEnd
+from jobtrack.results import RunEnd
 
 _PAUSE = 0.5
 # A signal to a group reaches its members one after the other.
@@ -43,7 +43,7 @@ def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEn
         ending = RunEnd.CANCELLED
     else:
         ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN
-    status = ci.ending_of_job(_wait_for_after_script(run, script))
+    status = ci.ending_of_job(_wait_for_later_steps(run, script))
     return ending if status is RunEnd.UNKNOWN else status, cancel
 
 
@@ -150,42 +150,29 @@ def _marked(run: Run, scanner: Scanner) -> list[Process]:
     return [seen.process for seen in scanner.scan().processes.values() if mark.same_family(seen.run, run.id)]
 
 
-def _wait_for_after_script(run: Run, script: AfterScript) -> Mapping[str, str]:
-    """Returns the environment of a command of the after_script, once that is over. Empty if none was seen.
-
-    The runner gives no sign of whether there is one, and the shell of one shows no variables. So this polls.
-    """
-    assert run.ci
-    scanner, to_begin = Scanner(run.began), Deadline(settings.AFTER_SCRIPT_WAIT.read())
-    # The process groups that have shown the variables of another job, or of another part of this one.
-    other_groups: set[int] = set()
-    for _ in Deadline(to_begin.left + script.timeout(os.environ)).polls(0.02, 0.1):
-        unmarked = [seen.process for seen in scanner.scan().processes.values() if not seen.run]
-        for process in unmarked:
-            environ = procfs.environ(process)
-            if shell := _shell_of_after_script(process, environ, run.ci):
-                signals.wait_for_any([shell.identity], Deadline(script.timeout(environ)))
-                return environ
-            if ci.job_of(environ) and not ci.is_after_script(environ):
-                other_groups.add(process.group)
-        if to_begin.over and not any(
-            _may_be_after_script(one, script) for one in unmarked if one.group not in other_groups
-        ):
-            break
+def _wait_for_later_steps(run: Run, script: AfterScript) -> Mapping[str, str]:
+    """Returns the environment of a command of the after_script, once that is over. Empty if none was seen."""
+    scanner = Scanner(run.began)
+    while found := _next_step(run, script, scanner):
+        shell, environ = found
+        is_last = script.is_in(environ)
+        signals.wait_for_any([shell.identity], Deadline(script.timeout(environ) if is_last else script.job_timeout))
+        if is_last or procfs.living(shell.identity):
+            return environ
     return {}
 
 
-def _may_be_after_script(process: Process, script: AfterScript) -> bool:
-    """A script at work in the job's checkout. Its command may show no variables, as under sudo or `env -i`."""
-    checkout = ci.checkout_of(os.environ)
-    if not checkout or not programs.is_shell((process.name,)) or programs.is_interactive_shell(process):
-        return False
-    leader = procfs.process(process.group)
-    is_runners = leader is not None and script.is_shell(leader)
-    return is_runners and is_within(procfs.link(f"/proc/{process.pid}/cwd"), os.path.realpath(checkout))
-
-
-def _shell_of_after_script(process: Process, environ: Mapping[str, str], job: CiJob) -> Process | None:
-    if not ci.is_after_script(environ) or not ci.same_job(ci.job_of(environ), job):
-        return None
-    return ci.job_shell(job, process.pid)
+def _next_step(run: Run, script: AfterScript, scanner: Scanner) -> tuple[Process, Mapping[str, str]] | None:
+    """Its shell, and the environment of one of its commands. The runner gives no sign of one, so this polls."""
+    assert run.ci
+    to_begin = Deadline(settings.AFTER_SCRIPT_WAIT.read())
+    of_other_jobs: set[int] = set()
+    for _ in Deadline(to_begin.left + script.timeout(os.environ)).polls(0.02, 0.1):
+        living = LivingProcesses(seen.process for seen in scanner.scan().processes.values())
+        for process in living.at_work_for(run.ci):
+            if (environ := procfs.environ(process)) and (shell := ci.step_of(run.ci, process)):
+                return shell, environ
+        of_other_jobs |= {process.group for process, job in living.jobs.items() if not ci.same_job(job, run.ci)}
+        if to_begin.over and living.nameless_steps.keys() <= of_other_jobs:
+            return None
+    return None

@@ -15,7 +15,6 @@ from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import mark, procfs, programs, signals, title
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Visibility
@@ -27,7 +26,8 @@ from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.handover import handover_for, start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Caller, ItemKind, Problem, Report, RunEnd
+from jobtrack.results import ItemKind, Problem, Report, RunEnd
+from jobtrack.rules import selection
 from jobtrack.supervise.anchor import AnchoredCommand
 from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.relay import Relay, wait_for_filters
@@ -191,7 +191,7 @@ def _clean_up(
         choice,
         options,
         deadline,
-        Caller.RUN,
+        selection.RUN,
         lambda one: deliver(one._replace(superseded_by=successor)),
         earlier_signal,
     )
@@ -234,8 +234,9 @@ def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Ca
     Each run is recorded before it reads the ledger, so of two that start together at least one sees the other.
     Whichever does, the earlier one ends.
     """
-    deadline, view = Deadline(options.deadline), Viewpoint()
+    deadline = Deadline(options.deadline)
     ledger = Ledger.read(own.journal.directories, deadline)
+    view = ledger.view
     this = Run(own.run_id, view.uid, [own.opened])
     enclosing = {run.id for run in ledger.lineage(this)}
     others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing]
@@ -246,7 +247,7 @@ def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Ca
         child.send(signal.SIGTERM)
     elif earlier := [run for run in in_slot if run not in later]:
         updates.add(ledger, [(run, Superseded(clock.now(), own.run_id)) for run in earlier], deadline)
-        show(reap(choose.exactly(ledger, view, earlier), options, deadline))
+        show(reap(choose.exactly(ledger, earlier), options, deadline))
 
 
 def _slot(run: Run) -> tuple[object, ...]:

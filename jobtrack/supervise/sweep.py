@@ -1,27 +1,30 @@
 """`jobtrack sweep`: reaps this user's abandoned runs from the state directory, and keeps that directory small."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from jobtrack.base import settings
+from jobtrack import ci
+from jobtrack.base import clock, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.history import writing
 from jobtrack.ledger import updates
 from jobtrack.ledger.directories import Directories
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import signals
-from jobtrack.reap import choose, steps
-from jobtrack.reap.choose import Choice
-from jobtrack.reap.interface import Request
-from jobtrack.results import Caller, LeftBecause, Report
+from jobtrack.reap import choose, steps, write_result
+from jobtrack.results import Caller, ItemKind, LeftBecause, Report
+from jobtrack.rules import selection
+from jobtrack.rules.selection import SWEEP, Reach, Selection, Swept
 from jobtrack.supervise import rest_of_job
-from jobtrack.supervise.sweep_rules import Reach, SweepRules
+from jobtrack.table import LOGIN
 
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
 _AFTER_SCRIPT_INTERVAL = 0.25
 _JOB_WAITS_BEYOND_GRACE = 20.0
+Reasons = Mapping[Run, Selection]
 
 
 def sweep(
@@ -31,23 +34,29 @@ def sweep(
     reach: Reach,
     deliver: Callable[[Report], object] = lambda report: None,
 ) -> Report:
-    return _sweep(SweepRules(Ledger.read(directories, deadline), options, reach), options, deadline, deliver)
+    ledger = Ledger.read(directories, deadline, Viewpoint(older_than=reach.older_than))
+    return _sweep(ledger, reach, options, deadline, deliver)
 
 
-def before_a_job(directories: Directories, options: Options, *, observe: bool) -> None:
-    """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards."""
+def before_a_job(directories: Directories, options: Options, *, observe: bool) -> str:
+    """The sweep of the runner's hook. The job is to find the GPUs free, so it also waits for earlier jobs' guards.
+
+    Returns the ID of the run that the hook has made for an earlier step of this job, if any.
+    """
     deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
     reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
     ledger = Ledger.read(directories, deadline)
-    rules = SweepRules(ledger, options, reach)
+    reasons = _reasons(ledger, reach)
+    guarded = [run for run in _with(LeftBecause.GUARDED, reasons) if run.opened.hooked]
     if observe:
-        steps.observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
-        writing.note_sweep(rules.ledger, deadline)
-        return
-    if guarded := rules.guarded_with_processes():
-        _wait_for_guards(guarded, deadline.within(deadline.left / 2))
-        rules = SweepRules(ledger.again(deadline), options, reach)
-    _sweep(rules, options, deadline, lambda report: None)
+        _observe(ledger, reasons, reach, options, deadline)
+        writing.note_sweep(ledger, deadline)
+    else:
+        awaited = [run for run in guarded if not run.opened.observed and _has_processes(run, ledger)]
+        _wait_for_guards(awaited, deadline.within(deadline.left / 2))
+        now = Ledger.read(directories, deadline) if awaited else ledger
+        _sweep(now, reach, options, deadline, lambda report: None)
+    return next((run.id for run in guarded if ledger.view.in_this_job(run)), "")
 
 
 def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
@@ -59,30 +68,86 @@ def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
 
 def _goes_on(run: Run) -> bool:
     with rest_of_job.background_lock(run) as is_free:  # Its guard has this while it waits for a background command.
-        return not is_free or Viewpoint().is_in_after_script(run)
+        return not is_free or any(LivingProcesses().at_work_for(run.ci))
 
 
-def _sweep(rules: SweepRules, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
-    ledger, choice = rules.ledger, rules.choice()
-    report = steps.reap(choice, options, deadline, Caller.SWEEP, deliver)
+def _sweep(
+    ledger: Ledger, reach: Reach, options: Options, deadline: Deadline, deliver: Callable[[Report], object]
+) -> Report:
+    reasons = _reasons(ledger, reach)
+    choice = choose.exactly(ledger, _with(selection.TAKE, reasons))
+    taken = {run.key for run in choice.taken}
+    left = [(run, reason) for run, reason in reasons.items() if reason and run.key not in taken and not run.finished]
+    choice = choice._replace(left=left).with_problems(ledger.problems_of_unidentified(ledger.view.uid))
+    report = steps.reap(choice, options, deadline, SWEEP, deliver)
     if not options.dry_run:
-        steps.observe(rules.ledger, rules.view, rules.to_observe(), options, deadline, Caller.SWEEP)
-        droppable = [*_empty_runs_by_hand(choice, options, deadline), *rules.finished_elsewhere()]
-        updates.retire(ledger, [run.id for run in droppable], deadline)
-        updates.remove_strays(ledger, rules.cutoff, deadline)
+        _observe(ledger, reasons, reach, options, deadline)
+        _drop_empty_runs(ledger, reasons, options, deadline)
+        updates.remove_strays(ledger, _cutoff(ledger), deadline)
         writing.note_sweep(ledger, deadline)
     return report
 
 
-def _empty_runs_by_hand(swept: Choice, options: Options, deadline: Deadline) -> list[Run]:
-    """A sweep may not end what was recorded outside CI, but it drops those runs that hold nothing."""
-    by_hand = [run for run, reason in swept.left if reason is LeftBecause.RECORDED_BY_HAND]
-    if not by_hand:
-        return []
-    choice = choose.exactly(swept.ledger, swept.view, by_hand)
-    report = steps.reap(choice, options._replace(dry_run=True), deadline, Caller.SWEEP)
-    holding = report.holding
-    families = {run.family for run in choice.taken if run.id in holding}
-    empty = [run for run in choice.taken if run.family not in families]
-    writing.add(empty, report, Request(Caller.SWEEP, options, swept.view, deadline), swept.ledger)
-    return empty
+def _observe(ledger: Ledger, reasons: Reasons, reach: Reach, options: Options, deadline: Deadline) -> None:
+    """Those whose guard was killed, and those that may have come to hold nothing. A job does not wait for Slurm."""
+
+    def is_worth_a_look(run: Run) -> bool:
+        return not reach.backs_off or not run.was_observed or not (run.things_recorded or _has_processes(run, ledger))
+
+    steps.observe(ledger, list(filter(is_worth_a_look, _with(LeftBecause.OBSERVED, reasons))), options, deadline, SWEEP)
+
+
+def _drop_empty_runs(ledger: Ledger, reasons: Reasons, options: Options, deadline: Deadline) -> None:
+    """A sweep may not end what was recorded outside CI or on another host, but it drops the runs that hold nothing."""
+    elsewhere = _with(LeftBecause.OTHER_HOST, reasons)
+    runs = [run for run in elsewhere if run.finished and run.last_record <= _cutoff(ledger)]
+    if runs := runs + _with(LeftBecause.RECORDED_BY_HAND, reasons):
+        report = steps.reap(choose.exactly(ledger, runs), options._replace(dry_run=True), deadline, SWEEP)
+        empty = ledger.with_nested(steps.wholly_clean(runs, report, ledger))
+        writing.add(empty, report._replace(dry_run=False), SWEEP, ledger, deadline)
+        write_result.drop(empty, report, ledger, deadline)
+
+
+def _with(reason: Selection, reasons: Reasons) -> list[Run]:
+    return [run for run in reasons if reasons[run] is reason]
+
+
+def _cutoff(ledger: Ledger) -> float:
+    return clock.now() - ledger.view.older_than
+
+
+def _has_processes(run: Run, ledger: Ledger) -> bool:
+    return any(ledger.living.carriers_of(inner.id) for inner in ledger.with_nested([run]))
+
+
+def _reasons(ledger: Ledger, reach: Reach) -> Reasons:
+    own = (run for run in ledger.runs.values() if run.uid == ledger.view.uid)
+    return {run: selection.for_sweep(_facts(run, ledger, reach)) for run in own}
+
+
+def _facts(run: Run, ledger: Ledger, reach: Reach) -> Swept:
+    view, family, cutoff = ledger.view, ledger.with_nested([run]), _cutoff(ledger)
+    sweeps = (reaped for inner in family for reaped in inner.latest_reaps if reaped.by == Caller.SWEEP)
+    return Swept(
+        life=ledger.lives.of(run),
+        reach=reach,
+        has_just_failed=any(not one.clean and not one.postponed and one.time > cutoff for one in sweeps),
+        has_guard=ledger.lives.has_guard(run),
+        is_on_other_host=run.place.host != view.here.host,
+        may_have_jobs_left=bool(ci.system_of(run.ci).timeout_of) and _may_have_jobs_left(run),
+        has_timed_out=view.has_timed_out(run) if run.opened.times_out else None,
+        is_recent=any(inner.last_record > cutoff for inner in family),
+        has_shell=run.opened.shell is not None,
+        is_observed=run.opened.observed,
+        is_by_hand=not (run.ci or run.finished or run.is_postponed),
+    )
+
+
+def _may_have_jobs_left(run: Run) -> bool:
+    """Its processes stay unknown, so nothing else would keep every sweep from taking it again."""
+    if run.finished:
+        return False
+    if any(not run.is_released(owns) for kind in (ItemKind.JOB, LOGIN) for owns in run.owned(kind)):
+        return True
+    all_seen_gone = (one.jobs_seen and not one.open_jobs and one.covers >= run.submissions for one in run.latest_reaps)
+    return run.may_have_jobs and not any(all_seen_gone)

@@ -12,9 +12,9 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
+from jobtrack.rules.verdict import result_of
 from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, WHOLE_HOST, alive, gitlab, wait_until
 
 fractions = st.floats(0, 1)
@@ -79,14 +79,14 @@ def test_a_live_run_never_becomes_abandoned_and_what_it_has_left_never_clean(
     def check(of_first_copy, of_second_copy):
         for (path, data), damage in zip(whole.items(), (of_first_copy, of_second_copy or of_first_copy), strict=False):
             path.write_bytes(damage(data))
-        deadline, view = Deadline(30), Viewpoint()
+        deadline = Deadline(30)
         ledger = Ledger.read(directories, deadline)
         (damaged,) = [one for one in ledger.runs.values() if one.is_recorded]
-        assert view.state(damaged).may_be_alive
+        assert ledger.lives.is_protected(damaged)
 
-        report = reap(choose.by_rules(ledger, view, everything=True), Options(dry_run=True), deadline)
+        report = reap(choose.by_rules(ledger, everything=True), Options(dry_run=True), deadline)
         named = {item.id for item in report.items if item.outcome in ("planned", "unknown")}
-        assert report.result != "clean"
+        assert result_of(report) != "clean"
         assert {job, str(run.pid("double_fork"))} <= named or damaged.has_newer_lines
 
     check()

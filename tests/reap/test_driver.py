@@ -15,7 +15,8 @@ from jobtrack.reap import lane
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Findings, Look, Request, State, Thing
-from jobtrack.results import Caller, Item, Outcome
+from jobtrack.results import Item, Outcome
+from jobtrack.rules import selection
 from jobtrack.table import KINDS
 
 RUN = "73f2cca94b00000"
@@ -29,7 +30,7 @@ class LedgerInMemory(TakenRuns):
         self.on_disk = {RUN: Run(RUN, 0, [])}
         self.writing_threads = set()
         ledger = SimpleNamespace(directories=Directories(None, "/nowhere"))
-        super().__init__(Choice(ledger, None, list(self.on_disk.values())), request)
+        super().__init__(Choice(ledger, list(self.on_disk.values())), request)
 
     def add(self, name, run=RUN):
         self.on_disk[run] = self.on_disk.get(run, Run(run, 0, [])).plus([Job(0, name)])
@@ -115,7 +116,7 @@ class World:
 
     def start(self, deadline=WAIT, dry_run=False):
         self.ledger.read_again(None)
-        request = Request(Caller.REAP, Options(dry_run=dry_run), None, Deadline(deadline))
+        request = Request(selection.REAP, Options(dry_run=dry_run), None, Deadline(deadline))
         return Driver(self.table, request, self.ledger)
 
     def reap(self, **how):

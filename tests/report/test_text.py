@@ -16,6 +16,7 @@ from jobtrack.results import (
     GpuUse,
     Item,
     LeftBecause,
+    Life,
     Outcome,
     Problem,
     Report,
@@ -23,9 +24,10 @@ from jobtrack.results import (
     RunState,
     RunSummary,
 )
+from jobtrack.rules.verdict import result_of
 from tests.support.sandbox import squeezed
 
-RUN = RunSummary("7f3a91c20000000", RunState.ABANDONED, "gpu07", CiJob("GitLab", "git.example", "8812"))
+RUN = RunSummary("7f3a91c20000000", Life.OVER, "gpu07", CiJob("GitLab", "git.example", "8812"))
 GIB = 1 << 30
 
 
@@ -107,7 +109,7 @@ def test_a_queue_that_could_not_be_searched_is_not_counted_as_a_job_and_is_forgo
 
 
 def test_status_does_not_call_a_live_run_clean():
-    shown = lines(process(7, outcome=Outcome.SPARED), runs=(RUN._replace(state=RunState.RUNNING),), status=True)
+    shown = lines(process(7, outcome=Outcome.SPARED), runs=(RUN._replace(life=Life.RUNNING),), status=True)
     assert not any("Clean" in line for line in shown)
 
 
@@ -162,7 +164,7 @@ def test_each_log_is_named_unless_the_run_has_ended_by_itself(ending, is_named):
 
 
 def test_a_reap_that_ends_nothing_says_why():
-    running = RUN._replace(state=RunState.RUNNING, left=LeftBecause.NEEDS_CHOICE)
+    running = RUN._replace(life=Life.RUNNING, left=LeftBecause.NEEDS_CHOICE)
     shown = lines(runs=(running,))
     assert shown[0] == "Nothing was ended: the one run here belongs to GitLab job 8812, which is still running."
     assert shown[-1] == "To end that run, repeat this command with --yes."
@@ -203,5 +205,5 @@ def test_no_folding_hides_that_something_is_open(items, earlier, dry_run):
     text = plain.text_of(report)
     in_lead = {line.outcome for line in text.lead}
     assert {outcome for outcome in ALARMING if report.has(outcome)} == in_lead.intersection(ALARMING)
-    assert text.verdict[0].text.startswith("Clean") == (report.result == "clean")
+    assert text.verdict[0].text.startswith("Clean") == (result_of(report) == "clean")
     assert all(line.text.isprintable() for line in text.lines)

@@ -154,7 +154,7 @@ class Containers:
     def _records_by_engine(self) -> dict[Engine, Records]:
         """Those that the ledger names come first, since it may allow more than a stop."""
         scene, uid = self._scene, self._request.view.uid
-        others = recorded_things.other_live_runs(scene, self._request)
+        others = recorded_things.other_live_runs(scene)
         of_others = [
             one for kind, shape in _SHAPES.items() for one in recorded_things.decoded(others, kind, shape) if one.data
         ]
@@ -176,7 +176,7 @@ class Containers:
         if mark.same_family(run_id, own.id) or any(mark.same_family(run_id, run.id) for run in self._scene.runs):
             return False
         if other := ledger.named(run_id):
-            return self._request.view.has_better_claim(other, own)
+            return ledger.lives.is_live_neighbour(other, own)
         return bool(ledger.living.carriers_of(run_id))
 
     def _outcome_for_guests(self, container_id: str) -> Outcome:

@@ -21,7 +21,7 @@ from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Visibility
 from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
-from jobtrack.results import Caller, Evidence, Health, Item, Outcome, Status
+from jobtrack.results import Evidence, Health, Item, Outcome, Status
 from jobtrack.table import CONTAINERS, NODES, SLURM_JOBS, STOOD_IN_FOR
 
 _MOST_LOCKS = 64
@@ -106,7 +106,8 @@ class Processes:
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""
-        anchor, is_later_reap = run.opened.anchor, self._request.caller in (Caller.REAP, Caller.SWEEP)
+        anchor, policy = run.opened.anchor, self._request.policy
+        is_later_reap = not policy.unattended and not policy.is_sent
         if not anchor or not is_later_reap or self._request.view.visibility(run) is not Visibility.HERE:
             return False
         return anchor not in self._finder.files and not run.latest_reaps and not any(map(procfs.living, run.guards))

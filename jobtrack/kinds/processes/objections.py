@@ -7,7 +7,7 @@ from jobtrack import ci
 from jobtrack.kinds.processes.ownership import Trace, Verdict
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, procfs
 from jobtrack.linux.open_files import pipe_at
 from jobtrack.linux.procfs import Identity, Process
@@ -49,7 +49,7 @@ def _claim(seen: SeenProcess, own: Run, ledger: Ledger, view: Viewpoint) -> Verd
     if mark.same_family(seen.run, own.id) or mark.same_family(seen.run, mark.read(0)[1]):
         return None
     if other := ledger.named(seen.run):
-        return Verdict.OF_ANOTHER_RUN if view.has_better_claim(other, own) else None
+        return Verdict.OF_ANOTHER_RUN if ledger.lives.is_live_neighbour(other, own) else None
     own_job = own.ci if own.is_recorded else view.ci
     return None if ci.same_job(ci.job_of_process(seen.process), own_job) else Verdict.MARKED_ELSEWHERE
 

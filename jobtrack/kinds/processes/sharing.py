@@ -11,7 +11,6 @@ from jobtrack.kinds.processes.sockets import Sockets
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.linux import mark, open_files, procfs, programs, scan
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
@@ -36,7 +35,7 @@ class Sharing:
         """`judge` gives the claims, with what has been found out so far. This returns the last of them."""
         claims = judge()
         sockets = Sockets()
-        clients = cache(partial(_sockets_of_live_runs, scene.ledger, runs, self._request.view))
+        clients = cache(partial(_sockets_of_live_runs, scene.ledger, runs))
         listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
         if unreachable := [one for one in listed if _is_unreachable(one, claims, self._files_of(one), sockets)]:
             self.unreachable.update(daemon.process.identity for daemon in unreachable)
@@ -165,13 +164,13 @@ def _has_had_children(claim: Claim, claims: Claims) -> bool:
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
 
 
-def _sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run], view: Viewpoint) -> dict[int, int]:
+def _sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run]) -> dict[int, int]:
     """For each socket, when its run began, in ticks. A run whose ledger is not in reach may be alive."""
     of_runs = (seen for seen in map(scan.look_at, procfs.everyone()) if seen.run and seen.tag in (mark.NONE, mark.RUN))
     found: dict[int, int] = {}
     for run_id, processes in by_first((seen.run, seen.process) for seen in of_runs).items():
         known = ledger.named(run_id)
-        is_over = known is not None and not view.state(known).may_be_alive
+        is_over = known is not None and not ledger.lives.is_protected(known)
         if not is_over and not any(_is_related(run_id, run) for run in taken):
             began = min(process.start for process in processes)
             found |= {socket: began for process in processes for socket in open_files.of(process).sockets}

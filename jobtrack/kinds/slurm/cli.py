@@ -144,6 +144,7 @@ def epilog_command(job: int, json: bool, **tuning: object) -> int:
     """
     from jobtrack.cli import printing
     from jobtrack.kinds.slurm.nodes import epilog
+    from jobtrack.rules.verdict import exit_code_of
 
     tuned = settings.options(**tuning)
     deadline = Deadline(tuned.deadline)
@@ -154,4 +155,4 @@ def epilog_command(job: int, json: bool, **tuning: object) -> int:
         deadline,
         deliver=lambda report: printing.show(report, deadline, json=json),
     )
-    return report.exit_code
+    return exit_code_of(report)

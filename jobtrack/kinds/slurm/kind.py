@@ -69,7 +69,7 @@ class SlurmJobs:
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._slurm.deadline = deadline
         self._unsearched = {}
-        runs = () if self._request.caller.this_host_only else scene.runs
+        runs = () if self._request.policy.this_host_only else scene.runs
         if runs != self._runs_read:  # Else each poll would parse every ID again.
             self._runs_read = runs
             recorded, self._malformed = jobs_of(runs)
@@ -195,7 +195,7 @@ class SlurmJobs:
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            claimant_of=OtherClaims(scene.other_runs(), is_on_cluster, self._request).claimant_of,
+            claimant_of=OtherClaims(scene, is_on_cluster, self._request).claimant_of,
         )
 
     def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob]) -> None:

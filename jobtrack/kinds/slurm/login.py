@@ -246,8 +246,9 @@ def _scene_at(family_route: FamilyRoute, records: Sequence[RecordedThing], scene
     others = _runs_there(
         [one for one in of_others if one.data and connections.family_route_of(one).host == family_route.host], scene
     )
-    ledger = Ledger(scene.ledger.directories, Snapshot())
+    ledger = Ledger(scene.ledger.directories, Snapshot(), view=scene.ledger.view)
     ledger.runs = {run.key: run for run in (*others, *own)}
+    ledger.lives = scene.ledger.lives
     return Scene(own, ledger, have_ended=scene.have_ended)
 
 

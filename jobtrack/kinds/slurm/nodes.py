@@ -27,12 +27,12 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, as_of_this_release, fields_of
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
 from jobtrack.reap import choose
 from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.reap.steps import reap
 from jobtrack.record.handover import HandedRun, Handover
 from jobtrack.results import Caller, Item, Outcome, Report
+from jobtrack.rules import selection
 
 # The time that srun may take to get there, and again to get back.
 _TRAVEL_TIMEOUT = 15.0
@@ -156,7 +156,7 @@ def _reap_in_grandchild(handover: Handover) -> Sequence[Item]:
     if helper_process.fork():
         os._exit(0)
     deadline = Deadline(handover.options.deadline)
-    return reap(choose.handed_over(handover, deadline), handover.options, deadline, Caller.VISIT).items
+    return reap(choose.handed_over(handover, deadline), handover.options, deadline, selection.VISIT).items
 
 
 def _items_in(output: bytes) -> list[Item] | None:
@@ -174,13 +174,13 @@ def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: 
     That is this user's processes that have the job's ID in their environment, and the runs recorded inside the job.
     No two components of a heterogeneous job share a node. So here the ID of any of them stands for the whole job.
     """
-    view = Viewpoint()
     ledger = Ledger.read(Directories(None, state), deadline)
+    view = ledger.view
     local = [run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host]
     inside = [run for run in local if job in (run.opened.slurm_job, *run.opened.slurm_components)]
-    choice = choose.exactly(ledger, view, [])._replace(taken=[*inside, choose.from_slurm_job(job, view)])
+    choice = choose.exactly(ledger, [])._replace(taken=[*inside, choose.from_slurm_job(job, view)])
     choice = choice.with_problems(ledger.problems_of_unidentified(view.uid))
-    return reap(choice, options, deadline, Caller.EPILOG, deliver)
+    return reap(choice, options, deadline, selection.EPILOG, deliver)
 
 
 if __name__ == "__main__":

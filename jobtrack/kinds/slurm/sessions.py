@@ -37,7 +37,7 @@ from jobtrack.ledger.records import (
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.mounts import is_within
-from jobtrack.reap.interface import Request
+from jobtrack.reap.interface import Request, Scene
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Evidence
 
@@ -160,8 +160,9 @@ class Claimant(NamedTuple):
 
 
 class OtherClaims:
-    def __init__(self, other_runs: Sequence[Run], is_on_cluster: Callable[[str], bool], request: Request) -> None:
-        self._runs = [run for run in other_runs if run.is_recorded and run.submissions and not run.finished]
+    def __init__(self, scene: Scene, is_on_cluster: Callable[[str], bool], request: Request) -> None:
+        self._runs = [run for run in scene.other_runs() if run.is_recorded and run.submissions and not run.finished]
+        self._lives = scene.ledger.lives
         self._is_on_cluster = is_on_cluster
         self._request = request
 
@@ -190,7 +191,7 @@ class OtherClaims:
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):
             has_spared_it = any(spare.job.number == row.whole for spare in spares_of([run]))
-            if not has_spared_it and self._request.view.has_better_claim(run, ours.run):
+            if not has_spared_it and self._lives.is_live_neighbour(run, ours.run):
                 return Claimant(run, is_doubtful=row.restarts > 0 and run not in claimants)
         return None
 

@@ -21,13 +21,15 @@ from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Opened, Owns
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, place, procfs
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
-from jobtrack.results import Caller, Evidence, Item, ItemKind, Outcome, Result
+from jobtrack.results import Evidence, Item, ItemKind, Outcome, Result
+from jobtrack.rules import selection
+from jobtrack.rules.verdict import result_of
 from jobtrack.table import OF_OTHER_HOSTS
 
 _START_UP_TIMEOUT = 10.0
@@ -68,11 +70,11 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
     nested = [Run(handed.id, view.uid, [handed.opened]) for handed in question.nested]
     runs += [run for run in nested if view.visibility(run) is Visibility.HERE]
 
-    choice = choose.exactly(Ledger.read(directories, deadline), view, runs)
-    report = reap(choice, question.options, deadline, Caller.SWEEP if question.is_sweep else Caller.REAP)
+    choice = choose.exactly(Ledger.read(directories, deadline, view), runs)
+    report = reap(choice, question.options, deadline, selection.SWEEP if question.is_sweep else selection.CHOSEN)
 
-    is_postponed = any(run.is_postponed for run in Ledger.read(directories, deadline).with_nested(runs))
-    if report.result is Result.CLEAN and not is_postponed and not report.dry_run:
+    is_postponed = bool(report.postponed)
+    if result_of(report) is Result.CLEAN and not is_postponed and not report.dry_run:
         shutil.rmtree(own_folder, ignore_errors=True)
     # By a `jobtrack run` or a guard here. What those could not end, this reap has looked at again.
     ended_earlier = [item for item in report.earlier_items if item.outcome is Outcome.ENDED]

@@ -29,7 +29,7 @@ from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.record.handover import HandedRun
-from jobtrack.results import UNSETTLED, Caller, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
 from jobtrack.table import PROCESSES
 
 # pytest's teardown may use its workers there, and a client that still lives could start more.
@@ -198,7 +198,7 @@ class Hosts:
             runs=tuple(HandedRun(run.id, Opened(run.opened.time, run.place)) for run in marking),
             age=0,
             options=request.options,
-            is_sweep=request.caller is Caller.SWEEP,
+            is_sweep=not request.policy.has_chosen and not recorded_things.is_own_job(marking[0], request),
             nested=tuple(HandedRun(run.id, run.opened) for run in nested),
         )
 

@@ -10,13 +10,13 @@ from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run_state import Viewpoint
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.reap.interface import Request, Scene
-from jobtrack.results import Caller
+from jobtrack.rules import selection
 from jobtrack.table import KINDS
 
 deadline, view = Deadline(120), Viewpoint()
-request = Request(Caller.REAP, settings.options(dry_run="--dry-run" in sys.argv), view, deadline)
+request = Request(selection.REAP, settings.options(dry_run="--dry-run" in sys.argv), view, deadline)
 (row,) = [row for row in KINDS if row.name == sys.argv[1]]
 kind = row.open(request)
 

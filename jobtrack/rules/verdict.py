@@ -1,0 +1,71 @@
+"""Is it clean, and may the journal go? "Clean" means that jobtrack has looked, and has found it gone."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jobtrack.results import OF_PROCESSES, UNSETTLED, Item, Outcome, Report, Result
+from jobtrack.rules import Case, answer
+
+RESULTS: tuple[Case[Report, Result], ...] = (
+    (
+        "Something remains, or a dry run would end it",
+        lambda report: report.has(Outcome.REMAINS, Outcome.PLANNED),
+        Result.REMAINS,
+    ),
+    (
+        "Something could not be checked, or was asked to end and was not seen to go",
+        lambda report: report.has(Outcome.UNKNOWN, Outcome.REQUESTED),
+        Result.UNKNOWN,
+    ),
+    (
+        "A run needs a yes",
+        lambda report: report.undecided,
+        Result.UNKNOWN,
+    ),
+    (
+        "In any other case",
+        lambda report: True,
+        Result.CLEAN,
+    ),
+)
+
+
+def result_of(report: Report) -> Result:
+    return answer(RESULTS, report)
+
+
+def exit_code_of(report: Report) -> int:
+    """It follows the result, except that a dry run and a cancel that nobody waits for are no failures."""
+    if report.has(Outcome.REMAINS) and not report.dry_run:
+        return 1
+    if report.undecided and not report.dry_run:
+        return 2
+    return 3 if report.has(Outcome.UNKNOWN) else 0
+
+
+class Coverage(NamedTuple):
+    """What a run may still own that no item shows."""
+
+    root_lives: bool = False
+    has_newer_lines: bool = False
+    # Something was left only for now.
+    is_postponed: bool = False
+    # A newer container of the same job is enough for exit 0, but only a sweep that sees the run can prove it gone.
+    is_presumed_gone: bool = False
+    # The reap was for one host, and the run has things elsewhere.
+    has_things_elsewhere: bool = False
+    has_unread_journal: bool = False
+
+
+class Verdict(NamedTuple):
+    processes_gone: bool
+    # Only then may its journal go.
+    clean: bool
+
+
+def verdict(items: Iterable[Item], coverage: Coverage) -> Verdict:
+    """On one run, by its items. A process behind ssh is not among those of the run's own host."""
+    unsettled = [item for item in items if item.outcome in UNSETTLED]
+    on_its_host = any(item.kind in OF_PROCESSES and not item.via for item in unsettled)
+    may_go_on = coverage.root_lives or coverage.has_newer_lines or coverage.is_postponed or coverage.is_presumed_gone
+    return Verdict(processes_gone=not on_its_host and not may_go_on, clean=not unsettled and not any(coverage))
