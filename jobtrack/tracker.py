@@ -36,6 +36,7 @@ class Recorder:
     def record_job(cls, job_id: object, via: str | None = None) -> None:
         """Records a Slurm job: an ID, or what sbatch, srun or salloc printed.
 
+        Only an int, or a str with nothing but IDs, takes a job that is older than the run.
         `via` is the ssh host through which Slurm is reached. Its default is JOBTRACK_SLURM_HOST.
         """
         with never_raising("record a job"):
@@ -49,7 +50,9 @@ class Recorder:
             login = settings.slurm_host(via)
             chatter = (login and output.numbers_before_sbatch) or ()
             if found:
-                record_jobs([job for job in found if job not in chatter], cls._directories(), login)
+                from_output = isinstance(job_id, bytes) or ids.is_output(text)
+                jobs = [job for job in found if job not in chatter]
+                record_jobs(jobs, cls._directories(), login, from_output=from_output)
             elif not text.strip():
                 raise WrongCall("the job ID is empty")
 

@@ -112,6 +112,8 @@ class Job(NamedTuple):
     since: float = 0
     # The newest PID when the ID was read. A session that a wrapper made for the call lies between `sid` and this.
     last_pid: int = 0
+    # For an ID in output that was given to record-job: when the CI job began, or else the process that read it.
+    not_before: float = 0
 
 
 # The kinds of session.

@@ -55,7 +55,8 @@ def record_job_command(job_ids: Sequence[str], output: str | None, via: str | No
             found += ids.parse_given(line)
         except WrongCall as error:
             refusals.append(str(error))
-    _record(found, directories, login)  # The good ones, whatever stands beside them.
+    # The good ones, whatever stands beside them.
+    _record(found, directories, login, from_output=any(map(ids.is_output, words)))
     if "-" in job_ids and not _record_from_input(ids.Output(has_tasks_output=reads_srun), directories, login):
         if reads_srun:
             warn("no job was recorded: srun names its job only when it has to wait. `jobtrack run` captures every srun")
@@ -65,10 +66,10 @@ def record_job_command(job_ids: Sequence[str], output: str | None, via: str | No
         raise WrongCall("; ".join(refusals))
 
 
-def _record(found: Sequence[JobId], directories: Directories, via: str) -> None:
+def _record(found: Sequence[JobId], directories: Directories, via: str, *, from_output: bool) -> None:
     if found:
         with never_raising(f"record job {found[0]}", OSError):
-            record_jobs(found, directories, via)
+            record_jobs(found, directories, via, from_output=from_output)
 
 
 def _is_fed_by_srun() -> bool:
@@ -89,7 +90,7 @@ def _record_from_input(output: ids.Output, directories: Directories, via: str) -
         if starts_a_line:
             with contextlib.suppress(WrongCall):  # A site's banner, or a warning.
                 had_spoken = output.numbers_before_sbatch is not None
-                _record(output.new_jobs_in(piece.decode(errors="replace")), directories, via)
+                _record(output.new_jobs_in(piece.decode(errors="replace")), directories, via, from_output=True)
                 if via and output.numbers_before_sbatch and not had_spoken:
                     take_back(output.numbers_before_sbatch, via, runs.current_journal(directories))
         starts_a_line = piece.endswith(b"\n")

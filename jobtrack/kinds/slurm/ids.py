@@ -137,6 +137,11 @@ def parse_given(text: str) -> list[JobId]:
     return parse_line(text) or [parse(text)]
 
 
+def is_output(text: str) -> bool:
+    """What somebody has typed is one line of IDs, with no other word."""
+    return bool(re.search(r"\n|(?<!\S)[A-Za-z]", text))
+
+
 def _unquoted(text: str) -> str:
     wholly = len(text) > 1 and text[0] in QUOTES and text[-1] in QUOTES
     return text[1:-1].strip() if wholly and not any(quote in text[1:-1] for quote in QUOTES) else text

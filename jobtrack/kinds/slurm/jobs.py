@@ -8,18 +8,11 @@ from jobtrack.base import text
 from jobtrack.base.settings import Options
 from jobtrack.kinds.slurm import matching
 from jobtrack.kinds.slurm.client import QueuedJob
-from jobtrack.kinds.slurm.matching import Part, Queue
-from jobtrack.kinds.slurm.recorded import RecordedJob, Spare
-from jobtrack.kinds.slurm.sessions import Claimant
-from jobtrack.ledger.run import Run
-from jobtrack.linux.mark import short
+from jobtrack.kinds.slurm.matching import Objection, Part, Queue
+from jobtrack.kinds.slurm.recorded import Claimant, RecordedJob, Spare
 from jobtrack.reap.interface import State, Thing
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.table import NODES, PROCESSES
-
-_REQUEUED_FROM_ELSEWHERE = (
-    "left: sbatch printed this ID, but it came from another session, and a requeue has reset its time"
-)
 
 
 class SpecialParts(NamedTuple):
@@ -120,22 +113,21 @@ class TrackedJob:
         self.wanted = self._own = self._active = self._under_id = self._due = ()
         listed = queue.parts(self.recorded.id)
         spared = special.spared_from(self.recorded) if listed else []
-        objections = [self._objection(part.row, special) for part in listed]
-        ours = [part for part, objection in zip(listed, objections, strict=True) if not objection]
+        objections = {part.row: found for part in listed if (found := self._objection(part.row, special))}
+        foreign = {row: objection.words for row, objection in objections.items() if not objection.is_doubt}
+        ours = [part for part in listed if part.row not in foreign]
         unspared = matching.without(ours, spared)
-        self.wanted = [part for part in unspared if matching.came_from_the_call(self.recorded, part.row)]
+        self.wanted = [part for part in unspared if part.row not in objections]
         self._note_log(self.wanted or ours)
         if self.wanted:
             self._found(listed, special)
         elif unspared:
-            self.set_outcome(Outcome.UNKNOWN, _REQUEUED_FROM_ELSEWHERE, unspared[0].row.name, is_in_doubt=True)
-        elif claimant := self._doubtful_claimant(matching.without(listed, spared), special):
-            detail = f"left: it has been requeued, and run {short(claimant.id)} may have submitted it"
-            self.set_outcome(Outcome.UNKNOWN, detail, is_in_doubt=True)
+            row = unspared[0].row
+            self.set_outcome(Outcome.UNKNOWN, objections[row].words, row.name, is_in_doubt=True)
         elif self.recorded.seen_gone and matching.without(listed, spared) != listed:
-            self._not_found(listed, objections)
+            self._not_found(listed, list(foreign.values()))
         else:
-            self._not_found(ours, objections)
+            self._not_found(ours, list(foreign.values()))
 
     def _note_log(self, parts: Sequence[Part]) -> None:
         """An array gets the log of the first of its tasks that was seen to have started. A step has none."""
@@ -144,17 +136,8 @@ class TrackedJob:
             first = min(with_log, key=lambda row: [tasks.start for tasks in row.tasks])
             self.item = self.item._replace(log=text.without_secrets(first.log))
 
-    def _objection(self, row: QueuedJob, special: SpecialParts) -> str:
-        if objection := matching.objection(self.recorded, row, self._options.clock_skew):
-            return objection
-        claimant = special.claimant_of(self.recorded, row)
-        return f"it belongs to run {short(claimant.run.id)}, which is still going" if claimant else ""
-
-    def _doubtful_claimant(self, parts: Sequence[Part], special: SpecialParts) -> Run | None:
-        """One that keeps this run from cancelling the job, and yet does not show that the job is not this run's."""
-        rows = (part.row for part in parts if not matching.objection(self.recorded, part.row, self._options.clock_skew))
-        claimants = (special.claimant_of(self.recorded, row) for row in rows)
-        return next((claimant.run for claimant in claimants if claimant and claimant.is_doubtful), None)
+    def _objection(self, row: QueuedJob, special: SpecialParts) -> Objection | None:
+        return matching.objection(self.recorded, row, self._options.clock_skew, special.claimant_of(self.recorded, row))
 
     def _not_found(self, spared: Sequence[Part], objections: Sequence[str]) -> None:
         if self.attempts:

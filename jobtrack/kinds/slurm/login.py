@@ -280,7 +280,8 @@ def _sessions_there(records: Sequence[RecordedThing]) -> Iterator[Record]:
 def _job(one: RecordedThing) -> Job:
     call: JobCall = one.data
     since = call.since and call.since - _CLOCK_GRAIN
-    return Job(one.record.time, job_of(one.record), label=one.record.label, sid=call.sid, since=since)
+    record = one.record
+    return Job(record.time, job_of(record), label=record.label, sid=call.sid, since=since, not_before=call.not_before)
 
 
 def _check_login(deadline: Deadline) -> Health | None:

@@ -9,11 +9,14 @@ from jobtrack.base.groups import by_first, grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import QueuedJob
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.kinds.slurm.recorded import RecordedJob
+from jobtrack.kinds.slurm.recorded import Claimant, RecordedJob
+from jobtrack.linux.mark import short
 
 _MOST_WAVES = 256
 # PIDs wrap around, so they are compared as on a dial. It may be of any size above the largest PID.
 _PID_DIAL = 1 << 32
+# Slurm keeps whole seconds, and a login host's clock is known to about one more.
+_TIME_GRAIN = 2.0
 
 
 class Part(NamedTuple):
@@ -21,6 +24,12 @@ class Part(NamedTuple):
 
     row: QueuedJob
     id: JobId
+
+
+class Objection(NamedTuple):
+    words: str
+    # The job may be the run's all the same, so it is unknown. Else it is surely another's.
+    is_doubt: bool = False
 
 
 class Queue:
@@ -59,25 +68,42 @@ class Queue:
 
 
 def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
-    """When one component of a heterogeneous job fails to start, Slurm requeues those that did.
+    """A requeue resets the submit time of a task or a component, and the others of its job keep theirs.
 
-    That resets their submit time, and counts no restart. The component that failed keeps the time of the submission.
+    When one component fails to start, Slurm requeues those that did, and counts no restart.
     """
-    submit_times = by_first((row.leader, row.submitted) for row in rows)
-    return [row._replace(submitted=min(submit_times[row.leader])) if row.leader else row for row in rows]
+    submit_times = by_first((row.whole, row.submitted) for row in rows)
+    first = {whole: min(times) for whole, times in submit_times.items()}
+    return [row._replace(submitted=first[row.whole]) for row in rows]
 
 
-def objection(job: RecordedJob, row: QueuedJob, skew: float) -> str:
-    """Why the job that now has this ID is not the recorded one. A requeue resets the submit time."""
+def objection(job: RecordedJob, row: QueuedJob, skew: float, claimant: Claimant | None = None) -> Objection | None:
+    """Why the job that now has this ID is not to be cancelled. A requeue resets the submit time."""
+    is_requeued = row.restarts > 0
     if row.uid != job.run.uid:
-        return "it is another user's job"
+        return Objection("it is another user's job")
     if job.seen_gone:
-        return "an earlier reap has seen the run's job gone, so the ID now belongs to another"
-    if row.submitted > job.time + skew and not row.restarts:
-        return f"the ID now belongs to a job submitted {row.submitted - job.time:.0f} s after the record"
-    if not row.restarts and not came_from_the_call(job, row):
-        return "sbatch printed this ID, but the job came from another session at another time"
-    return ""
+        return Objection("an earlier reap has seen the run's job gone, so the ID now belongs to another")
+    if row.submitted > job.time + skew and not is_requeued:
+        return Objection(f"the ID now belongs to a job submitted {row.submitted - job.time:.0f} s after the record")
+    if not came_from_the_call(job, row) and not is_requeued:
+        return Objection("sbatch printed this ID, but the job came from another session at another time")
+    if claimant and not claimant.is_doubtful:
+        return Objection(f"it belongs to run {short(claimant.run.id)}, which is still going")
+
+    if claimant:
+        return _doubt(f"it has been requeued, and run {short(claimant.run.id)} may have submitted it")
+    if not came_from_the_call(job, row):
+        return _doubt("sbatch printed this ID, but it came from another session, and a requeue has reset its time")
+    if job.is_only_listed and is_requeued:
+        return _doubt("only jobs.txt has this ID, and a requeue has reset the job's time")
+    if not job.call and row.submitted < job.not_before - skew - _TIME_GRAIN:
+        return _doubt("its ID was read from a command's output, but the job is older than the run")
+    return None
+
+
+def _doubt(reason: str) -> Objection:
+    return Objection(f"left: {reason}. If it is the run's, scancel it", is_doubt=True)
 
 
 def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:

@@ -1,8 +1,10 @@
 """Records and spares Slurm jobs, and the sessions that may submit some."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jobtrack import ci
 from jobtrack.base import clock, settings
 from jobtrack.base.log import never_raising, warn
 from jobtrack.kinds.slurm import config
@@ -12,7 +14,7 @@ from jobtrack.kinds.ssh.route import Route, route_to
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, owns_record
 from jobtrack.ledger.records import Job, Owns, Released, Session, Spared
-from jobtrack.linux import label, place, search_path
+from jobtrack.linux import label, place, procfs, search_path
 from jobtrack.record import hooked
 from jobtrack.record.runs import current_journal
 from jobtrack.results import ItemKind
@@ -24,6 +26,8 @@ class JobCall(NamedTuple):
 
     sid: int = 0
     since: float = 0
+    # As in a `Job` record.
+    not_before: float = 0
 
 
 class LoginSession(NamedTuple):
@@ -43,15 +47,25 @@ def job_of(record: Owns) -> str:
     return record.id.partition("@")[0]
 
 
-def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str = "") -> bool:
+def record_jobs(job_ids: Sequence[JobId], directories: Directories, via: str, *, from_output: bool) -> bool:
     """`via` is the login host through which they are reached, if any."""
     journal = current_journal(directories)
+    not_before = _start_of_the_caller() if from_output else 0
     if via:
-        return _record_behind_login(job_ids, via, journal)
+        return _record_behind_login(job_ids, via, journal, JobCall(not_before=not_before))
     now, usual, scope = clock.now(), config.submit_cluster(), label.for_a_record()[0]
-    written = journal.add_or_note_loss(*(Job(now, str(job.local), job.cluster or usual, scope) for job in job_ids))
+    added = (Job(now, str(job.local), job.cluster or usual, scope, not_before=not_before) for job in job_ids)
+    written = journal.add_or_note_loss(*added)
     journal.add_plain_jobs(_plain_ids(job_ids))
     return written
+
+
+def _start_of_the_caller() -> float:
+    """That of its CI job, else of this process. In a pipeline that is as old as sbatch, however slow sbatch is."""
+    job = ci.own_job()
+    first = (job and ci.job_shell(job, os.getpid())) or procfs.process(os.getpid())
+    age = (procfs.now() - first.start) / procfs.TICKS if first else 0
+    return clock.now() - age  # Not `procfs.wall_time`, since a test may have frozen `time.time`.
 
 
 def spare_jobs(job_ids: Sequence[JobId], directories: Directories) -> bool:
@@ -83,11 +97,11 @@ def can_submit() -> bool:
     return any(map(search_path.which, ROWS[SLURM_JOBS].stand_ins.names)) and config.configured()
 
 
-def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal) -> bool:
+def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal, call: JobCall) -> bool:
     route = _route(via, journal)
     with never_raising(f"write down how {route.host} is reached", OSError):
         store_route(route, journal.directories, journal.run_id)
-    return journal.add_or_note_loss(*(owns_record(ItemKind.JOB, f"{job}@{route.id}") for job in job_ids))
+    return journal.add_or_note_loss(*(owns_record(ItemKind.JOB, f"{job}@{route.id}", call) for job in job_ids))
 
 
 def take_back(job_ids: Sequence[JobId], via: str, journal: Journal) -> None:

@@ -59,11 +59,18 @@ class RecordedJob(NamedTuple):
     typed: float = 0
     # An earlier reap has settled it.
     seen_gone: bool = False
+    # If the ID is known only from a command's output: when the run began.
+    not_before: float = 0
 
     @property
     def is_weak(self) -> bool:
         """Anyone can write down any ID."""
         return self.evidence in (Evidence.RECORDED, Evidence.JOBS_FILE)
+
+    @property
+    def is_only_listed(self) -> bool:
+        """Only a jobs.txt has it."""
+        return self.is_weak and not self.typed
 
     def overrules(self, spare: Spare) -> bool:
         """A later record-job does. But a run may spare a job before it records it, and still means the spare."""
@@ -83,7 +90,16 @@ class RecordedJob(NamedTuple):
             call=again.call if self.call else None,
             first=min(self.first, again.first),
             typed=max(self.typed, again.typed),
+            not_before=min(self.not_before, again.not_before),
         )
+
+
+class Claimant(NamedTuple):
+    """A live run with a better claim on a job."""
+
+    run: Run
+    # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
+    is_doubtful: bool
 
 
 def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
@@ -113,7 +129,17 @@ def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
         first=record.time,
         typed=record.time if is_typed else 0,
         seen_gone=record in run.jobs_seen_gone,
+        not_before=_start_of(run, record),
     )
+
+
+def _start_of(run: Run, record: Job) -> float:
+    """0 for an ID that did not come from a command's output."""
+    start = record.since if record.sid else record.not_before
+    # Such a run stands for a directory or a host, so its first record may be of any age.
+    if run.has_no_root and not run.ci:
+        return start
+    return min(start, run.opened.time)
 
 
 def unknown(run: Run, job: str, evidence: Evidence, detail: str) -> Item:

@@ -20,7 +20,7 @@ from jobtrack.kinds.slurm import matching
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.record import record_session
-from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of
+from jobtrack.kinds.slurm.recorded import Claimant, RecordedJob, jobs_of, spares_of
 from jobtrack.ledger.records import (
     JOB_SESSION,
     RUN_SESSION,
@@ -153,12 +153,6 @@ def _addresses(host: str) -> frozenset[str]:
     return frozenset(str(address[4][0]) for address in found or ())
 
 
-class Claimant(NamedTuple):
-    run: Run
-    # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
-    is_doubtful: bool
-
-
 class OtherClaims:
     def __init__(self, other_runs: Sequence[Run], is_on_cluster: Callable[[str], bool], request: Request) -> None:
         self._runs = [run for run in other_runs if run.is_recorded and run.submissions and not run.finished]
@@ -183,9 +177,8 @@ class OtherClaims:
         skew = self._request.options.clock_skew
         named = (job for number in {row.whole, row.number} for job in self._jobs.get(number, ()))
         jobs = (job for job in named if not job.is_weak or ours.evidence is Evidence.JOBS_FILE)
-        claimants = [
-            job.run for job in jobs if self._is_on_cluster(job.id.cluster) and not matching.objection(job, row, skew)
-        ]
+        objections = ((job, matching.objection(job, row, skew)) for job in jobs if self._is_on_cluster(job.id.cluster))
+        claimants = [job.run for job, objection in objections if not objection or objection.is_doubt]
         windows = (window for window in self._windows.get((row.uid, row.session), ()) if not doubts(window, row))
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):

@@ -1,6 +1,7 @@
 """Jobs behind a real login host. test_contract.py has what holds for every backend."""
 
 import shlex
+import time
 
 import pytest
 
@@ -90,6 +91,15 @@ def test_numbers_from_start_up_files_and_from_a_mock_cancel_nothing(box, slurm, 
     hosts.run(f"""
         {unfollowed} | jobtrack record-job --via login -; {unfollowed} | python -c {shlex.quote(recorder)}
         ssh login {SUBMIT} --parsable; sleep 2; ssh login ./sbatch""")
+    assert list(slurm.queue()) == [colleague]
+
+
+def test_a_number_from_a_start_up_file_takes_no_older_job_when_sbatch_fails(box, slurm, hosts, login):
+    colleague = slurm.submit("--hold")
+    start_up_with(login, f"echo; echo {colleague}")
+    time.sleep(3.1)  # Slurm keeps whole seconds, and two more are allowed for.
+    hosts.shell(f"ssh login {SUBMIT} --partition=none | jobtrack record-job --via login -", env=JOB)
+    assert hosts.reap(env=JOB | {"JOBTRACK_CLOCK_SKEW": "0"}).outcomes("job") == {colleague: "unknown"}
     assert list(slurm.queue()) == [colleague]
 
 

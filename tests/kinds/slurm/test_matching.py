@@ -16,16 +16,16 @@ def component(offset, state="RUNNING", submitted=100):
 
 
 def objections_to(*rows):
-    job = RecordedJob(Run("a", 0, []), JobId(7), 100, Evidence.RECORDED)
+    job = RecordedJob(Run("a", 0, []), JobId(7), 100, Evidence.RECORDED, typed=100)
     return [matching.objection(job, part.row, skew=60) for part in matching.Queue(rows).parts(job.id)]
 
 
 def test_a_component_that_slurm_requeued_without_counting_it_is_still_the_recorded_job():
-    assert objections_to(component(0, "PENDING", submitted=900), component(1, "PENDING")) == ["", ""]
+    assert objections_to(component(0, "PENDING", submitted=900), component(1, "PENDING")) == [None, None]
 
 
 def test_a_later_heterogeneous_job_with_the_same_id_is_not_the_recorded_job():
-    objection = "the ID now belongs to a job submitted 800 s after the record"
+    objection = matching.Objection("the ID now belongs to a job submitted 800 s after the record")
     assert objections_to(component(0, submitted=900), component(1, submitted=900)) == [objection] * 2
 
 

@@ -68,6 +68,18 @@ def test_a_line_of_jobs_txt_loses_to_a_run_that_recorded_a_component_by_its_own_
     assert len(slurm.queue()) == 2
 
 
+def test_a_line_of_jobs_txt_cancels_no_requeued_job(box, slurm):
+    job = slurm.submit("--requeue")
+    slurm.wait_for(job)
+    slurm.call("scontrol", "requeuehold", job)
+    slurm.wait_for(job, "PENDING")
+    box.write("out/jobs.txt", f"{job}\n")
+    assert box.reap().outcomes("job") == {job: "unknown"}
+    assert list(slurm.queue()) == [job]
+    box.jobtrack("record-job", job)
+    assert box.reap().outcomes("job") == {job: "ended"}
+
+
 def spared_job(box, slurm):
     box.run([*RUN, "bash", "-c", f"jobtrack spare --job $(sbatch --parsable {HELD})"], gitlab(1))
     box.reap(env=gitlab(1))
