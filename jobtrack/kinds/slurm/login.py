@@ -235,20 +235,28 @@ class RunThere(Run):
         self.jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_released)
 
 
+class LedgerThere(Ledger):
+    """The reap's own runs at one login host, and all others that have jobs behind a host of that name."""
+
+    def __init__(self, host: str, own: Sequence[Run], scene: Scene) -> None:
+        super().__init__(scene.ledger.directories, Snapshot())
+        self._host, self._own, self._scene = host, own, scene
+        unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
+        of_others = (
+            *recorded_things.decoded(unfinished, ItemKind.JOB, JobCall),
+            *recorded_things.decoded(unfinished, LOGIN, LoginSession),
+        )
+        at_host = [one for one in of_others if one.data and connections.family_route_of(one).host == host]
+        self.runs = {run.key: run for run in (*_runs_there(at_host, scene), *own)}
+
+    def again(self, deadline: Deadline) -> Ledger:
+        latest = self._scene._replace(ledger=self._scene.ledger.again(deadline))
+        return LedgerThere(self._host, self._own, latest)
+
+
 def _scene_at(family_route: FamilyRoute, records: Sequence[RecordedThing], scene: Scene) -> Scene:
-    """Its other runs are all that have jobs behind a host of that name."""
     own = _runs_there(records, scene)
-    unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
-    of_others = (
-        *recorded_things.decoded(unfinished, ItemKind.JOB, JobCall),
-        *recorded_things.decoded(unfinished, LOGIN, LoginSession),
-    )
-    others = _runs_there(
-        [one for one in of_others if one.data and connections.family_route_of(one).host == family_route.host], scene
-    )
-    ledger = Ledger(scene.ledger.directories, Snapshot())
-    ledger.runs = {run.key: run for run in (*others, *own)}
-    return Scene(own, ledger, have_ended=scene.have_ended)
+    return Scene(own, LedgerThere(family_route.host, own, scene), have_ended=scene.have_ended)
 
 
 def _runs_there(records: Sequence[RecordedThing], scene: Scene) -> list[Run]:

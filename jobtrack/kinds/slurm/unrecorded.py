@@ -11,7 +11,6 @@ from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import TrackedJob, shown_name
 from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
 from jobtrack.kinds.slurm.sessions import Window
-from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Job, Reaped, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.reap.interface import Scene
@@ -47,12 +46,9 @@ class Unrecorded:
 
     def _latest_other_runs(self, scene: Scene) -> list[Run]:
         """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
-        known = scene.ledger
-        is_hung = known.snapshot.state.hung or known.snapshot.output.hung
-        # Behind a login host, the scene's ledger is a translation that no directory has.
-        if self._options.dry_run or is_hung or self._slurm.is_elsewhere:
+        if self._options.dry_run:
             return []
-        return scene._replace(ledger=Ledger.read(known.directories, self._slurm.deadline)).other_runs()
+        return scene._replace(ledger=scene.ledger.again(self._slurm.deadline)).other_runs()
 
     def look_further(
         self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene

@@ -1,6 +1,7 @@
 """Jobs behind a real login host. test_contract.py has what holds for every backend."""
 
 import shlex
+import shutil
 import time
 
 import pytest
@@ -218,6 +219,27 @@ def test_a_job_that_a_live_run_has_captured_is_not_taken_by_a_typed_id(box, slur
     hosts.jobtrack("record-job", "--via", "login", job, env=JOB)
     assert hosts.reap(env=JOB).outcomes("job") == {job: "not_ours"}
     assert list(slurm.queue()) == [job]
+
+
+def test_a_job_that_a_neighbour_records_during_the_listing_is_not_taken_by_its_session(box, slurm, hosts, login):
+    def waiting_for(name):
+        return f"until [ -e {box.path}/{name} ]; do sleep 0.01; done"
+
+    squeue = f'#!/bin/sh\ntouch {box.path}/listing; {waiting_for("recorded")}; exec {shutil.which("squeue")} "$@"\n'
+    box.write("slow/squeue", squeue).chmod(0o755)
+    start_up_with(login, "echo")
+    hosts.abandon(f"ssh login {SUBMIT} --partition=none || true", env=JOB)
+    remote = shlex.quote(f"ps -o sid= $$ >{box.path}/sid; touch {box.path}/up; {waiting_for('listing')}; {SUBMIT}")
+    script = f"ssh login {remote} | jobtrack record-job --via login -; touch recorded; sleep 600"
+    box.start([*hosts.agent, "bash", "-c", script], gitlab(2, JOBTRACK_OUTPUT_DIR=None))
+    wait_until((box.path / "up").exists)
+    # The ID of the failed call's session has since gone to the neighbour.
+    sid = int((box.path / "sid").read_text())
+    box.rewrite_journals(lambda record: record.get("kind") == "login" and record["data"].update(sid=sid, since=1))
+
+    result = hosts.reap(env=JOB | {"JOBTRACK_SSH_PATH": box.path / "slow"})
+
+    assert len(slurm.queue()) == 1, result
 
 
 def test_via_takes_the_options_of_the_followed_call_and_a_spared_job_stays(box, slurm, hosts, login):
