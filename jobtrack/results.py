@@ -163,6 +163,10 @@ class Result(Word):
 UNRECORDED = "unrecorded"
 
 
+# The run, the host, the kind and the ID. It is the same for one thing in every report.
+ItemKey = tuple[str, str, str, str]
+
+
 class GpuUse(NamedTuple):
     gpu: str
     memory: int | None = None
@@ -209,8 +213,7 @@ class Item(NamedTuple):
     log: str = ""
 
     @property
-    def key(self) -> tuple[str, str, str, str]:
-        """The same for one thing in every report."""
+    def key(self) -> ItemKey:
         return self.run, self.host, self.kind, self.id
 
     @property

@@ -4,7 +4,7 @@ Every command reads this table, also inside the user's job. So it only names a k
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from jobtrack.results import ItemKind
@@ -12,7 +12,7 @@ from jobtrack.results import ItemKind
 if TYPE_CHECKING:
     from jobtrack.ledger.run import Run
     from jobtrack.ledger.viewpoint import Viewpoint
-    from jobtrack.reap.interface import Kind, Request
+    from jobtrack.reap.interface import Kind, Request, Scene
 
 NODES, PROCESSES, SLURM_JOBS = "remote", "processes", "slurm_jobs"
 SSH_HOSTS, LOGIN_JOBS = "ssh_hosts", "login_jobs"
@@ -69,8 +69,8 @@ class Row(NamedTuple):
         """A module of its folder. The default is the one with its class."""
         return importlib.import_module(f"jobtrack.kinds.{self.folder}.{module or self.module}")
 
-    def open(self, request: "Request") -> "Kind":
-        return cast("Kind", getattr(self.load(), self.kind_class)(request))
+    def places(self, scene: "Scene", request: "Request") -> "Mapping[Hashable, Callable[[], Kind]]":
+        return cast("type[Kind]", getattr(self.load(), self.kind_class)).places(scene, request)
 
     def concerns(self, run: "Run", view: "Viewpoint") -> bool:
         """The kind is also opened when a thing is inside one of its own."""

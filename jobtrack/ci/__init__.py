@@ -155,18 +155,17 @@ def step_of(job: CiJob, process: Process) -> Process | None:
     if not step or not system.after_script:
         return step
     # A shell that the job has started itself may look the same, once the job's own is dead.
-    return step if step.pid == step.group and _is_started_from_outside(step) else None
+    return step if step.pid == step.group and _is_started_from_outside(step, job) else None
 
 
 def looks_like_a_step(process: Process) -> bool:
     is_shell = any(system.after_script and system.after_script.is_shell(process) for system in SYSTEMS)
-    return is_shell and _is_started_from_outside(process)
+    return is_shell and _is_started_from_outside(process, job_of(procfs.environ(process)))
 
 
-def _is_started_from_outside(shell: Process) -> bool:
-    """Whether its parent may be a runner. A server, jobtrack's anchor and a command of some job are none."""
+def _is_started_from_outside(shell: Process, job: CiJob | None) -> bool:
+    """Whether its parent may be a runner. A server, jobtrack's anchor and a command of the same job are none."""
     parent = procfs.process(shell.parent)
     if not parent or parent.pid == 1 or parent.name.startswith((*SERVERS, "jobtrack")):
         return False
-    its_job = job_of(procfs.environ(shell))
-    return not same_job(its_job, job_of(procfs.environ(parent)))
+    return not same_job(job, job_of(procfs.environ(parent)))

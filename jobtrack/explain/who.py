@@ -15,27 +15,26 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.explain.holders import LOOK_TIMEOUT, Holder, HoldersFound, Ledgers
 from jobtrack.kinds.containers.kind import Inside, container_ids_of, describe_containers
 from jobtrack.kinds.processes.kind import Processes
-from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import shown_name
-from jobtrack.kinds.slurm.kind import SlurmJobs
 from jobtrack.kinds.slurm.matching import Queue
 from jobtrack.ledger.directories import Directories
 from jobtrack.linux import label, open_files, procfs, programs, scan, users
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
-from jobtrack.reap.interface import Thing
-from jobtrack.reap.recorded_things import SPARED_ON_REQUEST
+from jobtrack.reap.lane import plan
 from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground
+from jobtrack.table import ROWS, SLURM_JOBS
 
-_UNPROVED = (Verdict.OTHER_USER, Verdict.OF_ANOTHER_RUN, Verdict.MARKED_ELSEWHERE)
-_SPARED = (Verdict.SPARED, Verdict.SHARED, Verdict.OPTED_OUT)
+_UNPROVED = (Ground.ANOTHER_THING, Ground.OTHER_USER, Ground.CLAIMED, Ground.MAY_BE_CLAIMED)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
 
 
@@ -132,8 +131,8 @@ def _describe(
     inside = _containers_of([process.pid for process in holders], tracked, ledgers)
     found = []
     for process, holder in holders.items():
-        thing = tracked.get(process.pid)
-        root = thing.handle.trace.run.root if thing else None
+        finding = tracked.get(process.pid)
+        root = finding.handle.trace.run.root if finding else None
         forebears = (process.group, process.session, *([root.pid] if root else ()))
         shares = gpu_shares.shares(process.pid, files_of[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in files_of[process].sockets if socket in ports})
@@ -141,7 +140,7 @@ def _describe(
             item=holder.item._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening)),
             is_idle=may_be_idle and not any(share.entries or share.error for share in shares),
         )
-        holder = _with_run(holder, thing, ledgers) if thing else _without_ledger(holder, process)
+        holder = _with_run(holder, finding, ledgers) if finding else _without_ledger(holder, process)
         found.append(_in_container(holder, inside[process.pid], ledgers) if process.pid in inside else holder)
     return HoldersFound(found, sorted(reading.errors))
 
@@ -177,18 +176,18 @@ def _facts(process: Process) -> Holder | None:
         return None
 
 
-def _tracked(ledgers: Ledgers) -> dict[int, Thing]:
+def _tracked(ledgers: Ledgers) -> dict[int, Finding]:
     """By PID."""
-    found: dict[int, Thing] = {}
+    found: dict[int, Finding] = {}
     for scene in ledgers.scenes:
         request = ledgers.request()
-        for thing in Processes(request, note_holdings=False).look(scene, request.deadline).things:
-            if thing.handle and thing.handle.verdict not in _UNPROVED:
-                found[thing.handle.process.pid] = thing
+        for finding in Processes(request, note_holdings=False).look(scene, request.deadline).findings:
+            if finding.handle and (not finding.handle.objection or finding.handle.objection.ground not in _UNPROVED):
+                found[finding.handle.process.pid] = finding
     return found
 
 
-def _containers_of(pids: Sequence[int], tracked: Mapping[int, Thing], ledgers: Ledgers) -> dict[int, Inside]:
+def _containers_of(pids: Sequence[int], tracked: Mapping[int, Finding], ledgers: Ledgers) -> dict[int, Inside]:
     """Rootless podman may make no cgroup, but then its conmon is among the run's processes."""
     by_conmon = {pid: tracked[pid].handle.container for pid in pids if pid in tracked and tracked[pid].handle.container}
     id_of = container_ids_of(pids) | by_conmon
@@ -206,11 +205,12 @@ def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
     return holder
 
 
-def _with_run(holder: Holder, thing: Thing, ledgers: Ledgers) -> Holder:
-    claim: Claim = thing.handle
+def _with_run(holder: Holder, finding: Finding, ledgers: Ledgers) -> Holder:
+    claim: Claim = finding.handle
     run, anchor = claim.trace.run, claim.trace.run.opened.anchor
-    why_spared = claim.verdict.value if claim.verdict in _SPARED else ""
-    found = thing.item._replace(outcome=Outcome.SPARED if why_spared else Outcome.PLANNED)
+    objection = claim.objection
+    why_spared = objection.detail if objection and objection.ground in (Ground.SPARED, Ground.SHARED) else ""
+    found = finding.item._replace(outcome=Outcome.SPARED if why_spared else Outcome.PLANNED)
     root_died = ledgers.view.visibility(run) is Visibility.HERE and not ledgers.view.root_lives(run)
     is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
     return holder.of_run(ledgers.owner(run), found, why_spared)._replace(
@@ -260,11 +260,11 @@ def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
         if not runs:
             continue
         request = ledgers.request()._replace(options=settings.options(dry_run=True))
-        for thing in SlurmJobs(request).look(scene._replace(runs=runs), request.deadline).things:
-            job, item = thing.handle and thing.handle.job, thing.item
+        for finding, item, *_ in plan(ROWS[SLURM_JOBS], scene._replace(runs=runs), request):
+            job = finding.handle and finding.handle.job
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
-                why_left = SPARED_ON_REQUEST if item.outcome is Outcome.SPARED else ""
+                why_left = SPARED_ON_REQUEST.detail if item.outcome is Outcome.SPARED else ""
                 return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
     detail = "" if ledgers.view.uid in (0, row.uid) else "that user's ledger may not be in reach"
     return holder._replace(item=holder.item._replace(detail=detail))

@@ -15,10 +15,12 @@ from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.libc import closing
 from jobtrack.linux.procfs import Process
-from jobtrack.reap.interface import Request, Scene, State, Thing
+from jobtrack.reap.interface import Request, Scene, Thing
+from jobtrack.reap.lane import plan
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Item, Outcome
 from jobtrack.rules import selection
+from jobtrack.rules.permission import State
 from jobtrack.table import KINDS, SLURM_JOBS, Row
 
 _LOOK_TIMEOUT = 20.0
@@ -86,7 +88,7 @@ class RecordedThings:
             self._failed_kinds.add(row.name)
             what = "Slurm jobs" if row.name == SLURM_JOBS else row.name.replace("_", " ")
             warn(f"leaked {what} are not looked for in the rest of this run: {unknown.detail}")
-        live = (thing.item for thing in things if thing.state is State.LIVE and thing.item.outcome is Outcome.PLANNED)
+        live = (thing.item for thing in things if _is_there(thing))
         # An engine also lists what other tests have made.
         labels = {record.label for record in due}
         return [item for item in live if item.label in labels]
@@ -99,7 +101,11 @@ class RecordedThings:
         deadline = Deadline(_QUEUE_TIMEOUT if row.name == SLURM_JOBS else _LOOK_TIMEOUT)
         options = settings.options(dry_run=True, slurm_tries=1)
         request = Request(selection.REAP, options, ledger.view, deadline)
-        return row.open(request).look(Scene([run], ledger), deadline).things
+        return plan(row, Scene([run], ledger), request)
+
+
+def _is_there(thing: Thing) -> bool:
+    return thing.finding.state is not State.LEAVING and (thing.item.outcome is Outcome.PLANNED or thing.is_postponed)
 
 
 def _reads(row: Row, record: OfTest) -> bool:

@@ -13,7 +13,7 @@ from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.mark import short
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import TakenRuns
-from jobtrack.reap.interface import Findings, Request
+from jobtrack.reap.interface import Request, Summary
 from jobtrack.results import (
     ALARMING,
     INTERRUPTIONS,
@@ -55,7 +55,7 @@ def _decision_on(run: RunSummary) -> str:
     return f"run {short(run.id)} ({job}, on {run.host}, {run.state}): {decision}"
 
 
-def with_findings(before: Report, findings: Findings, taken: TakenRuns, request: Request) -> Report:
+def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: Request) -> Report:
     """`before` is the report of the choice. It has the runs' states from before anything was ended."""
 
     view = request.view

@@ -1,27 +1,28 @@
 """Orders the kinds of one reap, and knows none by name.
 
-Each kind goes through look, end, look again, at its own pace. Its calls run on other threads, so that one which hangs
-holds up no other. All decisions are made on the driver's thread, which alone changes state or touches the ledger.
+A lane is one kind at one place. Each goes through look, end, look again, at its own pace. Its calls run on other
+threads, so that one which hangs holds up no other. Only the driver's thread changes state or touches the ledger.
 """
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from jobtrack.base import log, text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
-from jobtrack.base.groups import by_first
+from jobtrack.base.groups import by_first, grouped
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
+from jobtrack.reap import recorded_things
 from jobtrack.reap.choose import Choice
-from jobtrack.reap.interface import Findings, Look, Request, Scene, Thing
+from jobtrack.reap.interface import Look, Request, Scene, Summary, Thing
 from jobtrack.reap.lane import Lane
-from jobtrack.results import Evidence, Item, Outcome
+from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, Outcome
 from jobtrack.table import Row
 
 T = TypeVar("T")
@@ -65,13 +66,12 @@ class TakenRuns:
         without_root = [run for run in new if run.has_no_root and view.may_act_on(run)]
         return [run for run in without_root if view.in_this_job(run) or (run.in_output and not run.ci)]
 
-    def record(self, entries: Sequence[Entry], in_output_too: bool) -> None:
+    def record(self, entries: Sequence[Entry]) -> None:
         """A dry run keeps the records to itself."""
         added = by_first((run.key, record) for run, record in entries)
         self.runs = [run.plus(added[run.key]) if run.key in added else run for run in self.runs]
         if not self._request.options.dry_run:
-            write = updates.add if in_output_too else updates.add_to_state
-            write(self.ledger, entries, self._request.deadline)
+            updates.add(self.ledger, entries, self._request.deadline)
 
 
 class Driver:
@@ -80,6 +80,7 @@ class Driver:
         self._request = request
         self._taken = taken
         self._lanes: list[Lane] = []
+        self._opened: set[tuple[str, Hashable]] = set()
         self._mailbox = thread.Mailbox()
         seconds = request.deadline.left
         # The deadline that the kinds are given.
@@ -90,7 +91,7 @@ class Driver:
         self._ledger_is_fresh = Deadline(0)
         self._has_looked_since_reading = False
         self._is_confirming = False
-        self._open_kinds()
+        self._open_lanes(table)
 
     def end_until_settled(self) -> None:
         """Until every kind has looked at the newest ledger, and has nothing to end or to wait for."""
@@ -111,27 +112,34 @@ class Driver:
             else:
                 return
 
-    def confirm(self) -> Findings:
+    def confirm(self) -> Summary:
         self._is_confirming = True
         self._give_up_on_busy_kinds()
         scene = self._scene()
         for lane in self._lanes:
             if not lane.failure:
-                self._call(lane, partial(lane.kind.confirm, scene, self.waiting), partial(setattr, lane, "findings"))
+                confirm = partial(lane.kind.confirm, lane.things, scene, self.waiting)
+                self._call(lane, confirm, partial(setattr, lane, "summary"))
         timeout = Deadline(max(self._overtime.left, _TIME_TO_CONFIRM))
         while any(lane.is_busy for lane in self._lanes) and self._mailbox.do_next(timeout):
             pass
         self._give_up_on_busy_kinds()
+        things = [thing for lane in self._lanes if not lane.failure for thing in lane.things]
+        settled = (thing for thing in things if thing.item.outcome not in UNSETTLED and not thing.is_postponed)
+        recorded_things.release(scene, (record for thing in settled for record in thing.finding.records))
         if self._ledger_is_fresh.over:
             self._read_ledger()
+        return self._summary({thing.item.run for thing in things if thing.is_postponed})
+
+    def _summary(self, postponed: set[str]) -> Summary:
         lanes = self._lanes[::-1]  # A report names a host before what was inside it.
-        answered_for = {key for lane in lanes for key in lane.findings.answered_for}
-        items = (item for lane in lanes for item in lane.items(self._runs_of(lane.row)))
-        return Findings(
+        answered_for = {key for lane in lanes for key in lane.summary.answered_for}
+        items = _once_each([item for lane in lanes for item in lane.items(self._runs_of(lane.row))])
+        return Summary(
             items=[*(item for item in items if not _is_answered(item, answered_for)), *self._of_unknown_kinds()],
-            notes=[note for lane in lanes for note in lane.findings.notes],
-            partly_traced=any(lane.findings.partly_traced for lane in lanes),
-            postponed={run_id for lane in lanes for run_id in lane.findings.postponed},
+            notes=[note for lane in lanes for note in lane.summary.notes],
+            partly_traced=any(lane.summary.partly_traced for lane in lanes),
+            postponed=postponed.union(*(lane.summary.postponed for lane in lanes)),
         )
 
     def _of_unknown_kinds(self) -> list[Item]:
@@ -160,10 +168,10 @@ class Driver:
         """This may end the reaper itself. Returns an unknown item for each thing whose kind failed at it."""
         failed = []
         for lane in self._lanes:
-            last = [thing for thing in lane.look.things if thing.last]
-            if last and not lane.failure and not self._request.options.dry_run:
+            last = [thing for thing in lane.things if thing.permit and thing.finding.last]
+            if last and not lane.failure:
                 try:
-                    lane.kind.end(last, self.waiting)
+                    lane.ending(last, self._scene(), self.waiting)()
                 except Exception as error:
                     log.warn(cause(error))
                     failed += [thing.item._replace(outcome=Outcome.UNKNOWN) for thing in last]
@@ -176,13 +184,15 @@ class Driver:
         self._call(lane, look, partial(self._after_look, lane, scene, after_ending))
 
     def _after_look(self, lane: Lane, scene: Scene, after_ending: bool, look: Look) -> None:
-        lane.look = look
+        lane.take(look, scene)
+        self._record(look.seen)
         if log.is_verbose():
-            lane.tell_decisions(scene, dry_run=self._request.options.dry_run)
+            lane.tell_decisions(scene)
         self._has_looked_since_reading = True
-        self._open_kinds()
-        due = [thing for thing in look.things if lane.may_end and scene.is_due(thing)]
-        if ready := [thing for thing in due if scene.may_end_now(thing)]:
+        hosts = {thing.finding.inside[0] for thing in lane.things if thing.finding.inside}
+        self._open_lanes(row for row in self._table if row.name in hosts)
+        due = [thing for thing in lane.things if lane.may_end and scene.is_due(thing)]
+        if ready := [thing for thing in due if scene.is_turn_after(thing.finding.after)]:
             self._end(lane, ready)
             return
         if not due and not lane.is_behind:
@@ -195,9 +205,8 @@ class Driver:
     def _end(self, lane: Lane, things: Sequence[Thing]) -> None:
         """Even when time has run out, each kind gets one more go."""
         lane.may_end = not self.waiting.over
-        lane.has_ended = True
         log.trace(f"{lane.row.name}: ending {len(things)}, with {self.waiting.left:.1f} s left")
-        end = partial(lane.kind.end, things, self.waiting)
+        end = lane.ending(things, self._scene(), self.waiting)
         self._call(lane, end, lambda _: self._look(lane, after_ending=True))
 
     def _call(self, lane: Lane, work: Callable[[], T], then: Callable[[T], None]) -> None:
@@ -260,44 +269,65 @@ class Driver:
                 lane.in_turn = not lane.failure
         if after != before:
             self._have_look_again(self._lanes)
-            self._open_kinds()
+            self._open_lanes(self._table)
 
-    def _open_kinds(self) -> None:
-        """Those that a run may own something of, and those that a thing is inside."""
-        scene = self._scene()
-        for row in self._table:
-            if any(lane.row is row for lane in self._lanes) or not (self._runs_of(row) or scene.guests_of(row.name)):
+    def _open_lanes(self, rows: Iterable[Row]) -> None:
+        """For the kinds that a run may own something of, and those that a thing is inside."""
+        for row in rows:
+            scene = self._scene()
+            if (row.name, None) in self._opened or not (self._runs_of(row) or scene.guests_of(row.name)):
                 continue
-            lane = Lane(row, may_end=not self._request.options.dry_run)
             try:
-                lane.kind = row.open(self._request)
+                for place, open_kind in row.places(scene, self._request).items():
+                    if (row.name, place) not in self._opened:
+                        kind = open_kind()
+                        self._add_lane(row, place).kind = kind
             except Exception as error:
-                lane.fail(_reason_for(error))
-            self._lanes = sorted([*self._lanes, lane], key=lambda lane: self._table.index(lane.row))
+                self._add_lane(row, None).fail(_reason_for(error))
+
+    def _add_lane(self, row: Row, place: Hashable) -> Lane:
+        """Without a place, it stands for a kind that could not be opened."""
+        lane = Lane(row, self._request)
+        self._opened.add((row.name, place))
+        self._lanes = sorted([*self._lanes, lane], key=lambda lane: self._table.index(lane.row))
+        return lane
 
     def _runs_of(self, row: Row) -> list[Run]:
         is_closed = row.leaves_this_host and self._request.policy.this_host_only
         return [] if is_closed else [run for run in self._taken.runs if row.concerns(run, self._request.view)]
 
     def _scene(self) -> Scene:
+        lanes = self._lanes
         return Scene(
             runs=self._taken.runs,
             ledger=self._taken.ledger,
-            looks={lane.row.name: lane.look for lane in self._lanes},
-            in_turn={lane.row.name for lane in self._lanes if lane.in_turn},
-            have_ended={lane.row.name for lane in self._lanes if lane.has_ended},
+            things=by_first((lane.row.name, thing) for lane in lanes for thing in lane.things),
+            hosts={host: outcome for lane in lanes for host, outcome in lane.hosts.items()},
+            item_ids={host: item_id for lane in lanes for host, item_id in lane.item_ids.items()},
+            in_turn={lane.row.name for lane in lanes if lane.in_turn},
+            have_ended={lane.row.name for lane in lanes if lane.tries},
             record=self._record,
         )
 
-    def _record(self, entries: Sequence[Entry], in_output_too: bool = True) -> None:
-        """Called by the kinds, on their threads."""
+    def _record(self, entries: Sequence[Entry]) -> None:
+        """Also called by the kinds, on their threads."""
         if entries:
-            self._mailbox.post_and_wait(partial(self._taken.record, entries, in_output_too))
+            self._mailbox.post_and_wait(partial(self._taken.record, entries))
             if self._is_confirming:  # A journal that has grown since it was last read is not dropped.
                 self._ledger_is_fresh = Deadline(0)
 
 
-def _is_answered(item: Item, answered_for: Collection[tuple[str, str, str, str]]) -> bool:
+def _once_each(items: Sequence[Item]) -> list[Item]:
+    """Two routes may lead to one host, and to the same process or job. The item that says the most stands."""
+    alike = grouped(items, lambda item: item.key if item.via else item)
+    return [max(same, key=_weight) for same in alike.values()]
+
+
+def _weight(item: Item) -> tuple[bool, bool, bool]:
+    return item.outcome in UNSETTLED, item.outcome is Outcome.ENDED, item.outcome is not Outcome.GONE
+
+
+def _is_answered(item: Item, answered_for: Collection[ItemKey]) -> bool:
     return item.outcome is Outcome.UNKNOWN and not item.via and item.key in answered_for
 
 

@@ -79,9 +79,11 @@ class Neighbours:
     def _directories_of_ci_jobs(self) -> dict[str, set[str]]:
         """The ledger lacks a job before its first run, and between two. Between two commands its shell names no job."""
         living = LivingProcesses()
-        ignored = {self._request.view.ci, *(run.ci for run in self._scene.runs)}
-        others = (pair for pair in living.jobs.items() if not any(ci.same_job(pair[1], job) for job in ignored))
-        at_work = by_first((job.title, process) for process, job in others if is_at_work(process, job))
+        taken = {run.ci for run in self._scene.runs}
+        others = (pair for pair in living.jobs.items() if not any(ci.same_job(pair[1], job) for job in taken))
+        at_work = by_first(
+            (job.title, process) for process, job in others if process.pid == os.getpid() or is_at_work(process, job)
+        )
         nameless = living.nameless_steps
         in_their_groups = [process for process in procfs.everyone() if process.group in nameless] if nameless else []
         at_work["another job"] = in_their_groups

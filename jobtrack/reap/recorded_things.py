@@ -12,8 +12,8 @@ from jobtrack.linux.place import Visibility
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.rules import selection
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection
 
-SPARED_ON_REQUEST = "spared on request"
 _DATA_VERSION = 1
 _OTHER_MACHINES = (Visibility.REMOTE, Visibility.OTHER_BOOT, Visibility.NO_BOOT_ID)
 
@@ -28,7 +28,7 @@ class RecordedThing(NamedTuple):
     def is_released(self) -> bool:
         return self.run.is_released(self.record)
 
-    def item(self, scene: Scene, outcome: Outcome, detail: str = "") -> Item:
+    def item(self, scene: Scene, outcome: Outcome = Outcome.REMAINS, detail: str = "") -> Item:
         return Item(
             kind=self.record.kind,
             id=self.record.id,
@@ -41,11 +41,11 @@ class RecordedThing(NamedTuple):
             label=self.record.label,
         )
 
-    def unchecked_item(self, scene: Scene, detail: str) -> Item:
-        """Unknown, unless the thing was spared."""
-        if self.record.id in spared_ids(scene, self.run, self.record.kind):
-            return self.item(scene, Outcome.SPARED, SPARED_ON_REQUEST)
-        return self.item(scene, Outcome.UNKNOWN, detail)
+    def unchecked(self, scene: Scene, detail: str) -> Finding:
+        return Finding(self.item(scene), [*self.spares(scene), Objection(Ground.OUT_OF_SIGHT, detail)])
+
+    def spares(self, scene: Scene) -> list[Objection]:
+        return [SPARED_ON_REQUEST] if self.record.id in spared_ids(scene, self.run, self.record.kind) else []
 
 
 def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator[RecordedThing]:
@@ -67,8 +67,8 @@ def sort_out(
     *,
     from_any_namespace: bool = False,
     from_any_host: bool = False,
-) -> tuple[list[RecordedThing], list[Item]]:
-    """The records to act on, and an item for each other thing that is still open."""
+) -> tuple[list[RecordedThing], list[Finding]]:
+    """The records to act on, and a finding for each other thing that is still open."""
     in_reach, others = [], {}
     for owned in decoded((run for run in scene.runs if not run.finished), kind, shape):
         obstacle = _obstacle(owned, request)
@@ -77,8 +77,8 @@ def sort_out(
         if not obstacle:
             in_reach.append(owned)
         elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
-            item = owned.unchecked_item(scene, f"not checked: {obstacle}")
-            others[item.key] = item
+            finding = owned.unchecked(scene, f"not checked: {obstacle}")
+            others[finding.item.key] = finding
     return in_reach, list(others.values())
 
 
@@ -126,7 +126,7 @@ def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
 
 def other_live_runs(scene: Scene) -> list[Run]:
     """Those that this reap has not taken, and that have recorded something of these kinds."""
-    return list(filter(scene.ledger.lives.is_protected, scene.other_runs_that_own()))
+    return list(filter(scene.ledger.lives.is_protected, (run for run in scene.other_runs() if run.owned_counts)))
 
 
 def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:

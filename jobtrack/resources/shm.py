@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from jobtrack.base import clock
 from jobtrack.base.errors import cause
@@ -16,6 +17,7 @@ from jobtrack.linux.open_files import SHM
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection, Permit
 
 _IPC_NAMES = (
     *("nccl-*", "cuda.shm.*", "torch_*"),
@@ -34,28 +36,28 @@ def any_exist() -> bool:
     return any(_files())
 
 
-def release(run_of: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Item]:
+class Segment(NamedTuple):
+    path: str
+    info: os.stat_result
+    run: Run
+
+
+def findings(run_of: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Finding]:
     """`run_of` says whose processes had each segment. `doomed` are the processes that a dry run would end."""
-    if not run_of:
-        return []
-    found = [(path, info, run_of[_key(info)]) for path, info in _files() if _key(info) in run_of]
+    segments = [Segment(path, info, run_of[_key(info)]) for path, info in _files() if _key(info) in run_of]
     names = (*_IPC_NAMES, *request.options.shm_names)
-    claims = {run: _claims_against(run, scene, request) for run in set(run_of.values())}
-    reasons = {path: _reason_to_leave(path, info, run, names, claims[run]) for path, info, run in found}
-    users = _users_of({_key(info) for path, info, _ in found if not reasons[path]}, doomed)
-    items = []
-    for path, info, run in found:
-        if reasons[path]:
-            outcome, detail = Outcome.SPARED, f"kept: {reasons[path]}"
-        elif _key(info) in users:
-            outcome, detail = Outcome.SPARED, f"kept: pid {users[_key(info)]} uses it"
-        elif request.options.dry_run:
-            outcome, detail = Outcome.PLANNED, ""
-        else:
-            outcome, detail = _remove(path, info)
-            _remove_emptied_folder(os.path.dirname(path), run)
-        items.append(_item(path, info, run, outcome, detail))
-    return items
+    of_others = dict(recorded_things.paths_of_other_runs(scene, request))
+    spared = {run: recorded_things.spared_ids(scene, run, ItemKind.PATH) for run in set(run_of.values())}
+    claims = {run: of_others | dict.fromkeys(paths, SPARED_ON_REQUEST.detail) for run, paths in spared.items()}
+    reasons = [_reason_to_leave(*segment, names, claims[segment.run]) for segment in segments]
+    users = _users_of({_key(one.info) for one, reason in zip(segments, reasons, strict=True) if not reason}, doomed)
+    found = []
+    for segment, reason in zip(segments, reasons, strict=True):
+        user = users.get(_key(segment.info))
+        finding = Finding(_item(*segment, Outcome.REMAINS, ""), tries=1, may_vanish=True, handle=segment)
+        why = reason or (user and f"pid {user} uses it")
+        found.append(finding.but(Objection(Ground.KEPT, f"kept: {why}")) if why else finding)
+    return found
 
 
 def _item(path: str, info: os.stat_result, run: Run, outcome: Outcome, detail: str) -> Item:
@@ -63,12 +65,6 @@ def _item(path: str, info: os.stat_result, run: Run, outcome: Outcome, detail: s
     return Item(
         kind=ItemKind.SHM, id=path, outcome=outcome, evidence=evidence, run=run.id, detail=detail, memory=info.st_size
     )
-
-
-def _claims_against(run: Run, scene: Scene, request: Request) -> dict[str, str]:
-    """The paths that were spared, or that another live run has recorded. Each has the words that say so."""
-    spared = dict.fromkeys(recorded_things.spared_ids(scene, run, ItemKind.PATH), recorded_things.SPARED_ON_REQUEST)
-    return dict(recorded_things.paths_of_other_runs(scene, request)) | spared
 
 
 def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
@@ -159,21 +155,17 @@ def _users_of(segments: Collection[Key], ignored: Collection[int]) -> dict[Key, 
     return users
 
 
-def _remove(path: str, info: os.stat_result) -> tuple[Outcome, str]:
+def remove(permit: Permit) -> str:
+    """Returns what stood in the way, if anything did."""
+    path, info, run = permit.finding.handle
     try:
-        if _key(os.lstat(path)) != _key(info):
-            return Outcome.GONE, ""
-        os.unlink(path)
-    except FileNotFoundError:
-        return Outcome.GONE, ""
+        if _key(os.lstat(path)) == _key(info):
+            os.unlink(path)
     except OSError as error:
-        return Outcome.REMAINS, f"cannot be removed: {cause(error)}"
-    return Outcome.ENDED, ""
-
-
-def _remove_emptied_folder(folder: str, run: Run) -> None:
-    """joblib keeps its segments in a folder of their own."""
-    with contextlib.suppress(OSError):
+        return f"cannot be removed: {cause(error)}"
+    with contextlib.suppress(OSError):  # joblib keeps its segments in a folder of their own.
+        folder = os.path.dirname(path)
         info = os.lstat(folder)
         if folder != SHM and info.st_uid == run.uid and _birth(folder, info) >= _began(run):
             os.rmdir(folder)
+    return ""

@@ -5,6 +5,26 @@ from typing import NamedTuple
 
 from jobtrack.results import OF_PROCESSES, UNSETTLED, Item, Outcome, Report, Result
 from jobtrack.rules import Case, answer
+from jobtrack.rules.permission import Finding, Ground, Left, Permit, State
+
+# A thing inside a Slurm job or a container shares these outcomes with it.
+_PASSED_ON = (Outcome.SPARED, Outcome.NOT_OURS, Outcome.REQUESTED, Outcome.UNKNOWN, Outcome.REMAINS)
+
+
+def outcome_of(
+    finding: Finding, decision: Permit | Left, of_host: Outcome | None, *, was_tried: bool, dry_run: bool
+) -> Outcome:
+    """Of one thing, as of the latest look. Only a look that finds it gone makes it ended."""
+    objection = decision.objection if isinstance(decision, Left) else None
+    is_replaced = objection is not None and objection.ground is Ground.ANOTHER_THING
+    if finding.state is State.GONE or (was_tried and is_replaced):
+        return Outcome.ENDED if was_tried else Outcome.GONE
+    if isinstance(decision, Left):
+        return decision.outcome
+    if of_host and of_host in _PASSED_ON:
+        return of_host
+    return Outcome.PLANNED if dry_run and finding.item.outcome is not Outcome.UNKNOWN else finding.item.outcome
+
 
 RESULTS: tuple[Case[Report, Result], ...] = (
     (

@@ -193,12 +193,12 @@ class OpenKind:
         return json.loads(self._process.stdout.readline())
 
     def live_things(self):
-        return [thing for thing in self.call("look")["things"] if thing["state"] == "LIVE"]
+        return [thing for thing in self.call("look")["things"] if thing["is_due"]]
 
     def settle(self):
         def is_settled():
             look = self.call("look")
-            if any(thing["state"] == "LIVE" for thing in look["things"]):
+            if any(thing["is_due"] for thing in look["things"]):
                 self.call("end")
                 return False
             return not look["again"]
@@ -219,7 +219,7 @@ def world(request):
 def test_a_look_a_dry_run_and_a_reap_of_what_is_spared_end_nothing(world):
     thing, kind = world.make(OURS), OpenKind(world)
     look = kind.call("look")
-    live = [found for found in look["things"] if found["state"] == "LIVE"]
+    live = [found for found in look["things"] if found["is_due"]]
     assert live
     assert {found["run"] for found in live} == set(look["concerned"])
     assert all(found["evidence"] for found in live)
@@ -228,7 +228,7 @@ def test_a_look_a_dry_run_and_a_reap_of_what_is_spared_end_nothing(world):
     assert kind.outcomes() <= {"remains", "unknown"}
 
     dry_run = OpenKind(world, "--dry-run")
-    assert dry_run.live_things()
+    assert not dry_run.live_things()
     assert dry_run.outcomes() == {"planned"}
     assert world.exists(thing)
 
@@ -236,6 +236,21 @@ def test_a_look_a_dry_run_and_a_reap_of_what_is_spared_end_nothing(world):
     after_sparing = OpenKind(world)
     after_sparing.settle()
     assert "spared" in after_sparing.outcomes()
+    assert world.exists(thing)
+
+
+def test_nothing_is_ended_without_a_permit(world):
+    refusing = (
+        "from jobtrack.rules import permission\n"
+        "decide, doubt = permission.decide, permission.Objection(permission.Ground.OUT_OF_SIGHT, 'refused')\n"
+        "permission.decide = lambda finding, policy: decide(finding.but(doubt), policy)\n"
+        "from jobtrack import cli\n"
+        "cli.main()"
+    )
+    thing = world.make(OURS)
+    result = world.box.run([*world.via, sys.executable, "-c", refusing, "reap", "--json"], OURS)
+    assert result.code == 3
+    assert "refused" in {item["detail"] for item in result.items()}
     assert world.exists(thing)
 
 

@@ -14,9 +14,10 @@ from jobtrack.reap import driver as driver_module
 from jobtrack.reap import lane
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
-from jobtrack.reap.interface import Findings, Look, Request, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request
 from jobtrack.results import Item, Outcome
 from jobtrack.rules import selection
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, State
 from jobtrack.table import KINDS
 
 RUN = "73f2cca94b00000"
@@ -38,13 +39,13 @@ class LedgerInMemory(TakenRuns):
     def read_again(self, deadline):
         self.runs = list(self.on_disk.values())
 
-    def record(self, entries, in_output_too):
+    def record(self, entries):
         self.writing_threads.add(threading.current_thread())
         for run, record in entries:
             self.on_disk[run.id] = self.on_disk[run.id].plus([record])
 
 
-class FakeKind:
+class FakeKind(Kind):
     """Its own row in the table, and the kind. The `on_` hooks run at the start of each call."""
 
     def __init__(self, name, world):
@@ -56,48 +57,48 @@ class FakeKind:
         # For each thing that is slow to go: for how many more looks it stays.
         self.lingering = {}
         self.on_open = self.on_look = self.on_end = self.on_confirm = lambda *arguments: None
-        self.looks = 0
+        self.looks, self.seen = 0, []
 
     def concerns(self, run, view):
         return bool(self._names_in([run]))
 
-    def open(self, request):
+    def places(self, scene, request):
+        return {"here": self._open}
+
+    def _open(self):
         self.on_open()
         return self
 
     def _names_in(self, runs):
         return [job.id for run in runs for job in run.all(Job) if job.id.startswith(f"{self.name}:")]
 
-    def _thing(self, name):
-        if name in self.spared:
-            state, outcome = State.SETTLED, Outcome.SPARED
-        elif name not in self.ended or name in self.stubborn:
-            state, outcome = State.LIVE, Outcome.REMAINS
+    def _finding(self, name):
+        state = State.GONE
+        if name not in self.ended or name in self.stubborn:
+            state = State.THERE
         elif self.lingering.get(name):
             self.lingering[name] -= 1
-            state, outcome = State.LEAVING, Outcome.REMAINS
-        else:
-            state, outcome = State.SETTLED, Outcome.ENDED
-        item = Item(kind=self.name, id=name, outcome=outcome, evidence="recorded", run=RUN)
-        return Thing(item, state, **self.traits.get(name, {}))
+            state = State.LEAVING
+        item = Item(kind=self.name, id=name, outcome=Outcome.REMAINS, evidence="recorded", run=RUN)
+        return Finding(item, [SPARED_ON_REQUEST] * (name in self.spared), state=state, **self.traits.get(name, {}))
 
     def look(self, scene, deadline):
         self.looks += 1
         self.on_look(scene)
-        self.things = [self._thing(name) for name in self._names_in(scene.runs)]
-        asked = [guest.inside[1] for guest in scene.guests_of(self.name)]
+        findings = [self._finding(name) for name in self._names_in(scene.runs)]
+        asked = [host for host, _ in scene.guests_of(self.name)]
         hosts = {name: Outcome.GONE if name in self.ended else Outcome.REMAINS for name in asked}
-        return Look(self.things, any(thing.state is State.LEAVING for thing in self.things), hosts)
+        return Look(findings, any(finding.state is State.LEAVING for finding in findings), hosts, seen=self.seen)
 
-    def end(self, things, deadline):
+    def end(self, permits, scene, deadline):
         self.on_end()
-        for thing in things:
-            self.ended.add(thing.item.id)
-            self.world.order.append(thing.item.id)
+        for (finding,) in permits:
+            self.ended.add(finding.item.id)
+            self.world.order.append(finding.item.id)
 
-    def confirm(self, scene, deadline):
+    def confirm(self, things, scene, deadline):
         self.on_confirm()
-        return Findings([thing.item for thing in self.things])
+        return super().confirm(things, scene, deadline)
 
 
 class World:
@@ -251,7 +252,7 @@ def test_a_guest_opens_its_hosts_kind(world, either_way):
 def test_a_guest_stays_when_its_hosts_kind_fails(world, either_way):
     world.own("a:1", inside=("b", "b:1")), world.own("b:1")
     world.b.on_end = crash
-    assert world.reap()["a:1"] == "remains"
+    assert world.reap()["a:1"] == "unknown"
     assert world.order == []
 
 
@@ -355,15 +356,18 @@ def test_a_last_thing_that_cannot_be_ended_is_unknown(world):
     assert [item.outcome for item in world.driver.end_last_things()] == ["unknown"]
 
 
-def test_a_kinds_record_is_written_by_the_drivers_thread_before_the_kind_goes_on(world, either_way):
+def test_a_thing_gets_as_many_tries_as_its_kind_says(world, either_way):
+    world.own("a:1", tries=2)
+    world.a.stubborn.add("a:1")
+    assert world.reap() == {"a:1": "remains"}
+    assert world.order == ["a:1", "a:1"]
+
+
+def test_what_a_look_has_seen_is_written_by_the_drivers_thread_before_anything_is_ended(world, either_way):
     written = []
-
-    def record(scene):
-        scene.record([(scene.runs[0], Seen(0, 1))])
-        written.append(world.ledger.on_disk[RUN].all(Seen))
-
     world.own("a:1")
-    world.a.on_look = record
+    world.a.seen = [(world.ledger.on_disk[RUN], Seen(0, 1))]
+    world.a.on_end = lambda: written.append(world.ledger.on_disk[RUN].all(Seen))
     world.reap()
     assert written[0] == [Seen(0, 1)]
     assert world.ledger.writing_threads == {threading.current_thread()}

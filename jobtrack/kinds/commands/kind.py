@@ -6,6 +6,7 @@ import os
 import pwd
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from jobtrack.base import log, settings, text
 from jobtrack.base.clock import Deadline
@@ -13,16 +14,16 @@ from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.commands import running
 from jobtrack.kinds.commands.record import CommandFiles, Deferred, named_in, would_be_public
-from jobtrack.kinds.commands.running import CommandFate
 from jobtrack.kinds.paths.record import PathData
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.run import Run
 from jobtrack.linux import file_identity, label, mounts, search_path
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene
 from jobtrack.reap.neighbours import Neighbours, start_of
 from jobtrack.reap.recorded_things import RecordedThing
-from jobtrack.results import ALARMING, DEAD, Evidence, Health, Item, ItemKind, Outcome, Status
+from jobtrack.results import ALARMING, Evidence, Health, Item, ItemKey, ItemKind, Outcome, Status
+from jobtrack.rules.permission import Finding, Ground, Objection, Permit, State
 from jobtrack.table import CONTAINERS, NODES, PROCESSES, SSH_HOSTS
 
 _AFTER = (NODES, PROCESSES, SSH_HOSTS, CONTAINERS)
@@ -31,99 +32,96 @@ _TIME_KEPT_FOR_EACH = 10.0
 _EXAMINE_TIMEOUT = 15.0
 _LINES_SHOWN, _LONGEST_LINE, _BYTES_READ = 10, 200, 1 << 14
 _MINIMAL_ENVIRON = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
-_OUT_OF_TIME = CommandFate(Outcome.REMAINS, "time ran out")
 _OTHER_STATE_DIRECTORY = "not run: it is not in this state directory. Reap with the one that the run had"
 
 
-class _TrackedCommand:
-    """One deferred command, and what this reap has made of it."""
-
-    def __init__(self, record: RecordedThing, stored: CommandFiles, scene: Scene, request: Request) -> None:
-        self.owned, self.stored = record, stored
-        self.is_own_job = recorded_things.is_own_job(record.run, request)
-        self.tmpdir = _own_tmpdir(scene, record.run)
-        self.deferred: Deferred | None = None
-        self.output: tuple[str, ...] = ()
-        # In a dry run: what would keep it from running.
-        self.obstacle = ""
-        # None while it is yet to be run.
-        self.fate: CommandFate | None = None
-        try:
-            self.deferred = stored.read()
-        except FileNotFoundError:
-            self.fate = CommandFate(Outcome.UNKNOWN, _OTHER_STATE_DIRECTORY)
-        except (OSError, ValueError) as error:
-            self.fate = CommandFate(Outcome.UNKNOWN, f"not run: {stored.path} cannot be read: {cause(error)}")
-        else:
-            if not self.deferred:
-                self.fate = running.DONE_BEFORE
-            elif (host := self.deferred.host) != request.view.here.host:
-                self.fate = CommandFate(Outcome.UNKNOWN, f"not run: it was recorded on {host}. Reap there")
-
-    @property
-    def is_done(self) -> bool:
-        return self.fate is not None and self.fate.outcome in DEAD
-
-    def is_spared(self, scene: Scene) -> bool:
-        return self.stored.id in recorded_things.spared_ids(scene, self.owned.run, ItemKind.COMMAND)
+class _Command(NamedTuple):
+    recorded: RecordedThing
+    stored: CommandFiles
+    deferred: Deferred
+    # That of `run --tmp`, if any.
+    tmpdir: str
 
 
-class Commands:
+class Commands(Kind):
     def __init__(self, request: Request) -> None:
-        self._request = request
-        self._commands: dict[tuple[tuple[int, str], str], _TrackedCommand] = {}
+        super().__init__(request)
+        self._tried: dict[ItemKey, Finding] = {}
         self._secrets = text.secret_values()
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         in_reach, out_of_reach = recorded_things.sort_out(scene, self._request, ItemKind.COMMAND, None)
         neighbours = Neighbours(scene, self._request)
-        for one in in_reach:
-            key = one.run.key, one.record.id
-            if key not in self._commands and not one.is_released:
-                stored = CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
-                self._commands[key] = _TrackedCommand(one, stored, scene, self._request)
-                self._examine(self._commands[key], neighbours, deadline)
-        things = [Thing(_as_command(item), State.SETTLED) for item in out_of_reach]
-        last_first = sorted(self._commands.values(), key=lambda command: command.owned.record.time, reverse=True)
-        return Look([*(self._thing(command, scene) for command in last_first), *things])
-
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        for index, thing in enumerate(things):
-            still_to_come = len(things) - index  # With the paths.
-            kept_back = min(_TIME_KEPT_FOR_EACH * still_to_come, deadline.left / 2)
-            thing.handle.fate = self._run(thing.handle, Deadline(deadline.left - kept_back))
-
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
-        recorded_things.release(scene, [command.owned for command in self._commands.values() if command.is_done])
-        items = [thing.item for thing in self.look(scene, deadline).things]
-        waiting = (
-            command for command in self._commands.values() if command.fate and command.fate.outcome is Outcome.SPARED
+        last_first = sorted(in_reach, key=lambda one: one.record.time, reverse=True)
+        unreleased = (one for one in last_first if not one.is_released or one.item(scene).key in self._tried)
+        findings = (*(self._finding(one, scene, neighbours, deadline) for one in unreleased), *out_of_reach)
+        return Look(
+            [one._replace(item=one.item._replace(evidence=Evidence.DEFERRED, is_janitor=True)) for one in findings]
         )
-        return Findings(items, postponed={one.owned.run.id for one in waiting if not one.is_spared(scene)})
 
-    def _examine(self, command: _TrackedCommand, neighbours: Neighbours, deadline: Deadline) -> None:
-        """This comes before any command runs, so that what one of them changes is not taken for a neighbour's."""
-        if command.fate or not command.deferred:
-            return
-        if reason := _reason_to_wait(command.deferred, command.owned, neighbours, _short(deadline)):
-            command.fate = CommandFate(Outcome.SPARED, f"kept for a later sweep: {reason}")
-        elif self._request.options.dry_run:
-            obstacle = partial(running.obstacle, command.deferred, command.is_own_job)
-            command.obstacle = _ask_disk(obstacle, _short(deadline), if_failed="its files cannot be examined")
-
-    def _run(self, command: _TrackedCommand, timeout: Deadline) -> CommandFate:
-        if timeout.over:
-            return _OUT_OF_TIME
-        work = partial(running.run, command.stored, _environ_for(command), timeout, command.is_own_job)
+    def _finding(self, one: RecordedThing, scene: Scene, neighbours: Neighbours, deadline: Deadline) -> Finding:
+        item, stored = one.item(scene), CommandFiles(scene.ledger.directories, one.run.id, one.record.id)
+        if item.key in self._tried:  # What a command has changed is not to be taken for a neighbour's work.
+            return self._tried[item.key]
         try:
-            with log.timed(f"deferred command {command.stored.id}"):
+            deferred = stored.read()
+        except FileNotFoundError:
+            return one.unchecked(scene, _OTHER_STATE_DIRECTORY)
+        except (OSError, ValueError) as error:
+            return one.unchecked(scene, f"not run: {stored.path} cannot be read: {cause(error)}")
+        if not deferred:
+            return Finding(item, state=State.GONE, words={Outcome.GONE: running.DONE_BEFORE.detail}, records=[one])
+        if deferred.host != self._request.view.here.host:
+            return one.unchecked(scene, f"not run: it was recorded on {deferred.host}. Reap there")
+        command = _Command(one, stored, deferred, _own_tmpdir(scene, one.run))
+        is_own_job = recorded_things.is_own_job(one.run, self._request)
+        if is_own_job or not self._request.view.ci:  # The log of another CI job is for another project's eyes.
+            item = item._replace(full_command=text.command_line(deferred.argv, self._secrets))
+        if spares := one.spares(scene):
+            return Finding(item, spares)
+        reason = _reason_to_wait(deferred, one, neighbours, _short(deadline))
+        return Finding(
+            item,
+            [Objection(Ground.IN_USE, f"kept for a later sweep: {reason}")] if reason else [],
+            of_own_job=is_own_job,
+            words={Outcome.PLANNED: self._foreseen(deferred, is_own_job, deadline)},
+            after=_AFTER,
+            handle=command,
+            needs=tuple(filter(None, (*deferred.paths, command.tmpdir))),
+            records=[one],
+        )
+
+    def _foreseen(self, deferred: Deferred, is_own_job: bool, deadline: Deadline) -> str:
+        if not self._request.options.dry_run:
+            return ""
+        obstacle = partial(running.obstacle, deferred, is_own_job)
+        found = _ask_disk(obstacle, _short(deadline), if_failed="its files cannot be examined")
+        return found and f"as things are, it would remain: {found}"
+
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
+        for index, permit in enumerate(permits):
+            still_to_come = len(permits) - index  # With the paths.
+            kept_back = min(_TIME_KEPT_FOR_EACH * still_to_come, deadline.left / 2)
+            item = self._run(permit, Deadline(deadline.left - kept_back))
+            item = item._replace(worth_retrying=item.outcome in ALARMING)
+            self._tried[item.key] = permit.finding._replace(item=item, state=State.TOLD)
+
+    def _run(self, permit: Permit, timeout: Deadline) -> Item:
+        item, command, is_own_job = permit.finding.item, permit.finding.handle, permit.finding.of_own_job
+        if timeout.over:
+            return item._replace(detail="time ran out")
+        work = partial(running.run, command.stored, _environ_for(command, is_own_job), timeout, is_own_job)
+        try:
+            with log.timed(f"deferred command {item.id}"):
                 fate = Helper(work, unsafe=True).result(Deadline(timeout.left + 2 * running.STOP_TIMEOUT))
         except HelperFailed as error:
-            return CommandFate(Outcome.UNKNOWN, f"not known to have run: {error}")
-        if fate.has_failed:
-            command.output = self._last_lines(command.stored)
-        remedy = f"To drop it: jobtrack spare --deferred {command.stored.id}"
-        return fate._replace(detail=f"{fate.detail}. {remedy}") if fate.outcome is Outcome.REMAINS else fate
+            return item._replace(outcome=Outcome.UNKNOWN, detail=f"not known to have run: {error}")
+        if fate.has_failed and (output := self._last_lines(command.stored)):
+            item = item._replace(
+                output=output if item.full_command else (f"its output is in {command.stored.output_path}",)
+            )
+        remedy = f". To drop it: jobtrack spare --deferred {item.id}" if fate.outcome is Outcome.REMAINS else ""
+        return item._replace(outcome=fate.outcome, detail=fate.detail + remedy)
 
     def _last_lines(self, stored: CommandFiles) -> tuple[str, ...]:
         try:
@@ -135,36 +133,10 @@ class Commands:
         lines = [line for line in text.without(self._secrets, printed).splitlines() if line.strip()][-_LINES_SHOWN:]
         return tuple(text.shortened(text.masked(line), _LONGEST_LINE) for line in lines)
 
-    def _thing(self, command: _TrackedCommand, scene: Scene) -> Thing:
-        is_spared = not command.is_done and command.is_spared(scene)
-        fate = CommandFate(Outcome.SPARED, recorded_things.SPARED_ON_REQUEST) if is_spared else command.fate
-        foreseen = f"as things are, it would remain: {command.obstacle}" if command.obstacle else ""
-        waiting = CommandFate(Outcome.PLANNED, foreseen) if self._request.options.dry_run else _OUT_OF_TIME
-        outcome, detail, _ = fate or waiting
-        item = _as_command(command.owned.item(scene, outcome, detail))
-        if not command.deferred:
-            return Thing(item, State.SETTLED)
-        item = item._replace(
-            worth_retrying=item.outcome in ALARMING and command.deferred.host == self._request.view.here.host
-        )
-        # The log of another CI job is for another project's eyes.
-        if command.is_own_job or not self._request.view.ci:
-            line = text.command_line(command.deferred.argv, self._secrets)
-            item = item._replace(full_command=line, output=command.output)
-        elif command.output:
-            item = item._replace(output=(f"its output is in {command.stored.output_path}",))
-        needs = () if command.is_done or is_spared else tuple(filter(None, (*command.deferred.paths, command.tmpdir)))
-        return Thing(item, State.SETTLED if fate else State.LIVE, _AFTER, handle=command, needs=needs)
 
-
-def _as_command(item: Item) -> Item:
-    return item._replace(evidence=Evidence.DEFERRED, is_janitor=True)
-
-
-def _environ_for(command: _TrackedCommand) -> dict[str, str]:
+def _environ_for(command: _Command, is_own_job: bool) -> dict[str, str]:
     """One project's command must never get another's secrets."""
-    assert command.deferred
-    if command.is_own_job:
+    if is_own_job:
         of_the_run = (settings.RUN_VARIABLE, label.VARIABLE)  # They would make it a part of what is being ended.
         environ = {name: value for name, value in os.environ.items() if name not in of_the_run}
         environ["PATH"] = search_path.without_stand_ins()

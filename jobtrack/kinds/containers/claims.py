@@ -1,6 +1,5 @@
 """Decides whose each container and network is. Pure functions of the records and an engine's listing."""
 
-import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,34 +8,28 @@ from jobtrack.kinds.containers.client import PROJECT_LABEL, Container, Network
 from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark
 from jobtrack.linux.mark import short
-from jobtrack.reap.recorded_things import SPARED_ON_REQUEST, RecordedThing
+from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import Evidence, ItemKind
-
-
-class ContainerVerdict(enum.Enum):
-    REMOVE = enum.auto()
-    # Only its processes are proved to be the run's.
-    STOP = enum.auto()
-    SPARED = enum.auto()
-    # It is the run's, and has to wait for a later reap.
-    IN_USE = enum.auto()
-    ANOTHERS = enum.auto()
-    DOUBTFUL = enum.auto()
-    UNTRACKED = enum.auto()
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Ground, Objection
 
 
 class ContainerClaim(NamedTuple):
     run: Run
     evidence: str
-    verdict: ContainerVerdict = ContainerVerdict.REMOVE
-    detail: str = ""
+    objections: tuple[Objection, ...] = ()
     # Of the test that made it.
     label: int = 0
     # Of a claim by the mark: when its run began, in seconds since the epoch.
     since: float = 0
+    # Only its processes are proved to be the run's.
+    only_stop: bool = False
 
-    def but(self, verdict: ContainerVerdict, detail: str) -> "ContainerClaim":
-        return self._replace(verdict=verdict, detail=detail)
+    def but(self, *objections: Objection) -> "ContainerClaim":
+        return self._replace(objections=(*self.objections, *objections))
+
+    @property
+    def stays(self) -> bool:
+        return bool(self.objections) or self.only_stop or self.evidence is Evidence.NONE
 
 
 class Records(NamedTuple):
@@ -64,19 +57,22 @@ class Records(NamedTuple):
 
 
 def of_container(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
-    claim = _by_evidence(container, records, image_labels)
-    if not claim or claim.verdict is ContainerVerdict.UNTRACKED:
-        return claim
+    if not (claim := _by_evidence(container, records, image_labels)):
+        return None
     if any(container.id.startswith(spared) for spared in records.spared):
-        return claim.but(ContainerVerdict.SPARED, SPARED_ON_REQUEST)
+        claim = claim.but(SPARED_ON_REQUEST)
     named_run = container.labels.get(address.RUN_LABEL, "")
-    if (
-        claim.evidence is not Evidence.LABELLED
-        and mark.is_run_id(named_run)
-        and records.is_another_live_run(named_run, claim.run)
-    ):
-        return claim.but(ContainerVerdict.ANOTHERS, f"it has the label of run {short(named_run)}, which is still going")
-    return _unless_taken_over(claim, [one.run for one in records.of_others if _has_taken_over(one, container)])
+    if mark.is_run_id(named_run) and records.is_another_live_run(named_run, claim.run):
+        claim = claim.but(
+            Objection(Ground.CLAIMED, f"it has the label of run {short(named_run)}, which is still going")
+        )
+    return claim.but(*(_taken_over(one.run) for one in records.of_others if _has_taken_over(one, container)))
+
+
+def _taken_over(by: Run) -> Objection:
+    return Objection(
+        Ground.IN_USE, f"kept for a later sweep: run {short(by.id)}, which is still going, has taken it over"
+    )
 
 
 def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
@@ -90,10 +86,12 @@ def _by_evidence(container: Container, records: Records, image_labels: Mapping[s
     if marked := records.marked.get(container.id):
         was_used = any(_any_refers_to(call.data.uses, call.record.time, container) for call in records.followed)
         was_only_started = container.created < int(marked.since) or was_used
-        return marked.but(ContainerVerdict.ANOTHERS, "the run has only started it") if was_only_started else marked
+        return (
+            marked.but(Objection(Ground.ANOTHER_THING, "the run has only started it")) if was_only_started else marked
+        )
     if labelled:
         detail = "left: its label may come from its image, and so anyone may have started it"
-        return ContainerClaim(labelled, Evidence.LABELLED, ContainerVerdict.DOUBTFUL, detail)
+        return ContainerClaim(labelled, Evidence.LABELLED).but(Objection(Ground.DOUBT, detail))
     return _replaced_by_compose(container, records)
 
 
@@ -101,8 +99,7 @@ def _replaced_by_compose(container: Container, records: Records) -> ContainerCla
     """A service keeps the label of the container that it had before the run, also when Compose replaces that."""
     for one in records.followed:
         if _is_of_project(one, container.labels) and container.created >= int(one.record.time):
-            detail = "it is of the run's Compose project and as young, but lacks the run's label"
-            return ContainerClaim(one.run, Evidence.NONE, ContainerVerdict.UNTRACKED, detail)
+            return ContainerClaim(one.run, Evidence.NONE)
     return None
 
 
@@ -125,25 +122,16 @@ def of_network(network: Network, records: Records, staying: Sequence[Container])
     """`staying` are the containers that this reap does not remove. One that is stopped needs its network to start."""
     if not (run := records.run_in(network.labels)):
         return None
-    claim = ContainerClaim(run, Evidence.LABELLED, label=_test_in(network.labels))
-    for container in staying:
-        if any(map(network.is_meant_by, container.networks)):
-            return claim.but(
-                ContainerVerdict.IN_USE, f"kept for a later sweep: container {container.name} is connected"
-            )
-    return _unless_taken_over(claim, [one.run for one in records.of_others if _has_used(one, network)])
+    connected = (container for container in staying if any(map(network.is_meant_by, container.networks)))
+    return ContainerClaim(run, Evidence.LABELLED, label=_test_in(network.labels)).but(
+        *(Objection(Ground.IN_USE, f"kept for a later sweep: container {one.name} is connected") for one in connected),
+        *(_taken_over(one.run) for one in records.of_others if _has_used(one, network)),
+    )
 
 
 def _has_used(other: RecordedThing, network: Network) -> bool:
     named = other.data.networks if other.record.kind == ItemKind.ENGINE else ()
     return _is_of_project(other, network.labels) or any(map(network.is_meant_by, named))
-
-
-def _unless_taken_over(claim: ContainerClaim, users: Sequence[Run]) -> ContainerClaim:
-    if not users:
-        return claim
-    detail = f"kept for a later sweep: run {short(users[0].id)}, which is still going, has taken it over"
-    return claim.but(ContainerVerdict.IN_USE, detail)
 
 
 def _test_in(its_labels: Mapping[str, str]) -> int:

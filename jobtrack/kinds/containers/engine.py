@@ -1,20 +1,21 @@
-"""One engine during one reap: its latest listing, and the run's things that were ever seen on it."""
+"""One engine during one reap: its latest listing, and the run's things on it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.containers import claims, connect
 from jobtrack.kinds.containers.address import Address
-from jobtrack.kinds.containers.claims import ContainerClaim, ContainerVerdict, Records
+from jobtrack.kinds.containers.claims import ContainerClaim, Records
 from jobtrack.kinds.containers.client import Container, EngineError, Network
 from jobtrack.kinds.containers.processes import id_by_cgroup
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.procfs import Identity
-from jobtrack.reap.interface import State
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.resources.gpu_watch import GpuWatch
-from jobtrack.results import DEAD, GpuUse, Item, ItemKind, Outcome
+from jobtrack.results import DEAD, GpuUse, Item, Outcome
+from jobtrack.rules.permission import Permit
 
 _QUERY_TIMEOUT = 30.0
 _SHORTEST_TIMEOUT = 0.5
@@ -22,71 +23,18 @@ _SHORTEST_TIMEOUT = 0.5
 _KILL_TIMEOUT = 15.0
 # For how long NVML may put off the stop.
 _NVML_TIMEOUT = 3.0
-# The first can fail because another container of the run still depended on this one.
-_MOST_ATTEMPTS = 2
-_OUTCOMES = {
-    ContainerVerdict.SPARED: Outcome.SPARED,
-    ContainerVerdict.IN_USE: Outcome.SPARED,
-    ContainerVerdict.ANOTHERS: Outcome.NOT_OURS,
-    ContainerVerdict.DOUBTFUL: Outcome.UNKNOWN,
-    ContainerVerdict.UNTRACKED: Outcome.UNTRACKED,
-}
 
 
-class Tracked:
+class Claimed(NamedTuple):
     """A container or a network that some run has a claim on."""
 
-    def __init__(self, engine: "Engine", listed: Container | Network, claim: ContainerClaim) -> None:
-        self.engine, self.listed, self.claim = engine, listed, claim
-        self.kind = ItemKind.CONTAINER if isinstance(listed, Container) else ItemKind.NETWORK
-        self.first_state = listed.state if isinstance(listed, Container) else ""
-        self.attempts = 0
-        self.complaint = ""
-
-    @property
-    def is_listed(self) -> bool:
-        return self.listed.id in self.engine.listed_ids
+    engine: "Engine"
+    listed: Container | Network
+    claim: ContainerClaim
 
     @property
     def may_have_processes(self) -> bool:
-        return self.is_listed and isinstance(self.listed, Container) and self.listed.may_have_processes
-
-    @property
-    def needs(self) -> tuple[str, ...]:
-        """One that stays cannot be started again without what is mounted into it."""
-        stays = self.is_listed and self.claim.verdict in _OUTCOMES
-        return self.listed.mounted if stays and isinstance(self.listed, Container) else ()
-
-    @property
-    def is_over(self) -> bool:
-        return not self.is_listed or (self.claim.verdict is ContainerVerdict.STOP and not self.may_have_processes)
-
-    @property
-    def state(self) -> State:
-        if self.is_over or self.engine.error or self.claim.verdict in _OUTCOMES:
-            return State.SETTLED
-        if self.attempts and isinstance(self.listed, Container) and self.listed.state == "removing":
-            return State.LEAVING  # The engine was removing it already, as after --rm.
-        return State.LIVE if self.attempts < _MOST_ATTEMPTS else State.SETTLED
-
-    def fate(self, *, dry_run: bool) -> tuple[Outcome, str]:
-        if self.is_over and not self.attempts:
-            return Outcome.GONE, "ended meanwhile"
-        if self.is_over and self.is_listed:
-            return Outcome.ENDED, "stopped, and not removed: it lacks the label that --containers adds"
-        if self.is_over:
-            return Outcome.ENDED, f"was {self.first_state}" if self.first_state else ""
-        if outcome := _OUTCOMES.get(self.claim.verdict):
-            return outcome, self.claim.detail
-        if self.engine.error:
-            return Outcome.UNKNOWN, self.engine.failure
-        if dry_run:
-            state = f"is {self.first_state}" if self.first_state else ""
-            return (
-                Outcome.PLANNED,
-                f"{state}; only to be stopped" if self.claim.verdict is ContainerVerdict.STOP else state,
-            )
-        return Outcome.REMAINS, self.complaint or ("still listed" if self.attempts else "time ran out")
+        return isinstance(self.listed, Container) and self.listed.may_have_processes
 
 
 class Engine:
@@ -98,7 +46,8 @@ class Engine:
         self.recorded: list[RecordedThing] = []
         # After one failure it is left alone: each further call could take as long.
         self.error = ""
-        self.listed_ids: set[str] = set()
+        # By ID, why each thing that it has tried to end may still be there.
+        self.complaints: dict[str, str] = {}
         self._containers: list[Container] = []
         self._networks: list[Network] = []
         self._image_labels: dict[str, Mapping[str, str]] = {}
@@ -122,34 +71,32 @@ class Engine:
             self.error = str(error)
         else:
             self._containers = containers  # Only now: none may be judged without the labels of its image.
-            self.listed_ids = {one.id for one in containers} | {one.id for one in self._networks}
 
-    def claims(self, records: Records) -> Iterator[tuple[Container | Network, ContainerClaim]]:
+    def claims(self, records: Records) -> Iterator[Claimed]:
+        """By the latest listing that it has given."""
         staying = []
         for container in self._containers:
             claim = claims.of_container(container, records, self._image_labels.get(container.image_id, {}))
             if claim:
-                yield container, claim
-            if not claim or claim.verdict is not ContainerVerdict.REMOVE:
+                yield Claimed(self, container, claim)
+            if not claim or claim.stays:
                 staying.append(container)
         for network in self._networks:
             if claim := claims.of_network(network, records, staying):
-                yield network, claim
+                yield Claimed(self, network, claim)
 
-    def end(self, things: Sequence[Tracked], grace: float, deadline: Deadline) -> None:
+    def end(self, permits: Sequence[Permit], grace: float, deadline: Deadline) -> None:
         """Each step leaves half of the time to those after it."""
-        containers = [one for one in things if one.kind is ItemKind.CONTAINER]
-        running = [one.listed.id for one in containers if one.may_have_processes]
-        removable = [one.listed.id for one in containers if one.claim.verdict is ContainerVerdict.REMOVE]
-        networks = [one.listed.id for one in things if one.kind is ItemKind.NETWORK]
+        due: list[Claimed] = [permit.finding.handle for permit in permits]
+        running = [one.listed.id for one in due if one.may_have_processes]
+        removable = [one.listed.id for one in due if isinstance(one.listed, Container) and not one.claim.only_stop]
+        networks = [one.listed.id for one in due if isinstance(one.listed, Network)]
         # Engines count in whole seconds.
         seconds = int(min(max(grace, 1) if grace else 0, deadline.left / 4))
         complaints = self._client.stop(running, seconds, _half_of(deadline).within(seconds + _KILL_TIMEOUT))
         complaints |= self._client.remove(removable, _half_of(deadline)) if removable else {}
         complaints |= self._client.remove_networks(networks, _half_of(deadline)) if networks else {}
-        for one in things:
-            one.attempts += 1
-            one.complaint = complaints.get(one.listed.id, "")
+        self.complaints |= {one.listed.id: complaints.get(one.listed.id) or "still listed" for one in due}
 
 
 def _half_of(deadline: Deadline) -> Deadline:

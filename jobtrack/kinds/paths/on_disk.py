@@ -1,6 +1,5 @@
 """Examines and removes recorded paths. Any of this can hang on a dead file server, so it runs in a helper."""
 
-import enum
 import errno
 import os
 import stat
@@ -13,17 +12,9 @@ from jobtrack.linux import file_identity, mounts, procfs
 from jobtrack.linux.file_identity import FileIdentity
 from jobtrack.linux.libc import closing
 from jobtrack.reap.neighbours import Start
+from jobtrack.rules.permission import Ground, Objection, State
 
-
-class Found(enum.Enum):
-    SAME = enum.auto()
-    ABSENT = enum.auto()
-    REPLACED = enum.auto()
-    # It may be the same file, and will never be proved to be.
-    UNPROVED = enum.auto()
-    # It is the same file, and must stay for now.
-    PROTECTED = enum.auto()
-    UNSEEN = enum.auto()
+_REPLACED = Objection(Ground.ANOTHER_THING, "another file has this name now")
 
 
 class Wanted(NamedTuple):
@@ -44,38 +35,47 @@ class Wanted(NamedTuple):
         return None if None in answers else False
 
 
-def examine(wanted: Wanted) -> tuple[Found, str]:
-    """What is there now, and a few words on it."""
+def unseen(reason: str) -> Objection:
+    return Objection(Ground.OUT_OF_SIGHT, f"not checked: {reason}")
+
+
+def in_use(reason: str) -> Objection:
+    return Objection(Ground.IN_USE, f"kept for a later sweep: {reason}")
+
+
+def examine(wanted: Wanted) -> State | Objection:
     if not os.path.isabs(wanted.path) or os.path.normpath(wanted.path) != wanted.path or "\0" in wanted.path:
-        return Found.UNSEEN, "its record does not name a path"
+        return unseen("its record does not name a path")
     try:
-        found, detail = _examine_here(wanted)
+        found = _examine_here(wanted)
     except (FileNotFoundError, NotADirectoryError):
-        found, detail = Found.ABSENT, ""
+        found = State.GONE
     except OSError as error:
-        return Found.UNSEEN, cause(error)
-    if found in (Found.ABSENT, Found.REPLACED) and (pid := _seen_in_its_own_namespace(wanted)):
-        return Found.UNSEEN, f"it is in another mount namespace, that of pid {pid}. Reap there"
-    return found, detail
+        return unseen(cause(error))
+    if found in (State.GONE, _REPLACED) and (pid := _seen_in_its_own_namespace(wanted)):
+        return unseen(f"it is in another mount namespace, that of pid {pid}. Reap there")
+    return found
 
 
-def _examine_here(wanted: Wanted) -> tuple[Found, str]:
+def _examine_here(wanted: Wanted) -> State | Objection:
     path = wanted.path
     is_same = wanted.is_same_as(file_identity.of_path(path))
     if mounts.is_mount_point(path):  # The recorded file may be under it.
-        return Found.PROTECTED, "a file system is mounted there"
+        return in_use("a file system is mounted there")
     if is_same is None:
-        return Found.UNPROVED, "its file system keeps no birth time and no generation, so it may be another file"
+        return Objection(
+            Ground.KEPT, "kept: its file system keeps no birth time and no generation, so it may be another file"
+        )
     if not is_same:
-        return Found.REPLACED, "another file has this name now"
+        return _REPLACED
     if resolved_path(path) != path:
-        return Found.UNPROVED, "a directory above it has become a link"
+        return Objection(Ground.KEPT, "kept: a directory above it has become a link")
     for ledger in wanted.ledgers:
         if refusal := why_never_removed(path, ledger):
-            return Found.PROTECTED, refusal
+            return in_use(refusal)
     if wanted.later_job and file_identity.has_changed_since(path, wanted.later_job.time):
-        return Found.PROTECTED, f"it has changed since {wanted.later_job.title} began, which is still going"
-    return Found.SAME, ""
+        return in_use(f"it has changed since {wanted.later_job.title} began, which is still going")
+    return State.THERE
 
 
 def _seen_in_its_own_namespace(wanted: Wanted) -> int | None:

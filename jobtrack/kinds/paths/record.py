@@ -32,6 +32,8 @@ class PathData(NamedTuple):
     # The same path can name another file in another mount namespace.
     mount_namespace: int = 0
     is_tmpdir: bool = False
+    # Release 0.2.0 did not write it down.
+    may_be_in_checkout: bool = True
 
 
 def resolved_path(path: str) -> str:
@@ -110,4 +112,7 @@ def own_tmpdir(journal: Journal) -> dict[str, str]:
 def _record_of(path: str, identity: FileIdentity, *, is_tmpdir: bool = False) -> Owns:
     if not identity.is_unique:
         warn(f"{path} will be named and not removed: its file system keeps no birth time and no generation")
-    return journal.owns_record(ItemKind.PATH, path, PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir))
+    checkout = ci.checkout_of(ci.own_environ())
+    in_checkout = bool(checkout) and mounts.is_within(path, os.path.realpath(checkout))
+    data = PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir, in_checkout)
+    return journal.owns_record(ItemKind.PATH, path, data)

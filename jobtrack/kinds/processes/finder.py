@@ -11,7 +11,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
 from jobtrack.kinds.processes import objections, ownership
 from jobtrack.kinds.processes.orphans import Starters
-from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemptions, RunIndex, Trace, Verdict
+from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemptions, RunIndex, Trace
 from jobtrack.kinds.processes.sender import Catch, Sender, chase
 from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.kinds.slurm.recorded import spared_allocations
@@ -24,13 +24,15 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Scan, Scanner, SeenProcess
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.resources import shm
+from jobtrack.results import Evidence
+from jobtrack.rules.permission import Permit, decide
 from jobtrack.table import CONTAINERS, SLURM_JOBS
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
 _QUIET_ROUNDS = 3
 _QUIET_ROUNDS_AFTER_A_FORK_LOOP = 30
 _CHASE_SECONDS = 0.006
-_MAY_START_FOR_OTHERS = (Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT, Verdict.DOUBTFUL)
+_MAY_START_FOR_OTHERS = (ownership.SHARED, ownership.IN_USE, ownership.OPTED_OUT, ownership.DOUBTFUL)
 
 
 class Finder:
@@ -54,7 +56,7 @@ class Finder:
         self._scanner: Scanner | None = None
         self._around_the_reap = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
-        self._sharing = Sharing(request, self.files)
+        self.sharing = Sharing(request, self.files)
         self._known_daemons: set[Identity] = set()
         self._logged: set[Identity] = set()
 
@@ -100,7 +102,7 @@ class Finder:
         judge = partial(self._judge, traces, seen, details)
         unexamined = [*new, *self._left_by_another_reap(details.keys() - new)]
         claims = self._examine(unexamined, traces, judge)
-        self.anchors = {pid: claim for pid, claim in claims.items() if claim.verdict is Verdict.ANCHOR}
+        self.anchors = {pid: claim for pid, claim in claims.items() if claim.is_anchor}
         self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
         for claim in self.present.values():
             self.claims[claim.process.identity] = claim
@@ -109,11 +111,7 @@ class Finder:
         if new:
             self._on_found([self.present[pid] for pid in new if pid in self.present])
         self._sender.parents = {one.process.parent for one in seen.values()}
-        return [
-            claim
-            for claim in self.present.values()
-            if claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
-        ]
+        return [claim for claim in self.present.values() if claim.is_due and self._sender.has_more_for(claim)]
 
     def _log_passed_over(self, seen: Mapping[int, SeenProcess], traces: Collection[int], is_first: bool) -> None:
         """Each process only once."""
@@ -129,7 +127,7 @@ class Finder:
     def _left_by_another_reap(self, pids: Iterable[int]) -> list[int]:
         """Daemons that the ledger has come to name since they were examined. They may be due now, or still in use."""
         named = {daemon.process for run in self.index.runs for daemon in run.daemons}
-        late = named - self._known_daemons - self._sharing.daemons.keys()
+        late = named - self._known_daemons - self.sharing.daemons.keys()
         self._known_daemons = named
         return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late]
 
@@ -141,19 +139,19 @@ class Finder:
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
         self._around_the_reap |= objections.own_pipeline(processes)
         foreign = [(seen[pid], traces[pid]) for pid in new if seen[pid].run and not self.index.named(seen[pid].run)]
-        self._sharing.claimed |= objections.claims_on(foreign, seen, self._scene.ledger, self._request.view)
-        return self._sharing.examine(new, judge, self._scene, self.index.runs)
+        self.sharing.claimed |= objections.claims_on(foreign, seen, self._scene.ledger)
+        return self.sharing.examine(new, judge, self._scene.ledger, self.index.runs)
 
     def _judge(
         self, traces: Mapping[int, Trace], seen: Mapping[int, SeenProcess], details: Mapping[int, Details]
     ) -> dict[int, Claim]:
         daemons = [(run, daemon) for run in self.index.runs for daemon in run.daemons]
-        daemons += self._sharing.daemons.values()
+        daemons += self.sharing.daemons.values()
         exemptions = self.exemptions._replace(
             around_the_reap=self._around_the_reap,
             trusted=self._owned_before,
-            claimed=self._sharing.claimed,
-            unshared=self._sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
+            claimed=self.sharing.claimed,
+            unshared=self.sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
             starters=Starters(
                 daemons=by_first((run.family, daemon) for run, daemon in daemons),
                 spared=self._spared_starters,
@@ -161,7 +159,7 @@ class Finder:
                 born_before_the_runs=self.last_scan.too_old,
             ),
         )
-        return ownership.judge(traces, seen, details, exemptions)
+        return ownership.judge(traces, seen, details, exemptions, self._request.policy)
 
     def _details(self, seen: SeenProcess) -> Details | None:
         """Memory is read again only after an exec, and never after a signal: in a dying process that can block."""
@@ -190,21 +188,24 @@ class Finder:
             if catch.seen and deadline.over:
                 self.sees_fork_loop = True
                 return []
-            catch = chase(self._is_newborn_target, self.last_scan.listed, _CHASE_SECONDS, stop_fork_loops)
+            catch = chase(self._permit_for_newborn, self.last_scan.listed, _CHASE_SECONDS, stop_fork_loops)
             quiet_rounds = 0 if catch.seen else quiet_rounds + 1
             if catch.seen:
                 self._quiet_rounds = _QUIET_ROUNDS_AFTER_A_FORK_LOOP
             found = self.scan()
 
-    def _is_newborn_target(self, pid: int) -> bool:
-        """A quick and cautious form of the ownership decision, for the chase."""
-        run = self._run_of_newborn(pid)
-        if run is None or self._may_come_from_one_that_stays(pid):
-            return False
+    def _permit_for_newborn(self, pid: int) -> Permit | None:
+        """For the chase. It is quick, and so it objects to more than a scan would."""
+        if not (run := self._run_of_newborn(pid)):
+            return None
         try:
-            return os.stat(f"/proc/{pid}").st_uid == run.uid
+            uid = os.stat(f"/proc/{pid}").st_uid
         except OSError:
-            return run.uid == os.getuid()
+            uid = os.getuid()
+        if uid != run.uid or self._may_have_exempt_parent(pid):
+            return None
+        decision = decide(ownership.finding_for(pid, Trace(run, Evidence.MARKED)), self._request.policy)
+        return decision if isinstance(decision, Permit) else None
 
     def _run_of_newborn(self, pid: int) -> Run | None:
         tag, run_id = mark.read(pid)
@@ -215,14 +216,14 @@ class Finder:
         trace = self.index.evidence(scan.look_at(process))
         return trace.run if trace and not trace.job and pid not in helper_process.pids() else None
 
-    def _may_come_from_one_that_stays(self, pid: int) -> bool:
+    def _may_have_exempt_parent(self, pid: int) -> bool:
         """During a chase, no process that is still present is to be signalled. Neither is what it starts."""
         killed = self._sender.killed_at
         staying = {other: claim for other, claim in self.present.items() if claim.process.identity not in killed}
         if not staying:
             return False
         process = procfs.process(pid)
-        has_daemon = any(claim.verdict in _MAY_START_FOR_OTHERS for claim in staying.values())
+        has_daemon = any(claim.objection in _MAY_START_FOR_OTHERS for claim in staying.values())
         return has_daemon or not process or process.parent in staying
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from jobtrack.base import clock, helper_process
 from jobtrack.kinds.processes.finder import Finder
-from jobtrack.kinds.processes.ownership import Claim
+from jobtrack.kinds.processes.ownership import Claim, Claims
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.open_files import OpenFiles
@@ -16,7 +16,8 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.resources import shm
 from jobtrack.resources.gpu_watch import Devices, GpuWatch
-from jobtrack.results import DEAD, GpuUse, Item, Outcome
+from jobtrack.results import DEAD, GpuUse, Item
+from jobtrack.rules.permission import Finding
 
 # For how long NVML may put off the first signal.
 _SHORTEST_FIRST_WAIT, _LONGEST_FIRST_WAIT = 0.5, 3.0
@@ -62,7 +63,7 @@ class Holdings:
             self._grace_for_nvml -= clock.monotonic() - began
         self._is_first_note = False
 
-    def with_ports(self, items: Mapping[Identity, Item]) -> dict[Identity, Item]:
+    def _with_ports(self, items: Mapping[Identity, Item]) -> dict[Identity, Item]:
         """A dead process is given only the ports that are now free."""
         still_listening = open_files.listening_ports() if self._ports else {}
         updated = dict(items)
@@ -72,14 +73,19 @@ class Holdings:
             updated[identity] = items[identity]._replace(ports=tuple(sorted(set(listening.values()))))
         return updated
 
-    def release(self, processes: Mapping[Identity, Item], runs: Sequence[Run], scene: Scene) -> list[Item]:
-        """Confirms that the GPU memory came back, and removes the segments that nothing uses any more."""
-        gpus = self.gpus.items(processes, runs)
-        doomed = {identity.pid for identity, item in processes.items() if item.outcome is Outcome.PLANNED}
-        segments = shm.release(self._segments, doomed, scene, self._request)
-        segments += shm.still_there(runs, {item.id for item in segments})
+    def segments(self, present: Claims, scene: Scene) -> list[Finding]:
+        """Those that the run's processes have had. In a dry run, the processes that it would end count as gone."""
+        doomed = {pid for pid, claim in present.items() if claim.is_to_be_ended and self._request.options.dry_run}
+        return shm.findings(self._segments, doomed, scene, self._request) if self._segments else []
+
+    def confirm(self, processes: Mapping[Identity, Item], others: Sequence[Item], runs: Sequence[Run]) -> list[Item]:
+        """Confirms that the GPU memory and the ports came back, and adds the segments that no process leads to."""
+        self.gpus.catch_up()
+        with_gpus = {identity: item._replace(gpus=self.gpus.uses_of(identity)) for identity, item in processes.items()}
+        items = [*self._with_ports(with_gpus).values(), *self.gpus.items(processes, runs), *others]
+        items += shm.still_there(runs, {item.id for item in others})
         here = [run for run in runs if self._request.view.visibility(run) is Visibility.HERE]
-        return [*gpus, *segments, *shm.unused_newcomers(here, {item.id for item in segments})]
+        return [*items, *shm.unused_newcomers(here, {item.id for item in items})]
 
     def untracked_holders(self, finder: Finder) -> list[tuple[Process, Run, tuple[GpuUse, ...]]]:
         """GPU holders of a run's user that were born during it and belong to no run."""

@@ -1,23 +1,21 @@
-"""Says what became of each process of a reap, and when there was less evidence than usual to go on."""
+"""Describes each process of a reap, and says when there was less evidence than usual to go on."""
 
 from functools import cache
 
 from jobtrack.base import clock, text
-from jobtrack.kinds.processes.ownership import Claim, Verdict, is_foreign_root
+from jobtrack.kinds.processes.ownership import DOUBTFUL, MARKED_ELSEWHERE, Claim
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.ssh.remote_command import as_typed
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Process
-from jobtrack.reap.interface import Request, Scene
-from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
-from jobtrack.table import CONTAINERS, SLURM_JOBS
+from jobtrack.reap.interface import Request, Scene, told
+from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, State
+from jobtrack.table import SLURM_JOBS
 
-# An outcome, and the detail that explains it.
-Fate = tuple[Outcome, str]
-# With these verdicts, a process inside a Slurm job or a container has no fate of its own.
-_GUESTS = (Verdict.FOLLOWS_JOB, Verdict.FOLLOWS_CONTAINER, Verdict.SPARED)
+_IN_DOUBT = (DOUBTFUL, MARKED_ELSEWHERE)
 
 
 class Describer:
@@ -28,35 +26,62 @@ class Describer:
         # Masking is slow, and workers are often alike.
         self._name_and_commands = cache(_name_and_commands)
 
-    def item(self, claim: Claim, now: Process | None, gpus: tuple[GpuUse, ...], scene: Scene) -> Item:
+    def finding(self, claim: Claim, now: Process | None, gpus: tuple[GpuUse, ...], scene: Scene) -> Finding:
         """`now` is the process as it is, or None when it is dead."""
-        outcome, detail = self._fate(claim, now, bool(gpus), scene)
+        item, finding = self._item(claim, gpus, scene), claim.finding
+        if not now:
+            return told(self._as_dead(item, claim))._replace(handle=claim)
+        remedy = f"jobtrack reap --pid {now.pid}"
+        objections = [
+            one._replace(detail=f"left: {one.detail}. To end it: {remedy}") if one in _IN_DOUBT else one
+            for one in finding.objections
+        ]
+        finding = finding._replace(objections=objections, handle=claim)
+        if finding.inside:
+            host = (
+                f"Slurm job {claim.trace.job}"
+                if finding.inside[0] == SLURM_JOBS
+                else f"container {claim.container[:12]}"
+            )
+            detail = f"inside {host}, which has not ended"
+            words = dict.fromkeys(Outcome, detail) | {Outcome.PLANNED: f"goes with {host}"}
+            finding, item = finding._replace(words=words), item._replace(detail=detail)
+        elif claim.is_due and not self._sender.has_more_for(claim):
+            is_dying = now.identity in self._sender.killed_at and now.identity not in self._sender.refused
+            finding = finding._replace(state=State.LEAVING if is_dying else State.THERE, tries=0)
+            item = item._replace(detail=self._why_still_alive(claim, now))
+        goes_with_its_host = (finding.inside and claim.is_to_be_ended) or claim.objection is SPARED_ON_REQUEST
+        if not goes_with_its_host and not (self._dry_run and claim.is_due):
+            item = item._replace(in_job="", in_container="")
+        return finding._replace(item=item)
+
+    def _item(self, claim: Claim, gpus: tuple[GpuUse, ...], scene: Scene) -> Item:
         name, command, full_command = self._name_and_commands(claim.process.name, claim.details.argv)
         # In pytest itself the label tells only which test is running now.
         its_label = 0 if label.maker(claim.details.label) == claim.process.pid else claim.details.label
         job = claim.trace.job.partition(";")[0]
-        goes_with_its_host = claim.verdict in _GUESTS or outcome in (*DEAD, Outcome.PLANNED)
-        has_run_out_of_time = claim.verdict is Verdict.OWNED and self._sender.has_more_for(claim)
-        return Item(
-            kind=ItemKind.PROCESS,
-            id=str(claim.process.pid),
-            outcome=outcome,
-            evidence=claim.trace.evidence,
-            run=claim.trace.run.id,
+        return claim.finding.item._replace(
             host=self._host,
             name=name,
             command=command,
             full_command=full_command,
-            detail=detail,
             test=scene.ledger.test_name(claim.trace.run, its_label) or claim.details.test,
             label=its_label,
             gpus=gpus,
             # Like a janitor, a fork server exits after its last client.
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or claim.details.is_fork_server,
-            in_job=scene.look_of(SLURM_JOBS).item_ids.get(job, job) if goes_with_its_host else "",
-            in_container=claim.container if goes_with_its_host else "",
+            in_job=scene.item_ids.get(job, job),
+            in_container=claim.container,
             is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,
-            worth_retrying=outcome is Outcome.REMAINS and has_run_out_of_time,
+        )
+
+    def _as_dead(self, item: Item, claim: Claim) -> Item:
+        if last_signal := self._sender.last_signal.get(claim.process.identity):
+            return item._replace(outcome=Outcome.ENDED, detail=last_signal.name)
+        if claim.container:
+            return item._replace(outcome=Outcome.GONE, detail="ended with its container")
+        return item._replace(
+            outcome=Outcome.GONE, detail="ended with its job" if claim.trace.job else "ended meanwhile"
         )
 
     def untracked(self, process: Process, run: Run, gpus: tuple[GpuUse, ...]) -> Item:
@@ -78,7 +103,7 @@ class Describer:
         return Item(
             kind=ItemKind.PROCESS,
             id="?",
-            outcome=Outcome.PLANNED if self._dry_run else Outcome.REMAINS,
+            outcome=Outcome.REMAINS,
             evidence=Evidence.MARKED,
             run=run.id,
             detail="a process keeps forking and exiting",
@@ -95,43 +120,13 @@ class Describer:
             detail=f"the run's anchor, pid {anchor.process.pid}, still has a child that this user cannot see",
         )
 
-    def _fate(self, claim: Claim, now: Process | None, holds_gpu: bool, scene: Scene) -> Fate:
-        if self._dry_run and claim.verdict is Verdict.OWNED:
-            return Outcome.PLANNED, ""
-        if not now:
-            return self._fate_of_dead(claim)
-        if claim.verdict is Verdict.OWNED:
-            return Outcome.REMAINS, self._why_still_alive(claim, now)
-        if claim.verdict is Verdict.FOLLOWS_JOB:
-            job = claim.trace.job
-            return self._fate_inside(f"Slurm job {job}", scene.outcome_of_host(SLURM_JOBS, job))
-        if claim.verdict is Verdict.FOLLOWS_CONTAINER:
-            container = claim.container
-            return self._fate_inside(f"container {container[:12]}", scene.outcome_of_host(CONTAINERS, container))
-        return _fate_of_exempt(claim, holds_gpu)
-
-    def _fate_of_dead(self, claim: Claim) -> Fate:
-        if last_signal := self._sender.last_signal.get(claim.process.identity):
-            return Outcome.ENDED, last_signal.name
-        if claim.container:
-            return Outcome.GONE, "ended with its container"
-        return Outcome.GONE, "ended with its job" if claim.trace.job else "ended meanwhile"
-
     def _why_still_alive(self, claim: Claim, process: Process) -> str:
         if refusal := self._sender.refused.get(process.identity):
             return refusal
         if self._sender.waits_for_its_child(claim):
             return "left, since ending it would orphan its child"
-        if process.identity not in self._sender.killed_at:
-            return "time ran out"
         waited = clock.monotonic() - self._sender.killed_at[process.identity]
         return f"in state {process.state} for {waited:.0f} s after SIGKILL: drain {self._host}"
-
-    def _fate_inside(self, host: str, of_host: Outcome) -> Fate:
-        if self._dry_run and of_host in (Outcome.GONE, Outcome.PLANNED):
-            return Outcome.PLANNED, f"goes with {host}"
-        is_passed_on = of_host in (Outcome.SPARED, Outcome.NOT_OURS, Outcome.REQUESTED, Outcome.UNKNOWN)
-        return of_host if is_passed_on else Outcome.REMAINS, f"inside {host}, which has not ended"
 
 
 def _name_and_commands(name: str, argv: tuple[str, ...]) -> tuple[str, str, str]:
@@ -144,21 +139,6 @@ def _is_jobtrack(argv: tuple[str, ...]) -> bool:
     """Its own command, such as a nested `jobtrack run`, or a stand-in. This decides only what the text report shows."""
     program, _ = programs.target_of(argv)
     return program.partition(" ")[0] == "jobtrack"
-
-
-def _fate_of_exempt(claim: Claim, holds_gpu: bool) -> Fate:
-    reason, remedy = claim.verdict.value, f"jobtrack reap --pid {claim.process.pid}"
-    if claim.verdict in (Verdict.SHARED, Verdict.IN_USE) and holds_gpu:
-        return Outcome.REMAINS, f"others may depend on it, but it holds a GPU: {remedy}"
-    if claim.verdict is Verdict.OF_ANOTHER_RUN:
-        return Outcome.NOT_OURS, reason
-    if claim.verdict in (Verdict.DOUBTFUL, Verdict.MARKED_ELSEWHERE):
-        return Outcome.UNKNOWN, f"left: {reason}. To end it: {remedy}"
-    if claim.verdict is Verdict.OTHER_USER and is_foreign_root(claim.process, claim.trace.run):
-        return Outcome.NOT_OURS, "it is not a process of the ledger's owner"
-    if claim.verdict is Verdict.OTHER_USER:
-        return Outcome.REMAINS, f"{reason}: --sudo ends it where sudoers allows"
-    return Outcome.SPARED, reason
 
 
 def weak_evidence(run: Run) -> str:

@@ -1,39 +1,44 @@
 """Processes as a kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
-from jobtrack.base.groups import by_first
+from jobtrack.base.groups import by_first, grouped
 from jobtrack.base.helper_process import Helper
 from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.holdings import Holdings
 from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
 from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, without_janitors
-from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.ownership import OTHER_USER, Claim
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
 from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Visibility
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
-from jobtrack.results import Evidence, Health, Item, Outcome, Status
+from jobtrack.linux.procfs import Identity
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
+from jobtrack.resources import shm
+from jobtrack.results import Evidence, Health, Item, ItemKey, Outcome, Status
+from jobtrack.rules.permission import Finding, Ground, Objection, Permit, State
 from jobtrack.table import CONTAINERS, NODES, SLURM_JOBS, STOOD_IN_FOR
 
 _MOST_LOCKS = 64
 # The grace is cut short to leave this much of the deadline for SIGKILL.
 _TIME_TO_FORCE = 2.0
 _ANCHOR_EXIT_TIMEOUT = 2.0
+_NEEDED_BY_THE_RUN = Objection(Ground.KEPT, "kept: a process of the run is still there")
 _NO_PIDFDS = "pidfds are not available here, so each signal was a kill() right after a check of the start time"
 
 
-class Processes:
+class Processes(Kind):
     def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
-        self._request = request
+        super().__init__(request)
         self._sender = Sender(request)
         self._finder = Finder(request, self._sender, self._before_any_signal)
         self._ending = Ending(self._finder, self._sender, OwnCleanUp(request.earlier_signal))
@@ -43,57 +48,80 @@ class Processes:
         self._locks: ExitStack | None = None
         self._grace: Deadline | None = None
         self._has_noted_sessions = False
+        # During a look it keeps the entries for the driver. During an end it writes them at once.
+        self._note: Callable[[Sequence[Entry]], object] = lambda entries: None
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
+        seen: list[Entry] = []
+        self._note = seen.extend
         self._follow(scene)
         if self._locks is None:
             self._locks = self._wait_for_other_reaps(deadline)
         targets = self._finder.targets(Deadline(0), stop_fork_loops=False)
         # Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them.
         after = (NODES,) if any(claim.process.name in ("srun", "salloc") for claim in targets) else ()
-        things = [self._thing(claim, after) for claim in self._finder.present.values()]
-        things += [Thing(item, State.LIVE, after) for item in self._fork_loops()]
-        if self._request.options.dry_run or not any(map(scene.is_due, things)):
+        processes = [self._finding(claim, scene) for claim in self._finder.claims.values()]
+        processes += map(Finding, self._fork_loops())
+        segments = self._holdings.segments(self._finder.present, scene)
+        if (targets or self._finder.sees_fork_loop) and not self._request.options.dry_run:
+            segments = [segment.but(_NEEDED_BY_THE_RUN) for segment in segments]
+        else:
             self._locks.close()
             self._grace = None
             self._note_live_sessions()
-        return Look(things, again=any(thing.state is State.LEAVING for thing in things))
-
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        """What the processes start meanwhile gets the rest of their grace, and is killed with them."""
-        targets = [thing.handle for thing in things if thing.handle]
-        if not targets:  # All that the look saw was a fork loop.
-            targets = self._finder.targets(deadline)
-        self._grace = self._grace or self._new_grace(
-            deadline, with_janitors=len(without_janitors(targets)) < len(targets)
-        )
-        self._ending.force(self._ending.ask_to_stop(targets, self._grace), deadline)
-
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
-        """The last look has proved that no other process is left. This checks on each, and on what they held."""
-        self._holdings.gpus.catch_up()
-        runs = self._finder.index.runs
-        processes = {
-            identity: self._describer.item(claim, procfs.living(identity), self._holdings.gpus.uses_of(identity), scene)
-            for identity, claim in self._finder.claims.items()
-        }
-        processes = self._holdings.with_ports(processes)
-        items = [*self._absent_roots(scene), *processes.values()]
-        in_reach = [
-            run
-            for run in runs
-            if self._request.view.visibility(run) not in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED)
+        self._note_daemons()
+        findings = [
+            *(finding._replace(after=after) for finding in processes),
+            *(_to_unmark(claim) for claim in self._finder.sharing.marked.values()),
+            *segments,
         ]
-        items += self._holdings.release(processes, in_reach, scene)
+        return Look(findings, again=any(finding.state is State.LEAVING for finding in findings), seen=seen)
+
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> Mapping[ItemKey, str]:
+        """What the processes start meanwhile gets the rest of their grace, and is killed with them."""
+        self._note = scene.record
+        by_work = grouped(permits, lambda permit: type(permit.finding.handle))
+        for permit in by_work.pop(Identity, ()):
+            self._finder.sharing.take_mark_off(permit)
+        self._note_daemons()
+        obstacles = {permit.finding.item.key: shm.remove(permit) for permit in by_work.pop(shm.Segment, ())}
+        if by_work:
+            # With no claim, all that the look saw was a fork loop.
+            targets = [permit.finding.handle for permit in by_work.get(Claim, ())] or self._finder.targets(deadline)
+            with_janitors = len(without_janitors(targets)) < len(targets)
+            self._grace = self._grace or self._new_grace(deadline, with_janitors=with_janitors)
+            self._ending.force(self._ending.ask_to_stop(targets, self._grace), deadline)
+        return obstacles
+
+    def confirm(self, things: Sequence[Thing], scene: Scene, deadline: Deadline) -> Summary:
+        """The last look has proved that no other process is left. This checks on what they held."""
+        runs, view = self._finder.index.runs, self._request.view
+        processes = {one.handle.process.identity: item for one, item, *_ in things if isinstance(one.handle, Claim)}
+        others = [item for one, item, *_ in things if not isinstance(one.handle, Claim | Identity)]
+        in_reach = [
+            run for run in runs if view.visibility(run) not in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED)
+        ]
+        items = [*self._absent_roots(scene), *self._holdings.confirm(processes, others, in_reach)]
         items += [self._describer.untracked(*holder) for holder in self._holdings.untracked_holders(self._finder)]
-        items += self._fork_loops() or self._hidden_below_anchors(deadline)
+        items += [] if self._finder.sees_fork_loop else self._hidden_below_anchors(deadline)
         items += self._lost_trails(scene)
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         # The scene also has the result of a reap that has ended since the last look.
         weaknesses += [lost_anchor(run) for run in scene.runs if self._has_lost_its_anchor(run)]
         lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
-        in_use = {claim.trace.run.id for claim in self._finder.present.values() if claim.verdict is Verdict.IN_USE}
-        return Findings(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses), in_use)
+        return Summary(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses))
+
+    def _finding(self, claim: Claim, scene: Scene) -> Finding:
+        identity = claim.process.identity
+        is_present = self._finder.present.get(identity.pid) is claim
+        now = claim.process if is_present else procfs.living(identity)
+        finding = self._describer.finding(claim, now, self._holdings.gpus.uses_of(identity), scene)
+        return finding if is_present else finding._replace(tries=0)
+
+    def _note_daemons(self) -> None:
+        sharing = self._finder.sharing
+        self._note(sharing.unrecorded)
+        sharing.unrecorded = []
 
     def _lost_trails(self, scene: Scene) -> list[Item]:
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
@@ -142,18 +170,6 @@ class Processes:
                 locks.enter_context(lock(name, timeout))
         return locks
 
-    def _thing(self, claim: Claim, after: tuple[str, ...]) -> Thing:
-        identity = claim.process.identity
-        item = self._describer.item(claim, claim.process, self._holdings.gpus.uses_of(identity), self._scene)
-        if not claim.is_to_be_ended or identity in self._sender.refused or self._sender.waits_for_its_child(claim):
-            return Thing(item, State.SETTLED, handle=claim)
-        if identity in self._sender.killed_at:
-            return Thing(item, State.LEAVING, handle=claim)
-        inside = (SLURM_JOBS, claim.trace.job) if claim.trace.job else None
-        if claim.verdict is Verdict.FOLLOWS_CONTAINER:
-            inside = CONTAINERS, claim.container
-        return Thing(item, State.LIVE, after, inside, handle=claim)
-
     def _fork_loops(self) -> list[Item]:
         """It is not known which run's it is, so each gets an item."""
         return [self._describer.fork_loop(run) for run in self._finder.index.runs if self._finder.sees_fork_loop]
@@ -162,11 +178,11 @@ class Processes:
         if self._notes_holdings:
             self._holdings.note(claims, self._finder.files)
         # Only its parent ties a descendant to the run. The next reap needs more, if this one is killed half way.
-        owned = (one for one in claims if one.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and not one.trace.job)
+        owned = (one for one in claims if (one.is_due or one.objection is OTHER_USER) and not one.trace.job)
         descendants = by_first(
             (one.trace.run, one.process.identity) for one in owned if one.trace.evidence is Evidence.DESCENDANT
         )
-        self._scene.record([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
+        self._note([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
 
     def _note_live_sessions(self) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's. That dates the session's jobs."""
@@ -176,12 +192,12 @@ class Processes:
         alive = {(claim.trace.run.family, claim.process.session) for claim in self._finder.claims.values()}
         runs = [run for run in self._scene.runs if any((run.family, sid) in alive for sid in _own_sessions(run))]
         seen = Seen(clock.now(), procfs.now(), session_only=True)
-        self._scene.record([(run, seen) for run in runs], in_output_too=False)
+        self._note([(run, seen) for run in runs])
 
     def _absent_roots(self, scene: Scene) -> list[Item]:
         """For the roots that no scan has seen, apart from those that a visit answers for."""
         view, claims = self._request.view, self._finder.claims
-        visited = {thing.item.run for thing in scene.look_of(NODES).things}
+        visited = {thing.item.run for thing in scene.things.get(NODES, ())}
         with_processes = {claim.trace.run.key for claim in claims.values()}
         items = []
         for run in scene.runs:
@@ -195,6 +211,14 @@ class Processes:
                 item = item._replace(outcome=Outcome.SPARED, detail="its Slurm job is spared")
             items.append(item)
         return items
+
+
+def _to_unmark(claim: Claim) -> Finding:
+    """The mark of a daemon that stays is the run's, so a reap may take that off."""
+    return Finding(
+        claim.finding.item._replace(outcome=Outcome.SPARED, detail="it loses the run's mark"),
+        handle=claim.process.identity,
+    )
 
 
 def _lock_name(run: Run) -> str:

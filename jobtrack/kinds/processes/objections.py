@@ -4,15 +4,14 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 
 from jobtrack import ci
-from jobtrack.kinds.processes.ownership import Trace, Verdict
+from jobtrack.kinds.processes.ownership import MARKED_ELSEWHERE, OF_ANOTHER_RUN, Trace
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.run import Origin, Run
-from jobtrack.ledger.viewpoint import Viewpoint
+from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, procfs
 from jobtrack.linux.open_files import pipe_at
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import SeenProcess
-from jobtrack.results import Evidence
+from jobtrack.rules.permission import Objection
 
 
 def own_pipeline(candidates: Collection[Process]) -> set[int]:
@@ -30,28 +29,25 @@ def own_pipeline(candidates: Collection[Process]) -> set[int]:
 
 
 def claims_on(
-    foreign: Iterable[tuple[SeenProcess, Trace]], everyone: Mapping[int, SeenProcess], ledger: Ledger, view: Viewpoint
-) -> dict[Identity, Verdict]:
-    """`foreign` name a run that is not being reaped. Its claim wins over weak evidence: a pytest.pid, or a parent."""
+    foreign: Iterable[tuple[SeenProcess, Trace]], everyone: Mapping[int, SeenProcess], ledger: Ledger
+) -> dict[Identity, Objection]:
+    """`foreign` name a run that is not being reaped."""
     claimed = {}
     for seen, trace in foreign:
-        is_weak = (
-            trace.evidence in (Evidence.PID_FILE, Evidence.DESCENDANT) and trace.run.origin is not Origin.NAMED_PID
-        )
-        if is_weak and (verdict := _claim(seen, trace.run, ledger, view)):
-            claimed[seen.process.identity] = verdict
+        if objection := _claim(seen, trace.run, ledger):
+            claimed[seen.process.identity] = objection
             if seen.tag == mark.ANCHOR and (wrapper := everyone.get(seen.process.parent)):
-                claimed[wrapper.process.identity] = verdict  # Ending its `jobtrack run` would cancel that run.
+                claimed[wrapper.process.identity] = objection  # Ending its `jobtrack run` would cancel that run.
     return claimed
 
 
-def _claim(seen: SeenProcess, own: Run, ledger: Ledger, view: Viewpoint) -> Verdict | None:
+def _claim(seen: SeenProcess, own: Run, ledger: Ledger) -> Objection | None:
     if mark.same_family(seen.run, own.id) or mark.same_family(seen.run, mark.read(0)[1]):
         return None
     if other := ledger.named(seen.run):
-        return Verdict.OF_ANOTHER_RUN if ledger.lives.is_live_neighbour(other, own) else None
-    own_job = own.ci if own.is_recorded else view.ci
-    return None if ci.same_job(ci.job_of_process(seen.process), own_job) else Verdict.MARKED_ELSEWHERE
+        return OF_ANOTHER_RUN if ledger.lives.is_live_neighbour(other, own) else None
+    own_job = own.ci if own.is_recorded else ledger.view.ci
+    return None if ci.same_job(ci.job_of_process(seen.process), own_job) else MARKED_ELSEWHERE
 
 
 def why_not_the_runs(seen: SeenProcess) -> str:

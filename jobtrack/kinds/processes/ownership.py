@@ -1,10 +1,9 @@
-"""Decides what a run owns. Pure functions of the records and a snapshot, shared by reap, status and who."""
+"""Finds what a run owns, and what speaks against ending it. Pure functions of the records and a snapshot."""
 
-import enum
 import os
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jobtrack import ci
@@ -15,7 +14,10 @@ from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import label, mark, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import SeenProcess
-from jobtrack.results import Evidence
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Left, Objection, Permit, Proof, decide
+from jobtrack.rules.selection import Policy
+from jobtrack.table import CONTAINERS, SLURM_JOBS
 
 
 class Details(NamedTuple):
@@ -61,28 +63,22 @@ class Trace(NamedTuple):
     job: str = ""
 
 
-class Verdict(enum.Enum):
-    OWNED = "owned"
-    SPARED = "spared on request"
-    SHARED = "a daemon that later jobs may share, or its work"
-    IN_USE = "another run is connected to it. A later sweep ends it"
-    OPTED_OUT = "it has opted out of the CI system's clean-up"
-    OF_ANOTHER_RUN = "it belongs to another run, which is still going"
-    MARKED_ELSEWHERE = "it has the mark of another run, whose ledger is not in reach"
-    ANCHOR = "jobtrack's own subreaper"
-    AROUND_THE_REAP = "this reap runs under it or writes to it"
-    DOUBTFUL = "an orphan that someone else may have started through a shared daemon or a spared command"
-    FOLLOWS_JOB = "inside a Slurm job"
-    FOLLOWS_CONTAINER = "inside a container of podman's"
-    PODMANS_HELPER = "it serves podman's containers, and podman ends it"
-    OTHER_USER = "runs as another user"
-
-
-# What holds for a process holds for its subtree.
-_INHERITED = (
-    *(Verdict.SPARED, Verdict.SHARED, Verdict.IN_USE, Verdict.OPTED_OUT),
-    *(Verdict.OF_ANOTHER_RUN, Verdict.MARKED_ELSEWHERE, Verdict.DOUBTFUL, Verdict.PODMANS_HELPER),
+AROUND_THE_REAP = Objection(Ground.AROUND_THE_REAP, "this reap runs under it or writes to it")
+FOREIGN_ROOT = Objection(Ground.ANOTHER_THING, "it is not a process of the ledger's owner")
+OPTED_OUT = Objection(Ground.SPARED, "it has opted out of the CI system's clean-up")
+OF_ANOTHER_RUN = Objection(Ground.CLAIMED, "it belongs to another run, which is still going")
+MARKED_ELSEWHERE = Objection(Ground.MAY_BE_CLAIMED, "it has the mark of another run, whose ledger is not in reach")
+ANCHOR = Objection(Ground.KEPT, "jobtrack's own subreaper")
+PODMANS_HELPER = Objection(Ground.KEPT, "it serves podman's containers, and podman ends it")
+IN_USE = Objection(Ground.IN_USE, "another run or CI job is using it. A later sweep ends it")
+SHARED = Objection(Ground.SHARED, "a daemon that later jobs may share, or its work")
+DOUBTFUL = Objection(
+    Ground.DOUBT, "an orphan that someone else may have started through a shared daemon or a spared command"
 )
+OTHER_USER = Objection(Ground.OTHER_USER, "runs as another user: --sudo ends it where sudoers allows")
+# Any other holds for the process's subtree too.
+_NOT_INHERITED = (AROUND_THE_REAP, FOREIGN_ROOT, ANCHOR, OTHER_USER)
+_PROOFS = {Evidence.RECORDED: Proof.STRONG, Evidence.IN_SLURM_JOB: Proof.STRONG}
 
 
 class Claim(NamedTuple):
@@ -91,14 +87,28 @@ class Claim(NamedTuple):
     process: Process
     details: Details
     trace: Trace
-    verdict: Verdict
+    finding: Finding
+    decision: Permit | Left
     # The ID of podman's container that it is the conmon of, or runs in.
     container: str = ""
 
     @property
+    def objection(self) -> Objection | None:
+        """The one for which it is left."""
+        return None if isinstance(self.decision, Permit) else self.decision.objection
+
+    @property
     def is_to_be_ended(self) -> bool:
         """Now, or once its Slurm job or its container is gone."""
-        return self.verdict in (Verdict.OWNED, Verdict.FOLLOWS_JOB, Verdict.FOLLOWS_CONTAINER)
+        return isinstance(self.decision, Permit)
+
+    @property
+    def is_due(self) -> bool:
+        return self.is_to_be_ended and not self.finding.inside
+
+    @property
+    def is_anchor(self) -> bool:
+        return ANCHOR in self.finding.objections and not self.is_to_be_ended
 
 
 # By PID, parents before their children.
@@ -126,7 +136,7 @@ class Exemptions(NamedTuple):
     # Found owned before, so no later doubt falls on them.
     trusted: Collection[Identity] = ()
     # What other runs' marks and connections have shown of single processes.
-    claimed: Mapping[Identity, Verdict] = {}
+    claimed: Mapping[Identity, Objection] = {}
     # Listed daemons that nobody can reach, and processes that were left only while another run used them.
     unshared: Collection[Identity] = ()
     # Those who may have started an orphan for someone else.
@@ -221,85 +231,83 @@ def judge(
     processes: Mapping[int, SeenProcess],
     details: Mapping[int, Details],
     exemptions: Exemptions,
+    policy: Policy,
 ) -> dict[int, Claim]:
     claims: dict[int, Claim] = {}
     for pid, traced in traces.items():
         if pid in details:
-            seen = processes[pid]
+            seen, its = processes[pid], details[pid]
             parent = claims.get(seen.process.parent)
-            verdict = _verdict(seen, details[pid], traced, parent, exemptions)
-            claim = Claim(seen.process, details[pid], traced, verdict)
-            claims[pid] = _with_regard_to_podman(claim, parent, exemptions)
+            container = (parent.container if parent else "") or (its.monitors if its.uid == traced.run.uid else "")
+            inside = _host_of(traced, container, exemptions)
+            objections = list(_objections(seen, its, traced, parent, exemptions, container))
+            finding = finding_for(pid, traced)._replace(objections=objections, inside=inside)
+            claims[pid] = Claim(seen.process, its, traced, finding, decide(finding, policy), container)
     return claims
 
 
-def _with_regard_to_podman(claim: Claim, parent: Claim | None, exemptions: Exemptions) -> Claim:
+def finding_for(pid: int, traced: Trace) -> Finding:
+    proof = Proof.NAMED if traced.run.origin is Origin.NAMED_PID else _PROOFS.get(traced.evidence, Proof.WEAK)
+    return Finding(Item(ItemKind.PROCESS, str(pid), Outcome.REMAINS, traced.evidence, traced.run.id), proof=proof)
+
+
+def _host_of(traced: Trace, container: str, exemptions: Exemptions) -> tuple[str, str] | None:
     """Once its conmon is killed, podman lists a container as running for ever. So podman has to stop it."""
-    run = claim.trace.run
-    own_container = claim.details.monitors if claim.details.uid == run.uid else ""
-    container = (parent.container if parent else "") or own_container
-    if not container:
-        is_helper = is_podman_helper(claim.process.name, claim.details.argv)
-        is_left = is_helper and claim.verdict is Verdict.OWNED and run.origin is not Origin.NAMED_PID
-        return claim._replace(verdict=Verdict.PODMANS_HELPER) if is_left else claim
-    # Rootless podman gives a container's users IDs of their own.
-    follows = claim.verdict in (Verdict.OWNED, Verdict.OTHER_USER) and container not in exemptions.stopped_containers
-    return claim._replace(container=container, verdict=Verdict.FOLLOWS_CONTAINER if follows else claim.verdict)
+    if traced.job and traced.job not in exemptions.released_jobs:
+        return SLURM_JOBS, traced.job
+    return (CONTAINERS, container) if container and container not in exemptions.stopped_containers else None
 
 
-def _verdict(
-    seen: SeenProcess, details: Details, traced: Trace, parent: Claim | None, exemptions: Exemptions
-) -> Verdict:
+def _objections(
+    seen: SeenProcess, details: Details, traced: Trace, parent: Claim | None, exemptions: Exemptions, container: str
+) -> Iterator[Objection]:
     process, run = seen.process, traced.run
     is_anchor = process.identity == run.opened.anchor or (
         seen.tag == mark.ANCHOR and traced.evidence is Evidence.MARKED
     )
     if process.pid in exemptions.around_the_reap:
-        return Verdict.ANCHOR if is_anchor else Verdict.AROUND_THE_REAP
-    if run.origin is not Origin.NAMED_PID:  # The user's own word overrules all sparing.
-        if inherited := _inherited(process, run, parent, exemptions):
-            return inherited
-        if is_anchor:
-            return Verdict.ANCHOR
-        if exempt := _exemption(seen, details, traced, exemptions):
-            return exempt
-        is_orphan = parent is None or parent.verdict is Verdict.ANCHOR
-        if is_orphan and _is_doubtful(seen, details, traced, exemptions):
-            return Verdict.DOUBTFUL
-    if details.uid != run.uid and (exemptions.sudo_for != run.uid or is_foreign_root(process, run)):
-        return Verdict.OTHER_USER
-    if traced.job and traced.job not in exemptions.released_jobs:
-        return Verdict.FOLLOWS_JOB
-    return Verdict.OWNED
+        yield AROUND_THE_REAP
+    if inherited := _inherited(process, run, parent, exemptions):
+        yield inherited
+    elif is_anchor:
+        yield ANCHOR
+    elif exempt := _exemption(seen, details, traced, exemptions):
+        yield exempt
+    elif (not parent or parent.is_anchor) and _is_doubtful(seen, details, traced, exemptions):
+        yield DOUBTFUL
+    elif not container and is_podman_helper(process.name, details.argv):
+        yield PODMANS_HELPER
+    # Rootless podman gives a container's users IDs of their own.
+    if details.uid != run.uid and (not container or container in exemptions.stopped_containers):
+        anchor = run.opened.anchor
+        # Only `run`'s command can have been recorded first, and have changed its user then.
+        if process.identity == run.root and not (anchor and anchor.pid == process.parent):
+            yield FOREIGN_ROOT
+        elif exemptions.sudo_for != run.uid:
+            yield OTHER_USER
 
 
-def is_foreign_root(process: Process, run: Run) -> bool:
-    """For a process of another user. Only `run`'s command can have been recorded first and have changed user then."""
-    anchor = run.opened.anchor
-    return process.identity == run.root and not (anchor and anchor.pid == process.parent)
-
-
-def _inherited(process: Process, run: Run, parent: Claim | None, exemptions: Exemptions) -> Verdict | None:
+def _inherited(process: Process, run: Run, parent: Claim | None, exemptions: Exemptions) -> Objection | None:
     if not parent or parent.trace.run.family != run.family:
         return None
-    if parent.verdict in _INHERITED:
-        return parent.verdict
+    if parent.objection and parent.objection not in _NOT_INHERITED:
+        return parent.objection
     was_in_use = any(daemon.in_use and daemon.process == parent.process.identity for daemon in run.daemons)
-    return Verdict.SHARED if was_in_use and process.identity not in exemptions.unshared else None
+    return SHARED if was_in_use and process.identity not in exemptions.unshared else None
 
 
-def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> Verdict | None:
+def _exemption(seen: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> Objection | None:
     process, run = seen.process, traced.run
     if claimed := exemptions.claimed.get(process.identity):
         return claimed
     if _is_spared(seen, traced, exemptions):
-        return Verdict.SPARED
+        return SPARED_ON_REQUEST
     is_root = process.identity == run.root
     if run.ci and not is_root and ci.has_opted_out(run.ci, run.opened.cookies, details.environ):
-        return Verdict.OPTED_OUT
+        return OPTED_OUT
     is_daemon = not is_root and programs.is_shared_daemon(process.name, details.argv, exemptions.shared_daemons)
     if (seen.tag == mark.SHARED or is_daemon) and process.identity not in exemptions.unshared:
-        return Verdict.SHARED
+        return SHARED
     return None
 
 

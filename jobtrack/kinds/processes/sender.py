@@ -10,11 +10,12 @@ from jobtrack.base import clock, helper_process, log, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.groups import grouped
-from jobtrack.kinds.processes.ownership import Claim, Verdict
+from jobtrack.kinds.processes.ownership import Claim
 from jobtrack.ledger.run import Origin
 from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Request
+from jobtrack.rules.permission import Permit
 
 _SUDO_TIMEOUT = 10.0
 # How many of the newest PIDs a chase looks at.
@@ -48,7 +49,7 @@ class Sender:
     def resume(self, claims: Sequence[Claim]) -> None:
         """For those that are to finish by themselves. It counts as no signal."""
         for claim in claims:
-            if claim.verdict is Verdict.OWNED:
+            if claim.is_due:
                 with contextlib.suppress(PermissionError):
                     signals.send(claim.process.identity, signal.SIGCONT)
 
@@ -68,6 +69,7 @@ class Sender:
     def _send(self, claims: Sequence[Claim], signum: signal.Signals, *then: signal.Signals) -> None:
         denied = []
         for claim in claims:
+            assert isinstance(claim.decision, Permit)
             tag, _ = mark.read(claim.process.pid)  # It may have been spared since the scan.
             if tag == mark.SPARED and claim.trace.run.origin is not Origin.NAMED_PID:
                 continue
@@ -133,7 +135,7 @@ class Catch(NamedTuple):
     stopped: Identity | None = None
 
 
-def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: float, stop: bool) -> Catch:
+def chase(permit_for: Callable[[int], Permit | None], passed: Container[int], seconds: float, stop: bool) -> Catch:
     """Catches a process that keeps forking and exiting, and so is gone by the time a scan looks at its PID.
 
     It watches the kernel's PID counter, and stops a new process of the run within microseconds of its birth.
@@ -145,19 +147,19 @@ def chase(is_owned: Callable[[int], bool], passed: Container[int], seconds: floa
         if not newest - _LOOK_BACK < floor <= newest:
             floor = newest - _LOOK_BACK
         for pid in range(newest, max(floor, 1), -1):
-            if pid not in passed and is_owned(pid):
+            if pid not in passed and permit_for(pid):
                 seen = True
-                if stop and (stopped := _stop(pid, is_owned)):
+                if stop and (stopped := _stop(pid, permit_for)):
                     return Catch(True, stopped)
                 break
         floor = newest - 2  # The counter moves a moment before the process shows.
     return Catch(seen)
 
 
-def _stop(pid: int, is_owned: Callable[[int], bool]) -> Identity | None:
+def _stop(pid: int, permit_for: Callable[[int], Permit | None]) -> Identity | None:
     with signals.pidfd(pid) as fd, contextlib.suppress(ProcessLookupError, PermissionError):
         # Without a pidfd the number may be a thread's, and kill() would stop the process that has the thread.
-        if is_owned(pid) and (fd is not None or ((status := procfs.status(pid)) and not status.is_thread)):
+        if permit_for(pid) and (fd is not None or ((status := procfs.status(pid)) and not status.is_thread)):
             signals.deliver(pid, fd, signal.SIGSTOP)
             if (process := procfs.process(pid)) and not process.dead:
                 return process.identity

@@ -1,50 +1,60 @@
-"""Finds out which of a run's processes others depend on: by the list of daemons, and by who is connected."""
+"""Finds out which of a run's processes others depend on: listed daemons, servers in use, and other CI jobs."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import takewhile
 
+from jobtrack import ci
 from jobtrack.base import clock, text
 from jobtrack.base.groups import by_first
-from jobtrack.kinds.processes.ownership import Claim, Claims, Verdict, subtrees
+from jobtrack.kinds.processes.ownership import DOUBTFUL, IN_USE, OPTED_OUT, SHARED, Claim, Claims, subtrees
 from jobtrack.kinds.processes.sockets import Sockets
+from jobtrack.ledger.living import is_at_work
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, open_files, procfs, programs, scan
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.reap.interface import Request, Scene
+from jobtrack.reap.interface import Request
+from jobtrack.results import CiJob
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Objection, Permit
 
-_NEED_WHAT_THEY_FEED = (Verdict.SHARED, Verdict.IN_USE, Verdict.SPARED, Verdict.OPTED_OUT)
+_NEED_WHAT_THEY_FEED = (SHARED, IN_USE, SPARED_ON_REQUEST, OPTED_OUT)
 
 
 class Sharing:
     """Each process is examined once, when it is first found."""
 
     def __init__(self, request: Request, files: Mapping[Identity, OpenFiles]) -> None:
-        self.claimed: dict[Identity, Verdict] = {}
+        self.claimed: dict[Identity, Objection] = {}
         self.unreachable: set[Identity] = set()
         self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
+        # The daemons that are yet to be written down, and the processes that are yet to lose the run's mark.
+        self.unrecorded: list[Entry] = []
+        self.marked: dict[Identity, Claim] = {}
         self._request = request
         self._files = files
-        # For each process that is in use: when the oldest run that uses it began.
+        # For each process that is in use: when the oldest run or job that uses it began.
         self._used_since: dict[Identity, int] = {}
 
-    def examine(self, new: Collection[int], judge: Callable[[], Claims], scene: Scene, runs: Sequence[Run]) -> Claims:
+    def examine(self, new: Collection[int], judge: Callable[[], Claims], ledger: Ledger, runs: Sequence[Run]) -> Claims:
         """`judge` gives the claims, with what has been found out so far. This returns the last of them."""
         claims = judge()
         sockets = Sockets()
-        clients = cache(partial(_sockets_of_live_runs, scene.ledger, runs))
+        clients = cache(partial(_sockets_of_neighbours, ledger, runs, sockets))
         listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
         if unreachable := [one for one in listed if _is_unreachable(one, claims, self._files_of(one), sockets)]:
             self.unreachable.update(daemon.process.identity for daemon in unreachable)
             claims = judge()
+        if self._find_other_jobs(new, claims, ledger):
+            claims = judge()
         # What is kept may itself depend on more.
         while self._find_in_use(new, claims, sockets, clients) or self._find_fed(new, claims, sockets):
             claims = judge()
-        if left := [claims[pid] for pid in new if claims[pid].verdict in (Verdict.SHARED, Verdict.IN_USE)]:
-            self._leave_to_others(left, claims, scene)
+        if left := [claims[pid] for pid in new if claims[pid].objection in (SHARED, IN_USE)]:
+            self._leave_to_others(left, claims)
             claims = judge()
         return claims
 
@@ -53,14 +63,12 @@ class Sharing:
 
     def _is_listed(self, claim: Claim) -> bool:
         patterns = self._request.options.shared_daemons
-        return claim.verdict is Verdict.SHARED and programs.is_shared_daemon(
-            claim.process.name, claim.details.argv, patterns
-        )
+        return claim.objection is SHARED and programs.is_shared_daemon(claim.process.name, claim.details.argv, patterns)
 
     def _find_in_use(
         self, new: Collection[int], claims: Claims, sockets: Sockets, clients: Callable[[], Mapping[int, int]]
     ) -> bool:
-        """By another live run, or by a process that is itself in use."""
+        """By another live run or CI job, or by a process that is itself in use."""
         servers = [claims[pid] for pid in new if self._may_be_left(claims[pid]) and self._files_of(claims[pid]).sockets]
         connections = sockets.connections_to({socket for claim in servers for socket in self._files_of(claim).sockets})
         if not connections:
@@ -70,21 +78,31 @@ class Sharing:
         def used_since(client: int) -> int | None:
             if client not in own:
                 return clients().get(client)
-            return self._since_when_in_use(own[client], claims) if own[client].verdict is Verdict.IN_USE else None
+            return self._since_when_in_use(own[client], claims) if own[client].objection is IN_USE else None
 
         before = len(self.claimed)
         for server in servers:
             times = (used_since(one.client) for one in connections if one.server & self._files_of(server).sockets)
             since = min((time for time in times if time is not None), default=None)
-            if since is not None and not self._holds_a_gpu(server, claims, since):
+            if since is not None:
                 for claim in (server, *takewhile(self._may_be_left, _wrappers_of(server, claims))):
-                    self._leave(claim, Verdict.IN_USE, since)
+                    self._leave(claim, IN_USE, since)
         return len(self.claimed) > before
 
-    def _holds_a_gpu(self, server: Claim, claims: Claims, since: int) -> bool:
-        """Itself, or through a worker that it had before the other run began."""
-        workers = [claim for claim in _below(server, claims) if claim.process.start < since]
-        return any(self._files_of(claim).devices for claim in (server, *workers))
+    def _find_other_jobs(self, new: Collection[int], claims: Claims, ledger: Ledger) -> bool:
+        """A run may have started a runner, or a daemon that works for other jobs. Those inherit its mark."""
+        before = len(self.claimed)
+        for claim in (claims[pid] for pid in new):
+            job = ci.job_of(claim.details.environ)
+            if not job or not _is_another_job(job, [claim.trace.run], ledger):
+                continue
+            step = ci.step_of(job, claim.process)
+            if at_work := step or next(ledger.living.at_work_for(job), None):
+                # A signal to the runner would cancel its job.
+                pids = [claim.process.pid, *([step.pid, step.parent] if step else ())]
+                for needed in filter(self._may_be_left, filter(None, map(claims.get, pids))):
+                    self._leave(needed, IN_USE, at_work.start)
+        return len(self.claimed) > before
 
     def _find_fed(self, new: Collection[int], claims: Claims, sockets: Sockets) -> bool:
         """The processes without which a daemon that stays cannot work, though they are not below it."""
@@ -93,54 +111,52 @@ class Sharing:
         ]
         before = len(self.claimed)
         for daemon in claims.values():
-            if candidates and daemon.verdict in _NEED_WHAT_THEY_FEED:
+            if candidates and daemon.objection and daemon.objection in _NEED_WHAT_THEY_FEED:
                 for reader in _fed_by(daemon, self._files_of(daemon).sockets, candidates, sockets):
-                    self._leave(reader, daemon.verdict, self._since_when_in_use(daemon, claims))
+                    self._leave(reader, daemon.objection, self._since_when_in_use(daemon, claims))
         return len(self.claimed) > before
 
     def _may_be_left(self, claim: Claim) -> bool:
         """A root is ended whoever uses it, and so is a process that a person has named."""
         run, identity = claim.trace.run, claim.process.identity
-        is_undecided = claim.verdict in (Verdict.OWNED, Verdict.DOUBTFUL) and identity not in self.claimed
+        is_undecided = (claim.is_due or claim.objection is DOUBTFUL) and identity not in self.claimed
         return is_undecided and run.is_recorded and identity != run.root
 
-    def _leave(self, claim: Claim, verdict: Verdict, used_since: int) -> None:
-        self.claimed[claim.process.identity] = verdict
-        if verdict is Verdict.IN_USE:
+    def _leave(self, claim: Claim, objection: Objection, used_since: int) -> None:
+        self.claimed[claim.process.identity] = objection
+        if objection is IN_USE:
             self._used_since[claim.process.identity] = used_since
 
-    def _leave_to_others(self, left: Sequence[Claim], claims: Claims, scene: Scene) -> None:
-        """They are written down before they lose the mark. Else a reap that is killed here spares them for ever."""
+    def _leave_to_others(self, left: Sequence[Claim], claims: Claims) -> None:
+        """They are written down before they lose the mark. Else a reap that is killed between spares them for ever."""
         # Known ones too: a reap that was killed may have told only one copy of the journal.
         known = {daemon.process: daemon for claim in left for daemon in claim.trace.run.daemons}
-        found = ((claim, known.get(claim.process.identity) or self._as_daemon(claim, claims)) for claim in left)
-        daemons = [(claim.trace.run, daemon) for claim, daemon in found if daemon]
-        self._write_down(daemons, scene)
-        unmarked_at = {claim.process.identity: self._take_mark_off(claim) for claim in left}
-        still_marked = ((run, daemon) for run, daemon in daemons if not daemon.unmarked_at)
-        self._write_down(
-            [(run, one._replace(unmarked_at=unmarked_at[one.process])) for run, one in still_marked], scene
-        )
+        for claim in left:
+            run, identity = claim.trace.run, claim.process.identity
+            if daemon := known.get(identity) or self._as_daemon(claim, claims):
+                self._note(run, daemon)
+            if run.is_recorded and claim.details.uid == run.uid and not self._request.options.dry_run:
+                self.marked[identity] = claim
 
-    def _write_down(self, daemons: Sequence[tuple[Run, Daemon]], scene: Scene) -> None:
-        self.daemons |= {daemon.process: (run, daemon) for run, daemon in daemons}
-        scene.record([(run, Members(clock.now(), daemons=(daemon,))) for run, daemon in daemons])
+    def _note(self, run: Run, daemon: Daemon) -> None:
+        self.daemons[daemon.process] = run, daemon
+        self.unrecorded.append((run, Members(clock.now(), daemons=(daemon,))))
 
-    def _take_mark_off(self, claim: Claim) -> int:
-        """What it starts from now on does not carry the run's mark. Returns the time in ticks, or 0 on failure."""
-        run, pid = claim.trace.run, claim.process.pid
-        if self._request.options.dry_run or not run.is_recorded or claim.details.uid != run.uid:
-            return 0
-        tag, its_run = mark.read(pid)
+    def take_mark_off(self, permit: Permit) -> None:
+        """What it starts from now on does not carry the run's mark."""
+        identity = permit.finding.handle
+        run = self.marked.pop(identity).trace.run
+        tag, its_run = mark.read(identity.pid)
         is_own = tag == mark.NONE or (tag in (mark.RUN, mark.SHARED) and mark.same_family(its_run, run.id))
-        is_done = is_own and procfs.living(claim.process.identity) and mark.write(pid, mark.SHARED, run.id)
-        return procfs.now() if is_done else 0
+        is_done = is_own and procfs.living(identity) and mark.write(identity.pid, mark.SHARED, run.id)
+        if is_done and identity in self.daemons and not (daemon := self.daemons[identity][1]).unmarked_at:
+            self._note(run, daemon._replace(unmarked_at=procfs.now()))
 
     def _as_daemon(self, claim: Claim, claims: Claims) -> Daemon | None:
         """None for a daemon's work, and for a daemon that starts nothing."""
         process = claim.process
         daemon = Daemon(process.identity, text.title(process.name), process.session, process.start)
-        if claim.verdict is Verdict.SHARED:
+        if claim.objection is SHARED:
             starts_commands = self._is_listed(claim) and programs.may_start_commands(process.name)
             return daemon if starts_commands and _has_had_children(claim, claims) else None
         since = self._since_when_in_use(claim, claims)
@@ -164,17 +180,42 @@ def _has_had_children(claim: Claim, claims: Claims) -> bool:
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
 
 
-def _sockets_of_live_runs(ledger: Ledger, taken: Sequence[Run]) -> dict[int, int]:
-    """For each socket, when its run began, in ticks. A run whose ledger is not in reach may be alive."""
-    of_runs = (seen for seen in map(scan.look_at, procfs.everyone()) if seen.run and seen.tag in (mark.NONE, mark.RUN))
+def _sockets_of_neighbours(ledger: Ledger, taken: Sequence[Run], sockets: Sockets) -> dict[int, int]:
+    """Those of the other live runs and CI jobs, each with when that run or job began, in ticks."""
     found: dict[int, int] = {}
-    for run_id, processes in by_first((seen.run, seen.process) for seen in of_runs).items():
-        known = ledger.named(run_id)
-        is_over = known is not None and not ledger.lives.is_protected(known)
-        if not is_over and not any(_is_related(run_id, run) for run in taken):
-            began = min(process.start for process in processes)
-            found |= {socket: began for process in processes for socket in open_files.of(process).sockets}
+    neighbours = ((_neighbour_of(process, ledger, taken), process) for process in procfs.everyone())
+    for processes in by_first(pair for pair in neighbours if pair[0]).values():
+        began = min(process.start for process in processes)
+        for process in processes:
+            found |= dict.fromkeys(_sockets_of(process, taken, sockets), began)
     return found
+
+
+def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> object:
+    """The other live run or CI job that it works for, if any. A run whose ledger is not in reach may be alive."""
+    seen = scan.look_at(process)
+    if seen.run and seen.tag in (mark.NONE, mark.RUN):
+        known = ledger.named(seen.run)
+        is_live = not any(_is_related(seen.run, run) for run in taken) and (
+            not known or ledger.lives.is_protected(known)
+        )
+        return is_live and seen.run
+    job = ci.job_of(procfs.environ(process))
+    if job:
+        return _is_another_job(job, taken, ledger) and is_at_work(process, job) and job
+    return ci.looks_like_a_step(process) and process.identity
+
+
+def _is_another_job(job: CiJob, runs: Sequence[Run], ledger: Ledger) -> bool:
+    """A run that has come over ssh does not know its job, and one that names none may be the reaper's."""
+    return not any(run.opened.visited or ci.same_build(job, run.ci or ledger.view.ci) for run in runs)
+
+
+def _sockets_of(process: Process, taken: Sequence[Run], sockets: Sockets) -> Collection[int]:
+    """Another user's descriptors cannot be seen, so any socket of that user may be this process's."""
+    files, status = open_files.of(process), procfs.status(process.pid)
+    is_hidden = files.devices is None and status and all(status.uid != run.uid for run in taken)
+    return sockets.of_user(status.uid) if is_hidden and status else files.sockets
 
 
 def _is_related(run_id: str, taken: Run) -> bool:
@@ -186,7 +227,7 @@ def _fed_by(daemon: Claim, inodes: Collection[int], candidates: Sequence[Claim],
     """Those whose input it writes: ssh's ProxyJump, which answers, or the `tee` behind a shared daemon's log."""
     pipes = open_files.pipe_ends(daemon.process)
     peers = {f"socket:[{peer}]" for peer in sockets.peers_of(inodes)}
-    is_shared = daemon.verdict in (Verdict.SHARED, Verdict.IN_USE)
+    is_shared = daemon.objection in (SHARED, IN_USE)
     logs = {open_files.pipe_at(daemon.process, fd) for fd in (1, 2) if is_shared}
     for reader in candidates:
         its_input = procfs.link(f"/proc/{reader.process.pid}/fd/0")
@@ -236,9 +277,9 @@ def _hidden_sockets(daemon: Claim, sockets: Sockets) -> Collection[int]:
     """ssh-agent lets nobody see its descriptors. Its socket is the one in its arguments, or one that no other has."""
     if programs.may_start_commands(daemon.process.name):
         return ()
-    of_user = [found for found in sockets.unix.values() if found.uid == daemon.details.uid]
-    if named := [found.inode for found in of_user if found.path and found.path in daemon.details.argv]:
+    of_user = sockets.of_user(daemon.details.uid)
+    with_path = (found for found in sockets.unix.values() if found.inode in of_user and found.path)
+    if named := [found.inode for found in with_path if found.path in daemon.details.argv]:
         return named
     seen_open = {socket for process in procfs.everyone() for socket in open_files.of(process).sockets}
-    listening = (found.inode for found in sockets.tcp if found.uid == daemon.details.uid)
-    return {*(found.inode for found in of_user), *listening} - seen_open
+    return of_user - seen_open

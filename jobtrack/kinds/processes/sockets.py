@@ -58,6 +58,9 @@ class Sockets:
     def tcp(self) -> list[InetSocket]:
         return list(open_files.inet_sockets("tcp"))
 
+    def of_user(self, uid: int) -> set[int]:
+        return {found.inode for table in (self.unix.values(), self.tcp) for found in table if found.uid == uid}
+
     def connections_to(self, inodes: Collection[int]) -> list[Connection]:
         """Those in which one of these sockets is the server's end."""
         return [*self._unix_connections_to(inodes), *self._tcp_connections_to(inodes)] if inodes else []

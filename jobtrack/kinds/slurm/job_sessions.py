@@ -22,7 +22,6 @@ from jobtrack.ledger.records import JOB_SESSION, Session
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import place, procfs
-from jobtrack.results import DEAD
 
 _PROBE_TIMEOUT = 5.0
 _MOST_PROBES = 32
@@ -42,7 +41,7 @@ def running(jobs: Iterable[TrackedJob]) -> list[Parent]:
 
 def ended(jobs: Iterable[TrackedJob], rows: Iterable[QueuedJob]) -> list[Parent]:
     """`rows` are the ended jobs that the controller remembers."""
-    over = {job.recorded.id.number: job.recorded for job in jobs if job.item.outcome in DEAD}
+    over = {job.recorded.id.number: job.recorded for job in jobs if job.is_gone}
     return [Parent(job, row) for row in rows if (job := over.get(row.whole))]
 
 

@@ -20,9 +20,11 @@ from jobtrack.kinds.slurm.sessions import OtherClaims, Window
 from jobtrack.kinds.slurm.unrecorded import Unrecorded
 from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
 from jobtrack.ledger.run import Origin, Run
+from jobtrack.ledger.updates import Entry
 from jobtrack.linux import search_path
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene, told
 from jobtrack.results import UNRECORDED, Evidence, Health, Item, Outcome, Status
+from jobtrack.rules.permission import Permit, State
 from jobtrack.table import PROCESSES, SLURM_JOBS
 
 _MOST_OWNERS_ASKED = 1000
@@ -50,9 +52,9 @@ class Query:
         return all(window.session.kind in (RUN_SESSION, TERMINAL_SESSION) for window in self.windows)
 
 
-class SlurmJobs:
+class SlurmJobs(Kind):
     def __init__(self, request: Request, login: SlurmClient | None = None) -> None:
-        self._request = request
+        super().__init__(request)
         self._slurm = SlurmConnection(request.options, request.deadline, login)
         # Both by user and ID. The ID's cluster is empty for the local one.
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
@@ -60,8 +62,8 @@ class SlurmJobs:
         self._malformed: list[Item] = []
         # By the ID of each run whose unrecorded jobs could not be looked for.
         self._unsearched: dict[str, Item] = {}
-        self._hosts: dict[str, Outcome] = {}
-        # By the own number of each job that was seen running. It differs from the item's ID for an array's task.
+        self._hosts: dict[str, Outcome | None] = {}
+        # By the own number of each job that may be cancelled. It differs from the item's ID for an array's task.
         self._item_ids: dict[str, str] = {}
         self._runs_read: Sequence[Run] = ()
         self._searches = 0
@@ -78,42 +80,36 @@ class SlurmJobs:
                 self._track(job._replace(id=as_called_from_here), scene)
         # While a run's processes live, they may go on submitting from their sessions.
         searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
+        seen: list[Entry] = []
         for cluster, query in self._queries(scene, searched).items():
             try:
-                self._look_at(cluster, query, scene)
+                seen += self._look_at(cluster, query, scene)
             except SlurmError as error:
                 self._could_not_look(query, error)
-        things = [thing for job in self._jobs.values() for thing in job.things()]
-        things += [Thing(item, State.SETTLED) for item in self._other_items()]
+        findings = [finding for job in self._jobs.values() for finding in job.findings()]
+        doubtful = (one for unrecorded in self._unrecorded.values() for one in unrecorded.doubtful.values())
+        findings += map(told, (*self._malformed, *doubtful, *self._unsearched.values()))
         self._searches += bool(searched)
         # An sbatch that was killed in flight may land after the first search.
         may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
         # The end of the processes' turn brings another look. Polling before that would only load the controller.
-        awaits_a_job = PROCESSES not in scene.in_turn and any(thing.state is State.LEAVING for thing in things)
-        return Look(things, again=may_land_late or awaits_a_job, hosts=dict(self._hosts), item_ids=dict(self._item_ids))
+        awaits_a_job = PROCESSES not in scene.in_turn and any(one.state is State.LEAVING for one in findings)
+        return Look(findings, may_land_late or awaits_a_job, dict(self._hosts), dict(self._item_ids), seen)
 
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
         self._slurm.deadline = deadline
-        groups = (thing.handle for thing in things if not thing.last)
+        groups = (finding.handle for (finding,) in permits if not finding.last)
         for cluster, due in grouped(groups, lambda group: group.job.recorded.id.cluster).items():
             self._cancel(cluster, grouped(due, lambda group: group.job))
-        if own := [part.id for thing in things if thing.last for part in thing.handle.parts]:
+        if own := [part.id for (finding,) in permits if finding.last for part in finding.handle.parts]:
             self._cancel_own_job(own)
-
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
-        """Only the queue proves that a job is gone, and the last look has read it."""
-        return Findings([*(job.item for job in self._jobs.values()), *self._other_items()])
-
-    def _other_items(self) -> list[Item]:
-        doubtful = (item for unrecorded in self._unrecorded.values() for item in unrecorded.doubtful.values())
-        return [*self._malformed, *doubtful, *self._unsearched.values()]
 
     def _track(self, job: RecordedJob, scene: Scene) -> TrackedJob:
         key = job.run.uid, job.id
         if key in self._jobs:
-            self._jobs[key].record_again(job)
+            self._jobs[key].recorded = self._jobs[key].recorded.merged_with(job)
         else:
-            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._request.options)
+            self._jobs[key] = TrackedJob(job, scene.ledger.test_name(job.run, job.label), self._request)
         return self._jobs[key]
 
     def _queries(self, scene: Scene, searched: Sequence[Run]) -> dict[str, Query]:
@@ -130,37 +126,36 @@ class SlurmJobs:
                 queries[""].uids.add(run.uid)
         for query in queries.values():
             query.searched = [run for run in searched if run.uid in query.uids]
-        for run_id, name in {
-            (guest.item.run, guest.inside[1]) for guest in scene.guests_of(SLURM_JOBS) if guest.inside
-        }:
+        for name, run_id in {(name, guest.run) for name, guest in scene.guests_of(SLURM_JOBS)}:
             if self._hosts.get(name) is not Outcome.GONE and (host := ids.from_record(name)):
                 query = queries[self._slurm.target(host.cluster)]
                 query.uids.update(run.uid for run in scene.runs if run.id == run_id)
                 query.hosts[name] = host
         return queries
 
-    def _look_at(self, cluster: str, query: Query, scene: Scene) -> None:
+    def _look_at(self, cluster: str, query: Query, scene: Scene) -> list[Entry]:
         with_steps = any(job.recorded.id.step is not None for job in query.jobs)
         rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
         queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
         unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._request.options))
-        unseen = [job for job in query.jobs if job.item.outcome is Outcome.UNKNOWN and not job.attempts]
+        unseen = [job for job in query.jobs if not job.was_looked_for and not job.recorded.seen_gone]
         found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
         jobs = [*query.jobs, *(self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)]
         special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
-        self._item_ids |= {str(part.row.number): job.item.id for job in jobs for part in job.wanted if part.row.nodes}
-        self._name_other_users_jobs(cluster, [job for job in unseen if job.item.outcome is Outcome.GONE])
+        self._item_ids |= {str(part.row.number): job.finding.item.id for job in jobs for part in job.wanted}
+        self._name_other_users_jobs(cluster, [job for job in unseen if job.is_gone])
         spared = [part.row for some in special.values() for _, part in some.spared]
-        unrecorded.look_further(query.searched, jobs, queue.rows, scene)
+        sessions_of_jobs = unrecorded.look_further(query.searched, jobs, queue.rows, scene)
         unrecorded.drop_settled(spared, self._jobs)
-        if query.hosts:
-            outcomes = {row.allocation: Outcome.SPARED for row in spared}
-            outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
-            for name, host in query.hosts.items():
-                is_gone = queue.is_leaving_or_gone(host.number)
-                self._hosts[name] = Outcome.GONE if is_gone else outcomes.get(host.number, Outcome.REMAINS)
+        outcomes: dict[int, Outcome | None] = {row.allocation: Outcome.SPARED for row in spared}
+        outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
+        for name, host in query.hosts.items():
+            is_gone = queue.is_leaving_or_gone(host.number)
+            self._hosts[name] = Outcome.GONE if is_gone else outcomes.get(host.number, Outcome.REMAINS)
+            self._item_ids[name] = self._item_ids.get(str(host.number), str(host.number))
+        return sessions_of_jobs
 
     def _could_not_look(self, query: Query, error: SlurmError) -> None:
         reason = text.masked(str(error))
@@ -195,7 +190,7 @@ class SlurmJobs:
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            claimant_of=OtherClaims(scene, is_on_cluster, self._request).claimant_of,
+            claims=OtherClaims(scene, is_on_cluster, self._request),
         )
 
     def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
@@ -209,7 +204,7 @@ class SlurmJobs:
         for job in missing:
             uid = job.recorded.run.uid
             if owners.get(job.recorded.id.number, uid) != uid:
-                job.set_outcome(Outcome.NOT_OURS, "it is another user's job")
+                job.mark_as_another_users()
 
     def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[CancelGroup]]) -> None:
         parts = [part for job, groups in due.items() for part in job.begin_cancel(groups)]

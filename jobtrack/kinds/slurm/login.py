@@ -1,8 +1,8 @@
-"""Slurm jobs behind login hosts, as a kind. For each host it drives the kind of the local jobs, with another client."""
+"""Slurm jobs behind login hosts, as a kind. Each host gets the kind of the local jobs, with another client."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial
 
 from jobtrack import ci
 from jobtrack.base import settings, text
@@ -23,187 +23,124 @@ from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, 
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import UNRECORDED, UNSETTLED, Evidence, Health, Item, ItemKind, Outcome, Status
+from jobtrack.rules.permission import Finding, Ground, Objection, Permit
 from jobtrack.table import LOGIN, NODES, PROCESSES, SSH_HOSTS
 
 # The run's own ssh may hold the connection that this reap would share, and may go on submitting.
 _AFTER = (NODES, PROCESSES)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _IN_FLIGHT_TIMEOUT = 10.0
 # Slurm keeps whole seconds, and the difference between the clocks is known to about one more.
 _CLOCK_GRAIN = 1.0
+_NO_ROUTE = FamilyRoute("", "")
 _STILL_SUBMITTING = "a command of the run still runs there, and may submit"
 
 
-class _JobHandle(NamedTuple):
-    family_route: FamilyRoute
-    # As the kind of the local jobs has found it.
-    there: Thing | None = None
+class LoginJobs(Kind):
+    """One login host, for one family of runs. Without a route, it has the records that cannot be acted on from here."""
 
+    def __init__(self, request: Request, route: FamilyRoute) -> None:
+        super().__init__(request)
+        self._route = route
+        self._records: Sequence[RecordedThing] = ()
+        self._client: LoginClient | None = None
+        self._in_flight: Deadline | None = None
+        self._planned: Look | None = None
 
-class LoginHost:
-    """One login host, for one family of runs."""
+    @classmethod
+    def places(cls, scene: Scene, request: Request) -> Mapping[Hashable, Callable[[], Kind]]:
+        in_reach, out_of_reach = _sort_out(scene, request)
+        routes = [connections.family_route_of(one) for one in in_reach if not one.is_released]
+        return {route: partial(cls, request, route) for route in routes + [_NO_ROUTE] * bool(out_of_reach)}
 
-    def __init__(
-        self, family_route: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, request: Request
-    ) -> None:
-        self.family_route = family_route
-        self.records = records
-        self.scene = scene
-        # What was known when it was last asked. None before that.
-        self.asked_with: object = None
-        self.things: Sequence[Thing] = ()
-        self.obstacle = ""
-        self._is_dry_run = request.options.dry_run
-        self._is_submitting = False
+    def look(self, scene: Scene, deadline: Deadline) -> Look:
+        in_reach, out_of_reach = _sort_out(scene, self._request)
+        if self._route == _NO_ROUTE:
+            return Look(
+                [one._replace(item=one.item._replace(kind=ItemKind.JOB, via=one.item.id)) for one in out_of_reach]
+            )
+        self._records = connections.by_family_route(in_reach).get(self._route, [])
+        if not scene.is_turn_after(_AFTER):
+            return Look([Finding(item, after=_AFTER) for item in self._unchecked(scene, "time ran out")])
         try:
-            route = connections.route_of(family_route, records, scene, request)
+            client = self._client or self._connect(scene)
         except Unreachable as error:
-            self.obstacle = f"{family_route.host} cannot be reached: {error}"
-            return
-        self.client = LoginClient(route)
-        self.jobs = SlurmJobs(request, self.client)
+            return self._unreachable(scene, f"{self._route.host} cannot be reached: {error}")
+        look = self._planned or self._look_there(client, scene, deadline)
+        if self._request.options.dry_run:  # One look is enough, and none may follow.
+            self._planned = look
+            client.close()
+        return self._unreachable(scene, "") if client.refusal and self._is_given_up() else look
 
-    @property
-    def knowledge(self) -> object:
-        """A command on a host may submit until a visit has ended it, so sessions are searched again after that."""
-        return [one.record for one in self.records], SSH_HOSTS in self.scene.in_turn and bool(self._sessions())
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
+        self._jobs.end(permits, scene, deadline)
 
-    @property
-    def is_due(self) -> bool:
-        is_open = not all(one.is_released for one in self.records)  # Another reap may have finished meanwhile.
-        return is_open and not self.obstacle and self.asked_with != self.knowledge
+    def confirm(self, things: Sequence[Thing], scene: Scene, deadline: Deadline) -> Summary:
+        if self._client:
+            self._client.close()
+        open_numbers = {ids.number_in(thing.item.id) for thing in things if thing.item.outcome in UNSETTLED}
+        jobs = (one for one in self._records if one.record.kind == ItemKind.JOB)
+        settled_jobs = [one for one in jobs if ids.number_in(job_of(one.record)) not in open_numbers]
+        recorded_things.release(scene, settled_jobs if open_numbers else self._records)
+        return super().confirm(things, scene, deadline)
 
-    def _sessions(self) -> list[LoginSession]:
-        return [one.data for one in self.records if one.record.kind == LOGIN and not one.is_released]
+    def _connect(self, scene: Scene) -> LoginClient:
+        self._client = LoginClient(connections.route_of(self._route, self._records, scene, self._request))
+        self._jobs = SlurmJobs(self._request, self._client)
+        return self._client
 
-    def look(self, deadline: Deadline) -> Look:
-        self.client.sessions = {session.sid: session.host for session in self._sessions()}
-        self.client.printed = {(session.sid, job) for session in self._sessions() for job in session.printed}
-        self._is_submitting = self._has_a_call_under_way(deadline)  # First, so that the queue shows all it has made.
-        look = self.jobs.look(_scene_at(self.family_route, self.records, self.scene), deadline)
-        self.things, self.asked_with = look.things, self.knowledge
-        return look
+    def _look_there(self, client: LoginClient, scene: Scene, deadline: Deadline) -> Look:
+        calls = [one for one in self._records if one.record.kind == LOGIN and not one.is_released]
+        client.sessions = {call.data.sid: call.data.host for call in calls}
+        client.printed = {(call.data.sid, job) for call in calls for job in call.data.printed}
+        # First, so that the queue shows all that such a call has made. A visit to the host may yet end the call.
+        may_ask = not self._request.options.dry_run and SSH_HOSTS not in scene.in_turn
+        is_submitting = may_ask and _is_submitting(client, [call.data for call in calls], deadline)
+        own = _runs_there(self._records, scene)
+        look = self._jobs.look(
+            Scene(own, LedgerThere(self._route.host, own, scene), have_ended=scene.have_ended), deadline
+        )
+        host, via = self._route.host, self._route.route_id
+        findings = [
+            one._replace(item=one.item._replace(host=host, via=via), needs=client.route.files) for one in look.findings
+        ]
+        if not is_submitting:
+            return Look(findings, look.again)
+        self._in_flight = self._in_flight or deadline.within(_IN_FLIGHT_TIMEOUT)
+        findings += (told(_unchecked_item(call, scene, _STILL_SUBMITTING)) for call in calls)
+        return Look(findings, look.again or not self._in_flight.over)
 
-    def _has_a_call_under_way(self, deadline: Deadline) -> bool:
-        sessions = self._sessions()
-        over = {(session.sid, session.since) for session in sessions if session.is_over}
-        began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
-        if not began or self._is_dry_run or SSH_HOSTS in self.scene.in_turn:
-            return False
-        try:
-            return bool(self.client.still_submitting(began, deadline))
-        except SlurmError:  # The listing will say why.
-            return False
-
-    def end_all(self, deadline: Deadline) -> None:
-        """As the driver would, but at this host's own pace."""
-        in_flight = deadline.within(_IN_FLIGHT_TIMEOUT)
-        for _ in deadline.polls(_FIRST_PAUSE, _LONGEST_PAUSE):
-            look = self.look(deadline)
-            while due := [thing for thing in look.things if thing.state is State.LIVE and not thing.last]:
-                self.jobs.end(due, deadline)
-                look = self.look(deadline)
-                if deadline.over:
-                    return
-            if not look.again and (in_flight.over or not self._is_submitting):
-                return
-
-    def things_here(self) -> Iterator[Thing]:
-        if self.is_due:
-            yield Thing(self._unchecked("time ran out")[0], State.LIVE, _AFTER, handle=_JobHandle(self.family_route))
-        for thing in self.things:
-            is_open = thing.last or thing.item.outcome is Outcome.PLANNED
-            state = thing.state if is_open else State.SETTLED
-            needs = self.client.route.files if thing.item.outcome in UNSETTLED else ()
-            handle = _JobHandle(self.family_route, thing)
-            yield Thing(self._item_here(thing.item), state, last=thing.last, handle=handle, needs=needs)
-
-    def items(self) -> list[Item]:
-        if (self.obstacle or self.client.refusal) and self._is_given_up():
-            return [item._replace(outcome=Outcome.SPARED) for item in self._unchecked("its login host is given up")]
-        found = connections.once_each(self._item_here(thing.item) for thing in self.things)
-        if self._is_submitting:
-            calls = (one for one in self.records if one.record.kind == LOGIN)
-            found += connections.once_each(_unchecked_item(call, self.scene, _STILL_SUBMITTING) for call in calls)
-        if not self.obstacle and not self.is_due:
-            return found
-        named = {item.id for item in found}
-        return [*found, *(item for item in self._unchecked(self.obstacle or "time ran out") if item.id not in named)]
+    def _unreachable(self, scene: Scene, reason: str) -> Look:
+        spares = [Objection(Ground.SPARED, "its login host is given up")] if self._is_given_up() else []
+        objections = [*spares, Objection(Ground.OUT_OF_SIGHT, reason)]
+        return Look([Finding(item, objections) for item in self._unchecked(scene, reason)])
 
     def _is_given_up(self) -> bool:
         """Only after a reap has failed at it. A run that spares the host beforehand means its processes."""
-        runs = dict.fromkeys(one.run for one in self.records)
+        runs = dict.fromkeys(one.run for one in self._records)
         reaps = [reaped.time for run in runs for reaped in run.all(Reaped)]
         spares = (spared for run in runs for spared in run.all(SparedThing) if spared.kind == ItemKind.HOST)
-        return bool(reaps) and any(one.id == self.family_route.host.lower() and one.time > min(reaps) for one in spares)
+        return bool(reaps) and any(one.id == self._route.host.lower() and one.time > min(reaps) for one in spares)
 
-    def _item_here(self, item: Item) -> Item:
-        return item._replace(host=self.family_route.host, via=self.family_route.route_id)
-
-    def _unchecked(self, reason: str) -> list[Item]:
-        unreleased = (one for one in self.records if not one.is_released)
-        return connections.once_each(_unchecked_item(one, self.scene, reason) for one in unreleased)
-
-    def settled_records(self) -> list[RecordedThing]:
-        if self.is_due:
-            return []
-        unsettled = [item for item in self.items() if item.outcome in UNSETTLED]
-        if not unsettled:
-            return list(self.records)
-        open_numbers = {ids.number_in(item.id) for item in unsettled}
-        jobs = (one for one in self.records if one.record.kind == ItemKind.JOB)
-        return [one for one in jobs if ids.number_in(job_of(one.record)) not in open_numbers]
+    def _unchecked(self, scene: Scene, reason: str) -> list[Item]:
+        return [_unchecked_item(one, scene, reason) for one in self._records if not one.is_released]
 
 
-class LoginJobs:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._logins: dict[FamilyRoute, LoginHost] = {}
-        self._out_of_reach: list[Item] = []
+def _sort_out(scene: Scene, request: Request) -> tuple[list[RecordedThing], list[Finding]]:
+    jobs, other_jobs = recorded_things.sort_out(scene, request, ItemKind.JOB, JobCall, from_any_host=True)
+    sessions, other_sessions = recorded_things.sort_out(scene, request, LOGIN, LoginSession, from_any_host=True)
+    return jobs + sessions, other_jobs + other_sessions
 
-    def look(self, scene: Scene, deadline: Deadline) -> Look:
-        """Only a dry run connects for this. A reap does in `end`, where it may wait for each host by itself."""
-        self._follow(scene)
-        if self._request.options.dry_run:
-            due = [family_route for family_route, login in self._logins.items() if login.is_due]
-            connections.all_at_once(lambda family_route: self._logins[family_route].look(deadline), due, deadline)
-            self._close()
-        things = [thing for login in self._logins.values() for thing in login.things_here()]
-        unchecked = [item for login in self._logins.values() if login.obstacle for item in login.items()]
-        return Look([*things, *(Thing(item, State.SETTLED) for item in (*unchecked, *self._out_of_reach))])
 
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        due = [thing.handle.family_route for thing in things if not thing.last]
-        connections.all_at_once(lambda family_route: self._logins[family_route].end_all(deadline), due, deadline)
-        for handle in (thing.handle for thing in things if thing.last):
-            self._logins[handle.family_route].jobs.end([handle.there], deadline)
-
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
-        self._close()
-        logins = self._logins.values()
-        items = connections.once_each(item for login in logins for item in login.items())
-        recorded_things.release(scene, (one for login in logins for one in login.settled_records()))
-        return Findings([*items, *self._out_of_reach])
-
-    def _follow(self, scene: Scene) -> None:
-        jobs, other_jobs = recorded_things.sort_out(scene, self._request, ItemKind.JOB, JobCall, from_any_host=True)
-        sessions, other_sessions = recorded_things.sort_out(
-            scene, self._request, LOGIN, LoginSession, from_any_host=True
-        )
-        self._out_of_reach = [item._replace(kind=ItemKind.JOB, via=item.id) for item in (*other_jobs, *other_sessions)]
-        for family_route, records in connections.by_family_route((*jobs, *sessions)).items():
-            if login := self._logins.get(family_route):
-                login.records, login.scene = records, scene
-            elif not all(one.is_released for one in records):
-                self._logins[family_route] = LoginHost(family_route, records, scene, self._request)
-
-    def _close(self) -> None:
-        for login in self._logins.values():
-            if not login.obstacle:
-                login.client.close()
+def _is_submitting(client: LoginClient, sessions: Sequence[LoginSession], deadline: Deadline) -> bool:
+    over = {(session.sid, session.since) for session in sessions if session.is_over}
+    began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
+    try:
+        return bool(began and client.still_submitting(began, deadline))
+    except SlurmError:  # The listing will say why.
+        return False
 
 
 def _unchecked_item(one: RecordedThing, scene: Scene, reason: str) -> Item:
@@ -242,7 +179,7 @@ class LedgerThere(Ledger):
         super().__init__(scene.ledger.directories, Snapshot(), view=scene.ledger.view)
         self.lives = scene.ledger.lives
         self._host, self._own, self._scene = host, own, scene
-        unfinished = [run for run in scene.other_runs_that_own() if not run.finished]
+        unfinished = [run for run in scene.other_runs() if run.owned_counts and not run.finished]
         of_others = (
             *recorded_things.decoded(unfinished, ItemKind.JOB, JobCall),
             *recorded_things.decoded(unfinished, LOGIN, LoginSession),
@@ -253,11 +190,6 @@ class LedgerThere(Ledger):
     def again(self, deadline: Deadline) -> Ledger:
         latest = self._scene._replace(ledger=self._scene.ledger.again(deadline))
         return LedgerThere(self._host, self._own, latest)
-
-
-def _scene_at(family_route: FamilyRoute, records: Sequence[RecordedThing], scene: Scene) -> Scene:
-    own = _runs_there(records, scene)
-    return Scene(own, LedgerThere(family_route.host, own, scene), have_ended=scene.have_ended)
 
 
 def _runs_there(records: Sequence[RecordedThing], scene: Scene) -> list[Run]:

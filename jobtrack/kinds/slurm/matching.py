@@ -2,15 +2,15 @@
 
 import contextlib
 import graphlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jobtrack.base.groups import by_first, grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import QueuedJob
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.kinds.slurm.recorded import Claimant, RecordedJob
-from jobtrack.linux.mark import short
+from jobtrack.kinds.slurm.recorded import RecordedJob
+from jobtrack.rules.permission import Ground, Objection
 
 _MOST_WAVES = 256
 # PIDs wrap around, so they are compared as on a dial. It may be of any size above the largest PID.
@@ -19,17 +19,24 @@ _PID_DIAL = 1 << 32
 _TIME_GRAIN = 2.0
 
 
+def doubt(reason: str, ground: Ground = Ground.DOUBT) -> Objection:
+    return Objection(ground, f"left: {reason}. If it is the run's, scancel it")
+
+
+OF_ANOTHER_USER = Objection(Ground.ANOTHER_THING, "it is another user's job")
+_FROM_ELSEWHERE = Objection(
+    Ground.ANOTHER_THING, "sbatch printed this ID, but the job came from another session at another time"
+)
+_REQUEUED_FROM_ELSEWHERE = doubt(
+    "sbatch printed this ID, but it came from another session, and a requeue has reset its time"
+)
+
+
 class Part(NamedTuple):
     """As much of one row of the queue as a job ID means."""
 
     row: QueuedJob
     id: JobId
-
-
-class Objection(NamedTuple):
-    words: str
-    # The job may be the run's all the same, so it is unknown. Else it is surely another's.
-    is_doubt: bool = False
 
 
 class Queue:
@@ -77,33 +84,24 @@ def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
     return [row._replace(submitted=first[row.whole]) for row in rows]
 
 
-def objection(job: RecordedJob, row: QueuedJob, skew: float, claimant: Claimant | None = None) -> Objection | None:
-    """Why the job that now has this ID is not to be cancelled. A requeue resets the submit time."""
+def objections(job: RecordedJob, row: QueuedJob, skew: float) -> Iterator[Objection]:
+    """Why the job that now has this ID may not be the recorded one. A requeue resets the submit time."""
     is_requeued = row.restarts > 0
     if row.uid != job.run.uid:
-        return Objection("it is another user's job")
-    if job.seen_gone:
-        return Objection("an earlier reap has seen the run's job gone, so the ID now belongs to another")
+        yield OF_ANOTHER_USER
     if row.submitted > job.time + skew and not is_requeued:
-        return Objection(f"the ID now belongs to a job submitted {row.submitted - job.time:.0f} s after the record")
-    if not came_from_the_call(job, row) and not is_requeued:
-        return Objection("sbatch printed this ID, but the job came from another session at another time")
-    if claimant and not claimant.is_doubtful:
-        return Objection(f"it belongs to run {short(claimant.run.id)}, which is still going")
-
-    if claimant:
-        return _doubt(f"it has been requeued, and run {short(claimant.run.id)} may have submitted it")
+        later = row.submitted - job.time
+        yield Objection(Ground.ANOTHER_THING, f"the ID now belongs to a job submitted {later:.0f} s after the record")
     if not came_from_the_call(job, row):
-        return _doubt("sbatch printed this ID, but it came from another session, and a requeue has reset its time")
+        yield _REQUEUED_FROM_ELSEWHERE if is_requeued else _FROM_ELSEWHERE
     if job.is_only_listed and is_requeued:
-        return _doubt("only jobs.txt has this ID, and a requeue has reset the job's time")
+        yield doubt("only jobs.txt has this ID, and a requeue has reset the job's time")
     if not job.call and row.submitted < job.not_before - skew - _TIME_GRAIN:
-        return _doubt("its ID was read from a command's output, but the job is older than the run")
-    return None
+        yield doubt("its ID was read from a command's output, but the job is older than the run")
 
 
-def _doubt(reason: str) -> Objection:
-    return Objection(f"left: {reason}. If it is the run's, scancel it", is_doubt=True)
+def may_be(job: RecordedJob, row: QueuedJob, skew: float) -> bool:
+    return not job.seen_gone and all(one.ground is not Ground.ANOTHER_THING for one in objections(job, row, skew))
 
 
 def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:

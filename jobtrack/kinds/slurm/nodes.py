@@ -28,11 +28,12 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, as_of_this_release, fields_of
 from jobtrack.ledger.run import Run
 from jobtrack.reap import choose
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene, told
 from jobtrack.reap.steps import reap
 from jobtrack.record.handover import HandedRun, Handover
 from jobtrack.results import Caller, Item, Outcome, Report
 from jobtrack.rules import selection
+from jobtrack.rules.permission import Finding, Permit, permits_for
 
 # The time that srun may take to get there, and again to get back.
 _TRAVEL_TIMEOUT = 15.0
@@ -47,40 +48,33 @@ class Node(NamedTuple):
     name: str
 
 
-class Nodes:
+class Nodes(Kind):
     def __init__(self, request: Request) -> None:
-        self._request = request
+        super().__init__(request)
         self._answers: dict[str, list[Item]] = {}
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
-        self._ledger = scene.ledger
-        answered = (Thing(item, State.SETTLED) for items in self._answers.values() for item in items)
-        due = (Thing(self._unknown(run, "time ran out"), State.LIVE, handle=run) for run in self._unvisited(scene))
-        return Look([*answered, *due])
-
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        self._visit_all([thing.handle for thing in things], deadline)
-
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+        """Only a dry run goes there for this. A reap has each node look and end in one visit."""
         if self._request.options.dry_run:
-            self._visit_all(self._unvisited(scene), deadline)
-        return Findings([thing.item for thing in self.look(scene, deadline).things])
+            self.end(permits_for(self._errands(scene), self._request.policy), scene, deadline)
+        return Look([*(told(item) for items in self._answers.values() for item in items), *self._errands(scene)])
 
-    def _unvisited(self, scene: Scene) -> list[Run]:
+    def _errands(self, scene: Scene) -> list[Finding]:
         view = self._request.view
         elsewhere = [run for run in scene.runs if view.needs_a_visit(run)]
         own = [run for run in elsewhere if run.uid == view.uid and not run.processes_gone]
         spared = spared_allocations([*scene.ledger.runs.values(), *scene.runs])
-        return [run for run in own if run.id not in self._answers and not is_spared_with_its_job(spared, run)]
+        due = (run for run in own if run.id not in self._answers and not is_spared_with_its_job(spared, run))
+        return [Finding(self._unknown(run, "time ran out"), handle=run) for run in due]
 
-    def _visit_all(self, runs: Sequence[Run], deadline: Deadline) -> None:
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
         """All nodes at once. A third of the time is kept back for the jobs, which are cancelled only afterwards."""
-        options = self._request.options
+        options, runs = self._request.options, [permit.finding.handle for permit in permits]
         limit = deadline.within(min(options.grace + 2 * _TRAVEL_TIMEOUT, deadline.left * 2 / 3))
         options_there = options._replace(deadline=limit.left - min(_TRAVEL_TIMEOUT, limit.left / 4))
         runs_on = grouped(runs, lambda run: Node(run.opened.slurm_job, run.opened.node or run.place.host))
         visits = {
-            node: Task(partial(_visit, node, runs_on[node], self._ledger, options_there, limit)) for node in runs_on
+            node: Task(partial(_visit, node, runs_on[node], scene.ledger, options_there, limit)) for node in runs_on
         }
         overtime = Deadline(limit.left + 1)
         for node, visit in visits.items():

@@ -94,14 +94,6 @@ class RecordedJob(NamedTuple):
         )
 
 
-class Claimant(NamedTuple):
-    """A live run with a better claim on a job."""
-
-    run: Run
-    # It has only a session with the job's ID and time. Those IDs repeat, and a requeue has reset that time.
-    is_doubtful: bool
-
-
 def jobs_of(runs: Iterable[Run]) -> tuple[list[RecordedJob], list[Item]]:
     """The jobs of these runs, and an unknown item for each record whose ID cannot be read."""
     jobs, malformed = [], []

@@ -20,7 +20,7 @@ from jobtrack.kinds.slurm import matching
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.record import record_session
-from jobtrack.kinds.slurm.recorded import Claimant, RecordedJob, jobs_of, spares_of
+from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of
 from jobtrack.ledger.records import (
     JOB_SESSION,
     RUN_SESSION,
@@ -36,10 +36,12 @@ from jobtrack.ledger.records import (
 )
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs
+from jobtrack.linux.mark import short
 from jobtrack.linux.mounts import is_within
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Evidence
+from jobtrack.rules.permission import Ground, Objection
 
 # Slurm keeps whole seconds, on another host's clock.
 _TOLERANCE = 2.0
@@ -168,25 +170,23 @@ class OtherClaims:
     def _windows(self) -> dict[tuple[int, int], list[Window]]:
         return by_session(window for run in self._runs for window in windows(run))
 
-    def claimant_of(self, ours: RecordedJob, row: QueuedJob) -> Claimant | None:
-        """A live run whose claim wins over an ID that somebody has typed or written into jobs.txt.
-
-        A capture wins over both. A line of jobs.txt also loses to another run's record-job.
-        """
-        if not ours.is_weak:
-            return None
+    def objections(self, ours: RecordedJob, row: QueuedJob) -> Iterator[Objection]:
+        """Those of live runs that have captured the job, or have its session. Against jobs.txt, any record counts."""
         skew = self._request.options.clock_skew
         named = (job for number in {row.whole, row.number} for job in self._jobs.get(number, ()))
         jobs = (job for job in named if not job.is_weak or ours.evidence is Evidence.JOBS_FILE)
-        objections = ((job, matching.objection(job, row, skew)) for job in jobs if self._is_on_cluster(job.id.cluster))
-        claimants = [job.run for job, objection in objections if not objection or objection.is_doubt]
+        claimants = [job.run for job in jobs if self._is_on_cluster(job.id.cluster) and matching.may_be(job, row, skew)]
         windows = (window for window in self._windows.get((row.uid, row.session), ()) if not doubts(window, row))
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):
             has_spared_it = any(spare.job.number == row.whole for spare in spares_of([run]))
-            if not has_spared_it and self._lives.is_live_neighbour(run, ours.run):
-                return Claimant(run, is_doubtful=row.restarts > 0 and run not in claimants)
-        return None
+            if has_spared_it or not self._lives.is_live_neighbour(run, ours.run):
+                continue
+            if row.restarts and run not in claimants:  # Session IDs repeat, and a requeue has reset the job's time.
+                reason = f"it has been requeued, and run {short(run.id)} may have submitted it"
+                yield matching.doubt(reason, Ground.MAY_BE_CLAIMED)
+            else:
+                yield Objection(Ground.CLAIMED, f"it belongs to run {short(run.id)}, which is still going")
 
 
 def record_terminal_session(recorded: Recorded, options: Options) -> Session | None:

@@ -13,8 +13,9 @@ from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
 from jobtrack.kinds.slurm.sessions import Window
 from jobtrack.ledger.records import Job, Reaped, Spared
 from jobtrack.ledger.run import Run
+from jobtrack.ledger.updates import Entry
 from jobtrack.reap.interface import Scene
-from jobtrack.results import DEAD, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 
 class Unrecorded:
@@ -52,23 +53,26 @@ class Unrecorded:
 
     def look_further(
         self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
-    ) -> None:
-        """Among the jobs that no run claims. `searched` are the runs whose processes can submit no more."""
+    ) -> list[Entry]:
+        """Among the jobs that no run claims. `searched` are the runs whose processes can submit no more.
+
+        Returns the sessions of the running jobs, which can be read only before those are cancelled.
+        """
         # Only a captured job has stand-ins on its PATH, and none has behind a login host.
         captured = [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
         with_doubts = [
             run for run in searched if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
         ]
         if not (captured or with_doubts):
-            return
+            return []
         unclaimed = _unclaimed(rows, {job.recorded.id.number for job in jobs}, scene.all_runs())
-        if not self._cluster:  # Before the jobs are cancelled. The next look searches these sessions.
-            running = job_sessions.running(captured)
-            scene.record(job_sessions.new_sessions(running, unclaimed, self._probed, self._slurm.deadline))
+        running = [] if self._cluster else job_sessions.running(captured)
+        found = job_sessions.new_sessions(running, unclaimed, self._probed, self._slurm.deadline)
         for run in with_doubts:
             self._doubt_those_of_its_time(run, unclaimed)
         if unclaimed:
             self._doubt_those_from_nodes(searched, captured, unclaimed)
+        return found
 
     def _doubt_those_of_its_time(self, run: Run, unclaimed: Sequence[QueuedJob]) -> None:
         """Where records are lost, the first one that is left does not say when the run began."""
@@ -89,7 +93,7 @@ class Unrecorded:
         keys = {run.key for run in runs}
         jobs = [job for job in captured if job.recorded.run.key in keys]
         parents = job_sessions.running(jobs)
-        if any(job.item.outcome in DEAD and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
+        if any(job.is_gone and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
             parents += job_sessions.ended(
                 jobs, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             )

@@ -1,21 +1,16 @@
 """What the kinds that use ssh share: which records go over which route, and how that route is found."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import thread
-from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.kinds.ssh.record import stored_route
 from jobtrack.kinds.ssh.route import Route, destination_of, host_of, is_route_id, route_to
 from jobtrack.kinds.ssh.shell import NoRoute
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.reap.recorded_things import RecordedThing
-from jobtrack.results import UNSETTLED, Item, ItemKind, Outcome
+from jobtrack.results import ItemKind
 
-# Each connection takes three descriptors.
-_MOST_AT_ONCE = 200
-_OVERTIME = 1.0
 _LOOPBACK = ("localhost", "127", "::1")
 
 
@@ -52,17 +47,3 @@ def route_of(key: FamilyRoute, records: Sequence[RecordedThing], scene: Scene, r
     if key.route_id != destination_of(key.route_id):
         raise NoRoute("the run gave ssh options, and only its state directory has them. Reap with that one")
     return route_to(key.route_id)
-
-
-def all_at_once(work: Callable[[FamilyRoute], object], keys: Sequence[FamilyRoute], deadline: Deadline) -> None:
-    """A host that does not answer delays no other."""
-    thread.for_each(work, keys, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME))
-
-
-def once_each(items: Iterable[Item]) -> list[Item]:
-    """Two routes may lead to one host, and to the same process or job. The item that says the most stands."""
-    return [max(same, key=_weight) for same in grouped(items, lambda item: item.key).values()]
-
-
-def _weight(item: Item) -> tuple[bool, bool, bool]:
-    return item.outcome in UNSETTLED, item.outcome is Outcome.ENDED, item.outcome is not Outcome.GONE

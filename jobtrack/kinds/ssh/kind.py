@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jobtrack.base import text
+from jobtrack.base import text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.ssh import calls, connections
 from jobtrack.kinds.ssh.calls import SshCall
@@ -26,14 +26,18 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs
 from jobtrack.linux.place import Visibility
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import Findings, Look, Request, Scene, State, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.record.handover import HandedRun
-from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
+from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection, Permit, permits_for
 from jobtrack.table import PROCESSES
 
 # pytest's teardown may use its workers there, and a client that still lives could start more.
 _AFTER = (PROCESSES,)
+# Each connection takes three descriptors.
+_MOST_AT_ONCE = 200
+_OVERTIME = 1.0
 _UNMARKED = "an ssh without a command could not carry the mark, so what it started may live on"
 
 
@@ -47,9 +51,9 @@ class Host:
         self.visited_for: list[Owns] = []
         self.answer: VisitAnswer | None = None
         # Of all visits: what an earlier one has ended, a later one no longer sees.
-        self.found: dict[tuple[str, str, str, str], Item] = {}
+        self.found: dict[ItemKey, Item] = {}
         # Why it has no answer.
-        self.fate: tuple[Outcome, str] = Outcome.UNKNOWN, "time ran out"
+        self.obstacle = ""
         self.is_worth_retrying = True
         # It has run only Slurm's commands and `source`, and has no jobtrack.
         self.is_only_a_login = False
@@ -74,12 +78,10 @@ class Host:
 
     def items(self) -> Iterator[Item]:
         yield from self.found.values()
-        if self.is_due:
-            yield from self.own_items(Outcome.UNKNOWN, "time ran out")
-        elif self.is_only_a_login:
+        if self.is_due or self.is_only_a_login:
             return
-        elif not self.answer:
-            yield from self.own_items(*self.fate)
+        if not self.answer:
+            yield from self.own_items(Outcome.UNKNOWN, self.obstacle)
         elif any(one.data.unmarked for one in self.records):
             yield self.own_items(Outcome.UNTRACKED, _UNMARKED)[0]
         elif not self.found:
@@ -116,33 +118,37 @@ class Host:
             self.found.setdefault(here.key, here)
 
 
-class Hosts:
+class Hosts(Kind):
     def __init__(self, request: Request) -> None:
-        self._request = request
+        super().__init__(request)
         self._hosts: dict[FamilyRoute, Host] = {}
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         """Only a dry run connects for this. A reap has each host look and end in one visit."""
         self._scene = scene
-        records, self._out_of_reach = recorded_things.sort_out(
+        records, out_of_reach = recorded_things.sort_out(
             scene, self._request, ItemKind.HOST, HostUse, from_any_host=True
         )
         for key, its_records in connections.by_family_route(records).items():
             if key in self._hosts or not all(one.is_released for one in its_records):
                 self._hosts.setdefault(key, Host(key)).records = its_records
         if self._request.options.dry_run:
-            self._visit_all([key for key, host in self._hosts.items() if host.is_due], deadline)
-        things = [thing for host in self._hosts.values() for thing in self._things_of(host)]
-        return Look([*things, *(Thing(item, State.SETTLED) for item in self._out_of_reach)])
+            errands = (errand for host in self._hosts.values() for errand in self._errands(host))
+            self.end(permits_for(errands, self._request.policy), scene, deadline)
+        return Look([*(finding for host in self._hosts.values() for finding in self._findings_of(host)), *out_of_reach])
 
-    def end(self, things: Sequence[Thing], deadline: Deadline) -> None:
-        self._visit_all([thing.handle for thing in things], deadline)
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
+        """A host that does not answer delays no other."""
+        due = list(dict.fromkeys(permit.finding.handle for permit in permits))
+        thread.for_each(
+            lambda host: self._visit(host, deadline), due, _MOST_AT_ONCE, Deadline(deadline.left + _OVERTIME)
+        )
 
-    def confirm(self, scene: Scene, deadline: Deadline) -> Findings:
+    def confirm(self, things: Sequence[Thing], scene: Scene, deadline: Deadline) -> Summary:
         hosts = self._hosts.values()
         answers = [(host, host.answer) for host in hosts if host.answer]
-        findings = Findings(
-            items=[*connections.once_each(item for host in hosts for item in host.items()), *self._out_of_reach],
+        summary = Summary(
+            items=[thing.item for thing in things],
             notes=[f"on {host.key.host}: {note}" for host, answer in answers for note in answer.notes],
             partly_traced=any(answer.partly_traced for _, answer in answers),
             postponed={one.run.id for host, answer in answers if answer.postponed for one in host.records},
@@ -152,37 +158,30 @@ class Hosts:
         recorded_things.release(
             scene, [*settled, *(one for _, answer in answers for one in _settled_there(answer, scene))]
         )
-        return findings
+        return summary
 
-    def _things_of(self, host: Host) -> Iterator[Thing]:
-        if host.is_due:
-            item = host.own_items(Outcome.UNKNOWN, "time ran out")[0]
-            yield Thing(item, State.LIVE, _AFTER, handle=host.key)
-            return
-        for item in host.items():
-            state = State.LIVE if item.outcome is Outcome.PLANNED else State.SETTLED
-            needs = host.needs if item.outcome in UNSETTLED else ()
-            yield Thing(item, state, handle=host.key, needs=needs)
+    def _findings_of(self, host: Host) -> list[Finding]:
+        answers = (told(item, host.needs if item.outcome in UNSETTLED else ()) for item in host.items())
+        return [*answers, *self._errands(host)]
 
-    def _visit_all(self, keys: Sequence[FamilyRoute], deadline: Deadline) -> None:
-        connections.all_at_once(lambda key: self._visit(self._hosts[key], deadline), keys, deadline)
+    def _errands(self, host: Host) -> list[Finding]:
+        items = host.own_items(Outcome.UNKNOWN, "time ran out") if host.is_due else []
+        spares = list(_spares(host, self._scene, self._request)) if items else []
+        return [Finding(item, spares, after=_AFTER, handle=host) for item in items]
 
     def _visit(self, host: Host, deadline: Deadline) -> None:
         scene, records = self._scene, host.records
         host.answer, host.is_only_a_login, host.is_worth_retrying = None, False, True
         try:
-            if reason := _reason_to_spare(host, scene, self._request):
-                host.fate = Outcome.SPARED, reason
-            else:
-                route = connections.route_of(host.key, records, scene, self._request)
-                host.needs = route.files
-                host.take(visit(route, self._question(host), deadline), scene)
+            route = connections.route_of(host.key, records, scene, self._request)
+            host.needs = route.files
+            host.take(visit(route, self._question(host), deadline), scene)
         except NoAnswer as error:
-            host.fate = Outcome.UNKNOWN, str(error)
+            host.obstacle = str(error)
             host.is_worth_retrying = False
             host.is_only_a_login = isinstance(error, NotInstalled) and all(one.data.only_sourced for one in records)
         except Unreachable as error:
-            host.fate = Outcome.UNKNOWN, f"cannot be reached: {error}"
+            host.obstacle = f"cannot be reached: {error}"
             host.is_worth_retrying = not isinstance(error, NoRoute)
         host.visited_for = [one.record for one in records]
 
@@ -220,7 +219,7 @@ def _dealt_with(answer: VisitAnswer) -> list[RecordedThere]:
     return [thing for thing in answer.recorded if thing.run not in open_runs]
 
 
-def _answered_for(answer: VisitAnswer) -> list[tuple[str, str, str, str]]:
+def _answered_for(answer: VisitAnswer) -> list[ItemKey]:
     """The item of a job names no host."""
     return [(one.run, "" if one.kind == ItemKind.JOB else answer.host, one.kind, one.id) for one in _dealt_with(answer)]
 
@@ -233,18 +232,17 @@ def _settled_there(answer: VisitAnswer, scene: Scene) -> Iterator[RecordedThing]
         yield from (RecordedThing(run, record) for record in there if (run.id, record.kind, record.id) in known)
 
 
-def _reason_to_spare(host: Host, scene: Scene, request: Request) -> str:
+def _spares(host: Host, scene: Scene, request: Request) -> Iterator[Objection]:
     """The mark does not tell one command there from another, so a spared client keeps all of them."""
     family, name = host.key.family, host.key.host
     if name.lower() in recorded_things.spared_ids(scene, host.records[0].run, ItemKind.HOST):
-        return recorded_things.SPARED_ON_REQUEST
+        yield SPARED_ON_REQUEST
     here = (run for run in scene.runs if run.family == family and request.view.visibility(run) is Visibility.HERE)
     clients = (procfs.living(spared.process) for run in here for spared in run.all(Spared))
     for client in filter(None, clients):
         call = SshCall(list(procfs.argv(client)[1:]))
         if client.name == "ssh" and call.host == name and has_marking(call.command):
-            return f"the spared pid {client.pid} runs a command there"
-    return ""
+            yield Objection(Ground.SPARED, f"the spared pid {client.pid} runs a command there")
 
 
 def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:

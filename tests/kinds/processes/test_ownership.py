@@ -4,13 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.kinds.processes import ownership
-from jobtrack.kinds.processes.ownership import Details, Exemptions, RunIndex, Verdict
+from jobtrack.kinds.processes.ownership import Details, Exemptions, RunIndex
 from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import SeenProcess
+from jobtrack.rules.selection import REAP
 
 OURS, THEIRS = mark.new_id(111 << 20), mark.new_id(222 << 20)
 NESTED = mark.new_id(5, OURS)
@@ -51,8 +52,8 @@ def worlds(draw):
 def decide(world, order):
     seen = {pid: world[pid][0] for pid in order}
     traces = ownership.trace(RunIndex([RUN]), seen, {}, REAPER)
-    claims = ownership.judge(traces, seen, {pid: Details(world[pid][1]) for pid in traces}, Exemptions())
-    return {pid for pid, claim in claims.items() if claim.verdict is Verdict.OWNED}
+    claims = ownership.judge(traces, seen, {pid: Details(world[pid][1]) for pid in traces}, Exemptions(), REAP)
+    return {pid for pid, claim in claims.items() if claim.is_due}
 
 
 @given(worlds())
