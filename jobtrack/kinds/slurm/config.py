@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from jobtrack.linux import search_path
+from jobtrack import ci
+from jobtrack.linux import procfs, search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
@@ -59,6 +60,12 @@ def own_job() -> str:
     """The allocation that this process runs in."""
     job = os.environ.get("SLURM_JOB_ID", "")
     return job if job.isascii() and job.isdigit() else ""
+
+
+def session_ids_repeat() -> bool:
+    """They do in a container that was started for this CI job, since each job's PIDs then count from 1."""
+    init = procfs.process(1)
+    return init is not None and ci.same_job(ci.job_of(procfs.environ(init)), ci.own_job())
 
 
 def job_alias(environ: Mapping[str, str]) -> str:

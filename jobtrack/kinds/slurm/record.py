@@ -88,6 +88,7 @@ def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...
     here = place.here()
     directory = "" if here.sees_whole_host else settings.working_directory()
     session = Session(clock.now(), here.host, sid, kind, config.submit_cluster(), directory=directory, before=before)
+    session = session._replace(repeats=config.session_ids_repeat())
     journal.add(session)
     return session
 

@@ -92,10 +92,15 @@ def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequenc
             continue
         lead = min((Lead(window, row, doubts(window, row)) for window in near), key=lambda lead: len(lead.doubts))
         fits_another_run = any(not doubts(window, row) for window in of_others.get((row.uid, row.session), ()))
-        if not fits_another_run:
-            yield lead
-        elif not lead.doubts:
+        if lead.doubts:
+            if not fits_another_run:
+                yield lead
+        elif fits_another_run:
             yield lead._replace(doubts=["another run had a session with the same ID"])
+        elif not lead.window.session.repeats:
+            yield lead
+        elif not row.is_leaving:  # Else the job of each srun that has just ended would be unknown.
+            yield lead._replace(doubts=["another CI job's container may have a session with the same ID"])
 
 
 def by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:

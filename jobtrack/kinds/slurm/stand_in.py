@@ -90,6 +90,7 @@ class Submission(keeper.Listener):
         except OSError:
             directory = "/"
         session = Session(self._since, place.hostname(), sid, kind, label=label.for_a_record()[0], directory=directory)
+        session = session._replace(repeats=config.session_ids_repeat())
         clusters = {config.submit_cluster(), *clusters_in(self._command.argv, config.named_clusters())}
         self._add(*(session._replace(cluster=cluster) for cluster in clusters))
 

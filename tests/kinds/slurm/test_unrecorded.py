@@ -52,6 +52,15 @@ def test_runs_that_follow_each_other_on_a_ci_jobs_terminal_each_take_their_own(b
     assert slurm.queue() == {}
 
 
+@pytest.mark.root
+@pytest.mark.parametrize("command", [f"{SBATCH} {HELD}", f"sbatch --quiet {HELD}"], ids=["the run's", "a call's"])
+def test_in_a_container_of_the_ci_job_a_session_is_no_proof_but_an_id_from_sbatch_is(box, slurm, command):
+    container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    result = box.run([*container, *RUN, "bash", "-c", f"sbatch -J captured {HELD}; {command}"], gitlab(1))
+    assert "another CI job's container may have" in result.err
+    assert names(slurm) == ["wrap"]
+
+
 def requeue_later(slurm, job):
     slurm.wait_for(job)
     time.sleep(2.1)  # Slurm keeps whole seconds, and the new submit time is to lie after the call.
