@@ -237,27 +237,12 @@ class Item(NamedTuple):
         return self.outcome is Outcome.UNTRACKED and self.kind in (ItemKind.CONTAINER, ItemKind.ENGINE, ItemKind.HOST)
 
 
-class Problem(NamedTuple):
-    """Something that could not be checked, and that is no one thing: a file, a line of it, or a whole run."""
+def unchecked(where: str, detail: str, run: str = "", kind: str = ItemKind.PROCESS) -> Item:
+    """Something that could not be checked, and that is no one thing: a file, a line of it, or a whole run.
 
-    where: str
-    detail: str
-    # Empty when it may concern any run.
-    run: str = ""
-    # What sort of thing it may hide.
-    kind: str = ItemKind.PROCESS
-    worth_retrying: bool = False
-
-    def as_item(self) -> Item:
-        return Item(
-            kind=self.kind,
-            id=self.where,
-            outcome=Outcome.UNKNOWN,
-            evidence=Evidence.LEDGER,
-            run=self.run,
-            detail=self.detail,
-            worth_retrying=self.worth_retrying,
-        )
+    Without a `run` it may concern any. `kind` is the sort of thing that it may hide.
+    """
+    return Item(kind, where, Outcome.UNKNOWN, Evidence.LEDGER, run, detail=detail)
 
 
 class RunSummary(NamedTuple):

@@ -49,9 +49,10 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
         raise click.UsageError("--all-users reads the state directories, so it takes no -o")
     with printing.progress("looking"):
         if all_users:
+            from jobtrack.reap.errand import Errand
             from jobtrack.supervise import as_user
 
-            report = as_user.for_all_users(as_user.UserTask(tuned), deadline)
+            report = as_user.for_all_users(Errand(tuned), deadline)
         else:
             report = status(Directories.from_settings(output), tuned, deadline)
     printing.show(report, deadline, json=json, status=True)

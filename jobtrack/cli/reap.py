@@ -15,6 +15,7 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.updates import failure_of
 from jobtrack.reap import build_report, choose
+from jobtrack.reap.errand import Errand
 from jobtrack.reap.steps import reap
 from jobtrack.results import Report
 from jobtrack.rules import selection
@@ -120,10 +121,7 @@ def _reap_and_show(
     with ExitStack() as spinner:
         if targets.choice.taken or targets.of_users:
             spinner.enter_context(printing.progress("reaping"))
-        tasks = {
-            place: as_user.UserTask(tuned, runs=tuple(runs), policy=targets.policy)
-            for place, runs in targets.of_users.items()
-        }
+        tasks = {place: Errand(tuned, targets.policy, run_ids=tuple(runs)) for place, runs in targets.of_users.items()}
         of_users = as_user.carry_out(tasks, deadline)
 
         def deliver(own: Report) -> None:
@@ -178,7 +176,7 @@ def sweep_command(
     deadline = Deadline(tuned.deadline)
     reach, show = Reach(older_than, include_recent, by_hand_too), partial(printing.show, deadline=deadline, json=json)
     if all_users:
-        report = as_user.for_all_users(as_user.UserTask(tuned, sweep=reach), deadline)
+        report = as_user.for_all_users(Errand(tuned, sweep=reach), deadline)
         show(report)
     else:
         report = sweep(Directories.from_settings()._replace(output=None), tuned, deadline, reach, show)

@@ -15,7 +15,7 @@ from jobtrack.cli import options, streams
 from jobtrack.cli.options import F
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal
-from jobtrack.ledger.records import SparedThing
+from jobtrack.ledger.records import Spared
 from jobtrack.linux import mark, procfs, search_path
 from jobtrack.linux.mark import short
 from jobtrack.record import hooked, opening, runs
@@ -115,7 +115,7 @@ def spare_thing(kind: str, thing_id: str, owners: "Iterable[Run]", ledger: "Ledg
     """Returns what was spared, if it is written down. It also goes to the owners, to last as long as they do."""
     from jobtrack.ledger import updates
 
-    spared = SparedThing(clock.now(), kind, thing_id)
+    spared = Spared(clock.now(), kind, thing_id)
     updates.add(ledger, [(run, spared) for run in owners], Deadline(LEDGER_TIMEOUT))
     return f"{kind} {thing_id}" if hooked.add_spares(runs.current_journal(ledger.directories), [spared]) else ""
 

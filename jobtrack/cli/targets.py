@@ -31,7 +31,7 @@ from jobtrack.reap import choose
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import reap
 from jobtrack.report import logs, words
-from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Life, Outcome, Problem, Report, RunSummary
+from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Life, Outcome, Report, RunSummary, unchecked
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy
 
@@ -144,7 +144,7 @@ def _complete(
     if report.dry_run:
         staying = [holder for holder in staying if holder not in taken]
     items = [_still_holding(holder, resource) for holder in staying]
-    items += [Problem(resource.name, problem).as_item() for problem in now.problems]
+    items += [unchecked(resource.name, problem) for problem in now.problems]
     runs = tuple(dict.fromkeys(_as_a_run(holder)._replace(left=LeftBecause.NEEDS_CHOICE) for holder in undecided))
     report = report.joined_with(Report(runs=runs, items=tuple(items)))
     if undecided:

@@ -35,7 +35,7 @@ class Histories:
         if all_users:
             # Not those that only a living process gives away: their counts would come and go.
             self._places, problems = state_dirs.find(deadline, by_processes=False)
-            self.problems += [f"{problem.where} {problem.detail}" for problem in problems]
+            self.problems += [f"{problem.id} {problem.detail}" for problem in problems]
 
     def read_each(self, work: Callable[[store.Reader], Any]) -> list[Any]:
         results = []

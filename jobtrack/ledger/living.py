@@ -80,7 +80,7 @@ class LivingProcesses:
             found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)
             return found._replace(shell=shell.identity) if shell else found
         # `marked` without a root says that the root was looked for, and is gone.
-        if here.init_start and all(map(_shows_whole_run, carriers)):
+        if here.init_start and known.place.host == here.host and all(map(_shows_whole_run, carriers)):
             return known._replace(place=here, ci=job, marked=True)
         return known._replace(ci=job, marked=False)
 

@@ -26,7 +26,7 @@ from jobtrack.ledger.snapshot import File, Snapshot
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import label, mark
 from jobtrack.linux.place import Place, hostname
-from jobtrack.results import ItemKind, Problem
+from jobtrack.results import Item, ItemKind, unchecked
 
 _MOST_LINES_NAMED = 100
 _SHORTEST_PARSING_TIMEOUT = 0.5
@@ -45,7 +45,7 @@ class Ledger:
         self.directories = directories
         self.snapshot = taken
         # What could not be read. One that names a run matters only when that run is taken.
-        self.problems: list[Problem] = []
+        self.problems: list[Item] = []
         self.runs: dict[tuple[int, str], Run] = {}
         self.pid_file: tuple[int, File] | None = None
         self.living = LivingProcesses()
@@ -216,7 +216,7 @@ class Ledger:
         kind = ItemKind.JOB if file.name in (files.JOBS_FILE, files.SPARED_FILE) else ItemKind.PROCESS
         where = f"{file.path}:{line}" if line else file.path
         detail = f"line {line} {what}" if line else what
-        self.problems.append(Problem(where, detail, run_id, kind))
+        self.problems.append(unchecked(where, detail, run_id, kind))
 
     @cached_property
     def _nested(self) -> dict[tuple[int, str], list[Run]]:
@@ -246,7 +246,7 @@ class Ledger:
         """Whether a copy of its journal could not be read."""
         return self.snapshot.state.hung or self.snapshot.output.hung or run.id in self._unreadable
 
-    def problems_of_unidentified(self, uid: int) -> list[Problem]:
+    def problems_of_unidentified(self, uid: int) -> list[Item]:
         """They concern whoever looks for this user's runs by their CI job, their directory or their state."""
         unidentified = {run.id for run in self.runs.values() if run.is_unidentified and run.uid == uid}
         return [problem for problem in self.problems if problem.run in unidentified]

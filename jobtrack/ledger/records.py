@@ -12,7 +12,7 @@ from jobtrack.base.codec import RawJson
 from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import CiJob, GpuUse, Item, Outcome
+from jobtrack.results import CiJob, Item, Outcome
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
 _TYPES_OF_FORMAT_2 = ("reaped", "owns", "released", "keeps")
@@ -27,11 +27,10 @@ LINES_NAMED_OF_OTHER_TEXT = 5
 _LINES_BETWEEN_LOOKS_AT_THE_CLOCK = 1000
 # The records that say whose a run is and what must be left alone. The others can run into the millions.
 _ESSENTIAL = rb'"type": ?"(?:run|members|spared|keeps|guarded|reaped)"'
-# Of an item, in the answer of any visit. The two ends may be different releases.
-_KEYS_IN_A_VISIT = (
-    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
-    *("gpus", "ports", "memory", "pids", "output", "is_janitor", "label"),
-    *("in_job", "in_container", "is_helper", "has_warning", "worth_retrying", "log", "full_command"),
+# All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact.
+STORED_KEYS = (
+    *("kind", "id", "outcome", "evidence", "run", "host", "name", "detail", "test", "gpus", "ports", "memory", "pids"),
+    *("is_janitor", "in_job", "in_container", "is_helper", "has_warning", "log"),
 )
 # Stands for the place of a thing whose record must not be acted on.
 NOWHERE = Place("")
@@ -170,9 +169,12 @@ class Ended(NamedTuple):
 
 
 class Spared(NamedTuple):
+    """A thing of any kind that is to be left. A process has its identity in place of an ID."""
+
     time: float
+    kind: str
+    id: str = ""
     process: Identity | None = None
-    job: str = ""
 
 
 class Superseded(NamedTuple):
@@ -217,41 +219,9 @@ class Released(NamedTuple):
     until: float
 
 
-class SparedThing(NamedTuple):
-    """As `Spared`, for the kinds that have `Owns` records."""
-
-    time: float
-    kind: str
-    id: str
-
-
 class Count(NamedTuple):
     kind: str
     records: int
-
-
-class StoredItem(NamedTuple):
-    """All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact."""
-
-    kind: str
-    id: str
-    outcome: str
-    evidence: str
-    run: str = ""
-    host: str = ""
-    name: str = ""
-    detail: str = ""
-    test: str = ""
-    gpus: tuple[GpuUse, ...] = ()
-    ports: tuple[int, ...] = ()
-    memory: int | None = None
-    pids: tuple[int, ...] = ()
-    is_janitor: bool = False
-    in_job: str = ""
-    in_container: str = ""
-    is_helper: bool = False
-    has_warning: bool = False
-    log: str = ""
 
 
 # In place of a `Caller`: it has only looked, and has written to the history what a reap would end.
@@ -266,14 +236,14 @@ class Reaped(NamedTuple):
     processes_gone: bool
     clean: bool
     covers: int = 0
-    items: tuple[StoredItem, ...] = ()
+    items: tuple[Item, ...] = ()
     # Dead processes under whose PIDs GPU memory may still be listed.
     unfreed: tuple[int, ...] = ()
     # One more than that of the latest reap that it knew of. 0.1.0 numbered none.
     number: int = 0
     # It could look where the run's processes are. Else it only hands on what `remaining` and `unfreed` were before.
     looked: bool = False
-    remaining: tuple[StoredItem, ...] = ()
+    remaining: tuple[Item, ...] = ()
     # It has seen every covered job gone or not the run's, apart from those in `open_jobs`.
     jobs_seen: bool = False
     open_jobs: tuple[str, ...] = ()
@@ -288,7 +258,7 @@ class Reaped(NamedTuple):
 Record = (
     (Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped)
     | (Job | Session | SessionEnd)
-    | (Owns | Released | SparedThing)
+    | (Owns | Released)
 )
 _TYPES: dict[str, type[Record]] = {
     "run": Opened,
@@ -305,7 +275,7 @@ _TYPES: dict[str, type[Record]] = {
     "reaped": Reaped,
     "owns": Owns,
     "released": Released,
-    "keeps": SparedThing,
+    "keeps": Spared,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 
@@ -331,11 +301,18 @@ def _format_of(record: Record) -> int:
     if isinstance(record, Reaped):
         has_new_kind = any(item.kind not in _KINDS_OF_FORMAT_1 for item in (*record.items, *record.remaining))
         return 2 if has_new_kind or record.covers_owned else 1
-    return 2 if isinstance(record, Owns | Released | SparedThing) else 1
+    if isinstance(record, Spared):
+        return 1 if record.kind in _KINDS_OF_FORMAT_1 else 2
+    return 2 if isinstance(record, Owns | Released) else 1
 
 
 def to_line(record: Record) -> str:
-    return _as_json({"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}) + "\n"
+    fields = {"v": _format_of(record), "type": _NAMES[type(record)], **codec.encode(record)}
+    if isinstance(record, Spared) and fields["v"] == 1:
+        key_in_format_1 = {"id": "job"}
+        fields = {key_in_format_1.get(key, key): value for key, value in fields.items() if key != "kind"}
+        fields["type"] = "spared"
+    return _as_json(fields) + "\n"
 
 
 def from_lines(data: bytes, deadline: Deadline | None = None) -> Content:
@@ -364,6 +341,10 @@ def _decode(fields: dict[str, Any]) -> list[Record]:
     is_known = fields["v"] == 1 or (fields["v"] == 2 and fields.get("type") in _TYPES_OF_FORMAT_2)
     if not is_known:
         raise NewerFormat
+    if fields["type"] == "spared":
+        fields |= {"kind": "job", "id": fields["job"]} if fields.get("job") else {"kind": "process", "id": ""}
+    if fields["type"] == "reaped":
+        fields |= {key: list(map(_only_stored, fields.get(key, ()))) for key in ("items", "remaining")}
     kind = _TYPES.get(fields["type"])
     return [codec.decode(kind, fields)] if kind else []
 
@@ -375,22 +356,14 @@ def pieces(line: bytes) -> list[bytes]:
     return [piece for piece in stripped if piece]
 
 
-def stored_item(item: Item) -> StoredItem:
-    return codec.decode(StoredItem, codec.encode(item))
+def stored_item(item: Item) -> Item:
+    return Item(**{key: getattr(item, key) for key in STORED_KEYS})
 
 
-def restored_item(stored: StoredItem) -> Item:
-    return codec.decode(Item, as_of_this_release(codec.encode(stored)))
+def _only_stored(fields: Any) -> dict[str, Any]:
+    return with_known_outcome({key: fields[key] for key in STORED_KEYS if key in fields})
 
 
-def fields_of(item: Item) -> dict[str, Any]:
-    return codec.encode_fields(item, _KEYS_IN_A_VISIT)
-
-
-def as_of_this_release(fields: Any) -> Any:
+def with_known_outcome(item: dict[str, Any]) -> dict[str, Any]:
     """An outcome that only a later release has is unknown, and does not cost the other items."""
-    if not isinstance(fields, dict):
-        return fields
-    if "full_command" not in fields:  # Release 0.2.0 has all arguments in `command`.
-        fields = fields | {"command": "", "full_command": fields.get("command", "")}
-    return fields if fields.get("outcome") in list(Outcome) else fields | {"outcome": Outcome.UNKNOWN.value}
+    return item if item["outcome"] in list(Outcome) else item | {"outcome": Outcome.UNKNOWN.value}

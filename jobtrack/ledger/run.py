@@ -26,18 +26,16 @@ from jobtrack.ledger.records import (
     Seen,
     Session,
     Spared,
-    SparedThing,
-    StoredItem,
     Superseded,
 )
 from jobtrack.linux import mark
 from jobtrack.linux.label import is_of_a_test, maker
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import CiJob, Evidence
+from jobtrack.results import CiJob, Evidence, Item
 
 R = TypeVar("R", bound=Record)
-_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, SparedThing, Released)
+_WRITTEN_BY_OTHERS = (Reaped, Superseded, Spared, Released)
 
 
 class Origin(enum.Enum):
@@ -179,8 +177,22 @@ class Run:
     def owned(self, kind: str) -> list[Owns]:
         return [owns for owns in self.all(Owns) if owns.kind == kind]
 
-    def is_released(self, owns: Owns) -> bool:
-        return owns.time <= self._released_until.get((owns.kind, owns.id, owns.place.host), -1)
+    def spares(self, kind: str) -> list[Spared]:
+        return [spared for spared in self.all(Spared) if spared.kind == kind]
+
+    @cached_property
+    def spared_processes(self) -> list[Identity]:
+        return [spared.process for spared in self.all(Spared) if spared.process]
+
+    def is_settled(self, claim: Job | Owns) -> bool:
+        """Whether a reap has dealt with the thing for good. Its ID may be another thing's by now."""
+        if isinstance(claim, Job):
+            return claim in self._jobs_seen_gone
+        return claim.time <= self._released_until.get((claim.kind, claim.id, claim.place.host), -1)
+
+    def unsettled(self, *kinds: str) -> list[Owns]:
+        """Of these kinds, or else of all."""
+        return [owns for owns in self.all(Owns) if (not kinds or owns.kind in kinds) and not self.is_settled(owns)]
 
     @cached_property
     def _released_until(self) -> dict[tuple[str, str, str], float]:
@@ -221,7 +233,7 @@ class Run:
         return tuple(sorted({pid for reaped in reaps for pid in reaped.unfreed}))
 
     @property
-    def remaining(self) -> list[StoredItem]:
+    def remaining(self) -> list[Item]:
         """What was seen to remain on the run's host, and has not been seen gone."""
         reaps = [] if self.processes_gone else self._latest_looks
         return list({(item.kind, item.id): item for reaped in reaps for item in reaped.remaining}.values())
@@ -231,8 +243,7 @@ class Run:
         return any(reaped.postponed for reaped in self._latest_looks)
 
     @cached_property
-    def jobs_seen_gone(self) -> frozenset[Job]:
-        """Their IDs may be other jobs' by now."""
+    def _jobs_seen_gone(self) -> frozenset[Job]:
         gone: set[Job] = set()
         for reaped in self.all(Reaped):
             if reaped.clean or reaped.jobs_seen:

@@ -17,7 +17,7 @@ from jobtrack.ledger.directories import LOCAL_STATE, Directories, local_dirs_of_
 from jobtrack.ledger.reader import Ledger
 from jobtrack.linux import procfs, scan, users
 from jobtrack.linux.users import User
-from jobtrack.results import Problem
+from jobtrack.results import Item, unchecked
 
 _SEARCH_TIMEOUT = 10.0
 _AT_ONCE = 32
@@ -34,7 +34,7 @@ class StateDir(NamedTuple):
 class FoundStateDirs(NamedTuple):
     state_dirs: list[StateDir]
     # The places that could not be looked at.
-    problems: list[Problem]
+    problems: list[Item]
 
 
 class _Candidate(NamedTuple):
@@ -62,7 +62,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
     for candidate in wanted:
         result = results.get(candidate, NO_ANSWER)
         if isinstance(result, str):
-            found.problems.append(Problem(candidate.path, f"cannot be looked at: {result}"))
+            found.problems.append(unchecked(candidate.path, f"cannot be looked at: {result}"))
         else:
             found.state_dirs.extend(result)
     distinct = {(one.user.uid, one.path): one for one in found.state_dirs if only is None or one.user.uid in only}

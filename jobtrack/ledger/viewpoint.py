@@ -11,7 +11,7 @@ from jobtrack.linux import place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Place, Visibility
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, ItemKind, Outcome, Problem
+from jobtrack.results import Item, ItemKind, Outcome, unchecked
 
 
 class Viewpoint:
@@ -91,7 +91,7 @@ class Viewpoint:
         where = "inside that container" if is_in_container else f"on {run.place.host}"
         return Outcome.UNKNOWN, f"not checked: {visibility.value}. Reap {where}"
 
-    def unplaced(self, run: Run) -> Problem | None:
+    def unplaced(self, run: Run) -> Item | None:
         """For a run without a root, of which no process was found. Its journal may not say where to look."""
         if not run.condition.has_lost_records or run.processes_gone:
             return None
@@ -99,7 +99,7 @@ class Viewpoint:
         if visibility.in_view or visibility.over or (not run.place.namespace and self.sees_host_of(run)):
             return None
         detail = f"its journal has lost its start, and no process here has its mark. Reap on {run.place.host} itself"
-        return Problem(short(run.id), f"{detail}, or delete the journal", run.id)
+        return unchecked(short(run.id), f"{detail}, or delete the journal", run.id)
 
 
 def _fate_of_local(root: Identity) -> tuple[Outcome, str]:

@@ -9,7 +9,7 @@ from jobtrack.base.log import warn
 from jobtrack.kinds.containers.processes import monitor_of
 from jobtrack.ledger import files, records
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Owns, Session, SessionEnd, Spared, SparedThing
+from jobtrack.ledger.records import Job, Owns, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.ledger.viewpoint import Viewpoint
@@ -36,7 +36,7 @@ class RecordedThings:
         # Their test or fixture has not ended yet.
         self.pending: list[OfTest] = []
         # Every look gets these too.
-        self._context: list[Spared | SparedThing | SessionEnd] = []
+        self._context: list[Spared | SessionEnd] = []
         self._recorded = recorded
         name = files.journal_name(recorded.run_id)
         paths = [os.path.join(folder, name) for folder in recorded.journal.directories.journals]
@@ -58,15 +58,15 @@ class RecordedThings:
         for record in records.from_lines(b"\n".join(lines)).records:
             if isinstance(record, OfTest) and record.label:
                 self.pending.append(record)
-            elif isinstance(record, Spared | SparedThing | SessionEnd):
+            elif isinstance(record, Spared | SessionEnd):
                 self._context.append(record)
 
     def is_spared(self, process: Process) -> bool:
         """Itself, or the container that it is the monitor of."""
-        if any(one.process == process.identity for one in self._context if isinstance(one, Spared)):
+        spares = [one for one in self._context if isinstance(one, Spared)]
+        if any(one.process == process.identity for one in spares):
             return True
-        spared_ids = (one.id for one in self._context if isinstance(one, SparedThing))
-        return (monitor := monitor_of(process)) is not None and monitor.container in spared_ids
+        return (monitor := monitor_of(process)) is not None and any(one.id == monitor.container for one in spares)
 
     def still_there(self, due: Sequence[OfTest]) -> Iterator[Item]:
         """What has not ended and is not ending, each with its test's label. A kind may fail only once."""

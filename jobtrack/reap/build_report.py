@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from jobtrack import ci
 from jobtrack.base import log
-from jobtrack.ledger import records
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Ended, Reaped, Superseded
 from jobtrack.ledger.run import Origin, Run
@@ -37,12 +36,11 @@ def of_choice(choice: Choice, *, dry_run: bool) -> Report:
     """All that can be said before anything is looked for."""
     taken = [_summary(run, choice.taken, choice.ledger) for run in choice.taken]
     left = [choice.ledger.lives.summary(run, reason) for run, reason in choice.left]
-    problems = [problem.as_item() for problem in choice.problems]
     for run in (*taken, *left) if log.is_verbose() else ():
         log.trace(_decision_on(run))
     return Report(
         runs=(*taken, *left),
-        items=(*problems, *choice.items),
+        items=(*choice.problems, *choice.items),
         earlier=_earlier_reaps(choice.taken, dry_run=dry_run),
         dry_run=dry_run,
         partly_traced=choice.partly_traced,
@@ -92,7 +90,7 @@ def _lasting_problems(taken: TakenRuns) -> list[Item]:
         problems += [problem for problem in ledger.problems if not problem.run]
     elif taken.takes_latecomers:
         problems += [problem for problem in ledger.problems if problem.kind == ItemKind.JOB]
-    return [problem.as_item() for problem in problems]
+    return problems
 
 
 def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]:
@@ -104,8 +102,7 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     found: list[Earlier] = []
     for reaped in run.all(Reaped):
         if reaped.by in _UNATTENDED and reaped.items:
-            items = tuple(map(records.restored_item, reaped.items))
-            found.append(Earlier(run.id, Caller(reaped.by), reaped.time, items))
+            found.append(Earlier(run.id, Caller(reaped.by), reaped.time, reaped.items))
         elif reaped.by == Caller.REAP and only_unshown:
             found.clear()
     return found
@@ -134,7 +131,7 @@ def _not_seen_gone(runs: Sequence[Run], items: Sequence[Item], view: Viewpoint, 
     """What an earlier reap found remaining is reported until a look finds it gone. `items` are this reap's own."""
     answered = {(item.run, item.kind, item.id) for item in items if item.outcome is not Outcome.UNKNOWN}
     unchecked = (run for run in runs if run.remaining and not was_looked_at(run, items, view, broke_off=broke_off))
-    earlier = (records.restored_item(item) for run in unchecked for item in run.remaining)
+    earlier = (item for run in unchecked for item in run.remaining)
     return [_as_earlier(item) for item in earlier if (item.run, item.kind, item.id) not in answered]
 
 

@@ -18,7 +18,7 @@ from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, procfs, programs, scan
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Evidence, Item, ItemKind, LeftBecause, Life, Outcome, Problem
+from jobtrack.results import Evidence, Item, ItemKind, LeftBecause, Life, Outcome, unchecked
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Candidate
 
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     ledger: Ledger
     taken: Sequence[Run] = ()
     left: Sequence[tuple[Run, LeftBecause]] = ()
-    problems: Sequence[Problem] = ()
+    problems: Sequence[Item] = ()
     # About lines of the plain files that are not acted on.
     items: Sequence[Item] = ()
     # The process in a bare pytest.pid is gone, and with it the only way to its children.
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
         """The runs that a yes would take."""
         return [run for run, reason in self.left if reason is LeftBecause.NEEDS_CHOICE]
 
-    def with_problems(self, more: Iterable[Problem]) -> "Choice":
+    def with_problems(self, more: Iterable[Item]) -> "Choice":
         return self._replace(problems=list(dict.fromkeys((*self.problems, *more))))
 
 
@@ -61,11 +61,11 @@ def exactly(ledger: Ledger, runs: Iterable[Run]) -> Choice:
     problems = [problem for problem in ledger.problems if _concerns(problem, ids)]
     for run in family:
         if not view.may_act_on(run) and not run.finished:
-            problems.append(Problem(short(run.id), "its records are another user's: reap as that user", run.id))
+            problems.append(unchecked(short(run.id), "its records are another user's: reap as that user", run.id))
     return Choice(ledger, taken=[run for run in family if view.may_act_on(run)], problems=problems)
 
 
-def _concerns(problem: Problem, run_ids: set[str]) -> bool:
+def _concerns(problem: Item, run_ids: set[str]) -> bool:
     if problem.run:
         return problem.run in run_ids
     return problem.kind != ItemKind.JOB  # The lines of jobs.txt go with the directory, not with any run.
@@ -176,7 +176,7 @@ class _Chooser:
             elif reason and run.key not in taken and not self._lives.is_finished(run):
                 left.append((run, reason))
             if reason is LeftBecause.UNSEEN and (problem := self._view.unplaced(run)):
-                items.append(problem.as_item())
+                items.append(problem)
         return choice._replace(left=left, items=items, whole_directory=all(run.key in taken for run in self._alive))
 
     def _facts(self, run: Run) -> Candidate:

@@ -15,7 +15,6 @@ from jobtrack.base.errors import cause
 from jobtrack.base.groups import by_first, grouped
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Owns
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.reap import recorded_things
@@ -156,8 +155,8 @@ class Driver:
                 detail=detail,
             )
             for run in self._taken.runs
-            for owns in run.all(Owns)
-            if owns.kind not in known and not run.is_released(owns)
+            for owns in run.unsettled()
+            if owns.kind not in known
         ]
 
     @property

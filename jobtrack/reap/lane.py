@@ -8,7 +8,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.ledger.run import Run
 from jobtrack.linux.mark import short
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
-from jobtrack.results import Item, ItemKey, Outcome, Problem
+from jobtrack.results import Item, ItemKey, Outcome, unchecked
 from jobtrack.rules import verdict
 from jobtrack.rules.permission import Finding, Left, Permit, State, decide
 from jobtrack.table import Row
@@ -127,8 +127,8 @@ class Lane:
         return items.values()
 
     def _unknown(self, runs: Sequence[Run], detail: str) -> list[Item]:
-        problems = (Problem(short(run.id), detail, run.id, self.row.item_kind, worth_retrying=True) for run in runs)
-        return [problem.as_item() for problem in problems]
+        problems = (unchecked(short(run.id), detail, run.id, self.row.item_kind) for run in runs)
+        return [problem._replace(worth_retrying=True) for problem in problems]
 
 
 def plan(row: Row, scene: Scene, request: Request) -> list[Thing]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jobtrack import ci
 from jobtrack.base import clock, codec
-from jobtrack.ledger.records import NOWHERE, Owns, Released, SparedThing
+from jobtrack.ledger.records import NOWHERE, Owns, Released, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Visibility
@@ -25,8 +25,8 @@ class RecordedThing(NamedTuple):
     data: Any = None
 
     @property
-    def is_released(self) -> bool:
-        return self.run.is_released(self.record)
+    def is_settled(self) -> bool:
+        return self.run.is_settled(self.record)
 
     def item(self, scene: Scene, outcome: Outcome = Outcome.REMAINS, detail: str = "") -> Item:
         return Item(
@@ -76,7 +76,7 @@ def sort_out(
             obstacle = _obstacle_of_place(owned, request, from_any_namespace)
         if not obstacle:
             in_reach.append(owned)
-        elif not owned.is_released and not _is_left_to_its_own_host(owned, request):
+        elif not owned.is_settled and not _is_left_to_its_own_host(owned, request):
             finding = owned.unchecked(scene, f"not checked: {obstacle}")
             others[finding.item.key] = finding
     return in_reach, list(others.values())
@@ -119,9 +119,9 @@ def is_own_job(run: Run, request: Request) -> bool:
 
 def spared_ids(scene: Scene, run: Run, kind: str) -> set[str]:
     """The IDs that were spared in the run, in its family or in its CI job."""
-    with_spares = (other for other in scene.all_runs() if other.all(SparedThing) and other.uid == run.uid)
+    with_spares = (other for other in scene.all_runs() if other.all(Spared) and other.uid == run.uid)
     related = (other for other in with_spares if other.family == run.family or ci.same_job(other.ci, run.ci))
-    return {spared.id for other in related for spared in other.all(SparedThing) if spared.kind == kind}
+    return {spared.id for other in related for spared in other.spares(kind)}
 
 
 def other_live_runs(scene: Scene) -> list[Run]:
@@ -132,15 +132,14 @@ def other_live_runs(scene: Scene) -> list[Run]:
 def paths_of_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str, str]]:
     """Each path on this host that a live run has recorded, with the words that say so."""
     for run in other_live_runs(scene):
-        unreleased = (record for record in run.owned(ItemKind.PATH) if not run.is_released(record))
-        for record in unreleased:
+        for record in run.unsettled(ItemKind.PATH):
             if record.place.host == request.view.here.host:
                 yield record.id, f"run {short(run.id)}, which is still going, has recorded it too"
 
 
 def release(scene: Scene, settled: Iterable[RecordedThing]) -> None:
     """From now on, a reap that cannot look at these need not call them unknown."""
-    in_order = sorted((one for one in settled if not one.is_released), key=lambda one: one.record.time)
+    in_order = sorted((one for one in settled if not one.is_settled), key=lambda one: one.record.time)
     latest = {(run, owns.kind, owns.id, owns.place.host): owns.time for run, owns, _ in in_order}
     scene.record(
         [(run, Released(clock.now(), kind, thing, host, until)) for (run, kind, thing, host), until in latest.items()]

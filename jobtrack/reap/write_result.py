@@ -8,7 +8,7 @@ from jobtrack.base.groups import grouped
 from jobtrack.history import writing
 from jobtrack.ledger import records, updates
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Owns, Reaped, Spared, StoredItem
+from jobtrack.ledger.records import Reaped, Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Visibility
@@ -111,8 +111,7 @@ def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, l
 
 def _coverage(run: Run, policy: Policy, ledger: Ledger) -> Coverage:
     view = ledger.view
-    unreleased = (owns for owns in run.all(Owns) if not run.is_released(owns))
-    owns_elsewhere = any(owns.place.host != view.here.host or owns.kind in OF_OTHER_HOSTS for owns in unreleased)
+    owns_elsewhere = any(owns.place.host != view.here.host or owns.kind in OF_OTHER_HOSTS for owns in run.unsettled())
     has_unproved_end = run.has_processes and not run.processes_gone
     return Coverage(
         root_lives=view.root_lives(run),
@@ -127,13 +126,13 @@ def _is_news(reaped: Reaped, run: Run) -> bool:
     return not run.finished or bool(reaped.items or reaped.remaining or reaped.postponed or reaped.torn)
 
 
-def _notable(items: Sequence[Item]) -> tuple[StoredItem, ...]:
+def _notable(items: Sequence[Item]) -> tuple[Item, ...]:
     unsettled = [item for item in items if item.outcome in UNSETTLED]
     settled = [item for item in items if item.outcome in (Outcome.ENDED, Outcome.UNTRACKED) or item.is_left_in_place]
     return _stored(unsettled + settled)
 
 
-def _stored(items: Sequence[Item]) -> tuple[StoredItem, ...]:
+def _stored(items: Sequence[Item]) -> tuple[Item, ...]:
     return tuple(map(records.stored_item, items[:_MOST_ITEMS_KEPT]))
 
 

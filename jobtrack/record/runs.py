@@ -16,6 +16,7 @@ from jobtrack.ledger.run import id_of_root, id_without_root
 from jobtrack.linux import label, mark, place, procfs, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.record import hooked, opening
+from jobtrack.results import ItemKind
 
 # Engines give a container's age in whole seconds.
 _AGE_GRAIN = 1.0
@@ -181,7 +182,8 @@ def spare_process(pid: int, directories: Directories) -> bool:
     for member in tree[1:]:
         if procfs.living(member.identity):
             mark.write(member.pid, mark.SPARED, owner)
-    return hooked.add_spares(journal, [Spared(clock.now(), member.identity) for member in tree], owner) or is_marked
+    spares = [Spared(clock.now(), ItemKind.PROCESS, process=member.identity) for member in tree]
+    return hooked.add_spares(journal, spares, owner) or is_marked
 
 
 def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from jobtrack.base import clock
 from jobtrack.base.errors import cause
-from jobtrack.ledger import records
 from jobtrack.ledger.run import Run
 from jobtrack.linux import file_identity, open_files, procfs
 from jobtrack.linux.mounts import is_within
@@ -70,7 +69,7 @@ def _item(path: str, info: os.stat_result, run: Run, outcome: Outcome, detail: s
 def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
     """The segments that an earlier reap could not remove. Their users are dead, so nothing else leads to them."""
     segments = (item for run in runs for item in run.remaining if item.kind == ItemKind.SHM)
-    return [records.restored_item(item) for item in segments if item.id not in looked_at and os.path.lexists(item.id)]
+    return [item for item in segments if item.id not in looked_at and os.path.lexists(item.id)]
 
 
 def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:

@@ -26,7 +26,7 @@ from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.handover import handover_for, start_guard
 from jobtrack.record.runs import Recorded
-from jobtrack.results import ItemKind, Problem, Report, RunEnd
+from jobtrack.results import Item, ItemKind, Report, RunEnd, unchecked
 from jobtrack.rules import selection
 from jobtrack.supervise.anchor import AnchoredCommand
 from jobtrack.supervise.inbox import Inbox
@@ -209,12 +209,12 @@ def _how_it_ended(cancel: int | None, child: AnchoredCommand) -> RunEnd:
     return RunEnd.KILLED if was_killed else RunEnd.EXITED
 
 
-def _problems_if_erased(recorded: Recorded) -> list[Problem]:
+def _problems_if_erased(recorded: Recorded) -> list[Item]:
     directories = recorded.journal.directories
     if not recorded.written or hung.find(directories.journals) or any(map(os.path.isdir, directories.journals)):
         return []
     detail = "it was erased during the run, so the Slurm jobs, containers and paths that it named may be left"
-    return [Problem(directories.state, detail, recorded.run_id, ItemKind.JOB)]
+    return [unchecked(directories.state, detail, recorded.run_id, ItemKind.JOB)]
 
 
 def _pass_on(cancel: int | None, child: AnchoredCommand, options: Options) -> EarlierSignal | None:

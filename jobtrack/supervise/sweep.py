@@ -147,7 +147,7 @@ def _may_have_jobs_left(run: Run) -> bool:
     """Its processes stay unknown, so nothing else would keep every sweep from taking it again."""
     if run.finished:
         return False
-    if any(not run.is_released(owns) for kind in (ItemKind.JOB, LOGIN) for owns in run.owned(kind)):
+    if run.unsettled(ItemKind.JOB, LOGIN):
         return True
     all_seen_gone = (one.jobs_seen and not one.open_jobs and one.covers >= run.submissions for one in run.latest_reaps)
     return run.may_have_jobs and not any(all_seen_gone)

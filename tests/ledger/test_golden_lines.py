@@ -54,6 +54,7 @@ def test_every_field_of_every_record_keeps_its_name_and_its_place(golden):
     keys = defaultdict(set)
     for line, record in zip(lines.splitlines(), found, strict=True):
         keys[type(record)] |= json.loads(line).keys()
+    keys[records.Spared].remove("job")  # Format 1 has it in place of a kind and an ID.
     assert keys == {kind: {"v", "type", *kind._fields} for kind in keys}
     stored_items = (item for line in lines.splitlines() for item in json.loads(line).get("items", ()))
-    assert {key for item in stored_items for key in item} == set(records.StoredItem._fields)
+    assert {key for item in stored_items for key in item} == set(records.STORED_KEYS)

@@ -14,7 +14,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.ledger import journal, records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Job, Opened, Owns, Released, Scope, Spared, SparedThing
+from jobtrack.ledger.records import Job, Opened, Owns, Released, Scope, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
@@ -25,9 +25,10 @@ times, numbers = st.floats(0, 2e9), st.integers(0, 2**40)
 texts = st.one_of(st.text(max_size=12), st.sampled_from(['{"v":1}', "a\nb", "\udcff"]))
 identities = st.builds(Identity, numbers, numbers)
 any_record = st.one_of(
-    st.builds(Job, times, texts, texts, numbers, numbers, times, numbers),
+    st.builds(Job, times, texts, texts, numbers, numbers, times, numbers, times),
     st.builds(Scope, times, numbers, texts),
-    st.builds(Spared, times, st.none() | identities, texts),
+    st.builds(Spared, times, st.just("process"), st.just(""), identities),
+    st.builds(Spared, times, st.sampled_from(["job", "path"]), texts.filter(bool), st.none()),
     st.tuples(times, st.builds(Place, texts, texts, numbers, numbers, numbers), st.none() | identities, texts).map(
         lambda fields: Opened(*fields)
     ),
@@ -165,7 +166,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert len(found) == len(lines)
     for scope in scopes:
         assert scope["name"] in {run.label_names.get(scope["label"]) for run in ledger.runs.values()}
-    of_later_releases = {records.Ended, Owns, Released, SparedThing}
+    of_later_releases = {records.Ended, Owns, Released}
     assert set(map(type, found)) == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"

@@ -101,7 +101,7 @@ def test_when_time_has_run_out_a_plain_file_is_not_read_to_its_end():
 
 
 def test_when_time_has_run_out_a_journal_still_says_what_is_spared():
-    written = [*(Job(1, str(number)) for number in range(1, 5001)), Spared(2, job="1")]
+    written = [*(Job(1, str(number)) for number in range(1, 5001)), Spared(2, "job", "1")]
     content = records.from_lines("".join(map(records.to_line, written)).encode(), Deadline(0))
     assert not content.is_complete
     assert len(content.records) < len(written)

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from jobtrack.ledger.records import Reaped, StoredItem
+from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
+from jobtrack.results import Item, Outcome
 from tests.support.gpus import GIB
 from tests.support.sandbox import JOB_SHELL, NOBODY, RUN, gitlab, wait_until
 
@@ -90,7 +91,7 @@ def test_the_copy_beside_the_checkout_goes_with_the_journal(box, in_the_job):
 
 
 def test_a_look_on_the_runs_host_counts_though_it_knew_nothing_of_the_reaps_from_elsewhere():
-    left = StoredItem("process", "7", "remains", "marked")
+    left = Item("process", "7", Outcome.REMAINS, "marked")
     seen_there = Reaped(1, "run", processes_gone=False, clean=False, number=1, looked=True, remaining=(left,))
     from_elsewhere = seen_there._replace(by="reap", number=5, looked=False)
     epilog = Reaped(3, "epilog", processes_gone=True, clean=True, number=2, looked=True)

@@ -18,11 +18,11 @@ from jobtrack.results import (
     LeftBecause,
     Life,
     Outcome,
-    Problem,
     Report,
     RunEnd,
     RunState,
     RunSummary,
+    unchecked,
 )
 from jobtrack.rules.verdict import result_of
 from tests.support.sandbox import squeezed
@@ -96,7 +96,7 @@ def test_a_process_that_has_outlived_its_job_or_cannot_be_ended_keeps_its_line()
 
 
 def test_runs_that_could_not_be_checked_are_not_taken_for_workers():
-    shown = lines(*(Problem(run_id, "it is another user's").as_item() for run_id in ("7f3a91c2", "1b3a91c2")))
+    shown = lines(*(unchecked(run_id, "it is another user's") for run_id in ("7f3a91c2", "1b3a91c2")))
     assert shown[1:3] == ["UNKNOWN  7f3a91c2  it is another user's", "UNKNOWN  1b3a91c2  it is another user's"]
 
 

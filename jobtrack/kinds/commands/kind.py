@@ -53,7 +53,7 @@ class Commands(Kind):
         in_reach, out_of_reach = recorded_things.sort_out(scene, self._request, ItemKind.COMMAND, None)
         neighbours = Neighbours(scene, self._request)
         last_first = sorted(in_reach, key=lambda one: one.record.time, reverse=True)
-        unreleased = (one for one in last_first if not one.is_released or one.item(scene).key in self._tried)
+        unreleased = (one for one in last_first if not one.is_settled or one.item(scene).key in self._tried)
         findings = (*(self._finding(one, scene, neighbours, deadline) for one in unreleased), *out_of_reach)
         return Look(
             [one._replace(item=one.item._replace(evidence=Evidence.DEFERRED, is_janitor=True)) for one in findings]

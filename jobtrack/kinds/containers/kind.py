@@ -15,7 +15,6 @@ from jobtrack.kinds.containers.engine import Claimed, ContainerGpus, Engine
 from jobtrack.kinds.containers.processes import id_by_cgroup, monitor_of
 from jobtrack.kinds.containers.record import ContainerData, EngineUse, address_of
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import SparedThing
 from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark, procfs, programs, signals
 from jobtrack.linux.procfs import Identity
@@ -171,13 +170,13 @@ class Containers(Kind):
 
     def _unlisted(self, engine: Engine) -> list[Finding]:
         seen = [listed for listed in self._seen.values() if isinstance(listed, Container)]
-        unreleased = (one for one in engine.recorded if not one.is_released)
+        unreleased = (one for one in engine.recorded if not one.is_settled)
         unseen = [
             one for one in unreleased if not any(known.is_meant_by(one.record.id, one.record.time) for known in seen)
         ]
         if not engine.error:
             return [told(one.item(self._scene, Outcome.GONE)) for one in unseen]
-        followed = [one for one in engine.followed if not one.is_released]
+        followed = [one for one in engine.followed if not one.is_settled]
         return [self._unchecked(one, engine.failure, may_pass=True) for one in (*followed, *unseen)]
 
     def _unchecked(self, one: RecordedThing, reason: str, *, may_pass: bool = False) -> Finding:
@@ -202,7 +201,7 @@ class Containers(Kind):
             for one in in_reach:
                 if engine := self._engine_of(one):
                     (engine.followed if kind is ItemKind.ENGINE else engine.recorded).append(one)
-                elif not one.is_released:
+                elif not one.is_settled:
                     out_of_reach.append(self._unchecked(one, _NO_ADDRESS))
         return out_of_reach
 
@@ -239,8 +238,7 @@ class Containers(Kind):
             one for kind, shape in _SHAPES.items() for one in recorded_things.decoded(others, kind, shape) if one.data
         ]
         here = [one for one in of_others if one.record.place.host == self._request.view.here.host]
-        all_spared = (spared for run in scene.all_runs() if run.uid == uid for spared in run.all(SparedThing))
-        spared = {one.id for one in all_spared if one.kind == ItemKind.CONTAINER}
+        spared = {one.id for run in scene.all_runs() if run.uid == uid for one in run.spares(ItemKind.CONTAINER)}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
         return {

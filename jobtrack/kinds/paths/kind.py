@@ -38,7 +38,7 @@ class Paths(Kind):
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         """Anything that the run still has may use or replace a path. So none is examined before the others are gone."""
         in_reach, out_of_reach = recorded_things.sort_out(scene, self._request, ItemKind.PATH, PathData)
-        by_path = grouped((one for one in in_reach if not one.is_released), lambda one: (one.run.key, one.record.id))
+        by_path = grouped((one for one in in_reach if not one.is_settled), lambda one: (one.run.key, one.record.id))
         neighbours = Neighbours(scene, self._request)
         findings = [self._finding(records, scene, neighbours) for records in by_path.values()]
         has_its_turn = scene.is_turn_after(_AFTER)
@@ -171,7 +171,7 @@ def _needed_by_other_runs(scene: Scene, request: Request) -> Iterator[tuple[str,
 
 def _needed_by_commands(run: Run, scene: Scene) -> Iterator[tuple[str, str]]:
     """As when a job defers a command before its `jobtrack run`, which takes only its own run."""
-    ids = {record.id for record in run.owned(ItemKind.COMMAND) if not run.is_released(record)}
+    ids = {record.id for record in run.unsettled(ItemKind.COMMAND)}
     spared = recorded_things.spared_ids(scene, run, ItemKind.COMMAND) if ids else set()
     for command_id in ids - spared:
         with contextlib.suppress(OSError, ValueError):  # Then no reap from here can run it either.

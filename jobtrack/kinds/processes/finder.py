@@ -15,7 +15,6 @@ from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemption
 from jobtrack.kinds.processes.sender import Catch, Sender, chase
 from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.kinds.slurm.recorded import spared_allocations
-from jobtrack.ledger.records import Spared
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import mark, open_files, procfs, scan, signals
 from jobtrack.linux.open_files import OpenFiles
@@ -73,7 +72,7 @@ class Finder:
         self._guards = {guard for run in all_runs if run.uid in users for guard in run.guards}
         self.exemptions = Exemptions(
             shared_daemons=options.shared_daemons,
-            spared={(run.uid, spared.process) for run in all_runs for spared in run.all(Spared) if spared.process},
+            spared={(run.uid, spared) for run in all_runs for spared in run.spared_processes},
             spared_jobs=spared_allocations(all_runs),
             released_jobs=scene.hosts_gone(SLURM_JOBS),
             stopped_containers=scene.hosts_gone(CONTAINERS),
@@ -229,7 +228,7 @@ class Finder:
 
 def _spared_that_may_have_children(runs: Iterable[Run]) -> dict[str, list[Identity]]:
     """By the family of their run. One that lives and has never collected a child has made no orphan."""
-    spared = ((run.family, record.process) for run in runs for record in run.all(Spared) if record.process)
+    spared = ((run.family, process) for run in runs for process in run.spared_processes)
     return by_first(
         (family, one) for family, one in spared if not procfs.living(one) or procfs.has_collected_a_child(one.pid)
     )

@@ -202,7 +202,7 @@ class Processes(Kind):
         items = []
         for run in scene.runs:
             if run.has_processes and not run.root and run.key not in with_processes and (problem := view.unplaced(run)):
-                items.append(problem.as_item())
+                items.append(problem)
             was_seen = run.root in claims and view.visibility(run) is Visibility.HERE
             if not run.root or was_seen or run.id in visited or run.origin is Origin.SLURM_JOB:
                 continue

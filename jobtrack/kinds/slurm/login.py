@@ -19,7 +19,7 @@ from jobtrack.kinds.ssh.connections import FamilyRoute
 from jobtrack.kinds.ssh.route import route_to
 from jobtrack.kinds.ssh.shell import Unreachable
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared, SparedThing
+from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
 from jobtrack.reap import recorded_things
@@ -52,7 +52,7 @@ class LoginJobs(Kind):
     @classmethod
     def places(cls, scene: Scene, request: Request) -> Mapping[Hashable, Callable[[], Kind]]:
         in_reach, out_of_reach = _sort_out(scene, request)
-        routes = [connections.family_route_of(one) for one in in_reach if not one.is_released]
+        routes = [connections.family_route_of(one) for one in in_reach if not one.is_settled]
         return {route: partial(cls, request, route) for route in routes + [_NO_ROUTE] * bool(out_of_reach)}
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
@@ -92,7 +92,7 @@ class LoginJobs(Kind):
         return self._client
 
     def _look_there(self, client: LoginClient, scene: Scene, deadline: Deadline) -> Look:
-        calls = [one for one in self._records if one.record.kind == LOGIN and not one.is_released]
+        calls = [one for one in self._records if one.record.kind == LOGIN and not one.is_settled]
         client.sessions = {call.data.sid: call.data.host for call in calls}
         client.printed = {(call.data.sid, job) for call in calls for job in call.data.printed}
         # First, so that the queue shows all that such a call has made. A visit to the host may yet end the call.
@@ -121,11 +121,11 @@ class LoginJobs(Kind):
         """Only after a reap has failed at it. A run that spares the host beforehand means its processes."""
         runs = dict.fromkeys(one.run for one in self._records)
         reaps = [reaped.time for run in runs for reaped in run.all(Reaped)]
-        spares = (spared for run in runs for spared in run.all(SparedThing) if spared.kind == ItemKind.HOST)
+        spares = (spared for run in runs for spared in run.spares(ItemKind.HOST))
         return bool(reaps) and any(one.id == self._route.host.lower() and one.time > min(reaps) for one in spares)
 
     def _unchecked(self, scene: Scene, reason: str) -> list[Item]:
-        return [_unchecked_item(one, scene, reason) for one in self._records if not one.is_released]
+        return [_unchecked_item(one, scene, reason) for one in self._records if not one.is_settled]
 
 
 def _sort_out(scene: Scene, request: Request) -> tuple[list[RecordedThing], list[Finding]]:
@@ -169,7 +169,7 @@ class RunThere(Run):
             [run.opened, *run.all(Scope), *spares, *_sessions_there(records), *map(_job, jobs)],
             has_no_root=run.has_no_root,
         )
-        self.jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_released)
+        self._jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_settled)
 
 
 class LedgerThere(Ledger):
@@ -201,17 +201,17 @@ def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
     """`spare --job` does not say which Slurm it means. So an unrelated run's counts only if made after this began."""
     for other in (other for other in scene.all_runs() if other.uid == run.uid):
         is_related = other.family == run.family or ci.same_job(other.ci, run.ci)
-        for spared in other.all(Spared):
-            if spared.job and (is_related or spared.time >= run.opened.time):
+        for spared in other.spares(ItemKind.JOB):
+            if is_related or spared.time >= run.opened.time:
                 yield spared
-                yield spared._replace(job=spared.job.partition(";")[0])
+                yield spared._replace(id=spared.id.partition(";")[0])
 
 
 def _sessions_there(records: Sequence[RecordedThing]) -> Iterator[Record]:
     """A command there may work for long before it submits. So a session counts up to its latest record."""
     in_order = sorted(records, key=lambda one: one.record.time)
     latest = {(one.data.sid, one.data.since): one for one in in_order if one.record.kind == LOGIN}
-    for _, record, data in (one for one in latest.values() if not one.is_released):
+    for _, record, data in (one for one in latest.values() if not one.is_settled):
         for cluster in data.clusters:
             yield Session(record.time, data.host, data.sid, SUBMIT_SESSION, cluster, record.label, since=data.since)
         if data.is_over:

@@ -4,10 +4,8 @@ The far end is jobtrack itself, which proves ownership there.
 """
 
 import contextlib
-import json
 import os
 import re
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,21 +14,20 @@ from typing import NamedTuple
 from jobtrack.base import codec, helper_process
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
-from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import SlurmError, SlurmUnreachable
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job, spared_allocations
-from jobtrack.ledger import records
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Reaped, as_of_this_release, fields_of
+from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.reap import choose
+from jobtrack.reap.errand import FAR_END, STARTED, Errand, answer_in
 from jobtrack.reap.interface import Kind, Look, Request, Scene, told
 from jobtrack.reap.steps import reap
-from jobtrack.record.handover import HandedRun, Handover
+from jobtrack.record.handover import HandedRun
 from jobtrack.results import Caller, Item, Outcome, Report
 from jobtrack.rules import selection
 from jobtrack.rules.permission import Finding, Permit, permits_for
@@ -38,9 +35,6 @@ from jobtrack.rules.permission import Finding, Permit, permits_for
 # The time that srun may take to get there, and again to get back.
 _TRAVEL_TIMEOUT = 15.0
 _LEDGER_ANSWER_TIMEOUT = 5.0
-_ANSWER_OVERTIME = 5.0
-# The far end prints this line when it starts, and one with its items when it is done.
-_STARTED = b"jobtrack visit started\n"
 
 
 class Node(NamedTuple):
@@ -107,15 +101,16 @@ class Nodes(Kind):
 def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
         raise SlurmUnreachable("its record names no usable job and node")
-    handover = Handover(tuple(HandedRun(run.id, run.opened) for run in runs), ledger.directories, options)
-    far_end = [sys.executable, "-m", __name__]
-    reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, codec.to_json(handover).encode())
-    items = _items_in(reply.output)
-    if items is None and _STARTED in reply.output and not options.dry_run:
+    errand = Errand(options, selection.VISIT, ledger.directories, tuple(HandedRun(run.id, run.opened) for run in runs))
+    far_end = [sys.executable, *FAR_END]
+    reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, codec.to_json(errand).encode())
+    with contextlib.suppress(ValueError):
+        return list(answer_in(os.fsdecode(reply.output))[0].items)
+    if STARTED.encode() in reply.output and not options.dry_run:
         items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
-    if items is None:
-        raise SlurmError(reply.complaint("srun"))
-    return items
+        if items is not None:
+            return items
+    raise SlurmError(reply.complaint("srun"))
 
 
 def _answer_in_ledger(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> list[Item] | None:
@@ -124,42 +119,13 @@ def _answer_in_ledger(runs: Sequence[Run], ledger: Ledger, limit: Deadline) -> l
         ledger = ledger.again(limit)
         visits = [visit for run in runs if (visit := _new_visit(run, ledger))]
         if len(visits) == len(runs):
-            return [records.restored_item(item) for visit in visits for item in visit.items]
+            return [item for visit in visits for item in visit.items]
     return None
 
 
 def _new_visit(run: Run, ledger: Ledger) -> Reaped | None:
     reaps = ledger.runs.get(run.key, run).all(Reaped)
     return next((reaped for reaped in reaps if reaped.by == Caller.VISIT and reaped not in run.all(Reaped)), None)
-
-
-def main() -> None:
-    """The far end of a visit: reads a handover on standard input, reaps, and prints the answer."""
-    handover = codec.from_json(Handover, sys.stdin.read())
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.write(1, _STARTED)
-    helper = Helper(partial(_reap_in_grandchild, handover), unsafe=True)
-    with contextlib.suppress(HelperFailed):
-        items = helper.result(Deadline(handover.options.deadline + _ANSWER_OVERTIME))
-        print(json.dumps(list(map(fields_of, items))))
-
-
-def _reap_in_grandchild(handover: Handover) -> Sequence[Item]:
-    """As an orphan in a session of its own, it outlives the step wherever the run's workers can."""
-    os.setsid()
-    if helper_process.fork():
-        os._exit(0)
-    deadline = Deadline(handover.options.deadline)
-    return reap(choose.handed_over(handover, deadline), handover.options, deadline, selection.VISIT).items
-
-
-def _items_in(output: bytes) -> list[Item] | None:
-    """None when the output has no whole answer."""
-    line = output.partition(_STARTED)[2].partition(b"\n")[0]
-    try:
-        return [codec.decode(Item, as_of_this_release(fields)) for fields in json.loads(line)]
-    except ValueError:
-        return None
 
 
 def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: Callable[[Report], object]) -> Report:
@@ -175,7 +141,3 @@ def epilog(job: str, state: str, options: Options, deadline: Deadline, deliver: 
     choice = choose.exactly(ledger, [])._replace(taken=[*inside, choose.from_slurm_job(job, view)])
     choice = choice.with_problems(ledger.problems_of_unidentified(view.uid))
     return reap(choice, options, deadline, selection.EPILOG, deliver)
-
-
-if __name__ == "__main__":
-    main()

@@ -80,7 +80,7 @@ def _plain_ids(job_ids: Sequence[JobId]) -> list[str]:
 
 
 def spare_record(job: JobId) -> Spared:
-    return Spared(clock.now(), job=str(job._replace(cluster=job.cluster or config.submit_cluster())))
+    return Spared(clock.now(), ItemKind.JOB, str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
 def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.ledger.records import Job, Spared
+from jobtrack.ledger.records import Job
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
@@ -21,8 +21,8 @@ class Spare(NamedTuple):
 
 
 def spares_of(runs: Iterable[Run]) -> list[Spare]:
-    records = [(run, spared) for run in runs for spared in run.all(Spared) if spared.job]
-    return [Spare(run, job, spared.time) for run, spared in records if (job := ids.from_record(spared.job))]
+    records = [(run, spared) for run in runs for spared in run.spares(ItemKind.JOB)]
+    return [Spare(run, job, spared.time) for run, spared in records if (job := ids.from_record(spared.id))]
 
 
 def spared_allocations(runs: Collection[Run]) -> set[Allocation]:
@@ -120,7 +120,7 @@ def _recorded(run: Run, job_id: JobId, record: Job) -> RecordedJob:
         call=record if record.sid else None,
         first=record.time,
         typed=record.time if is_typed else 0,
-        seen_gone=record in run.jobs_seen_gone,
+        seen_gone=run.is_settled(record),
         not_before=_start_of(run, record),
     )
 

@@ -32,7 +32,6 @@ from jobtrack.ledger.records import (
     Seen,
     Session,
     SessionEnd,
-    Spared,
 )
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs
@@ -77,7 +76,7 @@ def windows(run: Run) -> Iterator[Window]:
         end = ends.get((session.sid, session.time))
         if session.kind in (RUN_SESSION, TERMINAL_SESSION):
             seen = [record.time for record in run.all(Seen)]
-            if not any(spared.process and spared.process == run.root for spared in run.all(Spared)):
+            if run.root not in run.spared_processes:
                 yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
         elif not (end and end.job):
             latest = session.time + _LATE_SUBMISSION
@@ -131,7 +130,7 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
     is_terminal = session.kind == TERMINAL_SESSION
     if session.kind not in (RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, JOB_SESSION) or row.whole in session.before:
         found.append("it came from a terminal's session, which is not the run's alone")
-    elif is_terminal and any(spared.process for spared in window.run.all(Spared)):
+    elif is_terminal and window.run.spared_processes:
         found.append("it came from the terminal's session, which a spared process is in too")
     latest = window.until - _TOLERANCE if is_terminal else window.until + _TOLERANCE
     if not (session.since or session.time) - _TOLERANCE <= row.submitted <= latest:

@@ -11,7 +11,7 @@ from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import TrackedJob, shown_name
 from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
 from jobtrack.kinds.slurm.sessions import Window
-from jobtrack.ledger.records import Job, Reaped, Spared
+from jobtrack.ledger.records import Job, Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.reap.interface import Scene
@@ -136,7 +136,7 @@ def _unclaimed(rows: Iterable[QueuedJob], tracked: Collection[int], runs: Sequen
     recorded = [run for run in runs if run.is_recorded]
     named = {(run.uid, ids.number_in(record.id)) for run in recorded for record in run.all(Job)}
     named |= {(spare.run.uid, spare.job.number) for spare in spares_of(recorded)}
-    spared_sessions = {spared.process.pid for run in recorded for spared in run.all(Spared) if spared.process}
+    spared_sessions = {spared.pid for run in recorded for spared in run.spared_processes}
     hosting = {run.opened.slurm_job for run in runs}
     windows = sessions.by_session(window for run in recorded for window in sessions.windows(run))
 

@@ -21,7 +21,7 @@ from jobtrack.kinds.ssh.visit import (
     visit,
 )
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Opened, Owns, Spared
+from jobtrack.ledger.records import Opened, Owns
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs
 from jobtrack.linux.place import Visibility
@@ -130,7 +130,7 @@ class Hosts(Kind):
             scene, self._request, ItemKind.HOST, HostUse, from_any_host=True
         )
         for key, its_records in connections.by_family_route(records).items():
-            if key in self._hosts or not all(one.is_released for one in its_records):
+            if key in self._hosts or not all(one.is_settled for one in its_records):
                 self._hosts.setdefault(key, Host(key)).records = its_records
         if self._request.options.dry_run:
             errands = (errand for host in self._hosts.values() for errand in self._errands(host))
@@ -238,7 +238,7 @@ def _spares(host: Host, scene: Scene, request: Request) -> Iterator[Objection]:
     if name.lower() in recorded_things.spared_ids(scene, host.records[0].run, ItemKind.HOST):
         yield SPARED_ON_REQUEST
     here = (run for run in scene.runs if run.family == family and request.view.visibility(run) is Visibility.HERE)
-    clients = (procfs.living(spared.process) for run in here for spared in run.all(Spared))
+    clients = (procfs.living(spared) for run in here for spared in run.spared_processes)
     for client in filter(None, clients):
         call = SshCall(list(procfs.argv(client)[1:]))
         if client.name == "ssh" and call.host == name and has_marking(call.command):

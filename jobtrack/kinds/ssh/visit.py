@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobtrack.base import clock, codec, text
 from jobtrack.base.clock import Deadline
@@ -54,7 +54,7 @@ class VisitAnswer(NamedTuple):
     recorded: tuple[RecordedThere, ...] = ()
 
     def to_line(self) -> str:
-        fields = codec.encode(self._replace(items=())) | {"items": list(map(records.fields_of, self.items))}
+        fields = codec.encode(self, defaults=True)
         return f"\n{_ANSWER}{json.dumps(fields)}\n"
 
 
@@ -71,11 +71,17 @@ def answer_in(output: bytes) -> VisitAnswer | None:
     line = output.rpartition(f"\n{_ANSWER}".encode())[2].partition(b"\n")[0]
     try:
         fields = json.loads(line)
-        items = list(map(records.as_of_this_release, fields.get("items", ())))
+        items = list(map(_as_of_this_release, fields.get("items", ())))
         answer = codec.decode(VisitAnswer, fields | {"items": items})
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
     return answer if answer.version == VISIT_VERSION else None
+
+
+def _as_of_this_release(item: dict[str, Any]) -> dict[str, Any]:
+    if "full_command" not in item:  # Release 0.2.0 has all arguments in `command`.
+        item = item | {"command": "", "full_command": item.get("command", "")}
+    return records.with_known_outcome(item)
 
 
 class NoAnswer(Exception):

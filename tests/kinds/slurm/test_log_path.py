@@ -94,4 +94,4 @@ def test_a_later_report_gets_the_log_back():
     item = Item(kind="job", id="12", outcome=Outcome.ENDED, evidence="recorded", log=f"/work/{ODD_NAME}")
     line = records.to_line(records.Reaped(1.5, "run", True, True, items=(records.stored_item(item),)))
     (reaped,) = records.from_lines(line.encode()).records
-    assert records.restored_item(reaped.items[0]) == item
+    assert reaped.items[0] == item
