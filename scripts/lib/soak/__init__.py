@@ -2,5 +2,6 @@
 
 The account is kept in three ways. Each run's processes hold a lock that shows whether any of them lives. Each job is
 named after its run. And every process writes down each signal that it can catch, so that a signal to a run which the
-soak has not doomed yet shows even when it is survived.
+soak has not doomed yet shows even when it is survived. A neighbouring job shows that it was left alone by finishing its
+work.
 """

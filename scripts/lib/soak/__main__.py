@@ -19,9 +19,10 @@ from tests.support.sandbox import Sandbox, wait_until
 
 def play(world, runs, at_once, seed):
     finished = threading.Event()
-    with ThreadPoolExecutor(2) as background, ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(3) as background, ThreadPoolExecutor(at_once) as pool:
         disturbances = [
             background.submit(faults.disturb, world, seed, finished),
+            background.submit(faults.sweep_as_a_timer, world, seed, finished),
             background.submit(faults.make_pids_wrap, world, finished),
         ]
         try:
@@ -34,7 +35,7 @@ def play(world, runs, at_once, seed):
 
 
 def sweep_at_last(world):
-    """Twice, since the first sweep to meet a torn line reports it."""
+    """Twice, since the first sweep to meet a torn line reports it. Every job's shell is gone by now."""
 
     def is_reaping(command):
         return "jobtrack guard" in command or "jobtrack run" in command

@@ -1,10 +1,10 @@
-"""The faults that strike all runs at once."""
+"""The faults and the sweeps that strike all runs at once."""
 
 import contextlib
 import os
 import random
 
-from scripts.lib.soak.world import HOSTS, USERS
+from scripts.lib.soak.world import HOSTS, TIMERS_FLAGS, USERS
 
 PID_MAX = 1500
 
@@ -26,6 +26,15 @@ def disturb(world, seed, finished):
         else:
             with world.controller, world.cluster.down() if "stopped" in fault else world.cluster.frozen():
                 finished.wait(chance.uniform(0.5, 3))
+
+
+def sweep_as_a_timer(world, seed, finished):
+    chance = random.Random(f"{seed}/timer")
+    while not finished.wait(chance.uniform(0.1, 0.6)):
+        world.counts["timer's sweep"] += 1
+        # Few runs are on the twin.
+        (host,) = chance.choices(HOSTS, weights=(5, 1))
+        world.sweep(host, chance.choice(USERS), chance.choice(TIMERS_FLAGS))
 
 
 def make_pids_wrap(world, finished):

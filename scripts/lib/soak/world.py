@@ -9,6 +9,7 @@ from tests.support.sandbox import NOBODY
 
 USERS = (1, NOBODY)  # daemon and nobody: Slurm wants users that exist.
 HOSTS = ("first", "twin")
+TIMERS_FLAGS = (["--include-recent"], ["--older-than=0"])
 # For an exit 3: a part of the detail of an unknown item, and the cause that it shows. Of several, the first counts.
 CAUSES = {
     "newer format": "a newer line",
@@ -57,9 +58,13 @@ class World:
         folders = {"JOBTRACK_OUTPUT_DIR": output, "JOBTRACK_STATE_DIR": self.states[user]}
         return folders | {"JOBTRACK_GRACE": "0.3", "JOBTRACK_DEADLINE": "60"}
 
-    def sweep(self, host, user):
-        flags = ["--all", "--older-than=0"]
-        return self.box.jobtrack("sweep", *flags, via=self.via(host, user), env=self.settings(user), timeout=300)
+    def sweep(self, host, user, flags=("--all", "--older-than=0")):
+        """From outside any job."""
+        result = self.box.jobtrack("sweep", *flags, via=self.via(host, user), env=self.settings(user), timeout=300)
+        self.counts[f"sweep exited {result.code}"] += 1
+        if "Traceback" in result.err:
+            self.violation("a sweep", "a sweep crashed", result)
+        return result
 
     def jobs_of(self, name):
         with self.controller:

@@ -1,7 +1,9 @@
-"""daemon.py serve|use FOLDER: a build daemon that several runs share, and its client.
+"""daemon.py serve|use|runner FOLDER: a build daemon that several runs share, its client, and a CI runner.
 
 It listens on FOLDER/daemon.sock, or with DAEMON_TCP set on loopback. For each client it starts a worker, which stays
 until FOLDER/enough exists. The client exits 0 once that work is done. With DAEMON_LEAVES the worker goes on.
+
+The runner pipes FOLDER/job.sh into a shell, and stays when that job is over. The job holds FOLDER/job.lock.
 """
 
 import fcntl
@@ -28,10 +30,16 @@ def detach():
     os.setsid()
 
 
+def hold(name):
+    lock = os.open(f"{folder}/{name}", os.O_CREAT | os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
+
+
 def serve():
     if "DAEMON_STAYS_ATTACHED" not in os.environ:
         detach()
-    fcntl.flock(os.open(f"{folder}/daemon.lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    hold("daemon.lock")
     for path in filter(None, os.environ.get("WORKER_OPENS", "").split(":")):
         os.open(path, os.O_RDWR)
     if "DAEMON_TCP" in os.environ:
@@ -67,4 +75,16 @@ def use():
     sys.exit(connection.recv(4) != b"done")
 
 
-serve() if role == "serve" else use()
+def runner():
+    detach()
+    hold("daemon.lock")
+    jobs_lock = hold("job.lock")
+    shell = subprocess.Popen(["bash"], stdin=subprocess.PIPE, pass_fds=[jobs_lock], preexec_fn=os.setpgrp)
+    os.close(jobs_lock)
+    publish("daemon.pid", os.getpid())
+    with open(f"{folder}/job.sh", "rb") as script:
+        shell.communicate(script.read())
+    time.sleep(3000)
+
+
+{"serve": serve, "use": use, "runner": runner}[role]()

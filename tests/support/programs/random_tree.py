@@ -86,10 +86,12 @@ for journals in (f"{os.environ['JOBTRACK_STATE_DIR']}/runs", f"{os.environ['JOBT
     for journal in glob.glob(f"{journals}/{run_id}.*"):
         damage(journal)
 grow(0)
-if twist == "shared daemon":
+daemon = [sys.executable, os.path.join(os.path.dirname(__file__), "daemon.py")]
+if twist in ("shared daemon", "client without jobtrack"):
     protocol = chance.choice([{}, {"DAEMON_TCP": "1"}])
-    daemon = os.path.join(os.path.dirname(__file__), "daemon.py")
-    subprocess.run([sys.executable, daemon, "serve", folder], env=os.environ | protocol, check=True)
+    subprocess.run([*daemon, "serve", folder], env=os.environ | protocol, check=True)
+elif twist == "job below a runner":  # As a service, the runner gets none of this job's variables. It has the mark.
+    subprocess.run([*daemon, "runner", folder], env={"PATH": os.defpath}, check=True)
 note("jobs", "")
 if twist == "requeue":  # A site's wrapper, behind the stand-ins, that submits from a session of its own.
     os.mkdir(f"{folder}/bin")
