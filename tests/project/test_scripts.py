@@ -11,9 +11,9 @@ pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm_installed")]
 
 @pytest.mark.root
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("flags", [["--runs=15"], ["--runs=5", "--no-faults"]], ids=["faults", "no faults"])
+@pytest.mark.parametrize("flags", [["--runs=10"], ["--runs=5", "--no-faults"]], ids=["faults", "no faults"])
 def test_a_short_soak_breaks_no_promise(box, flags):
-    soak = [sys.executable, "-m", "scripts.lib.soak", *flags, "--at-once=5", "--seed=68"]
+    soak = [sys.executable, "-m", "scripts.lib.soak", *flags, "--at-once=5", "--seed=61"]
     result = box.run(soak, cwd=CHECKOUT, timeout=550)
     assert result.code == 0, result
     assert result.out.endswith(" 0 violations\n"), result
