@@ -75,6 +75,9 @@ class OneRun:
         if self.twist == "job below a runner":
             self._write_job_for_the_runner()
         shell = self._start()
+        if not (self.folder / "ready").exists():
+            self._give_up(shell)
+            return
         self.world.counts.update((self.ending, self.twist))
         with contextlib.ExitStack() as neighbours:
             if self.twist == "restored files":
@@ -107,13 +110,25 @@ class OneRun:
         else:
             job_shell = ["bash", "-c", '"$@"; exec sleep 600', "bash", *command]
             shell = self.box.start([*self.via, *job_shell], self.env, **QUIET)
-        wait_until((self.folder / "ready").exists, 300)
-        with contextlib.suppress(psutil.Error):
+        wait_until(lambda: (self.folder / "ready").exists() or (self.folder / "signals").exists(), 300)
+        with contextlib.suppress(psutil.Error, FileNotFoundError):
             self.root = psutil.Process(int((self.folder / "ready").read_text()))
         return shell
 
+    def _give_up(self, shell):
+        """Lets the job end, so that the last sweeps find nothing of it alive."""
+        self.world.violation(self, "a run was signalled while it started", self._signs_of_signals({}))
+        (self.folder / "enough").touch()
+        if self.ending == "after_script":
+            shell.stdin.close()
+        else:
+            shell.kill()
+        shell.wait(300)
+
     def _start_runner(self, command):
-        if self.twist == "stripped variables":  # As with tox, the process that strips them has them itself.
+        # These need a parent that shows the job's variables. As with tox, the process that strips them has them itself.
+        # And unlike a real host, the twin sees this one's processes, but not which is the root of a lost journal.
+        if self.twist in ("stripped variables", "empty journal", "torn journal"):
             command = ["bash", "-c", '"$@"; exit $?', "bash", *command]
         script = shells.exporting(self.job | {"CI_JOB_STATUS": "running"}, shells.line(*command))
         login = [shells.line("touch", self.folder / "login"), f"sleep {self.login_seconds:.1f}"]
