@@ -61,7 +61,7 @@ def _is_news_although_clean(run: Run, policy: Policy, ledger: Ledger) -> bool:
     """Not if another reap has confirmed that already. That one may have dropped the run before its guard woke up."""
     was_dropped = policy.caller is Caller.GUARD and run.key not in ledger.runs
     is_later_step = run.opened.hooked and bool(run.opened.parent)
-    is_known = run.finished or was_dropped or is_later_step
+    is_known = run.finished or run.is_postponed or was_dropped or is_later_step
     return run.is_recorded and not is_known and not _was_cleared_by_its_last_hook(run)
 
 

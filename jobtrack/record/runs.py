@@ -8,7 +8,6 @@ from typing import NamedTuple
 from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.errors import WrongCall
-from jobtrack.base.log import warn
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, opening_in
 from jobtrack.ledger.records import Members, Opened, Spared
@@ -186,10 +185,9 @@ def spare_process(pid: int, directories: Directories) -> bool:
     return hooked.add_spares(journal, spares, owner) or is_marked
 
 
-def warn_if_older_than_the_job(kind: str, name: str, birth: float, journal: Journal) -> None:
-    """An empty variable or a name that was taken can lead to a neighbour's. A birth of 0 is not known."""
-    if birth and birth < _start_of_the_job(journal.directories, journal.run_id) - _AGE_GRAIN:
-        warn(f"{kind} {name} is older than the run, and will be removed. To keep it: jobtrack spare --{kind} {name}")
+def is_older_than_the_job(birth: float, journal: Journal) -> bool:
+    """An empty variable or a name that was taken can lead to a neighbour's thing. A birth of 0 is not known."""
+    return 0 < birth < _start_of_the_job(journal.directories, journal.run_id) - _AGE_GRAIN
 
 
 @functools.lru_cache(maxsize=1)

@@ -79,6 +79,8 @@ class Commands(Kind):
             item = item._replace(full_command=text.command_line(deferred.argv, self._secrets))
         if spares := one.spares(scene):
             return Finding(item, spares)
+        if spared := _names_a_spared_path(deferred, scene, one.run, _short(deadline)):
+            return Finding(item, [Objection(Ground.SPARED, f"not run: {spared}")])
         reason = _reason_to_wait(deferred, one, neighbours, _short(deadline))
         return Finding(
             item,
@@ -164,6 +166,21 @@ def _short(deadline: Deadline) -> Deadline:
     return deadline.within(min(_EXAMINE_TIMEOUT, deadline.left / 4))
 
 
+def _names_a_spared_path(command: Deferred, scene: Scene, run: Run, timeout: Deadline) -> str:
+    if not (spared := recorded_things.spared_ids(scene, run, ItemKind.PATH)):
+        return ""
+    return _ask_disk(
+        lambda: "it names a path that is spared" if mounts.overlap(_paths_named_by(command), spared) else "",
+        timeout,
+        if_failed="it is not known whether it names a spared path",
+    )
+
+
+def _paths_named_by(command: Deferred) -> set[str]:
+    named_files = named_in(command.arguments, command.directory.path)
+    return {os.path.realpath(one.path) for one in named_files} - mounts.common_folders()
+
+
 def _reason_to_wait(command: Deferred, recorded: RecordedThing, neighbours: Neighbours, timeout: Deadline) -> str:
     """A dead job's command could hit a live one, as `docker compose down` would in a reused checkout.
 
@@ -178,8 +195,7 @@ def _reason_to_wait(command: Deferred, recorded: RecordedThing, neighbours: Neig
 
 
 def _conflict_over_a_path(command: Deferred, recorded_at: float, runs: Sequence[Run]) -> str:
-    named_files = named_in(command.arguments, command.directory.path)
-    named = {os.path.realpath(one.path) for one in named_files} - mounts.common_folders()
+    named = _paths_named_by(command)
     for run in runs:
         start = start_of(run)
         if mounts.overlap(named, [record.id for record in run.owned(ItemKind.PATH)]):

@@ -70,7 +70,9 @@ def record_container(reference: str, journal: Journal) -> None:
     if lookup.found:
         engine, container = lookup.found
         wanted = [(engine, container.id)]
-        runs.warn_if_older_than_the_job(ItemKind.CONTAINER, container.name, container.created, journal)
+        if container.name == reference and runs.is_older_than_the_job(container.created, journal):
+            warn(f"container {reference} is older than the run, and is not recorded. If it is the run's, give its ID")
+            return
     else:
         wanted = [(engine, reference) for engine, _ in lookup.silent]
         warn(f"container {reference} is recorded unchecked: {'; '.join(reason for _, reason in lookup.silent)}")

@@ -91,8 +91,16 @@ def record_path(given: str, journal: Journal) -> None:
         raise WrongCall(f"{shown} does not exist: make it first, and record it then") from None
     except (OSError, ValueError) as error:
         raise WrongCall(f"{shown} is not recorded: {cause(error)}") from None
-    journal.add(_record_of(path, identity))
-    runs.warn_if_older_than_the_job(ItemKind.PATH, path, identity.birth / 1e9, journal)
+    # The runner fills the checkout before the job begins.
+    if runs.is_older_than_the_job(identity.birth / 1e9, journal) and not _is_in_checkout(path):
+        warn(f"{path} is older than the run, and is not recorded. To remove it anyway: jobtrack defer -- rm -r PATH")
+    else:
+        journal.add(_record_of(path, identity))
+
+
+def _is_in_checkout(path: str) -> bool:
+    checkout = ci.checkout_of(ci.own_environ())
+    return bool(checkout) and mounts.is_within(path, os.path.realpath(checkout))
 
 
 def own_tmpdir(journal: Journal) -> dict[str, str]:
@@ -112,7 +120,5 @@ def own_tmpdir(journal: Journal) -> dict[str, str]:
 def _record_of(path: str, identity: FileIdentity, *, is_tmpdir: bool = False) -> Owns:
     if not identity.is_unique:
         warn(f"{path} will be named and not removed: its file system keeps no birth time and no generation")
-    checkout = ci.checkout_of(ci.own_environ())
-    in_checkout = bool(checkout) and mounts.is_within(path, os.path.realpath(checkout))
-    data = PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir, in_checkout)
+    data = PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir, _is_in_checkout(path))
     return journal.owns_record(ItemKind.PATH, path, data)

@@ -84,6 +84,18 @@ def test_a_sweep_does_not_mind_the_files_that_the_run_or_its_commands_have_made_
     assert (box.path / "log").read_text() == "second\nfirst\n"
 
 
+def test_a_command_that_names_a_spared_path_is_not_run(box):
+    results, scratch = box.folder("build/results"), box.folder("scratch")
+    abandon(
+        box, "jobtrack defer -- rm -r build", "jobtrack defer -- rm -r scratch", "jobtrack spare --path build/results"
+    )
+    result = box.reap(env=OURS)
+    assert result.code == 0
+    assert sorted(result.outcomes("command").values()) == ["ended", "spared"]
+    assert results.exists()
+    assert not scratch.exists()
+
+
 THEIR_WORK = {
     "cd checkout": "works in its directory",
     "cd checkout/ci/build": "works in its directory",

@@ -135,13 +135,17 @@ def test_what_is_no_container_is_refused_and_the_rest_is_recorded(box, engine):
     assert outcomes(box.reap(env=OURS)) == {"db": "ended"}
 
 
-def test_recording_what_is_older_than_the_run_warns(box, engine):
+def test_a_name_or_a_path_that_is_older_than_the_run_is_not_recorded(box, engine):
     engine.create("db"), box.folder("shared")
+    by_id = engine.create("meant")
     in_two_seconds = time.time() + 2
     wait_until(lambda: time.time() > in_two_seconds)
-    recording = ["jobtrack record-container db new", "jobtrack record-path shared/$UNSET own"]
+    recording = [f"jobtrack record-container db new {by_id}", "jobtrack record-path shared/$UNSET own"]
     warnings = run(box, create("new"), "mkdir own", *recording).err
     assert re.findall(r"(\w+) is older than the run", warnings) == ["db", "shared"]
+    assert engine.names() == {"db"}
+    assert (box.path / "shared").exists()
+    assert not (box.path / "own").exists()
 
 
 def test_a_spared_one_that_does_not_run_keeps_what_is_mounted_into_it(box, engine):
