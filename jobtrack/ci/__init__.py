@@ -9,7 +9,7 @@ from jobtrack.base.codec import digest
 from jobtrack.ci import buildkite, github, gitlab, jenkins
 from jobtrack.ci.system import SERVERS, Environ, System, says_do_not_kill
 from jobtrack.ci.system import same_job as same_job
-from jobtrack.linux import procfs, programs
+from jobtrack.linux import mark, procfs, programs
 from jobtrack.linux.procfs import Process
 from jobtrack.results import CiJob, RunEnd
 
@@ -152,10 +152,12 @@ def step_of(job: CiJob, process: Process) -> Process | None:
     """For a process with the job's variables: the living process that spans the step that it is in, or that it is."""
     system = system_of(job)
     step = system.spanning_process and system.spanning_process(job, [process, *procfs.ancestors(process.pid)])
-    if not step or not system.after_script:
+    if not system.after_script:
         return step
+    if not step and not mark.read(process.pid)[1]:  # The shell may have replaced itself with a command.
+        step = process
     # A shell that the job has started itself may look the same, once the job's own is dead.
-    return step if step.pid == step.group and _is_started_from_outside(step, job) else None
+    return step if step and step.pid == step.group and _is_started_from_outside(step, job) else None
 
 
 def looks_like_a_step(process: Process) -> bool:

@@ -105,7 +105,10 @@ class Lives:
             return False
         if ci.same_build(run.ci, self._view.ci) or self._has_running_mate(run):
             return True
-        return self._view.visibility(run).in_view and (any(self._living.at_work_for(run.ci)) or self._may_go_on(run))
+        if not self._view.visibility(run).in_view:
+            return False
+        is_logged_in = not run.opened.shell and self._living.has_a_login_of(run.ci)
+        return is_logged_in or any(self._living.at_work_for(run.ci)) or self._may_go_on(run)
 
     def _has_running_mate(self, run: Run) -> bool:
         """Without a shell of its own, a mate may be only what the job has left."""

@@ -52,6 +52,11 @@ class LivingProcesses:
         """Those that show the job, or another stage of its build, to be going. An orphan shows nothing."""
         return (process for process, its in self.jobs.items() if ci.same_build(job, its) and is_at_work(process, its))
 
+    def has_a_login_of(self, job: CiJob) -> bool:
+        """GitLab's SSH executor logs in for each step. That looks like any ssh command, so it spans no job."""
+        outside_runs = (one for one, its in self.jobs.items() if ci.same_job(job, its) and not mark.read(one.pid)[1])
+        return any(above.name.startswith("sshd") for one in outside_runs for above in procfs.ancestors(one.pid))
+
     @cached_property
     def nameless_steps(self) -> dict[int, Process]:
         """By their process groups: the shells that look like a runner's, and do not show whose they are.

@@ -222,7 +222,7 @@ class _Chooser:
         """Two jobs of an unknown CI system may share a directory. The one that is over must not reap the other."""
         if self._alive != [run] or not (run.root or run.is_unidentified):
             return False
-        others = (other for other in self._others if other is not run and other.root and not self._view.ci)
+        others = (other for other in self._others if other is not run and other.root)
         return all(other.finished and other.records[-1].time < run.opened.time for other in others)
 
 

@@ -77,7 +77,7 @@ CASES: tuple[Case[Sightings, Life], ...] = (
         Life.OVER,
     ),
     (
-        "It is of a Jenkins build or has lost its start, is in sight, and has had no record for `--older-than`",
+        "It is in sight, is of a Jenkins build or has no known root, and has had no record for `--older-than`",
         lambda run: run.would_show and run.is_quiet,
         Life.OVER,
     ),

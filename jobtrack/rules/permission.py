@@ -71,6 +71,7 @@ class Objection(NamedTuple):
 
 
 SPARED_ON_REQUEST = Objection(Ground.SPARED, "spared on request")
+OLDER = Objection(Ground.ANOTHER_THING, "it is older than the run")
 
 
 class State(enum.Enum):

@@ -146,11 +146,6 @@ OF_REAP: tuple[Case[Candidate, Selection], ...] = (
         TAKE,
     ),
     (
-        "The reap is in a CI job, only `pytest.pid` names the run, and it is alone in the directory",
-        lambda run: run.reap_is_in_ci and run.is_bare and run.is_alone,
-        TAKE,
-    ),
-    (
         "The reap is in a CI job, or on a terminal",
         lambda run: run.reap_is_in_ci or run.reap_can_ask,
         LeftBecause.NEEDS_CHOICE,
@@ -191,6 +186,7 @@ class Swept(NamedTuple):
     # None if its job's timeout is not known.
     has_timed_out: bool | None = None
     is_recent: bool = False
+    is_finished: bool = False
     # Without such a process, as on Jenkins, a job that is between two steps looks the same as one that has ended.
     has_shell: bool = False
     is_observed: bool = False
@@ -204,7 +200,7 @@ class Swept(NamedTuple):
 
 OF_SWEEP: tuple[Case[Swept, Selection], ...] = (
     (
-        "The sweep is the hook's, and another has failed at the run within `--older-than`",
+        "The sweep is the hook's, and another sweep has failed at the run within `--older-than`",
         lambda run: run.reach.backs_off and run.has_just_failed,
         LeftBecause.TOO_RECENT,
     ),
@@ -214,17 +210,17 @@ OF_SWEEP: tuple[Case[Swept, Selection], ...] = (
         LeftBecause.GUARDED,
     ),
     (
-        "It is running",
+        "It is running or winding up",
         lambda run: run.life in (Life.RUNNING, Life.WINDING_UP),
         LeftBecause.STILL_GOING,
     ),
     (
-        "It is on another host, and is no GitLab job's run with Slurm jobs left",
+        "It is on another host, and has no Slurm jobs of a GitLab job left",
         lambda run: run.is_on_other_host and not run.may_have_jobs_left,
         LeftBecause.OTHER_HOST,
     ),
     (
-        "It is unseen, and is no such run",
+        "It is unseen, and has no Slurm jobs of a GitLab job left",
         lambda run: run.is_unseen and not run.may_have_jobs_left,
         LeftBecause.UNSEEN,
     ),
@@ -256,6 +252,11 @@ OF_SWEEP: tuple[Case[Swept, Selection], ...] = (
     (
         "It has such a record, and neither a process that spanned its job nor a timeout shows the job's end",
         lambda run: run.is_recent and not run.has_shell and not run.is_unseen,
+        LeftBecause.TOO_RECENT,
+    ),
+    (
+        "It has such a record, and is clean: its job may yet ask what was ended",
+        lambda run: run.is_recent and run.is_finished,
         LeftBecause.TOO_RECENT,
     ),
     (

@@ -137,6 +137,7 @@ def _facts(run: Run, ledger: Ledger, reach: Reach) -> Swept:
         may_have_jobs_left=bool(ci.system_of(run.ci).timeout_of) and _may_have_jobs_left(run),
         has_timed_out=view.has_timed_out(run) if run.opened.times_out else None,
         is_recent=any(inner.last_record > cutoff for inner in family),
+        is_finished=run.finished,
         has_shell=run.opened.shell is not None,
         is_observed=run.opened.observed,
         is_by_hand=not (run.ci or run.finished or run.is_postponed),

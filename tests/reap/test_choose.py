@@ -27,7 +27,9 @@ def test_by_hand_abandoned_runs_go_and_two_live_ones_need_a_choice(box):
     assert box.reap("--run", run_id(box, first)[:8]).code == 0
     assert first.left() == set()
     assert second.left()
-    assert box.reap().code == 0
+    assert box.reap().code == 2
+    assert second.left()
+    assert box.reap("--yes").code == 0
     assert second.left() == set()
 
 

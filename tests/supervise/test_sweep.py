@@ -68,7 +68,7 @@ def test_include_recent_leaves_a_job_whose_after_script_is_running(box):
     run = box.start_run("double_fork", via=JOB_SHELL, env=gitlab(OWN_JOB))
     run.kill_root()
     after_script = box.start(["sleep", "600"], gitlab(OWN_JOB, CI_JOB_STATUS="success"))
-    assert sweep_recent(box).json["runs"][0]["left"] == "too recent"
+    assert sweep_recent(box).json["runs"][0]["left"] == "still going"
     after_script.kill()
     after_script.wait()
     assert sweep_recent(box).code == 0
@@ -166,4 +166,4 @@ def test_a_short_lived_detached_shell_is_not_taken_for_the_jobs(box):
     detached = "until [ $(ps -o ppid= $$) != $0 ]; do sleep 0.01; done; jobtrack record-job 12; touch done"
     box.start(["bash", "-c", f"sh -c 'setsid bash -c \"$0\" $$ &' '{detached}'; sleep 600"], gitlab(1))
     wait_until((box.path / "done").exists)
-    assert sweep(box).json["runs"][0]["left"] == "cannot be seen"
+    assert sweep(box).json["runs"][0]["left"] == "still going"

@@ -10,7 +10,7 @@ from jobtrack.linux import label, mark
 from jobtrack.linux.mark import short
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import Evidence, ItemKind
-from jobtrack.rules.permission import SPARED_ON_REQUEST, Ground, Objection
+from jobtrack.rules.permission import OLDER, SPARED_ON_REQUEST, Ground, Objection
 
 
 class ContainerClaim(NamedTuple):
@@ -80,9 +80,9 @@ def _by_evidence(container: Container, records: Records, image_labels: Mapping[s
     is_inherited = image_labels.get(address.RUN_LABEL) == container.labels.get(address.RUN_LABEL)
     if labelled and not is_inherited:
         return ContainerClaim(labelled, Evidence.LABELLED, label=_test_in(container.labels))
-    for one in records.recorded:
+    for one in sorted(records.recorded, key=lambda one: one.data.is_older):
         if container.is_meant_by(one.record.id, one.record.time):
-            return ContainerClaim(one.run, Evidence.RECORDED, label=one.record.label)
+            return ContainerClaim(one.run, Evidence.RECORDED, (OLDER,) if one.data.is_older else (), one.record.label)
     if marked := records.marked.get(container.id):
         was_used = any(_any_refers_to(call.data.uses, call.record.time, container) for call in records.followed)
         was_only_started = container.created < int(marked.since) or was_used

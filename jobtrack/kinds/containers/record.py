@@ -36,6 +36,8 @@ class ContainerData(NamedTuple):
 
     engine: str
     socket: str = ""
+    # It was named by its name, and is older than the job. The record only keeps other runs from removing it.
+    is_older: bool = False
 
 
 def store_engine(engine: Address, directories: Directories, run_id: str) -> None:
@@ -66,16 +68,15 @@ def record_container(reference: str, journal: Journal) -> None:
     """The engine is asked now, since a name can be another container's by the time of the reap."""
     from jobtrack.kinds.containers import connect
 
-    lookup = connect.look_up(reference)
+    lookup, is_older = connect.look_up(reference), False
     if lookup.found:
         engine, container = lookup.found
         wanted = [(engine, container.id)]
-        if container.name == reference and runs.is_older_than_the_job(container.created, journal):
-            warn(f"container {reference} is older than the run, and is not recorded. If it is the run's, give its ID")
-            return
+        if is_older := container.name == reference and runs.is_older_than_the_job(container.created, journal):
+            warn(f"container {reference} is older than the run, and will be left. If it is the run's, give its ID")
     else:
         wanted = [(engine, reference) for engine, _ in lookup.silent]
         warn(f"container {reference} is recorded unchecked: {'; '.join(reason for _, reason in lookup.silent)}")
     for engine, container_id in wanted:
         store_engine(engine, journal.directories, journal.run_id)
-        journal.add(owns_record(ItemKind.CONTAINER, container_id, ContainerData(engine.id, engine.socket)))
+        journal.add(owns_record(ItemKind.CONTAINER, container_id, ContainerData(engine.id, engine.socket, is_older)))

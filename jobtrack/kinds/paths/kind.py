@@ -22,7 +22,7 @@ from jobtrack.reap.interface import Kind, Look, Request, Scene
 from jobtrack.reap.neighbours import Neighbours
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import ALARMING, Evidence, Health, ItemKey, ItemKind, Outcome, Status
-from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection, Permit, State, decide
+from jobtrack.rules.permission import OLDER, SPARED_ON_REQUEST, Finding, Ground, Objection, Permit, State, decide
 from jobtrack.table import KINDS, PATHS
 
 _AFTER = tuple(row.name for row in KINDS if row.name != PATHS)
@@ -63,7 +63,7 @@ class Paths(Kind):
         run, path, item = latest.run, latest.record.id, latest.item(scene)
         if latest.data.is_tmpdir:
             item = item._replace(evidence=Evidence.OWN_TMPDIR, is_janitor=True)
-        objections = []
+        objections = [OLDER] if latest.data.is_older else []
         if any(are_nested(spared, path) for spared in recorded_things.spared_ids(scene, run, ItemKind.PATH)):
             objections.append(SPARED_ON_REQUEST)
         if run.ci and latest.data.may_be_in_checkout and not latest.data.is_tmpdir:

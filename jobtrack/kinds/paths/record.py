@@ -34,6 +34,8 @@ class PathData(NamedTuple):
     is_tmpdir: bool = False
     # Release 0.2.0 did not write it down.
     may_be_in_checkout: bool = True
+    # It is older than the job. The record only keeps other runs from removing it.
+    is_older: bool = False
 
 
 def resolved_path(path: str) -> str:
@@ -92,10 +94,9 @@ def record_path(given: str, journal: Journal) -> None:
     except (OSError, ValueError) as error:
         raise WrongCall(f"{shown} is not recorded: {cause(error)}") from None
     # The runner fills the checkout before the job begins.
-    if runs.is_older_than_the_job(identity.birth / 1e9, journal) and not _is_in_checkout(path):
-        warn(f"{path} is older than the run, and is not recorded. To remove it anyway: jobtrack defer -- rm -r PATH")
-    else:
-        journal.add(_record_of(path, identity))
+    if is_older := runs.is_older_than_the_job(identity.birth / 1e9, journal) and not _is_in_checkout(path):
+        warn(f"{path} is older than the run, and will be left. To remove it anyway: jobtrack defer -- rm -r PATH")
+    journal.add(_record_of(path, identity, is_older=is_older))
 
 
 def _is_in_checkout(path: str) -> bool:
@@ -117,8 +118,8 @@ def own_tmpdir(journal: Journal) -> dict[str, str]:
     return {}
 
 
-def _record_of(path: str, identity: FileIdentity, *, is_tmpdir: bool = False) -> Owns:
+def _record_of(path: str, identity: FileIdentity, *, is_tmpdir: bool = False, is_older: bool = False) -> Owns:
     if not identity.is_unique:
         warn(f"{path} will be named and not removed: its file system keeps no birth time and no generation")
-    data = PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir, _is_in_checkout(path))
+    data = PathData(identity, mounts.namespace_of(os.getpid()), is_tmpdir, _is_in_checkout(path), is_older)
     return journal.owns_record(ItemKind.PATH, path, data)

@@ -12,7 +12,7 @@ from jobtrack.kinds.processes.sockets import Sockets
 from jobtrack.ledger.living import is_at_work
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
-from jobtrack.ledger.run import Run
+from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, open_files, procfs, programs, scan
 from jobtrack.linux.open_files import OpenFiles
@@ -120,7 +120,7 @@ class Sharing:
         """A root is ended whoever uses it, and so is a process that a person has named."""
         run, identity = claim.trace.run, claim.process.identity
         is_undecided = (claim.is_due or claim.objection is DOUBTFUL) and identity not in self.claimed
-        return is_undecided and run.is_recorded and identity != run.root
+        return is_undecided and run.origin is not Origin.NAMED_PID and identity != run.root
 
     def _leave(self, claim: Claim, objection: Objection, used_since: int) -> None:
         self.claimed[claim.process.identity] = objection

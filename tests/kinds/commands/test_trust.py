@@ -86,9 +86,8 @@ def test_a_sweep_does_not_mind_the_files_that_the_run_or_its_commands_have_made_
 
 def test_a_command_that_names_a_spared_path_is_not_run(box):
     results, scratch = box.folder("build/results"), box.folder("scratch")
-    abandon(
-        box, "jobtrack defer -- rm -r build", "jobtrack defer -- rm -r scratch", "jobtrack spare --path build/results"
-    )
+    sparing = "jobtrack record-path build/results; jobtrack spare --path build/results"
+    abandon(box, "jobtrack defer -- rm -r build", "jobtrack defer -- rm -r scratch", sparing)
     result = box.reap(env=OURS)
     assert result.code == 0
     assert sorted(result.outcomes("command").values()) == ["ended", "spared"]
@@ -143,11 +142,13 @@ def test_a_sweep_waits_for_the_after_script_of_a_job_that_has_recorded_what_the_
     assert shared.exists()
 
 
-def test_neither_the_sweeps_own_job_nor_a_dead_jobs_orphan_holds_a_command_up(box):
+def test_the_sweeps_own_job_holds_a_command_up_and_a_dead_jobs_orphan_does_not(box):
     checkout = box.folder("checkout")
     abandon(box, "(cd checkout; jobtrack defer -- touch ran)")
     box.shell("setsid -f sleep 600 >/dev/null 2>&1", env=gitlab(3), cwd=checkout)
     assert box.shell("jobtrack sweep --older-than=0; exit $?", env=THEIRS, cwd=checkout).code == 0
+    assert not (checkout / "ran").exists()
+    assert box.shell("jobtrack sweep --older-than=0; exit $?", env=THEIRS, cwd=box.folder("other")).code == 0
     assert (checkout / "ran").exists()
 
 

@@ -135,7 +135,7 @@ def test_what_is_no_container_is_refused_and_the_rest_is_recorded(box, engine):
     assert outcomes(box.reap(env=OURS)) == {"db": "ended"}
 
 
-def test_a_name_or_a_path_that_is_older_than_the_run_is_not_recorded(box, engine):
+def test_a_name_or_a_path_that_is_older_than_the_run_is_left(box, engine):
     engine.create("db"), box.folder("shared")
     by_id = engine.create("meant")
     in_two_seconds = time.time() + 2

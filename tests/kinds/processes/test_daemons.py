@@ -121,9 +121,12 @@ def test_being_connected_to_another_runs_daemon_keeps_no_client(box):
     assert alive(pid_of(box, "daemon"))
 
 
-def test_one_that_holds_a_gpu_is_ended_though_it_is_in_use(box, gpus):
+def test_one_that_holds_a_gpu_and_is_in_use_is_left_and_remains(box, gpus):
     start_run_with_daemon(box, **gpus.add_card()), start_neighbour(box)
-    assert box.reap(env=gitlab(1)).item(pid_of(box, "daemon"))["outcome"] == "ended"
+    result = box.reap(env=gitlab(1))
+    assert result.code == 1
+    assert result.item(pid_of(box, "daemon"))["outcome"] == "remains"
+    assert alive(pid_of(box, "daemon"))
 
 
 @pytest.mark.parametrize("via", [(), refusing("mark")], ids=["marked", "mark refused"])

@@ -8,6 +8,7 @@ from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.results import Evidence
+from jobtrack.rules.permission import Ground, Objection
 
 
 def component(offset, state="RUNNING", submitted=100):
@@ -17,15 +18,15 @@ def component(offset, state="RUNNING", submitted=100):
 
 def objections_to(*rows):
     job = RecordedJob(Run("a", 0, []), JobId(7), 100, Evidence.RECORDED, typed=100)
-    return [matching.objection(job, part.row, skew=60) for part in matching.Queue(rows).parts(job.id)]
+    return [list(matching.objections(job, part.row, skew=60)) for part in matching.Queue(rows).parts(job.id)]
 
 
 def test_a_component_that_slurm_requeued_without_counting_it_is_still_the_recorded_job():
-    assert objections_to(component(0, "PENDING", submitted=900), component(1, "PENDING")) == [None, None]
+    assert objections_to(component(0, "PENDING", submitted=900), component(1, "PENDING")) == [[], []]
 
 
 def test_a_later_heterogeneous_job_with_the_same_id_is_not_the_recorded_job():
-    objection = matching.Objection("the ID now belongs to a job submitted 800 s after the record")
+    objection = [Objection(Ground.ANOTHER_THING, "the ID now belongs to a job submitted 800 s after the record")]
     assert objections_to(component(0, submitted=900), component(1, submitted=900)) == [objection] * 2
 
 
