@@ -142,7 +142,7 @@ def test_a_name_or_a_path_that_is_older_than_the_run_is_left(box, engine):
     wait_until(lambda: time.time() > in_two_seconds)
     recording = [f"jobtrack record-container db new {by_id}", "jobtrack record-path shared/$UNSET own"]
     warnings = run(box, create("new"), "mkdir own", *recording).err
-    assert re.findall(r"(\w+) is older than the run", warnings) == ["db", "shared"]
+    assert re.findall(r"(\w+) is older than the run,", warnings) == ["db", "shared"]
     assert engine.names() == {"db"}
     assert (box.path / "shared").exists()
     assert not (box.path / "own").exists()
