@@ -28,7 +28,7 @@ from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.lane import plan
-from jobtrack.resources import gpu_shares, nvml
+from jobtrack.resources import gpu_watch, nvml
 from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground
@@ -78,7 +78,7 @@ def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
     """`only` is the number of one card."""
     everything = _everything() if open_files.has_gpu() else {}
     reading = nvml.read(LOOK_TIMEOUT) if open_files.has_nvidia() else Reading()
-    listed = {pid for card in reading.cards for pid in card.clients} - gpu_shares.strays(reading)
+    listed = {pid for card in reading.cards for pid in card.clients} - gpu_watch.strays(reading)
     clients = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
     if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
         raise WrongCall(f"NVML lists no GPU {only} on this host")
@@ -98,7 +98,7 @@ def _everything() -> dict[Process, OpenFiles]:
 
 def _stray_entries(reading: Reading) -> list[Holder]:
     detail = "the driver lists this PID, but no such process holds the card: a dead parent's, or another namespace's"
-    strays = gpu_shares.strays(reading)
+    strays = gpu_watch.strays(reading)
     return [
         Holder(
             Item(
@@ -122,9 +122,9 @@ def _describe(
     """A `reading` is given when the question is about GPUs."""
     may_be_idle = reading is not None and bool(reading.cards)
     if reading is None:
-        needed = any(gpu_shares.needs_nvml(files.devices) for files in files_of.values())
+        needed = any(gpu_watch.needs_nvml(files.devices) for files in files_of.values())
         reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
-    strays, ports = gpu_shares.strays(reading), open_files.listening_ports()
+    strays, ports = gpu_watch.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in files_of if (holder := _facts(process))}
     ledgers = Ledgers(_users_behind(holders), directories)
     tracked = _tracked(ledgers)
@@ -134,7 +134,7 @@ def _describe(
         finding = tracked.get(process.pid)
         root = finding.handle.trace.run.root if finding else None
         forebears = (process.group, process.session, *([root.pid] if root else ()))
-        shares = gpu_shares.shares(process.pid, files_of[process].devices, reading, strays, forebears)
+        shares = gpu_watch.shares(process.pid, files_of[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in files_of[process].sockets if socket in ports})
         holder = holder._replace(
             item=holder.item._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening)),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
 from jobtrack.linux import label, mark, place, procfs
-from jobtrack.linux.procfs import Identity, Process
+from jobtrack.linux.procfs import Process
 
 # A process that is in the middle of exec shows no environment, so one that is younger than this is read again.
 _EXEC_TICKS = procfs.TICKS // 4
@@ -67,17 +67,13 @@ class Scanner:
         self._inodes: dict[int, int] = {}
         self._last_seen: dict[int, SeenProcess | None] = {}
         self._too_old: set[int] = set()
-        self._last_pid_before = 0
         self._own_lineage = procfs.own_lineage()
 
-    def scan(self, refresh: Collection[int] = (), anchors: Container[Identity] = ()) -> Scan:
+    def scan(self, refresh: Collection[int] = ()) -> Scan:
         last_pid = procfs.last_pid()
-        self._anchors = anchors
         self._dead_before_listing = set(filter(_is_dead, refresh))
-        self._any_born = last_pid != self._last_pid_before
         self._may_have_missed = False
         self._past_exec = procfs.now() - _EXEC_TICKS
-        self._last_pid_before = last_pid
         inodes = procfs.inodes()
         for pid, inode in inodes.items():
             if self._inodes.get(pid) != inode or pid in refresh:
@@ -97,7 +93,8 @@ class Scanner:
         if not process:
             del self._inodes[pid]
         if not process or process.dead:
-            self._may_have_missed |= self._may_have_forked_after_listing(pid, process)
+            # It may have forked after the listing.
+            self._may_have_missed |= pid not in self._dead_before_listing
             return None
         seen = look_at(process, with_environment=self._with_environment)
         if process.start >= self._past_exec:
@@ -105,11 +102,6 @@ class Scanner:
             # This process and those that it runs under get no signal, whatever they turn out to carry.
             self._may_have_missed |= seen == SeenProcess(process) and pid not in self._own_lineage
         return seen
-
-    def _may_have_forked_after_listing(self, pid: int, dead: Process | None) -> bool:
-        """Not if nothing at all has forked since the scan before. An anchor never forks."""
-        is_anchor = dead is not None and dead.identity in self._anchors
-        return self._any_born and not is_anchor and pid not in self._dead_before_listing
 
 
 def _is_dead(pid: int) -> bool:

@@ -1,10 +1,14 @@
-"""Signals and waits that cannot hit a reused PID. No descriptor is kept, so any number of processes fits any limit."""
+"""Signals to the processes of this host, and waits for their end or for a lock that one of them holds.
+
+None can hit a reused PID. No descriptor is kept, so any number of processes fits any limit.
+"""
 
 import errno
 import os
 import signal
+from _socket import AF_UNIX, SOCK_NONBLOCK, SOCK_STREAM, socket  # `socket` builds enums for 4 ms on import.
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 from jobtrack.base.clock import Deadline
@@ -94,3 +98,31 @@ def wait_for_any(identities: Sequence[Identity], deadline: Deadline) -> bool:
 
 def wait_for_all(identities: Iterable[Identity], deadline: Deadline) -> bool:
     return all(wait_for_any([identity], deadline) for identity in identities)
+
+
+@contextmanager
+def lock(name: str, deadline: Deadline) -> Iterator[bool]:
+    """False when someone else still has the lock at the deadline.
+
+    It is a name among the abstract Unix sockets: it needs no file system, and the kernel frees it when its holder dies.
+    Correctness never rests on it, and nobody waits for one beyond their grace.
+    """
+    address = f"\0jobtrack/{name}"
+    with closing(socket(AF_UNIX, SOCK_STREAM)) as holder:
+        for _ in deadline.polls(0.001, 0.1):
+            if _take(holder, address):
+                yield True
+                return
+            with closing(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK)) as waiter:
+                if waiter.connect_ex(address) == 0:  # Never accepted: it becomes readable when the holder closes.
+                    deadline.readable(waiter.fileno())
+        yield False
+
+
+def _take(holder: socket, address: str) -> bool:
+    try:
+        holder.bind(address)
+        holder.listen(64)
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE  # Where sockets are forbidden, everyone goes ahead.
+    return True

@@ -1,8 +1,10 @@
 """Notes what a run holds on each GPU before it is ended, and confirms afterwards that this came back.
 
 Other runs may share the card, so the test is that the run's entries have left the driver's list.
+That list is joined with the processes that hold device files. This only ever names: no signal rests on it.
 """
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,9 +12,9 @@ from jobtrack.base import text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.ledger.run import Run
+from jobtrack.linux import open_files, procfs
 from jobtrack.linux.procfs import Identity
-from jobtrack.resources import gpu_shares, nvml
-from jobtrack.resources.gpu_shares import Share
+from jobtrack.resources import nvml
 from jobtrack.resources.nvml import Card, Reading
 from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
 
@@ -23,6 +25,88 @@ _COUNTED = (*DEAD, Outcome.PLANNED, Outcome.REMAINS)
 
 # The device files of each process. None where they cannot be seen.
 Devices = Mapping[Identity, frozenset[str] | None]
+
+
+class Share(NamedTuple):
+    """A process's part of one card."""
+
+    gpu: str
+    memory: int | None = None
+    # The entries in NVML's list that are this process's, or with `certain` off may be.
+    entries: frozenset[int] = frozenset()
+    certain: bool = True
+    error: str = ""
+
+    @property
+    def use(self) -> GpuUse:
+        return GpuUse(self.gpu, self.memory)
+
+
+def strays(reading: Reading) -> set[int]:
+    """Listed PIDs that name no holder here: a dead parent's, or the host's number for a process of this container."""
+    found = set()
+    for pid in {pid for card in reading.cards for pid in card.clients}:
+        process = procfs.process(pid)
+        devices = open_files.of(process).devices if process and not process.dead else frozenset()
+        if devices is not None and not needs_nvml(devices):
+            found.add(pid)
+    return found
+
+
+def needs_nvml(devices: frozenset[str] | None) -> bool:
+    return open_files.has_nvidia() if devices is None else any(name.startswith("nvidia") for name in devices)
+
+
+def shares(
+    pid: int,
+    devices: frozenset[str] | None,
+    reading: Reading,
+    stray_pids: Collection[int],
+    forebears: Collection[int] = (),
+) -> list[Share]:
+    """`forebears` are the PIDs of processes known to have come before this one."""
+    found = _nvidia_shares(pid, devices, reading, stray_pids, forebears) if needs_nvml(devices) else []
+    others = sorted(name for name in devices or () if not name.startswith("nvidia"))
+    if len(others) > 1 and "kfd" in others:  # It is one file for all AMD cards, and the others say which.
+        others.remove("kfd")
+    return found + [Share(name.removeprefix("dri/")) for name in others]
+
+
+def _nvidia_shares(
+    pid: int, devices: frozenset[str] | None, reading: Reading, stray_pids: Collection[int], forebears: Collection[int]
+) -> list[Share]:
+    # The number in nvidiaN need not be the card's index.
+    minors = {int(match[1]) for name in devices or () if (match := re.fullmatch(r"nvidia(\d+)", name))}
+    healthy = [card for card in reading.cards if not card.error]
+    error = reading.error or next((card.error for card in reading.cards if card.error), "")
+    silent = sorted(minors - {card.minor for card in healthy})
+    unread = [Share(_name_of(minor, reading), error=error) for minor in silent if error]
+    if listed := [card for card in healthy if pid in card.clients]:
+        return [Share(card.name, card.clients[pid], frozenset({pid})) for card in listed] + unread
+    if reading.error and not minors:
+        return [Share("?", error=reading.error)]
+    # CUDA opens every card that it can see, so an open file alone says little about which is in use.
+    opened = [card for card in healthy if card.minor in minors]
+    if not opened and not error:  # This process is fenced off from them, as in a Slurm step that has no GPU.
+        return [Share(_name_of(minor, reading)) for minor in silent]
+    pinned = [share for card in opened if (share := _pinned(card, stray_pids, forebears))]
+    return (pinned or [Share(card.name) for card in opened]) + unread
+
+
+def _name_of(minor: int, reading: Reading) -> str:
+    return next((card.name for card in reading.cards if card.minor == minor), f"nvidia{minor}")
+
+
+def _pinned(card: Card, stray_pids: Collection[int], forebears: Collection[int]) -> Share | None:
+    entries = frozenset(pid for pid in card.clients if pid in stray_pids)
+    if inherited := frozenset(pid for pid in entries if pid in forebears):
+        return Share(card.name, _total(card, inherited), inherited)
+    return Share(card.name, None, entries, certain=False) if entries else None
+
+
+def _total(card: Card, entries: Collection[int]) -> int | None:
+    sizes = [size for pid in entries if (size := card.clients.get(pid)) is not None]
+    return sum(sizes) if sizes else None
 
 
 class _GpuHolder(NamedTuple):
@@ -78,12 +162,12 @@ class GpuWatch:
         return reading
 
     def note(self, devices: Devices, forebears: Collection[int] = ()) -> None:
-        self._attribute(devices, forebears, self._read() if _needs_nvml(devices) else Reading())
+        self._attribute(devices, forebears, self._read() if _any_needs_nvml(devices) else Reading())
 
     def note_in_a_hurry(self, devices: Devices, forebears: Collection[int], seconds: float) -> None:
         """For processes whose signal is waiting. If NVML takes longer than this, it is left for `catch_up`."""
         reading = Reading()
-        if _needs_nvml(devices):
+        if _any_needs_nvml(devices):
             reading = nvml.NO_ANSWER if self._unanswered or seconds <= 0 else self._read(seconds)
         if reading.timed_out:
             self._unanswered.update(devices)
@@ -102,10 +186,10 @@ class GpuWatch:
             self._before[card.name] = first._replace(
                 clients=card.clients | first.clients, mps_clients=card.mps_clients | first.mps_clients
             )
-        strays = gpu_shares.strays(reading)
+        stray_pids = strays(reading)
         for identity, names in devices.items():
-            if shares := gpu_shares.shares(identity.pid, names, reading, strays, forebears):
-                self.shares[identity] = shares
+            if found := shares(identity.pid, names, reading, stray_pids, forebears):
+                self.shares[identity] = found
 
     def uses_of(self, identity: Identity) -> tuple[GpuUse, ...]:
         return tuple(share.use for share in self.shares.get(identity, ()))
@@ -138,7 +222,7 @@ class GpuWatch:
         unchecked = item._replace(worth_retrying=True)
         if reading.error:
             return [unchecked._replace(detail=f"memory unknown: {reading.error}")]
-        dead = gpu_shares.strays(reading).intersection(pids)
+        dead = strays(reading).intersection(pids)
         unread = [
             unchecked._replace(id=card.name, detail=f"memory unknown: {card.error}")
             for card in reading.cards
@@ -169,7 +253,7 @@ class GpuWatch:
             evidence=Evidence.NVML if holders.certain_entries else Evidence.DEVICE_FILE,
             run=holders.run,
             detail=detail,
-            memory=gpu_shares.total(before, holders.certain_entries | freed) if before else None,
+            memory=_total(before, holders.certain_entries | freed) if before else None,
         )
         card, listed = holders.card_in(after), holders.certain_entries - freed
         if holders.are_dead and not holders.error and card and not card.error and listed:
@@ -182,8 +266,8 @@ class GpuWatch:
         return item
 
 
-def _needs_nvml(devices: Devices) -> bool:
-    return any(map(gpu_shares.needs_nvml, devices.values()))
+def _any_needs_nvml(devices: Devices) -> bool:
+    return any(map(needs_nvml, devices.values()))
 
 
 def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: bool) -> tuple[Outcome, str]:
@@ -238,4 +322,4 @@ def _listed(pids: Sequence[int]) -> str:
 
 def _still_listed(item: Item, card: Card, pids: Collection[int]) -> Item:
     detail = f"still listed under dead pid {min(pids)}: see `jobtrack who` for what pins it"
-    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=gpu_shares.total(card, pids))
+    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=_total(card, pids))

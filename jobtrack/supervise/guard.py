@@ -16,8 +16,7 @@ from jobtrack.ledger import log_files
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.records import Ended, Guarded, Seen
 from jobtrack.linux import mark, open_files, procfs, signals
-from jobtrack.linux.lock import lock
-from jobtrack.linux.signals import EarlierSignal
+from jobtrack.linux.signals import EarlierSignal, lock
 from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
 from jobtrack.record.handover import HANDOVER_VARIABLE, Handover

@@ -12,10 +12,9 @@ from jobtrack.ci.system import AfterScript
 from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs, programs, signals
-from jobtrack.linux.lock import lock
 from jobtrack.linux.procfs import Identity, Moment, Process
 from jobtrack.linux.scan import Scanner
-from jobtrack.linux.signals import EarlierSignal
+from jobtrack.linux.signals import EarlierSignal, lock
 from jobtrack.record.handover import Handover
 from jobtrack.results import RunEnd
 

@@ -1,4 +1,4 @@
-"""Keeps up with the processes of some runs over the course of one reap."""
+"""Keeps up with the processes of some runs over the course of one reap, and reads what `ownership` decides on."""
 
 import os
 import signal
@@ -9,14 +9,16 @@ from jobtrack import ci
 from jobtrack.base import helper_process, log, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
-from jobtrack.kinds.processes import objections, ownership
-from jobtrack.kinds.processes.orphans import Starters
+from jobtrack.kinds.containers.processes import monitor_of
+from jobtrack.kinds.processes import ownership
 from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemptions, RunIndex, Trace
 from jobtrack.kinds.processes.sender import Catch, Sender, chase
 from jobtrack.kinds.processes.sharing import Sharing
 from jobtrack.kinds.slurm.recorded import spared_allocations
+from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import mark, open_files, procfs, scan, signals
+from jobtrack.ledger.updates import Entry
+from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity, Process
@@ -24,7 +26,7 @@ from jobtrack.linux.scan import Scan, Scanner, SeenProcess
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.resources import shm
 from jobtrack.results import Evidence
-from jobtrack.rules.permission import Permit, decide
+from jobtrack.rules.permission import Objection, Permit, decide
 from jobtrack.table import CONTAINERS, SLURM_JOBS
 
 # On a busy machine no scan is steady. Then this many empty ones, each with an empty chase, count as proof.
@@ -35,15 +37,21 @@ _MAY_START_FOR_OTHERS = (ownership.SHARED, ownership.IN_USE, ownership.OPTED_OUT
 
 
 class Finder:
-    def __init__(self, request: Request, sender: Sender, on_found: Callable[[Sequence[Claim]], None]) -> None:
-        """`on_found` gets each process once, before any signal goes to it."""
+    def __init__(
+        self,
+        request: Request,
+        sender: Sender,
+        on_found: Callable[[Sequence[Claim]], None],
+        note: Callable[[Sequence[Entry]], None],
+    ) -> None:
+        """`on_found` gets each process before any signal goes to it. `note` gets what the ledger is to keep."""
         self.index = RunIndex(())
         self.exemptions = Exemptions()
         # Every process that was ever found, as it was last seen, and those that were there at the last scan.
         self.claims: dict[Identity, Claim] = {}
         self.present: dict[int, Claim] = {}
         self.anchors: dict[int, Claim] = {}
-        # What each had open when it was found.
+        # What each had open when it was examined. One that is not in here is examined by the next scan.
         self.files: dict[Identity, OpenFiles] = {}
         self.last_scan = Scan({}, calm=True, steady=True, listed=())
         # Something of a run was seen to fork and exit faster than a scan can list it.
@@ -55,7 +63,7 @@ class Finder:
         self._scanner: Scanner | None = None
         self._around_the_reap = procfs.own_lineage()
         self._owned_before: dict[Identity, Trace] = {}
-        self.sharing = Sharing(request, self.files)
+        self.sharing = Sharing(request, self.files, note)
         self._known_daemons: set[Identity] = set()
         self._logged: set[Identity] = set()
 
@@ -73,12 +81,17 @@ class Finder:
         self.exemptions = Exemptions(
             shared_daemons=options.shared_daemons,
             spared={(run.uid, spared) for run in all_runs for spared in run.spared_processes},
+            spared_starters=_spared_that_may_have_children(here),
             spared_jobs=spared_allocations(all_runs),
             released_jobs=scene.hosts_gone(SLURM_JOBS),
             stopped_containers=scene.hosts_gone(CONTAINERS),
             sudo_for=view.uid if options.sudo else None,
         )
-        self._spared_starters = _spared_that_may_have_children(here)
+        # A daemon that another reap has left since it was examined may be due now, or still in use.
+        named = {daemon.process for run in self.index.runs for daemon in run.daemons}
+        for late in named - self._known_daemons - self.sharing.daemons.keys():
+            self.files.pop(late, None)
+        self._known_daemons = named
         # The scanner so far may pass over the processes of a run that has just been added.
         if self.index.oldest is not None and (not self._scanner or self.index.oldest < self._scanner.oldest):
             by_job = any(run.origin is Origin.SLURM_JOB for run in self.index.runs)
@@ -88,19 +101,16 @@ class Finder:
         """Returns the targets: the processes that may be signalled, and have not had their SIGKILL."""
         if not self._scanner:
             return []
-        is_first = not self.last_scan.listed
-        self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors}, anchors=self.index.anchors)
+        self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors})
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
         if log.is_verbose():
-            self._log_passed_over(seen, traces, is_first)
+            self._log_passed_over(seen, traces)
         details = {pid: found for pid in traces if (found := self._details(seen[pid]))}
         if len(details) < len(traces):  # One has exited since the scan, and may have forked first.
             self.last_scan = self.last_scan._replace(steady=False)
         new = [pid for pid in details if seen[pid].process.identity not in self.files]
-        judge = partial(self._judge, traces, seen, details)
-        unexamined = [*new, *self._left_by_another_reap(details.keys() - new)]
-        claims = self._examine(unexamined, traces, judge)
+        claims = self._examine(new, traces, partial(self._judge, traces, seen, details))
         self.anchors = {pid: claim for pid, claim in claims.items() if claim.is_anchor}
         self.present = {pid: claim for pid, claim in claims.items() if pid not in self.anchors}
         for claim in self.present.values():
@@ -112,23 +122,14 @@ class Finder:
         self._sender.parents = {one.process.parent for one in seen.values()}
         return [claim for claim in self.present.values() if claim.is_due and self._sender.has_more_for(claim)]
 
-    def _log_passed_over(self, seen: Mapping[int, SeenProcess], traces: Collection[int], is_first: bool) -> None:
+    def _log_passed_over(self, seen: Mapping[int, SeenProcess], traces: Collection[int]) -> None:
         """Each process only once."""
-        if is_first:
-            log.trace(f"processes: {len(self.last_scan.too_old)} are older than the run, so none of those is the run's")
         known = {os.getpid(), *helper_process.pids(), *traces}
         for pid, one in seen.items():
             if pid not in known and one.process.identity not in self._logged:
                 self._logged.add(one.process.identity)
                 name = text.title(one.process.name)
-                log.trace(f"processes: pid {pid} ({name}) is not the run's: {objections.why_not_the_runs(one)}")
-
-    def _left_by_another_reap(self, pids: Iterable[int]) -> list[int]:
-        """Daemons that the ledger has come to name since they were examined. They may be due now, or still in use."""
-        named = {daemon.process for run in self.index.runs for daemon in run.daemons}
-        late = named - self._known_daemons - self.sharing.daemons.keys()
-        self._known_daemons = named
-        return [pid for pid in pids if self.last_scan.processes[pid].process.identity in late]
+                log.trace(f"processes: pid {pid} ({name}) is not the run's: {_why_not_the_runs(one)}")
 
     def _examine(self, new: Sequence[int], traces: Mapping[int, Trace], judge: Callable[[], Claims]) -> Claims:
         """Looks for others who have a claim on these processes, or depend on them. Then it judges all."""
@@ -136,9 +137,9 @@ class Finder:
         processes = [seen[pid].process for pid in new]
         with_segments = bool(new) and shm.any_exist()
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
-        self._around_the_reap |= objections.own_pipeline(processes)
+        self._around_the_reap |= _own_pipeline(processes)
         foreign = [(seen[pid], traces[pid]) for pid in new if seen[pid].run and not self.index.named(seen[pid].run)]
-        self.sharing.claimed |= objections.claims_on(foreign, seen, self._scene.ledger)
+        self.sharing.claimed |= _claims_on(foreign, seen, self._scene.ledger)
         return self.sharing.examine(new, judge, self._scene.ledger, self.index.runs)
 
     def _judge(
@@ -151,12 +152,8 @@ class Finder:
             trusted=self._owned_before,
             claimed=self.sharing.claimed,
             unshared=self.sharing.unreachable | {daemon.process for _, daemon in daemons if daemon.in_use},
-            starters=Starters(
-                daemons=by_first((run.family, daemon) for run, daemon in daemons),
-                spared=self._spared_starters,
-                listed=self.exemptions.shared_daemons,
-                born_before_the_runs=self.last_scan.too_old,
-            ),
+            daemons=by_first((run.family, daemon) for run, daemon in daemons),
+            born_before_the_runs=self.last_scan.too_old,
         )
         return ownership.judge(traces, seen, details, exemptions, self._request.policy)
 
@@ -165,7 +162,7 @@ class Finder:
         process, before = seen.process, self.claims.get(seen.process.identity)
         if before and (process.identity in self._sender.last_signal or not self._may_have_changed(before, process)):
             return before.details
-        return ownership.details_of(seen)
+        return _read_details(seen)
 
     def _may_have_changed(self, before: Claim, now: Process) -> bool:
         """In the middle of an exec it has shown no environment. Once it is owned, only an opt-out there can count."""
@@ -224,6 +221,73 @@ class Finder:
         process = procfs.process(pid)
         has_daemon = any(claim.objection in _MAY_START_FOR_OTHERS for claim in staying.values())
         return has_daemon or not process or process.parent in staying
+
+
+def _read_details(seen: SeenProcess) -> Details | None:
+    process = seen.process
+    if not (status := procfs.status(process.pid)):
+        return None
+    its_label = label.read(process.pid, seen.label)
+    # In this order: one that was in the middle of an exec then shows no environment, and is read again.
+    environ, argv = procfs.environ(process), procfs.argv(process)
+    monitor = monitor_of(process) if status.uid == os.geteuid() else None
+    return Details(
+        uid=status.uid,
+        argv=argv,
+        ignores_interrupt=status.ignores(signal.SIGINT),
+        label=its_label,
+        environ=environ,
+        monitors=monitor.container if monitor else "",
+        test="" if its_label else label.test_in(environ.get(label.TEST_VARIABLE, "")),
+        is_fork_server=programs.is_fork_server(argv, lambda: procfs.parents_argv(process)),
+    )
+
+
+def _own_pipeline(candidates: Collection[Process]) -> set[int]:
+    """Those that read this process's output, or feed it. An orphan that merely writes to the same log is neither."""
+    reaper = procfs.process(os.getpid())
+    assert reaper
+    feed = open_files.pipe_at(reaper, 0)
+    found = {
+        one.pid for one in candidates if feed and one.parent == reaper.parent and open_files.pipe_at(one, 1) == feed
+    }
+    inputs = {process: pipe for process in candidates if (pipe := open_files.pipe_at(process, 0))}
+    outputs = {open_files.pipe_at(reaper, 1), open_files.pipe_at(reaper, 2)}
+    while readers := [one for one, pipe in inputs.items() if pipe in outputs and one.pid not in found]:
+        found.update(reader.pid for reader in readers)
+        outputs = {open_files.pipe_at(reader, 1) for reader in readers}
+    return found
+
+
+def _claims_on(
+    foreign: Iterable[tuple[SeenProcess, Trace]], everyone: Mapping[int, SeenProcess], ledger: Ledger
+) -> dict[Identity, Objection]:
+    """`foreign` name a run that is not being reaped."""
+    claimed = {}
+    for seen, trace in foreign:
+        if objection := _claim_on(seen, trace.run, ledger):
+            claimed[seen.process.identity] = objection
+            if seen.tag == mark.ANCHOR and (wrapper := everyone.get(seen.process.parent)):
+                claimed[wrapper.process.identity] = objection  # Ending its `jobtrack run` would cancel that run.
+    return claimed
+
+
+def _claim_on(seen: SeenProcess, own: Run, ledger: Ledger) -> Objection | None:
+    if mark.same_family(seen.run, own.id) or mark.same_family(seen.run, mark.read(0)[1]):
+        return None
+    if other := ledger.named(seen.run):
+        return ownership.OF_ANOTHER_RUN if ledger.lives.is_live_neighbour(other, own) else None
+    own_job = own.ci if own.is_recorded else ledger.view.ci
+    return None if ci.same_job(ci.job_of_process(seen.process), own_job) else ownership.MARKED_ELSEWHERE
+
+
+def _why_not_the_runs(seen: SeenProcess) -> str:
+    """For --verbose."""
+    if seen.marked == mark.NO_RUN:
+        return "it is jobtrack's own, or was spared outside any run"
+    if seen.run:
+        return f"it belongs to run {mark.short(seen.run)}"
+    return "it has no mark and no JOBTRACK_RUN, and its parent is not the run's"
 
 
 def _spared_that_may_have_children(runs: Iterable[Run]) -> dict[str, list[Identity]]:

@@ -7,11 +7,10 @@ from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first, grouped
 from jobtrack.base.helper_process import Helper
-from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending
+from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending, without_janitors
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.holdings import Holdings
 from jobtrack.kinds.processes.items import Describer, lost_anchor, weak_evidence
-from jobtrack.kinds.processes.own_clean_up import OwnCleanUp, without_janitors
 from jobtrack.kinds.processes.ownership import OTHER_USER, Claim
 from jobtrack.kinds.processes.sender import Sender
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
@@ -19,7 +18,6 @@ from jobtrack.ledger.records import RUN_SESSION, Members, Seen, Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, place, procfs, signals
-from jobtrack.linux.lock import lock
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
@@ -40,8 +38,8 @@ class Processes(Kind):
     def __init__(self, request: Request, *, note_holdings: bool = True) -> None:
         super().__init__(request)
         self._sender = Sender(request)
-        self._finder = Finder(request, self._sender, self._before_any_signal)
-        self._ending = Ending(self._finder, self._sender, OwnCleanUp(request.earlier_signal))
+        self._finder = Finder(request, self._sender, self._before_any_signal, lambda entries: self._note(entries))
+        self._ending = Ending(self._finder, self._sender, request.earlier_signal)
         self._describer = Describer(request, self._sender)
         self._holdings = Holdings(request)
         self._notes_holdings = note_holdings
@@ -49,7 +47,7 @@ class Processes(Kind):
         self._grace: Deadline | None = None
         self._has_noted_sessions = False
         # During a look it keeps the entries for the driver. During an end it writes them at once.
-        self._note: Callable[[Sequence[Entry]], object] = lambda entries: None
+        self._note: Callable[[Sequence[Entry]], None] = lambda entries: None
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         seen: list[Entry] = []
@@ -61,15 +59,15 @@ class Processes(Kind):
         # Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them.
         after = (NODES,) if any(claim.process.name in ("srun", "salloc") for claim in targets) else ()
         processes = [self._finding(claim, scene) for claim in self._finder.claims.values()]
-        processes += map(Finding, self._fork_loops())
+        if self._finder.sees_fork_loop:  # It is not known which run's it is, so each gets an item.
+            processes += (Finding(self._describer.fork_loop(run)) for run in self._finder.index.runs)
         segments = self._holdings.segments(self._finder.present, scene)
         if (targets or self._finder.sees_fork_loop) and not self._request.options.dry_run:
             segments = [segment.but(_NEEDED_BY_THE_RUN) for segment in segments]
         else:
             self._locks.close()
             self._grace = None
-            self._note_live_sessions()
-        self._note_daemons()
+            self._note_live_sessions(scene)
         findings = [
             *(finding._replace(after=after) for finding in processes),
             *(_to_unmark(claim) for claim in self._finder.sharing.marked.values()),
@@ -83,7 +81,6 @@ class Processes(Kind):
         by_work = grouped(permits, lambda permit: type(permit.finding.handle))
         for permit in by_work.pop(Identity, ()):
             self._finder.sharing.take_mark_off(permit)
-        self._note_daemons()
         obstacles = {permit.finding.item.key: shm.remove(permit) for permit in by_work.pop(shm.Segment, ())}
         if by_work:
             # With no claim, all that the look saw was a fork loop.
@@ -118,11 +115,6 @@ class Processes(Kind):
         finding = self._describer.finding(claim, now, self._holdings.gpus.uses_of(identity), scene)
         return finding if is_present else finding._replace(tries=0)
 
-    def _note_daemons(self) -> None:
-        sharing = self._finder.sharing
-        self._note(sharing.unrecorded)
-        sharing.unrecorded = []
-
     def _lost_trails(self, scene: Scene) -> list[Item]:
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
         found = []
@@ -150,7 +142,6 @@ class Processes(Kind):
         return [self._describer.hidden_below(anchor) for anchor in childless if procfs.living(anchor.process.identity)]
 
     def _follow(self, scene: Scene) -> None:
-        self._scene = scene
         jobs, containers = scene.hosts_gone(SLURM_JOBS), scene.hosts_gone(CONTAINERS)
         known = self._finder.exemptions
         if not jobs.issubset(known.released_jobs) or not containers.issubset(known.stopped_containers):
@@ -167,12 +158,8 @@ class Processes(Kind):
         if not self._request.options.dry_run:
             timeout = self._new_grace(deadline)
             for name in sorted(set(map(_lock_name, self._finder.index.runs)))[:_MOST_LOCKS]:
-                locks.enter_context(lock(name, timeout))
+                locks.enter_context(signals.lock(name, timeout))
         return locks
-
-    def _fork_loops(self) -> list[Item]:
-        """It is not known which run's it is, so each gets an item."""
-        return [self._describer.fork_loop(run) for run in self._finder.index.runs if self._finder.sees_fork_loop]
 
     def _before_any_signal(self, claims: Sequence[Claim]) -> None:
         if self._notes_holdings:
@@ -184,13 +171,13 @@ class Processes(Kind):
         )
         self._note([(run, Members(clock.now(), tuple(members))) for run, members in descendants.items()])
 
-    def _note_live_sessions(self) -> None:
+    def _note_live_sessions(self, scene: Scene) -> None:
         """While a process of a session lived, its ID cannot have been anyone else's. That dates the session's jobs."""
         if self._has_noted_sessions:
             return
         self._has_noted_sessions = True
         alive = {(claim.trace.run.family, claim.process.session) for claim in self._finder.claims.values()}
-        runs = [run for run in self._scene.runs if any((run.family, sid) in alive for sid in _own_sessions(run))]
+        runs = [run for run in scene.runs if any((run.family, sid) in alive for sid in _own_sessions(run))]
         seen = Seen(clock.now(), procfs.now(), session_only=True)
         self._note([(run, seen) for run in runs])
 

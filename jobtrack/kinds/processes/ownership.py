@@ -1,17 +1,16 @@
 """Finds what a run owns, and what speaks against ending it. Pure functions of the records and a snapshot."""
 
-import os
-import signal
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jobtrack import ci
-from jobtrack.kinds.containers.processes import is_podman_helper, monitor_of
-from jobtrack.kinds.processes.orphans import Starters
+from jobtrack.base.groups import grouped
+from jobtrack.base.settings import RUN_VARIABLE
+from jobtrack.kinds.containers.processes import is_podman_helper
 from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
+from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
-from jobtrack.linux import label, mark, procfs, programs
+from jobtrack.linux import mark, programs
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import SeenProcess
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
@@ -32,26 +31,6 @@ class Details(NamedTuple):
     test: str = ""
     # Only its parent shows that, so it is asked while that lives.
     is_fork_server: bool = False
-
-
-def details_of(seen: SeenProcess) -> Details | None:
-    process = seen.process
-    if not (status := procfs.status(process.pid)):
-        return None
-    its_label = label.read(process.pid, seen.label)
-    # In this order: one that was in the middle of an exec then shows no environment, and is read again.
-    environ, argv = procfs.environ(process), procfs.argv(process)
-    monitor = monitor_of(process) if status.uid == os.geteuid() else None
-    return Details(
-        uid=status.uid,
-        argv=argv,
-        ignores_interrupt=status.ignores(signal.SIGINT),
-        label=its_label,
-        environ=environ,
-        monitors=monitor.container if monitor else "",
-        test="" if its_label else label.test_in(environ.get(label.TEST_VARIABLE, "")),
-        is_fork_server=programs.is_fork_server(argv, lambda: procfs.parents_argv(process)),
-    )
 
 
 class Trace(NamedTuple):
@@ -139,8 +118,11 @@ class Exemptions(NamedTuple):
     claimed: Mapping[Identity, Objection] = {}
     # Listed daemons that nobody can reach, and processes that were left only while another run used them.
     unshared: Collection[Identity] = ()
-    # Those who may have started an orphan for someone else.
-    starters: Starters = Starters()
+    # Those who may have started an orphan for someone else, by the family of their run. Also those that have exited.
+    daemons: Mapping[str, Sequence[Daemon]] = {}
+    spared_starters: Mapping[str, Sequence[Identity]] = {}
+    # The PIDs of living processes.
+    born_before_the_runs: Collection[int] = ()
     # The user whose runs' processes are ended whoever they run as.
     sudo_for: int | None = None
 
@@ -155,11 +137,11 @@ class RunIndex:
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, Evidence.DESCENDANT) for run in local for member in run.members}
-        self.anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
-        self._recorded |= {anchor: Trace(run, Evidence.DESCENDANT) for anchor, run in self.anchors.items()}
+        anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
+        self._recorded |= {anchor: Trace(run, Evidence.DESCENDANT) for anchor, run in anchors.items()}
         self._recorded |= {run.root: Trace(run, run.evidence) for run in local if run.root}
         # In ticks. No older process has to be looked at.
-        self.oldest = min([*(run.began for run in self.runs), *(anchor.start for anchor in self.anchors)], default=None)
+        self.oldest = min([*(run.began for run in self.runs), *(anchor.start for anchor in anchors)], default=None)
 
     def named(self, run_id: str) -> Run | None:
         """An outermost run knows its nested runs' processes without their ledger."""
@@ -194,33 +176,25 @@ def trace(
     helpers: Collection[int] = (),
 ) -> dict[int, Trace]:
     """Every process with evidence, parents before their children. `known` is what earlier snapshots showed."""
-    children: dict[int, list[int]] = defaultdict(list)
-    found: dict[int, Trace] = {}
+    parents: dict[int, int] = {}
     for pid, seen in processes.items():
         is_helper = seen.process.parent == reaper and pid in helpers
-        if pid == 1 or is_helper or seen.marked == mark.NO_RUN:
-            continue
-        parent = processes.get(seen.process.parent)
-        if parent and seen.process.start >= parent.process.start:  # Else the parent's PID has been reused.
-            children[parent.process.pid].append(pid)
-        if evidence := index.evidence(seen) or known.get(seen.process.identity):
+        if pid != 1 and not is_helper and seen.marked != mark.NO_RUN:
+            parent = processes.get(seen.process.parent)
+            # One that is younger than its child has only reused the parent's PID.
+            parents[pid] = parent.process.pid if parent and parent.process.start <= seen.process.start else 0
+    found: dict[int, Trace] = {}
+    for pid in _parents_first(parents):
+        if evidence := index.evidence(processes[pid]) or known.get(processes[pid].process.identity):
             found[pid] = evidence
-    _add_descendants(found, children)
-    return {pid: found[pid] for pid in _parents_first(found, children) if pid != reaper}
+        elif of_parent := found.get(parents[pid]):
+            found[pid] = of_parent._replace(evidence=Evidence.DESCENDANT)
+    return {pid: traced for pid, traced in found.items() if pid != reaper}
 
 
-def _add_descendants(found: dict[int, Trace], children: Mapping[int, Sequence[int]]) -> None:
-    parents = list(found)
-    for parent in parents:
-        for child in children.get(parent, ()):
-            if child not in found:
-                found[child] = found[parent]._replace(evidence=Evidence.DESCENDANT)
-                parents.append(child)
-
-
-def _parents_first(pids: Collection[int], children: Mapping[int, Sequence[int]]) -> list[int]:
-    with_parent = {child for pid in pids for child in children.get(pid, ())}
-    order = [pid for pid in pids if pid not in with_parent]
+def _parents_first(parents: Mapping[int, int]) -> list[int]:
+    children = grouped(parents, lambda pid: parents[pid])
+    order = [pid for pid, parent in parents.items() if parent not in parents]
     for parent in order:
         order.extend(children.get(parent, ()))
     return order
@@ -273,7 +247,7 @@ def _objections(
         yield ANCHOR
     elif exempt := _exemption(seen, details, traced, exemptions):
         yield exempt
-    elif (not parent or parent.is_anchor) and _is_doubtful(seen, details, traced, exemptions):
+    elif (not parent or parent.is_anchor) and _is_doubtful(seen, details.environ, run, exemptions):
         yield DOUBTFUL
     elif not container and is_podman_helper(process.name, details.argv):
         yield PODMANS_HELPER
@@ -315,16 +289,57 @@ def _is_spared(seen: SeenProcess, traced: Trace, exemptions: Exemptions) -> bool
     process, run = seen.process, traced.run
     if seen.tag == mark.SPARED or (run.uid, process.identity) in exemptions.spared:
         return True
-    if not seen.run and exemptions.starters.comes_from_the_spared(process, run):
+    if not seen.run and _comes_from_the_spared(process, run, exemptions.spared_starters.get(run.family, ())):
         return True
     if traced.job:
         return (run.uid, _number_of(traced.job)) in exemptions.spared_jobs
     return is_spared_with_its_job(exemptions.spared_jobs, run)
 
 
-def _is_doubtful(orphan: SeenProcess, details: Details, traced: Trace, exemptions: Exemptions) -> bool:
-    identity, run = orphan.process.identity, traced.run
+def _comes_from_the_spared(process: Process, run: Run, spared: Sequence[Identity]) -> bool:
+    """`spare -- COMMAND` makes a session, which outlasts a sudo that drops the mark."""
+    is_all_spared = run.root in spared and run.opened.anchor is not None
+    return is_all_spared or any(process.session == one.pid and process.start >= one.start for one in spared)
+
+
+def _is_doubtful(orphan: SeenProcess, environ: Mapping[str, str], run: Run, exemptions: Exemptions) -> bool:
+    """What a daemon of the run starts for a neighbour inherits the run's mark. Of an orphan, no tree shows that."""
+    identity = orphan.process.identity
     is_vouched_for = identity == run.root or identity in run.members or identity in exemptions.unshared
     if is_vouched_for or identity in exemptions.trusted or not run.is_recorded:
         return False
-    return exemptions.starters.may_have_started(orphan, details.environ, run)
+    in_roots_session = orphan.process.session == run.opened.session
+    if not in_roots_session and _has_window_of_the_run(environ, run, exemptions):
+        return True
+    if any(_may_come_from(daemon, orphan, environ, run) for daemon in exemptions.daemons.get(run.family, ())):
+        return True
+    # With neither mark nor variable, only the anchor ties it to the run. That holds for the spared too.
+    spared_before = any(one.start <= identity.start for one in exemptions.spared_starters.get(run.family, ()))
+    return spared_before and not orphan.run and not in_roots_session
+
+
+def _has_window_of_the_run(environ: Mapping[str, str], run: Run, exemptions: Exemptions) -> bool:
+    named = programs.servers_in(environ)
+    servers = (named[name] for name in named if programs.is_shared_daemon(name, (name,), exemptions.shared_daemons))
+    return any(pid not in run.opened.servers and pid not in exemptions.born_before_the_runs for pid in servers)
+
+
+def _may_come_from(daemon: Daemon, orphan: SeenProcess, environ: Mapping[str, str], run: Run) -> bool:
+    process = orphan.process
+    in_roots_session = process.session == run.opened.session
+    # Nothing under a daemon with a session of its own can get back into the root's.
+    if in_roots_session and daemon.session != run.opened.session:
+        return False
+    is_older = (process.start, process.pid) < (daemon.process.start, daemon.process.pid)
+    if is_older or process.start < daemon.serves_from:
+        return False
+    if orphan.tag == mark.RUN and 0 < daemon.unmarked_at < process.start:
+        return False
+    return in_roots_session or not (daemon.name.startswith(programs.MULTIPLEXERS) and _is_from_no_window(environ, run))
+
+
+def _is_from_no_window(environ: Mapping[str, str], run: Run) -> bool:
+    """Only an environment that has not been wiped can show that."""
+    is_whole = RUN_VARIABLE in environ if run.opened.exported else "PATH" in environ and "HOME" in environ
+    has_hidden_its_server = "TMUX_PANE" in environ and "TMUX" not in environ
+    return is_whole and not has_hidden_its_server

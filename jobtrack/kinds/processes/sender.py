@@ -123,8 +123,6 @@ def _call_kill(uid: int, processes: Sequence[Identity], signum: signal.Signals, 
     argv = ["sudo", "-n", *user, "kill", f"-{signum.name.removeprefix('SIG')}", *(str(one.pid) for one in processes)]
     try:
         sudo = helper_process.run_command(argv, timeout, cwd="/")
-    except TimeoutError:
-        return "sudo did not answer in time"
     except OSError as error:
         return f"cannot run sudo: {cause(error)}"
     return text.shortened(text.masked(sudo.complaint("sudo")), 200) if sudo.code else ""

@@ -27,15 +27,17 @@ _NEED_WHAT_THEY_FEED = (SHARED, IN_USE, SPARED_ON_REQUEST, OPTED_OUT)
 class Sharing:
     """Each process is examined once, when it is first found."""
 
-    def __init__(self, request: Request, files: Mapping[Identity, OpenFiles]) -> None:
+    def __init__(
+        self, request: Request, files: Mapping[Identity, OpenFiles], note: Callable[[Sequence[Entry]], None]
+    ) -> None:
         self.claimed: dict[Identity, Objection] = {}
         self.unreachable: set[Identity] = set()
         self.daemons: dict[Identity, tuple[Run, Daemon]] = {}
-        # The daemons that are yet to be written down, and the processes that are yet to lose the run's mark.
-        self.unrecorded: list[Entry] = []
+        # The processes that are yet to lose the run's mark.
         self.marked: dict[Identity, Claim] = {}
         self._request = request
         self._files = files
+        self._note_entries = note
         # For each process that is in use: when the oldest run or job that uses it began.
         self._used_since: dict[Identity, int] = {}
 
@@ -71,8 +73,6 @@ class Sharing:
         """By another live run or CI job, or by a process that is itself in use."""
         servers = [claims[pid] for pid in new if self._may_be_left(claims[pid]) and self._files_of(claims[pid]).sockets]
         connections = sockets.connections_to({socket for claim in servers for socket in self._files_of(claim).sockets})
-        if not connections:
-            return False
         own = {socket: claim for claim in claims.values() for socket in self._files_of(claim).sockets}
 
         def used_since(client: int) -> int | None:
@@ -140,7 +140,7 @@ class Sharing:
 
     def _note(self, run: Run, daemon: Daemon) -> None:
         self.daemons[daemon.process] = run, daemon
-        self.unrecorded.append((run, Members(clock.now(), daemons=(daemon,))))
+        self._note_entries([(run, Members(clock.now(), daemons=(daemon,)))])
 
     def take_mark_off(self, permit: Permit) -> None:
         """What it starts from now on does not carry the run's mark."""
