@@ -49,7 +49,7 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
         raise click.UsageError("--all-users reads the state directories, so it takes no -o")
     with printing.progress("looking"):
         if all_users:
-            from jobtrack.reap.errand import Errand
+            from jobtrack.record.handover import Errand
             from jobtrack.supervise import as_user
 
             report = as_user.for_all_users(Errand(tuned), deadline)

@@ -15,8 +15,8 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.updates import failure_of
 from jobtrack.reap import build_report, choose
-from jobtrack.reap.errand import Errand
 from jobtrack.reap.steps import reap
+from jobtrack.record.handover import Errand
 from jobtrack.results import Report
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Reach

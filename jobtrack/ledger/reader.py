@@ -15,7 +15,7 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.base.groups import grouped
 from jobtrack.base.text import masked, shortened
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.ledger import files, plain_files, records, root_squash, snapshot
+from jobtrack.ledger import files, plain_files, records, snapshot
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.lives import Lives
 from jobtrack.ledger.living import LivingProcesses
@@ -97,14 +97,14 @@ class Ledger:
         first, output = journals[0], self.directories.output
         trusted = self._records_in(file for file in journals if file.squashed_to is None)
         squashed = self._records_in(file for file in journals if file.squashed_to is not None)
-        found = [*trusted, *root_squash.usable(squashed, first.run_id, trusted)]
+        found = [*trusted, *snapshot.usable_of_squashed(squashed, first.run_id, trusted)]
         openings = [record for record in found if isinstance(record, Opened)]
         lies_in_output = any(file.folder == self.directories.output_journals for file in journals)
         names_output = any(opening.output == output for opening in openings)
         has_root = any(opening.root for opening in openings)
         has_no_root = not has_root and any(_opens_run_without_root(opening, first) for opening in openings)
         condition = self._condition_of(journals, found, is_named=has_root or has_no_root)
-        if root_squash.has_hidden_jobs(squashed, trusted):
+        if snapshot.has_hidden_jobs(squashed, trusted):
             condition = condition._replace(has_lost_records=True)
         if own_jobs_file and own_jobs_file.uid == first.uid:
             # A run's own jobs.txt in the state directory is one more copy of its job records.

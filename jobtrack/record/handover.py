@@ -1,4 +1,4 @@
-"""A reap that another process is to carry out, and how a guard is started for one."""
+"""A reap that another jobtrack is to carry out: a guard, one on another node, or one as another user."""
 
 import os
 import subprocess
@@ -14,6 +14,8 @@ from jobtrack.ledger.records import Guarded, Opened
 from jobtrack.linux import label, mark, procfs
 from jobtrack.linux.procfs import Identity
 from jobtrack.record.runs import Recorded
+from jobtrack.results import Report
+from jobtrack.rules.selection import CHOSEN, Policy, Reach
 
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 HANDOVER_VARIABLE = "JOBTRACK_GUARD_HANDOVER"
@@ -89,3 +91,30 @@ def start_guard(
     if guard:
         recorded.journal.add(Guarded(clock.now(), guard))
     return guard
+
+
+# A reap that another jobtrack of this installation carries out: on another node, or as another user.
+
+FAR_END = ("-m", "jobtrack.supervise.far_end")
+# The far end prints this when it starts, and a line with its report when it is done. The lines of --verbose follow.
+STARTED = "jobtrack errand started\n"
+
+
+class Errand(NamedTuple):
+    """For `supervise/far_end.py` of this installation. With neither runs nor a sweep, it asks for the status."""
+
+    options: Options
+    policy: Policy = CHOSEN
+    # The far end's own state directory, unless these are given.
+    directories: Directories | None = None
+    # A node gets runs that its ledger may lack. A user gets only the IDs.
+    handed: tuple[HandedRun, ...] = ()
+    run_ids: tuple[str, ...] = ()
+    sweep: Reach | None = None
+    verbose: bool = False
+
+
+def answer_in(output: str) -> tuple[Report, list[str]]:
+    """The report, and the lines of --verbose. Raises ValueError when the output has no whole answer."""
+    report_line, *traces = output.partition(STARTED)[2].split("\n")
+    return codec.from_json(Report, report_line), traces

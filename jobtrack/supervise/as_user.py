@@ -15,7 +15,7 @@ from jobtrack.base.errors import cause
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux import search_path
-from jobtrack.reap.errand import FAR_END, Errand, answer_in
+from jobtrack.record.handover import FAR_END, Errand, answer_in
 from jobtrack.results import Report, unchecked
 
 _AT_ONCE = 16

@@ -12,9 +12,8 @@ from jobtrack.base.helper_process import Helper
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
 from jobtrack.reap import choose
-from jobtrack.reap.errand import STARTED, Errand
 from jobtrack.reap.steps import reap, status
-from jobtrack.record.handover import Handover
+from jobtrack.record.handover import STARTED, Errand, Handover
 from jobtrack.results import Report
 from jobtrack.supervise.sweep import sweep
 

@@ -24,10 +24,9 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.reap import choose
-from jobtrack.reap.errand import FAR_END, STARTED, Errand, answer_in
 from jobtrack.reap.interface import Kind, Look, Request, Scene, told
 from jobtrack.reap.steps import reap
-from jobtrack.record.handover import HandedRun
+from jobtrack.record.handover import FAR_END, STARTED, Errand, HandedRun, answer_in
 from jobtrack.results import Caller, Item, Outcome, Report
 from jobtrack.rules import selection
 from jobtrack.rules.permission import Finding, Permit, permits_for
