@@ -2,12 +2,15 @@
 
 It pipes a script that exports the job's variables into a shell that leads a process group, and waits for the output
 pipe to close. To cancel, it sends SIGTERM to the group, and SIGKILL after a grace if it is still waiting.
+
+`SteppedJob` and its subclasses play the jobs of every CI system, as far as their processes and variables go.
 """
 
 import contextlib
 import os
 import re
 import shlex
+import shutil
 import signal
 import string
 import subprocess
@@ -116,3 +119,115 @@ class HookedJob(Job):
 
     def start_after_script(self, status, *script):
         self._start(script, status)
+
+
+class SteppedJob:
+    """A job that stays in each step until the test ends that. This one is of no CI system, as under cron."""
+
+    name = "no CI"
+
+    def __init__(self, box, number, *, checkout=None, via=()):
+        self.box, self.via = box, via
+        self.id = f"{number}00{os.getpid()}"
+        self.checkout = checkout or box.folder(f"builds-{number}")
+        self.variables = self._variables()
+        self._log = box.folder() / "log"
+        self._process = None
+
+    def _variables(self):
+        return {}
+
+    def begin_step(self, *lines, between_commands=False, **variables):
+        """Returns once the lines have succeeded. The step then waits in one more command, or else in its shell."""
+        wait = "echo begun; read _"
+        body = "\n".join([f"cd {self.checkout}", *lines])
+        last = wait if between_commands else f"sh -c '{wait}'"
+        self._launch(f"set -e\n{{ {body}\n}} </dev/null >>{self._log} 2>&1\n{last}; exit\n", self.variables | variables)
+        assert self._process.stdout.readline() == b"begun\n", self._log.read_text()
+
+    def _launch(self, script, variables):
+        self._start(["bash", "-c", script], variables)
+
+    def _start(self, argv, variables):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        self._process = self.box.start([*self.via, *argv], variables, start_new_session=False, own_group=True, **pipes)
+
+    def end_step(self):
+        self._process.stdin.write(b"\n")
+        self._process.wait()
+
+    def step(self, *lines, **variables):
+        self.begin_step(*lines, **variables)
+        self.end_step()
+
+    def end(self):
+        """For a job whose last step is over."""
+
+
+class GitLabJob(SteppedJob):
+    name = "GitLab"
+    _is_logging_in = False
+
+    def _variables(self):
+        return gitlab(self.id, CI_PROJECT_DIR=self.checkout, CI_JOB_STATUS="running")
+
+    def _launch(self, script, variables):
+        exports = "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in variables.items())
+        if not self._is_logging_in:
+            self.begin_login()
+        self._is_logging_in = False
+        self._process.stdin.write(f"{exports}{script}".encode())
+
+    def begin_login(self):
+        """Starts the shell of the next step, which gets the job's variables only with its script."""
+        self._start(["bash"], {})
+        self._is_logging_in = True
+
+    @property
+    def pid(self):
+        """Of the latest step's shell."""
+        return self._process.pid
+
+
+class JenkinsJob(SteppedJob):
+    name = "Jenkins"
+
+    def _variables(self):
+        return {"JENKINS_URL": "https://ci.example/", "BUILD_TAG": f"jenkins-a-{self.id}", "WORKSPACE": self.checkout}
+
+
+class _SpannedJob(SteppedJob):
+    """One process lives as long as the job, and starts each step."""
+
+    program = ""
+
+    def _launch(self, script, variables):
+        if not self._process:
+            (program := self.box.folder() / self.program).symlink_to(shutil.which("bash"))
+            self._start([program, "-s", "bootstrap"], {})
+        step = ["env", *(f"{name}={value}" for name, value in variables.items()), "bash", "-c", script]
+        self._process.stdin.write(f"{shlex.join(step)}; echo ended\n".encode())
+
+    def end_step(self):
+        self._process.stdin.write(b"\n")
+        assert self._process.stdout.readline() == b"ended\n"
+
+    def end(self):
+        self._process.stdin.close()
+        self._process.wait()
+
+
+class GitHubJob(_SpannedJob):
+    name, program = "GitHub", "Runner.Worker"
+
+    def _variables(self):
+        files = self.box.folder()
+        of_the_job = {"GITHUB_RUN_ID": self.id, "GITHUB_WORKSPACE": self.checkout}
+        return of_the_job | {"GITHUB_ENV": files / "env", "GITHUB_PATH": files / "path"}
+
+
+class BuildkiteJob(_SpannedJob):
+    name, program = "Buildkite", "buildkite-agent"
+
+    def _variables(self):
+        return {"BUILDKITE_JOB_ID": self.id, "BUILDKITE_BUILD_CHECKOUT_PATH": self.checkout}
