@@ -1,0 +1,165 @@
+"""What another live job or run claims, uses or has started is left, whatever a mark or a record says."""
+
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.support.guards import guards
+from tests.support.runner import HOOK, BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
+from tests.support.sandbox import PROGRAMS, RUN, alive, gitlab, wait_until
+
+on_each_system = pytest.mark.parametrize(
+    "system", [GitLabJob, GitHubJob, BuildkiteJob, JenkinsJob], ids=lambda system: system.name
+)
+
+
+def sweep(box):
+    result = box.jobtrack("sweep", "--json", "--older-than=0")
+    assert result.code == 0, result
+    return result
+
+
+def text_of(path):
+    return wait_until(lambda: path.exists() and path.read_text())
+
+
+@on_each_system
+def test_a_daemon_stays_while_a_job_without_jobtrack_is_connected_to_it(box, system):
+    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
+    starter, client = GitLabJob(box, 1), system(box, 2)
+    starter.begin_step("jobtrack record-pid $$", f"{daemon} serve {box.path}")
+    client.begin_step(f"({daemon} use {box.path} && echo built >result || echo failed >result) &")
+    text_of(box.path / "work.pid")
+    pid = int(text_of(box.path / "daemon.pid"))
+    starter.end_step()
+
+    assert box.reap(env=starter.variables).item(pid)["outcome"] == "spared"
+    sweep(box)
+    (box.path / "enough").touch()
+    assert text_of(client.checkout / "result") == "built\n"
+
+    client.end_step()
+    client.end()
+    assert sweep(box).item(pid)["outcome"] == "ended"
+    assert not alive(pid)
+    assert box.journals() == []
+
+
+@pytest.mark.parametrize("first_line", ["true", HOOK], ids=["without jobtrack", "with the hook"])
+def test_the_job_of_a_runner_that_the_run_has_started_stays_with_its_subtree(box, first_line):
+    """All of it has the run's mark, and one of its workers has none of its job's variables."""
+    leak, theirs = box.workers(), box.workers()
+    script = [
+        *(f"export {name}={value}" for name, value in gitlab(GitLabJob(box, 2).id).items()),
+        first_line,
+        theirs.script("plain_child"),
+        f"env -i {theirs.script('setsid')}",
+        f"sh -c 'until [ -e {box.path}/go ]; do sleep 0.05; done'",
+        f"echo passed >{box.path}/result",
+    ]
+    box.write("script", "\n".join(script))
+    (runner := box.path / "gitlab-runner").symlink_to(shutil.which("bash"))
+    without_the_job = shlex.join(["env", "-i", *(f"{name}={value}" for name, value in box.env.items())])
+    maintenance = GitLabJob(box, 1)
+    maintenance.begin_step(
+        "export JOBTRACK_AFTER_SCRIPT_WAIT=0",
+        HOOK,
+        leak.script("double_fork"),
+        f"{without_the_job} setsid -f {runner} -c 'setsid bash <{box.path}/script; sleep 600'",
+    )
+    theirs.ready("setsid")
+    first_guard = min(guards(box), key=lambda guard: guard.create_time())
+    maintenance.end_step()
+    wait_until(lambda: not alive(first_guard.pid))
+
+    assert leak.left() == set()
+    assert theirs.left() == {"plain_child", "setsid"}
+    sweep(box)
+    assert theirs.left() == {"plain_child", "setsid"}
+    (box.path / "go").touch()
+    assert text_of(box.path / "result") == "passed\n"
+
+
+def test_two_jobs_that_differ_only_in_their_workspaces_leave_each_other(box):
+    """Gitea runs the cells of a matrix like that."""
+    cells = [GitHubJob(box, 1, checkout=box.folder()).variables for _ in range(2)]
+    own, other = (box.start_run("double_fork", env=cell) for cell in cells)
+    assert box.reap(env=cells[0]).code == 0
+    assert own.left() == set()
+    assert other.left()
+    assert alive(other.pid("root"))
+
+
+@pytest.mark.parametrize("env", [{}, {"TF_BUILD": "True"}], ids=["cron", "an unknown CI system"])
+@pytest.mark.parametrize("first", ["has left a worker", "has cleaned up"])
+def test_of_a_run_that_is_over_and_a_live_one_a_reap_without_a_terminal_takes_only_the_first(box, env, first):
+    live, over = box.start_run("double_fork", env=env), box.workers()
+    script = over.script("double_fork")
+    command = ["sh", "-c", f"jobtrack record-pid $$; {script}"]
+    assert box.run([*RUN, "sh", "-c", script] if first == "has cleaned up" else command, env).code == 0
+
+    result = box.reap(env=env)
+
+    assert over.left() == set()
+    assert live.left()
+    assert alive(live.pid("root"))
+    assert [run["pid"] for run in result.json["runs"] if run["left"]] == [live.pid("root")]
+
+
+def dead_job_with_a_build_folder(box, system=GitLabJob):
+    job = system(box, 1)
+    job.step("jobtrack record-pid $$", "mkdir build", "jobtrack record-path build")
+    job.end()
+    return job, job.checkout / "build"
+
+
+@on_each_system
+def test_a_path_in_a_checkout_is_left_by_sweeps_and_other_jobs_and_goes_for_a_person_who_names_the_run(box, system):
+    """The runner unpacks the next job's artifacts there before that job has any process."""
+    dead, build = dead_job_with_a_build_folder(box, system)
+    artifact = box.write(build / "app.whl", "")
+    item = sweep(box).item(build)
+    assert item["outcome"] == "spared"
+
+    following = system(box, 2, checkout=dead.checkout)
+    following.step("export JOBTRACK_OLDER_THAN=0", "jobtrack sweep", "jobtrack reap")
+    following.end()
+    assert artifact.exists()
+
+    assert box.reap("--run", item["run"]).item(build)["outcome"] == "ended"
+    assert not build.exists()
+
+
+def test_the_next_jobs_hook_leaves_a_path_in_a_checkout_and_its_own_job_removes_it(box):
+    dead, build = dead_job_with_a_build_folder(box)
+    artifact = box.write(build / "app.whl", "")
+    GitLabJob(box, 2, checkout=dead.checkout).step(HOOK, JOBTRACK_AFTER_SCRIPT_WAIT=0)
+    wait_until(lambda: not guards(box))
+    assert artifact.exists()
+
+    dead.step("jobtrack reap", CI_JOB_STATUS="failed")
+    assert not build.exists()
+
+
+@pytest.mark.parametrize(
+    ("system", "between_commands"),
+    [(GitLabJob, True), (GitHubJob, False), (BuildkiteJob, False), (JenkinsJob, False)],
+    ids=["GitLab, between two commands", "GitHub", "Buildkite", "Jenkins"],
+)
+def test_no_sweep_runs_an_undo_command_where_a_job_without_jobtrack_works(box, system, between_commands):
+    """Between two commands, no process of a GitLab job shows that job's variables."""
+    dead = GitLabJob(box, 1)
+    dead.step("jobtrack record-pid $$", "mkdir build", "jobtrack record-path build", "jobtrack defer -- touch undone")
+    assert box.reap("--dry-run", env=dead.variables).items("command", "planned")
+    live = system(box, 2, checkout=dead.checkout)
+    live.begin_step("touch build/a.o", between_commands=between_commands)
+
+    sweep(box)
+    assert sorted(path.name for path in dead.checkout.rglob("*")) == ["a.o", "build"]
+
+    live.end_step()
+    live.end()
+    sweep(box)
+    assert (dead.checkout / "undone").exists()

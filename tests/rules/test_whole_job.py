@@ -1,0 +1,88 @@
+"""A job is over only when all of it is. The end of one of its shells does not say so."""
+
+import contextlib
+import shlex
+from pathlib import Path
+
+from tests.support import history
+from tests.support.guards import guards, waiting_guard
+from tests.support.runner import HOOK, GitLabJob
+from tests.support.sandbox import RUN, alive, wait_until
+
+
+@contextlib.contextmanager
+def no_gap_for(waiting):
+    """A runner takes milliseconds between two shells. On a busy machine a test may take much longer."""
+    for guard in waiting:
+        guard.suspend()
+    yield
+    for guard in waiting:
+        guard.resume()
+
+
+def waits_for(guard, pid):
+    """Whether it comes to wait for that process, and does not exit first."""
+
+    def is_waiting():
+        with contextlib.suppress(OSError):
+            return any(f"\nPid:\t{pid}\n" in path.read_text() for path in Path(f"/proc/{guard.pid}/fdinfo").iterdir())
+
+    wait_until(lambda: is_waiting() or not alive(guard.pid))
+    return alive(guard.pid)
+
+
+def start_script_with_a_server(box):
+    box.env |= {"JOBTRACK_AFTER_SCRIPT_WAIT": "0", "JOBTRACK_OUTPUT_DIR": None}
+    job, server = GitLabJob(box, 1), box.workers()
+    job.begin_step(HOOK, server.script("double_fork"))
+    return job, server, waiting_guard(box)
+
+
+def test_a_release_step_belongs_to_the_job_though_it_calls_the_hook_again(box):
+    job, server, guard = start_script_with_a_server(box)
+    with no_gap_for([guard]):
+        job.end_step()
+        job.begin_step(HOOK)
+    assert waits_for(guard, job.pid)
+    both = wait_until(lambda: len(found := guards(box)) == 2 and found)
+    assert all(waits_for(one, job.pid) for one in both)
+
+    with no_gap_for(both):
+        job.end_step()
+        job.begin_step(CI_JOB_STATUS="success")
+    assert all(waits_for(one, job.pid) for one in both)
+    assert server.left()
+
+    job.end_step()
+    wait_until(lambda: not guards(box))
+    assert server.left() == set()
+    assert [entry["job"] for entry in history.listed(box)] == [job.id]
+
+
+def test_an_after_script_belongs_to_the_job_while_its_shell_is_still_logging_in(box):
+    job, server, guard = start_script_with_a_server(box)
+    with no_gap_for([guard]):
+        job.end_step()
+        job.begin_login()
+        pauses = guard.num_ctx_switches().voluntary
+    # It pauses between two looks for the after_script.
+    wait_until(lambda: not alive(guard.pid) or guard.num_ctx_switches().voluntary > pauses + 30)
+    assert server.left()
+
+    job.begin_step(CI_JOB_STATUS="success")
+    assert waits_for(guard, job.pid)
+    assert server.left()
+    job.end_step()
+    wait_until(lambda: not server.left())
+
+
+def test_a_run_that_a_job_has_detached_over_ssh_outlives_the_shell_of_that_command(box, hosts):
+    home = hosts.start("node1").home
+    tests = shlex.join([*RUN, "sh", "-c", "touch up; until [ -e go ]; do sleep 0.05; done; echo passed >result"])
+    detach = f"export CI_JOB_ID=1; nohup {tests} >log 2>&1 & until [ -e up ]; do sleep 0.05; done"
+    assert box.run(["ssh", "node1", detach]).code == 0
+
+    swept = box.run(["ssh", "node1", "jobtrack sweep --json --older-than=0"])
+    assert [(run["state"], run["left"]) for run in swept.json["runs"]] == [("running", "still going")]
+    (home / "go").touch()
+    wait_until((home / "result").exists)
