@@ -70,9 +70,9 @@ def test_the_job_of_a_runner_that_the_run_has_started_stays_with_its_subtree(box
         f"{without_the_job} setsid -f {runner} -c 'setsid bash <{box.path}/script; sleep 600'",
     )
     theirs.ready("setsid")
-    first_guard = min(guards(box), key=lambda guard: guard.create_time())
+    first_guard = min(box.records("guarded"), key=lambda record: record["time"])["guard"]
     maintenance.end_step()
-    wait_until(lambda: not alive(first_guard.pid))
+    wait_until(lambda: not alive(first_guard["pid"]))
 
     assert leak.left() == set()
     assert theirs.left() == {"plain_child", "setsid"}

@@ -29,7 +29,7 @@ def files_in(box):
 def test_status_who_and_dry_runs_leave_every_thing_mark_and_file_as_it_was(box, state):
     segment, scratch = box.folder("shm") / "nccl-a", box.path / "work/scratch"
     script = [
-        f"tmux -S {box.path}/tmux.sock new-session -dP -F '#{{pid}}' 'sleep 600' >{box.path}/tmux.pid",
+        f"tmux -S {box.path}/tmux.sock new-session -dP -F '#{{pid}}' sleep 600 >{box.path}/tmux.pid",
         f"env -u WORKER_OPENS {' '.join(DAEMON)} serve {box.path}",
         "mkdir scratch",
         "jobtrack record-path scratch",
