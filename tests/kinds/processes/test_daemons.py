@@ -27,8 +27,8 @@ def start_run_with_daemon(box, via=(), **env):
     return box.start_run("double_fork", via=via, env=gitlab(1, ROOT_SCRIPT=" ".join(daemon(box, "serve")), **env))
 
 
-def start_neighbour(box, via=RUN):
-    neighbour = box.start([*via, *daemon(box, "use")], gitlab(2))
+def start_neighbour(box):
+    neighbour = box.start([*RUN, *daemon(box, "use")], gitlab(2))
     pid_of(box, "work")
     return neighbour
 
@@ -107,8 +107,10 @@ def test_one_that_is_in_use_keeps_the_server_that_it_is_connected_to(box):
     assert box.reap(env=gitlab(1)).item(pid_of(box, "daemon"))["outcome"] == "spared"
 
 
-def test_a_client_that_is_no_live_runs_does_not_keep_it(box):
-    start_run_with_daemon(box), start_neighbour(box, via=())
+def test_a_client_that_is_of_no_run_and_no_job_does_not_keep_it(box):
+    start_run_with_daemon(box)
+    box.start(daemon(box, "use"))
+    pid_of(box, "work")
     assert box.reap(env=gitlab(1)).code == 0
     assert not alive(pid_of(box, "daemon"))
 
