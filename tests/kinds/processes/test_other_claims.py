@@ -18,7 +18,11 @@ def elsewhere(box, job=None, *, same_state=True):
 def test_a_restored_pytest_pid_ends_no_live_run(box, job, same_state, outcome):
     neighbour = box.start_run("plain_child", env=elsewhere(box, job, same_state=same_state))
     box.write("out/pytest.pid", f"{neighbour.pid('root')}\n")
-    assert box.reap(env=gitlab(1)).item(neighbour.pid("root"))["outcome"] == outcome
+    result = box.reap(env=gitlab(1))
+    if job or same_state:
+        assert result.item(neighbour.pid("root"))["outcome"] == outcome
+    else:
+        assert (result.code, result.json["result"]) == (2, outcome)
     assert alive(neighbour.pid("root"))
     assert neighbour.left()
 
