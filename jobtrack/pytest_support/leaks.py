@@ -1,9 +1,12 @@
 """Finds what has outlived a test or a fixture. It only reports: pytest may still need any of it."""
 
+import gc
 import os
+import re
+import types
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jobtrack import ci
 from jobtrack.base import clock, text
@@ -12,7 +15,6 @@ from jobtrack.kinds.containers.processes import is_podman_helper
 from jobtrack.ledger.records import Job, Owns
 from jobtrack.linux import label, mark, open_files, procfs, programs, scan, signals
 from jobtrack.linux.procfs import Identity, Process
-from jobtrack.pytest_support import fixture_values
 from jobtrack.pytest_support.recorded import OfTest, RecordedThings
 from jobtrack.record.runs import Recorded
 from jobtrack.report import logs, words
@@ -26,6 +28,10 @@ _GPU_TIMEOUT = 10.0
 _FULL_CIRCLE_SECONDS = 2.0
 _WIDEST_RANGE = 5000
 _PASSES = 4
+# These bound the search of a fixture's value.
+_MOST_OBJECTS = 20_000
+_LONGEST_TEXT = 4096
+_NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
 
 
 class WideFixture(NamedTuple):
@@ -60,7 +66,9 @@ class _Leftovers(NamedTuple):
     processes: dict[Process, int]
     records: Sequence[OfTest]
     # When the processes' time to die is up. It is in ticks, to compare with a process's start.
-    ends_at: int = 0
+    ends_at: int
+    # Under pytest-forked a child inherits what its parent is watching, and will report.
+    watcher: int
 
     def has_time_left(self) -> bool:
         return procfs.now() < self.ends_at and any(procfs.living(process.identity) for process in self.processes)
@@ -73,11 +81,10 @@ class _Leftovers(NamedTuple):
 class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
-    def __init__(self, recorded: Recorded, fixtures: Collection[WideFixture], *, always_waits: bool) -> None:
+    def __init__(self, recorded: Recorded, fixtures: Collection[WideFixture]) -> None:
         """`fixtures` is a view, which changes as they are set up and torn down."""
         self._opened = recorded.opened
         self._fixtures = fixtures
-        self._always_waits = always_waits
         self._births = _Births()
         self._things = RecordedThings(recorded)
         # Fork servers, and the workers that joblib keeps for its next call.
@@ -85,8 +92,7 @@ class Leaks:
         # The wider fixture that has turned out to refer to a process, or to what a record names.
         self._handed_to: dict[Identity | OfTest, int] = {}
         self._listed: set[tuple[str, ...]] = set()
-        # Leftovers that are yet to be examined, and those whose processes get their time to die during later tests.
-        self.closed: list[_Leftovers] = []
+        # Their processes get their time to die during later tests.
         self.watched: list[_Leftovers] = []
         self.unreported: list[Leak] = []
 
@@ -98,40 +104,23 @@ class Leaks:
 
     def close(self, scope: int, allowed: Sequence[str]) -> None:
         """Notes what a scope that has just ended leaves. This never waits."""
-        self._things.catch_up()
-        pending = self._things.pending
-        if records := [record for record in pending if self._is_due(record, record.label, scope)]:
-            pending[:] = [record for record in pending if not self._is_due(record, record.label, scope)]
-        if (processes := self._due_processes(scope)) or records:
-            self.closed.append(_Leftovers(scope, allowed, processes, records))
+        records = self._things.take(lambda record: self._is_due(record, record.label, scope))
+        processes = self._hand_over(self._due_processes(scope))
+        if processes or records:
+            ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
+            self.watched.append(_Leftovers(scope, allowed, processes, records, ends_at, os.getpid()))
 
-    def examine(self) -> None:
-        """Adds to `unreported` the leaks that are certain by now."""
-        if is_forked := os.getpid() != self._births.pid:  # By pytest-forked. The parent reports what it is watching.
-            self.watched.clear()
-        self._examine_watched()
-        while self.closed:
-            left = self.closed.pop(0)
-            if left.processes:
-                ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
-                self.watched.append(left._replace(processes=self._hand_over(left.processes), ends_at=ends_at))
-                # A forked test is about to exit. A job may end with its client.
-                if self._always_waits or is_forked or left.records:
-                    self.watched[-1].wait()
-                self._examine_watched()
-            self._note(self._leaked_things(left.records), left.allowed)
-
-    def wait_and_examine(self) -> None:
-        for left in self.watched:
-            left.wait()
-        self.examine()
-
-    def _examine_watched(self) -> None:
-        """In the order of the tests, as far as their time is up."""
-        while self.watched and not self.watched[0].has_time_left():
+    def examine(self, *, wait: bool) -> None:
+        """Adds the leaks to `unreported` in the order of the tests: all of them, or as far as their time is up."""
+        self.watched = [left for left in self.watched if left.watcher == os.getpid()]
+        # A forked test is about to exit. A job may end with its client.
+        wait = wait or os.getpid() != self._births.pid or any(left.records for left in self.watched)
+        while self.watched and (wait or not self.watched[0].has_time_left()):
             left = self.watched.pop(0)
+            left.wait()
             alive = self._not_exempt((process.identity, value) for process, value in left.processes.items())
             self._note(_leaks_of_processes(alive | self._born_meanwhile(left)), left.allowed)
+            self._note(self._leaked_things(left.records), left.allowed)
 
     def _note(self, leaks: Iterable[Leak], allowed: Sequence[str]) -> None:
         for leak in leaks:
@@ -168,7 +157,7 @@ class Leaks:
             return found
         everyones = {*procfs.own_lineage(), os.getsid(0)}
         for fixture in self._fixtures:
-            names = fixture_values.names_in(fixture.value)
+            names = _names_in(fixture.value)
             for process in list(found):
                 relatives = {process.pid, process.session, *(parent.pid for parent in procfs.ancestors(process.pid))}
                 if any(str(pid) in names for pid in relatives - everyones):
@@ -196,7 +185,7 @@ class Leaks:
     def _leaked_things(self, due: Sequence[OfTest]) -> Iterator[Leak]:
         """What a wider fixture refers to is looked for again when that fixture ends."""
         items = list(self._things.still_there(due))
-        known = [(fixture.label, fixture_values.names_in(fixture.value)) for fixture in self._fixtures if items]
+        known = [(fixture.label, _names_in(fixture.value)) for fixture in self._fixtures if items]
         for item in items:
             if scope := next((scope for scope, names in known if names & _names_of(item)), None):
                 records = _records_of(item, due)
@@ -241,6 +230,43 @@ def _names_of(item: Item) -> set[str]:
         return {item.id}
     own_name = os.path.basename(item.id) if item.kind == ItemKind.PATH else item.name.partition(" ")[0]
     return {item.id, item.id[:12], own_name} - {""}
+
+
+def _names_in(value: object) -> set[str]:
+    """The whole numbers and the texts that can be reached from a fixture's value.
+
+    Among them are the PID of each Popen that it keeps, a container's name or ID, and a path or each of its parts.
+    """
+    names: set[str] = set()
+    for plain in _plain_values_in(value):
+        if not isinstance(plain, int):
+            names.add(os.fsdecode(plain[:_LONGEST_TEXT]).strip())
+            names.update(re.findall(r"\d+", repr(plain[:80])))  # Such as in what sbatch printed.
+        elif 0 < plain < 1 << 32:
+            names.add(str(plain))
+    return names
+
+
+def _plain_values_in(value: object) -> Iterator[int | str | bytes]:
+    """It runs none of the objects' own code. A chance match only puts the check off until the fixture ends."""
+    queue, seen = [value], {id(value)}
+    for current in queue:
+        if type(current) in (int, str, bytes):
+            yield cast(int | str | bytes, current)
+            continue
+        for member in _members_of(current):
+            if id(member) not in seen and len(queue) < _MOST_OBJECTS:
+                seen.add(id(member))
+                queue.append(member)
+
+
+def _members_of(value: object) -> Sequence[object]:
+    kind = type(value)
+    if issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(("_pytest", "pluggy", "logging")):
+        return ()
+    if kind is types.FunctionType:  # Its globals would lead to everything.
+        return cast(types.FunctionType, value).__closure__ or ()
+    return gc.get_referents(value)
 
 
 def _serves_later_tests(process: Process, argv: Sequence[str]) -> bool:

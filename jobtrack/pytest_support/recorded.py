@@ -1,7 +1,7 @@
 """Follows the run's journal for what the tests record, and asks which of those things are still there."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
@@ -24,7 +24,6 @@ from jobtrack.rules.permission import State
 from jobtrack.table import KINDS, SLURM_JOBS, Row
 
 _LOOK_TIMEOUT = 20.0
-_QUEUE_TIMEOUT = 10.0
 # For a kind whose things linger.
 _TIME_TO_VANISH = 0.5
 # A record that names what a test or a fixture has made.
@@ -44,7 +43,14 @@ class RecordedThings:
         self._offset = 0
         self._failed_kinds: set[str] = set()
 
-    def catch_up(self) -> None:
+    def take(self, is_due: Callable[[OfTest], bool]) -> list[OfTest]:
+        """Out of the pending records."""
+        self._catch_up()
+        due = list(filter(is_due, self.pending))
+        self.pending = [record for record in self.pending if not is_due(record)]
+        return due
+
+    def _catch_up(self) -> None:
         try:
             fd, info = files.open_regular(self._path, os.O_RDONLY)
         except OSError:
@@ -86,8 +92,7 @@ class RecordedThings:
         things = self._look(row, due)
         if unknown := next((thing.item for thing in things if thing.item.outcome is Outcome.UNKNOWN), None):
             self._failed_kinds.add(row.name)
-            what = "Slurm jobs" if row.name == SLURM_JOBS else row.name.replace("_", " ")
-            warn(f"leaked {what} are not looked for in the rest of this run: {unknown.detail}")
+            warn(f"leaked {row.name.replace('_', ' ')} are not looked for in the rest of this run: {unknown.detail}")
         live = (thing.item for thing in things if _is_there(thing))
         # An engine also lists what other tests have made.
         labels = {record.label for record in due}
@@ -98,9 +103,8 @@ class RecordedThings:
         run = Run(self._recorded.run_id, os.geteuid(), [self._recorded.opened, *due, *self._context])
         ledger = Ledger(self._recorded.journal.directories, Snapshot(), view=Viewpoint(own_runs=[run.id]))
         ledger.runs[run.key] = run
-        deadline = Deadline(_QUEUE_TIMEOUT if row.name == SLURM_JOBS else _LOOK_TIMEOUT)
         options = settings.options(dry_run=True, slurm_tries=1)
-        request = Request(selection.REAP, options, ledger.view, deadline)
+        request = Request(selection.REAP, options, ledger.view, Deadline(_LOOK_TIMEOUT))
         return plan(row, Scene([run], ledger), request)
 
 

@@ -98,8 +98,7 @@ class Tracking:
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
-        # An error must be its own test's, so it cannot wait for later tests.
-        self._leaks = Leaks(recorded, self._wide.values(), always_waits=mode == "fail")
+        self._leaks = Leaks(recorded, self._wide.values())
         self._reported: list[str] = []
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
@@ -126,7 +125,7 @@ class Tracking:
         if self._wide and (nextitem is None or nextitem.parent is not item.parent):
             # After this test a wider fixture may be torn down, and end what the tests before it have leaked.
             with never_raising("look for leaks"):
-                self._leaks.wait_and_examine()
+                self._leaks.examine(wait=True)
         self._test_number = next(_test_numbers)
         self._item, self._unchecked = item, True
         with never_raising("label a test"):
@@ -189,11 +188,11 @@ class Tracking:
             return
         with never_raising("look for leaks"):
             self._close(label.make(self._pid, self._test_number), self._allowed())
-            if self._leaks.closed or self._leaks.watched:
+            if self._leaks.watched:
                 # The test is over, and the waiting that follows is not its own.
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
-                self._leaks.examine()
+                self._leaks.examine(wait=self._mode == "fail")  # An error must be its own test's.
         if leaks := self._leaks.unreported:
             self._leaks.unreported = []
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
@@ -240,8 +239,7 @@ class Tracking:
         with never_raising("look for leaks"):
             if self._unchecked:
                 self._close(label.make(self._pid, self._test_number), self._allowed())
-            self._leaks.examine()
-            self._leaks.wait_and_examine()
+            self._leaks.examine(wait=True)
         lines = [self._line(leak, leak.for_the_summary) for leak in self._leaks.unreported]
         self._reported += lines
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = lines
