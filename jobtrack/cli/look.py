@@ -12,12 +12,11 @@ from jobtrack.base.codec import encode, encode_fields
 from jobtrack.base.log import warn
 from jobtrack.cli import options, printing
 from jobtrack.explain import doctor, holders
-from jobtrack.explain.holders import Holder, Step
+from jobtrack.explain.holders import Holder
 from jobtrack.ledger.directories import Directories
-from jobtrack.linux.mark import short
 from jobtrack.reap.steps import status
-from jobtrack.report import as_json, logs, words
-from jobtrack.results import Item, ItemKind, Status
+from jobtrack.report import logs
+from jobtrack.results import ItemKind, Status
 from jobtrack.rules.verdict import exit_code_of
 
 _TITLES = ("holds", "age", "user", "orphaned", "command", "run")
@@ -94,21 +93,21 @@ def who_command(
         found, flag, nothing = resource.holders(), resource.flag, f"{resource.if_free}."
     steps = holders.next_steps(found.holders, flag)
     if found.problems and not found.holders and port and os.geteuid():
-        steps = [Step(f"sudo jobtrack who {flag}", "root can look at every process")]
+        steps = [(f"sudo jobtrack who {flag}", "root can look at every process")]
     for problem in found.problems:
         warn(f"unknown: {problem}")
     if json:
         items = [_as_json(holder) for holder in found.holders]
         print(
-            as_json.render(found.result, items=items, notes=list(found.problems), next=[step.command for step in steps])
+            logs.as_json(found.result, items=items, notes=list(found.problems), next=[command for command, _ in steps])
         )
     else:
         if found.holders:
             _print_holders(found.holders)
         elif not found.problems:
             print(nothing)
-        for step in steps:
-            print(text.inert(f"Next: {step.command}  # {step.remark}"))
+        for command, remark in steps:
+            print(text.inert(f"Next: {command}  # {remark}"))
     return 3 if found.problems else 0
 
 
@@ -123,32 +122,10 @@ def _print_holders(found: Sequence[Holder]) -> None:
     if sys.stdout.isatty():
         from jobtrack.report import terminal
 
-        terminal.show_table((title, *_TITLES), [_row(holder, if_orphaned="yes") for holder in found], sys.stdout)
+        terminal.show_table((title, *_TITLES), map(holders.cells_of, found), sys.stdout)
     else:
         for holder in found:
-            print(noun, text.columns(*_row(holder, if_orphaned="orphaned")))
-
-
-def _row(holder: Holder, *, if_orphaned: str) -> list[str]:
-    item = holder.item
-    container = holder.container and f"in container {holder.container_name or holder.container[:12]}"
-    job = (holder.ci.url or holder.ci.title) if holder.ci else ""
-    cells = (
-        item.id,
-        "; ".join(filter(None, (words.gpus(item.gpus), *(f"port {port}" for port in item.ports)))),
-        "" if holder.age is None else text.age(holder.age),
-        holder.user,
-        if_orphaned if holder.orphaned else "",
-        text.columns(logs.shown_command(item.command, item.full_command), container),
-        text.columns(_run_of(item), item.detail, job, item.test and f"from {item.test}"),
-    )
-    return [text.inert(cell) for cell in cells]
-
-
-def _run_of(item: Item) -> str:
-    if item.run:
-        return text.columns(f"run {short(item.run)}", words.evidence(item.kind, item.evidence))
-    return "" if item.kind == ItemKind.GPU else "not tracked"
+            print(noun, text.columns(*holders.cells_of(holder)))
 
 
 @click.command("doctor")
@@ -171,7 +148,7 @@ def doctor_command(output: str | None, json: bool) -> int:
         listed = [
             {"name": name} | encode_fields(health, ("status", "detail", "remedy")) for name, health in checks.items()
         ]
-        print(as_json.render(worst, checks=listed))
+        print(logs.as_json(worst, checks=listed))
     else:
         for name, health in checks.items():
             word = health.status.upper() if health.status is Status.FAIL else health.status.value

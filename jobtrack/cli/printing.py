@@ -11,7 +11,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.log import warn
 from jobtrack.cli import streams
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.report import as_json, logs
+from jobtrack.report import logs
 from jobtrack.results import Report, RunState, RunSummary
 
 _GOING = {RunState.RUNNING: "{} is still running", RunState.UNSEEN: "it is not known whether {} is still running"}
@@ -24,7 +24,7 @@ def show(report: Report, deadline: Deadline, *, json: bool, status: bool = False
     try:
         with streams.waiting_until(deadline.within(deadline.left, at_least=streams.SHORTEST_WAIT)):
             if json:
-                print(as_json.of_report(logs.as_data(report)), flush=True)
+                print(logs.report_as_json(report), flush=True)
             else:
                 logs.show(report, sys.stdout, status=status)
     except OSError as error:

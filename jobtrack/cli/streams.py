@@ -48,8 +48,6 @@ def prepare() -> None:
             log = _Log(stream.fileno(), is_for_warnings=name == "stderr")
             limited = io.TextIOWrapper(log, stream.encoding, "backslashreplace", line_buffering=stream.line_buffering)
             setattr(sys, name, limited)
-        elif mode == "w" and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ from jobtrack.reap.lane import plan
 from jobtrack.resources import gpu_shares, nvml
 from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
-from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground
+from jobtrack.rules.permission import Finding, Ground, Left
 from jobtrack.table import ROWS, SLURM_JOBS
 
 _UNPROVED = (Ground.ANOTHER_THING, Ground.OTHER_USER, Ground.CLAIMED, Ground.MAY_BE_CLAIMED)
@@ -198,8 +198,7 @@ def _containers_of(pids: Sequence[int], tracked: Mapping[int, Finding], ledgers:
 def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
     holder = holder._replace(container=inside.id, container_name=inside.name)
     if inside.run and inside.item:
-        why_left = inside.item.detail if inside.item.outcome is Outcome.SPARED else ""
-        return holder.of_run(ledgers.owner(inside.run), inside.item, why_left)
+        return holder.of_run(ledgers.owner(inside.run), inside.item)
     if inside.labelled and not holder.item.run:
         return holder.of_unknown_run(inside.labelled, Evidence.LABELLED)
     return holder
@@ -208,14 +207,12 @@ def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
 def _with_run(holder: Holder, finding: Finding, ledgers: Ledgers) -> Holder:
     claim: Claim = finding.handle
     run, anchor = claim.trace.run, claim.trace.run.opened.anchor
-    objection = claim.objection
-    why_spared = objection.detail if objection and objection.ground in (Ground.SPARED, Ground.SHARED) else ""
-    found = finding.item._replace(outcome=Outcome.SPARED if why_spared else Outcome.PLANNED)
+    found = finding.item._replace(outcome=Outcome.PLANNED)
+    if isinstance(claim.decision, Left):
+        found = found._replace(outcome=claim.decision.outcome, detail=claim.decision.detail)
     root_died = ledgers.view.visibility(run) is Visibility.HERE and not ledgers.view.root_lives(run)
     is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
-    return holder.of_run(ledgers.owner(run), found, why_spared)._replace(
-        orphaned=holder.orphaned or root_died or is_adopted, goes_with_run=claim.is_to_be_ended
-    )
+    return holder.of_run(ledgers.owner(run), found)._replace(orphaned=holder.orphaned or root_died or is_adopted)
 
 
 def _without_ledger(holder: Holder, process: Process) -> Holder:
@@ -264,7 +261,6 @@ def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
             job = finding.handle and finding.handle.job
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
-                why_left = SPARED_ON_REQUEST.detail if item.outcome is Outcome.SPARED else ""
-                return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
+                return holder.of_run(ledgers.owner(job.recorded.run), item)
     detail = "" if ledgers.view.uid in (0, row.uid) else "that user's ledger may not be in reach"
     return holder._replace(item=holder.item._replace(detail=detail))

@@ -1,61 +1,73 @@
 """What the entries of a history add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jobtrack.base.groups import grouped
 from jobtrack.history.store import HistoryEntry, Things
 from jobtrack.results import INTERRUPTIONS, ItemKind, Outcome, RunEnd
 
 RUNS, LEAKS, INTERRUPTED, UNCLEAR = "runs", "leaks", "interrupted", "unclear"
 GPUS_FREED, GPUS_OBSERVED = "gpus_freed", "gpus_observed"
 REMAINS, UNKNOWN = Outcome.REMAINS.value, Outcome.UNKNOWN.value
-# The last two fall when a later reap settles the run. The others only ever grow.
-ALL = (RUNS, LEAKS, INTERRUPTED, UNCLEAR, GPUS_FREED, GPUS_OBSERVED, REMAINS, UNKNOWN)
+_GROWING = (RUNS, LEAKS, INTERRUPTED, UNCLEAR, GPUS_FREED, GPUS_OBSERVED)
+# The last two fall when a later reap settles the run.
+ALL = (*_GROWING, REMAINS, UNKNOWN)
 # Bounds the number of time series. The projects that come after these are counted together.
 MOST_PROJECTS = 500
 OTHER_PROJECTS = "(other)"
 NO_PROJECT = "(no project)"
 
+_ORDER = (LEAKS, REMAINS, UNCLEAR, UNKNOWN, INTERRUPTED, RUNS)
 _FOUND = (Outcome.ENDED.value, Outcome.REQUESTED.value, Outcome.PLANNED.value)
 _BY_ENDING: dict[str, str] = {RunEnd.EXITED.value: LEAKS} | {ending.value: INTERRUPTED for ending in INTERRUPTIONS}
 
 
-def counted_as(things: Things, entry: HistoryEntry) -> str:
-    """Empty for what is unresolved. That is counted here only once it has been ended, and thus only once."""
+def _counted_as(things: Things, entry: HistoryEntry) -> str:
+    """What is unresolved goes by its outcome. It adds to a growing count only once it has been ended, and thus once."""
     if things.outcome not in _FOUND:
-        return ""
+        return things.outcome
     if things.kind == ItemKind.GPU:
         return GPUS_FREED if things.outcome == Outcome.ENDED else GPUS_OBSERVED
-    return "" if entry.counted_before else _BY_ENDING.get(entry.ending, UNCLEAR)
+    return things.outcome if entry.counted_before else _BY_ENDING.get(entry.ending, UNCLEAR)
 
 
 def is_unresolved(things: Things) -> bool:
     return things.outcome in (REMAINS, UNKNOWN)
 
 
-class Unresolved:
-    """What the latest reap of each run has left open. One that only observed has failed at nothing."""
+def of_things(*entries: HistoryEntry) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for entry in entries:
+        for things in entry.things:
+            counts[_counted_as(things, entry)] += things.number
+    return counts
 
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[int, float]] = {}
-        self._open: dict[str, HistoryEntry] = {}
 
-    def add(self, entry: HistoryEntry) -> None:
-        order = entry.number, entry.time
-        if order < self._latest.get(entry.run, order):
-            return
-        self._latest[entry.run] = order
-        self._open.pop(entry.run, None)
-        if entry.run and not entry.observed and any(map(is_unresolved, entry.things)):
-            self._open[entry.run] = entry
+def ranking(entries: Sequence[HistoryEntry], by: str) -> list[tuple[str, Counter[str]]]:
+    """Each project, test or host with its counts. Those that leak most come first."""
+    latest = {entry.run: entry for entry in sorted(entries, key=lambda entry: (entry.number, entry.time))}
+    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    runs: dict[str, set[str]] = defaultdict(set)
+    for entry in entries:
+        if by != "test":  # A clean run names no tests.
+            runs[getattr(entry, by)].add(entry.run)
+        # Only the latest reap of a run says what is open. One that only observed has failed at nothing.
+        says_what_is_open = entry.run and latest[entry.run] is entry and not entry.observed
+        for things in entry.things:
+            name = things.test if by == "test" else getattr(entry, by)
+            runs[name].add(entry.run)
+            if says_what_is_open or not is_unresolved(things):
+                groups[name][_counted_as(things, entry)] += things.number
+    for name, ids in runs.items():
+        groups[name][RUNS] = len(ids - {""})
+    return sorted(groups.items(), key=_place_in_ranking)
 
-    def by(self, group_of: Callable[[HistoryEntry, Things], str]) -> dict[str, Counter[str]]:
-        groups: dict[str, Counter[str]] = defaultdict(Counter)
-        for entry in self._open.values():
-            for things in filter(is_unresolved, entry.things):
-                groups[group_of(entry, things)][things.outcome] += things.number
-        return groups
+
+def _place_in_ranking(group: tuple[str, Counter[str]]) -> tuple[list[int], str]:
+    name, counts = group
+    return [-counts[column] for column in _ORDER], name
 
 
 class _NamedNumber(NamedTuple):
@@ -64,7 +76,7 @@ class _NamedNumber(NamedTuple):
 
 
 class Total(NamedTuple):
-    """As the file of the totals has it."""
+    """The growing counts of a project, as the file of the totals has them."""
 
     project: str
     # The time of its first entry, which decides whether it keeps a name of its own.
@@ -72,34 +84,21 @@ class Total(NamedTuple):
     counts: tuple[_NamedNumber, ...]
 
 
-class Totals:
-    """The growing counts of each project. More entries never make one of them smaller."""
+def totals_of(entries: Iterable[HistoryEntry]) -> Iterator[Total]:
+    for project, its in grouped(entries, lambda entry: entry.project).items():
+        counts = of_things(*its)
+        # Two reaps at once may both be the first.
+        counts[RUNS] = len({entry.run for entry in its if entry.run and entry.number == 1})
+        growing = tuple(_NamedNumber(name, counts[name]) for name in _GROWING)
+        yield Total(project, min(entry.time for entry in its), growing)
 
-    def __init__(self, known: Iterable[Total] = ()) -> None:
-        self._since: dict[str, float] = {}
-        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self._runs: set[str] = set()
-        for total in known:
-            self._note(total.project, total.since).update(dict(total.counts))
 
-    def _note(self, project: str, time: float) -> Counter[str]:
-        self._since[project] = min(time, self._since.get(project, time))
-        return self._counts[project]
-
-    def add(self, entry: HistoryEntry) -> None:
-        counts = self._note(entry.project, entry.time)
-        if entry.run and entry.number == 1 and entry.run not in self._runs:  # Two reaps at once may both be the first.
-            self._runs.add(entry.run)
-            counts[RUNS] += 1
-        for things in entry.things:
-            if name := counted_as(things, entry):
-                counts[name] += things.number
-
-    def bounded(self) -> tuple[Total, ...]:
-        projects = sorted(self._since.keys() - {OTHER_PROJECTS}, key=lambda project: (self._since[project], project))
-        totals = [(project, self._since[project], self._counts[project]) for project in projects[:MOST_PROJECTS]]
-        if rest := [project for project in (*projects[MOST_PROJECTS:], OTHER_PROJECTS) if project in self._since]:
-            totals.append((OTHER_PROJECTS, 0.0, sum((self._counts[project] for project in rest), Counter())))
-        return tuple(
-            Total(name, since, tuple(map(_NamedNumber._make, counts.items()))) for name, since, counts in totals
-        )
+def added_up(totals: Iterable[Total]) -> Iterator[Total]:
+    """One for each of the first projects, and one for all others. More totals never make a count smaller."""
+    oldest_first = sorted(totals, key=lambda total: (total.since, total.project))
+    projects = dict.fromkeys(total.project for total in oldest_first if total.project != OTHER_PROJECTS)
+    named = set(list(projects)[:MOST_PROJECTS])
+    groups = grouped(oldest_first, lambda total: total.project if total.project in named else OTHER_PROJECTS)
+    for project, its in groups.items():
+        counts: Counter[str] = sum((Counter(dict(total.counts)) for total in its), Counter())
+        yield Total(project, its[0].since, tuple(map(_NamedNumber._make, counts.items())))

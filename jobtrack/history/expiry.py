@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base import clock
-from jobtrack.history import store
-from jobtrack.history.counts import Total, Totals
+from jobtrack.history import counts, store
+from jobtrack.history.counts import Total
 from jobtrack.ledger import files
 from jobtrack.ledger.records import NewerFormat
 
@@ -60,19 +60,19 @@ def _add_and_remove(state: str) -> None:
     except ValueError:
         before = Expired()
     _remove(folder, before.files)
-    totals, added, size = Totals(before.projects), [], 0
+    entries, added, size = [], [], 0
     for name, its_size in _due(folder):
         reader = store.Reader(state)
         found = list(reader.entries_in([name]))
         if reader.problems:  # Its entries would be lost to the counters.
             continue
-        for entry in found:
-            totals.add(entry)
+        entries += found
         added.append(name)
         size += its_size
         if size >= _MOST_AT_ONCE:
             break
-    files.replace(totals_file(folder), store.to_line(Expired(totals.bounded(), tuple(added))).encode())
+    totals = counts.added_up([*before.projects, *counts.totals_of(entries)])
+    files.replace(totals_file(folder), store.to_line(Expired(tuple(totals), tuple(added))).encode())
     _remove(folder, added)
 
 

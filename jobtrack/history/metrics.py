@@ -10,11 +10,9 @@ from prometheus_client.registry import Collector
 
 from jobtrack.base import clock, text
 from jobtrack.history import counts, expiry, store
-from jobtrack.history.counts import Total, Totals
-from jobtrack.history.reading import GROUPINGS, Histories
+from jobtrack.history.counts import Total
 from jobtrack.ledger.records import NewerFormat
 
-_TRIES = 3
 _COUNTERS = {
     counts.RUNS: "Runs that were reaped or observed.",
     counts.LEAKS: "Things that a run left when it ended by itself.",
@@ -29,35 +27,24 @@ _GAUGES = {
 }
 
 
-class _Figures(NamedTuple):
+class Figures(NamedTuple):
     """Of one user's history."""
 
     totals: Sequence[Total]
-    unresolved: Mapping[str, Mapping[str, int]]
+    ranking: Sequence[tuple[str, Counter[str]]]
     last_sweep: int
 
 
-class _Metrics(Collector):
-    def __init__(self, histories: Histories) -> None:
-        self._histories = histories
-
-    def collect(self) -> Iterator[Metric]:
-        figures = self._histories.read_each(_figures_of)
-        return _metrics(figures, len(self._histories.problems))
-
-
-def render(histories: Histories) -> bytes:
-    return generate_latest(_Metrics(histories))
-
-
-def _figures_of(reader: store.Reader) -> _Figures:
+def figures_of(reader: store.Reader) -> Figures:
     """If a day expires meanwhile, its entries may have been in neither the totals nor the files."""
-    for _ in range(_TRIES):
+    while True:
         expired = _expired(reader)
-        figures = _add_up(reader, expired)
+        entries = list(reader.entries_in(name for name in store.day_files(reader.folder) if name not in expired.files))
         if _expired(reader) == expired:
-            return figures
-    raise OSError("it keeps changing")
+            break
+    oldest = clock.now() - expiry.KEPT_FOR
+    ranking = counts.ranking([entry for entry in entries if entry.time >= oldest], "project")
+    return Figures([*expired.projects, *counts.totals_of(entries)], ranking, store.last_sweep(reader.folder))
 
 
 def _expired(reader: store.Reader) -> expiry.Expired:
@@ -70,17 +57,16 @@ def _expired(reader: store.Reader) -> expiry.Expired:
         return expiry.Expired()
 
 
-def _add_up(reader: store.Reader, expired: expiry.Expired) -> _Figures:
-    totals, unresolved, oldest = Totals(expired.projects), counts.Unresolved(), clock.now() - expiry.KEPT_FOR
-    for entry in reader.entries_in(name for name in store.day_files(reader.folder) if name not in expired.files):
-        totals.add(entry)
-        if entry.time >= oldest:
-            unresolved.add(entry)
-    return _Figures(totals.bounded(), unresolved.by(GROUPINGS["project"]), store.last_sweep(reader.folder))
+def render(figures: Sequence[Figures], problems: int) -> str:
+    class Metrics(Collector):
+        def collect(self) -> Iterator[Metric]:
+            return _metrics(figures, problems)
+
+    return generate_latest(Metrics()).decode()
 
 
-def _metrics(figures: Sequence[_Figures], problems: int) -> Iterator[Metric]:
-    bounded = Totals(total for one in figures for total in one.totals).bounded()
+def _metrics(figures: Sequence[Figures], problems: int) -> Iterator[Metric]:
+    bounded = counts.added_up(total for one in figures for total in one.totals)
     totals = {total.project: Counter(dict(total.counts)) for total in bounded}
     if not problems:  # A counter that is too small would look like a reset. One that is missing does no harm.
         for name, meaning in _COUNTERS.items():
@@ -88,8 +74,8 @@ def _metrics(figures: Sequence[_Figures], problems: int) -> Iterator[Metric]:
             yield _by_project(CounterMetricFamily, f"jobtrack_{name}", meaning, counted)
     for outcome, (name, meaning) in _GAUGES.items():
         values = Counter(dict.fromkeys(totals, 0))
-        for project, found in (pair for one in figures for pair in one.unresolved.items()):
-            values[project if project in totals else counts.OTHER_PROJECTS] += found.get(outcome, 0)
+        for project, found in (pair for one in figures for pair in one.ranking):
+            values[project if project in totals else counts.OTHER_PROJECTS] += found[outcome]
         yield _by_project(GaugeMetricFamily, name, meaning, values)
     last_sweep = max((one.last_sweep for one in figures), default=0)
     yield GaugeMetricFamily("jobtrack_last_sweep_timestamp_seconds", "The latest sweep on this host, or 0.", last_sweep)

@@ -8,7 +8,6 @@ import os
 import re
 import time
 from codecs import BOM_UTF8
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -26,7 +25,7 @@ _LATEST_TIME = 1e11
 _LARGEST_COUNT = 1 << 32
 LARGEST_FILE = 64 << 20
 _LONGEST_LINE = 1 << 20
-_MOST_LINES_NAMED = 5
+_MOST_LINES_NAMED = 20
 
 
 class Things(NamedTuple):
@@ -131,22 +130,19 @@ class Reader:
 
     def __init__(self, state: str) -> None:
         self.folder = folder_in(state)
-        # By path: the numbers of the first lines.
-        self._damaged: dict[str, set[int]] = defaultdict(set)
+        # The first few damaged lines.
+        self.notes: list[str] = []
         # The files that may have entries which were not read, and why.
         self.problems: set[str] = set()
 
-    @property
-    def notes(self) -> list[str]:
-        return [f"{path}: line {line} is damaged" for path, lines in self._damaged.items() for line in sorted(lines)]
-
     def note_damage(self, path: str, line: int) -> None:
-        if len(self._damaged[path]) < _MOST_LINES_NAMED:
-            self._damaged[path].add(line)
+        note = f"{path}: line {line} is damaged"
+        if note not in self.notes and len(self.notes) < _MOST_LINES_NAMED:
+            self.notes.append(note)
 
-    def entries_since(self, oldest: float) -> Iterator[HistoryEntry]:
+    def entries_since(self, oldest: float) -> list[HistoryEntry]:
         names = (name for name in day_files(self.folder) if name >= day_of(oldest))
-        return (entry for entry in self.entries_in(names) if entry.time >= oldest)
+        return [entry for entry in self.entries_in(names) if entry.time >= oldest]
 
     def entries_in(self, names: Iterable[str]) -> Iterator[HistoryEntry]:
         for path in map(partial(os.path.join, self.folder), names):

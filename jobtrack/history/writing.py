@@ -43,7 +43,7 @@ def note_sweep(ledger: Ledger, deadline: Deadline) -> None:
 
 def _append(state: str, added: Sequence[HistoryEntry]) -> None:
     is_first_of_the_day = store.append(state, added)
-    if is_first_of_the_day and len(store.day_files(store.folder_in(state))) > 1:
+    if is_first_of_the_day:
         expiry.expire(state)
 
 

@@ -88,9 +88,9 @@ def _shares_fate(guest: Listed, host: Listed) -> bool:
     return guest.item.outcome is host.item.outcome and guest.needs_attention == host.needs_attention
 
 
-def like_ones(entries: Iterable[Listed]) -> Iterable[list[Listed]]:
+def like_ones(entries: Iterable[Listed]) -> list[list[Listed]]:
     """Groups the processes, and the jobs, that differ only in numbers and in what they hold."""
-    return grouped(entries, _likeness).values()
+    return list(grouped(entries, _likeness).values())
 
 
 def _likeness(entry: Listed) -> object:

@@ -1,16 +1,25 @@
-"""Prints a report the way the log at hand shows it best, and decides who sees which arguments."""
+"""Gives a report to a log, a step summary or a program, and decides who sees which arguments there."""
 
+import json
 import os
-from typing import TextIO
+from typing import Any, TextIO
 
 from jobtrack import ci
+from jobtrack.base.codec import encode_fields
 from jobtrack.base.log import never_raising
+from jobtrack.base.text import inert
 from jobtrack.linux import mark
 from jobtrack.report import plain
-from jobtrack.results import Item, ItemKind, Report
+from jobtrack.results import Earlier, Item, ItemKind, Report, RunSummary
 from jobtrack.rules.verdict import result_of
 
 _LARGEST_SUMMARY = 200
+_JSON_VERSION = 1
+# Programs rely on the keys of the JSON, so they are listed here and follow no type.
+_ITEM_KEYS = (
+    *("kind", "id", "outcome", "evidence", "run", "host", "name", "command", "detail", "test"),
+    *("gpus", "ports", "memory", "pids", "output"),
+)
 
 
 def show(report: Report, stream: TextIO, *, status: bool = False) -> None:
@@ -54,11 +63,43 @@ def _as_printed(report: Report) -> Report:
     return report._replace(items=tuple(map(printed, report.items)))
 
 
-def as_data(report: Report) -> Report:
-    """A CI job sends its JSON to a file, which may become an artifact."""
-    return _as_stored(report) if ci.is_in_ci() else _as_printed(report)
-
-
 def _as_stored(report: Report) -> Report:
     """What a deferred command has printed may repeat its arguments."""
     return report._replace(items=tuple(item._replace(output=()) for item in report.items))
+
+
+def as_json(result: str, **fields: object) -> str:
+    return json.dumps(_inert({"version": _JSON_VERSION, "result": result, **fields}))
+
+
+def report_as_json(report: Report) -> str:
+    """A CI job sends its JSON to a file, which may become an artifact."""
+    report = _as_stored(report) if ci.is_in_ci() else _as_printed(report)
+    return as_json(
+        result_of(report),
+        items=[encode_fields(item, _ITEM_KEYS) for item in report.items],
+        runs=[_run_as_json(run) for run in report.runs],
+        earlier=[_earlier_as_json(earlier) for earlier in report.earlier],
+        notes=list(report.notes),
+    )
+
+
+def _run_as_json(run: RunSummary) -> dict[str, Any]:
+    fields = encode_fields(run, ("id", "state", "host", "ci", "pid")) | {"left": run.left or ""}
+    return fields | encode_fields(run, ("user", "ending"))
+
+
+def _earlier_as_json(earlier: Earlier) -> dict[str, Any]:
+    items = [encode_fields(item, _ITEM_KEYS) for item in earlier.items]
+    return encode_fields(earlier, ("run", "by", "time")) | {"items": items}
+
+
+def _inert(value: Any) -> Any:
+    """What `jq -r` prints of it ends up in a log too."""
+    if isinstance(value, str):
+        return inert(value)
+    if isinstance(value, dict):
+        return {name: _inert(field) for name, field in value.items()}
+    if isinstance(value, list):
+        return [_inert(member) for member in value]
+    return value

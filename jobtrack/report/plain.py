@@ -10,12 +10,29 @@ from jobtrack.base import clock, text
 from jobtrack.base.groups import grouped
 from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, short
-from jobtrack.report import item_lines, summary, words
+from jobtrack.report import item_lines, words
 from jobtrack.report.item_lines import Listed
-from jobtrack.results import Caller, LeftBecause, Life, Outcome, Report, RunEnd, RunState, RunSummary
+from jobtrack.results import (
+    ALARMING,
+    DEAD,
+    Caller,
+    Item,
+    ItemKind,
+    LeftBecause,
+    Life,
+    Outcome,
+    Report,
+    Result,
+    RunEnd,
+    RunState,
+    RunSummary,
+)
+from jobtrack.rules.verdict import result_of
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
+_MOST_NAMED = 8
+_NOTHING_ENDED = "Nothing was ended"
 # A longer subject, such as a path, does not push the other lines' facts to the right.
 _WIDEST_SUBJECT = 22
 
@@ -45,20 +62,20 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     return Text(
         lead=_inert(_lead(report, entries, status=status)),
         details=_inert(_details(report, entries, status=status)),
-        verdict=_sentences([summary.verdict(report, status=status)]),
+        verdict=_sentences([_verdict(report, status=status)]),
     )
 
 
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
-    what_is_open = _sentences([summary.what_is_open(report, entries)])
-    what_happened = _sentences([summary.what_happened(report, entries, status=status)])
+    what_is_open = _sentences([_what_is_open(report, entries)])
+    what_happened = _sentences([_what_happened(report, entries, status=status)])
     yield from what_is_open or what_happened
     yield from _by_run([entry for entry in entries if entry.needs_attention], report.runs, status=status)
-    yield from (_run_left_alone(run, report) for run in report.undecided)
-    yield from _sentences(summary.next_steps(report))
+    yield from (_heading(run, with_state=True) for run in report.undecided)
+    yield from _sentences(_next_steps(report))
     if what_is_open:
         yield from what_happened
-    yield from _sentences(summary.running_tests(report))
+    yield from _sentences(_running_tests(report))
     yield from (Line(f"note: {note}") for note in report.notes)
 
 
@@ -68,9 +85,8 @@ def _details(report: Report, entries: Sequence[Listed], *, status: bool) -> Iter
         listed = {entry.item.run for entry in entries}
         yield from (_heading(run, with_state=True) for run in report.runs if not run.left and run.id not in listed)
     passed_over = [run for run in report.runs if run.left not in (None, LeftBecause.NEEDS_CHOICE)]
-    room = max(0, _MOST_RUNS_MENTIONED - len(report.undecided))
-    yield from (_run_left_alone(run, report) for run in passed_over[:room])
-    for reason, count in Counter(run.left for run in passed_over[room:] if run.left).items():
+    yield from (_heading(run, with_state=True) for run in passed_over[:_MOST_RUNS_MENTIONED])
+    for reason, count in Counter(run.left for run in passed_over[_MOST_RUNS_MENTIONED:] if run.left).items():
         yield Line(f"and {words.counted(count, 'more run')}, each left alone: {words.REASONS[reason]}")
 
 
@@ -107,7 +123,8 @@ def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bo
 
 
 def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -> Iterator[Line]:
-    rows, left_out = _within_limit(item_lines.like_ones(entries))
+    every_row = item_lines.like_ones(entries)
+    rows, left_out = every_row[:_MOST_LINES], every_row[_MOST_LINES:]
     verbs = [item_lines.verb_of(row[0], status=status) for row in rows]
     subjects = [item_lines.subject_of(row) for row in rows]
     verb_width = max(map(len, verbs), default=0)
@@ -116,31 +133,8 @@ def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -
         line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, host)}"
         yield Line(line.rstrip(), None if row[0].earlier else row[0].item.outcome)
         yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
-    for (kind, outcome), count in left_out.items():
-        yield Line(
-            f"{indent}and {words.counted(count, f'more {words.of_kind(kind).noun}')}, {outcome}: --json lists all"
-        )
-
-
-def _within_limit(rows: Iterable[list[Listed]]) -> tuple[list[list[Listed]], Counter[tuple[str, Outcome]]]:
-    """Also how many things of each kind and outcome get no line."""
-    shown = []
-    lines: Counter[tuple[str, Outcome]] = Counter()
-    left_out: Counter[tuple[str, Outcome]] = Counter()
-    for row in rows:
-        sort = row[0].item.kind, row[0].item.outcome
-        lines[sort] += 1
-        if lines[sort] <= _MOST_LINES:
-            shown.append(row)
-        else:
-            left_out[sort] += len(row)
-    return shown, left_out
-
-
-def _run_left_alone(run: RunSummary, report: Report) -> Line:
-    """Of the only run, the first line has said why."""
-    is_explained = len(report.runs) == 1 and not report.items and not report.conclusion
-    return _heading(run._replace(left=None) if is_explained else run, with_state=True)
+    if left_out:
+        yield Line(f"{indent}and {words.counted(len(left_out), 'more line')}: --json lists all")
 
 
 def _heading(run: RunSummary, *, with_state: bool) -> Line:
@@ -153,25 +147,163 @@ def _heading(run: RunSummary, *, with_state: bool) -> Line:
         words.STATES[run.state] if with_state else words.ENDINGS.get(run.ending, ""),
     )
     url = run.ci.url if with_state and run.ci else ""
-    return Line(text.columns(" ".join(filter(None, parts)) + _why_left(run), url))
+    why_left = f". Left alone: {words.REASONS[run.left]}." if run.left else ""
+    return Line(text.columns(" ".join(filter(None, parts)) + why_left, url))
 
 
-def _why_left(run: RunSummary) -> str:
-    if not run.left:
+# The sentences: what was done, what is open, what to do next, and the verdict.
+
+
+def _what_is_open(report: Report, entries: Sequence[Listed]) -> str:
+    """Empty when nothing remains, and nothing is unknown."""
+    now = [entry for entry in entries if not entry.earlier]
+    unknown = _having(now, Outcome.UNKNOWN)
+    clauses = [
+        _clause("cannot end" if report.dry_run else "could not end", _counts(_having(now, Outcome.REMAINS))),
+        _clause("is not sure about", _counts(item for item in unknown if item.is_one_thing)),
+        "" if all(item.is_one_thing for item in unknown) else "could not check everything",
+    ]
+    return f"jobtrack {_joined(clauses)}:" if any(clauses) else ""
+
+
+def _what_happened(report: Report, entries: Sequence[Listed], *, status: bool) -> str:
+    """Empty when all that there is to say is said by `_what_is_open`."""
+    if report.conclusion:
+        return f"{report.conclusion}."
+    if not entries and not _has_looked(report):
+        return _why_nothing_was_ended(report.runs)
+    spared = _counts(_having(entries, Outcome.SPARED))
+    if status:
+        deeds = [_what_runs_hold(report, entries)]
+    elif report.dry_run:
+        planned = _joined(_clauses(entries, Outcome.PLANNED))
+        deeds = [planned and f"would {planned}", _clause("would spare", spared)]
+    else:
+        requested = _clause("asked to end", _counts(_having(entries, Outcome.REQUESTED)))
+        deeds = [_joined([*_clauses(entries, Outcome.ENDED), requested]), _clause("spared", spared)]
+    if any(deeds):
+        return f"jobtrack {'. It '.join(filter(None, deeds))}."
+    return "" if report.has(*ALARMING) else "jobtrack found nothing left to end."
+
+
+def _has_looked(report: Report) -> bool:
+    return any(not run.left for run in report.runs)
+
+
+def _why_nothing_was_ended(runs: Sequence[RunSummary]) -> str:
+    if not runs:
+        return "Nothing was recorded."
+    if len(runs) > 1:
+        return f"{_NOTHING_ENDED}: jobtrack has left all {len(runs)} runs here alone."
+    (run,) = runs
+    assert run.left
+    is_anothers = run.left in (LeftBecause.OTHER_CI_JOB, LeftBecause.STILL_GOING, LeftBecause.NEEDS_CHOICE)
+    if run.ci and is_anothers and run.state is RunState.RUNNING:
+        return f"{_NOTHING_ENDED}: the one run here belongs to {run.ci.title}, which is still running."
+    return f"{_NOTHING_ENDED}: jobtrack has left the one run here alone, because {words.REASONS[run.left]}."
+
+
+def _what_runs_hold(report: Report, entries: Sequence[Listed]) -> str:
+    runs = words.counted(sum(not run.left for run in report.runs), "run")
+    items = _having((entry for entry in entries if not entry.earlier), Outcome.PLANNED, Outcome.SPARED)
+    things = [*_counts(item for item in items if item.kind != ItemKind.GPU), _gpus(items)]
+    return f"found {runs}, {_clause('holding', things)}" if any(things) else f"found {runs}"
+
+
+def _having(entries: Iterable[Listed], *outcomes: Outcome) -> list[Item]:
+    return [entry.item for entry in entries if entry.item.outcome in outcomes]
+
+
+def _clauses(entries: Sequence[Listed], outcome: Outcome) -> list[str]:
+    """On what was ended, or is planned. What the next job gets back comes last."""
+
+    def verb_for(kind: str) -> str:
+        return words.of_kind(kind).done if outcome is Outcome.ENDED else words.of_kind(kind).to_do
+
+    items = _having(entries, outcome)
+    by_verb = grouped((item for item in items if item.kind != ItemKind.GPU), lambda item: verb_for(item.kind))
+    guests = [guest for entry in entries if entry.item.outcome is outcome for guest in entry.guests]
+    leaving = [guest for guest in guests if outcome is Outcome.PLANNED or guest.outcome in DEAD]
+    freed = _clause(verb_for(ItemKind.GPU), [_gpus(items), _ports([*items, *leaving])])
+    return [*(_clause(verb, _counts(its)) for verb, its in by_verb.items()), freed]
+
+
+def _clause(verb: str, things: Sequence[str]) -> str:
+    """Such as "removed 2 paths, 1 network and 1 container". Empty without things."""
+    if not any(things):
         return ""
-    if run.left is LeftBecause.STILL_GOING and run.state is RunState.RUNNING:
-        return ". Left alone."
-    return f". Left alone: {words.REASONS[run.left]}."
+    *first, last = filter(None, things)
+    return f"{verb} {', '.join(first)} and {last}" if first else f"{verb} {last}"
 
 
-class BarTable(NamedTuple):
-    titles: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    # For each row, the length of its bar, and the title of the column that it stands for.
-    bars: Sequence[int]
-    bars_of: str
+def _joined(clauses: Iterable[str]) -> str:
+    said = list(filter(None, clauses))
+    return "".join(said) if len(said) < 2 else f"{', '.join(said[:-1])}, and {said[-1]}"
 
-    def lines(self) -> list[str]:
-        rows = [self.titles, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+def _counts(items: Iterable[Item]) -> list[str]:
+    return [
+        words.counted(count, words.of_kind(kind).noun) for kind, count in Counter(item.kind for item in items).items()
+    ]
+
+
+def _gpus(items: Sequence[Item]) -> str:
+    """Two runs may have shared a card, and two hosts each have a GPU 0."""
+    uses = [item for item in items if item.kind == ItemKind.GPU]
+    if not uses:
+        return ""
+    names = [name for _, name in sorted({(item.host, item.id) for item in uses})]
+    if len(names) > _MOST_NAMED or len(set(names)) < len(names):
+        listed = words.counted(len(names), "GPU")
+    else:
+        listed = f"{'GPU' if len(names) == 1 else 'GPUs'} {', '.join(names)}"
+    memory = sum(item.memory or 0 for item in uses)
+    return f"{text.size(memory)} on {listed}" if memory else listed
+
+
+def _ports(items: Sequence[Item]) -> str:
+    ports = sorted({port for item in items for port in item.ports})
+    return words.ports(ports) if len(ports) <= _MOST_NAMED else words.counted(len(ports), "port")
+
+
+def _running_tests(report: Report) -> Iterator[str]:
+    """A line for each run that was in the middle of a test.
+
+    Its pytest may have died long before the run did, so this does not say when the test was running.
+    """
+    taken = [run for run in report.runs if not run.left]
+    for run in (run for run in taken if run.tests):
+        goes_on = report.dry_run and run.life is Life.RUNNING
+        subject = "Test" if len(run.tests) == 1 else "Tests"
+        where = f" of run {short(run.id)}" if len(taken) > 1 else ""
+        what = "begun and not finished yet" if goes_on else "that began and did not finish"
+        rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
+        yield f"{subject}{where} {what}: {', '.join(run.tests[:_MOST_NAMED])}{rest}"
+
+
+def _next_steps(report: Report) -> Iterator[str]:
+    """An item that needs a particular command names it on its own line."""
+    if report.dry_run:
+        return
+    to_choose = 0 if report.conclusion else len(report.undecided)
+    if to_choose == 1:
+        yield "To end that run, repeat this command with --yes."
+    elif to_choose:
+        yield f"To end these {to_choose} runs, repeat this command with --yes. To end one, repeat it with --run ID."
+    if report.retry and report.has(*ALARMING):
+        yield f"Try again: {report.retry}"
+
+
+def _verdict(report: Report, *, status: bool) -> str:
+    """The last line. Empty when nothing was looked at, and when `status` finds only what runs may well hold."""
+    if not report.items and not _has_looked(report):
+        return ""
+    if status and result_of(report) is Result.CLEAN and any(run.state is RunState.RUNNING for run in report.runs):
+        return ""
+    if result_of(report) is Result.CLEAN:
+        return "Clean, as far as could be traced." if report.partly_traced else "Clean."
+    if result_of(report) is Result.UNKNOWN:
+        return "Not known to be clean."
+    if not report.dry_run:
+        return "Not clean."
+    return "" if status else f"{_NOTHING_ENDED}: this is a dry run."

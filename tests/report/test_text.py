@@ -182,7 +182,7 @@ def test_the_lines_and_the_ids_of_a_line_are_limited():
     paths = [Item("path", f"/a/{number}", Outcome.ENDED, Evidence.RECORDED, RUN.id) for number in range(1005)]
     shown = lines(*map(job, range(1, 1004)), *paths)
     assert shown[2].endswith(", 999, 1000 and 3 more, which --json lists")
-    assert shown[-2] == "and 5 more paths, ended: --json lists all"
+    assert shown[-2] == "and 6 more lines: --json lists all"
 
 
 ITEMS = st.builds(
