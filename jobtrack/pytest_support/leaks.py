@@ -305,7 +305,8 @@ class _Births:
             value = label.read(pid) if self._by_limit else self._from_variable(pid)
             if label.maker(value) == self.pid and pid not in (0, self.pid, os.getpid()):
                 process, _ = procfs.with_user(pid) or (None, None)
-                if process and process.identity not in self._seen:
+                # `record_pid` may have labelled one that is older than this pytest.
+                if process and process.start >= self._started and process.identity not in self._seen:
                     self._seen.add(process.identity)
                     self.labelled[process.identity] = value
 

@@ -116,6 +116,7 @@ def test_the_fixture_records_and_spares(box, suite, slurm):
             jobtrack.spare_pid(leave("setsid"))
             jobtrack.spare_job(subprocess.check_output("sbatch --parsable --hold --wrap true", shell=True, text=True))
             jobtrack.record_pid({outsider.process.pid})
+            time.sleep(2)  # After so long, the leak check looks at every process, and not only at the new ones.
     """
     result = suite.run(test, "--jobtrack-leaks=fail")
     assert result.code == 0
