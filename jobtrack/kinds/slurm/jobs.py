@@ -36,12 +36,15 @@ class SpecialParts(NamedTuple):
         return [*spared, *self.plainly_spared] if job.evidence is Evidence.JOBS_FILE else spared
 
 
-class CancelGroup(NamedTuple):
-    """The handle of a finding: those parts of a job that may be cancelled at the same time."""
+class Cancel(NamedTuple):
+    """The handle of a finding: what to ask Slurm for."""
 
     job: "TrackedJob"
     parts: Sequence[Part] = ()
-    hosts_a_run: bool = False
+    # The kinds that get their turn first.
+    after: tuple[str, ...] = ()
+    # It leaves no part for a later one.
+    is_complete: bool = True
 
 
 class TrackedJob:
@@ -52,19 +55,11 @@ class TrackedJob:
         # As of the last look: all parts that may be cancelled, and of those the ones that this reap is in.
         self.wanted: Sequence[Part] = ()
         self._own: Sequence[Part] = ()
-        # Also as of the last look: the parts that a cancel still has to take, and all that the bare ID would take.
-        self._active: Sequence[Part] = ()
-        self._under_id: Sequence[Part] = ()
-        self._due: Sequence[CancelGroup] = ()
-        # By `CancelGroup.hosts_a_run`: the two groups are cancelled at different times, and each has its own tries.
-        self._attempts = {False: 0, True: 0}
+        self._due: Cancel | None = None
+        self.attempts = 0
         self._is_cancelled = False
         self.was_looked_for = False
         self.finding = self._gone("seen gone by an earlier reap")
-
-    @property
-    def attempts(self) -> int:
-        return max(self._attempts.values())
 
     @property
     def is_gone(self) -> bool:
@@ -90,36 +85,30 @@ class TrackedJob:
             log=self._log,
             worth_retrying=all(objection.ground is Ground.OUT_OF_SIGHT for objection in objections),
         )
-        return Finding(item, objections, Proof.WEAK if job.is_weak else Proof.STRONG, handle=CancelGroup(self))
+        return Finding(item, objections, Proof.WEAK if job.is_weak else Proof.STRONG, handle=Cancel(self))
 
     def _gone(self, detail: str, remark: str = "") -> Finding:
         words = {Outcome.GONE: detail, Outcome.ENDED: f"was {self._first_state}{remark}"}
         return self._finding()._replace(state=State.GONE, words=words)
 
     def findings(self) -> list[Finding]:
-        due = []
-        for group in self._due:
-            # A retry waits until the processes are ended, so that the controller has time to recover.
-            is_retry = self._attempts[group.hosts_a_run] > 0
-            due.append(
-                self.finding._replace(after=(NODES, PROCESSES) if group.hosts_a_run or is_retry else (), handle=group)
-            )
+        own = [self.finding._replace(last=True, handle=Cancel(self, self._own))] if self._own else []
+        if self._due:
+            return [self.finding._replace(after=self._due.after, handle=self._due), *own]
         is_leaving = bool(self.wanted) and self.finding.item.outcome is Outcome.REMAINS
-        idle = self.finding._replace(state=State.LEAVING) if is_leaving else self.finding._replace(tries=0)
-        own = [self.finding._replace(last=True, handle=CancelGroup(self, self._own))] if self._own else []
-        return [*(due or [idle]), *own]
+        return [self.finding._replace(state=State.LEAVING) if is_leaving else self.finding._replace(tries=0), *own]
 
     def could_not_look(self, reason: str) -> None:
         is_open = bool(self.wanted) or not (self.was_looked_for or self.recorded.seen_gone)
         if is_open and self.finding.item.outcome is not Outcome.REQUESTED:
-            self._due = self._own = ()
+            self._due, self._own = None, ()
             self.finding = self._finding(Objection(Ground.OUT_OF_SIGHT, reason))
 
     def mark_as_another_users(self) -> None:
         self.finding = self._finding(matching.OF_ANOTHER_USER)
 
     def look_in(self, queue: Queue, special: SpecialParts) -> None:
-        self.wanted = self._own = self._active = self._under_id = self._due = ()
+        self._due, self._own = None, ()
         self.was_looked_for = True
         listed = queue.parts(self.recorded.id)
         spared = special.spared_from(self.recorded) if listed else []
@@ -154,7 +143,7 @@ class TrackedJob:
             self._log = text.without_secrets(first.log)
 
     def _found(self, listed: Sequence[Part], special: SpecialParts) -> None:
-        self._first_state = self._first_state or self._state_in_words()
+        self._first_state = self._first_state or self.wanted[0].row.state
         self._own = matching.touched_by(self.wanted, special.own)
         outcome, detail = Outcome.REQUESTED, "this reap runs in it, so it is cancelled last"
         if others := matching.without(self.wanted, special.own):
@@ -162,43 +151,36 @@ class TrackedJob:
         planned = {Outcome.PLANNED: f"is {self.wanted[0].row.state}"}
         self.finding = self._finding(outcome=outcome, detail=detail)._replace(words=planned)
 
-    def _state_in_words(self) -> str:
-        asked, taken = self.recorded.id, self.wanted[0]
-        if asked.component is not None and asked.step is None and taken.id.component is None:
-            return f"{taken.row.state}, so all its components went"
-        return taken.row.state
-
     def _plan(self, listed: Sequence[Part], present: Sequence[Part], hosting: Sequence[Part]) -> tuple[Outcome, str]:
         # A job that is being requeued shows as leaving too, and comes back unless it has been cancelled.
         leaving = {part for part in present if part.row.is_leaving and (self.attempts or self._options.dry_run)}
-        self._active = [part for part in present if part not in leaving]
-        self._under_id = [part for part in listed if part not in leaving]
-        row = (self._active or present)[0].row
-        if self._options.no_wait and (self._is_cancelled or not self._active):
+        active = [part for part in present if part not in leaving]
+        row = (active or present)[0].row
+        if self._options.no_wait and (self._is_cancelled or not active):
             return Outcome.REQUESTED, f"was {self._first_state}"
-        self._due = self._groups(hosting)
-        if self._active and self._error:
+        self._due = self._next_cancel(active, [part for part in listed if part not in leaving], hosting)
+        if active and self._error:
             return Outcome.UNKNOWN, f"{'cannot cancel it' if self._due else f'still {row.state}'}: {self._error}"
         return Outcome.REMAINS, f"still {row.state} on {row.nodes}" if row.nodes else f"still {row.state}"
 
-    def _groups(self, hosting: Sequence[Part]) -> list[CancelGroup]:
-        """Those that have tries left."""
-        free = CancelGroup(self, matching.without(self._active, hosting))
-        with_a_run = CancelGroup(self, matching.touched_by(self._active, hosting), hosts_a_run=True)
-        tries = self._options.slurm_tries
-        return [group for group in (free, with_a_run) if group.parts and self._attempts[group.hosts_a_run] < tries]
+    def _next_cancel(self, active: Sequence[Part], under_id: Sequence[Part], hosting: Sequence[Part]) -> Cancel | None:
+        """`under_id` is all that the bare ID would take.
 
-    def begin_cancel(self, groups: Sequence[CancelGroup]) -> list[Part]:
-        """Counts a try, and returns what to ask Slurm for."""
-        for group in groups:
-            self._attempts[group.hosts_a_run] += 1
-        chosen = [part for group in groups for part in group.parts]
-        return matching.to_cancel(self.recorded.id, self._under_id, chosen)
+        The first cancel goes at once, and leaves out the parts that host a run. Those get a try more for that.
+        Any other waits until the processes are ended, which also gives the controller time to recover.
+        """
+        free = matching.without(active, hosting)
+        hosts_a_run = free != active
+        if free and not self.attempts:
+            return Cancel(self, matching.to_cancel(self.recorded.id, under_id, free), is_complete=not hosts_a_run)
+        if active and self.attempts < self._options.slurm_tries + hosts_a_run:
+            return Cancel(self, matching.to_cancel(self.recorded.id, under_id, active), after=(NODES, PROCESSES))
+        return None
 
-    def finish_cancel(self, groups: Sequence[CancelGroup], error: str) -> None:
+    def note_attempt(self, cancel: Cancel, error: str) -> None:
+        self.attempts += 1
         self._error = error
-        if not error and sum(len(group.parts) for group in groups) == len(self._active):
-            self._is_cancelled = True
+        self._is_cancelled |= cancel.is_complete and not error
 
 
 @functools.lru_cache(256)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jobtrack.base import settings, text
 from jobtrack.base.clock import Deadline
@@ -13,7 +13,7 @@ from jobtrack.kinds.slurm import config, ids, matching, sessions
 from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
 from jobtrack.kinds.slurm.connect import SlurmClient, SlurmConnection, connect
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.kinds.slurm.jobs import CancelGroup, SpecialParts, TrackedJob
+from jobtrack.kinds.slurm.jobs import Cancel, SpecialParts, TrackedJob
 from jobtrack.kinds.slurm.matching import Part, Queue
 from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of, unknown
 from jobtrack.kinds.slurm.sessions import OtherClaims, Window
@@ -59,25 +59,21 @@ class SlurmJobs(Kind):
         # Both by user and ID. The ID's cluster is empty for the local one.
         self._jobs: dict[tuple[int, JobId], TrackedJob] = {}
         self._unrecorded: dict[str, Unrecorded] = {}
-        self._malformed: list[Item] = []
         # By the ID of each run whose unrecorded jobs could not be looked for.
         self._unsearched: dict[str, Item] = {}
         self._hosts: dict[str, Outcome | None] = {}
         # By the own number of each job that may be cancelled. It differs from the item's ID for an array's task.
         self._item_ids: dict[str, str] = {}
-        self._runs_read: Sequence[Run] = ()
         self._searches = 0
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:
         self._slurm.deadline = deadline
         self._unsearched = {}
         runs = () if self._request.policy.this_host_only else scene.runs
-        if runs != self._runs_read:  # Else each poll would parse every ID again.
-            self._runs_read = runs
-            recorded, self._malformed = jobs_of(runs)
-            for job in recorded:
-                as_called_from_here = job.id._replace(cluster=self._slurm.target(job.id.cluster))
-                self._track(job._replace(id=as_called_from_here), scene)
+        recorded, malformed = jobs_of(runs)
+        for job in recorded:
+            as_called_from_here = job.id._replace(cluster=self._slurm.target(job.id.cluster))
+            self._track(job._replace(id=as_called_from_here), scene)
         # While a run's processes live, they may go on submitting from their sessions.
         searched = [] if PROCESSES in scene.in_turn else list(filter(_may_have_unrecorded_jobs, runs))
         seen: list[Entry] = []
@@ -88,7 +84,7 @@ class SlurmJobs(Kind):
                 self._could_not_look(query, error)
         findings = [finding for job in self._jobs.values() for finding in job.findings()]
         doubtful = (one for unrecorded in self._unrecorded.values() for one in unrecorded.doubtful.values())
-        findings += map(told, (*self._malformed, *doubtful, *self._unsearched.values()))
+        findings += map(told, (*malformed, *doubtful, *self._unsearched.values()))
         self._searches += bool(searched)
         # An sbatch that was killed in flight may land after the first search.
         may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
@@ -98,9 +94,9 @@ class SlurmJobs(Kind):
 
     def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
         self._slurm.deadline = deadline
-        groups = (finding.handle for (finding,) in permits if not finding.last)
-        for cluster, due in grouped(groups, lambda group: group.job.recorded.id.cluster).items():
-            self._cancel(cluster, grouped(due, lambda group: group.job))
+        due = (finding.handle for (finding,) in permits if not finding.last)
+        for cluster, cancels in grouped(due, lambda cancel: cancel.job.recorded.id.cluster).items():
+            self._cancel(cluster, cancels)
         if own := [part.id for (finding,) in permits if finding.last for part in finding.handle.parts]:
             self._cancel_own_job(own)
 
@@ -190,7 +186,7 @@ class SlurmJobs(Kind):
             ],
             own=[] if cluster else queue.allocations([config.own_job()]),
             hosting=queue.allocations({run.opened.slurm_job for run in scene.runs}),
-            claims=OtherClaims(scene, is_on_cluster, self._request),
+            claims=OtherClaims(scene, is_on_cluster, self._request.options.clock_skew),
         )
 
     def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
@@ -206,12 +202,11 @@ class SlurmJobs(Kind):
             if owners.get(job.recorded.id.number, uid) != uid:
                 job.mark_as_another_users()
 
-    def _cancel(self, cluster: str, due: Mapping[TrackedJob, Sequence[CancelGroup]]) -> None:
-        parts = [part for job, groups in due.items() for part in job.begin_cancel(groups)]
-        attempt = max(job.attempts for job in due)
+    def _cancel(self, cluster: str, cancels: Sequence[Cancel]) -> None:
+        attempt = 1 + max(cancel.job.attempts for cancel in cancels)
         time.sleep(min(_RETRY_PAUSE * (attempt - 1), _LONGEST_RETRY_PAUSE, self._slurm.deadline.left))
         error = ""
-        for wave in matching.waves(parts):
+        for wave in matching.waves(part for cancel in cancels for part in cancel.parts):
             # A failed wave is tried again before its parents go, but not for ever: the parents hold the nodes.
             if error and attempt < self._request.options.slurm_tries:
                 break
@@ -219,8 +214,8 @@ class SlurmJobs(Kind):
                 self._slurm.cancel_once(wave, cluster)
             except SlurmError as failure:
                 error = text.masked(str(failure))
-        for job, groups in due.items():
-            job.finish_cancel(groups, error)
+        for cancel in cancels:
+            cancel.job.note_attempt(cancel, error)
 
     def _cancel_own_job(self, own: Sequence[JobId]) -> None:
         """No look can follow, so this one is tried again at once, and its failure is raised."""

@@ -8,7 +8,6 @@ import functools
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from jobtrack import ci
@@ -37,7 +36,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.mark import short
 from jobtrack.linux.mounts import is_within
-from jobtrack.reap.interface import Request, Scene
+from jobtrack.reap.interface import Scene
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Evidence
 from jobtrack.rules.permission import Ground, Objection
@@ -160,26 +159,21 @@ def _addresses(host: str) -> frozenset[str]:
 
 
 class OtherClaims:
-    def __init__(self, scene: Scene, is_on_cluster: Callable[[str], bool], request: Request) -> None:
-        self._runs = [run for run in scene.other_runs() if run.is_recorded and run.submissions and not run.finished]
+    def __init__(self, scene: Scene, is_on_cluster: Callable[[str], bool], skew: float) -> None:
+        runs = [run for run in scene.other_runs() if run.is_recorded and run.submissions and not run.finished]
+        self._jobs = grouped(jobs_of(runs)[0], lambda job: job.id.number)
+        self._windows = by_session(window for run in runs for window in windows(run))
         self._lives = scene.ledger.lives
         self._is_on_cluster = is_on_cluster
-        self._request = request
-
-    @cached_property
-    def _jobs(self) -> dict[int, list[RecordedJob]]:
-        return grouped(jobs_of(self._runs)[0], lambda job: job.id.number)
-
-    @cached_property
-    def _windows(self) -> dict[tuple[int, int], list[Window]]:
-        return by_session(window for run in self._runs for window in windows(run))
+        self._skew = skew
 
     def objections(self, ours: RecordedJob, row: QueuedJob) -> Iterator[Objection]:
         """Those of live runs that have captured the job, or have its session. Against jobs.txt, any record counts."""
-        skew = self._request.options.clock_skew
         named = (job for number in {row.whole, row.number} for job in self._jobs.get(number, ()))
         jobs = (job for job in named if not job.is_weak or ours.evidence is Evidence.JOBS_FILE)
-        claimants = [job.run for job in jobs if self._is_on_cluster(job.id.cluster) and matching.may_be(job, row, skew)]
+        claimants = [
+            job.run for job in jobs if self._is_on_cluster(job.id.cluster) and matching.may_be(job, row, self._skew)
+        ]
         windows = (window for window in self._windows.get((row.uid, row.session), ()) if not doubts(window, row))
         by_session = [window.run for window in windows if self._is_on_cluster(window.session.cluster)]
         for run in (*claimants, *by_session):
