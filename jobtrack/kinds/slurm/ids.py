@@ -158,16 +158,11 @@ def common(some: Tasks, others: Tasks) -> Tasks:
 
 
 def _common_range(one: range, other: range) -> range:
-    """By the Chinese remainder theorem, since an array can have billions of tasks."""
-    divisor = math.gcd(one.step, other.step)
-    turns, remainder = divmod(other.start - one.start, divisor)
-    if remainder:
-        return range(0)
-    period = other.step // divisor
-    stride = one.step * period
-    shared = one.start + one.step * (turns * pow(one.step // divisor, -1, period) % period)
-    low = max(one.start, other.start)
-    return range(low + (shared - low) % stride, min(one.stop, other.stop), stride)
+    """An array can have millions of tasks, so only the first that both have is searched for."""
+    low, high = max(one.start, other.start), min(one.stop, other.stop)
+    stride = math.lcm(one.step, other.step)
+    shared = (task for task in range(low, min(high, low + stride)) if task in one and task in other)
+    return range(next(shared, high), high, stride)
 
 
 def without(tasks: Tasks, others: Tasks) -> Tasks:
