@@ -53,10 +53,7 @@ class Host:
         # Of all visits: what an earlier one has ended, a later one no longer sees.
         self.found: dict[ItemKey, Item] = {}
         # Why it has no answer.
-        self.obstacle = ""
-        self.is_worth_retrying = True
-        # It has run only Slurm's commands and `source`, and has no jobtrack.
-        self.is_only_a_login = False
+        self.error: NoAnswer | Unreachable | None = None
         self.needs: tuple[str, ...] = ()
 
     @property
@@ -67,6 +64,11 @@ class Host:
     @property
     def is_due(self) -> bool:
         return self.visited_for != [one.record for one in self.records]
+
+    @property
+    def is_only_a_login(self) -> bool:
+        """It has run only Slurm's commands and `source`, and has no jobtrack."""
+        return isinstance(self.error, NotInstalled) and all(one.data.only_sourced for one in self.records)
 
     @property
     def is_settled(self) -> bool:
@@ -81,7 +83,8 @@ class Host:
         if self.is_due or self.is_only_a_login:
             return
         if not self.answer:
-            yield from self.own_items(Outcome.UNKNOWN, self.obstacle)
+            obstacle = f"cannot be reached: {self.error}" if isinstance(self.error, Unreachable) else str(self.error)
+            yield from self.own_items(Outcome.UNKNOWN, obstacle)
         elif any(one.data.unmarked for one in self.records):
             yield self.own_items(Outcome.UNTRACKED, _UNMARKED)[0]
         elif not self.found:
@@ -96,7 +99,7 @@ class Host:
             outcome=outcome,
             evidence=Evidence.RECORDED,
             detail=text.masked(detail),
-            worth_retrying=self.is_worth_retrying,
+            worth_retrying=not isinstance(self.error, NoAnswer | NoRoute),
             via=self.key.route_id,
         )
         return [item._replace(run=run.id) for run in runs]
@@ -171,18 +174,13 @@ class Hosts(Kind):
 
     def _visit(self, host: Host, deadline: Deadline) -> None:
         scene, records = self._scene, host.records
-        host.answer, host.is_only_a_login, host.is_worth_retrying = None, False, True
+        host.answer = host.error = None
         try:
             route = connections.route_of(host.key, records, scene, self._request)
             host.needs = route.files
             host.take(visit(route, self._question(host), deadline), scene)
-        except NoAnswer as error:
-            host.obstacle = str(error)
-            host.is_worth_retrying = False
-            host.is_only_a_login = isinstance(error, NotInstalled) and all(one.data.only_sourced for one in records)
-        except Unreachable as error:
-            host.obstacle = f"cannot be reached: {error}"
-            host.is_worth_retrying = not isinstance(error, NoRoute)
+        except (NoAnswer, Unreachable) as error:
+            host.error = error
         host.visited_for = [one.record for one in records]
 
     def _question(self, host: Host) -> VisitQuestion:

@@ -26,7 +26,6 @@ _UNATTENDED = (
 _LOGIN_TIMEOUT = 30.0
 _EXIT_TIMEOUT = 0.5
 _LARGEST_ANSWER = 256 << 20
-_SSH_FAILED = 255
 # sshd drops connections like this when too many are logging in at once.
 _DROPPED = b"_exchange_identification"
 # The configuration has a RemoteCommand. Only then is that switched off, since ssh before 7.6 knows no such option.
@@ -138,15 +137,10 @@ class Shell:
 
     def _ended(self) -> ConnectionLost:
         assert self._ssh
-        timeout = Deadline(_EXIT_TIMEOUT)
-        self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), timeout) or b""
-        code = _exit_code(self._ssh, timeout)
+        self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), Deadline(_EXIT_TIMEOUT)) or b""
         self.close()
         last_words = text.last_words(bytes(self._errors[-4096:]))
-        if code in (_SSH_FAILED, None):
-            return ConnectionLost(last_words or "the connection was closed")
-        remark = f" ({last_words})" if last_words else ""
-        return ConnectionLost(f"ssh exited with {code}{remark}, and no shell answered: is its command forced?")
+        return ConnectionLost(last_words or "ssh ended before a shell had answered, as it does with a forced command")
 
 
 def _greeting() -> tuple[str, bytes]:
@@ -181,14 +175,6 @@ def _environ_for(route: Route) -> dict[str, str]:
 
 def _pipes_of(ssh: "subprocess.Popen[bytes]") -> list[IO[bytes]]:
     return cast(list[IO[bytes]], [ssh.stdin, ssh.stdout, ssh.stderr])
-
-
-def _exit_code(ssh: "subprocess.Popen[bytes]", deadline: Deadline) -> int | None:
-    with contextlib.suppress(ChildProcessError):  # This process ignores SIGCHLD.
-        for _ in deadline.polls(0.005, 0.1):
-            if ended := helper_process.exit_of(ssh.pid):
-                return ended.si_status if ended.si_code == os.CLD_EXITED else None
-    return None
 
 
 def _between(printed: bytes, begin: str, end: str) -> bytes:
