@@ -49,7 +49,7 @@ def usable_directories(output: str | None, warn: Callable[[str], None] = log.war
 def ssh_patterns(given: Sequence[str] = ()) -> Sequence[str]:
     """Of what is given, else of the variable. Raises WrongCall."""
     texts = given or [settings.SSH.text]
-    return ROWS[SSH_HOSTS].load("patterns").parse(texts) if any(texts) else ()
+    return ROWS[SSH_HOSTS].load("calls").parse_patterns(texts) if any(texts) else ()
 
 
 def set_up(recorded: Recorded, asked: Following) -> Exports:

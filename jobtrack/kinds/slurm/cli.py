@@ -17,7 +17,7 @@ from jobtrack.cli.record import LEDGER_TIMEOUT
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.record import job_of, record_jobs, spare_jobs, spare_record, take_back
-from jobtrack.kinds.ssh.route import route_to
+from jobtrack.kinds.ssh.record import route_to
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.linux import mark, open_files, procfs, title
 from jobtrack.record import runs

@@ -15,9 +15,8 @@ from jobtrack.kinds.slurm.kind import SlurmJobs
 from jobtrack.kinds.slurm.login_backend import LoginClient
 from jobtrack.kinds.slurm.record import JobCall, LoginSession, job_of
 from jobtrack.kinds.ssh import connections
-from jobtrack.kinds.ssh.connections import FamilyRoute
-from jobtrack.kinds.ssh.route import route_to
-from jobtrack.kinds.ssh.shell import Unreachable
+from jobtrack.kinds.ssh.connections import FamilyRoute, Unreachable
+from jobtrack.kinds.ssh.record import route_to
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run

@@ -14,8 +14,8 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Finished
 from jobtrack.kinds.slurm.cli_backend import NO_CONFIGURATION, CommandClient, preparing_script
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError, SlurmUnreachable
-from jobtrack.kinds.ssh.route import FAR_PATH, Route
-from jobtrack.kinds.ssh.shell import ConnectionLost, Shell, Unreachable
+from jobtrack.kinds.ssh.connections import ConnectionLost, Shell, Unreachable
+from jobtrack.kinds.ssh.record import FAR_PATH, Route
 
 # A smaller difference may come from the time that the answer took.
 _SMALLEST_CLOCK_OFFSET = 1.0

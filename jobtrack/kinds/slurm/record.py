@@ -9,8 +9,7 @@ from jobtrack.base import clock, settings
 from jobtrack.base.log import never_raising, warn
 from jobtrack.kinds.slurm import config
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.kinds.ssh.record import latest_route_to, store_route
-from jobtrack.kinds.ssh.route import Route, route_to
+from jobtrack.kinds.ssh.record import Route, latest_route_to, route_to, store_route
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, owns_record
 from jobtrack.ledger.records import Job, Owns, Released, Session, Spared

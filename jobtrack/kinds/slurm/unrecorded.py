@@ -1,21 +1,45 @@
-"""Searches one cluster's queue for the jobs that no journal names."""
+"""Searches one cluster's queue for the jobs that no journal names.
+
+Among them are those that a run's own jobs submit around the stand-ins, as when a login shell has reset PATH.
+Each step of a job has a session of its own on its node, and its slurmstepd is in it, with the job's ID in its title.
+So while a job runs, its sessions can be read there. A job from one of them is the run's.
+"""
 
 import math
+import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
+from jobtrack.base import clock
+from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.kinds.slurm import ids, job_sessions, sessions
-from jobtrack.kinds.slurm.client import QueuedJob
+from jobtrack.base.thread import Task
+from jobtrack.kinds.slurm import ids, sessions
+from jobtrack.kinds.slurm.cli_backend import CommandClient
+from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import TrackedJob, shown_name
 from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
-from jobtrack.kinds.slurm.sessions import Window
-from jobtrack.ledger.records import Job, Reaped
+from jobtrack.kinds.slurm.sessions import Window, same_host
+from jobtrack.ledger.records import JOB_SESSION, Job, Reaped, Session
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
+from jobtrack.linux import place, procfs
 from jobtrack.reap.interface import Scene
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
+
+_PROBE_TIMEOUT = 5.0
+_MOST_PROBES = 32
+
+
+class Parent(NamedTuple):
+    """A job of the run that has started."""
+
+    job: RecordedJob
+    row: QueuedJob
 
 
 class Unrecorded:
@@ -32,24 +56,19 @@ class Unrecorded:
     ) -> Iterator[RecordedJob]:
         """Those that a session proves to be a run's. Each look begins with this."""
         self.doubtful = {}
-        others = scene.other_runs()
-        leads = list(sessions.leads(rows, windows, others, self._options.clock_skew))
-        if any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads):
-            leads = list(
-                sessions.leads(rows, windows, [*others, *self._latest_other_runs(scene)], self._options.clock_skew)
-            )
+        others, skew = scene.other_runs(), self._options.clock_skew
+        leads = list(sessions.leads(rows, windows, others, skew))
+        has_new_job = any(not lead.doubts and (lead.row.uid, self._id_of(lead.row)) not in tracked for lead in leads)
+        if has_new_job and not self._options.dry_run:
+            # The queue is newer than the scene's ledger. A run with the same session ID may have submitted since.
+            others += scene._replace(ledger=scene.ledger.again(self._slurm.deadline)).other_runs()
+            leads = list(sessions.leads(rows, windows, others, skew))
         for window, row, doubts in leads:
             if doubts:
                 outcome = Outcome.UNKNOWN if len(doubts) == 1 else Outcome.UNTRACKED
                 self._doubt(window.run, row, doubts[0], outcome, Evidence.SESSION)
             else:
                 yield RecordedJob(window.run, self._id_of(row), row.submitted, Evidence.SESSION, window.session.label)
-
-    def _latest_other_runs(self, scene: Scene) -> list[Run]:
-        """The queue is newer than the scene's ledger. A run with the same session ID may have submitted since."""
-        if self._options.dry_run:
-            return []
-        return scene._replace(ledger=scene.ledger.again(self._slurm.deadline)).other_runs()
 
     def look_further(
         self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
@@ -66,8 +85,8 @@ class Unrecorded:
         if not (captured or with_doubts):
             return []
         unclaimed = _unclaimed(rows, {job.recorded.id.number for job in jobs}, scene.all_runs())
-        running = [] if self._cluster else job_sessions.running(captured)
-        found = job_sessions.new_sessions(running, unclaimed, self._probed, self._slurm.deadline)
+        running = [] if self._cluster else _running(captured)
+        found = _new_sessions(running, unclaimed, self._probed, self._slurm.deadline)
         for run in with_doubts:
             self._doubt_those_of_its_time(run, unclaimed)
         if unclaimed:
@@ -92,12 +111,12 @@ class Unrecorded:
     ) -> None:
         keys = {run.key for run in runs}
         jobs = [job for job in captured if job.recorded.run.key in keys]
-        parents = job_sessions.running(jobs)
+        parents = _running(jobs)
         if any(job.is_gone and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
-            parents += job_sessions.ended(
-                jobs, self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
-            )
-        for parent, row in job_sessions.probable_children(parents, unclaimed, runs):
+            over = {job.recorded.id.number: job.recorded for job in jobs if job.is_gone}
+            remembered = self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
+            parents += [Parent(over[row.whole], row) for row in remembered if row.whole in over]
+        for parent, row in _probable_children(parents, unclaimed, runs):
             self._doubt(parent.job.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
 
     def drop_settled(self, spared: Collection[QueuedJob], tracked: Collection[tuple[int, JobId]]) -> None:
@@ -149,3 +168,91 @@ def _unclaimed(rows: Iterable[QueuedJob], tracked: Collection[int], runs: Sequen
 
     others = (row for row in rows if row.whole not in tracked and not row.is_leaving and not is_claimed(row))
     return sorted(others, key=lambda row: row.whole)
+
+
+def _running(jobs: Iterable[TrackedJob]) -> list[Parent]:
+    parents = (Parent(job.recorded, part.row) for job in jobs for part in job.wanted)
+    return [parent for parent in parents if parent.row.batch_host and parent.row.state != "PENDING"]
+
+
+def _new_sessions(
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], probed: set[tuple[int, str]], deadline: Deadline
+) -> list[Entry]:
+    """Those on this host, and on any node from which a job has come that no run knows of.
+
+    `probed` has each job and host that this reap has asked about already, and is added to.
+    """
+    here = place.hostname()
+    local = [parent for parent in parents if (parent.row.number, here) not in probed]
+    unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in probed)
+    remote = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)][
+        :_MOST_PROBES
+    ]
+    probed.update((parent.row.number, here) for parent in local)
+    probed.update((parent.row.number, parent.row.batch_host) for parent in remote)
+
+    timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
+    probes = [
+        (parent, Task(partial(_steps_on_node, parent.row, timeout)))
+        for parent in remote
+        if parent.row.batch_host != here
+    ]
+    listing = _local_steps() if local else ""
+    entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
+    for parent, probe in probes:
+        entries += _sessions_of(parent, parent.row.batch_host, probe.result(timeout) or "")
+    return entries
+
+
+def _probable_children(
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], runs: Iterable[Run]
+) -> Iterator[tuple[Parent, QueuedJob]]:
+    """For the jobs whose sessions could not be read, mostly because they were over. It gives no proof."""
+    read = [session for run in runs for session in run.all(Session) if session.job]
+    live_sessions = cache(_live_sessions_on_a_node)  # It reads all of /proc, and is seldom needed.
+
+    def may_have_submitted(job: QueuedJob, row: QueuedJob) -> bool:
+        in_time = job.started <= row.submitted <= (job.ended or row.submitted)
+        if not job.batch_host or row.whole <= job.whole or not in_time:
+            return False
+        if any(session.job == job.number and same_host(row.submit_host, session.host) for session in read):
+            return False
+        if not same_host(row.submit_host, place.hostname()):
+            return same_host(row.submit_host, job.batch_host)
+        # A node's name need not be its host's. But a session that outlives the job is not the job's.
+        return (live := live_sessions()) is not None and row.session not in live
+
+    for row in unclaimed:
+        if parent := next((parent for parent in parents if may_have_submitted(parent.row, row)), None):
+            yield parent, row
+
+
+def _live_sessions_on_a_node() -> set[int] | None:
+    """None when this host is no node."""
+    processes = list(procfs.everyone())
+    return {one.session for one in processes} if any(one.name == "slurmd" for one in processes) else None
+
+
+def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:
+    return row.submitted >= job.started and same_host(row.submit_host, job.batch_host)
+
+
+def _sessions_of(parent: Parent, host: str, listing: str) -> list[Entry]:
+    """`listing` has the session and the title of each slurmstepd on that host."""
+    job = parent.row
+    session = Session(clock.now(), host, 0, JOB_SESSION, label=parent.job.label, job=job.number, since=job.started)
+    sids = re.findall(rf"^ *(\d+) +slurmstepd: \[{job.number}\.", listing, re.MULTILINE)
+    return [(parent.job.run, session._replace(sid=int(sid))) for sid in sids]
+
+
+def _local_steps() -> str:
+    steps = (process for process in procfs.everyone() if process.name.startswith("slurmstepd"))
+    return "\n".join(f"{process.session} {' '.join(procfs.argv(process))}" for process in steps)
+
+
+def _steps_on_node(job: QueuedJob, timeout: Deadline) -> str:
+    listing = ["ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args="]
+    try:
+        return os.fsdecode(CommandClient().run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
+    except SlurmError:
+        return ""

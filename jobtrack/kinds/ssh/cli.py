@@ -13,8 +13,8 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.codec import digest
 from jobtrack.base.errors import WrongCall
 from jobtrack.cli.record import spare_thing
+from jobtrack.kinds.ssh.record import host_of, route_to
 from jobtrack.kinds.ssh.remote_command import marking_prefix, start_of_marking
-from jobtrack.kinds.ssh.route import host_of, route_to
 from jobtrack.kinds.ssh.visit import VISIT_VERSION, RecordedThere, VisitAnswer, VisitQuestion, question_in
 from jobtrack.ledger import journal
 from jobtrack.ledger.directories import Directories, state_dir

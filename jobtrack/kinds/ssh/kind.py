@@ -6,11 +6,9 @@ from jobtrack.base import text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.ssh import calls, connections
 from jobtrack.kinds.ssh.calls import SshCall
-from jobtrack.kinds.ssh.connections import FamilyRoute
-from jobtrack.kinds.ssh.record import HostUse
+from jobtrack.kinds.ssh.connections import FamilyRoute, NoRoute, Unreachable
+from jobtrack.kinds.ssh.record import HostUse, host_of
 from jobtrack.kinds.ssh.remote_command import RemoteCommand, has_marking, without_prefixes
-from jobtrack.kinds.ssh.route import host_of
-from jobtrack.kinds.ssh.shell import NoRoute, Unreachable
 from jobtrack.kinds.ssh.visit import (
     VISIT_VERSION,
     NoAnswer,

@@ -8,24 +8,29 @@ import fcntl
 import math
 import os
 import select
+import time
 from collections.abc import Callable
 
 from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import run_command
-from jobtrack.kinds.slurm.login_stand_in import capture_submission
-from jobtrack.kinds.ssh import calls, patterns
+from jobtrack.kinds.slurm.record import JobCall, LoginSession
+from jobtrack.kinds.slurm.stand_in import SbatchOutput, clusters_in
+from jobtrack.kinds.ssh import calls
 from jobtrack.kinds.ssh.calls import SshCall
-from jobtrack.kinds.ssh.record import NO_JOBS, PATTERNS, HostUse, store_route
-from jobtrack.kinds.ssh.remote_command import RemoteCommand, marking_prefix
-from jobtrack.kinds.ssh.route import FAR_PATH, Route
+from jobtrack.kinds.ssh.record import FAR_PATH, NO_JOBS, PATTERNS, HostUse, Route, store_route
+from jobtrack.kinds.ssh.remote_command import RemoteCommand, announcing_prefix, marking_prefix
 from jobtrack.ledger import files
 from jobtrack.linux import label, title
+from jobtrack.record import keeper
 from jobtrack.record.stand_in import RealCommand, Target, add_for_all, owns, warn
 from jobtrack.results import ItemKind
+from jobtrack.table import LOGIN
 
 # As `ssh -G` prints them. With one of these, the input is not a script that only a shell sees.
 _OTHER_USES = (b"remotecommand ", b"requesttty force", b"stdinnull yes", b"sessiontype none", b"sessiontype subsystem")
 _PAGE = 4096
+# A task's output may be a column of numbers without end.
+_MOST_PRINTED = 10_000
 
 
 def follow(command: RealCommand, targets: list[Target]) -> None:
@@ -40,7 +45,7 @@ def follow(command: RealCommand, targets: list[Target]) -> None:
 
 def _follows(target: Target, call: SshCall) -> bool:
     listed = files.text_of(target.journal.file(PATTERNS)).split()
-    return call.starts_a_shell and patterns.match(listed, call.user, call.host)
+    return call.starts_a_shell and calls.matches(listed, call.user, call.host)
 
 
 def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
@@ -65,7 +70,10 @@ def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
         before.insert(0, marking)
     command.argv = [command.argv[0], *call.head, *before, *call.command]
     if capturing:
-        os._exit(capture_submission(command, len(call.head) + 1, remote, route, capturing))
+        token = f"jobtrack-{os.urandom(8).hex()}"
+        command.argv_without_keeper = list(command.argv)
+        command.argv.insert(len(call.head) + 1, announcing_prefix(token))
+        os._exit(keeper.run(command, LoginSubmission(token.encode(), remote, route.id, capturing)))
 
 
 def _route(call: SshCall, command: RealCommand, remote: RemoteCommand) -> Route:
@@ -136,3 +144,82 @@ def _pass_input_on(writer: int) -> None:
     poller.register(writer, 0)
     while writer not in dict(poller.poll()) and (data := os.read(0, _PAGE)):
         os.write(writer, data)
+
+
+class LoginSubmission(keeper.Listener):
+    """The remote command begins by announcing its session, in a line that is taken out of the output again."""
+
+    may_detach = True
+
+    def __init__(self, token: bytes, remote: RemoteCommand, route_id: str, targets: list[Target]) -> None:
+        self.names_its_job = any(os.path.basename(words[0]) == "sbatch" for words in remote.submissions)
+        self._token = token
+        self._remote = remote
+        self._printed: set[str] = set()
+        self._route_id = route_id
+        self._targets = targets
+        self._output = SbatchOutput([word for words in remote.submissions for word in words])
+        # What may be the start of the announcement.
+        self._unfinished = b""
+        self._is_announced = False
+        self._session = LoginSession(sid=0, host="", since=time.time())
+
+    def begin(self) -> None:
+        """ssh may have to ask for a password, so it stays with its terminal if it has one."""
+        try:
+            os.close(os.open("/dev/tty", os.O_RDONLY))
+        except OSError:
+            os.setsid()
+
+    def heard(self, data: bytes) -> bytes:
+        of_start_up = b""
+        if not self._is_announced:
+            of_start_up, data = self._around_announcement(data)
+        if self.names_its_job and self._session.sid and (jobs := self._output.jobs_in(data)):
+            self._heard_of(jobs)
+        return of_start_up + data
+
+    def _heard_of(self, jobs: list[tuple[str, str]]) -> None:
+        if self._remote.only_sbatch_prints:
+            ids = (f"{number};{cluster}" if cluster else number for number, cluster in jobs)
+            call = JobCall(self._session.sid, self._session.since)
+            add_for_all(self._targets, *(owns(ItemKind.JOB, f"{job}@{self._route_id}", call) for job in ids))
+        else:
+            self._note_as_printed([number for number, _ in jobs])
+        self.has_job = True
+
+    def _note_as_printed(self, numbers: list[str]) -> None:
+        """They may be anyone's, so the reap takes only those whose job came from this session."""
+        room = _MOST_PRINTED - len(self._printed)
+        if new := [number for number in numbers if number not in self._printed][:room]:
+            self._printed.update(new)
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(printed=tuple(new))))
+
+    def succeeded(self) -> None:
+        """The session stays to be searched: a pipe or a variable there may have taken some of the IDs."""
+        if self._session.sid:
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(is_over=True)))
+
+    def _around_announcement(self, data: bytes) -> tuple[bytes, bytes]:
+        """What came before it and after it."""
+        text, self._unfinished = self._unfinished + data, b""
+        before, token, rest = text.partition(self._token)
+        if not data:
+            return before, b""
+        if not token:
+            beginnings = (self._token[:length] for length in range(len(self._token)))
+            self._unfinished = max(filter(text.endswith, beginnings), key=len)
+            return text.removesuffix(self._unfinished), b""
+        announcement, newline, after = rest.partition(b"\n")
+        if newline:
+            self._announced(os.fsdecode(announcement).split())
+        else:
+            self._unfinished = token + rest
+        return before, after
+
+    def _announced(self, words: list[str]) -> None:
+        self._is_announced = self.may_stop_reading = True
+        if len(words) == 2 and words[0].isdecimal():
+            clusters = sorted({"", *(cluster for argv in self._remote.submissions for cluster in clusters_in(argv))})
+            self._session = self._session._replace(sid=int(words[0]), host=words[1], clusters=tuple(clusters))
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session))

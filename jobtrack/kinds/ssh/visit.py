@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from jobtrack.base import clock, codec, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.kinds.ssh.route import FAR_PATH, Route
-from jobtrack.kinds.ssh.shell import ConnectionLost, Shell
+from jobtrack.kinds.ssh.connections import ConnectionLost, Shell
+from jobtrack.kinds.ssh.record import FAR_PATH, Route
 from jobtrack.ledger import records
 from jobtrack.record.handover import HandedRun
 from jobtrack.results import Item

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobtrack.base.errors import WrongCall
-from jobtrack.kinds.ssh import patterns
+from jobtrack.kinds.ssh import calls
 from jobtrack.kinds.ssh.calls import SshCall
+from jobtrack.kinds.ssh.record import Route, host_of, is_route_id, route_to
 from jobtrack.kinds.ssh.remote_command import RemoteCommand
-from jobtrack.kinds.ssh.route import Route, host_of, is_route_id, route_to
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_any_text_can_be_read_and_only_slurms_commands_spare_a_visit(text):
 
 @given(st.text("ab*?", max_size=6), st.text("ab", min_size=1, max_size=6))
 def test_wildcards_match_as_in_a_shell(pattern, host):
-    assert patterns.match([pattern], "", host) == fnmatch.fnmatchcase(host, pattern)
+    assert calls.matches([pattern], "", host) == fnmatch.fnmatchcase(host, pattern)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,9 @@ def test_wildcards_match_as_in_a_shell(pattern, host):
     ],
 )
 def test_patterns_as_people_type_them(typed):
-    parsed = patterns.parse(typed)
-    calls = [("", "Login"), ("u", "gpu09"), ("", "gpu10"), ("ci", "x1"), ("", "gpu9"), ("u", "x1"), ("ci", "xy")]
-    assert [patterns.match(parsed, *call) for call in calls] == [True] * 4 + [False] * 3
+    parsed = calls.parse_patterns(typed)
+    tried = [("", "Login"), ("u", "gpu09"), ("", "gpu10"), ("ci", "x1"), ("", "gpu9"), ("u", "x1"), ("ci", "xy")]
+    assert [calls.matches(parsed, *call) for call in tried] == [True] * 4 + [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_patterns_as_people_type_them(typed):
 )
 def test_a_bad_pattern_is_refused(typed):
     with pytest.raises(WrongCall, match=r"ssh|ranges"):
-        patterns.parse([typed])
+        calls.parse_patterns([typed])
 
 
 @pytest.mark.parametrize(("typed", "route_id"), [(" 'login'\r\n", "login"), ("ci@login", "ci@login"), ("::1", "::1")])
