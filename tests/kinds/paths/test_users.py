@@ -69,8 +69,8 @@ def test_a_lock_file_stays_while_another_user_holds_the_lock(box):
 
 
 def test_it_goes_after_the_runs_own_processes_have_written_their_last(box):
-    folder = box.folder("scratch")
-    script = "jobtrack record-pid $$; jobtrack record-path scratch; cd scratch"
+    folder = box.path / "scratch"
+    script = "jobtrack record-pid $$; mkdir scratch; jobtrack record-path scratch; cd scratch"
     box.start(["bash", "-c", f"{script}; trap 'touch last && touch ../wrote; exit' TERM; touch up; sleep 600 & wait"])
     wait_until((folder / "up").exists)
     assert box.reap("--dry-run").item(folder)["outcome"] == "planned"
@@ -87,18 +87,20 @@ def test_it_stays_while_a_live_run_has_recorded_it_too(box, scratch, theirs):
 
 
 def test_it_stays_during_the_after_script_of_a_job_that_has_recorded_it_too(box):
-    scratch, job = box.folder("scratch"), gitlab(f"8{os.getpid()}")
+    scratch, job = box.path / "scratch", gitlab(f"8{os.getpid()}")
     for env in (OURS, job):
-        LiveRun(box, env, ["jobtrack record-path scratch"]).abandon()
+        LiveRun(box, env, ["mkdir -p scratch", "jobtrack record-path scratch"]).abandon()
     box.start(["sleep", "600"], job | {"CI_JOB_STATUS": "failed"})
     assert "has recorded it too" in box.reap(env=OURS).item(scratch)["detail"]
-    assert box.reap(env=job | {"CI_JOB_STATUS": "failed"}).item(scratch)["outcome"] == "ended"
+    assert scratch.exists()
+    assert box.reap("--all").code == 0
+    assert not scratch.exists()
 
 
 @pytest.mark.parametrize(("work", "outcome"), [("echo more >>reused/inner/file", "spared"), ("true", "ended")])
 def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outcome):
-    folder = box.write("reused/inner/file", "").parents[1]
-    LiveRun(box, OURS, ["jobtrack record-path reused"]).abandon()
+    folder = box.path / "reused"
+    LiveRun(box, OURS, ["mkdir -p reused/inner", "touch reused/inner/file", "jobtrack record-path reused"]).abandon()
     later = LiveRun(box, THEIRS, [work])
     assert sweep(box).item(folder)["outcome"] == outcome
     later.abandon()
@@ -107,8 +109,8 @@ def test_a_sweep_leaves_what_has_changed_since_a_live_run_began(box, work, outco
 
 
 def test_a_sweep_leaves_what_a_live_run_in_the_same_checkout_may_only_read(box):
-    folder = box.folder("checkout/build")
-    LiveRun(box, OURS, ["jobtrack record-path checkout/build"]).abandon()
+    folder = box.path / "checkout/build"
+    LiveRun(box, OURS, ["mkdir -p checkout/build", "jobtrack record-path checkout/build"]).abandon()
     LiveRun(box, THEIRS, ["cd checkout"])
     assert "works there" in sweep(box).item(folder)["detail"]
     assert folder.exists()
@@ -116,8 +118,8 @@ def test_a_sweep_leaves_what_a_live_run_in_the_same_checkout_may_only_read(box):
 
 @pytest.mark.parametrize("through", ["", "jobtrack run --"])
 def test_a_sweep_leaves_the_whole_checkout_of_a_job_that_works_in_a_part_of_it(box, through):
-    folder, part = box.folder("checkout/build"), box.folder("checkout/src")
-    LiveRun(box, OURS, ["jobtrack record-path checkout/build"]).abandon()
+    folder, part = box.path / "checkout/build", box.folder("checkout/src")
+    LiveRun(box, OURS, ["mkdir -p checkout/build", "jobtrack record-path checkout/build"]).abandon()
     script = f"{through} sh -c 'echo; read line'; exit"
     env = THEIRS | {"CI_PROJECT_DIR": folder.parent}
     box.start(["bash", "-c", script], env, cwd=part, stdin=subprocess.PIPE, stdout=subprocess.PIPE).stdout.readline()
@@ -126,16 +128,18 @@ def test_a_sweep_leaves_the_whole_checkout_of_a_job_that_works_in_a_part_of_it(b
 
 
 def test_a_superseded_run_leaves_what_the_new_job_has_set_up(box):
-    box.folder("build")
-    LiveRun(box, OURS, ["jobtrack record-path build"], ["--supersede=main"])
+    LiveRun(box, OURS, ["mkdir build", "jobtrack record-path build"], ["--supersede=main"])
     script = "touch build/new; jobtrack run --supersede=main -- ls build/new; exit $?"
     assert box.shell(script, env=THEIRS).code == 0
 
 
 def test_a_run_leaves_what_a_command_of_its_job_needs_to_the_jobs_reap(box):
-    settings = box.write("scratch/kubeconfig", "")
+    settings = box.write("checkout/scratch/kubeconfig", "")
     box.jobtrack("defer", "--", "cp", settings, "undone", env=OURS)
-    assert "still needs it" in box.jobtrack("run", "--", "jobtrack", "record-path", "scratch", env=OURS).err
+    in_checkout = OURS | {"CI_PROJECT_DIR": box.folder("checkout")}
+    assert (
+        "still needs it" in box.jobtrack("run", "--", "jobtrack", "record-path", settings.parent, env=in_checkout).err
+    )
     assert box.reap(env=OURS).code == 0
     assert (box.path / "undone").exists()
     assert not settings.parent.exists()
@@ -150,8 +154,8 @@ def test_junit_names_one_that_is_kept(box, scratch):
 
 @pytest.mark.parametrize(("set_up", "stays"), [("echo new >reused/settings", True), ("true", False)])
 def test_a_sweep_leaves_what_its_own_job_has_set_up_before_it(box, set_up, stays):
-    folder = box.folder("reused")
-    LiveRun(box, OURS, ["jobtrack record-path reused"]).abandon()
+    folder = box.path / "reused"
+    LiveRun(box, OURS, ["mkdir reused", "jobtrack record-path reused"]).abandon()
     box.start_run(how="none")  # So that some time has passed.
     assert box.shell(f"{set_up}; jobtrack sweep --include-recent; exit $?", env=THEIRS).code == 0
     assert folder.exists() is stays

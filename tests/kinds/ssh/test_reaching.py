@@ -152,8 +152,10 @@ def test_a_name_in_a_journal_is_only_ever_a_host_name(box, hosts):
 
 
 def test_a_recorded_key_stays_while_its_host_is_unknown(box, hosts):
-    node, keys = hosts.start("node"), box.folder()
-    hosts.abandon(f"cp {hosts.folder}/id {keys}; jobtrack record-path {keys}; ssh -i {keys}/id node true", env=JOB)
+    node, keys = hosts.start("node"), box.path / "keys"
+    hosts.abandon(
+        f"mkdir {keys}; cp {hosts.folder}/id {keys}; jobtrack record-path {keys}; ssh -i {keys}/id node true", env=JOB
+    )
     node.power_off()
     assert hosts.reap(env=JOB).code != 0
     assert keys.exists()
