@@ -1,22 +1,18 @@
 """Labels what a call of Compose creates. Compose has no flag for that, so it gets one more file."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from jobtrack.base.clock import Deadline
 from jobtrack.base.codec import digest
 from jobtrack.base.helper_process import run_command
-from jobtrack.base.thread import Task
 from jobtrack.kinds.containers import address
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.calls import EngineCall, value_of
-from jobtrack.kinds.containers.client import PROJECT_LABEL, SERVICE_LABEL, Container, EngineError, Network
-from jobtrack.kinds.containers.connect import connect
+from jobtrack.kinds.containers.client import PROJECT_LABEL, SERVICE_LABEL, Client, Container, Network
 from jobtrack.ledger import files
 from jobtrack.record.stand_in import RealCommand
 
@@ -94,13 +90,8 @@ def labelled(
     given = [value for name, value in call.compose_options if name in ("-f", "--file")]
     if not all(os.path.isfile(path) and not path.startswith(("/dev/", "/proc/")) for path in given):
         raise NotLabelled("its file is missing, or can be read only once")
-    compose = _Compose(call, command)
-    listing = Task(partial(compose.ask, ["ps", "--all", "--quiet"]))
-    model = compose.first_model()
-    listed = listing.result(Deadline(_COMPOSE_TIMEOUT))
-    if listed is None:
-        raise NotLabelled("Compose has not listed the project's containers in time")
-    containers, networks = _existing(engine, listed.split())
+    model = _model(call, command, [])
+    containers, networks = _existing(engine, _ask(call, command, ["ps", "--all", "--quiet"]).split())
     project = model.project or next((container.labels.get(PROJECT_LABEL, "") for container in containers), "")
     replaces_all = "--force-recreate" in call.arguments
 
@@ -112,52 +103,36 @@ def labelled(
     path = os.path.join(folder, "compose", f"{digest(content):016x}.yaml")
     files.write_private(path, content)
     guessed = [] if given else _flags_for_default_files(call)
-    flags = [*guessed, f"--file={path}"]
-    with_labels = Task(partial(compose.model, flags))  # It raises if Compose would refuse the extra file.
-    if not given and (not guessed or compose.model(guessed).printed != model.printed):
+    if not given and (not guessed or _model(call, command, guessed).printed != model.printed):
         raise NotLabelled("it is not clear which files Compose reads: name them with -f")
-    if not with_labels.result(Deadline(_COMPOSE_TIMEOUT)):
-        raise NotLabelled("Compose has not read its files in time")
+    flags = [*guessed, f"--file={path}"]
+    _model(call, command, flags)  # It raises if Compose would refuse the extra file.
     return project, [*call.argv[: call.command_at], *flags, *call.argv[call.command_at :]]
 
 
-class _Compose:
-    """Asks the real Compose, with the caller's own options."""
+def _model(call: EngineCall, command: RealCommand, flags: Sequence[str]) -> _Model:
+    """With all profiles, since a service that is named in the call starts whatever its profile."""
+    all_profiles = ["--profile=*"] if value_of(call.compose_options, "--profile") else []
+    try:
+        return _Model(_ask(call, command, [*flags, *all_profiles, "config"], COMPOSE_PROFILES="*"))
+    except NotLabelled:  # A profile that nobody asks for may lack a file.
+        return _Model(_ask(call, command, [*flags, "config"]))
 
-    def __init__(self, call: EngineCall, command: RealCommand) -> None:
-        self._start = [command.path, *call.argv[1 : call.command_at]]
-        self._environ = command.environ()
-        # A service that is named in the call starts whatever its profile.
-        self._profile_flags = ["--profile=*"] if value_of(call.compose_options, "--profile") else []
-        self._with_all_profiles = True
 
-    def first_model(self) -> _Model:
-        try:
-            return self.model([])
-        except NotLabelled:  # A profile that nobody asks for may lack a file.
-            self._with_all_profiles = False
-            return self.model([])
-
-    def model(self, flags: Sequence[str]) -> _Model:
-        if self._with_all_profiles:
-            return _Model(self.ask([*flags, *self._profile_flags, "config"], COMPOSE_PROFILES="*"))
-        return _Model(self.ask([*flags, "config"]))
-
-    def ask(self, words: Sequence[str], **variables: str) -> str:
-        done = run_command([*self._start, *words], Deadline(math.inf), env=self._environ | variables)
-        if done.code:
-            raise NotLabelled(done.complaint("Compose"))
-        return os.fsdecode(done.output)
+def _ask(call: EngineCall, command: RealCommand, words: Sequence[str], **variables: str) -> str:
+    """Asks the real Compose, with the caller's own options. Raises OSError if it does not answer in time."""
+    argv = [command.path, *call.argv[1 : call.command_at], *words]
+    done = run_command(argv, Deadline(_COMPOSE_TIMEOUT), env=command.environ() | variables)
+    if done.code:
+        raise NotLabelled(done.complaint("Compose"))
+    return os.fsdecode(done.output)
 
 
 def _existing(engine: Address, ids: Sequence[str]) -> tuple[list[Container], list[Network]]:
-    """The project's containers, and all networks."""
-    client, deadline = connect(engine), Deadline(_ENGINE_TIMEOUT)
-    try:
-        containers = [one for one in client.containers(deadline) if one.id.startswith(tuple(ids))] if ids else []
-        return containers, client.networks(deadline)
-    except EngineError as error:
-        raise NotLabelled(f"the engine cannot be asked what exists: {error}") from None
+    """The project's containers, and all networks. Raises EngineError."""
+    client, deadline = Client(engine), Deadline(_ENGINE_TIMEOUT)
+    containers = [one for one in client.containers(deadline) if one.id.startswith(tuple(ids))]
+    return containers, client.networks(deadline)
 
 
 def _for_services(model: _Model, containers: Sequence[Container], own: Labels) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Chooses the backend for an engine, and asks the engines that are in reach from here."""
+"""Asks the engines that are in reach from here."""
 
 import os
 from typing import NamedTuple
@@ -8,17 +8,11 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.kinds.containers import address, calls
 from jobtrack.kinds.containers.address import Address
-from jobtrack.kinds.containers.api_backend import ApiBackend
-from jobtrack.kinds.containers.client import Container, EngineError
-from jobtrack.kinds.containers.podman_backend import PodmanBackend
+from jobtrack.kinds.containers.client import Client, Container, EngineError
 from jobtrack.linux import search_path
 from jobtrack.results import Health, Status
 
 _LOOKUP_TIMEOUT = 10.0
-
-
-def connect(engine: Address) -> ApiBackend | PodmanBackend:
-    return PodmanBackend(engine) if engine.is_podman else ApiBackend(engine)
 
 
 def title(engine: Address) -> str:
@@ -38,7 +32,7 @@ def usual_engines() -> list[Address]:
 def containers_on(engine: Address, deadline: Deadline) -> tuple[list[Container], str]:
     """With the reason if it did not answer."""
     try:
-        return connect(engine).containers(deadline), ""
+        return Client(engine).containers(deadline), ""
     except EngineError as error:
         return [], f"{title(engine)}: {error}"
 
@@ -59,21 +53,14 @@ def look_up(reference: str) -> Lookup:
         listed, failure = containers_on(engine, Deadline(_LOOKUP_TIMEOUT))
         if failure:
             silent.append((engine, failure))
-        if container := _only_match(listed, reference):
-            return Lookup(found=(engine, container))
+        # As in docker, a name wins over the start of an ID.
+        named = [container for container in listed if container.name == reference]
+        if matches := named or [container for container in listed if container.has_id(reference)]:
+            return Lookup(found=(engine, matches[0]))
     if not silent:
         asked = " or ".join(map(title, engines))
         raise WrongCall(f"there is no container {reference} in {asked}" if asked else "no container engine was found")
     return Lookup(silent=tuple(silent))
-
-
-def _only_match(listed: list[Container], reference: str) -> Container | None:
-    """As in docker, a name wins over the start of an ID."""
-    named = [container for container in listed if container.name == reference]
-    matches = named or [container for container in listed if container.has_id(reference)]
-    if len(matches) > 1:
-        raise WrongCall(f"{reference} begins the IDs of several containers")
-    return matches[0] if matches else None
 
 
 def check_engines(deadline: Deadline) -> Health:

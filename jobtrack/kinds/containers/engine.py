@@ -3,18 +3,19 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from jobtrack.base import text
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.containers import claims, connect
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.claims import ContainerClaim, Records
-from jobtrack.kinds.containers.client import Container, EngineError, Network
+from jobtrack.kinds.containers.client import Client, Container, EngineError, Network
 from jobtrack.kinds.containers.processes import id_by_cgroup
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.resources.gpu_watch import GpuWatch
-from jobtrack.results import DEAD, GpuUse, Item, Outcome
+from jobtrack.results import DEAD, GpuUse, Item, ItemKey, Outcome
 from jobtrack.rules.permission import Permit
 
 _QUERY_TIMEOUT = 30.0
@@ -40,14 +41,12 @@ class Claimed(NamedTuple):
 class Engine:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._client = connect.connect(address)
+        self._client = Client(address)
         # The taken runs' records that name it.
         self.followed: list[RecordedThing] = []
         self.recorded: list[RecordedThing] = []
         # After one failure it is left alone: each further call could take as long.
         self.error = ""
-        # By ID, why each thing that it has tried to end may still be there.
-        self.complaints: dict[str, str] = {}
         self._containers: list[Container] = []
         self._networks: list[Network] = []
         self._image_labels: dict[str, Mapping[str, str]] = {}
@@ -85,8 +84,8 @@ class Engine:
             if claim := claims.of_network(network, records, staying):
                 yield Claimed(self, network, claim)
 
-    def end(self, permits: Sequence[Permit], grace: float, deadline: Deadline) -> None:
-        """Each step leaves half of the time to those after it."""
+    def end(self, permits: Sequence[Permit], grace: float, deadline: Deadline) -> dict[ItemKey, str]:
+        """Returns why each may still be there. Each step leaves half of the time to those after it."""
         due: list[Claimed] = [permit.finding.handle for permit in permits]
         running = [one.listed.id for one in due if one.may_have_processes]
         removable = [one.listed.id for one in due if isinstance(one.listed, Container) and not one.claim.only_stop]
@@ -94,9 +93,10 @@ class Engine:
         # Engines count in whole seconds.
         seconds = int(min(max(grace, 1) if grace else 0, deadline.left / 4))
         complaints = self._client.stop(running, seconds, _half_of(deadline).within(seconds + _KILL_TIMEOUT))
-        complaints |= self._client.remove(removable, _half_of(deadline)) if removable else {}
-        complaints |= self._client.remove_networks(networks, _half_of(deadline)) if networks else {}
-        self.complaints |= {one.listed.id: complaints.get(one.listed.id) or "still listed" for one in due}
+        complaints |= self._client.remove(removable, _half_of(deadline))
+        complaints |= self._client.remove_networks(networks, _half_of(deadline))
+        items = (permit.finding.item for permit in permits)
+        return {item.key: text.masked(complaints.get(item.id) or "still listed") for item in items}
 
 
 def _half_of(deadline: Deadline) -> Deadline:
@@ -108,13 +108,11 @@ class ContainerGpus:
 
     def __init__(self, deadline: Deadline) -> None:
         self._watch = GpuWatch(deadline)
-        self._noted: set[str] = set()
         self._container_of: dict[Identity, str] = {}
 
     def note(self, container_ids: Collection[str], deadline: Deadline) -> None:
         """Before they are stopped. Their processes are found by their cgroups, which anyone may read."""
-        new = set(container_ids) - self._noted
-        self._noted |= new
+        new = set(container_ids).difference(self._container_of.values())
         if not new or not open_files.has_gpu():
             return
         places = {process: id_by_cgroup(process.pid) for process in procfs.everyone()}

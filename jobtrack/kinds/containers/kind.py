@@ -1,8 +1,9 @@
 """Containers as a kind."""
 
 import os
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobtrack.base import text, thread
 from jobtrack.base.clock import Deadline
@@ -10,7 +11,7 @@ from jobtrack.base.groups import grouped
 from jobtrack.kinds.containers import address, calls, connect
 from jobtrack.kinds.containers.address import Address
 from jobtrack.kinds.containers.claims import ContainerClaim, Records
-from jobtrack.kinds.containers.client import Container, Network
+from jobtrack.kinds.containers.client import Container
 from jobtrack.kinds.containers.engine import Claimed, ContainerGpus, Engine
 from jobtrack.kinds.containers.processes import id_by_cgroup, monitor_of
 from jobtrack.kinds.containers.record import ContainerData, EngineUse, address_of
@@ -22,7 +23,7 @@ from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.lane import plan
 from jobtrack.reap.recorded_things import RecordedThing
-from jobtrack.results import UNSETTLED, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, Proof, State
 from jobtrack.table import CONTAINERS, PROCESSES, ROWS
 
@@ -53,10 +54,9 @@ class Containers(Kind):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._engines: dict[str, Engine] = {}
-        # Each as it was first listed.
-        self._seen: dict[str, Container | Network] = {}
+        # Those that any listing has shown, and that a run has a claim on.
+        self._seen: dict[str, Container] = {}
         self._started: dict[str, _StartedByPodman] = {}
-        self._awaited: set[str] = set()
         self._gpus = ContainerGpus(request.deadline)
         self._removals = Deadline(0)
 
@@ -65,6 +65,7 @@ class Containers(Kind):
         out_of_reach = self._follow_ledger()
         self._follow_conmons()
         claimed = self._list(deadline)
+        self._seen |= {one.listed.id: one.listed for one in claimed.values() if isinstance(one.listed, Container)}
         hosts = {
             host: self._outcome_for_guests(host, claimed)
             for host in {*self._started, *dict(scene.guests_of(CONTAINERS))}
@@ -76,10 +77,11 @@ class Containers(Kind):
         findings = [*map(self._finding, claimed.values()), *self._findings_of_records(), *out_of_reach]
         return Look(findings, again=any(finding.state is State.LEAVING for finding in findings), hosts=hosts)
 
-    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> None:
+    def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> Mapping[ItemKey, str]:
         by_engine, grace = grouped(permits, lambda permit: permit.finding.handle.engine), self._request.options.grace
-        _on_each(by_engine, lambda engine: engine.end(by_engine[engine], grace, deadline), deadline)
+        complaints = _on_each(by_engine, lambda engine: engine.end(by_engine[engine], grace, deadline), deadline)
         self._removals = deadline.within(min(_REMOVAL_TIMEOUT, deadline.left / 4))
+        return ChainMap(*complaints.values())
 
     def confirm(self, things: Sequence[Thing], scene: Scene, deadline: Deadline) -> Summary:
         items = [thing.item._replace(gpus=self._gpus.of(thing.item.id)) for thing in things]
@@ -100,7 +102,6 @@ class Containers(Kind):
         for engine in sorted(records, key=lambda engine: bool(engine.error)):
             for one in engine.claims(records[engine]):
                 claimed.setdefault(one.listed.id, one)  # Two addresses may lead to one engine.
-                self._seen.setdefault(one.listed.id, one.listed)
         return claimed
 
     def _outcome_for_guests(self, container_id: str, claimed: Mapping[str, Claimed]) -> Outcome | None:
@@ -122,9 +123,7 @@ class Containers(Kind):
             name=text.without_secrets(
                 f"{listed.name} ({listed.image})" if isinstance(listed, Container) else listed.name
             ),
-            detail=_LACKS_LABEL
-            if claim.evidence is Evidence.NONE
-            else text.masked(engine.complaints.get(listed.id, "")),
+            detail=_LACKS_LABEL if claim.evidence is Evidence.NONE else "",
             test=self._scene.ledger.test_name(claim.run, claim.label),
             label=claim.label,
             worth_retrying=not claim.objections,
@@ -143,9 +142,7 @@ class Containers(Kind):
 
     def _as_container(self, finding: Finding, listed: Container, claim: ContainerClaim) -> Finding:
         """One that stays cannot be started again without what is mounted into it."""
-        first = self._seen[listed.id]
-        assert isinstance(first, Container)
-        words = {**finding.words, Outcome.PLANNED: f"is {first.state}", Outcome.ENDED: f"was {first.state}"}
+        words = {**finding.words, Outcome.PLANNED: f"is {listed.state}", Outcome.ENDED: f"was {listed.state}"}
         state = State.THERE
         if claim.only_stop:
             words[Outcome.PLANNED] += "; only to be stopped"
@@ -169,8 +166,8 @@ class Containers(Kind):
         return [*findings, *(told(one.item(self._scene, Outcome.UNTRACKED, detail)) for one in calls)]
 
     def _unlisted(self, engine: Engine) -> list[Finding]:
-        seen = [listed for listed in self._seen.values() if isinstance(listed, Container)]
         unreleased = (one for one in engine.recorded if not one.is_settled)
+        seen = self._seen.values()
         unseen = [
             one for one in unreleased if not any(known.is_meant_by(one.record.id, one.record.time) for known in seen)
         ]
@@ -258,15 +255,14 @@ class Containers(Kind):
         return bool(ledger.living.carriers_of(run_id))
 
     def _wait_for_conmons(self, hosts: Mapping[str, Outcome | None], deadline: Deadline) -> None:
-        ended = {one for one in self._started if hosts[one] is Outcome.GONE} - self._awaited
-        self._awaited |= ended
         if not self._request.options.dry_run:
+            ended = [started.conmon for one, started in self._started.items() if hosts[one] is Outcome.GONE]
             timeout = deadline.within(min(_CONMON_TIMEOUT, deadline.left / 4))
-            signals.wait_for_all([self._started[one].conmon for one in ended], timeout)
+            signals.wait_for_all(ended, timeout)
 
 
-def _on_each(engines: Collection[Engine], work: Callable[[Engine], None], deadline: Deadline) -> None:
-    thread.for_each(work, list(engines), len(engines), Deadline(deadline.left + _OVERTIME))
+def _on_each(engines: Collection[Engine], work: Callable[[Engine], Any], deadline: Deadline) -> dict[Engine, Any]:
+    return thread.for_each(work, list(engines), len(engines), Deadline(deadline.left + _OVERTIME))
 
 
 class Inside(NamedTuple):
