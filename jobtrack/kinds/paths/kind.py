@@ -10,7 +10,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.base.helper_process import Helper, HelperFailed
 from jobtrack.kinds.commands.record import CommandFiles
-from jobtrack.kinds.paths import in_use, on_disk
+from jobtrack.kinds.paths import on_disk
 from jobtrack.kinds.paths.on_disk import Wanted
 from jobtrack.kinds.paths.record import PathData
 from jobtrack.ledger.run import Run
@@ -46,7 +46,7 @@ class Paths(Kind):
             waiting = (finding._replace(state=State.LEAVING) for finding in findings)
             return Look([*waiting, *out_of_reach], again=has_its_turn)
         findings = _examined(findings, deadline)
-        findings = self._with_needs(findings, scene, neighbours)
+        findings = list(self._with_needs(findings, scene, neighbours))
         return Look([*self._with_users(findings, scene, deadline), *out_of_reach])
 
     def end(self, permits: Sequence[Permit], scene: Scene, deadline: Deadline) -> Mapping[ItemKey, str]:
@@ -73,7 +73,7 @@ class Paths(Kind):
         directories = scene.ledger.directories
         wanted = Wanted(
             path,
-            tuple(record.data for record in records),
+            latest.data,
             ledgers=tuple({directories, directories._replace(output=run.opened.output or None)}),
             may_be_elsewhere=not self._request.view.visibility_of(latest.record.place, run).over,
             later_job=None if latest.data.is_tmpdir else neighbours.first_start_since(latest),
@@ -99,7 +99,7 @@ class Paths(Kind):
     def _is_due(self, finding: Finding) -> bool:
         return finding.state is State.THERE and isinstance(decide(finding, self._request.policy), Permit)
 
-    def _with_needs(self, findings: Sequence[Finding], scene: Scene, neighbours: Neighbours) -> list[Finding]:
+    def _with_needs(self, findings: Sequence[Finding], scene: Scene, neighbours: Neighbours) -> Iterator[Finding]:
         """What the ledger, the other kinds and the other jobs have against removing them."""
         needed = [*_needed_by_other_runs(scene, self._request), *_needed_by_things(scene)] if findings else []
         spared_jobs = _spared_jobs(scene)
@@ -111,7 +111,9 @@ class Paths(Kind):
                 return f"{title}, which is still going, works there"
             return next((reason for path, reason in needed if is_within(path, latest.record.id)), "")
 
-        return [_unless_needed(one, need_for(one.records[-1])) if self._is_due(one) else one for one in findings]
+        for finding in findings:
+            reason = need_for(finding.records[-1]) if self._is_due(finding) else ""
+            yield finding.but(on_disk.in_use(reason)) if reason else finding
 
     def _with_users(self, findings: Sequence[Finding], scene: Scene, deadline: Deadline) -> Sequence[Finding]:
         """Those that a dry run plans to end do not count."""
@@ -120,12 +122,11 @@ class Paths(Kind):
         doomed = [thing.item for thing in scene.all_things() if thing.item.outcome is Outcome.PLANNED]
         ignored = {int(item.id) for item in doomed if item.kind == ItemKind.PROCESS and item.id.isdecimal()}
         with_mounts = all(item.kind != ItemKind.CONTAINER for item in doomed)
-        try:
-            users = Helper(partial(in_use.uses_of, due, ignored, with_mounts=with_mounts)).result(_short(deadline))
-        except HelperFailed as failure:
-            unseen = on_disk.unseen(f"it is not known who uses it: {failure}")
-            return [one.but(unseen) if one.item.id in due else one for one in findings]
-        return [_unless_needed(one, users.get(one.item.id, "")) for one in findings]
+        search = Helper(partial(on_disk.uses_of, due, ignored, with_mounts=with_mounts))
+        users = search.result_or(
+            _short(deadline), lambda failure: dict.fromkeys(due, on_disk.unseen(f"its users are not known: {failure}"))
+        )
+        return [one.but(users[one.item.id]) if one.item.id in users else one for one in findings]
 
 
 def _examined(findings: Sequence[Finding], deadline: Deadline) -> list[Finding]:
@@ -137,10 +138,6 @@ def _examined(findings: Sequence[Finding], deadline: Deadline) -> list[Finding]:
         finding._replace(state=found) if isinstance(found, State) else finding.but(found)
         for finding, found in zip(findings, results, strict=True)
     ]
-
-
-def _unless_needed(finding: Finding, reason: str) -> Finding:
-    return finding.but(on_disk.in_use(reason)) if reason else finding
 
 
 def _short(deadline: Deadline) -> Deadline:

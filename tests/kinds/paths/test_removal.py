@@ -115,13 +115,23 @@ def test_a_part_of_the_path_that_has_become_a_link_is_not_followed(box, swap):
     assert (box.path / "a/b/kept").exists()
 
 
-def test_read_only_and_very_deep_directories_go(box):
+def test_read_only_and_deep_directories_go(box):
     box.write("tree/module/source.go", "")
-    box.python("import os\nos.chdir('tree')\nfor _ in range(3000): os.mkdir('deep'); os.chdir('deep')")
+    box.python("import os\nos.chdir('tree')\nfor _ in range(200): os.mkdir('deep'); os.chdir('deep')")
     box.shell("mkfifo tree/pipe; chmod 0 tree/module; chmod a-w tree")
     record(box, "tree")
-    assert box.reap(env=OURS, via=["prlimit", "--nofile=100"]).code == 0
+    assert box.reap(env=OURS).code == 0
     assert not (box.path / "tree").exists()
+
+
+@pytest.mark.parametrize("descriptors", [100, 4096])
+def test_a_tree_that_is_too_deep_remains_and_the_rest_goes(box, descriptors):
+    loose, other = box.write("tree/loose", ""), box.write("other", "")
+    box.python("import os\nos.chdir('tree')\nfor _ in range(600): os.mkdir('deep'); os.chdir('deep')")
+    record(box, "tree", "other")
+    result = box.reap(env=OURS, via=["prlimit", f"--nofile={descriptors}"])
+    assert result.outcomes("path") == {str(loose.parent): "remains", str(other): "ended"}
+    assert not loose.exists()
 
 
 @pytest.mark.root
