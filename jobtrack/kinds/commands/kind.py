@@ -200,15 +200,9 @@ def _conflict_over_a_path(command: Deferred, recorded_at: float, runs: Sequence[
         start = start_of(run)
         if mounts.overlap(named, [record.id for record in run.owned(ItemKind.PATH)]):
             return f"{start.title}, which is still going, has recorded a path that it names"
-        if run.opened.time > recorded_at and any(_has_changed(path, start.time) for path in named):
+        if run.opened.time > recorded_at and any(file_identity.has_changed_since(path, start.time) for path in named):
             return f"a path that it names has changed since {start.title} began, which is still going"
     return ""
-
-
-def _has_changed(path: str, moment: float) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return file_identity.has_changed_since(path, moment)
-    return False
 
 
 def _check(deadline: Deadline) -> Health:

@@ -74,7 +74,6 @@ def named_in(arguments: Sequence[str], directory: str) -> list[Named]:
 
 class CommandFiles:
     def __init__(self, directories: Directories, run_id: str, command_id: str) -> None:
-        self.id = command_id
         stem = directories.private_file(run_id, "deferred", command_id)
         self.path, self.output_path = f"{stem}.json", f"{stem}.log"
 
@@ -105,9 +104,10 @@ def defer(words: Sequence[str], journal: Journal) -> None:
         host=place.hostname(),
         home=os.path.expanduser("~"),
     )
-    stored = CommandFiles(journal.directories, journal.run_id, os.urandom(_ID_BYTES).hex())
+    command_id = os.urandom(_ID_BYTES).hex()
+    stored = CommandFiles(journal.directories, journal.run_id, command_id)
     stored.write(command)
-    if not journal.add(owns_record(ItemKind.COMMAND, stored.id)):
+    if not journal.add(owns_record(ItemKind.COMMAND, command_id)):
         os.unlink(stored.path)
 
 
@@ -116,6 +116,4 @@ def _program(name: str) -> str:
     found = name if "/" in name else search_path.which(name)
     if found and search_path.is_command(found):
         return os.path.join(settings.working_directory(), found)
-    if " " in name:
-        raise WrongCall("the first word has a space in it, and is no program: give each word by itself")
-    raise WrongCall(f"{text.shortened(name, 200)!r} is not a program that can be run")
+    raise WrongCall(f"{text.shortened(name, 200)!r} is not a program that can be run. Give each word by itself")

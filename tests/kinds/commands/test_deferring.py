@@ -72,7 +72,7 @@ def test_the_program_is_the_one_on_path_when_it_is_recorded(box):
 
 @pytest.mark.parametrize(
     ("words", "reason"),
-    [(["no-such-program"], "is not a program"), (["rm -f x"], "each word by itself"), ([], "Missing argument")],
+    [(["no-such-program"], "is not a program"), (["rm -f x"], "Give each word by itself"), ([], "Missing argument")],
 )
 def test_what_could_never_run_is_refused(box, words, reason):
     result = box.jobtrack("defer", "--", *words, env=OURS)
