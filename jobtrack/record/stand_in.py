@@ -17,7 +17,9 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, owns_record
 from jobtrack.ledger.records import Opened, Owns, Record
 from jobtrack.linux import mark, place, procfs, search_path
-from jobtrack.record import stand_in_folder
+
+# In a folder of stand-ins, the link to the folder that holds the files of each run.
+FILES_LINK = ".files"
 
 
 class Description(NamedTuple):
@@ -40,13 +42,13 @@ def targets_of_call(script: str) -> list[Target]:
         return []
     # The caller may have looked the script up, and called it with another PATH. Another job may have remembered it.
     called = map(os.path.dirname, (script, procfs.link(script)))
-    own = [folder for folder in called if mark.same_family(stand_in_folder.run_of(folder), mark.read(0)[1])]
+    own = [folder for folder in called if mark.same_family(run_of(folder), mark.read(0)[1])]
     return targets_in([*os.get_exec_path(), *own])
 
 
 def targets_in(folders: Iterable[str]) -> list[Target]:
     """Each run once, and without the directories that hang."""
-    by_files = grouped(filter(search_path.holds_stand_ins, folders), stand_in_folder.files_of)
+    by_files = grouped(filter(search_path.holds_stand_ins, folders), files_of)
     targets = []
     for its_files in filter(None, _answering(*by_files)):
         with contextlib.suppress(ValueError):  # The run is over, and has lost this file.
@@ -57,6 +59,30 @@ def targets_in(folders: Iterable[str]) -> list[Target]:
             journal = Journal(directories, os.path.basename(its_files), opened, is_quiet=True)
             targets.append(Target(by_files[its_files][0], journal))
     return targets
+
+
+def run_of(folder: str) -> str:
+    return os.path.basename(os.path.dirname(folder.rstrip("/")))
+
+
+def files_of(folder: str) -> str:
+    """The folder in the state directory that holds the files of its run. Empty if the stand-ins are gone."""
+    files_of_runs = procfs.link(os.path.join(folder, FILES_LINK))
+    return files_of_runs and os.path.join(files_of_runs, run_of(folder))
+
+
+def copy_for_other_nodes(folder: str) -> str:
+    """Among the run's files, which a cluster shares. Returns its entry for PATH. Raises OSError."""
+    *_, top, run_id, _ = os.path.normpath(folder).split("/")
+    copy = os.path.join(files_of(folder), files.STAND_INS, top, run_id)
+    if not os.path.exists(copy):
+        import shutil
+
+        unfinished = f"{copy}.{os.urandom(4).hex()}"
+        shutil.copytree(os.path.dirname(os.path.normpath(folder)), unfinished, symlinks=True)
+        with contextlib.suppress(OSError):  # Another submission was quicker.
+            os.rename(unfinished, copy)
+    return os.path.join(copy, search_path.STAND_INS)
 
 
 def _answering(*paths: str | None) -> list[str | None]:

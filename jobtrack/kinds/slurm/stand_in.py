@@ -13,8 +13,8 @@ import time
 from jobtrack.kinds.slurm import config, ids
 from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, Session, SessionEnd
 from jobtrack.linux import label, mark, place, procfs, search_path
-from jobtrack.record import keeper, stand_in_folder
-from jobtrack.record.stand_in import RealCommand, Target, add_for_all
+from jobtrack.record import keeper
+from jobtrack.record.stand_in import RealCommand, Target, add_for_all, copy_for_other_nodes
 
 _LONGEST_LINE = 4096
 _PARSABLE = r"(\d+)(?:;(\S*))?"
@@ -42,7 +42,7 @@ def _path_for_other_nodes(targets: list[Target]) -> str:
     for target in targets:
         with contextlib.suppress(OSError):
             if os.pathsep not in target.journal.file():
-                copies[target.stand_ins] = stand_in_folder.copy_for_other_nodes(target.stand_ins)
+                copies[target.stand_ins] = copy_for_other_nodes(target.stand_ins)
     kept = (folder for folder in os.get_exec_path() if folder in copies or not search_path.holds_stand_ins(folder))
     return os.pathsep.join(copies.get(folder, folder) for folder in kept)
 
