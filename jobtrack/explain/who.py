@@ -28,10 +28,10 @@ from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.lane import plan
-from jobtrack.resources import gpu_shares, nvml
+from jobtrack.resources import gpu_watch, nvml
 from jobtrack.resources.nvml import Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
-from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground
+from jobtrack.rules.permission import Finding, Ground, Left
 from jobtrack.table import ROWS, SLURM_JOBS
 
 _UNPROVED = (Ground.ANOTHER_THING, Ground.OTHER_USER, Ground.CLAIMED, Ground.MAY_BE_CLAIMED)
@@ -78,7 +78,7 @@ def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
     """`only` is the number of one card."""
     everything = _everything() if open_files.has_gpu() else {}
     reading = nvml.read(LOOK_TIMEOUT) if open_files.has_nvidia() else Reading()
-    listed = {pid for card in reading.cards for pid in card.clients} - gpu_shares.strays(reading)
+    listed = {pid for card in reading.cards for pid in card.clients} - gpu_watch.strays(reading)
     clients = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
     if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
         raise WrongCall(f"NVML lists no GPU {only} on this host")
@@ -98,7 +98,7 @@ def _everything() -> dict[Process, OpenFiles]:
 
 def _stray_entries(reading: Reading) -> list[Holder]:
     detail = "the driver lists this PID, but no such process holds the card: a dead parent's, or another namespace's"
-    strays = gpu_shares.strays(reading)
+    strays = gpu_watch.strays(reading)
     return [
         Holder(
             Item(
@@ -122,9 +122,9 @@ def _describe(
     """A `reading` is given when the question is about GPUs."""
     may_be_idle = reading is not None and bool(reading.cards)
     if reading is None:
-        needed = any(gpu_shares.needs_nvml(files.devices) for files in files_of.values())
+        needed = any(gpu_watch.needs_nvml(files.devices) for files in files_of.values())
         reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
-    strays, ports = gpu_shares.strays(reading), open_files.listening_ports()
+    strays, ports = gpu_watch.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in files_of if (holder := _facts(process))}
     ledgers = Ledgers(_users_behind(holders), directories)
     tracked = _tracked(ledgers)
@@ -134,7 +134,7 @@ def _describe(
         finding = tracked.get(process.pid)
         root = finding.handle.trace.run.root if finding else None
         forebears = (process.group, process.session, *([root.pid] if root else ()))
-        shares = gpu_shares.shares(process.pid, files_of[process].devices, reading, strays, forebears)
+        shares = gpu_watch.shares(process.pid, files_of[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in files_of[process].sockets if socket in ports})
         holder = holder._replace(
             item=holder.item._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening)),
@@ -198,8 +198,7 @@ def _containers_of(pids: Sequence[int], tracked: Mapping[int, Finding], ledgers:
 def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
     holder = holder._replace(container=inside.id, container_name=inside.name)
     if inside.run and inside.item:
-        why_left = inside.item.detail if inside.item.outcome is Outcome.SPARED else ""
-        return holder.of_run(ledgers.owner(inside.run), inside.item, why_left)
+        return holder.of_run(ledgers.owner(inside.run), inside.item)
     if inside.labelled and not holder.item.run:
         return holder.of_unknown_run(inside.labelled, Evidence.LABELLED)
     return holder
@@ -208,14 +207,12 @@ def _in_container(holder: Holder, inside: Inside, ledgers: Ledgers) -> Holder:
 def _with_run(holder: Holder, finding: Finding, ledgers: Ledgers) -> Holder:
     claim: Claim = finding.handle
     run, anchor = claim.trace.run, claim.trace.run.opened.anchor
-    objection = claim.objection
-    why_spared = objection.detail if objection and objection.ground in (Ground.SPARED, Ground.SHARED) else ""
-    found = finding.item._replace(outcome=Outcome.SPARED if why_spared else Outcome.PLANNED)
+    found = finding.item._replace(outcome=Outcome.PLANNED)
+    if isinstance(claim.decision, Left):
+        found = found._replace(outcome=claim.decision.outcome, detail=claim.decision.detail)
     root_died = ledgers.view.visibility(run) is Visibility.HERE and not ledgers.view.root_lives(run)
     is_adopted = anchor is not None and claim.process.parent == anchor.pid and claim.process.identity != run.root
-    return holder.of_run(ledgers.owner(run), found, why_spared)._replace(
-        orphaned=holder.orphaned or root_died or is_adopted, goes_with_run=claim.is_to_be_ended
-    )
+    return holder.of_run(ledgers.owner(run), found)._replace(orphaned=holder.orphaned or root_died or is_adopted)
 
 
 def _without_ledger(holder: Holder, process: Process) -> Holder:
@@ -264,7 +261,6 @@ def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
             job = finding.handle and finding.handle.job
             is_this_job = job and job.recorded.id.number in (row.whole, row.number)
             if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
-                why_left = SPARED_ON_REQUEST.detail if item.outcome is Outcome.SPARED else ""
-                return holder.of_run(ledgers.owner(job.recorded.run), item, why_left)
+                return holder.of_run(ledgers.owner(job.recorded.run), item)
     detail = "" if ledgers.view.uid in (0, row.uid) else "that user's ledger may not be in reach"
     return holder._replace(item=holder.item._replace(detail=detail))
