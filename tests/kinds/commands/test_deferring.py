@@ -41,8 +41,7 @@ def test_it_runs_after_the_processes_and_before_the_paths(box):
     workers = box.workers()
     check = f"flock --nonblock {workers.folder}/ignores_sigterm.lock cp scratch/manifest undone"
     script = f"jobtrack record-path scratch; jobtrack defer -- {check}; {workers.script('ignores_sigterm')}"
-    box.write("scratch/manifest", "")
-    assert box.jobtrack("run", "--", "bash", "-ec", script).code == 0
+    assert box.jobtrack("run", "--", "bash", "-ec", f"mkdir scratch; touch scratch/manifest; {script}").code == 0
     assert (box.path / "undone").exists()
     assert not (box.path / "scratch").exists()
 

@@ -87,9 +87,9 @@ def test_it_stays_while_a_live_run_has_recorded_it_too(box, scratch, theirs):
 
 
 def test_it_stays_during_the_after_script_of_a_job_that_has_recorded_it_too(box):
-    scratch, job = box.folder("scratch"), gitlab(f"8{os.getpid()}")
-    for env in (OURS, job):
-        LiveRun(box, env, ["jobtrack record-path scratch"]).abandon()
+    scratch, job = box.folder("checkout/scratch"), gitlab(f"8{os.getpid()}")
+    for env in (OURS, job):  # In the checkout, a path may be older than the run.
+        LiveRun(box, env | {"CI_PROJECT_DIR": scratch.parent}, [f"jobtrack record-path {scratch}"]).abandon()
     box.start(["sleep", "600"], job | {"CI_JOB_STATUS": "failed"})
     assert "has recorded it too" in box.reap(env=OURS).item(scratch)["detail"]
     assert box.reap(env=job | {"CI_JOB_STATUS": "failed"}).item(scratch)["outcome"] == "ended"
@@ -133,9 +133,10 @@ def test_a_superseded_run_leaves_what_the_new_job_has_set_up(box):
 
 
 def test_a_run_leaves_what_a_command_of_its_job_needs_to_the_jobs_reap(box):
-    settings = box.write("scratch/kubeconfig", "")
-    box.jobtrack("defer", "--", "cp", settings, "undone", env=OURS)
-    assert "still needs it" in box.jobtrack("run", "--", "jobtrack", "record-path", "scratch", env=OURS).err
+    settings = box.write("checkout/scratch/kubeconfig", "")
+    env = OURS | {"CI_PROJECT_DIR": box.path / "checkout"}  # There, a path may be older than the run.
+    box.jobtrack("defer", "--", "cp", settings, "undone", env=env)
+    assert "still needs it" in box.jobtrack("run", "--", "jobtrack", "record-path", settings.parent, env=env).err
     assert box.reap(env=OURS).code == 0
     assert (box.path / "undone").exists()
     assert not settings.parent.exists()
