@@ -10,7 +10,7 @@ from jobtrack.ci import buildkite, github, gitlab, jenkins
 from jobtrack.ci.system import SERVERS, Environ, System, says_do_not_kill
 from jobtrack.ci.system import same_job as same_job
 from jobtrack.linux import mark, procfs, programs
-from jobtrack.linux.procfs import Process
+from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import CiJob, RunEnd
 
 # The first that finds its job in an environment counts.
@@ -158,6 +158,18 @@ def step_of(job: CiJob, process: Process) -> Process | None:
         step = process
     # A shell that the job has started itself may look the same, once the job's own is dead.
     return step if step and step.pid == step.group and _is_started_from_outside(step, job) else None
+
+
+def whole_job_process(job: CiJob | None) -> Identity | None:
+    """The ancestor that spans all steps of this process's job. The legs of a matrix may differ in nothing else."""
+    found = job_shell(job, os.getpid()) if job and not system_of(job).after_script else None
+    return found.identity if found else None
+
+
+def is_detached(process: Process) -> bool:
+    """Whether it has lost the parent that waited for it, or a server has started it. sshd waits for its commands."""
+    parent = procfs.process(process.parent)
+    return parent is not None and (parent.pid == 1 or _serves_others(parent)) and not parent.name.startswith("sshd")
 
 
 def looks_like_a_step(process: Process) -> bool:

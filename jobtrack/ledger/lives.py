@@ -101,14 +101,15 @@ class Lives:
         return is_blank and self._view.sees_host_of(run) and not self._living.carriers_of(run.id)
 
     def job_is_at_work(self, run: Run) -> bool:
-        if not run.ci:
+        system, shell, is_in_view = ci.system_of(run.ci), run.opened.shell, self._view.visibility(run).in_view
+        if not run.ci or (shell and is_in_view and not system.after_script):  # That process spans all of its steps.
             return False
         if ci.same_build(run.ci, self._view.ci) or self._has_running_mate(run):
             return True
-        if not self._view.visibility(run).in_view:
+        if not is_in_view:
             return False
-        is_logged_in = not run.opened.shell and self._living.has_a_login_of(run.ci)
-        return is_logged_in or any(self._living.at_work_for(run.ci)) or self._may_go_on(run)
+        has_a_step = system.spanning_process and not shell and self._living.has_a_step_of(run.ci)
+        return has_a_step or any(self._living.at_work_for(run.ci)) or self._may_go_on(run)
 
     def _has_running_mate(self, run: Run) -> bool:
         """Without a shell of its own, a mate may be only what the job has left."""
@@ -124,12 +125,14 @@ class Lives:
     def _may_go_on(self, run: Run) -> bool:
         """The runner may be about to start the job's next shell, or that may not show yet whose it is."""
         script, shell = ci.system_of(run.ci).after_script, run.opened.shell
-        if not script or not shell or run.latest_reaps:
+        if not script or not shell or run.latest_reaps or self._view.has_timed_out(run):
             return False
         later = self._living.a_moment_later
         nameless = (step for group, step in later.nameless_steps.items() if group not in self._living.groups_with_a_job)
         earliest = max(shell.start, procfs.now() - script.timeout({}) * procfs.TICKS)
-        return any(later.at_work_for(run.ci)) or any(step.start >= earliest for step in nameless)
+        recorded = {other.opened.shell for other in self._ledger.runs.values() if ci.different_jobs(other.ci, run.ci)}
+        may_be_its = (step.start >= earliest and step.identity not in recorded for step in nameless)
+        return any(later.at_work_for(run.ci)) or any(may_be_its)
 
     def of_other_stage(self, run: Run) -> Life | None:
         """For a run of this job. Stages that run side by side can have one executor, and then count as one job.
@@ -144,7 +147,8 @@ class Lives:
             may_go_on = not visibility.over and not run.finished
             return Life.UNKNOWN if own_stage and is_other_stage and may_go_on else None
         stages_at_work = (ci.stage_of(procfs.environ(process)) for process in self._living.at_work_for(run.ci))
-        if is_other_stage and opened.stage in stages_at_work:
+        # A branch may have several stages, so the run may be of any branch that is going.
+        if is_other_stage and any(stage != own_stage for stage in stages_at_work):
             return Life.RUNNING
         step = procfs.living(opened.step)
         if not step or step.pid in procfs.own_lineage():

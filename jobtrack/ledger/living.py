@@ -52,10 +52,10 @@ class LivingProcesses:
         """Those that show the job, or another stage of its build, to be going. An orphan shows nothing."""
         return (process for process, its in self.jobs.items() if ci.same_build(job, its) and is_at_work(process, its))
 
-    def has_a_login_of(self, job: CiJob) -> bool:
-        """GitLab's SSH executor logs in for each step. That looks like any ssh command, so it spans no job."""
+    def has_a_step_of(self, job: CiJob) -> bool:
+        """For a job whose spanning process was not found, as under GitLab's SSH executor or in GitHub's container."""
         outside_runs = (one for one, its in self.jobs.items() if ci.same_job(job, its) and not mark.read(one.pid)[1])
-        return any(above.name.startswith("sshd") for one in outside_runs for above in procfs.ancestors(one.pid))
+        return any(not ci.is_detached(ci.outermost_in_job(job, one)) for one in outside_runs)
 
     @cached_property
     def nameless_steps(self) -> dict[int, Process]:

@@ -18,6 +18,7 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.results import Life
 
 
 class Start(NamedTuple):
@@ -79,7 +80,7 @@ class Neighbours:
     def _directories_of_ci_jobs(self) -> dict[str, set[str]]:
         """The ledger lacks a job before its first run, and between two. Between two commands its shell names no job."""
         living = LivingProcesses()
-        taken = {run.ci for run in self._scene.runs}
+        taken = {run.ci for run in self._scene.runs if self._scene.ledger.lives.of(run) is not Life.OVER}
         others = (pair for pair in living.jobs.items() if not any(ci.same_job(pair[1], job) for job in taken))
         at_work = by_first(
             (job.title, process) for process, job in others if process.pid == os.getpid() or is_at_work(process, job)

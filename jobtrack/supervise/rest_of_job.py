@@ -172,6 +172,7 @@ def _next_step(run: Run, script: AfterScript, scanner: Scanner) -> tuple[Process
             if (environ := procfs.environ(process)) and (shell := ci.step_of(run.ci, process)):
                 return shell, environ
         of_other_jobs |= {process.group for process, job in living.jobs.items() if not ci.same_job(job, run.ci)}
-        if to_begin.over and living.nameless_steps.keys() <= of_other_jobs:
+        has_timed_out = 0 < run.opened.times_out < clock.now()  # The runner then starts no further shell.
+        if to_begin.over and (has_timed_out or living.nameless_steps.keys() <= of_other_jobs):
             return None
     return None

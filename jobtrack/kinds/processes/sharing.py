@@ -200,10 +200,11 @@ def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> obj
             not known or ledger.lives.is_protected(known)
         )
         return is_live and seen.run
-    job = ci.job_of(procfs.environ(process))
-    if job:
+    if job := ci.job_of_process(process):
         return _is_another_job(job, taken, ledger) and is_at_work(process, job) and job
-    return ci.looks_like_a_step(process) and process.identity
+    step = next(filter(ci.looks_like_a_step, (process, *procfs.ancestors(process.pid))), None)
+    is_own = step and (step.pid in procfs.own_lineage() or any(step.identity == run.opened.shell for run in taken))
+    return not is_own and step
 
 
 def _is_another_job(job: CiJob, runs: Sequence[Run], ledger: Ledger) -> bool:
