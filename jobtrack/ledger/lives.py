@@ -152,7 +152,9 @@ class Lives:
             return Life.RUNNING
         step = procfs.living(opened.step)
         if not step or step.pid in procfs.own_lineage():
-            return None
+            # A branch between two steps looks like an earlier stage. A stage without a run is there to clean up.
+            stages = {other.opened.stage for other in self._ledger.runs.values() if self._view.in_this_job(other)}
+            return Life.UNKNOWN if own_stage and is_other_stage and own_stage in stages and not run.finished else None
         # The cells of a matrix have the same stages. But two steps at a time are always side by side.
         is_other_cell = bool(own_stage) and programs.is_shell(procfs.argv(step))
         is_other_directory = opened.output != (self._ledger.directories.output or "")

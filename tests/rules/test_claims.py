@@ -1,5 +1,6 @@
 """What another live job or run claims, uses or has started is left, whatever a mark or a record says."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -25,12 +26,15 @@ def text_of(path):
     return wait_until(lambda: path.exists() and path.read_text())
 
 
-@on_each_system
-def test_a_daemon_stays_while_a_job_without_jobtrack_is_connected_to_it(box, system):
+@pytest.mark.parametrize(
+    ("system", "through"),
+    [(GitLabJob, ""), (GitLabJob, "env -i"), (GitHubJob, "env -i"), (BuildkiteJob, ""), (JenkinsJob, "env -i")],
+)
+def test_a_daemon_stays_while_a_job_without_jobtrack_is_connected_to_it(box, system, through):
     daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
     starter, client = GitLabJob(box, 1), system(box, 2)
     starter.begin_step("jobtrack record-pid $$", f"{daemon} serve {box.path}")
-    client.begin_step(f"({daemon} use {box.path} && echo built >result || echo failed >result) &")
+    client.begin_step(f"({through} {daemon} use {box.path} && echo built >result || echo failed >result) &")
     text_of(box.path / "work.pid")
     pid = int(text_of(box.path / "daemon.pid"))
     starter.end_step()
@@ -106,6 +110,35 @@ def test_of_a_run_that_is_over_and_a_live_one_a_reap_without_a_terminal_takes_on
     assert live.left()
     assert alive(live.pid("root"))
     assert [run["pid"] for run in result.json["runs"] if run["left"]] == [live.pid("root")]
+
+
+@pytest.mark.parametrize("recording", ["true", "jobtrack record-pid $$"], ids=["outside any run", "in a run"])
+def test_the_next_leg_of_a_matrix_on_one_runner_is_another_job(box, recording):
+    first = GitHubJob(box, 1)
+    first.step(recording, "mkdir build", "jobtrack record-path build", "jobtrack defer -- touch undone")
+    first.end()
+    second = GitHubJob(box, 1, checkout=first.checkout)
+    second.step(
+        "mkdir own", "jobtrack record-path own", "jobtrack sweep --json --include-recent >swept", "jobtrack reap"
+    )
+
+    swept = json.loads((first.checkout / "swept").read_text())
+    assert sorted(run["state"] for run in swept["runs"]) == ["abandoned", "running"]
+    assert {path.name for path in first.checkout.iterdir()} == {"build", "swept"}
+
+
+@pytest.mark.parametrize("other_branch", ["between two steps", "in a later stage"])
+def test_a_jenkins_stage_leaves_what_a_parallel_branch_may_need(box, other_branch):
+    branch, own, server = JenkinsJob(box, 1), JenkinsJob(box, 1), box.workers()
+    branch.step("jobtrack record-pid $$", server.script("double_fork"), STAGE_NAME="start db")
+    if other_branch == "in a later stage":
+        branch.begin_step("true", STAGE_NAME="integration")
+        own.step("jobtrack reap", STAGE_NAME="clean up")
+    else:
+        own.step("jobtrack run -- true", "jobtrack reap || [ $? = 2 ]", STAGE_NAME="unit")
+    assert server.left()
+    own.step("jobtrack reap", STAGE_NAME="Declarative: Post Actions")
+    assert server.left() == set()
 
 
 def dead_job_with_a_build_folder(box, system=GitLabJob):

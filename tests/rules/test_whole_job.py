@@ -4,9 +4,11 @@ import contextlib
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.support import history
 from tests.support.guards import guards, waiting_guard
-from tests.support.runner import HOOK, GitLabJob
+from tests.support.runner import HOOK, GitHubJob, GitLabJob, SteppedJob
 from tests.support.sandbox import RUN, alive, wait_until
 
 
@@ -74,6 +76,32 @@ def test_an_after_script_belongs_to_the_job_while_its_shell_is_still_logging_in(
     assert server.left()
     job.end_step()
     wait_until(lambda: not server.left())
+
+
+def test_a_later_step_counts_also_where_no_process_spans_the_job(box):
+    """As in the container of a GitHub job."""
+    job, server = SteppedJob(box, 1), box.workers()
+    job.variables = GitHubJob(box, 1).variables
+    job.step("jobtrack record-pid $$", server.script("double_fork"))
+    job.begin_step("true")
+    assert box.jobtrack("sweep", "--older-than=0").code == 0
+    assert server.left()
+    job.end_step()
+    assert box.jobtrack("sweep", "--older-than=0").code == 0
+    assert server.left() == set()
+
+
+@pytest.mark.parametrize("proof", ["its job has timed out", "another run has recorded that shell"])
+def test_a_shell_that_shows_no_job_is_not_always_an_after_script(box, proof):
+    dead, neighbour, worker = GitLabJob(box, 1), GitLabJob(box, 2), box.workers()
+    dead.step("jobtrack record-pid $$", worker.script("double_fork"))
+    if proof == "its job has timed out":
+        box.rewrite_journals(lambda record: record.update(time=1000, times_out=2000))
+        neighbour.begin_login()
+    else:
+        neighbour.begin_step("jobtrack record-pid $$", between_commands=True)
+    assert box.jobtrack("sweep", "--include-recent").code == 0
+    assert worker.left() == set()
 
 
 def test_a_run_that_a_job_has_detached_over_ssh_outlives_the_shell_of_that_command(box, hosts):
