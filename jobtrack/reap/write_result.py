@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from jobtrack.base import clock, log
+from jobtrack.base import clock, log, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.history import writing
@@ -18,6 +18,7 @@ from jobtrack.reap.interface import Request
 from jobtrack.results import (
     OF_PROCESSES,
     UNSETTLED,
+    Caller,
     Evidence,
     Item,
     ItemKind,
@@ -123,6 +124,12 @@ def _coverage(run: Run, policy: Policy, ledger: Ledger) -> Coverage:
 
 
 def _is_news(reaped: Reaped, run: Run) -> bool:
+    """A run may stay for long. Every command reads its journal, so that must not grow with each sweep."""
+    alike = (one for one in run.latest_reaps if one._replace(time=reaped.time, number=reaped.number) == reaped)
+    # The hook's sweep backs off by the time of the last failure.
+    is_known = any(one.postponed or one.time > reaped.time - settings.OLDER_THAN.default for one in alike)
+    if reaped.by == Caller.SWEEP and is_known:
+        return False
     return not run.finished or bool(reaped.items or reaped.remaining or reaped.postponed or reaped.torn)
 
 

@@ -155,6 +155,8 @@ def test_a_path_in_a_checkout_is_left_by_sweeps_and_other_jobs_and_goes_for_a_pe
     artifact = box.write(build / "app.whl", "")
     item = sweep(box).item(build)
     assert item["outcome"] == "spared"
+    sweep(box)
+    assert len(box.records("reaped", box.state / "runs")) == 1
 
     following = system(box, 2, checkout=dead.checkout)
     following.step("export JOBTRACK_OLDER_THAN=0", "jobtrack sweep", "jobtrack reap")
