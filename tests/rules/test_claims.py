@@ -198,3 +198,18 @@ def test_no_sweep_runs_an_undo_command_where_a_job_without_jobtrack_works(box, s
     live.end()
     sweep(box)
     assert (dead.checkout / "undone").exists()
+
+
+@pytest.mark.parametrize("limit", ["unlimited", "1000"], ids=["with a mark", "where no mark can be set"])
+def test_a_reap_does_not_wait_for_a_spared_daemon_that_keeps_starting_commands(box, limit):
+    daemon = box.path / "sccache"
+    daemon.symlink_to(shutil.which("bash"))
+    work = f"while :; do sleep 0.2 & sleep 0.003; : >{box.path}/working; done"
+    script = f"setsid -f {daemon} -c '{work}' &>/dev/null; until [ -e {box.path}/working ]; do sleep 0.01; done"
+
+    result = box.jobtrack("run", "--verbose", "--", "bash", "-c", script, via=["prlimit", f"--locks={limit}"])
+
+    assert result.code == 0, result
+    assert 1 <= result.err.count("processes: ending") <= 3
+    (box.path / "working").unlink()
+    wait_until((box.path / "working").exists)

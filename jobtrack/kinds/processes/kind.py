@@ -30,6 +30,7 @@ _MOST_LOCKS = 64
 # The grace is cut short to leave this much of the deadline for SIGKILL.
 _TIME_TO_FORCE = 2.0
 _ANCHOR_EXIT_TIMEOUT = 2.0
+_TRIES_TO_UNMARK = 3
 _NEEDED_BY_THE_RUN = Objection(Ground.KEPT, "kept: a process of the run is still there")
 _NO_PIDFDS = "pidfds are not available here, so each signal was a kill() right after a check of the start time"
 
@@ -201,11 +202,12 @@ class Processes(Kind):
 
 
 def _to_unmark(claim: Claim) -> Finding:
-    """The mark of a daemon that stays is the run's, so a reap may take that off."""
-    return Finding(
-        claim.finding.item._replace(outcome=Outcome.SPARED, detail="it loses the run's mark"),
-        handle=claim.process.identity,
-    )
+    """The mark of a daemon that stays is the run's, so a reap may take that off.
+
+    All share one item, and so their tries: where no mark can be changed, a busy daemon has new children at each look.
+    """
+    item = claim.finding.item._replace(id="marks", detail="they are taken off the processes that stay")
+    return Finding(item, handle=claim.process.identity, tries=_TRIES_TO_UNMARK)
 
 
 def _lock_name(run: Run) -> str:

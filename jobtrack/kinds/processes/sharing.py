@@ -135,7 +135,8 @@ class Sharing:
             run, identity = claim.trace.run, claim.process.identity
             if daemon := known.get(identity) or self._as_daemon(claim, claims):
                 self._note(run, daemon)
-            if run.is_recorded and claim.details.uid == run.uid and not self._request.options.dry_run:
+            is_done = daemon.unmarked_at if daemon else mark.read(identity.pid) == (mark.SHARED, run.id)
+            if run.is_recorded and claim.details.uid == run.uid and not is_done and not self._request.options.dry_run:
                 self.marked[identity] = claim
 
     def _note(self, run: Run, daemon: Daemon) -> None:
