@@ -10,8 +10,9 @@ class CiJob(NamedTuple):
     job: str
     project: str = ""
     url: str = ""
-    # Only where the other fields may be the same for two jobs.
+    # Both only where the other fields may be the same for two jobs. The worker goes by its start, in ticks.
     workspace: str = ""
+    worker: int = 0
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -10,7 +10,7 @@ from jobtrack.ci import buildkite, github, gitlab, jenkins
 from jobtrack.ci.system import SERVERS, Environ, System, says_do_not_kill
 from jobtrack.ci.system import same_job as same_job
 from jobtrack.linux import mark, procfs, programs
-from jobtrack.linux.procfs import Identity, Process
+from jobtrack.linux.procfs import Process
 from jobtrack.results import CiJob, RunEnd
 
 # The first that finds its job in an environment counts.
@@ -31,8 +31,11 @@ def system_of(job: CiJob | None) -> System:
     return next((system for system in SYSTEMS if job and system.name == job.provider), System())
 
 
-def job_of(environ: Environ) -> CiJob | None:
-    return next(filter(None, (system.job_of(environ) for system in SYSTEMS)), None)
+def job_of(environ: Environ, pid: int = 0) -> CiJob | None:
+    """`pid` is a process that is in the job."""
+    job = next(filter(None, (system.job_of(environ) for system in SYSTEMS)), None)
+    worker = job_shell(job, pid) if job and pid and system_of(job).variables_repeat else None
+    return job._replace(worker=worker.start) if job and worker else job
 
 
 def same_build(one: CiJob | None, other: CiJob | None) -> bool:
@@ -84,7 +87,7 @@ def own_environ() -> Environ:
 
 
 def own_job() -> CiJob | None:
-    return job_of(own_environ())
+    return job_of(own_environ(), os.getpid())
 
 
 def is_in_ci() -> bool:
@@ -95,7 +98,7 @@ def is_in_ci() -> bool:
 
 def job_of_process(process: Process) -> CiJob | None:
     environ = procfs.environ(process)
-    return job_of(environ if _answers_for_ci(environ) else _ci_environ_above(process.pid))
+    return job_of(environ if _answers_for_ci(environ) else _ci_environ_above(process.pid), process.pid)
 
 
 def _answers_for_ci(environ: Environ) -> bool:
@@ -158,12 +161,6 @@ def step_of(job: CiJob, process: Process) -> Process | None:
         step = process
     # A shell that the job has started itself may look the same, once the job's own is dead.
     return step if step and step.pid == step.group and _is_started_from_outside(step, job) else None
-
-
-def whole_job_process(job: CiJob | None) -> Identity | None:
-    """The ancestor that spans all steps of this process's job. The legs of a matrix may differ in nothing else."""
-    found = job_shell(job, os.getpid()) if job and not system_of(job).after_script else None
-    return found.identity if found else None
 
 
 def is_detached(process: Process) -> bool:

@@ -51,6 +51,7 @@ SYSTEM: System = System(
     branch=("GITHUB_HEAD_REF", "GITHUB_REF_NAME"),
     agents=("Runner.Listener", "Runner.Worker"),
     spanning_process=_worker,
+    variables_repeat=True,
     cookies=("RUNNER_TRACKING_ID",),
     opt_outs=("RUNNER_TRACKING_ID",),
     kills_after_last_hook=True,

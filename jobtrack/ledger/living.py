@@ -46,7 +46,7 @@ class LivingProcesses:
     @cached_property
     def jobs(self) -> dict[Process, CiJob]:
         """The job that each names in its own variables."""
-        return {process: job for process in self._processes if (job := ci.job_of(procfs.environ(process)))}
+        return {one: job for one in self._processes if (job := ci.job_of(procfs.environ(one), one.pid))}
 
     def at_work_for(self, job: CiJob | None) -> Iterator[Process]:
         """Those that show the job, or another stage of its build, to be going. An orphan shows nothing."""

@@ -293,8 +293,7 @@ def _opens_run_without_root(opening: Opened, journal: File) -> bool:
     _, uid = journal.host_and_user
     if not uid.isdecimal():
         return False
-    named = opening.ci, opening.output, opening.place.host, int(uid), opening.stage
-    return journal.run_id in (id_without_root(*named), id_without_root(*named, opening.shell))
+    return journal.run_id == id_without_root(opening.ci, opening.output, opening.place.host, int(uid), opening.stage)
 
 
 def _bare_jobs(jobs_file: File, listed: Iterable[JobId], journalled: list[Job]) -> list[Job]:

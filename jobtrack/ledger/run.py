@@ -291,15 +291,13 @@ def is_root_of(run_id: str, place: Place, process: Identity) -> bool:
     return id_of_root(place, process, run_id) == run_id
 
 
-def id_without_root(
-    job: CiJob | None, output: str, host: str, uid: int, stage: str = "", job_process: Identity | None = None
-) -> str:
+def id_without_root(job: CiJob | None, output: str, host: str, uid: int, stage: str = "") -> str:
     """For the jobs that are recorded outside any run: one ID for each CI job, else directory, else host.
 
     Jenkins stages can run side by side in one job, so each has its own.
     """
     if job and stage:
         return mark.new_id(digest(job.key, uid, stage, output))
-    if job and (job.workspace or job_process):
-        return mark.new_id(digest(job.key, uid, job.workspace, *(job_process or ())))
+    if job and (job.workspace or job.worker):
+        return mark.new_id(digest(job.key, uid, job.workspace, job.worker))
     return mark.new_id(digest(job.key if job else output or host, uid))

@@ -19,7 +19,6 @@ class Viewpoint:
         """`own_runs` are those that this process has recorded itself, or was started to guard."""
         self.here = place.here()
         self.ci = ci.own_job()
-        self._job_process = ci.whole_job_process(self.ci)
         self.uid = os.geteuid()
         self._booted = procfs.wall_time(0)
         self._older_than = older_than
@@ -35,10 +34,7 @@ class Viewpoint:
         return run.opened.time - skew < run.opened.times_out < clock.now() - skew
 
     def in_this_job(self, run: Run) -> bool:
-        if not ci.same_job(run.ci, self.ci):
-            return False
-        is_comparable = self._job_process and run.opened.shell and run.place.has_same_pids_as(self.here)
-        return not is_comparable or run.opened.shell == self._job_process
+        return ci.same_job(run.ci, self.ci)
 
     def may_act_on(self, run: Run) -> bool:
         return self.uid in (0, run.uid)

@@ -76,6 +76,8 @@ def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record
 
     view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
+    if view.in_this_job(runs[0]):
+        view.ci = runs[0].ci  # A guard has the job's variables, but is no longer below its worker.
     ledger = Ledger.read(handover.directories, deadline, view)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
     return exactly(ledger, runs)

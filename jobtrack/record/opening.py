@@ -171,4 +171,4 @@ def _is_anothers(process: Process, own_runs: tuple[str, str], job: CiJob | None)
     tag, carried = mark.read(process.pid)
     if tag in (mark.RUN, mark.ANCHOR) and not any(mark.same_family(carried, own) for own in own_runs):
         return not ci.same_job(ci.job_of_process(process), job)
-    return tag == mark.NONE and ci.different_jobs(ci.job_of(procfs.environ(process)), job)
+    return tag == mark.NONE and ci.different_jobs(ci.job_of(procfs.environ(process), process.pid), job)

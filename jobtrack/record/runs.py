@@ -154,9 +154,8 @@ def current_journal(directories: Directories) -> Journal:
     """
     run_id = opening.carried(0, os.environ)
     if not run_id or hooked.is_hook_run(run_id, directories):
-        environ, output = ci.own_environ(), directories.output or ""
-        job, stage = ci.job_of(environ), ci.stage_of(environ)
-        run_id = id_without_root(job, output, place.hostname(), os.geteuid(), stage, ci.whole_job_process(job))
+        stage = ci.stage_of(ci.own_environ())
+        run_id = id_without_root(ci.own_job(), directories.output or "", place.hostname(), os.geteuid(), stage)
     return Journal(directories, run_id, lambda: opening.of_joiner(run_id, directories))
 
 

@@ -127,6 +127,25 @@ def test_the_next_leg_of_a_matrix_on_one_runner_is_another_job(box, recording):
     assert {path.name for path in first.checkout.iterdir()} == {"build", "swept"}
 
 
+@pytest.mark.parametrize("reaper", ["a sweep", "the guard"])
+def test_a_daemon_stays_while_the_next_leg_of_a_matrix_is_connected_to_it(box, reaper):
+    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
+    first = GitHubJob(box, 1)
+    second = GitHubJob(box, 1, checkout=first.checkout)
+    first.begin_step(f"jobtrack record-pid $$ {'--guard' * (reaper == 'the guard')}", f"{daemon} serve {box.path}")
+    second.begin_step(f"({daemon} use {box.path} && echo built >result || echo failed >result) &")
+    text_of(box.path / "work.pid")
+    first.end_step()
+    first.end()
+
+    if reaper == "a sweep":
+        sweep(box)
+    wait_until(lambda: box.records("reaped"))
+
+    (box.path / "enough").touch()
+    assert text_of(second.checkout / "result") == "built\n"
+
+
 @pytest.mark.parametrize("other_branch", ["between two steps", "in a later stage"])
 def test_a_jenkins_stage_leaves_what_a_parallel_branch_may_need(box, other_branch):
     branch, own, server = JenkinsJob(box, 1), JenkinsJob(box, 1), box.workers()

@@ -93,7 +93,7 @@ class Sharing:
         """A run may have started a runner, or a daemon that works for other jobs. Those inherit its mark."""
         before = len(self.claimed)
         for claim in (claims[pid] for pid in new):
-            job = ci.job_of(claim.details.environ)
+            job = ci.job_of(claim.details.environ, claim.process.pid)
             if not job or not _is_another_job(job, [claim.trace.run], ledger):
                 continue
             step = ci.step_of(job, claim.process)
@@ -192,20 +192,20 @@ def _sockets_of_neighbours(ledger: Ledger, taken: Sequence[Run], sockets: Socket
     return found
 
 
-def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> object:
-    """The other live run or CI job that it works for, if any. A run whose ledger is not in reach may be alive."""
+def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> str:
+    """Names the other live run or CI job that it works for, if any. A run whose ledger is not in reach may be alive."""
     seen = scan.look_at(process)
     if seen.run and seen.tag in (mark.NONE, mark.RUN):
+        if any(_is_related(seen.run, run) for run in taken):
+            return ""
         known = ledger.named(seen.run)
-        is_live = not any(_is_related(seen.run, run) for run in taken) and (
-            not known or ledger.lives.is_protected(known)
-        )
-        return is_live and seen.run
+        return seen.run if not known or ledger.lives.is_protected(known) else ""
     if job := ci.job_of_process(process):
-        return _is_another_job(job, taken, ledger) and is_at_work(process, job) and job
+        return job.title if _is_another_job(job, taken, ledger) and is_at_work(process, job) else ""
     step = next(filter(ci.looks_like_a_step, (process, *procfs.ancestors(process.pid))), None)
-    is_own = step and (step.pid in procfs.own_lineage() or any(step.identity == run.opened.shell for run in taken))
-    return not is_own and step
+    if not step or step.pid in procfs.own_lineage() or any(step.identity == run.opened.shell for run in taken):
+        return ""
+    return f"the job of shell {step.pid}"
 
 
 def _is_another_job(job: CiJob, runs: Sequence[Run], ledger: Ledger) -> bool:
