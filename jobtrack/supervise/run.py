@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+from jobtrack import ci
 from jobtrack.base import clock, hung, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising, warn
@@ -229,7 +230,7 @@ def _pass_on(cancel: int | None, child: AnchoredCommand, options: Options) -> Ea
 
 
 def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Callable[[Report], object]) -> None:
-    """Ends this user's earlier runs with the same key, project and host, or gives way to a later one.
+    """Ends this user's earlier runs with the same key, project, job name and host, or gives way to a later one.
 
     Each run is recorded before it reads the ledger, so of two that start together at least one sees the other.
     Whichever does, the earlier one ends.
@@ -239,8 +240,8 @@ def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Ca
     view = ledger.view
     this = Run(own.run_id, view.uid, [own.opened])
     enclosing = {run.id for run in ledger.lineage(this)}
-    others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing]
-    in_slot = [run for run in others if _slot(run) == _slot(this) and not run.finished]
+    others = [run for run in ledger.runs.values() if run.root and run.id not in enclosing and not run.finished]
+    in_slot = [run for run in others if _slot(run) == _slot(this) and not _are_side_by_side(run, this)]
     later = [run for run in in_slot if view.visibility(run) is Visibility.HERE and _birth(run) > _birth(this)]
     if winner := next(filter(view.root_lives, later), None):
         warn(f"superseded by run {short(winner.id)}")
@@ -253,7 +254,12 @@ def _supersede(own: Recorded, child: AnchoredCommand, options: Options, show: Ca
 def _slot(run: Run) -> tuple[object, ...]:
     """What two runs must have in common for one to replace the other."""
     project = run.ci and (run.ci.provider, run.ci.server, run.ci.project)
-    return run.uid, run.place.host, run.opened.key, project
+    return run.uid, run.place.host, run.opened.key, project, run.opened.job_name
+
+
+def _are_side_by_side(one: Run, other: Run) -> bool:
+    """On GitHub and Jenkins the jobs of a matrix have one name, and the link of their pipeline."""
+    return bool(one.ci and other.ci and one.ci.url and one.ci.url == other.ci.url and not ci.same_job(one.ci, other.ci))
 
 
 def _birth(run: Run) -> tuple[int, int]:

@@ -173,16 +173,28 @@ def superseding(key):
     return ["jobtrack", "run", "--supersede", key, "--"]
 
 
-def test_a_new_run_supersedes_only_the_one_with_its_key_and_project(box):
+def test_a_new_run_supersedes_only_the_one_with_its_key_project_and_job_name(box):
     earlier = box.start_run("double_fork", how="none", via=superseding("main"), env=gitlab(1))
     others = [
         box.start_run("double_fork", how="none", via=superseding("topic"), env=gitlab(2)),
         box.start_run("double_fork", how="none", via=superseding("main"), env=gitlab(3, CI_PROJECT_PATH="c/d")),
+        box.start_run("double_fork", how="none", via=superseding("main"), env=gitlab(5, CI_JOB_NAME="lint")),
     ]
     lock = f"{earlier.folder}/double_fork.lock"
     assert box.run([*superseding("main"), "flock", "--nonblock", lock, "true"], gitlab(4)).code == 0
     assert earlier.process.wait() == 143
-    assert [bool(run.left()) for run in others] == [True, True]
+    assert [bool(run.left()) for run in others] == [True, True, True]
+
+
+def test_the_legs_of_a_matrix_are_superseded_by_the_next_push_and_not_by_each_other(box):
+    def leg(push, runner):
+        return {"GITHUB_RUN_ID": f"{push}00{os.getpid()}", "GITHUB_JOB": "test", "RUNNER_NAME": runner}
+
+    first = box.start_run("double_fork", how="none", via=superseding("main"), env=leg(1, "a"))
+    assert box.run([*superseding("main"), "true"], leg(1, "b")).code == 0
+    assert first.left()
+    assert box.run([*superseding("main"), "true"], leg(2, "b")).code == 0
+    assert first.left() == set()
 
 
 @pytest.mark.parametrize("attempt", range(5))
