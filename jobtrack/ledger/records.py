@@ -139,7 +139,7 @@ class Session(NamedTuple):
     # Of a Slurm job's session: that job, and when it started.
     job: int = 0
     since: float = 0
-    # It is in a container that was started for its CI job, so other jobs' sessions have the same IDs.
+    # It is in a container, so the sessions of other containers may have the same ID.
     repeats: bool = False
 
 

@@ -68,12 +68,19 @@ def boot_id() -> str:
     return procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
+def _own_namespace() -> int:
+    return int(procfs.link("/proc/self/ns/pid").strip("pid:[]") or 0)
+
+
+def is_in_a_namespace() -> bool:
+    return _own_namespace() != INITIAL_NAMESPACE
+
+
 def here() -> Place:
     if procfs.link("/proc/self") != str(os.getpid()):
         raise OSError("/proc is not mounted for this PID namespace, so its PIDs name other processes")
     init = procfs.process(1)  # Hidden under hidepid.
-    namespace = procfs.link("/proc/self/ns/pid").strip("pid:[]")
-    return Place(hostname(), boot_id(), int(namespace or 0), init.start if init else 0, _machine())
+    return Place(hostname(), boot_id(), _own_namespace(), init.start if init else 0, _machine())
 
 
 def _machine() -> int:

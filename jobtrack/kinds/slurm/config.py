@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from jobtrack import ci
-from jobtrack.linux import procfs, search_path
+from jobtrack.linux import mounts, place, procfs, search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _LARGEST_FILE = 1 << 22
@@ -63,9 +63,16 @@ def own_job() -> str:
 
 
 def session_ids_repeat() -> bool:
-    """They do in a container that was started for this CI job, since each job's PIDs then count from 1."""
+    """They do in containers, since the PIDs of each count from 1. Nothing that Slurm keeps tells two of those apart.
+
+    One that boots an init system is a host of its own. So is a bare PID namespace, which lies over the host's /proc
+    and shares its state directory, unless it was made for this CI job.
+    """
     init = procfs.process(1)
-    return init is not None and ci.same_job(ci.job_of(procfs.environ(init)), ci.own_job())
+    if not init or not place.is_in_a_namespace() or init.name in ("systemd", "init"):
+        return False
+    has_own_root = sum(mount.target == "/proc" for mount in mounts.seen_by(os.getpid())) == 1
+    return has_own_root or ci.same_job(ci.job_of(procfs.environ(init)), ci.own_job())
 
 
 def job_alias(environ: Mapping[str, str]) -> str:

@@ -82,12 +82,21 @@ def spare_record(job: JobId) -> Spared:
     return Spared(clock.now(), ItemKind.JOB, str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
+def new_session(sid: int, kind: str, since: float) -> Session:
+    return Session(
+        since,
+        place.hostname(),
+        sid,
+        kind,
+        config.submit_cluster(),
+        directory=settings.working_directory() if place.is_in_a_namespace() else "",
+        repeats=config.session_ids_repeat(),
+    )
+
+
 def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:
     """For submissions that go around the stand-ins."""
-    here = place.here()
-    directory = "" if here.sees_whole_host else settings.working_directory()
-    session = Session(clock.now(), here.host, sid, kind, config.submit_cluster(), directory=directory, before=before)
-    session = session._replace(repeats=config.session_ids_repeat())
+    session = new_session(sid, kind, clock.now())._replace(before=before)
     journal.add(session)
     return session
 

@@ -100,7 +100,7 @@ def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequenc
         elif not lead.window.session.repeats:
             yield lead
         elif not row.is_leaving:  # Else the job of each srun that has just ended would be unknown.
-            yield lead._replace(doubts=["another CI job's container may have a session with the same ID"])
+            yield lead._replace(doubts=["another container may have a session with the same ID"])
 
 
 def by_session(found: Iterable[Window]) -> dict[tuple[int, int], list[Window]]:

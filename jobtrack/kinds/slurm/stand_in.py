@@ -11,8 +11,9 @@ import re
 import time
 
 from jobtrack.kinds.slurm import config, ids
-from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, Session, SessionEnd
-from jobtrack.linux import label, mark, place, procfs, search_path
+from jobtrack.kinds.slurm.record import new_session
+from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, SessionEnd
+from jobtrack.linux import label, mark, procfs, search_path
 from jobtrack.record import keeper
 from jobtrack.record.stand_in import RealCommand, Target, add_for_all, copy_for_other_nodes
 
@@ -85,13 +86,8 @@ class Submission(keeper.Listener):
     def session(self, sid: int, kind: str) -> None:
         """Each counts from the start of the call."""
         self._sessions.append(sid)
-        try:
-            directory = "" if os.readlink("/proc/self/ns/pid") == f"pid:[{place.INITIAL_NAMESPACE}]" else os.getcwd()
-        except OSError:
-            directory = "/"
-        session = Session(self._since, place.hostname(), sid, kind, label=label.for_a_record()[0], directory=directory)
-        session = session._replace(repeats=config.session_ids_repeat())
-        clusters = {config.submit_cluster(), *clusters_in(self._command.argv, config.named_clusters())}
+        session = new_session(sid, kind, self._since)._replace(label=label.for_a_record()[0])
+        clusters = {session.cluster, *clusters_in(self._command.argv, config.named_clusters())}
         self._add(*(session._replace(cluster=cluster) for cluster in clusters))
 
     def _submitted(self, number: str, cluster: str) -> None:

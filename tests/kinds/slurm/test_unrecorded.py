@@ -54,10 +54,14 @@ def test_runs_that_follow_each_other_on_a_ci_jobs_terminal_each_take_their_own(b
 
 @pytest.mark.root
 @pytest.mark.parametrize("command", [f"{SBATCH} {HELD}", f"sbatch --quiet {HELD}"], ids=["the run's", "a call's"])
-def test_in_a_container_of_the_ci_job_a_session_is_no_proof_but_an_id_from_sbatch_is(box, slurm, command):
-    container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    result = box.run([*container, *RUN, "bash", "-c", f"sbatch -J captured {HELD}; {command}"], gitlab(1))
-    assert "another CI job's container may have" in result.err
+@pytest.mark.parametrize("started", ["for the CI job", "by hand"])
+def test_in_a_container_a_session_is_no_proof_but_an_id_from_sbatch_is(box, slurm, command, started):
+    container, env = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"], gitlab(1)
+    if started == "by hand":  # As under an engine, no other /proc lies below its own.
+        own_proc = 'while umount --no-mtab --lazy /proc 2>/dev/null; do :; done; mount -t proc proc /proc && exec "$@"'
+        container, env = [*container, "sh", "-c", own_proc, "sh"], {}
+    result = box.run([*container, *RUN, "bash", "-c", f"sbatch -J captured {HELD}; {command}"], env)
+    assert "another container may have" in result.err
     assert names(slurm) == ["wrap"]
 
 
