@@ -12,7 +12,7 @@ from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.results import LeftBecause, Life, RunSummary
 from jobtrack.rules import liveness
-from jobtrack.rules.liveness import Sightings
+from jobtrack.rules.liveness import Sightings, Stage
 
 if TYPE_CHECKING:
     from jobtrack.ledger.reader import Ledger
@@ -127,6 +127,8 @@ class Lives:
         script, shell = ci.system_of(run.ci).after_script, run.opened.shell
         if not script or not shell or run.latest_reaps or self._view.has_timed_out(run):
             return False
+        if self._living.has(shell):  # It has ended only since the listing.
+            return True
         later = self._living.a_moment_later
         nameless = (step for group, step in later.nameless_steps.items() if group not in self._living.groups_with_a_job)
         earliest = max(shell.start, procfs.now() - script.timeout({}) * procfs.TICKS)
@@ -135,27 +137,25 @@ class Lives:
         return any(later.at_work_for(run.ci)) or any(may_be_its)
 
     def of_other_stage(self, run: Run) -> Life | None:
-        """For a run of this job. Stages that run side by side can have one executor, and then count as one job.
-
-        None unless the run may be such a stage's, and that stage may still be going.
-        """
+        """For a run of this job. Stages that run side by side can have one executor, and then count as one job."""
         opened, own_stage = run.opened, ci.stage_of(ci.own_environ())
-        if not opened.step or (opened.stage and own_stage == ci.system_of(run.ci).last_stage):
+        if not opened.step:
             return None
-        visibility, is_other_stage = self._view.visibility(run), opened.stage != own_stage
-        if visibility is not Visibility.HERE:
-            may_go_on = not visibility.over and not run.finished
-            return Life.UNKNOWN if own_stage and is_other_stage and may_go_on else None
-        stages_at_work = (ci.stage_of(procfs.environ(process)) for process in self._living.at_work_for(run.ci))
-        # A branch may have several stages, so the run may be of any branch that is going.
-        if is_other_stage and any(stage != own_stage for stage in stages_at_work):
-            return Life.RUNNING
-        step = procfs.living(opened.step)
-        if not step or step.pid in procfs.own_lineage():
-            # A branch between two steps looks like an earlier stage. A stage without a run is there to clean up.
-            stages = {other.opened.stage for other in self._ledger.runs.values() if self._view.in_this_job(other)}
-            return Life.UNKNOWN if own_stage and is_other_stage and own_stage in stages and not run.finished else None
-        # The cells of a matrix have the same stages. But two steps at a time are always side by side.
-        is_other_cell = bool(own_stage) and programs.is_shell(procfs.argv(step))
-        is_other_directory = opened.output != (self._ledger.directories.output or "")
-        return Life.RUNNING if is_other_stage or is_other_cell or is_other_directory else None
+        visibility = self._view.visibility(run)
+        step = procfs.living(opened.step) if visibility is Visibility.HERE else None
+        stages_at_work = {ci.stage_of(procfs.environ(process)) for process in self._living.at_work_for(run.ci)}
+        with_a_run = {other.opened.stage for other in self._ledger.runs.values() if self._view.in_this_job(other)}
+        return liveness.of_other_stage(
+            Stage(
+                has_other_name=opened.stage != own_stage,
+                has_other_directory=opened.output != (self._ledger.directories.output or ""),
+                is_over=visibility.over or run.finished,
+                is_in_sight=visibility is Visibility.HERE,
+                step_goes_on=step is not None and step.pid not in procfs.own_lineage(),
+                step_is_a_shell=step is not None and programs.is_shell(procfs.argv(step)),
+                other_is_at_work=bool(stages_at_work - {own_stage}),
+                reap_has_stage=bool(own_stage),
+                reap_is_last=bool(opened.stage) and own_stage == ci.system_of(run.ci).last_stage,
+                reaps_stage_has_run=own_stage in with_a_run,
+            )
+        )

@@ -96,3 +96,69 @@ def liveness(run: Sightings) -> Life:
 def is_protected(life: Life, *, is_own_job: bool) -> bool:
     """Whether a reap that has not taken the run has to respect its claims. `is_own_job`: that reap is in its job."""
     return life is not Life.OVER and not (life is Life.WINDING_UP and is_own_job)
+
+
+class Stage(NamedTuple):
+    """That of a run, as a reap in the same Jenkins build sees it."""
+
+    has_other_name: bool = False
+    has_other_directory: bool = False
+    # The run is confirmed clean, or its host has been rebooted.
+    is_over: bool = False
+    is_in_sight: bool = True
+    # The step that has recorded the run is alive, and the reap is not in it.
+    step_goes_on: bool = False
+    step_is_a_shell: bool = False
+    # Any stage but the reap's has a process at work.
+    other_is_at_work: bool = False
+    reap_has_stage: bool = True
+    reap_is_last: bool = False
+    reaps_stage_has_run: bool = False
+
+    @property
+    def may_be_parallel(self) -> bool:
+        return self.has_other_name and self.reap_has_stage and not self.is_over
+
+
+# None: it is the reap's own stage, or an earlier one.
+OF_STAGE: tuple[Case[Stage, Life | None], ...] = (
+    (
+        "The reap is in the pipeline's own `post` section",
+        lambda stage: stage.reap_is_last,
+        None,
+    ),
+    (
+        "It has another name, and is out of sight",
+        lambda stage: stage.may_be_parallel and not stage.is_in_sight,
+        Life.UNKNOWN,
+    ),
+    (
+        "It has another name, and any other stage than the reap's is at work",
+        lambda stage: stage.has_other_name and stage.is_in_sight and stage.other_is_at_work,
+        Life.RUNNING,
+    ),
+    (
+        "The run's step is still going, under another name or with another output directory",
+        lambda stage: stage.step_goes_on and (stage.has_other_name or stage.has_other_directory),
+        Life.RUNNING,
+    ),
+    (
+        "The shell of the run's step is still going, as in another cell of a matrix",
+        lambda stage: stage.step_goes_on and stage.step_is_a_shell and stage.reap_has_stage,
+        Life.RUNNING,
+    ),
+    (
+        "It has another name, and the reap's stage has a run of its own. It may be a branch between two steps",
+        lambda stage: stage.may_be_parallel and stage.reaps_stage_has_run,
+        Life.UNKNOWN,
+    ),
+    (
+        "In any other case",
+        lambda stage: True,
+        None,
+    ),
+)
+
+
+def of_other_stage(stage: Stage) -> Life | None:
+    return answer(OF_STAGE, stage)

@@ -76,12 +76,12 @@ OF_REAP: tuple[Case[Candidate, Selection], ...] = (
         TAKE,
     ),
     (
-        "It is of another Jenkins stage, and a parallel one is still going",
+        "It is of another Jenkins stage, which is running",
         lambda run: run.other_stage is Life.RUNNING,
         LeftBecause.STILL_GOING,
     ),
     (
-        "It is of another Jenkins stage, and is out of sight or the reap's stage has a run of its own",
+        "It is of another Jenkins stage, which is unseen",
         lambda run: run.other_stage is Life.UNKNOWN,
         LeftBecause.NEEDS_CHOICE,
     ),

@@ -34,6 +34,7 @@ def row_of(ground):
 
 TABLES = {
     "the run": rows_of(liveness.CASES),
+    "the run's stage": [(words, life.value if life else "the reap's own") for words, _, life in liveness.OF_STAGE],
     "the run, in a reap": rows_of(selection.OF_REAP),
     "the run, in a sweep": rows_of(selection.OF_SWEEP),
     "proof": [(proof.name.lower(),) for proof in Proof],
