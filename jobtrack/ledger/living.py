@@ -9,11 +9,11 @@ from jobtrack.base.groups import grouped
 from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import is_root_of
 from jobtrack.linux import mark, place, procfs, programs
-from jobtrack.linux.procfs import Process
+from jobtrack.linux.procfs import Identity, Process
 from jobtrack.results import CiJob
 
 # A runner takes milliseconds from the end of one shell of a job to the start of the next.
-_BETWEEN_TWO_STEPS = 0.25
+BETWEEN_TWO_STEPS = 0.25
 
 
 class LivingProcesses:
@@ -21,6 +21,7 @@ class LivingProcesses:
 
     def __init__(self, listed: Iterable[Process] | None = None) -> None:
         self._listed = listed
+        self.moment = BETWEEN_TWO_STEPS
 
     @cached_property
     def _processes(self) -> list[Process]:
@@ -28,8 +29,11 @@ class LivingProcesses:
 
     @cached_property
     def a_moment_later(self) -> "LivingProcesses":
-        time.sleep(_BETWEEN_TWO_STEPS)
+        time.sleep(self.moment)
         return LivingProcesses()
+
+    def has(self, process: Identity) -> bool:
+        return any(one.identity == process for one in self._processes)
 
     @cached_property
     def _by_run(self) -> dict[str, list[Process]]:

@@ -25,6 +25,7 @@ _MOST_WARNINGS = 10
 _PASSED_ON = (
     *("LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"),
     *(setting.variable for setting in (settings.DEV_DIR, settings.SHM_DIR, settings.SHARED_DAEMONS, settings.SSH_PATH)),
+    settings.AFTER_SCRIPT_WAIT.variable,
 )
 
 

@@ -9,7 +9,7 @@ from jobtrack.base.settings import Options
 from jobtrack.history import writing
 from jobtrack.ledger import updates
 from jobtrack.ledger.directories import Directories
-from jobtrack.ledger.living import LivingProcesses
+from jobtrack.ledger.living import BETWEEN_TWO_STEPS, LivingProcesses
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.viewpoint import Viewpoint
@@ -34,8 +34,14 @@ def sweep(
     reach: Reach,
     deliver: Callable[[Report], object] = lambda report: None,
 ) -> Report:
+    return _sweep(_read(directories, reach, deadline), reach, options, deadline, deliver)
+
+
+def _read(directories: Directories, reach: Reach, deadline: Deadline) -> Ledger:
+    """Nobody confirms what a sweep takes. So it gives a runner as long to start a job's next shell as a guard does."""
     ledger = Ledger.read(directories, deadline, Viewpoint(older_than=reach.older_than))
-    return _sweep(ledger, reach, options, deadline, deliver)
+    ledger.living.moment = max(BETWEEN_TWO_STEPS, min(settings.AFTER_SCRIPT_WAIT.read(), deadline.left / 4))
+    return ledger
 
 
 def before_a_job(directories: Directories, options: Options, *, observe: bool) -> str:
@@ -45,7 +51,7 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     """
     deadline = Deadline(min(options.deadline, options.grace + _JOB_WAITS_BEYOND_GRACE))
     reach = Reach(settings.OLDER_THAN.read(), include_recent=True, backs_off=True)
-    ledger = Ledger.read(directories, deadline)
+    ledger = _read(directories, reach, deadline)
     reasons = _reasons(ledger, reach)
     guarded = [run for run in _with(LeftBecause.GUARDED, reasons) if run.opened.hooked]
     if observe:
@@ -54,7 +60,7 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
     else:
         awaited = [run for run in guarded if not run.opened.observed and _has_processes(run, ledger)]
         _wait_for_guards(awaited, deadline.within(deadline.left / 2))
-        now = Ledger.read(directories, deadline) if awaited else ledger
+        now = _read(directories, reach, deadline) if awaited else ledger
         _sweep(now, reach, options, deadline, lambda report: None)
     return next((run.id for run in guarded if ledger.view.in_this_job(run)), "")
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import shlex
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -114,3 +116,15 @@ def test_a_run_that_a_job_has_detached_over_ssh_outlives_the_shell_of_that_comma
     assert [(run["state"], run["left"]) for run in swept.json["runs"]] == [("running", "still going")]
     (home / "go").touch()
     wait_until((home / "result").exists)
+
+
+def test_a_sweep_gives_a_slow_runner_time_to_start_the_after_script(box):
+    job, server = GitLabJob(box, 1), box.workers()
+    job.step("jobtrack record-pid $$", server.script("double_fork"))
+    sweep = box.start(
+        ["jobtrack", "sweep", "--include-recent"], {"JOBTRACK_AFTER_SCRIPT_WAIT": "4"}, stdout=subprocess.DEVNULL
+    )
+    time.sleep(1)  # This is the runner's delay.
+    job.begin_step(CI_JOB_STATUS="failed")
+    assert sweep.wait() == 0
+    assert server.left()

@@ -179,6 +179,7 @@ class Sandbox:
             "CONTAINER_HOST": f"unix://{self.path}/no-engine.sock",
             "JOBTRACK_GRACE": "0.5",
             "JOBTRACK_IDLE_WAIT": "1",
+            "JOBTRACK_AFTER_SCRIPT_WAIT": "0.25",
             "SLURM_CONF": str(self.path / "no-slurm.conf"),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
