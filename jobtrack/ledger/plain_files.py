@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.ids import JobId
@@ -35,7 +34,7 @@ def _lines(data: bytes) -> Iterator[str]:
         yield line[: ids.LONGEST_LINE + 1].rstrip("\n").removeprefix("\ufeff").removesuffix("\x1a")
 
 
-def read_jobs(data: bytes, deadline: Deadline | None = None) -> JobList:
+def read_jobs(data: bytes) -> JobList:
     found = JobList({}, [])
     before_first_bad_line: dict[JobId, str] = {}
     for number, line in enumerate(_lines(data), 1):
@@ -50,8 +49,6 @@ def read_jobs(data: bytes, deadline: Deadline | None = None) -> JobList:
             return JobList(before_first_bad_line, [*found.refused[:LINES_NAMED_OF_OTHER_TEXT], (0, reason)])
         if max(number, len(found.jobs)) > _MOST_LINES_OR_JOBS:
             return JobList({}, [(0, f"is not used: it has more than {_MOST_LINES_OR_JOBS:,} lines or job IDs")])
-        if deadline and deadline.over:
-            return JobList(found.jobs, [(0, f"was read only as far as line {number}: give a longer --deadline")])
     return found
 
 

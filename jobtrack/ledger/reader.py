@@ -1,6 +1,5 @@
 """Merges the files of both directories into runs."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -29,7 +28,6 @@ from jobtrack.linux.place import Place, hostname
 from jobtrack.results import Item, ItemKind, unchecked
 
 _MOST_LINES_NAMED = 100
-_SHORTEST_PARSING_TIMEOUT = 0.5
 
 
 class Ledger:
@@ -37,7 +35,6 @@ class Ledger:
         self,
         directories: Directories,
         taken: Snapshot,
-        deadline: Deadline | None = None,
         view: Viewpoint | None = None,
         before: "Ledger | None" = None,
     ) -> None:
@@ -51,29 +48,23 @@ class Ledger:
         self.living = LivingProcesses()
         self.lives = Lives(self)
         self._files = (*taken.state.files, *taken.output.files)
-        # For all journals together, and then for each list of jobs.
-        self._timeout = max(deadline.left / 4, _SHORTEST_PARSING_TIMEOUT) if deadline else math.inf
-        # By a journal's text. Late in a reap there may be no time to parse again what was read whole before.
-        self._parsed: dict[bytes, Content] = self._parse_journals(before._parsed if before else {})
-        self._unreadable: set[str] = set()
+        # By a journal's text. A reap reads the ledger many times, and most journals do not change.
+        known = before._parsed if before else {}
+        texts = {file.data for file in self._files if file.run_id}
+        self._parsed: dict[bytes, Content] = {text: known.get(text) or records.from_lines(text) for text in texts}
+        self._unreadable = {file.run_id for file in self._files if file.error}
         self._merge_journals()
         self._read_plain_files()
 
     @classmethod
     def read(cls, directories: Directories, deadline: Deadline, view: Viewpoint | None = None) -> "Ledger":
         with log.timed(f"read the ledger in {' and '.join(filter(None, (directories.state, directories.output)))}"):
-            return cls(directories, snapshot.take(directories, deadline), deadline, view)
+            return cls(directories, snapshot.take(directories, deadline), view)
 
     def again(self, deadline: Deadline) -> "Ledger":
         with log.timed("read the ledger again"):
             taken = snapshot.take(self.directories, deadline, self.snapshot)
-        return self if taken == self.snapshot else Ledger(self.directories, taken, deadline, self.view, self)
-
-    def _parse_journals(self, known: dict[bytes, Content]) -> dict[bytes, Content]:
-        timeout = Deadline(self._timeout)
-        # Shortest first, so that one which is too long costs only itself.
-        texts = sorted({file.data for file in self._files if file.run_id}, key=len)
-        return {text: known.get(text) or records.from_lines(text, timeout) for text in texts}
+        return self if taken == self.snapshot else Ledger(self.directories, taken, self.view, self)
 
     def _records_in(self, journals: Iterable[File]) -> list[Record]:
         texts = dict.fromkeys(file.data for file in journals)
@@ -82,11 +73,7 @@ class Ledger:
     def _merge_journals(self) -> None:
         for file in self._files:
             if file.error:
-                self._unreadable.add(file.run_id)
                 self._problem(file, f"cannot be read: {file.error}")
-            elif file.run_id and not self._parsed[file.data].is_complete:
-                self._unreadable.add(file.run_id)
-                self._problem(file, "was read only in part: give a longer --deadline", run_id=file.run_id)
         readable = (file for file in self._files if file.run_id and not file.error)
         own_jobs_files = (file for file in self.snapshot.state.files if file.name == files.JOBS_FILE)
         jobs_files = {os.path.basename(file.folder): file for file in own_jobs_files}
@@ -136,8 +123,7 @@ class Ledger:
                 self._problem(file, "is torn or damaged, and no other copy has it", line.number, file.run_id)
         lost_a_job = any(file.name.endswith(files.LOST) for file in journals)
         lost_its_start = not is_named and not newer and not all(map(self._begins_with_opening, journals))
-        is_read_in_part = not all(self._parsed[file.data].is_complete for file in journals)
-        return Condition(bool(newer), torn_lines, lost_a_job or lost_its_start, is_read_in_part)
+        return Condition(bool(newer), torn_lines, lost_a_job or lost_its_start)
 
     def _begins_with_opening(self, journal: File) -> bool:
         return any(isinstance(first, Opened) for first in self._parsed[journal.data].records[:1])
@@ -152,7 +138,7 @@ class Ledger:
     @cached_property
     def _spare_lists(self) -> list[tuple[File, JobList]]:
         lists = (file for file in self._files if file.name == files.SPARED_FILE)
-        return [(file, plain_files.read_jobs(file.data, Deadline(self._timeout))) for file in lists]
+        return [(file, plain_files.read_jobs(file.data)) for file in lists]
 
     @cached_property
     def plainly_spared(self) -> list[tuple[int, JobId, float]]:
@@ -179,7 +165,7 @@ class Ledger:
                     self.pid_file = pid, file
 
     def _jobs_in(self, file: File, run_id: str = "") -> Collection[JobId]:
-        listed = plain_files.read_jobs(file.data, Deadline(self._timeout))
+        listed = plain_files.read_jobs(file.data)
         if not run_id or not listed.is_whole:  # In a run's own copy the journal makes up for a torn line.
             self._name_refused(file, listed.refused, run_id)
         return listed.jobs

@@ -2,12 +2,10 @@
 
 import io
 import json
-import re
 from codecs import BOM_UTF8
 from typing import Any, NamedTuple
 
 from jobtrack.base import codec
-from jobtrack.base.clock import Deadline
 from jobtrack.base.codec import RawJson
 from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
@@ -24,9 +22,6 @@ _BLANKS = b"\0\r\n\t "
 # A file with more lines than this that make no sense is not damaged, but holds other text.
 MOST_BAD_LINES = 1000
 LINES_NAMED_OF_OTHER_TEXT = 5
-_LINES_BETWEEN_LOOKS_AT_THE_CLOCK = 1000
-# The records that say whose a run is and what must be left alone. The others can run into the millions.
-_ESSENTIAL = rb'"type": ?"(?:run|members|spared|keeps|guarded|reaped)"'
 # All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact.
 STORED_KEYS = (
     *("kind", "id", "outcome", "evidence", "run", "host", "name", "detail", "test", "gpus", "ports", "memory", "pids"),
@@ -289,8 +284,6 @@ class BadLine(NamedTuple):
 class Content(NamedTuple):
     records: list[Record]
     bad_lines: list[BadLine]
-    # There was time for all of it.
-    is_complete: bool
 
 
 class NewerFormat(Exception):
@@ -315,16 +308,10 @@ def to_line(record: Record) -> str:
     return _as_json(fields) + "\n"
 
 
-def from_lines(data: bytes, deadline: Deadline | None = None) -> Content:
-    """When time runs out, only the essential records are taken from the rest."""
+def from_lines(data: bytes) -> Content:
     found: list[Record] = []
     bad: list[BadLine] = []
-    is_complete = True
     for number, line in enumerate(io.BytesIO(data.removeprefix(BOM_UTF8)), 1):
-        if deadline and number % _LINES_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and deadline.over:
-            is_complete = False
-        if not is_complete and not re.search(_ESSENTIAL, line):
-            continue
         for text in pieces(line):
             try:
                 found += _decode(json.loads(text))
@@ -333,7 +320,7 @@ def from_lines(data: bytes, deadline: Deadline | None = None) -> Content:
                 # Past the limit, one in a newer format still has to be known of.
                 if len(bad) <= MOST_BAD_LINES or (is_newer and not bad[-1].newer):
                     bad.append(BadLine(number, text, is_newer))
-    return Content(found, bad, is_complete)
+    return Content(found, bad)
 
 
 def _decode(fields: dict[str, Any]) -> list[Record]:

@@ -57,8 +57,6 @@ class Condition(NamedTuple):
     torn_lines: int = 0
     # The record that names the root is gone, or a job could not be written down.
     has_lost_records: bool = False
-    # Time ran out, so it may have more jobs than are known.
-    is_read_in_part: bool = False
 
     @property
     def is_damaged(self) -> bool:
@@ -214,7 +212,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        if self.has_newer_lines or self.condition.is_read_in_part or not self.processes_gone:
+        if self.has_newer_lines or not self.processes_gone:
             return False
         return any(reaped.clean and self._is_covered_by(reaped) for reaped in self.all(Reaped))
 

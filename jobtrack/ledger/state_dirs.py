@@ -28,7 +28,7 @@ class StateDir(NamedTuple):
     path: str
 
     def read(self, deadline: Deadline) -> Ledger:
-        return Ledger(Directories(None, self.path), snapshot.take_as(self.user, self.path, deadline), deadline)
+        return Ledger(Directories(None, self.path), snapshot.take_as(self.user, self.path, deadline))
 
 
 class FoundStateDirs(NamedTuple):

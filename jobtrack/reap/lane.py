@@ -61,8 +61,9 @@ class Lane:
         if isinstance(decision, Left) and outcome is decision.outcome:
             item = finding.item._replace(outcome=outcome, detail=decision.detail)
             return Thing(finding, item, is_postponed=decision.is_postponed)
-        is_there = outcome is finding.item.outcome
-        detail = self._obstacles.get(key) or finding.item.detail if is_there else finding.words.get(outcome, "")
+        detail = finding.words.get(outcome, "")
+        if outcome is finding.item.outcome:  # It is still there.
+            detail = self._obstacles.get(key) or finding.item.detail
         item = finding.item._replace(outcome=outcome, detail=detail)
         if finding.state is not State.THERE or not isinstance(decision, Permit):
             return Thing(finding, item, is_leaving=finding.state is State.LEAVING and not dry_run)

@@ -53,7 +53,7 @@ def install(box, engine):
 
 
 def test_every_line_is_read_and_would_be_written_the_same():
-    found, bad, _ = records.from_lines(JOURNAL.read_bytes())
+    found, bad = records.from_lines(JOURNAL.read_bytes())
     assert bad == []
     assert "".join(map(records.to_line, found)) == JOURNAL.read_text()
 

@@ -47,7 +47,7 @@ def test_the_lines_of_a_run_that_leaks(box, slurm, golden):
 
 def test_every_field_of_every_record_keeps_its_name_and_its_place(golden):
     lines = golden.read("every-field.jsonl")
-    found, bad, _ = records.from_lines(lines.encode())
+    found, bad = records.from_lines(lines.encode())
     assert bad == []
     assert "".join(map(records.to_line, found)) == lines
     assert {type(record) for record in found} == set(records.Record.__args__)

@@ -47,7 +47,7 @@ def as_bytes(some):
 @given(st.lists(any_record, max_size=4), any_record, st.lists(any_record, max_size=4), st.data())
 def test_a_torn_line_costs_only_itself(before, torn, after, data):
     line = as_bytes([torn])
-    found, bad, _ = records.from_lines(
+    found, bad = records.from_lines(
         as_bytes(before) + line[: data.draw(st.integers(1, len(line) - 2))] + as_bytes(after)
     )
     assert found == [*before, *after]

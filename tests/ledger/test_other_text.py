@@ -1,12 +1,8 @@
 """A log that has got into one of the ledger's files is refused by name, and everything else is still reaped."""
 
-import json
-
 import pytest
 
-from jobtrack.base.clock import Deadline
-from jobtrack.ledger import plain_files, records
-from jobtrack.ledger.records import Job, Spared
+from jobtrack.ledger import plain_files
 from tests.support.sandbox import gitlab
 
 PIECES = {
@@ -92,28 +88,3 @@ def test_the_records_after_a_log_in_a_journal_still_count(box, slurm):
     (box.output / "jobs.txt").unlink()
     box.reap(env=env)
     assert slurm.queue() == {}
-
-
-def test_when_time_has_run_out_a_plain_file_is_not_read_to_its_end():
-    listed = plain_files.read_jobs(b"\n" * 5000 + b"12\n", Deadline(0))
-    assert not listed.jobs
-    assert not listed.is_whole
-
-
-def test_when_time_has_run_out_a_journal_still_says_what_is_spared():
-    written = [*(Job(1, str(number)) for number in range(1, 5001)), Spared(2, "job", "1")]
-    content = records.from_lines("".join(map(records.to_line, written)).encode(), Deadline(0))
-    assert not content.is_complete
-    assert len(content.records) < len(written)
-    assert content.records[-1] == written[-1]
-
-
-def test_a_journal_that_is_too_long_for_the_deadline_is_unknown_and_its_processes_are_ended(box):
-    run = box.start_run("double_fork")
-    line = json.dumps({"v": 1, "type": "scope", "time": 1, "label": 1, "name": "a"}, separators=(",", ":"))
-    with box.journals()[0].open("a") as file:
-        file.write(f"{line}\n" * 1_000_000)
-    result = box.reap("--deadline", "8")
-    assert result.code == 3
-    assert run.left() == set()
-    assert "was read only in part" in result.item(box.journals()[0])["detail"]

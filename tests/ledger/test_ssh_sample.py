@@ -17,7 +17,7 @@ SAMPLE_RUN = JOURNAL.name.partition(".")[0]
 
 
 def test_every_line_is_read():
-    found, bad, _ = records.from_lines(JOURNAL.read_bytes())
+    found, bad = records.from_lines(JOURNAL.read_bytes())
     assert bad == []
     assert len(found) == len(JOURNAL.read_text().splitlines())
 
