@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.groups import grouped
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs, programs, users
 from jobtrack.linux.place import Visibility
@@ -66,7 +67,7 @@ class Lives:
                 place_is_over=self._view.visibility(run).over,
                 has_only_records=run.has_no_root and not run.ci,
                 would_show=self._would_show(run),
-                is_quiet=run.last_record <= clock.now() - self._view.older_than,
+                is_quiet=self._is_quiet(run),
             )
         )
 
@@ -93,6 +94,9 @@ class Lives:
         given_up = {outer for outer in lives if lives[outer] is Life.UNKNOWN and self._view.has_timed_out(outer)}
         return frozenset(lives[outer] for outer in lives.keys() - given_up)
 
+    def _is_quiet(self, run: Run) -> bool:
+        return run.last_record <= clock.now() - self._view.older_than
+
     def _would_show(self, run: Run) -> bool:
         if self._view.visibility(run).in_view:
             # Without a root, `marked` says that it was looked for. One that is postponed has had its reap.
@@ -108,8 +112,7 @@ class Lives:
             return True
         if not is_in_view:
             return False
-        has_a_step = system.spanning_process and not shell and self._living.has_a_step_of(run.ci)
-        return has_a_step or any(self._living.at_work_for(run.ci)) or self._may_go_on(run)
+        return _shows_work(self._living, run) or self._may_go_on(run)
 
     def _has_running_mate(self, run: Run) -> bool:
         """Without a shell of its own, a mate may be only what the job has left."""
@@ -125,8 +128,10 @@ class Lives:
     def _may_go_on(self, run: Run) -> bool:
         """The runner may be about to start the job's next shell, or that may not show yet whose it is."""
         script, shell = ci.system_of(run.ci).after_script, run.opened.shell
-        if not script or not shell or run.latest_reaps or self._view.has_timed_out(run):
+        if run.latest_reaps or self._view.has_timed_out(run):
             return False
+        if not script or not shell:  # No sweep takes such a run before it is quiet.
+            return self._is_quiet(run) and _shows_work(self._living.a_moment_later, run)
         if self._living.has(shell):  # It has ended only since the listing.
             return True
         later = self._living.a_moment_later
@@ -134,7 +139,7 @@ class Lives:
         earliest = max(shell.start, procfs.now() - script.timeout({}) * procfs.TICKS)
         recorded = {other.opened.shell for other in self._ledger.runs.values() if ci.different_jobs(other.ci, run.ci)}
         may_be_its = (step.start >= earliest and step.identity not in recorded for step in nameless)
-        return any(later.at_work_for(run.ci)) or any(may_be_its)
+        return _shows_work(later, run) or any(may_be_its)
 
     def of_other_stage(self, run: Run) -> Life | None:
         """For a run of this job. Stages that run side by side can have one executor, and then count as one job."""
@@ -159,3 +164,9 @@ class Lives:
                 reaps_stage_has_run=own_stage in with_a_run,
             )
         )
+
+
+def _shows_work(living: LivingProcesses, run: Run) -> bool:
+    assert run.ci
+    lacks_its_shell = ci.system_of(run.ci).spanning_process and not run.opened.shell
+    return any(living.at_work_for(run.ci)) or bool(lacks_its_shell and living.has_a_step_of(run.ci))

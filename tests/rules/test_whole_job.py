@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import history
 from tests.support.guards import guards, waiting_guard
-from tests.support.runner import HOOK, GitHubJob, GitLabJob, SteppedJob
+from tests.support.runner import HOOK, GitHubJob, GitLabJob, JenkinsJob, SteppedJob
 from tests.support.sandbox import RUN, alive, wait_until
 
 
@@ -80,10 +80,15 @@ def test_an_after_script_belongs_to_the_job_while_its_shell_is_still_logging_in(
     wait_until(lambda: not server.left())
 
 
+def in_a_container(box, number):
+    """A GitHub job whose worker is out of sight."""
+    job = SteppedJob(box, number)
+    job.variables = GitHubJob(box, number).variables
+    return job
+
+
 def test_a_later_step_counts_also_where_no_process_spans_the_job(box):
-    """As in the container of a GitHub job."""
-    job, server = SteppedJob(box, 1), box.workers()
-    job.variables = GitHubJob(box, 1).variables
+    job, server = in_a_container(box, 1), box.workers()
     job.step("jobtrack record-pid $$", server.script("double_fork"))
     job.begin_step("true")
     assert box.jobtrack("sweep", "--older-than=0").code == 0
@@ -118,11 +123,12 @@ def test_a_run_that_a_job_has_detached_over_ssh_outlives_the_shell_of_that_comma
     wait_until((home / "result").exists)
 
 
-def test_a_sweep_gives_a_slow_runner_time_to_start_the_after_script(box):
-    job, server = GitLabJob(box, 1), box.workers()
+@pytest.mark.parametrize("system", [GitLabJob, JenkinsJob, in_a_container], ids=["GitLab", "Jenkins", "container"])
+def test_a_sweep_gives_a_slow_runner_time_to_start_the_next_step(box, system):
+    job, server = system(box, 1), box.workers()
     job.step("jobtrack record-pid $$", server.script("double_fork"))
     sweep = box.start(
-        ["jobtrack", "sweep", "--include-recent"], {"JOBTRACK_AFTER_SCRIPT_WAIT": "4"}, stdout=subprocess.DEVNULL
+        ["jobtrack", "sweep", "--older-than=0"], {"JOBTRACK_AFTER_SCRIPT_WAIT": "4"}, stdout=subprocess.DEVNULL
     )
     time.sleep(1)  # This is the runner's delay.
     job.begin_step(CI_JOB_STATUS="failed")
