@@ -16,7 +16,7 @@ _DEV = settings.DEV_DIR.read().rstrip("/") + "/"
 _GPU_FILES = tuple(_DEV + name for name in ("nvidia", "kfd", "dri/renderD"))
 # The states of a socket. A UDP socket that listens is an unconnected one.
 ESTABLISHED, _UNCONNECTED, LISTENING = 1, 7, 10
-_IPV4_IN_IPV6 = b"0000000000000000FFFF0000"
+_IPV4_IN_IPV6, _LOOPBACK = b"0000000000000000FFFF0000", b"0100007F"
 
 
 class OpenFiles(NamedTuple):
@@ -60,6 +60,15 @@ class InetSocket(NamedTuple):
     @property
     def port(self) -> int:
         return int(self.local.rpartition(b":")[2], 16)
+
+    @property
+    def remote_port(self) -> int:
+        return int(self.remote.rpartition(b":")[2], 16)
+
+    @property
+    def stays_on_this_host(self) -> bool:
+        """A connection to one of the host's addresses comes from that address, or from 127.0.0.1."""
+        return self.local.rpartition(b":")[0] in (self.remote.rpartition(b":")[0], _LOOPBACK)
 
 
 def inet_sockets(protocol: str) -> Iterator[InetSocket]:

@@ -1,1 +1,1 @@
-"""What a process or a container holds: GPU memory and shared memory."""
+"""What a process or a container holds: GPU memory, shared memory, and the connections of its clients."""

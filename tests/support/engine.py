@@ -1,6 +1,6 @@
 """A private podman, whose service speaks Docker's API on a socket in the sandbox. It leaves cgroups alone.
 
-Containers can always be created, listed and removed. Only root's can run, and only with `--network=none`.
+Containers can always be created, listed and removed. Only root's can run, in a network namespace of the engine's own.
 """
 
 import io

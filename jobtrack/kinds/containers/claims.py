@@ -46,6 +46,8 @@ class Records(NamedTuple):
     spared: Collection[str]
     # Gets a run's ID from a label, and the taken run that would lose to it.
     is_another_live_run: Callable[[str, Run], bool]
+    # The ports of this host that other live runs and CI jobs are connected to.
+    ports_in_use: Callable[[], set[int]]
 
     def run_in(self, its_labels: Mapping[str, str]) -> Run | None:
         """The label counts only where the run, or one that it is nested in, has asked for that."""
@@ -66,6 +68,8 @@ def of_container(container: Container, records: Records, image_labels: Mapping[s
         claim = claim.but(
             Objection(Ground.CLAIMED, f"it has the label of run {short(named_run)}, which is still going")
         )
+    if container.ports and container.may_have_processes and records.ports_in_use().intersection(container.ports):
+        claim = claim.but(Objection(Ground.IN_USE, "kept for a later sweep: another run or CI job is connected to it"))
     return claim.but(*(_taken_over(one.run) for one in records.of_others if _has_taken_over(one, container)))
 
 

@@ -52,6 +52,8 @@ class Container(NamedTuple):
     networks: tuple[str, ...] = ()
     # The host's paths that are mounted into it. podman's own listing does not have them.
     mounted: tuple[str, ...] = ()
+    # The host's TCP ports that lead to it.
+    ports: tuple[int, ...] = ()
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> "Container":
@@ -69,6 +71,7 @@ class Container(NamedTuple):
             created=float(row["Created"]),
             networks=tuple((row.get("NetworkSettings") or row).get("Networks") or ()),
             mounted=tuple(mount["Source"] for mount in mounts if mount.get("Type") == "bind"),
+            ports=tuple(port for published in row.get("Ports") or () for port in _host_ports(published)),
         )
 
     @property
@@ -82,6 +85,13 @@ class Container(NamedTuple):
     def is_meant_by(self, reference: str, when: float) -> bool:
         """By what somebody typed at that time. A name may have gone to a newer container since."""
         return self.has_id(reference) or (self.created <= when and self.name == reference)
+
+
+def _host_ports(published: Mapping[str, Any]) -> range:
+    """podman's own listing has other keys, and ranges."""
+    first = published.get("PublicPort") or published.get("host_port")
+    is_tcp = "tcp" in (published.get("Type") or published.get("protocol", ""))
+    return range(first, first + published.get("range", 1)) if first and is_tcp else range(0)
 
 
 class Network(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from jobtrack.base import text, thread
@@ -23,6 +24,7 @@ from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.lane import plan
 from jobtrack.reap.recorded_things import RecordedThing
+from jobtrack.resources import clients
 from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, Proof, State
 from jobtrack.table import CONTAINERS, PROCESSES, ROWS
@@ -237,10 +239,11 @@ class Containers(Kind):
         here = [one for one in of_others if one.record.place.host == self._request.view.here.host]
         spared = {one.id for run in scene.all_runs() if run.uid == uid for one in run.spares(ItemKind.CONTAINER)}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
+        in_use = cache(partial(clients.ports_in_use, scene.ledger, scene.runs))
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
         return {
             engine: Records(
-                scene.runs, engine.followed, engine.recorded, marked, here, spared, self._is_another_live_run
+                scene.runs, engine.followed, engine.recorded, marked, here, spared, self._is_another_live_run, in_use
             )
             for engine in in_order
         }

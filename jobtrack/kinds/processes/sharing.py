@@ -6,19 +6,17 @@ from itertools import takewhile
 
 from jobtrack import ci
 from jobtrack.base import clock, text
-from jobtrack.base.groups import by_first
 from jobtrack.kinds.processes.ownership import DOUBTFUL, IN_USE, OPTED_OUT, SHARED, Claim, Claims, subtrees
-from jobtrack.kinds.processes.sockets import Sockets
-from jobtrack.ledger.living import is_at_work
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Daemon, Members
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
-from jobtrack.linux import mark, open_files, procfs, programs, scan
+from jobtrack.linux import mark, open_files, procfs, programs
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.procfs import Identity, Process
+from jobtrack.linux.sockets import Sockets
 from jobtrack.reap.interface import Request
-from jobtrack.results import CiJob
+from jobtrack.resources.clients import is_another_job, sockets_of_neighbours
 from jobtrack.rules.permission import SPARED_ON_REQUEST, Objection, Permit
 
 _NEED_WHAT_THEY_FEED = (SHARED, IN_USE, SPARED_ON_REQUEST, OPTED_OUT)
@@ -45,7 +43,7 @@ class Sharing:
         """`judge` gives the claims, with what has been found out so far. This returns the last of them."""
         claims = judge()
         sockets = Sockets()
-        clients = cache(partial(_sockets_of_neighbours, ledger, runs, sockets))
+        clients = cache(partial(sockets_of_neighbours, ledger, runs, sockets))
         listed = (claims[pid] for pid in new if self._is_listed(claims[pid]))
         if unreachable := [one for one in listed if _is_unreachable(one, claims, self._files_of(one), sockets)]:
             self.unreachable.update(daemon.process.identity for daemon in unreachable)
@@ -94,7 +92,7 @@ class Sharing:
         before = len(self.claimed)
         for claim in (claims[pid] for pid in new):
             job = ci.job_of(claim.details.environ, claim.process.pid)
-            if not job or not _is_another_job(job, [claim.trace.run], ledger):
+            if not job or not is_another_job(job, [claim.trace.run], ledger):
                 continue
             step = ci.step_of(job, claim.process)
             if at_work := step or next(ledger.living.at_work_for(job), None):
@@ -179,50 +177,6 @@ def _has_had_children(claim: Claim, claims: Claims) -> bool:
     """If not, no orphan can come from it. The last look is for zombies, which no scan lists."""
     pid = claim.process.pid
     return bool(_below(claim, claims)) or procfs.has_collected_a_child(pid) or bool(procfs.descendants(pid))
-
-
-def _sockets_of_neighbours(ledger: Ledger, taken: Sequence[Run], sockets: Sockets) -> dict[int, int]:
-    """Those of the other live runs and CI jobs, each with when that run or job began, in ticks."""
-    found: dict[int, int] = {}
-    neighbours = ((_neighbour_of(process, ledger, taken), process) for process in procfs.everyone())
-    for processes in by_first(pair for pair in neighbours if pair[0]).values():
-        began = min(process.start for process in processes)
-        for process in processes:
-            found |= dict.fromkeys(_sockets_of(process, taken, sockets), began)
-    return found
-
-
-def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> str:
-    """Names the other live run or CI job that it works for, if any. A run whose ledger is not in reach may be alive."""
-    seen = scan.look_at(process)
-    if seen.run and seen.tag in (mark.NONE, mark.RUN):
-        if any(_is_related(seen.run, run) for run in taken):
-            return ""
-        known = ledger.named(seen.run)
-        return seen.run if not known or ledger.lives.is_protected(known) else ""
-    if job := ci.job_of_process(process):
-        return job.title if _is_another_job(job, taken, ledger) and is_at_work(process, job) else ""
-    step = next(filter(ci.looks_like_a_step, (process, *procfs.ancestors(process.pid))), None)
-    if not step or step.pid in procfs.own_lineage() or any(step.identity == run.opened.shell for run in taken):
-        return ""
-    return f"the job of shell {step.pid}"
-
-
-def _is_another_job(job: CiJob, runs: Sequence[Run], ledger: Ledger) -> bool:
-    """A run that has come over ssh does not know its job, and one that names none may be the reaper's."""
-    return not any(run.opened.visited or ci.same_build(job, run.ci or ledger.view.ci) for run in runs)
-
-
-def _sockets_of(process: Process, taken: Sequence[Run], sockets: Sockets) -> Collection[int]:
-    """Another user's descriptors cannot be seen, so any socket of that user may be this process's."""
-    files, status = open_files.of(process), procfs.status(process.pid)
-    is_hidden = files.devices is None and status and all(status.uid != run.uid for run in taken)
-    return sockets.of_user(status.uid) if is_hidden and status else files.sockets
-
-
-def _is_related(run_id: str, taken: Run) -> bool:
-    """It goes with the taken run, or is around it. A run may be connected to a nested one, and still want it ended."""
-    return taken.id in (run_id, mark.outermost(run_id)) or run_id in (taken.opened.parent, taken.family)
 
 
 def _fed_by(daemon: Claim, inodes: Collection[int], candidates: Sequence[Claim], sockets: Sockets) -> Iterator[Claim]:

@@ -7,6 +7,7 @@ import pytest
 from tests.support.engine import IMAGE
 from tests.support.gpus import GIB
 from tests.support.live_run import LiveRun
+from tests.support.runner import GitLabJob
 from tests.support.sandbox import Workers, gitlab, over, wait_until
 
 pytestmark = pytest.mark.root
@@ -107,3 +108,22 @@ def test_the_gpu_memory_of_a_container_is_named_and_confirmed(box, engine, gpus,
     assert result.code == code, result
     assert result.item(container)["gpus"] == [{"gpu": "0", "memory": 70 * GIB}]
     assert result.outcomes("gpu") == {"0": "ended" if is_freed else "remains"}
+
+
+@pytest.mark.parametrize("program", ["docker", "podman"])
+def test_it_stays_while_a_job_without_jobtrack_is_connected_to_its_port(box, engine, program):
+    server = f"{IMAGE} busybox nc -ll -p 80 -e busybox cat"
+    started = [f"{program} run -d --name {name} -p {port}:80 {server}" for name, port in (("db", 5432), ("idle", 5433))]
+    assert box.run([*engine.local, "ip", "link", "set", "lo", "up"]).code == 0
+    ours = LiveRun(box, OURS, started, ["--containers"], engine.local)
+    client = GitLabJob(box, 2, via=engine.local)
+    wait_until(lambda: box.run([*engine.local, "bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/5432"]).code == 0)
+    client.begin_step("exec 3<>/dev/tcp/127.0.0.1/5432")
+    ours.abandon()
+
+    assert "is connected to it" in box.jobtrack("reap", via=engine.local, env=OURS).out
+    assert engine.names() == engine.running() == {"db"}
+
+    client.end_step()
+    assert box.jobtrack("sweep", "--older-than=0", via=engine.local).code == 0
+    assert engine.names() == set()
