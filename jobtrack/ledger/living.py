@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from jobtrack import ci
 from jobtrack.base.groups import grouped
@@ -22,6 +22,8 @@ class LivingProcesses:
     def __init__(self, listed: Iterable[Process] | None = None) -> None:
         self._listed = listed
         self.moment = BETWEEN_TWO_STEPS
+        # If so, all processes of the job count, also its orphans.
+        self.shows_at_work = cache(lambda job: any(self.at_work_for(job)))
 
     @cached_property
     def _processes(self) -> list[Process]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.groups import by_first
-from jobtrack.ledger.living import LivingProcesses, is_at_work
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.records import Superseded
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mounts, procfs
@@ -83,7 +83,7 @@ class Neighbours:
         taken = {run.ci for run in self._scene.runs if self._scene.ledger.lives.of(run) is not Life.OVER}
         others = (pair for pair in living.jobs.items() if not any(ci.same_job(pair[1], job) for job in taken))
         at_work = by_first(
-            (job.title, process) for process, job in others if process.pid == os.getpid() or is_at_work(process, job)
+            (job.title, process) for process, job in others if process.pid == os.getpid() or living.shows_at_work(job)
         )
         nameless = living.nameless_steps
         in_their_groups = [process for process in procfs.everyone() if process.group in nameless] if nameless else []

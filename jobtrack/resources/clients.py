@@ -41,7 +41,8 @@ def _neighbour_of(process: Process, ledger: Ledger, taken: Sequence[Run]) -> str
         known = ledger.named(seen.run)
         return seen.run if not known or ledger.lives.is_protected(known) else ""
     if job := ci.job_of_process(process):
-        return job.title if is_another_job(job, taken, ledger) and is_at_work(process, job) else ""
+        counts = is_another_job(job, taken, ledger) and (is_at_work(process, job) or ledger.living.shows_at_work(job))
+        return job.title if counts else ""
     step = next(filter(ci.looks_like_a_step, (process, *procfs.ancestors(process.pid))), None)
     if not step or step.pid in procfs.own_lineage() or any(step.identity == run.opened.shell for run in taken):
         return ""
