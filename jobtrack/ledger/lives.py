@@ -149,11 +149,12 @@ class Lives:
         visibility = self._view.visibility(run)
         step = procfs.living(opened.step) if visibility is Visibility.HERE else None
         stages_at_work = {ci.stage_of(procfs.environ(process)) for process in self._living.at_work_for(run.ci)}
-        with_a_run = {other.opened.stage for other in self._ledger.runs.values() if self._view.in_this_job(other)}
+        of_this_job = (other.opened for other in self._ledger.runs.values() if self._view.in_this_job(other))
+        own_output = self._ledger.directories.output or ""
         return liveness.of_other_stage(
             Stage(
                 has_other_name=opened.stage != own_stage,
-                has_other_directory=opened.output != (self._ledger.directories.output or ""),
+                has_other_directory=opened.output != own_output,
                 is_over=visibility.over or run.finished,
                 is_in_sight=visibility is Visibility.HERE,
                 step_goes_on=step is not None and step.pid not in procfs.own_lineage(),
@@ -161,7 +162,7 @@ class Lives:
                 other_is_at_work=bool(stages_at_work - {own_stage}),
                 reap_has_stage=bool(own_stage),
                 reap_is_last=bool(opened.stage) and own_stage == ci.system_of(run.ci).last_stage,
-                reaps_stage_has_run=own_stage in with_a_run,
+                reaps_stage_has_run=any(one.stage == own_stage and one.output == own_output for one in of_this_job),
             )
         )
 
@@ -169,4 +170,4 @@ class Lives:
 def _shows_work(living: LivingProcesses, run: Run) -> bool:
     assert run.ci
     lacks_its_shell = ci.system_of(run.ci).spanning_process and not run.opened.shell
-    return any(living.at_work_for(run.ci)) or bool(lacks_its_shell and living.has_a_step_of(run.ci))
+    return living.shows_at_work(run.ci) or bool(lacks_its_shell and living.has_a_step_of(run.ci))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from jobtrack import ci
 from jobtrack.base import clock, log, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
@@ -64,7 +65,8 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
     in_output = updates.add_to_output(ledger, news, request.deadline)
 
     with_items = with_earlier | {run.id for run, reaped in news if reaped.items}
-    unread = with_items if request.policy.unattended else set()
+    for_the_jobs_reap = with_items | {run.id for run in verdicts if _is_beside_another_stage(run, ledger)}
+    unread = for_the_jobs_reap if request.policy.unattended else set()
     clean = (run for run, reaped in verdicts.items() if reaped.clean)
     done = dict.fromkeys(run for run in clean if run.id not in unread or _is_found_without_state(run, in_output))
     kept = [(run, reaped) for run, reaped in news if run not in done]
@@ -75,6 +77,12 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
         if is_own and run.id not in written and (reaped.items or reaped.remaining):
             log.warn(f"cannot write down what was found of run {short(run.id)}, so a later reap may not show it")
     return list(done)
+
+
+def _is_beside_another_stage(run: Run, ledger: Ledger) -> bool:
+    """The reap of its stage then has to know that the stage has had a run, else it would take the other's."""
+    others = (other for other in ledger.runs.values() if other.key != run.key and not other.finished)
+    return bool(run.opened.stage) and any(ci.same_job(other.ci, run.ci) for other in others)
 
 
 def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, ledger: Ledger) -> Reaped:

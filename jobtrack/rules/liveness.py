@@ -117,7 +117,7 @@ class Stage(NamedTuple):
 
     @property
     def may_be_parallel(self) -> bool:
-        return self.has_other_name and self.reap_has_stage and not self.is_over
+        return (self.has_other_name or self.has_other_directory) and self.reap_has_stage and not self.is_over
 
 
 # None: it is the reap's own stage, or an earlier one.
@@ -128,7 +128,7 @@ OF_STAGE: tuple[Case[Stage, Life | None], ...] = (
         None,
     ),
     (
-        "It has another name, and is out of sight",
+        "It has another name or output directory, and is out of sight",
         lambda stage: stage.may_be_parallel and not stage.is_in_sight,
         Life.UNKNOWN,
     ),
@@ -148,7 +148,7 @@ OF_STAGE: tuple[Case[Stage, Life | None], ...] = (
         Life.RUNNING,
     ),
     (
-        "It has another name, and the reap's stage has a run of its own. It may be a branch between two steps",
+        "It has another name or output directory, and the reap's has a run of its own. It may be between two steps",
         lambda stage: stage.may_be_parallel and stage.reaps_stage_has_run,
         Life.UNKNOWN,
     ),

@@ -146,8 +146,34 @@ def test_a_daemon_stays_while_the_next_leg_of_a_matrix_is_connected_to_it(box, r
     assert text_of(second.checkout / "result") == "built\n"
 
 
+@pytest.mark.parametrize("system", [GitLabJob, GitHubJob])
+def test_a_client_that_has_lost_its_parent_counts_for_as_long_as_its_job_is_alive(box, system):
+    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
+    starter, client = GitLabJob(box, 1), system(box, 2)
+    starter.begin_step("jobtrack record-pid $$", f"{daemon} serve {box.path}")
+    client.begin_step(f"({daemon} use {box.path} &)")
+    text_of(box.path / "work.pid")
+    pid = int(text_of(box.path / "daemon.pid"))
+    starter.end_step()
+    assert box.reap(env=starter.variables).item(pid)["outcome"] == "spared"
+
+    client.end_step()
+    client.end()
+    assert sweep(box).item(pid)["outcome"] == "ended"
+
+
+def test_a_cell_of_a_jenkins_matrix_leaves_what_a_cell_with_another_output_directory_may_need(box):
+    cell, own, server = JenkinsJob(box, 1), JenkinsJob(box, 1), box.workers()
+    cell.step("jobtrack record-pid $$", server.script("double_fork"), STAGE_NAME="test")
+    own.step("jobtrack run -- true", "jobtrack reap || [ $? = 2 ]", STAGE_NAME="test", JOBTRACK_OUTPUT_DIR=box.folder())
+    assert server.left()
+
+
+@pytest.mark.parametrize("has_output_directory", [True, False])
 @pytest.mark.parametrize("other_branch", ["between two steps", "in a later stage"])
-def test_a_jenkins_stage_leaves_what_a_parallel_branch_may_need(box, other_branch):
+def test_a_jenkins_stage_leaves_what_a_parallel_branch_may_need(box, other_branch, has_output_directory):
+    if not has_output_directory:
+        box.env["JOBTRACK_OUTPUT_DIR"] = None
     branch, own, server = JenkinsJob(box, 1), JenkinsJob(box, 1), box.workers()
     branch.step("jobtrack record-pid $$", server.script("double_fork"), STAGE_NAME="start db")
     if other_branch == "in a later stage":
@@ -217,6 +243,19 @@ def test_no_sweep_runs_an_undo_command_where_a_job_without_jobtrack_works(box, s
     live.end()
     sweep(box)
     assert (dead.checkout / "undone").exists()
+
+
+def test_no_sweep_runs_an_undo_command_where_an_orphan_of_a_live_job_works(box):
+    dead, live, shared = GitLabJob(box, 1), GitHubJob(box, 2), box.folder()
+    dead.step("jobtrack record-pid $$", f"cd {shared}", "jobtrack defer -- touch undone")
+    live.begin_step(f"(cd {shared}; sleep 600 &)")
+    sweep(box)
+    assert not (shared / "undone").exists()
+
+    live.end_step()
+    live.end()
+    sweep(box)
+    assert (shared / "undone").exists()
 
 
 @pytest.mark.parametrize("limit", ["unlimited", "1000"], ids=["with a mark", "where no mark can be set"])
