@@ -95,6 +95,8 @@ class Sharing:
             if not job or not is_another_job(job, [claim.trace.run], ledger):
                 continue
             step = ci.step_of(job, claim.process)
+            if not step and claim.trace.run.origin is Origin.SLURM_JOB:
+                continue  # sbatch has copied the variables of the CI job that called it.
             if at_work := step or next(ledger.living.at_work_for(job), None):
                 # A signal to the runner would cancel its job.
                 pids = [claim.process.pid, *([step.pid, step.parent] if step else ())]

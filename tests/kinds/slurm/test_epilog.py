@@ -1,8 +1,10 @@
-"""`jobtrack epilog` with the ID of a component. The tests on three nodes run it from a real Epilog."""
+"""`jobtrack epilog`, called by hand. The tests on three nodes run it from a real Epilog."""
 
 import os
 
 import pytest
+
+from tests.support.runner import BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
 
 # The epilog looks at all of this user's processes, so tests that run at the same time need different IDs.
 LEADER, COMPONENT, OTHER = (100_000_000 + 3 * os.getpid() + offset for offset in range(3))
@@ -17,3 +19,13 @@ def test_a_components_id_takes_the_jobs_tasks_but_no_job_that_they_submitted(box
     assert box.jobtrack("epilog", COMPONENT).code == 0
     assert task.left() == set()
     assert submitted.left() == {worker}
+
+
+@pytest.mark.parametrize("system", [GitLabJob, GitHubJob, BuildkiteJob, JenkinsJob], ids=lambda system: system.name)
+def test_it_ends_a_worker_that_has_the_variables_of_the_live_ci_job_that_submitted_it(box, system):
+    of_slurm_job, of_ci_job = box.workers(), box.workers()
+    in_slurm_job = f"SLURM_JOB_ID={OTHER} {of_slurm_job.script('double_fork')}"
+    system(box, 1).begin_step(in_slurm_job, of_ci_job.script("double_fork"))
+    assert box.jobtrack("epilog", OTHER).code == 0
+    assert of_slurm_job.left() == set()
+    assert of_ci_job.left() == {"double_fork"}
