@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.host.support.box import stay
 from tests.host.support.containers import POLITE, STUBBORN, UNTIL_UP
 from tests.host.support.machine import call, unit_property, wait_until
 from tests.support.engine import IMAGE
@@ -140,6 +141,23 @@ def test_a_recorded_path_stays_while_a_neighbours_container_has_it_mounted(box, 
     docker.call("rm -f neighbour")
     assert box.jobtrack("sweep", "--older-than=0").code == 0
     assert not (box.path / "data").exists()
+
+
+def test_a_container_stays_while_a_job_without_jobtrack_is_connected_to_its_port(box, docker):
+    server = f"{IMAGE} busybox nc -ll -p 80 -e busybox cat"
+    ports = {"db": 5432, "idle": 5433}
+    ours = live_run(box, OURS, *(f"docker run -d --name {name} -p {port}:80 {server}" for name, port in ports.items()))
+    talk = "exec 3<>/dev/tcp/127.0.0.1/5432", "echo ping >&3", "read answer <&3"
+    client = box.start([box.script("client", *talk, stay("client"))], THEIRS)
+    box.pid("client")
+    ours.abandon()
+    assert box.reap("--grace=0", env=OURS).code == 0
+    assert docker.states() == {"db": "running"}
+
+    client.kill()
+    client.wait()
+    assert box.jobtrack("sweep", "--older-than=0", "--grace=0").code == 0
+    assert docker.states() == {}
 
 
 def test_a_daemon_that_hangs_is_unknown_and_the_next_reap_goes_on(box, docker):
