@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from jobtrack.ci import OUTSIDE_ANY_JOB
 from tests.host.support.box import ROOT, daemon, never_signalled, stay
 from tests.host.support.machine import RUNNER, call, clock_set_to, unit_log, unit_property, wait_until
 from tests.host.support.slurm import submit
@@ -37,7 +38,7 @@ def abandoned(box, name, **how):
 def test_the_units_sweep_both_users_and_write_the_metrics(box, sweep_units, ann):
     box.use_home()
     workers = [abandoned(box, "runner"), abandoned(box, "ann", **ann)]
-    neighbour = box.witness()
+    neighbour = box.witness(env=gitlab(3))
     METRICS.mkdir(parents=True, exist_ok=True)
 
     with clock_set_to(time.time() + 11 * 60):
@@ -72,7 +73,7 @@ def test_the_hook_cleans_up_with_its_state_directory_on_nfs(box, slurm, nfs):
     shell = box.start([box.script("job", 'eval "$(jobtrack hook)"', daemon("worker"), submit("own", "--hold"))])
     assert shell.wait() == 0
 
-    (entry,) = wait_until(lambda: history.listed(box))
+    (entry,) = wait_until(lambda: history.listed(box, env=OUTSIDE_ANY_JOB))
 
     assert entry["leaks"] == 2, entry
     assert not alive(box.pid("worker"))

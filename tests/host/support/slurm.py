@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,8 @@ class Cluster:
 
         def is_requeued():
             registered = self._start_of_slurmd()
+            second = int(time.time())
+            wait_until(lambda: time.time() >= second + 1)  # Slurm keeps the start in whole seconds.
             call("systemctl", "reset-failed", "slurmd")  # Or systemd would refuse so many starts.
             call("systemctl", "restart", "slurmd")
             wait_until(lambda: self._start_of_slurmd() != registered)
