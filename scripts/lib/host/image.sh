@@ -20,7 +20,7 @@ MASKED=(apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all
 guest_requirements() {
   sed -n '/^dependencies/,/^]/s/^    "\(.*\)",$/\1/p' pyproject.toml
   sed -n 's/^    "\(pytest\(-timeout\)\?>=.*\)",$/\1/p' pyproject.toml
-  printf '%s\n' 'docker>=7.0' 'testcontainers>=4.0'
+  printf '%s\n' 'docker>=7.1' 'testcontainers>=4.0'
 }
 
 # build_image DIR: leaves kernel, initrd and disk.img in DIR.
