@@ -8,6 +8,7 @@ import errno
 import os
 import pickle
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -182,9 +183,21 @@ class Helper(Generic[T]):
 
 def fork() -> int:
     with warnings.catch_warnings():
-        # Python warns of forking beside threads. These children take no lock that jobtrack's threads hold.
+        # Python warns of forking beside threads. Apart from imports, these children need no lock that a thread holds.
         warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+        pid = os.fork()
+    if pid == 0:
+        _forget_imports_under_way()
+    return pid
+
+
+def _forget_imports_under_way() -> None:
+    """A thread of the parent's would never finish them here, and Python leaves each such module locked."""
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name in list(locks):
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            del sys.modules[name]
+    locks.clear()
 
 
 def read_to_end(fd: int, deadline: Deadline) -> bytes | None:
