@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 
 from jobtrack import ci
+from jobtrack.base import settings
+from jobtrack.ledger.records import Session
 from jobtrack.linux import mounts, place, procfs, search_path
 
 _USUAL_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -62,7 +64,19 @@ def own_job() -> str:
     return job if job.isascii() and job.isdigit() else ""
 
 
-def session_ids_repeat() -> bool:
+def new_session(sid: int, kind: str, since: float) -> Session:
+    return Session(
+        since,
+        place.hostname(),
+        sid,
+        kind,
+        submit_cluster(),
+        directory=settings.working_directory() if place.is_in_a_namespace() else "",
+        repeats=_session_ids_repeat(),
+    )
+
+
+def _session_ids_repeat() -> bool:
     """They do in containers, since the PIDs of each count from 1. Nothing that Slurm keeps tells two of those apart.
 
     One that boots an init system is a host of its own. So is a bare PID namespace, which lies over the host's /proc

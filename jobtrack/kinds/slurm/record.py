@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack import ci
-from jobtrack.base import clock, settings
+from jobtrack.base import clock
 from jobtrack.base.log import never_raising, warn
 from jobtrack.kinds.slurm import config
 from jobtrack.kinds.slurm.ids import JobId
@@ -82,21 +82,9 @@ def spare_record(job: JobId) -> Spared:
     return Spared(clock.now(), ItemKind.JOB, str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
-def new_session(sid: int, kind: str, since: float) -> Session:
-    return Session(
-        since,
-        place.hostname(),
-        sid,
-        kind,
-        config.submit_cluster(),
-        directory=settings.working_directory() if place.is_in_a_namespace() else "",
-        repeats=config.session_ids_repeat(),
-    )
-
-
 def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:
     """For submissions that go around the stand-ins."""
-    session = new_session(sid, kind, clock.now())._replace(before=before)
+    session = config.new_session(sid, kind, clock.now())._replace(before=before)
     journal.add(session)
     return session
 

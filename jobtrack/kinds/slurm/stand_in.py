@@ -11,7 +11,6 @@ import re
 import time
 
 from jobtrack.kinds.slurm import config, ids
-from jobtrack.kinds.slurm.record import new_session
 from jobtrack.ledger.records import SHARED_SESSION, SUBMIT_SESSION, Job, Record, SessionEnd
 from jobtrack.linux import label, mark, procfs, search_path
 from jobtrack.record import keeper
@@ -86,7 +85,7 @@ class Submission(keeper.Listener):
     def session(self, sid: int, kind: str) -> None:
         """Each counts from the start of the call."""
         self._sessions.append(sid)
-        session = new_session(sid, kind, self._since)._replace(label=label.for_a_record()[0])
+        session = config.new_session(sid, kind, self._since)._replace(label=label.for_a_record()[0])
         clusters = {session.cluster, *clusters_in(self._command.argv, config.named_clusters())}
         self._add(*(session._replace(cluster=cluster) for cluster in clusters))
 
