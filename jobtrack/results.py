@@ -10,7 +10,7 @@ class CiJob(NamedTuple):
     job: str
     project: str = ""
     url: str = ""
-    # Both only where the other fields may be the same for two jobs. The worker goes by its start, in ticks.
+    # These two are set only where two jobs may agree in the other fields. `worker` is that process's start, in ticks.
     workspace: str = ""
     worker: int = 0
 

@@ -192,10 +192,11 @@ def fork() -> int:
 
 
 def _forget_imports_under_way() -> None:
-    """A thread of the parent's would never finish them here, and Python leaves each such module locked."""
+    """The threads that began them do not exist in the child, so those modules would stay locked for ever."""
     locks = sys.modules["_frozen_importlib"]._module_locks
     for name in list(locks):
-        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if getattr(spec, "_initializing", False):
             del sys.modules[name]
     locks.clear()
 

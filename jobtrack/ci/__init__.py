@@ -34,8 +34,10 @@ def system_of(job: CiJob | None) -> System:
 def job_of(environ: Environ, pid: int = 0) -> CiJob | None:
     """`pid` is a process that is in the job."""
     job = next(filter(None, (system.job_of(environ) for system in SYSTEMS)), None)
-    worker = job_shell(job, pid) if job and pid and system_of(job).variables_repeat else None
-    return job._replace(worker=worker.start) if job and worker else job
+    if not job or not pid or not system_of(job).variables_repeat:
+        return job
+    worker = job_shell(job, pid)
+    return job._replace(worker=worker.start) if worker else job
 
 
 def same_build(one: CiJob | None, other: CiJob | None) -> bool:

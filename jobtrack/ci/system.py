@@ -38,7 +38,7 @@ class System(NamedTuple):
     agents: tuple[str, ...] = ()
     # Picks, from a process's ancestors, the one that lives as long as the job's script. None if it starts no such one.
     spanning_process: Callable[[CiJob, Sequence[Process]], Process | None] | None = None
-    # Two jobs may have the same variables, as the legs of a matrix do. That process then tells them apart.
+    # Two jobs may have the same variables, as the legs of a matrix do. The spanning process tells them apart.
     variables_repeat: bool = False
     after_script: AfterScript | None = None
     # How the job has ended, as far as its later steps are told.
@@ -88,8 +88,9 @@ def same_job(one: CiJob | None, other: CiJob | None) -> bool:
     """A workspace or a worker that is not known tells no two jobs apart."""
     if not one or not other:
         return False
-    pairs = (one.workspace, other.workspace), (one.worker, other.worker)
-    return one.key == other.key and not any(own and others and own != others for own, others in pairs)
+    workspaces = {one.workspace, other.workspace} - {""}
+    workers = {one.worker, other.worker} - {0}
+    return one.key == other.key and len(workspaces) <= 1 and len(workers) <= 1
 
 
 def says_do_not_kill(value: str) -> bool:

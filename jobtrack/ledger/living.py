@@ -21,8 +21,9 @@ class LivingProcesses:
 
     def __init__(self, listed: Iterable[Process] | None = None) -> None:
         self._listed = listed
+        # How long `a_moment_later` waits, in seconds.
         self.moment = BETWEEN_TWO_STEPS
-        # If so, all processes of the job count, also its orphans.
+        # Whether any process is at work for a job. While one is, the job's orphans count as its processes too.
         self.shows_at_work = cache(lambda job: any(self.at_work_for(job)))
 
     @cached_property

@@ -80,7 +80,7 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
 
 
 def _is_beside_another_stage(run: Run, ledger: Ledger) -> bool:
-    """The reap of its stage then has to know that the stage has had a run, else it would take the other's."""
+    """Such a run stays on record. Else its stage's reap would see no run of its own, and take the other stage's."""
     others = (other for other in ledger.runs.values() if other.key != run.key and not other.finished)
     return bool(run.opened.stage) and any(ci.same_job(other.ci, run.ci) for other in others)
 

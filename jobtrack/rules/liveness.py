@@ -99,7 +99,7 @@ def is_protected(life: Life, *, is_own_job: bool) -> bool:
 
 
 class Stage(NamedTuple):
-    """That of a run, as a reap in the same Jenkins build sees it."""
+    """The stage of a run, as a reap in the same Jenkins build sees it."""
 
     has_other_name: bool = False
     has_other_directory: bool = False
@@ -133,7 +133,7 @@ OF_STAGE: tuple[Case[Stage, Life | None], ...] = (
         Life.UNKNOWN,
     ),
     (
-        "It has another name, and any other stage than the reap's is at work",
+        "It has another name, and a stage other than the reap's is at work",
         lambda stage: stage.has_other_name and stage.is_in_sight and stage.other_is_at_work,
         Life.RUNNING,
     ),
@@ -148,7 +148,7 @@ OF_STAGE: tuple[Case[Stage, Life | None], ...] = (
         Life.RUNNING,
     ),
     (
-        "It has another name or output directory, and the reap's has a run of its own. It may be between two steps",
+        "It has another name or output directory, and the reap's stage has a run. It may be between two steps",
         lambda stage: stage.may_be_parallel and stage.reaps_stage_has_run,
         Life.UNKNOWN,
     ),

@@ -259,7 +259,9 @@ def _slot(run: Run) -> tuple[object, ...]:
 
 def _are_side_by_side(one: Run, other: Run) -> bool:
     """On GitHub and Jenkins the jobs of a matrix have one name, and the link of their pipeline."""
-    return bool(one.ci and other.ci and one.ci.url and one.ci.url == other.ci.url and not ci.same_job(one.ci, other.ci))
+    if not one.ci or not other.ci or not one.ci.url:
+        return False
+    return one.ci.url == other.ci.url and not ci.same_job(one.ci, other.ci)
 
 
 def _birth(run: Run) -> tuple[int, int]:

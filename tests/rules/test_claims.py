@@ -11,6 +11,8 @@ from tests.support.guards import guards
 from tests.support.runner import HOOK, BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
 from tests.support.sandbox import PROGRAMS, RUN, alive, gitlab, wait_until
 
+DAEMON = f"{sys.executable} {PROGRAMS}/daemon.py"
+
 on_each_system = pytest.mark.parametrize(
     "system", [GitLabJob, GitHubJob, BuildkiteJob, JenkinsJob], ids=lambda system: system.name
 )
@@ -31,10 +33,9 @@ def text_of(path):
     [(GitLabJob, ""), (GitLabJob, "env -i"), (GitHubJob, "env -i"), (BuildkiteJob, ""), (JenkinsJob, "env -i")],
 )
 def test_a_daemon_stays_while_a_job_without_jobtrack_is_connected_to_it(box, system, through):
-    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
     starter, client = GitLabJob(box, 1), system(box, 2)
-    starter.begin_step("jobtrack record-pid $$", f"{daemon} serve {box.path}")
-    client.begin_step(f"({through} {daemon} use {box.path} && echo built >result || echo failed >result) &")
+    starter.begin_step("jobtrack record-pid $$", f"{DAEMON} serve {box.path}")
+    client.begin_step(f"({through} {DAEMON} use {box.path} && echo built >result || echo failed >result) &")
     text_of(box.path / "work.pid")
     pid = int(text_of(box.path / "daemon.pid"))
     starter.end_step()
@@ -129,11 +130,10 @@ def test_the_next_leg_of_a_matrix_on_one_runner_is_another_job(box, recording):
 
 @pytest.mark.parametrize("reaper", ["a sweep", "the guard"])
 def test_a_daemon_stays_while_the_next_leg_of_a_matrix_is_connected_to_it(box, reaper):
-    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
     first = GitHubJob(box, 1)
     second = GitHubJob(box, 1, checkout=first.checkout)
-    first.begin_step(f"jobtrack record-pid $$ {'--guard' * (reaper == 'the guard')}", f"{daemon} serve {box.path}")
-    second.begin_step(f"({daemon} use {box.path} && echo built >result || echo failed >result) &")
+    first.begin_step(f"jobtrack record-pid $$ {'--guard' * (reaper == 'the guard')}", f"{DAEMON} serve {box.path}")
+    second.begin_step(f"({DAEMON} use {box.path} && echo built >result || echo failed >result) &")
     text_of(box.path / "work.pid")
     first.end_step()
     first.end()
@@ -148,10 +148,9 @@ def test_a_daemon_stays_while_the_next_leg_of_a_matrix_is_connected_to_it(box, r
 
 @pytest.mark.parametrize("system", [GitLabJob, GitHubJob])
 def test_a_client_that_has_lost_its_parent_counts_for_as_long_as_its_job_is_alive(box, system):
-    daemon = f"{sys.executable} {PROGRAMS}/daemon.py"
     starter, client = GitLabJob(box, 1), system(box, 2)
-    starter.begin_step("jobtrack record-pid $$", f"{daemon} serve {box.path}")
-    client.begin_step(f"({daemon} use {box.path} &)")
+    starter.begin_step("jobtrack record-pid $$", f"{DAEMON} serve {box.path}")
+    client.begin_step(f"({DAEMON} use {box.path} &)")
     text_of(box.path / "work.pid")
     pid = int(text_of(box.path / "daemon.pid"))
     starter.end_step()
