@@ -13,16 +13,18 @@ if TYPE_CHECKING:
     from jobtrack.tracker import Jobtrack
 
 _LIMIT_WITH_THE_MARK = 10  # As in linux/mark.py, which a pytest outside any run is not to load.
+_TURNING_OFF = (("jobtrack_leaks", "off"), ("jobtrack_no_guard", True))
 _SWITCH = {"action": "store_true"}
 # Each is an ini setting and a flag: the setting's type, what the flag takes, and the help.
 _SETTINGS: dict[str, tuple[Any, dict[str, Any], str]] = {
     "jobtrack": ("bool", _SWITCH, "Record this run, and capture its Slurm jobs."),
     "jobtrack_dir": ("string", {"metavar": "DIR"}, "The output directory. Turns tracking on."),
     "jobtrack_guard": ("bool", _SWITCH, "Reap the run as soon as pytest dies. Turns tracking on."),
+    "jobtrack_no_guard": ("bool", _SWITCH, "Start no guard, not even as a CI job's backstop."),
     "jobtrack_containers": (
         "bool",
         _SWITCH,
-        "Label what docker, podman and Compose create, for the reap. Turns tracking on.",
+        "Have the reap remove what docker, podman and Compose create. Turns tracking on.",
     ),
     "jobtrack_ssh": (
         "string",
@@ -59,7 +61,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start_if_asked(config: pytest.Config, options: object) -> None:
     asked = {name: getattr(options, name, None) or config.getini(name) for name in _SETTINGS}
-    wanted = any(value for name, value in asked.items() if (name, value) != ("jobtrack_leaks", "off"))
+    wanted = any(value for name, value in asked.items() if (name, value) not in _TURNING_OFF)
     if wanted and not config.pluginmanager.has_plugin("jobtrack-tracking"):
         from jobtrack.pytest_support.tracking import start
 

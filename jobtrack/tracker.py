@@ -15,7 +15,7 @@ from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal
 from jobtrack.record import runs
 
-# A relative directory keeps the meaning it had at record_pid(), when a test changes the working directory.
+# The directories stay as they were at record_pid(), when a test changes HOME or the working directory.
 _pinned: dict[tuple[str | None, ...], Directories] = {}
 
 
@@ -90,19 +90,19 @@ class JobTracker(Recorder):
     """Every method warns through loguru and returns when something fails."""
 
     @staticmethod
-    def record_pid(guard: bool = False) -> None:
+    def record_pid(guard: bool | None = None) -> None:
         """Makes this process the root of a run; in an xdist worker, its controller.
 
-        With `guard`, a detached process reaps the run as soon as the root dies.
+        In a CI job, a detached process reaps the run if the job is interrupted and never gets to its own reap.
+        With `guard=True` it reaps as soon as the root dies, also outside CI. With `guard=False` there is none.
         """
         with never_raising("record this process"):
+            from jobtrack.record.guards import guard_as_asked
+
             directories = _pinned[_settings()] = current_directories()
             recorded = runs.record_process(os.getpid(), directories, exported=True, pytest=_in_pytest())
             os.environ[settings.RUN_VARIABLE] = recorded.run_id
-            if guard:
-                from jobtrack.record.handover import start_guard
-
-                start_guard(recorded)
+            guard_as_asked(recorded, guard)
 
     @staticmethod
     def get_pid_file() -> str:
@@ -128,7 +128,7 @@ def _in_pytest() -> bool:
 
 
 def _settings() -> tuple[str | None, ...]:
-    return tuple(map(os.environ.get, (*settings.DIRECTORY_VARIABLES, "HOME")))
+    return tuple(map(os.environ.get, (settings.OUTPUT_DIR.variable, "OUTPUT_PATH", settings.STATE_DIR.variable)))
 
 
 def current_directories(*, makes_output_path: bool = True) -> Directories:
@@ -141,8 +141,8 @@ def current_directories(*, makes_output_path: bool = True) -> Directories:
 def _plain_path(name: str) -> str:
     path = name
     with never_raising(f"make the directory of {name}"):
-        directories = current_directories()
-        folder = directories.plain_files(runs.current_journal(directories).run_id)
+        journal = runs.current_journal(current_directories())
+        folder = journal.directories.plain_files(journal.run_id)
         path = os.path.join(folder, name)
         os.makedirs(folder, exist_ok=True)
     return path

@@ -33,16 +33,18 @@ def _job_of(environ: Environ) -> CiJob | None:
     return CiJob(SYSTEM.name, get("CI_SERVER_HOST"), get("CI_JOB_ID"), project, public_url(get("CI_JOB_URL")))
 
 
-def _timeout_of(environ: Environ) -> float:
-    """0 where that is not known."""
-    started, seconds = environ.get("CI_JOB_STARTED_AT", ""), environ.get("CI_JOB_TIMEOUT", "")
-    if not started or not seconds.isdecimal() or len(seconds) > 9 or not int(seconds):
-        return 0
+def _start_of(environ: Environ) -> float:
     try:
-        start = datetime.fromisoformat(started.replace("Z", "+00:00"))  # Python 3.10 does not know the Z.
+        # Python 3.10 does not know the Z.
+        start = datetime.fromisoformat(environ.get("CI_JOB_STARTED_AT", "").replace("Z", "+00:00"))
     except ValueError:
         return 0
-    return start.timestamp() + int(seconds) if start.tzinfo else 0
+    return start.timestamp() if start.tzinfo else 0
+
+
+def _timeout_of(environ: Environ) -> float:
+    start, seconds = _start_of(environ), environ.get("CI_JOB_TIMEOUT", "")
+    return start + int(seconds) if start and seconds.isdecimal() and len(seconds) <= 9 and int(seconds) else 0
 
 
 def _job_shell(job: CiJob, chain: Sequence[Process]) -> Process | None:
@@ -147,6 +149,7 @@ SYSTEM: System = System(
         job_timeout=3600,
     ),
     ending_of=lambda environ: _ENDINGS.get(environ.get("CI_JOB_STATUS", ""), RunEnd.UNKNOWN),
+    start_of=_start_of,
     timeout_of=_timeout_of,
     folded=_folded,
     checks={"su": partial(_in_a_job, _check_su), "script timeout": partial(_in_a_job, _check_script_timeout)},

@@ -43,7 +43,8 @@ class System(NamedTuple):
     after_script: AfterScript | None = None
     # How the job has ended, as far as its later steps are told.
     ending_of: Callable[[Environ], RunEnd] = lambda environ: RunEnd.UNKNOWN
-    # When it gives the job up, in seconds since the epoch.
+    # When it has started the job, and when it gives the job up, in seconds since the epoch. 0 is not known.
+    start_of: Callable[[Environ], float] = lambda environ: 0
     timeout_of: Callable[[Environ], float] | None = None
 
     # For a job with several stages: the variable that names one, and the stage that comes after all others.

@@ -29,9 +29,9 @@ from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.ledger.updates import failure_of
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import place, procfs
-from jobtrack.reap import build_report, choose
+from jobtrack.reap import build_report, choose, unrecorded
 from jobtrack.reap.choose import Choice
-from jobtrack.reap.steps import reap
+from jobtrack.reap.steps import finished_by_themselves, reap
 from jobtrack.record.handover import Errand
 from jobtrack.report import logs
 from jobtrack.results import UNSETTLED, Item, ItemKind, LeftBecause, Life, Outcome, Report, RunSummary, unchecked
@@ -39,7 +39,7 @@ from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy, Reach
 from jobtrack.rules.verdict import exit_code_of
 from jobtrack.supervise import as_user
-from jobtrack.supervise.sweep import sweep
+from jobtrack.supervise.sweep import notes_on_earlier_jobs, sweep
 
 if TYPE_CHECKING:
     from jobtrack.explain.who import Resource
@@ -208,12 +208,18 @@ def _by_rules(directories: Directories, tuned: Options, deadline: Deadline, *, e
     asks = printing.can_ask() and not tuned.dry_run
     ledger = Ledger.read(directories, deadline)
     choice = choose.by_rules(ledger, everything=everything, can_ask=asks)
+    if finished := finished_by_themselves(choice.undecided, ledger, tuned, deadline):
+        choice = choose.by_rules(ledger, confirmed=finished, can_ask=asks)
     if choice.undecided and not yes and asks and not ledger.view.ci:
         printing.tell([printing.about_run(ledger.lives.summary(run)) for run in choice.undecided])
         yes = click.confirm("Reap these runs?", err=True)
     if choice.undecided and yes and not tuned.dry_run:
-        choice = choose.by_rules(ledger, confirmed=choice.undecided)
-    return Targets(choice, policy=selection.CHOSEN if everything or yes else selection.REAP)
+        choice = choose.by_rules(ledger, confirmed=[*finished, *choice.undecided])
+    return Targets(
+        unrecorded.added_to(choice, tuned, deadline),
+        policy=selection.CHOSEN if everything or yes else selection.REAP,
+        complete=lambda report: report._replace(notes=(*report.notes, *notes_on_earlier_jobs(ledger, tuned))),
+    )
 
 
 def _of_run(prefix: str, directories: Directories, deadline: Deadline) -> Targets:

@@ -31,9 +31,13 @@ LEDGER_TIMEOUT = 20.0
 @click.command("record-pid")
 @click.argument("pid", type=options.PID, required=False)
 @options.output
-@options.of(settings.GUARD)
+@click.option(
+    "--guard/--no-guard",
+    default=None,
+    help="Reap the run as soon as the process dies, or start no guard. Default: JOBTRACK_GUARD, else a backstop in CI.",
+)
 @options.verbose
-def record_pid_command(pid: int | None, output: str | None, guard: bool) -> None:
+def record_pid_command(pid: int | None, output: str | None, guard: bool | None) -> None:
     """Begin a run: a reap will end this process and all that it starts.
 
     Without PID that is the caller, or the pytest behind a wrapper such as `sh -c` or `uv run`.
@@ -42,14 +46,13 @@ def record_pid_command(pid: int | None, output: str | None, guard: bool) -> None
     Example:
       jobtrack record-pid 5120
     """
+    from jobtrack.record.guards import guard_as_asked  # The other commands of this module have no use for it.
+
     if pid is None:
         pid = caller.pid if (caller := opening.caller()) else 1
     with never_raising(f"record process {pid}", OSError):
         recorded = runs.record_process(pid, Directories.for_recording(output))
-        if guard:
-            from jobtrack.record.handover import start_guard
-
-            start_guard(recorded)
+        guard_as_asked(recorded, guard)
         if recorded.written and (root := recorded.opened.root):
             name = text.inert(recorded.opened.name)
             streams.tell(f"recorded pid {root.pid} ({name}) as run {short(recorded.run_id)}")

@@ -88,7 +88,7 @@ def state_dir(environ: Mapping[str, str] = os.environ) -> str:
     if named := environ.get(settings.STATE_DIR.variable):
         return settings.absolute(named)
     in_xdg = os.path.join(environ.get("XDG_STATE_HOME", ""), "jobtrack")
-    home = os.path.expanduser("~")  # It stays "~" for a user without an account.
+    home = environ.get("HOME") or os.path.expanduser("~")  # It stays "~" for a user without an account.
     is_no_home = home in _NO_HOMES and not os.access("/", os.W_OK)
     in_home = "" if is_no_home else settings.state_dir_under(home)
     defaults = map(os.path.normpath, filter(os.path.isabs, (in_xdg, in_home)))

@@ -11,14 +11,19 @@ from jobtrack.linux import place, procfs
 from jobtrack.linux.mark import short
 from jobtrack.linux.place import Place, Visibility
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import Item, ItemKind, Outcome, unchecked
+from jobtrack.results import CiJob, Item, ItemKind, Outcome, unchecked
 
 
 class Viewpoint:
-    def __init__(self, *, older_than: float | None = None, own_runs: Collection[str] = ()) -> None:
-        """`own_runs` are those that this process has recorded itself, or was started to guard."""
+    def __init__(
+        self, *, older_than: float | None = None, own_runs: Collection[str] = (), job: CiJob | None = None
+    ) -> None:
+        """`own_runs` are those that this process has recorded itself, or was started to guard.
+
+        `job` is for a guard, which is no longer below the processes that show its job.
+        """
         self.here = place.here()
-        self.ci = ci.own_job()
+        self.ci = job or ci.own_job()
         self.uid = os.geteuid()
         self._booted = procfs.wall_time(0)
         self._older_than = older_than

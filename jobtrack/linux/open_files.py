@@ -92,6 +92,11 @@ def pipe_at(process: Process, fd: int) -> str:
     return target if target.startswith("pipe:") else ""
 
 
+def log_of(process: Process) -> set[str]:
+    """The pipes that it writes its output to. A runner goes on only when those of the job have no writer left."""
+    return {pipe_at(process, fd) for fd in (1, 2)} - {""}
+
+
 def pipe_ends(process: Process) -> set[tuple[str, bool]]:
     """The name of each pipe that it has open, and whether that is the end for writing."""
     folder, ends = f"{procfs.directory(process)}/fd", set()

@@ -152,6 +152,11 @@ def descendants(pid: int) -> list[Process]:
     return tree
 
 
+def children(pid: int) -> list[Process]:
+    """Those of its first thread. Quicker than `descendants`, but empty where the kernel does not list them."""
+    return list(filter(None, (process(int(child)) for child in read(f"/proc/{pid}/task/{pid}/children").split())))
+
+
 def status(pid: int) -> ProcessStatus | None:
     fields = dict(re.findall(rb"\n(Uid|Tgid|SigIgn|SigCgt):\t(\w+)", read(f"/proc/{pid}/status")))
     if not fields:

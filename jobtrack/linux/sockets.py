@@ -102,9 +102,9 @@ class Sockets:
 
     def _has_lost_its_file(self, pid: int, listener: UnixSocket) -> bool:
         """ssh binds its socket under one name and then gives it another, so the whole folder is searched."""
-        if not os.path.isabs(listener.path) or (root := _root_of(pid)) is None:
+        if (start := _start_of(listener.path, pid)) is None:
             return False
-        folder = root + os.path.dirname(listener.path)
+        folder = start + os.path.dirname(listener.path)
         try:
             entries = [os.lstat(f"{folder}/{name}") for name in os.listdir(folder)]
         except FileNotFoundError:
@@ -114,11 +114,13 @@ class Sockets:
         files = {info.st_ino & 0xFFFFFFFF for info in entries if stat.S_ISSOCK(info.st_mode)}
         # An overlay may show another inode than the one below it. So a socket counts unless it is surely another's.
         of_others = {found.file for found in self.unix.values() if found.listens and found.file != listener.file}
-        return listener.file not in files and (not os.path.exists(root + listener.path) or files <= of_others)
+        return listener.file not in files and (not os.path.exists(start + listener.path) or files <= of_others)
 
 
-def _root_of(pid: int) -> str | None:
-    """Where the process's own paths begin, if that can be seen."""
+def _start_of(path: str, pid: int) -> str | None:
+    """Where a path of that process begins, if that can be seen. A daemon that has gone to / no longer shows that."""
+    if not os.path.isabs(path):
+        return f"/proc/{pid}/cwd/" if path and procfs.link(f"/proc/{pid}/cwd") not in ("", "/") else None
     if os.path.exists(f"/proc/{pid}/root/"):
         return f"/proc/{pid}/root"
     return "" if procfs.read(f"/proc/{pid}/mountinfo") == procfs.read("/proc/self/mountinfo") else None

@@ -19,7 +19,7 @@ from jobtrack.linux.mark import short
 from jobtrack.pytest_support.leaks import Leak, Leaks, WideFixture
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
-from jobtrack.record.handover import start_guard
+from jobtrack.record.guards import guard_as_asked
 from jobtrack.record.runs import Recorded
 from jobtrack.results import RunEnd
 
@@ -34,7 +34,7 @@ def start(config: pytest.Config, options: object, asked: Mapping[str, Any]) -> N
     mode = (asked["jobtrack_leaks"] or settings.LEAKS.text or settings.LEAKS.default).strip().lower()
     if mode not in settings.LEAKS.choices:
         raise pytest.UsageError(f"jobtrack_leaks is {mode!r}, not one of off, warn and fail")
-    guard = asked["jobtrack_guard"] or settings.GUARD.read()
+    guard = False if asked["jobtrack_no_guard"] else asked["jobtrack_guard"] or None
     containers = bool(asked["jobtrack_containers"] or settings.CONTAINERS.read())
     ssh = _ssh_patterns(asked["jobtrack_ssh"])
     output = _output_dir(config, options)
@@ -52,8 +52,8 @@ def start(config: pytest.Config, options: object, asked: Mapping[str, Any]) -> N
         if exports := hung.give_up_in_time("capture what the tests start", set_up):
             for name, value in exports.as_variables().items():
                 environ.setenv(name, value)
-        if guard and recorded.opened.root and recorded.opened.root.pid == os.getpid():
-            start_guard(recorded)
+        if recorded.opened.root and recorded.opened.root.pid == os.getpid():
+            guard_as_asked(recorded, guard)
 
 
 def _ssh_patterns(given: str | list[str]) -> Sequence[str]:

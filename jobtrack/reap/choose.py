@@ -73,11 +73,10 @@ def _concerns(problem: Item, run_ids: set[str]) -> bool:
 
 def handed_over(handover: "Handover", deadline: Deadline, known: Sequence[Record] = ()) -> Choice:
     """`known` is what the caller has seen for itself. It is written down for a later reap, too."""
-
-    view = Viewpoint(own_runs=[handed.id for handed in handover.runs])
+    job = handover.runs[0].opened.ci
+    own_job = job if ci.same_job(job, ci.own_job()) else None
+    view = Viewpoint(own_runs=[handed.id for handed in handover.runs], job=own_job)
     runs = [Run(handed.id, view.uid, [handed.opened, *known]) for handed in handover.runs]
-    if view.in_this_job(runs[0]):
-        view.ci = runs[0].ci  # A guard has the job's variables, but is no longer below its worker.
     ledger = Ledger.read(handover.directories, deadline, view)
     updates.add(ledger, [(run, record) for run in runs for record in known], deadline)
     return exactly(ledger, runs)

@@ -22,12 +22,13 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Request
 from jobtrack.reap.lane import tell_results
-from jobtrack.results import Report
+from jobtrack.results import Life, Outcome, Report
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy
 from jobtrack.table import KINDS
 
 _GUARD_TIMEOUT = 5.0
+_NO_NEWS = (Outcome.GONE, Outcome.NOT_OURS, Outcome.UNTRACKED)
 
 
 def reap(
@@ -98,9 +99,8 @@ def observe(ledger: Ledger, runs: Sequence[Run], options: Options, deadline: Dea
     """
     if not (observed := [run for run in runs if run.key in ledger.runs]):
         return
-    choice = choose.exactly(ledger, observed)
-    report = reap(choice, options._replace(dry_run=True), deadline, policy)
-    new = [run for run in choice.taken if not run.all(Reaped)]
+    report = look_at(observed, ledger, options, deadline, policy)
+    new = [run for run in ledger.with_nested(observed) if not run.all(Reaped)]
     writing.add(new, report, policy, ledger, deadline)
     looked = Reaped(clock.now(), OBSERVER, processes_gone=False, clean=False)
     updates.add(ledger, [(run, looked) for run in new], deadline)
@@ -114,6 +114,31 @@ def wholly_clean(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Ru
 
 
 def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
-    """A dry run of a reap of every run."""
+    """A dry run of a reap of every run. Of those that have ended outside CI and left nothing, it shows the latest."""
     choice = choose.by_rules(Ledger.read(directories, deadline), everything=True, for_status=True)
-    return reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN)
+    report = reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN)
+    empty = _left_nothing_outside_ci(choice.taken, report, choice.ledger)
+    hidden = {run.id for run in sorted(empty, key=lambda run: run.opened.time)[:-1]}
+    finished = {run.id for run in empty}
+    shown = (run._replace(is_finished=True) if run.id in finished else run for run in report.runs)
+    return report._replace(
+        runs=tuple(run for run in shown if run.id not in hidden),
+        items=tuple(item for item in report.items if item.run not in hidden),
+    )
+
+
+def finished_by_themselves(runs: Sequence[Run], ledger: Ledger, options: Options, deadline: Deadline) -> list[Run]:
+    """Those that have ended outside CI, and hold nothing. Taking them ends nothing, and so needs no yes."""
+    over = [run for run in runs if not run.ci and ledger.lives.of(run) is Life.OVER]
+    return _left_nothing_outside_ci(over, look_at(over, ledger, options, deadline, selection.REAP), ledger)
+
+
+def _left_nothing_outside_ci(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Run]:
+    worth_showing = {item.run for item in (*report.items, *report.earlier_items) if item.outcome not in _NO_NEWS}
+    empty = (run for run in wholly_clean(runs, report, ledger) if run.id not in worth_showing)
+    return [run for run in empty if run.is_recorded and not run.ci and ledger.lives.of(run) is Life.OVER]
+
+
+def look_at(runs: Sequence[Run], ledger: Ledger, options: Options, deadline: Deadline, policy: Policy) -> Report:
+    """A dry run for these, and for the runs that are nested in them."""
+    return reap(choose.exactly(ledger, runs), options._replace(dry_run=True), deadline, policy) if runs else Report()

@@ -2,13 +2,15 @@
 
 import functools
 import os
-from itertools import count
+from collections.abc import Iterator
+from itertools import chain, count
 from typing import NamedTuple
 
 from jobtrack import ci
-from jobtrack.base import clock
+from jobtrack.base import clock, hung, settings
 from jobtrack.base.errors import WrongCall
-from jobtrack.ledger.directories import Directories
+from jobtrack.ledger import files
+from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.journal import Journal, opening_in
 from jobtrack.ledger.records import Members, Opened, Spared
 from jobtrack.ledger.run import id_of_root, id_without_root
@@ -25,6 +27,8 @@ class Recorded(NamedTuple):
     journal: Journal
     opened: Opened
     written: bool
+    # Else its root had been recorded before.
+    is_new: bool = True
 
     @property
     def run_id(self) -> str:
@@ -81,7 +85,7 @@ def record_process(
     pid_file_is_due = lacking or not journal.plain_pid()
     if pid_file_is_due and not keep_pid_file and not _inside_named_pytest(root, journal):
         journal.set_plain_pid(root.pid)
-    return Recorded(journal, opened, written)
+    return Recorded(journal, opened, written, is_new=not was_recorded)
 
 
 def _refuse_unfit_root(root: Process) -> None:
@@ -156,7 +160,19 @@ def current_journal(directories: Directories) -> Journal:
     if not run_id or hooked.is_hook_run(run_id, directories):
         stage = ci.stage_of(ci.own_environ())
         run_id = id_without_root(ci.own_job(), directories.output or "", place.hostname(), os.geteuid(), stage)
+    elif not settings.STATE_DIR.text:
+        directories = next(_with_journal_of(run_id, directories), directories)
     return Journal(directories, run_id, lambda: opening.of_joiner(run_id, directories))
+
+
+def _with_journal_of(run_id: str, directories: Directories) -> Iterator[Directories]:
+    """A test may have changed HOME. The run's older processes still show the one that they were started with."""
+    lineage = chain(filter(None, [procfs.process(os.getpid())]), procfs.ancestors(os.getpid()))
+    earlier = (state_dir(procfs.environ(one)) for one in lineage if mark.read(one.pid) == (mark.RUN, run_id))
+    for state in chain([directories.state], earlier):
+        candidate = directories._replace(state=state)
+        if not hung.is_known(state) and os.path.exists(f"{candidate.state_journals}/{files.journal_name(run_id)}"):
+            yield candidate
 
 
 def _worker_of(run_id: str, pid: int) -> Process | None:

@@ -1,10 +1,11 @@
 """The guard: sleeps until its run's root or the CI job's shell dies, and then reaps the run.
 
+One that is a backstop reaps only after a job that was interrupted, in place of a reap that the job never got to.
+
 All that a reap needs is imported before the wait, since by then the virtual environment may have been deleted.
 """
 
 import contextlib
-import importlib
 import math
 import os
 import signal
@@ -12,14 +13,19 @@ import sys
 
 from jobtrack.base import clock, codec, helper_process, log, settings
 from jobtrack.base.clock import Deadline
-from jobtrack.ledger import log_files
+from jobtrack.ledger import log_files, updates
 from jobtrack.ledger.journal import Journal
-from jobtrack.ledger.records import Ended, Guarded, Seen
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Ended, Seen
+from jobtrack.ledger.run import Run
+from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, open_files, procfs, signals
 from jobtrack.linux.signals import EarlierSignal, lock
 from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
-from jobtrack.record.handover import HANDOVER_VARIABLE, Handover
+from jobtrack.record.guards import HANDOVER_VARIABLE, note_guard
+from jobtrack.record.handover import Handover
+from jobtrack.resources import nvml
 from jobtrack.results import Life, RunEnd
 from jobtrack.rules import selection
 from jobtrack.supervise import rest_of_job
@@ -37,12 +43,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: _make_way(handover))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     handed = handover.runs[0]
-    with lock(f"guard/{handed.id}", Deadline(0)) as is_first:
+    with lock(f"guard/{handover.backstop or handed.id}", Deadline(0)) as is_first:
         if is_first or handover.wrapper or handed.opened.hooked:
             _load_ahead()
             signals.wait_for_any(handover.watch, Deadline(math.inf))
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _finish(handover, EarlierSignal.noticed_now())
+            if handover.backstop:
+                _finish_if_interrupted(handover)
+            else:
+                _finish(handover, EarlierSignal.noticed_now())
 
 
 def _load_ahead() -> None:
@@ -50,7 +59,7 @@ def _load_ahead() -> None:
         row.load()
     if open_files.has_nvidia():
         with contextlib.suppress(ImportError):
-            importlib.import_module("pynvml")
+            nvml.library()
 
 
 def _finish(handover: Handover, cancel: EarlierSignal) -> None:
@@ -78,6 +87,23 @@ def _finish(handover: Handover, cancel: EarlierSignal) -> None:
         )
 
 
+def _finish_if_interrupted(handover: Handover) -> None:
+    """It takes the runs that the job's own reap would, if they are still there. The hook's run has its own guard."""
+    options, (run_id, opened) = handover.options, handover.runs[0]
+    own = Run(run_id, os.geteuid(), [opened])
+    if (ending := rest_of_job.wait_if_interrupted(own, handover)) is RunEnd.EXITED:
+        return
+    deadline = Deadline(options.deadline)
+    ledger = Ledger.read(handover.directories, deadline, Viewpoint(own_runs=[run_id], job=opened.ci))
+    runs = [run for run in ledger.runs.values() if ledger.view.in_this_job(run) and not run.opened.hooked]
+    if own.key not in ledger.runs and ledger.living.carriers_of(run_id):  # Its journal could not be written.
+        runs.append(own)
+    ended = Ended(clock.now(), ending)
+    if runs := [run.plus([ended]) for run in runs if not run.finished]:
+        updates.add(ledger, [(run, ended) for run in runs], deadline)
+        reap(choose.exactly(ledger, runs), options, deadline, selection.GUARD)
+
+
 def _with_rest_of_job(choice: choose.Choice) -> choose.Choice:
     """As the job's own reap would, a hook's guard also takes what the project has recorded outside any run."""
     of_the_job = filter(choice.view.in_this_job, choice.ledger.runs.values())
@@ -93,8 +119,7 @@ def _make_way(handover: Handover) -> None:
     except OSError:
         return
     if pid and (successor := procfs.identity_of(pid)):
-        run_id, opened = handover.runs[0]
-        Journal(handover.directories, run_id, opened, is_quiet=True).add(Guarded(clock.now(), successor))
+        note_guard(successor, handover, Journal(handover.directories, *handover.runs[0], is_quiet=True))
         os._exit(0)
 
 

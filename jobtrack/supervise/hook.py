@@ -32,12 +32,11 @@ from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
 from jobtrack.record import capture, hooked, opening, runs
 from jobtrack.record.capture import Exports, Following, usable_directories
-from jobtrack.record.handover import start_guard
+from jobtrack.record.guards import start_guard_of_job
 from jobtrack.record.runs import Recorded
 from jobtrack.results import CiJob, RunEnd
 from jobtrack.rules import selection
-from jobtrack.supervise import rest_of_job, sweep
-from jobtrack.supervise.inbox import start_sentinel
+from jobtrack.supervise import sweep
 
 T = TypeVar("T")
 _RECORD_TIMEOUT = 10.0
@@ -138,7 +137,7 @@ def _start(
     with never_raising("capture what the job starts"):
         captured = hung.give_up_in_time("capture what the job starts", partial(_capture, recorded, root))
     with never_raising("start the guard"):
-        _start_guard(recorded, root, options)
+        start_guard_of_job(recorded, options, root, CANCELS if ci.system_of(job).after_script else ())
     exports = Exports(variables | captured.variables, captured.first_on_path) if captured else Exports(variables)
     ci.system_of(job).hand_to_later_steps(*exports)
     return exports
@@ -156,17 +155,6 @@ def _record(root: Process, directories: Directories, earlier_step: str, *, obser
     opened = opened._replace(exported=True, hooked=True, observed=observe, parent=earlier_step or opened.parent)
     journal = Journal(directories, run_id, opened)
     return Recorded(journal, opened, journal.add(opened))
-
-
-def _start_guard(recorded: Recorded, root: Process, options: Options) -> None:
-    """Only a parent sees how a process has ended. But a cancel of its whole group also ends a sentinel in it."""
-    reader, writer = os.pipe()
-    # The sentinel inherits both. It is no part of the run, and no user of its directory.
-    mark.write(0, mark.SPARED, mark.NO_RUN)
-    os.chdir("/")
-    sentinel = start_sentinel(root.group, CANCELS, reader) if ci.system_of(recorded.opened.ci).after_script else None
-    log = tuple(rest_of_job.log_of(root.pid))
-    start_guard(recorded, options, keeps_open=[writer], group=root.group, sentinel=sentinel, log=log)
 
 
 def _capture(recorded: Recorded, root: Process) -> Exports:

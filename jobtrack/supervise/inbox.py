@@ -1,18 +1,18 @@
 """The signals that come to `run`. It acts on a cancel, and passes the others on to its command."""
 
-import contextlib
 import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
-from jobtrack.linux import mark, procfs, signals
+from jobtrack.linux import procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import on_terminal
 from jobtrack.linux.signals import CANCELS
+from jobtrack.record.guards import start_sentinel
 from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand
 
 # `run`'s threads send these to its main thread.
@@ -97,21 +97,3 @@ def _has_left_group_of(shell: Identity) -> bool:
     """Only a group that the shell leads is the job's. Any other is the runner's."""
     process = procfs.living(shell)
     return process is not None and process.group == shell.pid and process.group != os.getpgrp()
-
-
-def start_sentinel(group: int, cancels: Collection[int], reader: int) -> Identity | None:
-    """It reads this pipe, and so never outlives whoever holds the other end."""
-    to_null = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    # A group cannot be joined from another session, as after `setsid`.
-    with contextlib.suppress(OSError):
-        pid = os.posix_spawn(
-            "/bin/cat",
-            ["cat"],
-            {},
-            file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0), *to_null],
-            setpgroup=group,
-            setsigmask=signal.valid_signals() - set(cancels),
-        )
-        mark.write(pid, mark.SPARED, mark.NO_RUN)  # It is no part of a run around this one.
-        return procfs.identity_of(pid)
-    return None

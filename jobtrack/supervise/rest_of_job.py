@@ -1,5 +1,6 @@
 """What a CI job still does when its script is over. It may use what the script has left running."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from jobtrack.ci.system import AfterScript
 from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.run import Run
 from jobtrack.linux import mark, open_files, procfs, programs, signals
+from jobtrack.linux.open_files import log_of
 from jobtrack.linux.procfs import Identity, Moment, Process
 from jobtrack.linux.scan import Scanner
 from jobtrack.linux.signals import EarlierSignal, lock
@@ -21,6 +23,8 @@ from jobtrack.results import RunEnd
 _PAUSE = 0.5
 # A signal to a group reaches its members one after the other.
 _SIGNAL_LAG = 0.1
+# After its SIGKILL, GitLab's runner waits 10 s more for the log.
+_TIME_TO_GIVE_UP = 20.0
 # A process that has lost its parent, and all below it.
 _Tree = list[Process]
 
@@ -46,14 +50,38 @@ def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEn
     return ending if status is RunEnd.UNKNOWN else status, cancel
 
 
+def wait_if_interrupted(run: Run, handover: Handover) -> RunEnd:
+    """For a backstop, once its shell has died. If the job was interrupted, it returns when all of the job is over."""
+    script, is_interrupted = ci.system_of(run.ci).after_script, procfs.living(handover.command) is not None
+    if handover.sentinel and not is_interrupted:
+        is_interrupted = signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
+    until_timeout = run.opened.times_out - clock.now() if run.opened.times_out else math.inf
+    if script and not is_interrupted:  # While something keeps the log open, the job hangs.
+        limit = Deadline(until_timeout + handover.options.clock_skew)
+        is_interrupted = not _wait_for_the_log(handover, limit, until_cancelled=True)
+    if not is_interrupted:
+        return RunEnd.EXITED
+    if not script:
+        signals.wait_for_all(filter(None, [run.opened.shell]), Deadline(math.inf))
+        return RunEnd.CANCELLED
+    _wait_for_the_log(handover, Deadline(min(script.kill_after_cancel + _TIME_TO_GIVE_UP, until_timeout)))
+    status = ci.ending_of_job(_wait_for_later_steps(run, script))
+    return RunEnd.CANCELLED if status is RunEnd.UNKNOWN else status
+
+
+def _wait_for_the_log(handover: Handover, limit: Deadline, *, until_cancelled: bool = False) -> bool:
+    """Whether it has lost its last writer."""
+    scanner = Scanner(handover.watch[0].start)
+    while not limit.over and not (until_cancelled and _is_cancelled(handover)):
+        processes = (seen.process for seen in scanner.scan().processes.values())
+        if not (writer := next((one for one in processes if log_of(one).intersection(handover.log)), None)):
+            return not (until_cancelled and _is_cancelled(handover))
+        signals.wait_for_any([writer.identity], limit.within(_PAUSE))
+    return False
+
+
 def _is_cancelled(handover: Handover) -> bool:
     return handover.sentinel is not None and not procfs.living(handover.sentinel)
-
-
-def log_of(pid: int) -> set[str]:
-    """The pipes that it writes its output to. The runner goes on only when those of the job have no writer left."""
-    targets = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in (1, 2))
-    return {target for target in targets if target.startswith("pipe:")}
 
 
 def background_lock(run: Run) -> AbstractContextManager[bool]:
@@ -112,7 +140,7 @@ def _behind(log: set[str], commands: Sequence[_Tree]) -> list[_Tree]:
 
 
 def _writers_to(pipes: set[str], commands: Sequence[_Tree]) -> list[_Tree]:
-    return [command for command in commands if any(log_of(process.pid) & pipes for process in command)]
+    return [command for command in commands if any(log_of(process) & pipes for process in command)]
 
 
 def _is_a_server(command: _Tree) -> bool:
@@ -133,7 +161,7 @@ def _wait_for_cancelled_group(run: Run, handover: Handover, cancel: Moment, scri
     scanner, grace = Scanner(run.began), Deadline(handover.options.grace)
 
     def writers_among(processes: Iterable[Process]) -> list[Process]:
-        return [one for one in processes if one.group == handover.group and log_of(one.pid).intersection(handover.log)]
+        return [one for one in processes if one.group == handover.group and log_of(one).intersection(handover.log)]
 
     while writers := writers_among(_marked(run, scanner)):
         if not signals.wait_for_all([writer.identity for writer in writers], grace):

@@ -25,7 +25,8 @@ from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
-from jobtrack.record.handover import handover_for, start_guard
+from jobtrack.record.guards import start_guard
+from jobtrack.record.handover import handover_for
 from jobtrack.record.runs import Recorded
 from jobtrack.results import Item, ItemKind, Report, RunEnd, unchecked
 from jobtrack.rules import selection

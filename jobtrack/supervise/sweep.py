@@ -24,6 +24,7 @@ from jobtrack.table import LOGIN
 # How often a job that waits for an earlier job's guard looks whether that job's after_script has begun.
 _AFTER_SCRIPT_INTERVAL = 0.25
 _JOB_WAITS_BEYOND_GRACE = 20.0
+_GLANCE_TIMEOUT = 5.0
 Reasons = Mapping[Run, Selection]
 
 
@@ -63,6 +64,21 @@ def before_a_job(directories: Directories, options: Options, *, observe: bool) -
         now = _read(directories, reach, deadline) if awaited else ledger
         _sweep(now, reach, options, deadline, lambda report: None)
     return next((run.id for run in guarded if ledger.view.in_this_job(run)), "")
+
+
+def notes_on_earlier_jobs(ledger: Ledger, options: Options) -> tuple[str, ...]:
+    """For a CI job's own reap, which takes no other job's run. It looks only at this host."""
+    view, reach = ledger.view, Reach(ledger.view.older_than, include_recent=True)
+    own_users = (run for run in ledger.runs.values() if run.uid == view.uid and run.place.host == view.here.host)
+    of_others = (run for run in own_users if ci.different_jobs(run.ci, view.ci) and not run.finished)
+    abandoned = [run for run in of_others if selection.for_sweep(_facts(run, ledger, reach)) is selection.TAKE]
+    deadline = Deadline(min(options.deadline, _GLANCE_TIMEOUT))
+    report = steps.look_at(abandoned, ledger, options, deadline, SWEEP._replace(this_host_only=True))
+    holding = {item.run for item in report.items if item.is_leak}
+    if not (jobs := list(dict.fromkeys(run.ci.title for run in report.runs if run.ci and run.id in holding))):
+        return ()
+    who = f"{jobs[0]} has" if len(jobs) == 1 else f"{len(jobs)} earlier jobs have"
+    return (f"{who} left something on this host. To end it: jobtrack sweep --include-recent",)
 
 
 def _wait_for_guards(runs: Sequence[Run], deadline: Deadline) -> None:
@@ -108,7 +124,7 @@ def _drop_empty_runs(ledger: Ledger, reasons: Reasons, options: Options, deadlin
     elsewhere = _with(LeftBecause.OTHER_HOST, reasons)
     runs = [run for run in elsewhere if run.finished and run.last_record <= _cutoff(ledger)]
     if runs := runs + _with(LeftBecause.RECORDED_BY_HAND, reasons):
-        report = steps.reap(choose.exactly(ledger, runs), options._replace(dry_run=True), deadline, SWEEP)
+        report = steps.look_at(runs, ledger, options, deadline, SWEEP)
         empty = ledger.with_nested(steps.wholly_clean(runs, report, ledger))
         writing.add(empty, report._replace(dry_run=False), SWEEP, ledger, deadline)
         write_result.drop(empty, report, ledger, deadline)

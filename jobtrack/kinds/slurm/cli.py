@@ -77,9 +77,7 @@ def _is_fed_by_srun() -> bool:
     own = procfs.process(os.getpid())
     if not own or not (pipe := open_files.pipe_at(own, 0)):
         return False
-    pids = procfs.read(f"/proc/{own.parent}/task/{own.parent}/children").split()
-    siblings = (procfs.process(int(pid)) for pid in pids)
-    return any(one and one.name == "srun" and open_files.pipe_at(one, 1) == pipe for one in siblings)
+    return any(one.name == "srun" and open_files.pipe_at(one, 1) == pipe for one in procfs.children(own.parent))
 
 
 def _record_from_input(output: ids.Output, directories: Directories, via: str) -> bool:

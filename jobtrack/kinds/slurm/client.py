@@ -86,15 +86,16 @@ def require_config_file() -> None:
         raise SlurmAbsent(f"SLURM_CONF names {named}, which does not exist")
 
 
-def log_path(job: QueuedJob, pattern: str, user: str) -> str:
-    """The file of a batch job's standard output. Slurm lists only the pattern for its name.
-
-    Empty if the job has not run, if it throws its output away, or if the path cannot be known.
-    """
+def has_log(job: QueuedJob, output: str) -> bool:
+    """Whether a batch job has run, and keeps its output. Only a heterogeneous job's first component has a script."""
     has_run = job.restarts > 0 or job.state not in ("PENDING", "CONFIGURING")
-    # Of a heterogeneous job, only the first component has a script.
+    return has_run and not job.component and output not in ("", os.devnull)
+
+
+def log_path(job: QueuedJob, pattern: str, user: str) -> str:
+    """The file of a batch job's standard output, from the pattern that squeue lists. Empty if none is known."""
     # A backslash turns the patterns off, and releases differ in what becomes of it.
-    if not has_run or job.component or pattern in ("", os.devnull) or "\\" in pattern:
+    if not has_log(job, pattern) or "\\" in pattern:
         return ""
     # A % in the working directory's own name is no pattern.
     name = pattern.removeprefix(os.path.join(job.directory, ""))

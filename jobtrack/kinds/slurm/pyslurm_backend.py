@@ -16,11 +16,10 @@ from jobtrack.kinds.slurm.client import (
     SlurmAbsent,
     SlurmError,
     SlurmNotCalled,
-    log_path,
+    has_log,
     require_config_file,
 )
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.linux import users
 
 T = TypeVar("T")
 _ALREADY_GONE = (2017, 2021)  # ESLURM_INVALID_JOB_ID and ESLURM_ALREADY_DONE
@@ -105,7 +104,8 @@ def _job(job: Any) -> QueuedJob:
         ended=job.end_time or 0,
     )
     output = _text(job, "standard_output") if job.is_batch_job else ""
-    return row._replace(log=log_path(row, output, users.name_of(job.user_id)))
+    # pyslurm has filled the pattern in.
+    return row._replace(log=os.path.join(row.directory, output)) if has_log(row, output) else row
 
 
 def _text(job: Any, attribute: str) -> str:

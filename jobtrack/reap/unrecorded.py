@@ -1,0 +1,84 @@
+"""Finds a CI job's runs whose journal its reap cannot find: after a changed or read-only home, a full disk or sudo.
+
+Their processes have a mark, and mostly the job's variables.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from jobtrack import ci
+from jobtrack.base import settings, text
+from jobtrack.base.clock import Deadline
+from jobtrack.base.groups import grouped
+from jobtrack.base.settings import Options
+from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Opened
+from jobtrack.ledger.run import Condition, Run
+from jobtrack.linux import mark, procfs
+from jobtrack.linux.procfs import Process
+from jobtrack.reap.choose import Choice
+from jobtrack.reap.steps import look_at
+from jobtrack.results import UNSETTLED, CiJob, Evidence, Item, ItemKind, Outcome
+from jobtrack.rules import selection
+
+
+def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
+    """What only may be the job's is named if the job has no recorded run. Else any neighbour's leak would be."""
+    ledger, view = choice.ledger, choice.view
+    if not view.ci:
+        return choice
+    has_record = any(view.in_this_job(run) and run.has_processes for run in ledger.runs.values())
+    proved, doubts = [], []
+    for run_id, carriers in _marks_of_its_time(view.ci, ledger, options):
+        jobs = list(filter(None, map(ci.job_of_process, carriers)))
+        if any(ci.different_jobs(job, view.ci) for job in jobs):
+            continue
+        if jobs and _is_of_this_stage(carriers[0]) and not mark.same_family(run_id, mark.read(0)[1]):
+            proved.append(_as_run(run_id, carriers[0], ledger))
+        elif not has_record and (jobs or ci.is_detached(carriers[0])):
+            doubts += _doubt(run_id, carriers[0])
+    # A run that an earlier reap has found clean may have left some on purpose.
+    report = look_at(proved, ledger, options, deadline, selection.REAP._replace(this_host_only=True))
+    holding = {item.run for item in report.items if item.outcome in UNSETTLED}
+    taken = [*choice.taken, *(run for run in proved if run.id in holding)]
+    return choice._replace(taken=taken, items=[*choice.items, *doubts])
+
+
+def _marks_of_its_time(job: CiJob, ledger: Ledger, options: Options) -> Iterator[tuple[str, Sequence[Process]]]:
+    """Each run that the ledger lacks, with its processes, the oldest first. The runner's hook reaps its own."""
+    marks = {pid: mark.read(pid) for pid in procfs.pids()}
+    unknown = (pid for pid, (tag, run_id) in marks.items() if tag == mark.RUN and not ledger.named(run_id))
+    living = (process for process in map(procfs.process, unknown) if process and not process.dead)
+    for run_id, carriers in grouped(sorted(living, key=lambda one: one.start), lambda one: marks[one.pid][1]).items():
+        is_the_hooks = any(procfs.environ(one).get(settings.HOOK_VARIABLE) == run_id for one in carriers)
+        if not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options):
+            yield run_id, carriers
+
+
+def _start_of(job: CiJob, options: Options) -> float:
+    """At the earliest. The shell of an after_script is younger than its job."""
+    system = ci.system_of(job)
+    spanning = None if system.after_script else ci.job_shell(job, os.getpid())
+    return procfs.wall_time(spanning.start) if spanning else system.start_of(ci.own_environ()) - options.clock_skew
+
+
+def _is_of_this_stage(process: Process) -> bool:
+    return ci.stage_of(procfs.environ(process)) == ci.stage_of(ci.own_environ())
+
+
+def _as_run(run_id: str, oldest: Process, ledger: Ledger) -> Run:
+    view = ledger.view
+    cookies = ci.cookies(view.ci, ci.own_environ())
+    opened = Opened(procfs.wall_time(oldest.start), view.here, ci=view.ci, marked=True, cookies=cookies)
+    return Run(run_id, view.uid, [opened], condition=Condition(has_lost_records=True))
+
+
+def _doubt(run_id: str, oldest: Process) -> list[Item]:
+    """Only for this user's and root's. Other users have CI jobs of their own, whose variables cannot be read."""
+    status = procfs.status(oldest.pid)
+    if not status or status.uid not in (0, os.geteuid()):
+        return []
+    remedy = f"{'' if status.uid == os.geteuid() else 'sudo '}jobtrack reap --run {mark.short(run_id)}"
+    detail = f"left: its run may be this job's, but no record of it is in reach. To end that run: {remedy}"
+    item = Item(ItemKind.PROCESS, str(oldest.pid), Outcome.UNKNOWN, Evidence.NONE, run_id, detail=detail)
+    return [item._replace(name=text.title(oldest.name))]
