@@ -102,9 +102,9 @@ JUNIT = Setting("junit", str, "", "Write what was left behind as a JUnit report.
 SUDO = Setting("sudo", switch, False, "End the run's processes of other users through `sudo -n kill`.")
 GUARD: Setting[bool | None] = Setting("guard", switch, None)
 SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run with this key and CI project.")
-NO_CAPTURE = Setting("no_capture", switch, False, "Do not record the jobs of sbatch, srun and salloc.")
+NO_CAPTURE = Setting("no_capture", switch, False, "Do not record Slurm jobs, and do not label containers.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
-CONTAINERS = Setting("containers", switch, False, "Label what docker, podman and Compose create, and remove it.")
+CONTAINERS = Setting("containers", switch, False, "Remove what docker, podman and Compose have created.")
 SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
 # Folders on the ssh hosts, in which to look for jobtrack and for Slurm's commands.
 SSH_PATH = Setting("ssh_path", str, "")

@@ -114,6 +114,7 @@ class Job(NamedTuple):
 RUN_SESSION = "run"  # The one that `run` made for its command.
 SUBMIT_SESSION = "submit"  # One that a stand-in made for a single call.
 TERMINAL_SESSION = "terminal"  # A CI job's terminal.
+RUNNER_SESSION = "runner"  # A CI runner's, which all its jobs share. Each has its own checkout.
 SHARED_SESSION = "shared"  # A person's terminal.
 JOB_SESSION = "job"  # That of one of the run's Slurm jobs, on its node.
 
@@ -127,7 +128,7 @@ class Session(NamedTuple):
     kind: str
     cluster: str = ""
     label: int = 0
-    # Set inside a PID namespace, where equal session IDs on one host are common.
+    # Set inside a PID namespace, where equal session IDs on one host are common. Of a runner's session: the checkout.
     directory: str = ""
     # Of a CI job's terminal: the jobs that it had submitted before the run.
     before: tuple[int, ...] = ()

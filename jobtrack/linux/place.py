@@ -120,3 +120,9 @@ def _visibility_within_boot(there: Place, viewer: Place, is_own: bool) -> Visibi
         return Visibility.INSIDE
     is_newer_container = not there.sees_whole_host and viewer.init_start > there.init_start
     return Visibility.PROBABLY_REPLACED if is_own and is_newer_container else Visibility.HIDDEN
+
+
+def slurm_alias(environ: Mapping[str, str]) -> str:
+    """The ID that a user knows an array task by, which SLURM_JOB_ID is not."""
+    array = environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}" if array else ""

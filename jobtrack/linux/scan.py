@@ -1,6 +1,6 @@
 """Takes snapshots of the processes that are young enough to belong to a run, with what each carries."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
@@ -20,8 +20,8 @@ class SeenProcess(NamedTuple):
     # "12;cluster" when its environment says that it runs inside a Slurm job.
     slurm_job: str = ""
     label: str = ""
-    # If that job is heterogeneous, the own IDs of its components.
-    slurm_components: tuple[str, ...] = ()
+    # All that job's IDs: its own, "12_4" for an array's task, and those of a heterogeneous job's components.
+    slurm_names: tuple[str, ...] = ()
 
     @property
     def run(self) -> str:
@@ -46,15 +46,22 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
     run_id = procfs.variable(raw, RUN_VARIABLE)
     if not tag and not run_id and procfs.variable(raw, SPARED_VARIABLE):
         tag = mark.SPARED
-    if not run_id and not with_environment:
-        return SeenProcess(process, tag)
+    job = procfs.variable(raw, "SLURM_JOB_ID")
+    if not run_id and not job:
+        return SeenProcess(process, tag, marked)
     if tag or not mark.is_run_id(run_id):
         run_id = ""
-    job = procfs.variable(raw, "SLURM_JOB_ID")
+    names = _names_of_its_job(procfs.environ(process)) if job else ()
     if job and (cluster := procfs.variable(raw, "SLURM_CLUSTER_NAME")):
         job += f";{cluster}"
-    components = place.slurm_components(procfs.environ(process)) if job and with_environment else ()
-    return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), components)
+    return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), names)
+
+
+def _names_of_its_job(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """None unless a node has started it. salloc's command has the job's ID too, and so has whoever exports that."""
+    if "SLURMD_NODENAME" not in environ:
+        return ()
+    return environ.get("SLURM_JOB_ID", ""), place.slurm_alias(environ), *place.slurm_components(environ)
 
 
 class Scanner:

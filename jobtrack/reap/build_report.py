@@ -63,13 +63,18 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     earlier_items = [item for reap in earlier for item in reap.items]
-    has_lost_a_trail = any(item.is_lost_trail for item in (*earlier_items, *items))
+    if request.policy.shows_earlier:  # A job's own reaps go on naming these. Any other names them once.
+        own = (item for run in filter(view.in_this_job, taken.runs) for one in run.all(Reaped) for item in one.items)
+        items += dict.fromkeys(
+            item for item in (*own, *([] if before.dry_run else earlier_items)) if item.is_lost_trail
+        )
+    has_unfollowed = any(item.is_unfollowed for item in (*earlier_items, *items))
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
         notes=tuple(findings.notes),
         earlier=earlier,
-        partly_traced=before.partly_traced or findings.partly_traced or has_lost_a_trail,
+        partly_traced=before.partly_traced or findings.partly_traced or has_unfollowed,
         postponed=tuple(findings.postponed),
         retry=_retry_command(taken, [*items, *before.items, *late_problems], request.policy),
     )

@@ -14,7 +14,8 @@ from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.rules import selection
 from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection
 
-_DATA_VERSION = 1
+# Any other kind has only the first.
+_DATA_VERSIONS: dict[str, tuple[int, ...]] = {ItemKind.ENGINE: (1, 2)}
 _OTHER_MACHINES = (Visibility.REMOTE, Visibility.OTHER_BOOT, Visibility.NO_BOOT_ID)
 
 
@@ -56,7 +57,7 @@ def decoded(runs: Iterable[Run], kind: str, shape: type[Any] | None) -> Iterator
                 data = codec.from_json(shape, record.data) if shape else ()
             except ValueError:
                 data = None
-            yield RecordedThing(run, record, data if record.version == _DATA_VERSION else None)
+            yield RecordedThing(run, record, data if record.version in _DATA_VERSIONS.get(kind, (1,)) else None)
 
 
 def sort_out(

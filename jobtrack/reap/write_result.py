@@ -96,6 +96,7 @@ def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, l
     unfreed = {pid for item in own_items for pid in item.pids}
     if not was_looked_at:
         unfreed.update(run.unfreed)
+    lost_trails = [item for item in items if item.is_lost_trail]
     processes_gone, clean = verdict(items, _coverage(run, policy, ledger)._replace(is_postponed=is_postponed))
     return Reaped(
         time=clock.now(),
@@ -104,7 +105,7 @@ def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, l
         clean=clean,
         covers=run.submissions,
         covers_owned=run.owned_counts,
-        items=_notable(items) if policy.unattended or policy.is_sent else (),
+        items=_notable(items) if policy.unattended or policy.is_sent else _stored(lost_trails),
         unfreed=tuple(sorted(unfreed)),
         number=1 + max((reaped.number for reaped in run.latest_reaps), default=0),
         looked=was_looked_at,

@@ -63,7 +63,9 @@ _RECORDING = """\
 class Following(NamedTuple):
     """What the user has asked to have followed."""
 
-    slurm: bool = True
+    # Slurm's commands, and the calls of docker and podman.
+    captures: bool = True
+    # The reap is to remove the containers.
     containers: bool = False
     # The patterns of the hosts.
     ssh: Sequence[str] = ()
@@ -111,7 +113,7 @@ def set_up(recorded: Recorded, asked: Following) -> Exports:
 def _stand_ins(recorded: Recorded, asked: Following) -> str | None:
     """The folder to put first on PATH, if any. Only commands that exist get a stand-in."""
     journal = recorded.journal
-    is_asked = {SLURM_JOBS: asked.slurm, CONTAINERS: asked.containers, SSH_HOSTS: asked.ssh}
+    is_asked = {SLURM_JOBS: asked.captures, CONTAINERS: asked.captures or asked.containers, SSH_HOSTS: asked.ssh}
     # A pytest that `run` has started is the same run, and may ask for more.
     earlier = [one for one in os.get_exec_path() if run_of(one) == journal.run_id]
     installed = [name for name in STOOD_IN_FOR if any(os.path.exists(os.path.join(one, name)) for one in earlier)]
@@ -123,7 +125,7 @@ def _stand_ins(recorded: Recorded, asked: Following) -> str | None:
         if not os.path.exists(path := journal.file(files.CAPTURE_TARGET)):
             files.replace(path, codec.to_json(Description(journal.directories, recorded.opened)).encode())
         if asked.ssh:
-            ROWS[SSH_HOSTS].load("record").follow_hosts(journal, asked.ssh, captures_jobs=asked.slurm)
+            ROWS[SSH_HOSTS].load("record").follow_hosts(journal, asked.ssh, captures_jobs=asked.captures)
         folder = _make_folder(journal.run_id, journal.directories.files_of(""), found)
     except OSError as error:
         missed = ", and ".join(dict.fromkeys(STOOD_IN_FOR[name].stand_ins.if_missing for name in found))

@@ -47,7 +47,7 @@ class Listener:
     def look_around(self) -> None:
         pass
 
-    def succeeded(self) -> None:
+    def ended(self, *, has_succeeded: bool) -> None:
         pass
 
 
@@ -100,8 +100,8 @@ def _keep(command: RealCommand, listener: Listener, lifeline: int, mask: Iterabl
     status = os.waitpid(child, 0)[1]
     if output_goes_on and listener.may_detach:
         _follow_in_the_background(listener, output)
-    elif status == 0:
-        listener.succeeded()
+    else:
+        listener.ended(has_succeeded=status == 0)
     return status
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from jobtrack import ci
 from jobtrack.base import clock, settings, text
-from jobtrack.kinds.slurm import config
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import opening_in
 from jobtrack.ledger.records import Members, Opened
@@ -61,7 +60,7 @@ def of_root(root: Process, run_id: str, enclosing: str, directories: Directories
         pytest=programs.is_pytest(procfs.argv(root)),
         session=root.session,
         slurm_job=environ.get("SLURM_JOB_ID", ""),
-        slurm_alias=config.job_alias(environ),
+        slurm_alias=place.slurm_alias(environ),
         slurm_components=place.slurm_components(environ),
         node=environ.get("SLURMD_NODENAME", ""),
         anchor=parent.identity if parent and mark.read(parent.pid) == (mark.ANCHOR, run_id) else None,

@@ -36,6 +36,18 @@ class Target(NamedTuple):
     journal: Journal
 
 
+def write_as_owner_of(script: str) -> None:
+    """sudo may have made this process root. The run's user could not read root's records, or add to root's files."""
+    owner = os.stat(script)
+    if os.geteuid() == 0 and owner.st_uid != 0:
+        os.setegid(owner.st_gid)
+        os.seteuid(owner.st_uid)
+
+
+def is_under_sudo() -> bool:
+    return os.getuid() == 0 and os.geteuid() != 0
+
+
 def targets_of_call(script: str) -> list[Target]:
     """The runs whose stand-ins are on PATH, the innermost first. None for what is spared."""
     if mark.is_left_alone(0):
@@ -127,6 +139,9 @@ class RealCommand:
         return environ
 
     def replace_this_process(self) -> NoReturn:
+        if is_under_sudo():
+            os.seteuid(0)
+            os.setegid(os.getgid())
         environ = self.environ()
         signal.signal(signal.SIGCHLD, self.on_child_exit)
         search_path.become(self.path, self.argv, environ)

@@ -12,7 +12,7 @@ if __name__ == "__main__":
 
 from jobtrack.linux import search_path
 from jobtrack.record import keeper
-from jobtrack.record.stand_in import RealCommand, targets_of_call
+from jobtrack.record.stand_in import RealCommand, targets_of_call, write_as_owner_of
 from jobtrack.table import STOOD_IN_FOR
 
 
@@ -22,6 +22,7 @@ def main(script: str, real: str, plain: str, name: str, *arguments: str) -> None
     is_plain = bool(plain) and os.path.realpath(real) == os.path.realpath(plain)
     command = RealCommand(real, [name, *arguments], may_be_a_wrapper=not is_plain)
     try:
+        write_as_owner_of(script)
         targets = targets_of_call(script)
     except OSError:  # As with no descriptor left. The call goes ahead.
         targets = []

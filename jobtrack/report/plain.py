@@ -62,7 +62,7 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     return Text(
         lead=_inert(_lead(report, entries, status=status)),
         details=_inert(_details(report, entries, status=status)),
-        verdict=_sentences([_verdict(report, status=status)]),
+        verdict=_sentences([_verdict(report, entries, status=status)]),
     )
 
 
@@ -294,14 +294,18 @@ def _next_steps(report: Report) -> Iterator[str]:
         yield f"Try again: {report.retry}"
 
 
-def _verdict(report: Report, *, status: bool) -> str:
+def _verdict(report: Report, entries: Sequence[Listed], *, status: bool) -> str:
     """The last line. Empty when nothing was looked at, and when `status` finds only what runs may well hold."""
     if not report.items and not _has_looked(report):
         return ""
     if status and result_of(report) is Result.CLEAN and any(run.state is RunState.RUNNING for run in report.runs):
         return ""
     if result_of(report) is Result.CLEAN:
-        return "Clean, as far as could be traced." if report.partly_traced else "Clean."
+        running = _counts(
+            one for one in _having(entries, Outcome.SPARED) if one.kind == ItemKind.CONTAINER and one.has_warning
+        )
+        traced = ", as far as could be traced" if report.partly_traced else ""
+        return f"Clean{traced}, but for {running[0]} left running." if running else f"Clean{traced}."
     if result_of(report) is Result.UNKNOWN:
         return "Not known to be clean."
     if not report.dry_run:

@@ -85,7 +85,7 @@ class Verdict(NamedTuple):
 
 def verdict(items: Iterable[Item], coverage: Coverage) -> Verdict:
     """On one run, by its items. A process behind ssh is not among those of the run's own host."""
-    unsettled = [item for item in items if item.outcome in UNSETTLED]
+    unsettled = [item for item in items if item.outcome in UNSETTLED and not item.is_lost_trail]
     on_its_host = any(item.kind in OF_PROCESSES and not item.via for item in unsettled)
     may_go_on = coverage.root_lives or coverage.has_newer_lines or coverage.is_postponed or coverage.is_presumed_gone
     return Verdict(processes_gone=not on_its_host and not may_go_on, clean=not unsettled and not any(coverage))

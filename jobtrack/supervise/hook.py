@@ -18,12 +18,12 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.base.helper_process import Helper
 from jobtrack.base.log import never_raising
 from jobtrack.base.settings import Options
-from jobtrack.kinds.slurm.record import can_submit, record_session
+from jobtrack.kinds.slurm.record import record_session
 from jobtrack.ledger import log_files, updates
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import RUN_SESSION, Ended
+from jobtrack.ledger.records import RUN_SESSION, RUNNER_SESSION, Ended, Seen
 from jobtrack.ledger.run import id_of_hook
 from jobtrack.linux import mark, place, procfs, programs
 from jobtrack.linux.procfs import Process
@@ -164,9 +164,11 @@ def _capture(recorded: Recorded, root: Process) -> Exports:
         ssh = capture.ssh_patterns()
     tmp = settings.TMP.read() and not recorded.opened.observed
     exports = capture.set_up(recorded, Following(slurm, settings.CONTAINERS.read(), ssh, tmp))
-    # As under `su`. Any other session is the runner's, and shared with its other jobs.
-    if slurm and shell and root.session == shell.pid and can_submit():
+    if slurm and shell and root.session == shell.pid:  # As under `su`.
         record_session(recorded.journal, root.session, RUN_SESSION)
+    elif slurm:
+        checkout = os.path.realpath(ci.checkout_of(ci.own_environ()))
+        record_session(recorded.journal, root.session, RUNNER_SESSION, directory=checkout)
     return exports
 
 
@@ -185,4 +187,5 @@ def _finish_from_inside(directories: Directories, options: Options) -> None:
     if runs[0].opened.observed:
         observe(ledger, runs, options, deadline, selection.GUARD)
     else:
-        reap(choose.exactly(ledger, runs), options, deadline, selection.GUARD)
+        seen = Seen(clock.now(), procfs.now())  # The job's sessions have lasted until now.
+        reap(choose.exactly(ledger, [run.plus([seen]) for run in runs]), options, deadline, selection.GUARD)

@@ -11,7 +11,7 @@ from jobtrack.base import clock, hung, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
-from jobtrack.kinds.slurm.record import can_submit, record_session
+from jobtrack.kinds.slurm.record import record_session
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import RUN_SESSION, Ended, Seen, Session, Superseded
@@ -138,7 +138,7 @@ def _start(child: AnchoredCommand, output: str | None, options: Options, asked: 
         started = Started(recorded, variables)
         guard = start_guard(recorded, options, watch_shell=asked.watch_shell, wrapper=procfs.identity_of(os.getpid()))
         started = started._replace(guard=guard)
-        if not asked.following.slurm:
+        if not asked.following.captures:
             variables[settings.NO_CAPTURE.variable] = "1"
         set_up = partial(_with_capture, started, child, options, asked.following)
         started = hung.give_up_in_time("capture what the command starts", set_up) or started
@@ -147,7 +147,7 @@ def _start(child: AnchoredCommand, output: str | None, options: Options, asked: 
 
 def _with_capture(started: Started, child: AnchoredCommand, options: Options, asked: Following) -> Started:
     variables = started.variables | capture.set_up(started.recorded, asked).as_variables()
-    session = _record_session(started.recorded, child, options) if asked.slurm and can_submit() else None
+    session = _record_session(started.recorded, child, options) if asked.captures else None
     return started._replace(variables=variables, session=session)
 
 

@@ -11,6 +11,8 @@ from jobtrack.linux import procfs
 
 # The labels that tie a container or a network to a run, and to the test that made it.
 RUN_LABEL, TEST_LABEL = "jobtrack.run", "jobtrack.test"
+# The PID of the `docker run` that stays attached to a container.
+CLIENT_LABEL = "jobtrack.client"
 
 _UNIX = "unix://"
 _USUAL_SOCKET = "/var/run/docker.sock"

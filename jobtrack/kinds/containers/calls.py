@@ -1,7 +1,7 @@
 """Takes a command line of docker, podman or Compose apart."""
 
 import re
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 DOCKER, PODMAN, COMPOSE = "docker", "podman", "docker-compose"
 CLIENTS = (DOCKER, PODMAN, COMPOSE)
@@ -13,7 +13,7 @@ _SWITCHES = (
     *("--verbose", "--no-ansi", "--compatibility", "--dry-run", "--all-resources", "--skip-hostname-check"),
 )
 _CREATING = ("run", "create", "network create")
-STARTING = ("run", "start", "up", "watch")
+STARTING = ("run", "start", "exec", "up", "watch")
 _USING = ("start", "restart", "unpause", "attach", "exec")
 # The options with a value that those five commands have.
 _LETTERS_WITH_VALUE = "euwtsf"
@@ -21,6 +21,8 @@ _LONG_WITH_VALUE = (
     *("--env", "--env-file", "--user", "--workdir", "--detach-keys", "--preserve-fd", "--preserve-fds"),
     *("--time", "--timeout", "--signal", "--filter", "--cidfile", "--checkpoint", "--checkpoint-dir"),
 )
+# The common options of `run` that take no value. After any other, the search for --detach only goes on too far.
+_SWITCH_OF_RUN = r"-[ditPq]+|--(rm|init|privileged|interactive|tty|read-only|quiet|replace)|-.*=.*"
 _CREATING_IN_COMPOSE = ("up", "create", "run", "scale", "watch")
 
 ClientOptions = list[tuple[str, str]]
@@ -52,6 +54,16 @@ class EngineCall:
         """Of an option that is given twice, the later one counts. So the caller's own win."""
         return [*self.argv[: self._arguments_at], *added, *self.arguments]
 
+    @property
+    def stays_attached(self) -> bool:
+        """Whether the client lives for as long as the container that it starts."""
+        if self.is_compose or self.command not in ("run", "start"):
+            return False
+        if self.command == "start":
+            return any(re.fullmatch("--attach|--interactive|-[ai]+", word) for word in self.arguments)
+        before_image = takewhile(lambda pair: not _is_image(*pair), pairwise(["run", *self.arguments]))
+        return not any(re.match("--detach(?!-)|-[itPq]*d", word) for _, word in before_image)
+
     def containers_used(self) -> list[str]:
         """The names or IDs of existing containers that it starts, enters or shares a namespace with."""
         if self.is_compose or not (self.creates or self.command in _USING):
@@ -64,12 +76,12 @@ class EngineCall:
         if self.is_compose or not (self.creates or self.command == "network connect"):
             return []
         # A word too many only ever keeps a network for longer.
-        names = self.arguments if self.command.startswith("network") else self._network_options()
+        names = self.arguments if self.command.startswith("network") else self.values_of("--network", "--net")
         return [name for name in names if is_reference(name)]
 
-    def _network_options(self) -> list[str]:
+    def values_of(self, *options: str) -> list[str]:
         words = [part for word in self.arguments for part in word.split("=", 1)]
-        return [value for option, value in pairwise(words) if option in ("--network", "--net")]
+        return [value for option, value in pairwise(words) if option in options]
 
     def _joined(self) -> list[str]:
         """As with `--network container:db`."""
@@ -92,6 +104,10 @@ class EngineCall:
             return option in _LONG_WITH_VALUE
         with_value = _LETTERS_WITH_VALUE.replace("t", "") if self.command == "exec" else _LETTERS_WITH_VALUE
         return bool(re.fullmatch(f"[^{with_value}]*[{with_value}]", option))  # Else any value is in the same word.
+
+
+def _is_image(previous: str, word: str) -> bool:
+    return not word.startswith("-") and (not previous.startswith("-") or bool(re.fullmatch(_SWITCH_OF_RUN, previous)))
 
 
 def _options_from(argv: list[str], position: int) -> tuple[ClientOptions, int]:

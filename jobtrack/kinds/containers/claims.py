@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from jobtrack.kinds.containers import address
 from jobtrack.kinds.containers.client import PROJECT_LABEL, Container, Network
+from jobtrack.kinds.containers.record import ONLY_LABELS
 from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark
 from jobtrack.linux.mark import short
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import Evidence, ItemKind
 from jobtrack.rules.permission import OLDER, SPARED_ON_REQUEST, Ground, Objection
+
+LEFT_RUNNING = Objection(Ground.KEPT, "left running: `jobtrack run --containers` removes a run's containers")
 
 
 class ContainerClaim(NamedTuple):
@@ -21,7 +24,7 @@ class ContainerClaim(NamedTuple):
     label: int = 0
     # Of a claim by the mark: when its run began, in seconds since the epoch.
     since: float = 0
-    # Only its processes are proved to be the run's.
+    # It is not to be removed.
     only_stop: bool = False
 
     def but(self, *objections: Objection) -> "ContainerClaim":
@@ -48,9 +51,16 @@ class Records(NamedTuple):
     is_another_live_run: Callable[[str, Run], bool]
     # The ports of this host that other live runs and CI jobs are connected to.
     ports_in_use: Callable[[], set[int]]
+    # The PIDs of the runs' processes that are left.
+    staying: Collection[str]
+
+    def removes_for(self, run: Run) -> bool:
+        """Whether it has --containers, or a run around it has."""
+        asking = {one.run.id for one in self.followed if one.record.version != ONLY_LABELS}
+        return not asking.isdisjoint((run.id, run.opened.parent, run.family))
 
     def run_in(self, its_labels: Mapping[str, str]) -> Run | None:
-        """The label counts only where the run, or one that it is nested in, has asked for that."""
+        """The label counts only on an engine that the run has recorded, or one that it is nested in has."""
         run_id = its_labels.get(address.RUN_LABEL, "")
         if not mark.is_run_id(run_id) or all(one.run.family != mark.outermost(run_id) for one in self.followed):
             return None
@@ -82,21 +92,32 @@ def _taken_over(by: Run) -> Objection:
 def _by_evidence(container: Container, records: Records, image_labels: Mapping[str, str]) -> ContainerClaim | None:
     labelled = records.run_in(container.labels)
     is_inherited = image_labels.get(address.RUN_LABEL) == container.labels.get(address.RUN_LABEL)
-    if labelled and not is_inherited:
-        return ContainerClaim(labelled, Evidence.LABELLED, label=_test_in(container.labels))
+    by_label = ContainerClaim(labelled, Evidence.LABELLED, label=_test_in(container.labels)) if labelled else None
+    if by_label and not is_inherited and records.removes_for(by_label.run):
+        return by_label
     for one in sorted(records.recorded, key=lambda one: one.data.is_older):
         if container.is_meant_by(one.record.id, one.record.time):
             return ContainerClaim(one.run, Evidence.RECORDED, (OLDER,) if one.data.is_older else (), one.record.label)
+    if by_label and not is_inherited:
+        return _without_the_flag(by_label, container, records)
     if marked := records.marked.get(container.id):
         was_used = any(_any_refers_to(call.data.uses, call.record.time, container) for call in records.followed)
         was_only_started = container.created < int(marked.since) or was_used
         return (
             marked.but(Objection(Ground.ANOTHER_THING, "the run has only started it")) if was_only_started else marked
         )
-    if labelled:
+    if by_label:
         detail = "left: its label may come from its image, and so anyone may have started it"
-        return ContainerClaim(labelled, Evidence.LABELLED).but(Objection(Ground.DOUBT, detail))
+        return by_label.but(Objection(Ground.DOUBT, detail))
     return _replaced_by_compose(container, records)
+
+
+def _without_the_flag(claim: ContainerClaim, container: Container, records: Records) -> ContainerClaim:
+    """A container that outlives its attached client is stopped. Any other may be meant to outlive the run."""
+    starts = (one for one in records.followed if _any_refers_to(one.data.uses, one.record.time, container))
+    clients = {container.labels.get(address.CLIENT_LABEL, ""), *(str(one.data.client or "") for one in starts)} - {""}
+    is_interrupted = bool(clients) and clients.isdisjoint(records.staying)
+    return claim._replace(only_stop=True, objections=() if is_interrupted else (LEFT_RUNNING,))
 
 
 def _replaced_by_compose(container: Container, records: Records) -> ContainerClaim | None:
@@ -124,7 +145,7 @@ def _is_of_project(call: RecordedThing, its_labels: Mapping[str, str]) -> bool:
 
 def of_network(network: Network, records: Records, staying: Sequence[Container]) -> ContainerClaim | None:
     """`staying` are the containers that this reap does not remove. One that is stopped needs its network to start."""
-    if not (run := records.run_in(network.labels)):
+    if not (run := records.run_in(network.labels)) or not records.removes_for(run):
         return None
     connected = (container for container in staying if any(map(network.is_meant_by, container.networks)))
     return ContainerClaim(run, Evidence.LABELLED, label=_test_in(network.labels)).but(

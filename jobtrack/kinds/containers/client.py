@@ -33,6 +33,28 @@ _NOT_FOUND = 404
 _PLAIN_PORT, _TLS_PORT = 2375, 2376
 _SHORTEST_TIMEOUT = 0.01
 _LONGEST_COMPLAINT = 300
+# For a container's own sh. It sends SIGTERM to what an exec has started there, and waits until that is gone.
+# Such a process has its parent outside the container. Or it is an orphan, in a session whose leader has exited.
+# The first line stops it where the container shares the processes of the host or of another container.
+_ENDING_EXECS = """
+read -r own </proc/self/mountinfo && read -r first </proc/1/mountinfo && [ "$own" = "$first" ] || exit
+look_at() { read -r stat <"/proc/$1/stat" && set -- ${stat##*) } && parent=$2 session=$4 && [ "$1" != Z ]; }
+is_of_an_exec() {
+  [ "$1" != 1 ] && look_at "$1" || return
+  case $parent in 0) ;; 1) [ "$session" != 0 ] && ! look_at "$session" ;; *) is_of_an_exec "$parent" ;; esac
+}
+found= signalled=
+for folder in /proc/[0-9]*; do
+  pid=${folder#/proc/}
+  if [ "$pid" != $$ ] && is_of_an_exec "$pid"; then found="$found $pid"; fi
+done
+for pid in $found; do
+  if kill -TERM "$pid"; then signalled="$signalled $pid"; fi
+done
+for pid in $signalled; do
+  while look_at "$pid"; do sleep 0.1 || sleep 1 || exit; done
+done
+"""
 
 
 class EngineError(Exception):
@@ -144,6 +166,21 @@ class Client:
         image = answer[0] if self._address.is_podman else answer or {}
         return (image.get("Config") or {}).get("Labels") or {}
 
+    def end_execs(self, ids: Sequence[str], deadline: Deadline) -> None:
+        """An engine's stop signals only a container's first process. This does nothing in an image without an sh."""
+        command = ["sh", "-c", _ENDING_EXECS]
+
+        def in_one(container: str) -> None:
+            with contextlib.suppress(EngineError), _understood():
+                if self._address.is_podman:
+                    self._run(["exec", "--user=0", "--", container, *command], deadline)
+                else:
+                    wanted = {"Cmd": command, "User": "0", "AttachStdout": True}
+                    created = json.loads(self._request("POST", f"/containers/{container}/exec", deadline, wanted))
+                    self._request("POST", f"/exec/{created['Id']}/start", deadline, {"Detach": False})
+
+        thread.for_each(in_one, ids, _MOST_STOPS_AT_ONCE, deadline)
+
     def stop(self, ids: Sequence[str], grace: int, deadline: Deadline) -> dict[str, str]:
         """All at once: each gets its stop signal, and SIGKILL after the grace."""
         words = ["stop", "--ignore", f"--time={grace}"]
@@ -192,7 +229,7 @@ class Client:
             raise EngineError(reply.complaint(self._address.program))
         return reply.output
 
-    def _request(self, method: str, path: str, deadline: Deadline) -> bytes:
+    def _request(self, method: str, path: str, deadline: Deadline, content: object = None) -> bytes:
         """Empty when there is no such thing."""
         from http.client import HTTPConnection, HTTPException
 
@@ -203,7 +240,9 @@ class Client:
                 contextlib.closing(HTTPConnection("localhost")) as http,
             ):
                 http.sock = connected
-                http.request(method, path)
+                http.request(
+                    method, path, json.dumps(content) if content else None, {"Content-Type": "application/json"}
+                )
                 response = http.getresponse()
                 body = response.read()
         except TimeoutError:

@@ -68,7 +68,7 @@ def check_engines(deadline: Deadline) -> Health:
     usual = usual_engines()
     titles = " and ".join(map(title, usual))
     if not settings.CONTAINERS.read():
-        return Health(Status.OK, f"{titles}: followed only with --containers" if usual else "no engine")
+        return Health(Status.OK, f"{titles}: containers are removed only with --containers" if usual else "no engine")
     if not usual:
         remedy = "set DOCKER_HOST, or let this user write to Docker's socket"
         return Health(Status.WARN, f"{settings.CONTAINERS.variable} is set, but no engine is in reach", remedy)

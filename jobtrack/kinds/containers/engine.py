@@ -92,6 +92,7 @@ class Engine:
         networks = [one.listed.id for one in due if isinstance(one.listed, Network)]
         # Engines count in whole seconds.
         seconds = int(min(max(grace, 1) if grace else 0, deadline.left / 4))
+        self._client.end_execs(running if seconds else (), Deadline(seconds))
         complaints = self._client.stop(running, seconds, _half_of(deadline).within(seconds + _KILL_TIMEOUT))
         complaints |= self._client.remove(removable, _half_of(deadline))
         complaints |= self._client.remove_networks(networks, _half_of(deadline))

@@ -1,5 +1,6 @@
 """Containers as a kind."""
 
+import math
 import os
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -11,21 +12,20 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.kinds.containers import address, calls, connect
 from jobtrack.kinds.containers.address import Address
-from jobtrack.kinds.containers.claims import ContainerClaim, Records
+from jobtrack.kinds.containers.claims import LEFT_RUNNING, ContainerClaim, Records
 from jobtrack.kinds.containers.client import Container
 from jobtrack.kinds.containers.engine import Claimed, ContainerGpus, Engine
 from jobtrack.kinds.containers.processes import id_by_cgroup, monitor_of
-from jobtrack.kinds.containers.record import ContainerData, EngineUse, address_of
-from jobtrack.ledger.reader import Ledger
+from jobtrack.kinds.containers.record import ONLY_LABELS, ContainerData, EngineUse, address_of
 from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark, procfs, programs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
+from jobtrack.reap.interface import EndedClient, Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.lane import plan
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.resources import clients
-from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
+from jobtrack.results import DEAD, UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, Proof, State
 from jobtrack.table import CONTAINERS, PROCESSES, ROWS
 
@@ -41,7 +41,7 @@ _SHAPES = {ItemKind.ENGINE: EngineUse, ItemKind.CONTAINER: ContainerData}
 _NO_ADDRESS = "not checked: the engine's address is not in this state directory. Reap with the one that the run had"
 _LACKS_LABEL = "it is of the run's Compose project and as young, but lacks the run's label"
 _PROOFS: dict[str, Proof] = {Evidence.NONE: Proof.NONE, Evidence.LABELLED: Proof.STRONG}
-_REMOTE_PODMAN = ("-r", "--remote", "--url", "-c", "--connection")
+_REMOTE = ("-r", "--remote", "--url", "-c", "--connection")
 
 
 class _StartedByPodman(NamedTuple):
@@ -103,7 +103,9 @@ class Containers(Kind):
         claimed: dict[str, Claimed] = {}
         for engine in sorted(records, key=lambda engine: bool(engine.error)):
             for one in engine.claims(records[engine]):
-                claimed.setdefault(one.listed.id, one)  # Two addresses may lead to one engine.
+                has_ended_by_itself = one.claim.only_stop and not one.may_have_processes
+                if one.listed.id in self._seen or not has_ended_by_itself:
+                    claimed.setdefault(one.listed.id, one)  # Two addresses may lead to one engine.
         return claimed
 
     def _outcome_for_guests(self, container_id: str, claimed: Mapping[str, Claimed]) -> Outcome | None:
@@ -129,6 +131,7 @@ class Containers(Kind):
             test=self._scene.ledger.test_name(claim.run, claim.label),
             label=claim.label,
             worth_retrying=not claim.objections,
+            has_warning=one.may_have_processes and claim.objections == (LEFT_RUNNING,),
         )
         finding = Finding(
             item,
@@ -149,7 +152,7 @@ class Containers(Kind):
         if claim.only_stop:
             words[Outcome.PLANNED] += "; only to be stopped"
         if claim.only_stop and not listed.may_have_processes:
-            words[Outcome.ENDED] = "stopped, and not removed: it lacks the label that --containers adds"
+            words[Outcome.ENDED] = "stopped, and not removed"
             state = State.GONE
         elif listed.state == "removing" and not self._removals.over:
             state = State.LEAVING  # The engine was removing it already, as after --rm.
@@ -240,10 +243,19 @@ class Containers(Kind):
         spared = {one.id for run in scene.all_runs() if run.uid == uid for one in run.spares(ItemKind.CONTAINER)}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_use = cache(partial(clients.ports_in_use, scene.ledger, scene.runs))
+        staying = {thing.item.id for thing in scene.things.get(PROCESSES, ()) if thing.item.outcome is Outcome.SPARED}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
         return {
             engine: Records(
-                scene.runs, engine.followed, engine.recorded, marked, here, spared, self._is_another_live_run, in_use
+                scene.runs,
+                engine.followed,
+                engine.recorded,
+                marked,
+                here,
+                spared,
+                self._is_another_live_run,
+                in_use,
+                staying,
             )
             for engine in in_order
         }
@@ -302,18 +314,36 @@ def _by_label(container: Container) -> Inside:
     return Inside(container.id, text.without_secrets(container.name), run_id if mark.is_run_id(run_id) else "")
 
 
-def lost_trail(argv: Sequence[str], run: Run, ledger: Ledger) -> Item | None:
-    """For a client that a reap ends, if nothing follows its container. Local podman's are found by their mark."""
-    program, arguments = programs.target_of(argv)
-    if program not in calls.CLIENTS or any(outer.owned(ItemKind.ENGINE) for outer in ledger.lineage(run)):
-        return None
+def lost_trail(client: EndedClient, scene: Scene) -> Item | None:
+    """If nothing has followed what it has started. Local podman's processes are found by their mark."""
+    program, arguments = programs.target_of(client.argv)
     call = calls.EngineCall([program, *arguments])
-    is_local_podman = program == calls.PODMAN and not calls.value_of(call.options, *_REMOTE_PODMAN)
-    if call.command not in calls.STARTING or is_local_podman:
+    is_remote = (
+        program != calls.PODMAN or client.environ.get("CONTAINER_HOST") or calls.value_of(call.options, *_REMOTE)
+    )
+    if program not in calls.CLIENTS or call.command not in calls.STARTING or not is_remote:
         return None
-    words = f"{'compose' if call.is_compose else program} {call.command}"
-    detail = f"the container of a `{words}` may live on. `jobtrack run --containers` ends those too"
-    return Item(ItemKind.CONTAINER, "?", Outcome.UNTRACKED, Evidence.NONE, run.id, detail=detail)
+    if _is_followed(call, client.run, scene):
+        return None
+    docker = f"{'sudo ' if client.is_another_users else ''}{calls.DOCKER if call.is_compose else program}"
+    name = next(filter(calls.is_reference, (*call.values_of("--name"), *call.containers_used())), "")
+    if call.command == "exec":
+        detail = f"the command of an exec may live on in it. To look: {docker} top {name or 'CONTAINER'}"
+    else:
+        step = f"To end it: {docker} stop {name}" if name else f"To look: {docker} ps"
+        detail = f"its client was ended, and it may live on. {step}"
+    return Item(ItemKind.CONTAINER, name or "?", Outcome.UNKNOWN, Evidence.NONE, client.run.id, detail=detail)
+
+
+def _is_followed(call: calls.EngineCall, run: Run, scene: Scene) -> bool:
+    engines = [record for outer in scene.ledger.lineage(run) for record in outer.owned(ItemKind.ENGINE)]
+    if call.is_compose:
+        return any(record.version != ONLY_LABELS for record in engines)
+    if call.creates:
+        return bool(engines) and any(one.startswith(address.RUN_LABEL) for one in call.values_of("--label"))
+    over = (one.finding.handle for one in scene.things.get(CONTAINERS, ()) if one.item.outcome in DEAD)
+    listed = [one.listed for one in over if one and isinstance(one.listed, Container)]
+    return all(any(one.is_meant_by(name, math.inf) for one in listed) for name in call.containers_used())
 
 
 CHECKS = {"containers": connect.check_engines}

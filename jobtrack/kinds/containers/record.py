@@ -17,6 +17,11 @@ from jobtrack.ledger.journal import Journal, owns_record
 from jobtrack.record import runs
 from jobtrack.results import ItemKind
 
+# Among a run's files: the sign that it has --containers.
+REMOVES = "removes-containers"
+# The version of an engine's record in a run without that flag. Release 0.2.0 would remove what has the label.
+ONLY_LABELS = 2
+
 
 class EngineUse(NamedTuple):
     """Of an `Owns` record whose ID is an engine's: the run may have labelled things there."""
@@ -29,6 +34,8 @@ class EngineUse(NamedTuple):
     unlabelled: bool = False
     # The networks that one call has named.
     networks: tuple[str, ...] = ()
+    # The PID of a `docker start` that stays attached to the containers that it uses.
+    client: int = 0
 
 
 class ContainerData(NamedTuple):
@@ -59,6 +66,7 @@ def address_of(engine_id: str, socket: str, directories: Directories, run_id: st
 
 def follow_engines(journal: Journal) -> None:
     """Those that an SDK reaches. The stand-ins record any other when a call goes to it."""
+    files.write_private(journal.file(REMOVES), b"")
     for engine in address.named_by_environment():
         store_engine(engine, journal.directories, journal.run_id)
         journal.add(owns_record(ItemKind.ENGINE, engine.id, EngineUse(engine.socket)))

@@ -24,7 +24,7 @@ _INPUT, _OUTPUT, _ERRORS = 0, 1, 2
 
 class Ending:
     def __init__(self, finder: Finder, sender: Sender, earlier_signal: Callable[[], EarlierSignal | None]) -> None:
-        self._own_clean_up = _OwnCleanUp(earlier_signal)
+        self.own_clean_up = _OwnCleanUp(earlier_signal)
         self._finder = finder
         self._sender = sender
 
@@ -46,7 +46,7 @@ class Ending:
 
     def _due_for_sigterm(self, clients: Sequence[Claim], ranks_first: Deadline) -> list[Claim]:
         workers = self._without_own_clean_up(_in_signalling_order(clients))
-        filters = _log_filters_among(clients, self._own_clean_up.includes)
+        filters = _log_filters_among(clients, self.own_clean_up.includes)
         if not ranks_first.over:
             workers = [one for one in workers if not programs.is_mpirun(one.process.name)]
         unasked = (one for one in workers if self._sender.last_signal.get(one.process.identity) != signal.SIGTERM)
@@ -54,7 +54,7 @@ class Ending:
 
     def _start_teardown(self, targets: Sequence[Claim]) -> list[Claim]:
         """Returns those that get a head start, in which they can stop the other processes in their own way."""
-        at_work = self._own_clean_up.find_already_at_work(self._finder.present)
+        at_work = self.own_clean_up.find_already_at_work(self._finder.present)
         pytests = self._pytests_among(self._without_own_clean_up(targets))
         # On SIGINT pytest runs its teardown and writes its JUnit file. On SIGTERM it does neither.
         self._ask(pytests, signal.SIGINT)
@@ -62,11 +62,11 @@ class Ending:
 
     def _without_own_clean_up(self, targets: Sequence[Claim]) -> list[Claim]:
         # The search for fork loops may have stopped a command as it was born.
-        self._sender.resume(self._own_clean_up.find_new_commands(self._finder.present))
-        return [claim for claim in targets if not self._own_clean_up.includes(claim)]
+        self._sender.resume(self.own_clean_up.find_new_commands(self._finder.present))
+        return [claim for claim in targets if not self.own_clean_up.includes(claim)]
 
     def _ask(self, claims: Sequence[Claim], signum: signal.Signals) -> None:
-        self._own_clean_up.note_asking(claims)
+        self.own_clean_up.note_asking(claims)
         self._sender.ask(claims, signum)
 
     def _pytests_among(self, targets: Sequence[Claim]) -> list[Claim]:

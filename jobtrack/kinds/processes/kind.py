@@ -20,7 +20,7 @@ from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
-from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
+from jobtrack.reap.interface import EndedClient, Kind, Look, Request, Scene, Summary, Thing
 from jobtrack.resources import shm
 from jobtrack.results import Evidence, Health, Item, ItemKey, Outcome, Status
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, State
@@ -119,11 +119,20 @@ class Processes(Kind):
     def _lost_trails(self, scene: Scene) -> list[Item]:
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
         found = []
-        for claim in self._finder.claims.values():
-            row = STOOD_IN_FOR.get(claim.process.name)
-            if row and row.stand_ins.are_clients and claim.is_to_be_ended:
-                found.append(row.load().lost_trail(claim.details.argv, claim.trace.run, scene.ledger))
+        for claim in filter(self._was_cut_short, self._finder.claims.values()):
+            row, its, run = STOOD_IN_FOR.get(claim.process.name), claim.details, claim.trace.run
+            if row and row.stand_ins.are_clients:
+                found.append(row.load().lost_trail(EndedClient(run, its.argv, its.environ, its.uid != run.uid), scene))
         return list({item.key: item for item in found if item}.values())
+
+    def _was_cut_short(self, claim: Claim) -> bool:
+        """By this reap, or by a process that it has signalled, such as sudo. Not a trap's command that has finished."""
+        identity = claim.process.identity
+        was_meant_to_end = claim.is_to_be_ended or claim.objection is OTHER_USER
+        has_gone_meanwhile = (
+            was_meant_to_end and not self._ending.own_clean_up.includes(claim) and not procfs.living(identity)
+        )
+        return identity in self._sender.last_signal or (has_gone_meanwhile and bool(self._sender.last_signal))
 
     def _has_lost_its_anchor(self, run: Run) -> bool:
         """When an anchor exits by itself, `run` or its guard reaps. If neither has, all three were killed."""

@@ -7,7 +7,8 @@ from jobtrack import ci
 from jobtrack.base.groups import grouped
 from jobtrack.base.settings import RUN_VARIABLE
 from jobtrack.kinds.containers.processes import is_podman_helper
-from jobtrack.kinds.slurm.recorded import is_spared_with_its_job
+from jobtrack.kinds.slurm.ids import number_in
+from jobtrack.kinds.slurm.recorded import is_in, is_spared_with_its_job, jobs_of
 from jobtrack.ledger.records import Daemon
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.linux import mark, programs
@@ -57,7 +58,6 @@ DOUBTFUL = Objection(
 OTHER_USER = Objection(Ground.OTHER_USER, "runs as another user: --sudo ends it where sudoers allows")
 # Any other holds for the process's subtree too.
 _NOT_INHERITED = (AROUND_THE_REAP, FOREIGN_ROOT, ANCHOR, OTHER_USER)
-_PROOFS = {Evidence.RECORDED: Proof.STRONG, Evidence.IN_SLURM_JOB: Proof.STRONG}
 
 
 class Claim(NamedTuple):
@@ -135,6 +135,8 @@ class RunIndex:
         self.runs = sorted((run for run in (*here, *elsewhere_on_host) if run.has_processes), key=lambda run: -run.uid)
         self._by_id = {run.id: run for run in self.runs if run.is_recorded}
         self._by_job = {run.opened.slurm_job: run for run in here if run.origin is Origin.SLURM_JOB}
+        open_jobs = (job for job in jobs_of(run for run in here if run.root)[0] if not job.seen_gone)
+        self._jobs = grouped(open_jobs, lambda job: job.id.number)
         local = sorted(here, key=lambda run: -run.uid)
         self._recorded = {member: Trace(run, Evidence.DESCENDANT) for run in local for member in run.members}
         anchors = {run.opened.anchor: run for run in local if run.opened.anchor}
@@ -158,10 +160,20 @@ class RunIndex:
             if seen.tag:
                 return Trace(run, Evidence.MARKED)
             return Trace(run, Evidence.ENVIRONMENT, "" if job == run.opened.slurm_job else seen.slurm_job)
-        for number in (job, *seen.slurm_components):
+        for number in (job, *seen.slurm_names):
             if number and (run := self._by_job.get(number)):
                 return Trace(run, run.evidence)
-        return recorded
+        return recorded or self._in_recorded_job(seen)
+
+    def _in_recorded_job(self, seen: SeenProcess) -> Trace | None:
+        """Neither the mark nor, after the `record-pid` command, the run's variable gets into a Slurm job."""
+        number, _, cluster = seen.slurm_job.partition(";")
+        for job in (job for name in seen.slurm_names for job in self._jobs.get(number_in(name), ())):
+            is_on_its_cluster = job.id.cluster.lower() in ("", cluster)
+            is_of_the_run = seen.process.start >= job.run.began and number != job.run.opened.slurm_job
+            if is_on_its_cluster and is_of_the_run and is_in(job.id, seen.slurm_names):
+                return Trace(job.run, Evidence.IN_SLURM_JOB, seen.slurm_job)
+        return None
 
 
 def _number_of(slurm_job: str) -> str:
@@ -221,7 +233,8 @@ def judge(
 
 
 def finding_for(pid: int, traced: Trace) -> Finding:
-    proof = Proof.NAMED if traced.run.origin is Origin.NAMED_PID else _PROOFS.get(traced.evidence, Proof.WEAK)
+    is_strong = traced.evidence in (Evidence.RECORDED, Evidence.IN_SLURM_JOB) and not traced.job
+    proof = Proof.NAMED if traced.run.origin is Origin.NAMED_PID else Proof.STRONG if is_strong else Proof.WEAK
     return Finding(Item(ItemKind.PROCESS, str(pid), Outcome.REMAINS, traced.evidence, traced.run.id), proof=proof)
 
 

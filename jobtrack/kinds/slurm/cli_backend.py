@@ -1,5 +1,6 @@
 """Slurm through its commands, unaffected by the user's own settings for them."""
 
+import functools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -24,6 +25,9 @@ from jobtrack.linux import search_path
 # The users' own variables turn scancel into a no-op or a prompt, hide rows from squeue and reshape an srun.
 _STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+# Lmod and Environment Modules both print the lines for a shell.
+_LOADING_THE_MODULE = 'eval "$("$0" sh load slurm)" >&2; command -v squeue >&2 && /usr/bin/env -0'
+_MODULE_TIMEOUT = 10.0
 _FORMATS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
 # Causes that Slurm's exit codes do not tell apart, by a part of what Slurm prints for each.
@@ -168,17 +172,32 @@ class CommandClient:
 
     def _run(self, argv: Sequence[str], deadline: Deadline, stdin: bytes = b"") -> Finished:
         require_config_file()
-        environ = {
-            name: value for name, value in os.environ.items() if name in _NEEDED or not name.startswith(_STEERING)
-        }
-        environ |= _FORMATS | {"PATH": search_path.without_stand_ins()}
+        given = module_environ() or {**os.environ, "PATH": search_path.without_stand_ins()}
+        environ = {name: value for name, value in given.items() if name in _NEEDED or not name.startswith(_STEERING)}
         try:
-            return run_command(argv, deadline, stdin, env=environ)
+            return run_command(argv, deadline, stdin, env=environ | _FORMATS)
         except TimeoutError:
             raise SlurmError(f"{argv[0]} did not answer in time") from None
         except OSError as error:
             failure = SlurmNotCalled if isinstance(error, BlockingIOError) else SlurmAbsent
             raise failure(f"cannot run {argv[0]}: {cause(error)}") from None
+
+
+@functools.cache
+def module_environ() -> dict[str, str]:
+    """The variables after `module load slurm`, which a run may have done for itself. Empty where that adds nothing."""
+    loader = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
+    if not loader or search_path.which("squeue"):
+        return {}
+    argv = ["/bin/sh", "-c", _LOADING_THE_MODULE, loader]
+    try:
+        reply = run_command(
+            argv, Deadline(_MODULE_TIMEOUT), env={**os.environ, "PATH": search_path.without_stand_ins()}
+        )
+    except OSError as error:
+        raise SlurmError(f"module load slurm: {cause(error)}") from None
+    entries = (entry.partition("=") for entry in os.fsdecode(reply.output).split("\0") if entry)
+    return {name: value for name, _, value in entries}
 
 
 def preparing_script() -> str:

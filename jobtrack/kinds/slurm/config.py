@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping
 
 from jobtrack import ci
 from jobtrack.base import settings
@@ -87,9 +86,3 @@ def _session_ids_repeat() -> bool:
         return False
     has_own_root = sum(mount.target == "/proc" for mount in mounts.seen_by(os.getpid())) == 1
     return has_own_root or ci.same_job(ci.job_of(procfs.environ(init)), ci.own_job())
-
-
-def job_alias(environ: Mapping[str, str]) -> str:
-    """The ID that a user knows an array task by, which SLURM_JOB_ID is not."""
-    array = environ.get("SLURM_ARRAY_JOB_ID")
-    return f"{array}_{environ.get('SLURM_ARRAY_TASK_ID', '')}" if array else ""

@@ -9,7 +9,7 @@ from typing import TypeVar
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
 from jobtrack.kinds.slurm import config, ids
-from jobtrack.kinds.slurm.cli_backend import CommandClient
+from jobtrack.kinds.slurm.cli_backend import CommandClient, module_environ
 from jobtrack.kinds.slurm.client import (
     QueuedJob,
     SlurmAbsent,
@@ -28,7 +28,7 @@ _RETRY_PAUSE = 0.3
 
 
 def connect(backend: str) -> SlurmClient:
-    if backend != "pyslurm" and search_path.which("squeue") and search_path.which("scancel"):
+    if backend != "pyslurm" and (all(map(search_path.which, ("squeue", "scancel"))) or module_environ()):
         return CommandClient()
     if backend != "cli" and find_spec("pyslurm"):
         return PyslurmClient()
@@ -37,12 +37,12 @@ def connect(backend: str) -> SlurmClient:
 
 
 class SlurmConnection:
-    def __init__(self, options: Options, deadline: Deadline, login: SlurmClient | None = None) -> None:
+    def __init__(self, options: Options, deadline: Deadline, login: CommandClient | None = None) -> None:
         """With `login`, that host's Slurm is the local one."""
-        self.is_elsewhere = login is not None
+        self.login = login
         self.deadline = deadline
         self._options = options
-        self._client = login
+        self._client: SlurmClient | None = login
         self._local_cluster: str | None = None
         self._given_up: dict[str, SlurmError] = {}
 
@@ -50,7 +50,7 @@ class SlurmConnection:
         """Empty for the local cluster: naming even that one fails where there is no slurmdbd."""
         if cluster and self._local_cluster is None:
             try:
-                configured = "" if self.is_elsewhere else config.local_cluster()
+                configured = "" if self.login else config.local_cluster()
                 self._local_cluster = configured or self._ask("", lambda slurm, by: slurm.cluster_name(by))
             except SlurmError as error:
                 self._given_up[""] = error  # So that no job of another cluster is looked for on this one.
@@ -61,6 +61,8 @@ class SlurmConnection:
         self, uids: Collection[int], cluster: str, *, glance: bool = False, ended: bool = False
     ) -> list[QueuedJob]:
         """A glance is for a run that is not known to have submitted anything: it is brief, and made once."""
+        if glance and not config.configured() and not module_environ():  # squeue would ask DNS, and die.
+            raise SlurmAbsent("no Slurm configuration was found")
         return self._ask(cluster, lambda slurm, by: slurm.jobs_of(uids, cluster, by, ended), glance=glance)
 
     def steps_of(self, uids: Collection[int], cluster: str) -> set[tuple[int, int]]:

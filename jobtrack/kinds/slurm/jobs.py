@@ -52,13 +52,14 @@ class TrackedJob:
         self.recorded = recorded
         self._test, self._options, self._policy = test, request.options, request.policy
         self._name = self._log = self._first_state = self._error = ""
-        # As of the last look: all parts that may be cancelled, and of those the ones that this reap is in.
+        # As of the last look: all parts with its ID, those that may be cancelled, and those that this reap is in.
+        self.listed: Sequence[Part] = ()
         self.wanted: Sequence[Part] = ()
         self._own: Sequence[Part] = ()
         self._due: Cancel | None = None
         self.attempts = 0
         self._is_cancelled = False
-        self.was_looked_for = False
+        self.was_looked_for = self.is_another_users = False
         self.finding = self._gone("seen gone by an earlier reap")
 
     @property
@@ -104,13 +105,10 @@ class TrackedJob:
             self._due, self._own = None, ()
             self.finding = self._finding(Objection(Ground.OUT_OF_SIGHT, reason))
 
-    def mark_as_another_users(self) -> None:
-        self.finding = self._finding(matching.OF_ANOTHER_USER)
-
     def look_in(self, queue: Queue, special: SpecialParts) -> None:
         self._due, self._own = None, ()
         self.was_looked_for = True
-        listed = queue.parts(self.recorded.id)
+        listed = self.listed = queue.parts(self.recorded.id)
         spared = special.spared_from(self.recorded) if listed else []
         findings = {part: self._finding(*self._objections(part, spared, special)) for part in listed}
         decisions = {part: decide(finding, self._policy) for part, finding in findings.items()}
@@ -123,7 +121,9 @@ class TrackedJob:
             self._found(listed, special)
         elif in_doubt or (listed and not self.attempts):
             self.finding = self._finding(*findings[(in_doubt or ours or listed)[0]].objections)
-        elif matching.OF_ANOTHER_USER not in self.finding.objections:
+        elif self.is_another_users:
+            self.finding = self._finding(matching.OF_ANOTHER_USER)
+        else:
             self.finding = self._gone("not in the queue", "; its spared part stays" if ours else "")
 
     def _objections(self, part: Part, spared: Sequence[Part], special: SpecialParts) -> Iterator[Objection]:

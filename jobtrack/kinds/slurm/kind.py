@@ -10,15 +10,16 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.groups import grouped
 from jobtrack.kinds.slurm import config, ids, matching, sessions
+from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import SlurmAbsent, SlurmError, SlurmNotCalled
-from jobtrack.kinds.slurm.connect import SlurmClient, SlurmConnection, connect
+from jobtrack.kinds.slurm.connect import SlurmConnection, connect
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import Cancel, SpecialParts, TrackedJob
 from jobtrack.kinds.slurm.matching import Part, Queue
 from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of, unknown
 from jobtrack.kinds.slurm.sessions import OtherClaims, Window
 from jobtrack.kinds.slurm.unrecorded import Unrecorded
-from jobtrack.ledger.records import RUN_SESSION, TERMINAL_SESSION, Session
+from jobtrack.ledger.records import Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.linux import search_path
@@ -27,7 +28,7 @@ from jobtrack.results import UNRECORDED, Evidence, Health, Item, Outcome, Status
 from jobtrack.rules.permission import Permit, State
 from jobtrack.table import PROCESSES, SLURM_JOBS
 
-_MOST_OWNERS_ASKED = 1000
+_MOST_OWNERS_ASKED = 10_000
 _RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 0.05, 1.0
 
 
@@ -49,11 +50,11 @@ class Query:
         """No run is known to have submitted anything there."""
         if self.jobs or self.hosts or any(run.condition.is_damaged for run in self.searched):
             return False
-        return all(window.session.kind in (RUN_SESSION, TERMINAL_SESSION) for window in self.windows)
+        return all(window.session.kind in sessions.OF_A_WHOLE_RUN for window in self.windows)
 
 
 class SlurmJobs(Kind):
-    def __init__(self, request: Request, login: SlurmClient | None = None) -> None:
+    def __init__(self, request: Request, login: CommandClient | None = None) -> None:
         super().__init__(request)
         self._slurm = SlurmConnection(request.options, request.deadline, login)
         # Both by user and ID. The ID's cluster is empty for the local one.
@@ -85,9 +86,10 @@ class SlurmJobs(Kind):
         findings = [finding for job in self._jobs.values() for finding in job.findings()]
         doubtful = (one for unrecorded in self._unrecorded.values() for one in unrecorded.doubtful.values())
         findings += map(told, (*malformed, *doubtful, *self._unsearched.values()))
-        self._searches += bool(searched)
+        has_sessions = any(run.all(Session) for run in searched)
+        self._searches += has_sessions
         # An sbatch that was killed in flight may land after the first search.
-        may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
+        may_land_late = self._searches == 1 and has_sessions and PROCESSES in scene.have_ended
         # The end of the processes' turn brings another look. Polling before that would only load the controller.
         awaits_a_job = PROCESSES not in scene.in_turn and any(one.state is State.LEAVING for one in findings)
         return Look(findings, may_land_late or awaits_a_job, dict(self._hosts), dict(self._item_ids), seen)
@@ -131,21 +133,22 @@ class SlurmJobs(Kind):
 
     def _look_at(self, cluster: str, query: Query, scene: Scene) -> list[Entry]:
         with_steps = any(job.recorded.id.step is not None for job in query.jobs)
-        rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution)
+        rows = self._slurm.jobs_of(query.uids, cluster, glance=query.is_precaution and not self._slurm.login)
         queue = Queue(rows, self._slurm.steps_of(query.uids, cluster) if with_steps else ())
         unrecorded = self._unrecorded.setdefault(cluster, Unrecorded(cluster, self._slurm, self._request.options))
         unseen = [job for job in query.jobs if not job.was_looked_for and not job.recorded.seen_gone]
+        self._name_other_users_jobs(cluster, [job for job in unseen if not queue.parts(job.recorded.id)], scene)
         found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
         jobs = [*query.jobs, *(self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)]
         special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
         for job in jobs:
             job.look_in(queue, special[job.recorded.run.uid])
-        self._item_ids |= {str(part.row.number): job.finding.item.id for job in jobs for part in job.wanted}
-        self._name_other_users_jobs(cluster, [job for job in unseen if job.is_gone])
+        self._item_ids |= {str(part.row.number): job.finding.item.id for job in jobs for part in job.listed}
         spared = [part.row for some in special.values() for _, part in some.spared]
         sessions_of_jobs = unrecorded.look_further(query.searched, jobs, queue.rows, scene)
         unrecorded.drop_settled(spared, self._jobs)
-        outcomes: dict[int, Outcome | None] = {row.allocation: Outcome.SPARED for row in spared}
+        outcomes: dict[int, Outcome | None] = {part.row.number: None for job in jobs for part in job.listed}
+        outcomes |= {row.allocation: Outcome.SPARED for row in spared}
         outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
         for name, host in query.hosts.items():
             is_gone = queue.is_leaving_or_gone(host.number)
@@ -189,18 +192,13 @@ class SlurmJobs(Kind):
             claims=OtherClaims(scene, is_on_cluster, self._request.options.clock_skew),
         )
 
-    def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob]) -> None:
-        """A job that is not among its user's is not the run's either way, so this only makes the report exact."""
-        if not 0 < len(missing) <= _MOST_OWNERS_ASKED:
-            return
-        try:
-            owners = self._slurm.owners({job.recorded.id.number for job in missing}, cluster)
-        except SlurmError:
-            return
+    def _name_other_users_jobs(self, cluster: str, missing: Sequence[TrackedJob], scene: Scene) -> None:
+        """A job that is not among its user's may still be the run's, as after `sudo sbatch`."""
+        spared = {spare.job.number for spare in spares_of(scene.all_runs())}
+        asked = sorted({job.recorded.id.number for job in missing} - spared)[-_MOST_OWNERS_ASKED:]
+        owners = self._slurm.owners(asked, cluster) if asked else {}
         for job in missing:
-            uid = job.recorded.run.uid
-            if owners.get(job.recorded.id.number, uid) != uid:
-                job.mark_as_another_users()
+            job.is_another_users = owners.get(job.recorded.id.number) not in (None, job.recorded.run.uid)
 
     def _cancel(self, cluster: str, cancels: Sequence[Cancel]) -> None:
         attempt = 1 + max(cancel.job.attempts for cancel in cancels)
@@ -226,7 +224,8 @@ class SlurmJobs(Kind):
 
 
 def _may_have_unrecorded_jobs(run: Run) -> bool:
-    return not run.finished and bool(run.all(Session) or run.condition.is_damaged)
+    """A run that began with no Slurm in sight may have been found clean by a reap that had none either."""
+    return run.may_have_jobs and (not run.finished or any(not session.cluster for session in run.all(Session)))
 
 
 def _check_slurm(deadline: Deadline) -> Health:

@@ -8,7 +8,7 @@ from jobtrack import ci
 from jobtrack.base import settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
-from jobtrack.base.groups import grouped
+from jobtrack.base.groups import by_first, grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import SlurmError
 from jobtrack.kinds.slurm.kind import SlurmJobs
@@ -18,9 +18,10 @@ from jobtrack.kinds.ssh import connections
 from jobtrack.kinds.ssh.connections import FamilyRoute, Unreachable
 from jobtrack.kinds.ssh.record import route_to
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared
+from jobtrack.ledger.records import RUN_SESSION, SUBMIT_SESSION, Job, Reaped, Record, Scope, Session, SessionEnd, Spared
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.snapshot import Snapshot
+from jobtrack.ledger.updates import Entry
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.recorded_things import RecordedThing
@@ -46,6 +47,8 @@ class LoginJobs(Kind):
         self._records: Sequence[RecordedThing] = ()
         self._client: LoginClient | None = None
         self._in_flight: Deadline | None = None
+        # Those of the running jobs. They are not written down, since the ledger's are those of this host's Slurm.
+        self._sessions_of_jobs: list[Entry] = []
         self._planned: Look | None = None
 
     @classmethod
@@ -61,8 +64,9 @@ class LoginJobs(Kind):
                 [one._replace(item=one.item._replace(kind=ItemKind.JOB, via=one.item.id)) for one in out_of_reach]
             )
         self._records = connections.by_family_route(in_reach).get(self._route, [])
-        if not scene.is_turn_after(_AFTER):
-            return Look([Finding(item, after=_AFTER) for item in self._unchecked(scene, "time ran out")])
+        after = (*_AFTER, SSH_HOSTS) if self._has_only_scripts else _AFTER
+        if not scene.is_turn_after(after):
+            return Look([Finding(item, after=after) for item in self._unchecked(scene, "time ran out")])
         try:
             client = self._client or self._connect(scene)
         except Unreachable as error:
@@ -85,6 +89,10 @@ class LoginJobs(Kind):
         recorded_things.release(scene, settled_jobs if open_numbers else self._records)
         return super().confirm(things, scene, deadline)
 
+    @property
+    def _has_only_scripts(self) -> bool:
+        return all(one.record.kind == LOGIN and one.data.is_script for one in self._records)
+
     def _connect(self, scene: Scene) -> LoginClient:
         self._client = LoginClient(connections.route_of(self._route, self._records, scene, self._request))
         self._jobs = SlurmJobs(self._request, self._client)
@@ -97,16 +105,19 @@ class LoginJobs(Kind):
         # First, so that the queue shows all that such a call has made. A visit to the host may yet end the call.
         may_ask = not self._request.options.dry_run and SSH_HOSTS not in scene.in_turn
         is_submitting = may_ask and _is_submitting(client, [call.data for call in calls], deadline)
-        own = _runs_there(self._records, scene)
+        own = _runs_there(self._records, scene, self._sessions_of_jobs)
         look = self._jobs.look(
             Scene(own, LedgerThere(self._route.host, own, scene), have_ended=scene.have_ended), deadline
         )
+        self._sessions_of_jobs += look.seen
+        if client.has_no_slurm and self._has_only_scripts:
+            return Look()
         host, via = self._route.host, self._route.route_id
         findings = [
             one._replace(item=one.item._replace(host=host, via=via), needs=client.route.files) for one in look.findings
         ]
         if not is_submitting:
-            return Look(findings, look.again)
+            return Look(findings, look.again or bool(look.seen))
         self._in_flight = self._in_flight or deadline.within(_IN_FLIGHT_TIMEOUT)
         findings += (told(_unchecked_item(call, scene, _STILL_SUBMITTING)) for call in calls)
         return Look(findings, look.again or not self._in_flight.over)
@@ -134,8 +145,10 @@ def _sort_out(scene: Scene, request: Request) -> tuple[list[RecordedThing], list
 
 
 def _is_submitting(client: LoginClient, sessions: Sequence[LoginSession], deadline: Deadline) -> bool:
+    """What a script has left there is for the visit to end or to name."""
+    direct = [session for session in sessions if not session.is_script]
     over = {(session.sid, session.since) for session in sessions if session.is_over}
-    began = {session.sid: session.since for session in sessions if (session.sid, session.since) not in over}
+    began = {session.sid: session.since for session in direct if (session.sid, session.since) not in over}
     try:
         return bool(began and client.still_submitting(began, deadline))
     except SlurmError:  # The listing will say why.
@@ -160,12 +173,12 @@ class RunThere(Run):
     What a reap has written of the run is left out, since that concerns this host's Slurm.
     """
 
-    def __init__(self, run: Run, records: Sequence[RecordedThing], spares: Iterable[Spared]) -> None:
+    def __init__(self, run: Run, records: Sequence[RecordedThing], others: Iterable[Record]) -> None:
         jobs = [one for one in records if one.record.kind == ItemKind.JOB]
         super().__init__(
             run.id,
             run.uid,
-            [run.opened, *run.all(Scope), *spares, *_sessions_there(records), *map(_job, jobs)],
+            [run.opened, *run.all(Scope), *others, *_sessions_there(records), *map(_job, jobs)],
             has_no_root=run.has_no_root,
         )
         self._jobs_seen_gone = frozenset(_job(one) for one in jobs if one.is_settled)
@@ -191,9 +204,9 @@ class LedgerThere(Ledger):
         return LedgerThere(self._host, self._own, latest)
 
 
-def _runs_there(records: Sequence[RecordedThing], scene: Scene) -> list[Run]:
-    by_run = grouped(records, lambda one: one.run)
-    return [RunThere(run, its_records, _spares_for(run, scene)) for run, its_records in by_run.items()]
+def _runs_there(records: Sequence[RecordedThing], scene: Scene, more: Sequence[Entry] = ()) -> list[Run]:
+    by_run, added = grouped(records, lambda one: one.run), by_first((run.id, record) for run, record in more)
+    return [RunThere(run, its, [*_spares_for(run, scene), *added.get(run.id, ())]) for run, its in by_run.items()]
 
 
 def _spares_for(run: Run, scene: Scene) -> Iterator[Spared]:
@@ -211,8 +224,9 @@ def _sessions_there(records: Sequence[RecordedThing]) -> Iterator[Record]:
     in_order = sorted(records, key=lambda one: one.record.time)
     latest = {(one.data.sid, one.data.since): one for one in in_order if one.record.kind == LOGIN}
     for _, record, data in (one for one in latest.values() if not one.is_settled):
+        kind = RUN_SESSION if data.is_script else SUBMIT_SESSION
         for cluster in data.clusters:
-            yield Session(record.time, data.host, data.sid, SUBMIT_SESSION, cluster, record.label, since=data.since)
+            yield Session(record.time, data.host, data.sid, kind, cluster, record.label, since=data.since)
         if data.is_over:
             yield SessionEnd(record.time, data.sid, record.time)
 

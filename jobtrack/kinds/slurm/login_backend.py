@@ -40,6 +40,7 @@ class LoginClient(CommandClient):
         self._clock_offset = 0.0
         # One refused login is enough: a site may lock an account out after a few.
         self.refusal: SlurmUnreachable | None = None
+        self.has_no_slurm = False
         self._addresses: dict[str, set[bytes]] = {}
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
@@ -106,6 +107,7 @@ class LoginClient(CommandClient):
         except Unreachable as error:
             self._refuse(f"{host} cannot be reached: {error}")
         if reply.code and NO_CONFIGURATION in reply.errors:  # The run's own command may have had one.
+            self.has_no_slurm = True
             self._refuse(f"on {host}: {reply.complaint(argv[0])}")
         return reply
 
@@ -116,7 +118,8 @@ class LoginClient(CommandClient):
 
     def _connect(self, deadline: Deadline) -> None:
         host = self.route.host
-        if not self._shell.open("squeue", deadline):
+        self.has_no_slurm = not self._shell.open("squeue", deadline, module="slurm")
+        if self.has_no_slurm:
             self._refuse(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
         # With SLURM_CONF naming a missing file, every client waits a minute for it.
         if missing := self._shell.run_script('[ -f "${SLURM_CONF-}" ] || printf %s "${SLURM_CONF-}"', deadline).output:

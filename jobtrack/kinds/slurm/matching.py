@@ -23,13 +23,7 @@ def doubt(reason: str, ground: Ground = Ground.DOUBT) -> Objection:
     return Objection(ground, f"left: {reason}. If it is the run's, scancel it")
 
 
-OF_ANOTHER_USER = Objection(Ground.ANOTHER_THING, "it is another user's job")
-_FROM_ELSEWHERE = Objection(
-    Ground.ANOTHER_THING, "sbatch printed this ID, but the job came from another session at another time"
-)
-_REQUEUED_FROM_ELSEWHERE = doubt(
-    "sbatch printed this ID, but it came from another session, and a requeue has reset its time"
-)
+OF_ANOTHER_USER = Objection(Ground.DOUBT, "left: it is another user's job. If it is the run's, scancel it as that user")
 
 
 class Part(NamedTuple):
@@ -86,34 +80,41 @@ def _with_first_submit_times(rows: Sequence[QueuedJob]) -> list[QueuedJob]:
 
 def objections(job: RecordedJob, row: QueuedJob, skew: float) -> Iterator[Objection]:
     """Why the job that now has this ID may not be the recorded one. A requeue resets the submit time."""
-    is_requeued = row.restarts > 0
-    if row.uid != job.run.uid:
-        yield OF_ANOTHER_USER
-    if row.submitted > job.time + skew and not is_requeued:
-        later = row.submitted - job.time
-        yield Objection(Ground.ANOTHER_THING, f"the ID now belongs to a job submitted {later:.0f} s after the record")
-    if not came_from_the_call(job, row):
-        yield _REQUEUED_FROM_ELSEWHERE if is_requeued else _FROM_ELSEWHERE
-    if job.is_only_listed and is_requeued:
+    yield from _mismatches(job, row, skew)
+    if row.restarts and not came_from_the_call(job, row):
+        yield doubt("sbatch printed this ID, but it came from another session, and a requeue has reset its time")
+    if row.restarts and job.is_only_listed:
         yield doubt("only jobs.txt has this ID, and a requeue has reset the job's time")
     if not job.call and row.submitted < job.not_before - skew - _TIME_GRAIN:
         yield doubt("its ID was read from a command's output, but the job is older than the run")
 
 
+def _mismatches(job: RecordedJob, row: QueuedJob, skew: float) -> Iterator[Objection]:
+    """Its ID may have been reused. But a clock may also be wrong, and a wrapper may submit as another user."""
+    if row.uid != job.run.uid:
+        yield OF_ANOTHER_USER
+    if row.restarts or (_has_session_of_the_call(job, row) and not job.sessions_repeat):
+        return
+    if (later := row.submitted - job.time) > skew:
+        yield doubt(f"by Slurm's clock it was submitted {later:.0f} s after the record, so the ID may have been reused")
+    elif not came_from_the_call(job, row):
+        yield doubt("sbatch printed this ID, but the job came from another session at another time")
+
+
 def may_be(job: RecordedJob, row: QueuedJob, skew: float) -> bool:
-    return not job.seen_gone and all(one.ground is not Ground.ANOTHER_THING for one in objections(job, row, skew))
+    return not job.seen_gone and not any(_mismatches(job, row, skew))
 
 
 def came_from_the_call(job: RecordedJob, row: QueuedJob) -> bool:
     """A test's mock sbatch prints any number. A site's wrapper submits during the call, maybe from a new session."""
-    call = job.call
-    if not call or _began_during_call(row.session, call.sid, call.last_pid or call.sid):
-        return True
-    return int(call.since) <= row.submitted <= job.time + 1
+    return not job.call or _has_session_of_the_call(job, row) or int(job.call.since) <= row.submitted <= job.time + 1
 
 
-def _began_during_call(session: int, first_pid: int, last_pid: int) -> bool:
-    return (session - first_pid) % _PID_DIAL <= (last_pid - first_pid) % _PID_DIAL
+def _has_session_of_the_call(job: RecordedJob, row: QueuedJob) -> bool:
+    """Or one that began during the call."""
+    if not (call := job.call):
+        return False
+    return (row.session - call.sid) % _PID_DIAL <= ((call.last_pid or call.sid) - call.sid) % _PID_DIAL
 
 
 def without(parts: Iterable[Part], exempt: Sequence[Part]) -> list[Part]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobtrack import ci
 from jobtrack.base import clock
@@ -13,11 +13,10 @@ from jobtrack.kinds.ssh.record import Route, latest_route_to, route_to, store_ro
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.journal import Journal, owns_record
 from jobtrack.ledger.records import Job, Owns, Released, Session, Spared
-from jobtrack.linux import label, place, procfs, search_path
+from jobtrack.linux import label, place, procfs
 from jobtrack.record import hooked
 from jobtrack.record.runs import current_journal
 from jobtrack.results import ItemKind
-from jobtrack.table import ROWS, SLURM_JOBS
 
 
 class JobCall(NamedTuple):
@@ -40,6 +39,8 @@ class LoginSession(NamedTuple):
     is_over: bool = False
     # Job IDs in output that was not only sbatch's. Each counts only if its job came from this session.
     printed: tuple[str, ...] = ()
+    # The call names no command of Slurm's. It may have run one all the same, and the host may have no Slurm.
+    is_script: bool = False
 
 
 def job_of(record: Owns) -> str:
@@ -82,16 +83,11 @@ def spare_record(job: JobId) -> Spared:
     return Spared(clock.now(), ItemKind.JOB, str(job._replace(cluster=job.cluster or config.submit_cluster())))
 
 
-def record_session(journal: Journal, sid: int, kind: str, before: tuple[int, ...] = ()) -> Session:
-    """For submissions that go around the stand-ins."""
-    session = config.new_session(sid, kind, clock.now())._replace(before=before)
+def record_session(journal: Journal, sid: int, kind: str, **more: Any) -> Session:
+    """For submissions that go around the stand-ins. Also with no Slurm in sight: the run may yet load its module."""
+    session = config.new_session(sid, kind, clock.now())._replace(**more)
     journal.add(session)
     return session
-
-
-def can_submit() -> bool:
-    """Without a Slurm to submit to, a reap has nothing to ask."""
-    return any(map(search_path.which, ROWS[SLURM_JOBS].stand_ins.names)) and config.configured()
 
 
 def _record_behind_login(job_ids: Sequence[JobId], via: str, journal: Journal, call: JobCall) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.ledger.records import Job
+from jobtrack.ledger.records import Job, Session
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
@@ -37,10 +37,12 @@ def is_spared_with_its_job(spared: Collection[Allocation], run: Run) -> bool:
 
 
 def _ran_in(run: Run, job: JobId) -> bool:
-    if job.step is not None or not run.opened.slurm_job:
-        return False
-    names = (run.opened.slurm_job, run.opened.slurm_alias, *run.opened.slurm_components)
-    own_ids = filter(None, map(ids.from_record, names))
+    return is_in(job, (run.opened.slurm_job, run.opened.slurm_alias, *run.opened.slurm_components))
+
+
+def is_in(job: JobId, names: Iterable[str]) -> bool:
+    """For something whose variables give its allocation these names. They do not tell one step from another."""
+    own_ids = filter(None, map(ids.from_record, names)) if job.step is None else ()
     return any(own.number == job.number and (not job.tasks or ids.common(job.tasks, own.tasks)) for own in own_ids)
 
 
@@ -71,6 +73,11 @@ class RecordedJob(NamedTuple):
     def is_only_listed(self) -> bool:
         """Only a jobs.txt has it."""
         return self.is_weak and not self.typed
+
+    @property
+    def sessions_repeat(self) -> bool:
+        """As in a container. With a Slurm of its own, both a job's ID and its session then come again."""
+        return any(session.repeats for session in self.run.all(Session)[:1])
 
     def overrules(self, spare: Spare) -> bool:
         """A later record-job does. But a run may spare a job before it records it, and still means the spare."""

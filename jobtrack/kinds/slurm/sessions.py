@@ -5,6 +5,7 @@ session for this run, and only together with the user, the submit host and the t
 """
 
 import functools
+import math
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,13 +17,14 @@ from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
 from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm import matching
-from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
+from jobtrack.kinds.slurm.client import QueuedJob, SlurmAbsent, SlurmError
 from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.record import record_session
 from jobtrack.kinds.slurm.recorded import RecordedJob, jobs_of, spares_of
 from jobtrack.ledger.records import (
     JOB_SESSION,
     RUN_SESSION,
+    RUNNER_SESSION,
     SHARED_SESSION,
     SUBMIT_SESSION,
     TERMINAL_SESSION,
@@ -47,6 +49,10 @@ _TOLERANCE = 2.0
 _LATE_SUBMISSION = 120.0
 _RESOLVER_TIMEOUT = 5.0
 _QUEUE_TIMEOUT = 2.0
+# These were there before the run, and go on after it.
+_OUTLASTING = (TERMINAL_SESSION, RUNNER_SESSION)
+# These last for the whole run, and are recorded whether or not it submits anything.
+OF_A_WHOLE_RUN = (RUN_SESSION, *_OUTLASTING)
 
 
 class Window(NamedTuple):
@@ -73,7 +79,7 @@ def windows(run: Run) -> Iterator[Window]:
     ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
     for session in run.all(Session):
         end = ends.get((session.sid, session.time))
-        if session.kind in (RUN_SESSION, TERMINAL_SESSION):
+        if session.kind in OF_A_WHOLE_RUN:
             seen = [record.time for record in run.all(Seen)]
             if run.root not in run.spared_processes:
                 yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
@@ -84,7 +90,8 @@ def windows(run: Run) -> Iterator[Window]:
 
 def leads(rows: Iterable[QueuedJob], ours: Sequence[Window], other_runs: Sequence[Run], skew: float) -> Iterator[Lead]:
     own = by_session(ours)
-    of_others = by_session(window for run in other_runs if not run.finished for window in windows(run))
+    others = (window for run in other_runs if not run.finished for window in windows(run))
+    of_others = by_session(window._replace(until=math.inf) if window.open_ended else window for window in others)
     taken = {(run.uid, job.id) for run in other_runs for job in run.all(Job)}
     for row in rows:
         near = [window for window in own.get((row.uid, row.session), ()) if _is_near(window, row, skew)]
@@ -111,10 +118,11 @@ def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
     session = window.session
     if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
         return False
-    # A terminal's session goes on after the run, and was there before it. The run's first reap has drawn the line.
-    if session.kind == TERMINAL_SESSION and _was_searched_without_finding(window.run, row):
+    if session.kind == RUNNER_SESSION and not is_within(row.directory, session.directory):
         return False
-    margin = _TOLERANCE if session.kind in (SHARED_SESSION, TERMINAL_SESSION) else skew
+    if session.kind in _OUTLASTING and _was_searched_without_finding(window.run, row):  # That reap has drawn the line.
+        return False
+    margin = _TOLERANCE if session.kind in (SHARED_SESSION, *_OUTLASTING) else skew
     in_time = window.open_ended or row.restarts > 0 or row.submitted <= window.until + margin
     return in_time and row.submitted >= (session.since or session.time) - margin
 
@@ -126,13 +134,15 @@ def _was_searched_without_finding(run: Run, row: QueuedJob) -> bool:
 
 def doubts(window: Window, row: QueuedJob) -> list[str]:
     session, found = window.session, []
-    is_terminal = session.kind == TERMINAL_SESSION
-    if session.kind not in (RUN_SESSION, SUBMIT_SESSION, TERMINAL_SESSION, JOB_SESSION) or row.whole in session.before:
+    outlasts = session.kind in _OUTLASTING
+    if session.kind not in (*OF_A_WHOLE_RUN, SUBMIT_SESSION, JOB_SESSION) or row.whole in session.before:
         found.append("it came from a terminal's session, which is not the run's alone")
-    elif is_terminal and window.run.spared_processes:
-        found.append("it came from the terminal's session, which a spared process is in too")
-    latest = window.until - _TOLERANCE if is_terminal else window.until + _TOLERANCE
-    if not (session.since or session.time) - _TOLERANCE <= row.submitted <= latest:
+    elif outlasts and window.run.spared_processes:
+        found.append("it came from the CI job's session, which a spared process is in too")
+    # The runner's last job may have worked in the same checkout.
+    earliest = int(session.time) if session.kind == RUNNER_SESSION else (session.since or session.time) - _TOLERANCE
+    latest = window.until - _TOLERANCE if outlasts else window.until + _TOLERANCE
+    if not earliest <= row.submitted <= latest:
         found.append("its submit time is outside the time that the session is known to have lasted")
     if not same_host(row.submit_host, session.host):
         found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
@@ -197,10 +207,12 @@ def record_terminal_session(recorded: Recorded, options: Options) -> Session | N
         return None
     try:
         queue = SlurmConnection(options, Deadline(_QUEUE_TIMEOUT)).jobs_of([os.getuid()], "", glance=True)
+    except SlurmAbsent:
+        queue = []
     except SlurmError:
         return record_session(recorded.journal, sid, SHARED_SESSION)
     before = tuple(sorted({job.whole for job in queue if job.session == sid}))
-    return record_session(recorded.journal, sid, TERMINAL_SESSION, before)
+    return record_session(recorded.journal, sid, TERMINAL_SESSION, before=before)
 
 
 def _is_the_jobs_own(sid: int, opened: Opened) -> bool:

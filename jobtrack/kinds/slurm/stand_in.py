@@ -78,8 +78,8 @@ class Submission(keeper.Listener):
             for sid in _sessions_below().difference(self._sessions):
                 self.session(sid, SUBMIT_SESSION)
 
-    def succeeded(self) -> None:
-        if not self.has_job:
+    def ended(self, *, has_succeeded: bool) -> None:
+        if has_succeeded and not self.has_job:
             self._add(*self._endings(job=False))
 
     def session(self, sid: int, kind: str) -> None:

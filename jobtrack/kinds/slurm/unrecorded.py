@@ -77,20 +77,12 @@ class Unrecorded:
 
         Returns the sessions of the running jobs, which can be read only before those are cancelled.
         """
-        # Only a captured job has stand-ins on its PATH, and none has behind a login host.
-        captured = [] if self._slurm.is_elsewhere else [job for job in jobs if not job.recorded.is_weak]
-        with_doubts = [
-            run for run in searched if run.condition.is_damaged or any(one.open_jobs for one in run.latest_reaps)
-        ]
-        if not (captured or with_doubts):
-            return []
         unclaimed = _unclaimed(rows, {job.recorded.id.number for job in jobs}, scene.all_runs())
-        running = [] if self._cluster else _running(captured)
-        found = _new_sessions(running, unclaimed, self._probed, self._slurm.deadline)
-        for run in with_doubts:
+        found = _new_sessions([] if self._cluster else _running(jobs), unclaimed, self._probed, self._slurm)
+        for run in searched:
             self._doubt_those_of_its_time(run, unclaimed)
         if unclaimed:
-            self._doubt_those_from_nodes(searched, captured, unclaimed)
+            self._doubt_those_from_nodes(searched, jobs, unclaimed)
         return found
 
     def _doubt_those_of_its_time(self, run: Run, unclaimed: Sequence[QueuedJob]) -> None:
@@ -107,10 +99,10 @@ class Unrecorded:
                 self._doubt(run, row, "an earlier reap could not tell whether it is the run's")
 
     def _doubt_those_from_nodes(
-        self, runs: Sequence[Run], captured: Sequence[TrackedJob], unclaimed: Sequence[QueuedJob]
+        self, runs: Sequence[Run], tracked: Sequence[TrackedJob], unclaimed: Sequence[QueuedJob]
     ) -> None:
         keys = {run.key for run in runs}
-        jobs = [job for job in captured if job.recorded.run.key in keys]
+        jobs = [job for job in tracked if job.recorded.run.key in keys]
         parents = _running(jobs)
         if any(job.is_gone and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
             over = {job.recorded.id.number: job.recorded for job in jobs if job.is_gone}
@@ -176,14 +168,14 @@ def _running(jobs: Iterable[TrackedJob]) -> list[Parent]:
 
 
 def _new_sessions(
-    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], probed: set[tuple[int, str]], deadline: Deadline
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], probed: set[tuple[int, str]], slurm: SlurmConnection
 ) -> list[Entry]:
     """Those on this host, and on any node from which a job has come that no run knows of.
 
     `probed` has each job and host that this reap has asked about already, and is added to.
     """
-    here = place.hostname()
-    local = [parent for parent in parents if (parent.row.number, here) not in probed]
+    here, deadline = place.hostname(), slurm.deadline
+    local = [] if slurm.login else [parent for parent in parents if (parent.row.number, here) not in probed]
     unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in probed)
     remote = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)][
         :_MOST_PROBES
@@ -193,9 +185,9 @@ def _new_sessions(
 
     timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
     probes = [
-        (parent, Task(partial(_steps_on_node, parent.row, timeout)))
+        (parent, Task(partial(_steps_on_node, parent.row, slurm.login or CommandClient(), timeout)))
         for parent in remote
-        if parent.row.batch_host != here
+        if slurm.login or parent.row.batch_host != here
     ]
     listing = _local_steps() if local else ""
     entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
@@ -250,9 +242,9 @@ def _local_steps() -> str:
     return "\n".join(f"{process.session} {' '.join(procfs.argv(process))}" for process in steps)
 
 
-def _steps_on_node(job: QueuedJob, timeout: Deadline) -> str:
+def _steps_on_node(job: QueuedJob, client: CommandClient, timeout: Deadline) -> str:
     listing = ["ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args="]
     try:
-        return os.fsdecode(CommandClient().run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
+        return os.fsdecode(client.run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
     except SlurmError:
         return ""

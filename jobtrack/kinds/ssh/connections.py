@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -27,8 +28,10 @@ _UNATTENDED = (
 _LOGIN_TIMEOUT = 30.0
 _EXIT_TIMEOUT = 0.5
 _LARGEST_ANSWER = 256 << 20
-# sshd drops connections like this when too many are logging in at once.
-_DROPPED = b"_exchange_identification"
+# ssh's own exit code for a failure. When sshd drops a login because too many are under way, ssh may print nothing.
+_FAILED = 255
+# These would only come again, and a site may lock an account after a few.
+_REFUSALS = rb"Permission denied|Too many authentication failures|Host key verification failed"
 # The configuration has a RemoteCommand. Only then is that switched off, since ssh before 7.6 knows no such option.
 _HAS_OWN_COMMAND = b"command-line and remote command"
 _MOST_LOGINS, _LOGIN_PAUSE = 4, 0.2
@@ -97,15 +100,16 @@ class Shell:
     def is_open(self) -> bool:
         return self._ssh is not None
 
-    def open(self, program: str, deadline: Deadline) -> bool:
-        """Logs in, and returns whether the program is there. Many sites put it on PATH only in a login shell."""
+    def open(self, program: str, deadline: Deadline, module: str = "") -> bool:
+        """Logs in, and returns whether the program is there. It may take a login shell, and a module."""
         self.close()
         with log.timed(f"log in to {self._route.host} with ssh"):
             self._log_in(deadline.within(_LOGIN_TIMEOUT))
         if self._finds(program, deadline):
             return True
         greet, greeting = _greeting()
-        script = shlex.quote(f"{greet}; exec sh <&9 9<&-")
+        loading = f"command -v {program} || module load {module};" if module else ""
+        script = shlex.quote(f"{loading} {greet}; exec sh <&9 9<&-")
         try:
             self._exchange(f"exec bash -lc {script} 9<&0 </dev/null\n", greeting, b"", deadline)
         except ConnectionLost:  # There is no bash, or its profile starts another shell.
@@ -135,11 +139,11 @@ class Shell:
         own_options: tuple[str, ...] = _UNATTENDED
         for attempt in range(1, _MOST_LOGINS + 1):
             greet, greeting = _greeting()
-            self._ssh = _start(self._route, own_options, f"sh -c '{greet}; exec sh'")
+            ssh = self._ssh = _start(self._route, own_options, f"sh -c '{greet}; exec sh'")
             try:
                 return self._exchange("", greeting, b"", deadline)
             except ConnectionLost as error:
-                if attempt == _MOST_LOGINS or not (_DROPPED in self._errors or _HAS_OWN_COMMAND in self._errors):
+                if attempt == _MOST_LOGINS or ssh.returncode != _FAILED or re.search(_REFUSALS, self._errors):
                     raise Unreachable(str(error)) from None
             if _HAS_OWN_COMMAND in self._errors:
                 own_options += ("RemoteCommand=none",)
@@ -182,7 +186,7 @@ class Shell:
         self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), Deadline(_EXIT_TIMEOUT)) or b""
         self.close()
         last_words = text.last_words(bytes(self._errors[-4096:]))
-        return ConnectionLost(last_words or "ssh ended before a shell had answered, as it does with a forced command")
+        return ConnectionLost(last_words or "ssh ended before a shell had answered: sshd is busy, or forces a command")
 
 
 def _greeting() -> tuple[str, bytes]:

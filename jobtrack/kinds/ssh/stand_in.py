@@ -1,7 +1,7 @@
 """Stands in for ssh.
 
 For a host that matches, it writes the host down, puts the mark before the remote command, and becomes the real ssh.
-A command that submits Slurm jobs runs under a keeper instead, which hears their IDs.
+A command that may submit Slurm jobs runs under a keeper instead, which hears their IDs.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from jobtrack.kinds.ssh.remote_command import RemoteCommand, announcing_prefix, 
 from jobtrack.ledger import files
 from jobtrack.linux import label, title
 from jobtrack.record import keeper
-from jobtrack.record.stand_in import RealCommand, Target, add_for_all, owns, warn
+from jobtrack.record.stand_in import RealCommand, Target, add_for_all, is_under_sudo, owns, warn
 from jobtrack.results import ItemKind
 from jobtrack.table import LOGIN
 
@@ -37,7 +37,7 @@ def follow(command: RealCommand, targets: list[Target]) -> None:
     call = SshCall(command.argv[1:])
     targets = [target for target in targets if _follows(target, call)]
     try:
-        if targets:
+        if targets and not is_under_sudo():  # The user's reap could not log in as root has.
             _follow(call, command, targets)
     except Exception as error:  # The call goes ahead, whatever fails here.
         warn(f"this call of ssh is not followed: {error}")
@@ -51,8 +51,9 @@ def _follows(target: Target, call: SshCall) -> bool:
 def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
     """Records the call and changes `command.argv`. For a call that submits jobs, it also runs that and exits."""
     remote = RemoteCommand(call.remote_command)
-    capturing = [one for one in targets if remote.submissions and not os.path.exists(one.journal.file(NO_JOBS))]
     needs_mark = remote.may_leave_processes or remote.sources_a_file
+    may_submit = remote.submissions or needs_mark
+    capturing = [one for one in targets if may_submit and not os.path.exists(one.journal.file(NO_JOBS))]
     if not needs_mark and not capturing:
         return
     if not calls.is_host_name(call.host):
@@ -60,19 +61,18 @@ def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
     route = _route(call, command, remote)
     for target in targets:
         store_route(route, target.journal.directories, target.journal.run_id)
-    marking = marking_prefix(targets[0].journal.run_id, label.for_a_record()[0])
-    if not call.remote_command:
-        _follow_without_command(call, command, marking, route, targets)
+    token = f"jobtrack-{os.urandom(8).hex()}"
+    announcing = [announcing_prefix(token)] if capturing else []
+    marking = [marking_prefix(targets[0].journal.run_id, label.for_a_record()[0])] if needs_mark else []
+    if call.remote_command:
+        if needs_mark:
+            _record_host(route, targets, HostUse(only_sourced=not remote.may_leave_processes))
+        words = [*marking, *(["exec"] if remote.needs_exec else []), *call.command]
+        command.argv_without_keeper = [command.argv[0], *call.head, *words]
+        command.argv = [command.argv[0], *call.head, *announcing, *words]
+    elif not _follow_without_command(call, command, " ".join((*announcing, *marking)), route, targets):
         return
-    before = ["exec"] if remote.needs_exec else []
-    if needs_mark:
-        _record_host(route, targets, HostUse(only_sourced=not remote.may_leave_processes))
-        before.insert(0, marking)
-    command.argv = [command.argv[0], *call.head, *before, *call.command]
     if capturing:
-        token = f"jobtrack-{os.urandom(8).hex()}"
-        command.argv_without_keeper = list(command.argv)
-        command.argv.insert(len(call.head) + 1, announcing_prefix(token))
         os._exit(keeper.run(command, LoginSubmission(token.encode(), remote, route.id, capturing)))
 
 
@@ -85,13 +85,13 @@ def _route(call: SshCall, command: RealCommand, remote: RemoteCommand) -> Route:
 
 
 def _follow_without_command(
-    call: SshCall, command: RealCommand, marking: str, route: Route, targets: list[Target]
-) -> None:
-    """As in `ssh HOST <<EOF`. The shell there reads its script from standard input, so the mark is its first line."""
+    call: SshCall, command: RealCommand, prefixes: str, route: Route, targets: list[Target]
+) -> bool:
+    """As in `ssh HOST <<EOF`. The prefixes become the first line of that script. False if there is none."""
 
     def first_line() -> bytes:
         if _is_read_by_a_shell(command):
-            return f"{marking}\n".encode()
+            return f"{prefixes}\n".encode()
         _record_host(route, targets, HostUse(unmarked=True))
         return b""
 
@@ -99,6 +99,7 @@ def _follow_without_command(
     _record_host(route, targets, HostUse(unmarked=not may_be_a_script))
     if may_be_a_script:
         _begin_with(first_line)
+    return may_be_a_script
 
 
 def _record_host(route: Route, targets: list[Target], data: HostUse) -> None:
@@ -162,7 +163,7 @@ class LoginSubmission(keeper.Listener):
         # What may be the start of the announcement.
         self._unfinished = b""
         self._is_announced = False
-        self._session = LoginSession(sid=0, host="", since=time.time())
+        self._session = LoginSession(sid=0, host="", since=time.time(), is_script=not remote.submissions)
 
     def begin(self) -> None:
         """ssh may have to ask for a password, so it stays with its terminal if it has one."""
@@ -195,10 +196,10 @@ class LoginSubmission(keeper.Listener):
             self._printed.update(new)
             add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(printed=tuple(new))))
 
-    def succeeded(self) -> None:
+    def ended(self, *, has_succeeded: bool) -> None:
         """The session stays to be searched: a pipe or a variable there may have taken some of the IDs."""
         if self._session.sid:
-            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(is_over=True)))
+            add_for_all(self._targets, owns(LOGIN, self._route_id, self._session._replace(is_over=has_succeeded)))
 
     def _around_announcement(self, data: bytes) -> tuple[bytes, bytes]:
         """What came before it and after it."""
