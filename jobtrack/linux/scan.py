@@ -1,6 +1,6 @@
 """Takes snapshots of the processes that are young enough to belong to a run, with what each carries."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from jobtrack.base.settings import RUN_VARIABLE, SPARED_VARIABLE
@@ -22,6 +22,8 @@ class SeenProcess(NamedTuple):
     label: str = ""
     # All that job's IDs: its own, "12_4" for an array's task, and those of a heterogeneous job's components.
     slurm_names: tuple[str, ...] = ()
+    # Else it only knows of the job, as salloc's command does.
+    is_from_slurmd: bool = False
 
     @property
     def run(self) -> str:
@@ -51,17 +53,13 @@ def look_at(process: Process, *, with_environment: bool = False) -> SeenProcess:
         return SeenProcess(process, tag, marked)
     if tag or not mark.is_run_id(run_id):
         run_id = ""
-    names = _names_of_its_job(procfs.environ(process)) if job else ()
+    environ = procfs.environ(process) if job else {}
+    names = (job, place.slurm_alias(environ), *place.slurm_components(environ)) if job else ()
     if job and (cluster := procfs.variable(raw, "SLURM_CLUSTER_NAME")):
         job += f";{cluster}"
-    return SeenProcess(process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), names)
-
-
-def _names_of_its_job(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """None unless a node has started it. salloc's command has the job's ID too, and so has whoever exports that."""
-    if "SLURMD_NODENAME" not in environ:
-        return ()
-    return environ.get("SLURM_JOB_ID", ""), place.slurm_alias(environ), *place.slurm_components(environ)
+    return SeenProcess(
+        process, tag, marked, run_id, job, procfs.variable(raw, label.VARIABLE), names, "SLURMD_NODENAME" in environ
+    )
 
 
 class Scanner:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -114,6 +113,8 @@ def start_guard(
     **more: Any,
 ) -> Identity | None:
     """It is detached and unmarked, and holds none of the job's pipes. `more` are further fields of its handover."""
+    import subprocess  # Slow to load, and outside CI most runs have no guard.
+
     watch = (recorded.opened.root, recorded.opened.shell if watch_shell else None, more.get("wrapper"))
     more.setdefault("watch", tuple(filter(None, watch)))
     handover = handover_for(recorded, options or settings.options())._replace(**more)

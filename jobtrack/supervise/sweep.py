@@ -11,6 +11,7 @@ from jobtrack.ledger import updates
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.living import BETWEEN_TWO_STEPS, LivingProcesses
 from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Job
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import signals
@@ -114,7 +115,8 @@ def _observe(ledger: Ledger, reasons: Reasons, reach: Reach, options: Options, d
     """Those whose guard was killed, and those that may have come to hold nothing. A job does not wait for Slurm."""
 
     def is_worth_a_look(run: Run) -> bool:
-        return not reach.backs_off or not run.was_observed or not (run.things_recorded or _has_processes(run, ledger))
+        may_hold_more = run.all(Job) or run.owned_counts or _has_processes(run, ledger)
+        return not reach.backs_off or not run.was_observed or not may_hold_more
 
     steps.observe(ledger, list(filter(is_worth_a_look, _with(LeftBecause.OBSERVED, reasons))), options, deadline, SWEEP)
 

@@ -102,10 +102,10 @@ def _by_evidence(container: Container, records: Records, image_labels: Mapping[s
         return _without_the_flag(by_label, container, records)
     if marked := records.marked.get(container.id):
         was_used = any(_any_refers_to(call.data.uses, call.record.time, container) for call in records.followed)
-        was_only_started = container.created < int(marked.since) or was_used
-        return (
-            marked.but(Objection(Ground.ANOTHER_THING, "the run has only started it")) if was_only_started else marked
-        )
+        if container.created < int(marked.since) or was_used:
+            return marked.but(Objection(Ground.ANOTHER_THING, "the run has only started it"))
+        # With a label, the run's journal is gone. Its last reap has left this one running.
+        return _without_the_flag(marked, container, records) if container.labels.get(address.RUN_LABEL) else marked
     if by_label:
         detail = "left: its label may come from its image, and so anyone may have started it"
         return by_label.but(Objection(Ground.DOUBT, detail))

@@ -154,16 +154,16 @@ class RunIndex:
         recorded = self._recorded.get(seen.process.identity)
         if recorded and recorded.evidence is not Evidence.DESCENDANT:
             return recorded
-        job = _number_of(seen.slurm_job)
         run = self.named(seen.run) if seen.run else None
         if run and (seen.process.start >= run.began or seen.tag == mark.ANCHOR):
             if seen.tag:
                 return Trace(run, Evidence.MARKED)
-            return Trace(run, Evidence.ENVIRONMENT, "" if job == run.opened.slurm_job else seen.slurm_job)
-        for number in (job, *seen.slurm_names):
-            if number and (run := self._by_job.get(number)):
+            is_in_roots_job = _number_of(seen.slurm_job) == run.opened.slurm_job
+            return Trace(run, Evidence.ENVIRONMENT, "" if is_in_roots_job else seen.slurm_job)
+        for number in seen.slurm_names:
+            if run := self._by_job.get(number):
                 return Trace(run, run.evidence)
-        return recorded or self._in_recorded_job(seen)
+        return recorded or (self._in_recorded_job(seen) if seen.is_from_slurmd else None)
 
     def _in_recorded_job(self, seen: SeenProcess) -> Trace | None:
         """Neither the mark nor, after the `record-pid` command, the run's variable gets into a Slurm job."""

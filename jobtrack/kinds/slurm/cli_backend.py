@@ -128,6 +128,10 @@ class CommandClient:
             raise job_is_over
         return reply
 
+    def printed_by(self, argv: Sequence[str], deadline: Deadline) -> str:
+        """A command that is not Slurm's, on the host where Slurm's are called."""
+        return os.fsdecode(self._run(argv, deadline).output)
+
     def _component_on(self, leader: str, node: str, deadline: Deadline) -> int | None:
         """Which component of a heterogeneous job has the node. Slurm never starts two of them on the same one."""
         rows = self._table([f"--jobs={leader}", f"--nodelist={node}"], ("HetJobOffset", "State"), "", deadline)

@@ -12,7 +12,7 @@ from jobtrack.base.groups import by_first, grouped
 from jobtrack.kinds.slurm import ids
 from jobtrack.kinds.slurm.client import SlurmError
 from jobtrack.kinds.slurm.kind import SlurmJobs
-from jobtrack.kinds.slurm.login_backend import LoginClient
+from jobtrack.kinds.slurm.login_backend import LoginClient, NoSlurmThere
 from jobtrack.kinds.slurm.record import JobCall, LoginSession, job_of
 from jobtrack.kinds.ssh import connections
 from jobtrack.kinds.ssh.connections import FamilyRoute, Unreachable
@@ -110,7 +110,7 @@ class LoginJobs(Kind):
             Scene(own, LedgerThere(self._route.host, own, scene), have_ended=scene.have_ended), deadline
         )
         self._sessions_of_jobs += look.seen
-        if client.has_no_slurm and self._has_only_scripts:
+        if isinstance(client.refusal, NoSlurmThere) and self._has_only_scripts:
             return Look()
         host, via = self._route.host, self._route.route_id
         findings = [

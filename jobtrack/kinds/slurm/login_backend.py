@@ -24,6 +24,10 @@ _LONGEST_LOGIN = 120.0
 _WAITS_FOR_ITS_JOB = r"(?:\S*/)?(?:srun|salloc|sbatch.* (?:--wait|-W))(?: |$)"
 
 
+class NoSlurmThere(SlurmUnreachable):
+    """The host has let the reap in."""
+
+
 class LoginClient(CommandClient):
     """It lists the jobs of the user who logs in there, whichever users it is asked for."""
 
@@ -40,7 +44,6 @@ class LoginClient(CommandClient):
         self._clock_offset = 0.0
         # One refused login is enough: a site may lock an account out after a few.
         self.refusal: SlurmUnreachable | None = None
-        self.has_no_slurm = False
         self._addresses: dict[str, set[bytes]] = {}
 
     def jobs_of(self, uids: Collection[int], cluster: str, deadline: Deadline, ended: bool = False) -> list[QueuedJob]:
@@ -53,7 +56,7 @@ class LoginClient(CommandClient):
     def still_submitting(self, began: Mapping[int, float], deadline: Deadline) -> set[int]:
         """A remote command outlives its client. `began` has the IDs of sessions there, and when each call began."""
         argv = ["ps", "-ww", "-o", "sid=", "-o", "etimes=", "-o", "args=", "-s", ",".join(map(str, began))]
-        listed = re.findall(r"^ *(\d+) +(\d+) (.*)", os.fsdecode(self._run(argv, deadline).output), re.MULTILINE)
+        listed = re.findall(r"^ *(\d+) +(\d+) (.*)", self.printed_by(argv, deadline), re.MULTILINE)
         starts = ((int(sid), clock.now() - int(age)) for sid, age, _ in listed)
         # With only later processes, the ID has been reused.
         alive = {sid for sid, start in starts if start <= began.get(sid, 0) + _LONGEST_LOGIN}
@@ -107,23 +110,21 @@ class LoginClient(CommandClient):
         except Unreachable as error:
             self._refuse(f"{host} cannot be reached: {error}")
         if reply.code and NO_CONFIGURATION in reply.errors:  # The run's own command may have had one.
-            self.has_no_slurm = True
-            self._refuse(f"on {host}: {reply.complaint(argv[0])}")
+            self._refuse(f"on {host}: {reply.complaint(argv[0])}", NoSlurmThere)
         return reply
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def _refuse(self, reason: str, failure: type[SlurmUnreachable] = SlurmUnreachable) -> NoReturn:
         self.close()
-        self.refusal = SlurmUnreachable(reason)
+        self.refusal = failure(reason)
         raise self.refusal
 
     def _connect(self, deadline: Deadline) -> None:
         host = self.route.host
-        self.has_no_slurm = not self._shell.open("squeue", deadline, module="slurm")
-        if self.has_no_slurm:
-            self._refuse(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}")
+        if not self._shell.open("squeue", deadline, module="slurm"):
+            self._refuse(f"squeue is not on PATH on {host}: name its folder in {FAR_PATH}", NoSlurmThere)
         # With SLURM_CONF naming a missing file, every client waits a minute for it.
         if missing := self._shell.run_script('[ -f "${SLURM_CONF-}" ] || printf %s "${SLURM_CONF-}"', deadline).output:
-            self._refuse(f"on {host}, SLURM_CONF names {os.fsdecode(missing)}, which does not exist")
+            self._refuse(f"on {host}, SLURM_CONF names {os.fsdecode(missing)}, which does not exist", NoSlurmThere)
         asked = clock.now()
         reply = self._shell.run_script(f"{preparing_script()}; id -u; date +%s.%N", deadline)
         try:

@@ -33,6 +33,7 @@ from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 _PROBE_TIMEOUT = 5.0
 _MOST_PROBES = 32
+_PS = ("ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args=")
 
 
 class Parent(NamedTuple):
@@ -49,6 +50,7 @@ class Unrecorded:
         self._cluster = cluster
         self._slurm = slurm
         self._options = options
+        # Each job and host that this reap has asked about.
         self._probed: set[tuple[int, str]] = set()
 
     def by_session(
@@ -78,12 +80,34 @@ class Unrecorded:
         Returns the sessions of the running jobs, which can be read only before those are cancelled.
         """
         unclaimed = _unclaimed(rows, {job.recorded.id.number for job in jobs}, scene.all_runs())
-        found = _new_sessions([] if self._cluster else _running(jobs), unclaimed, self._probed, self._slurm)
+        found = self._new_sessions([] if self._cluster else _running(jobs), unclaimed)
         for run in searched:
             self._doubt_those_of_its_time(run, unclaimed)
         if unclaimed:
             self._doubt_those_from_nodes(searched, jobs, unclaimed)
         return found
+
+    def _new_sessions(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> list[Entry]:
+        """Those on the host that Slurm is called from, and on any node from which a job has come that no run knows of.
+
+        Not on the nodes behind a login host: an srun that hangs would take its one connection with it.
+        """
+        here, login, deadline = place.hostname(), self._slurm.login, self._slurm.deadline
+        local = [parent for parent in parents if (parent.row.number, here) not in self._probed]
+        self._probed.update((parent.row.number, here) for parent in local)
+        if login:
+            listing = login.printed_by(_PS, deadline) if local else ""
+            return [entry for parent in local for entry in _sessions_of(parent, parent.row.batch_host, listing)]
+        unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in self._probed)
+        suspected = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)]
+        timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
+        probes = {parent: Task(partial(_steps_on_node, parent.row, timeout)) for parent in suspected[:_MOST_PROBES]}
+        listing = _local_steps() if local else ""
+        entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
+        for parent, probe in probes.items():
+            self._probed.add((parent.row.number, parent.row.batch_host))
+            entries += _sessions_of(parent, parent.row.batch_host, probe.result(timeout) or "")
+        return entries
 
     def _doubt_those_of_its_time(self, run: Run, unclaimed: Sequence[QueuedJob]) -> None:
         """Where records are lost, the first one that is left does not say when the run began."""
@@ -109,7 +133,11 @@ class Unrecorded:
             remembered = self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             parents += [Parent(over[row.whole], row) for row in remembered if row.whole in over]
         for parent, row in _probable_children(parents, unclaimed, runs):
-            self._doubt(parent.job.run, row, f"it came from the node of the run's job {parent.row.id}, while that ran")
+            # Where the node is also the submit host, other jobs come from there too. Capture here tells those apart.
+            is_captured_here = not parent.job.is_weak and not self._slurm.login
+            if is_captured_here or parent.job.evidence is Evidence.SESSION or row.submit_host != parent.row.submit_host:
+                reason = f"it came from the node of the run's job {parent.row.id}, while that ran"
+                self._doubt(parent.job.run, row, reason)
 
     def drop_settled(self, spared: Collection[QueuedJob], tracked: Collection[tuple[int, JobId]]) -> None:
         """There is no doubt about a job that is spared, or that a record names."""
@@ -167,35 +195,6 @@ def _running(jobs: Iterable[TrackedJob]) -> list[Parent]:
     return [parent for parent in parents if parent.row.batch_host and parent.row.state != "PENDING"]
 
 
-def _new_sessions(
-    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], probed: set[tuple[int, str]], slurm: SlurmConnection
-) -> list[Entry]:
-    """Those on this host, and on any node from which a job has come that no run knows of.
-
-    `probed` has each job and host that this reap has asked about already, and is added to.
-    """
-    here, deadline = place.hostname(), slurm.deadline
-    local = [] if slurm.login else [parent for parent in parents if (parent.row.number, here) not in probed]
-    unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in probed)
-    remote = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)][
-        :_MOST_PROBES
-    ]
-    probed.update((parent.row.number, here) for parent in local)
-    probed.update((parent.row.number, parent.row.batch_host) for parent in remote)
-
-    timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
-    probes = [
-        (parent, Task(partial(_steps_on_node, parent.row, slurm.login or CommandClient(), timeout)))
-        for parent in remote
-        if slurm.login or parent.row.batch_host != here
-    ]
-    listing = _local_steps() if local else ""
-    entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
-    for parent, probe in probes:
-        entries += _sessions_of(parent, parent.row.batch_host, probe.result(timeout) or "")
-    return entries
-
-
 def _probable_children(
     parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], runs: Iterable[Run]
 ) -> Iterator[tuple[Parent, QueuedJob]]:
@@ -242,9 +241,8 @@ def _local_steps() -> str:
     return "\n".join(f"{process.session} {' '.join(procfs.argv(process))}" for process in steps)
 
 
-def _steps_on_node(job: QueuedJob, client: CommandClient, timeout: Deadline) -> str:
-    listing = ["ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args="]
+def _steps_on_node(job: QueuedJob, timeout: Deadline) -> str:
     try:
-        return os.fsdecode(client.run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
+        return os.fsdecode(CommandClient().run_on_node(str(job.allocation), job.batch_host, _PS, timeout).output)
     except SlurmError:
         return ""

@@ -186,7 +186,9 @@ class Shell:
         self._errors += helper_process.read_to_end(_pipes_of(self._ssh)[2].fileno(), Deadline(_EXIT_TIMEOUT)) or b""
         self.close()
         last_words = text.last_words(bytes(self._errors[-4096:]))
-        return ConnectionLost(last_words or "ssh ended before a shell had answered: sshd is busy, or forces a command")
+        return ConnectionLost(
+            last_words or "ssh ended before a shell had answered, as with a busy sshd or a forced command"
+        )
 
 
 def _greeting() -> tuple[str, bytes]:

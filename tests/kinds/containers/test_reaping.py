@@ -8,7 +8,6 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 
 from tests.support.engine import IMAGE
-from tests.support.guards import waiting_guard
 from tests.support.sandbox import alive, gist, gitlab, squeezed, wait_until
 
 OURS, THEIRS = gitlab(1), gitlab(2)
@@ -55,11 +54,22 @@ def test_with_the_variable_for_the_flag_anonymous_volumes_go_and_named_ones_and_
     assert len(engine.docker("images", "--quiet").split()) == 2
 
 
-def test_without_the_flag_nothing_is_labelled_and_a_label_alone_removes_nothing(box, engine):
-    run(box, create("web"), create("by-hand", "--label jobtrack.run=$JOBTRACK_RUN"), flags=())
+@pytest.mark.parametrize(("flags", "labels"), [((), {"jobtrack.run"}), (("--no-capture",), set())])
+def test_without_the_flag_a_label_removes_nothing_and_a_record_does(box, engine, flags, labels):
+    network = "docker network create --label jobtrack.run=$JOBTRACK_RUN net"
+    run(box, create("web"), network, f"jobtrack record-container $({create('recorded')})", flags=flags)
     assert box.reap(env=OURS).code == 0
-    assert engine.labels("web") == {}
-    assert engine.names() == {"web", "by-hand"}
+    assert set(engine.labels("web")) == labels
+    assert engine.names() == {"web"}
+    assert engine.networks() == {"net"}
+
+
+@pytest.mark.parametrize("asks", ["outer", "inner"])
+def test_of_nested_runs_only_the_one_with_the_flag_has_containers_removed(box, engine, asks):
+    flags = {asks: ["--containers"]}
+    inner = f"jobtrack run {''.join(flags.get('inner', []))} -- {create('inner')}"
+    run(box, create("outer"), inner, flags=flags.get("outer", []))
+    assert engine.names() == ({"outer"} if asks == "inner" else set())
 
 
 def test_a_program_that_uses_docker_py_adds_the_label_itself(box, engine):
@@ -291,29 +301,6 @@ def test_a_container_of_another_host_is_unknown(box, engine):
     assert result.code == 3
     assert "gpu07" in result.items("container", "unknown")[0]["detail"]
     assert engine.names() == {"db"}
-
-
-@pytest.mark.parametrize(("flags", "is_noted"), [((), True), (("--containers",), False)])
-def test_ending_a_docker_run_names_the_flag(box, engine, flags, is_noted):
-    engine.signal(signal.SIGSTOP)  # So the client waits, as it does for a container that runs.
-    wrapper = box.start(["jobtrack", "run", "--deadline=4s", *flags, "--", "docker", "run", IMAGE, "true"], stderr=-1)
-    wait_until(lambda: any(line.startswith("docker run") for line in box.command_lines().values()))
-    wrapper.terminate()
-    report = wrapper.stderr.read().decode()
-    assert ("`docker run` may live on. `jobtrack run --containers`" in report) is is_noted
-
-
-def test_the_jobs_reap_names_the_flag_also_when_the_guard_has_ended_the_docker_run(box, engine):
-    engine.signal(signal.SIGSTOP)
-    wrapper = box.start(["jobtrack", "run", "--", "docker", "run", IMAGE, "true"], OURS)
-    wait_until(lambda: any(line.startswith("docker run") for line in box.command_lines().values()))
-    guard = waiting_guard(box)
-    wrapper.kill()
-    wait_until(lambda: not alive(guard.pid))
-    result = box.jobtrack("reap", env=OURS)
-    assert result.code == 0
-    assert "`docker run` may live on. `jobtrack run --containers`" in result.out
-    assert result.out.endswith("Clean, as far as could be traced.\n")
 
 
 def test_doctor_asks_the_engine_only_where_runs_follow_it(box, engine):

@@ -16,6 +16,7 @@ OURS, THEIRS = gitlab(1, JOBTRACK_GRACE=1), gitlab(2)
 STUBBORN = f"--network=none {IMAGE} sleep 600"
 ENDS_WHEN_ASKED = 'trap "touch /box/asked; exit" TERM; touch /box/up; sleep 600 & wait'
 POLITE = f"--network=none -v $PWD:/box {IMAGE} sh -c '{ENDS_WHEN_ASKED}'"
+NAMED_WEB = f"--name web {STUBBORN}"
 UNTIL_UP = "until [ -e up ]; do sleep 0.01; done"
 
 
@@ -50,12 +51,12 @@ def test_they_are_asked_then_killed_and_removed(box, engine, program):
     assert engine.running() == {"neighbour"}
 
 
-def test_without_the_flag_podmans_are_stopped_through_podman_and_not_removed(box, engine):
+def test_without_a_label_podmans_are_stopped_through_podman_and_not_removed(box, engine):
     started = [f"podman run -d --name polite {POLITE}", f"podman run -d --name stubborn {STUBBORN}"]
-    result = run(box, engine, [], *started, UNTIL_UP)
+    result = run(box, engine, ["--no-capture"], *started, UNTIL_UP)
     assert (box.path / "asked").exists()
     assert engine.names("--all", "--filter=status=exited") == {"polite", "stubborn"}
-    assert "not removed: it lacks the label that --containers adds" in result.err
+    assert "stopped, and not removed" in result.err
 
 
 @pytest.mark.parametrize("flags", [[], ["--containers"]])
@@ -77,7 +78,7 @@ def test_a_spared_one_keeps_its_processes_and_so_does_a_neighbours_that_the_run_
 
 
 def test_a_dry_run_says_that_the_processes_go_with_their_container(box, engine):
-    LiveRun(box, OURS, [f"podman run -d --name web {STUBBORN}"], via=engine.local).abandon()
+    LiveRun(box, OURS | {"JOBTRACK_NO_CAPTURE": 1}, [f"podman run -d {NAMED_WEB}"], via=engine.local).abandon()
     result = box.reap("--dry-run", via=engine.local, env=OURS)
     assert result.code == 0
     assert [item["detail"] for item in result.items("container")] == ["is running; only to be stopped"]

@@ -45,7 +45,7 @@ def test_spare_passes_on_the_commands_exit_code(box):
 
 
 @pytest.mark.parametrize(
-    ("commands", "spared"), [(["ssh-agent", "sccache", "ssh x -fNM"], True), (["ssh x host"], False)]
+    ("commands", "spared"), [(["ssh-agent", "sccache", "ssh x -fNM"], True), (["ssh x -N"], False)]
 )
 def test_shared_daemons_are_spared_by_default_and_workers_still_end(box, commands, spared):
     script = "; ".join(daemon(box, *command.split()) for command in commands)

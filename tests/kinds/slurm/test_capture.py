@@ -280,7 +280,7 @@ def test_the_number_that_a_mock_sbatch_prints_cancels_no_neighbour(box, slurm, w
     submitted = time.time()
     wrapped("sbatch", f"echo Submitted batch job {neighbour}")
     wait_until(lambda: int(time.time()) > submitted)  # Slurm keeps whole seconds.
-    assert "not ours" in under_run(box, "sbatch job.sh").err
+    assert "came from another session at another time" in under_run(box, "sbatch job.sh").err
     assert list(slurm.queue()) == [neighbour]
 
 

@@ -128,10 +128,13 @@ def test_dependents_never_start(box, slurm):
 @pytest.mark.root
 def test_another_users_job_is_untouched_when_root_reaps(box, slurm):
     theirs, roots = slurm.submit("--hold", user=NOBODY), slurm.submit("--hold")
-    assert reap_jobs(box, theirs).outcomes("job") == {theirs: "not_ours"}
+    assert reap_jobs(box, theirs).outcomes("job") == {theirs: "unknown"}
+    box.jobtrack("spare", "--job", theirs)
+    assert box.reap().code == 0
+    shutil.rmtree(box.state)
     shutil.rmtree(box.output)
     os.chown(box.write("out/jobs.txt", f"{roots}\n"), NOBODY, NOBODY)
-    assert box.reap().outcomes("job") == {roots: "not_ours"}
+    assert box.reap().outcomes("job") == {roots: "unknown"}
     assert set(slurm.queue()) == {theirs, roots}
     (box.output / "jobs.txt").write_text(f"{theirs}\n")
     assert box.reap().code == 0
@@ -142,16 +145,18 @@ def backdate(box, seconds):
     box.rewrite_journals(lambda record: record.update(time=record["time"] - seconds))
 
 
-def test_an_id_that_a_restarted_slurm_has_reused_is_not_ours(box, own_slurm):
+def test_an_id_that_a_restarted_slurm_has_reused_is_unknown_until_it_is_spared(box, own_slurm):
     job = own_slurm.submit("--hold")
     box.jobtrack("record-job", job)
     backdate(box, 600)
     with own_slurm.down(losing_state=True):
         pass
     assert own_slurm.submit("--hold") == job
-    result = box.reap()
-    assert result.code == 0
-    assert result.outcomes("job") == {job: "not_ours"}
+    for result in (box.reap(), box.reap()):
+        assert result.code == 3
+        assert result.outcomes("job") == {job: "unknown"}
+    box.jobtrack("spare", "--job", job)
+    assert box.reap().code == 0
     assert list(own_slurm.queue()) == [job]
 
 

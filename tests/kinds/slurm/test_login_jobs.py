@@ -153,7 +153,7 @@ def test_the_clock_there_may_differ_and_the_proof_still_holds(box, slurm, hosts,
     ours, reused = slurm.submit("--hold"), slurm.submit("--hold")
     hosts.shell(f"python moved.py record-job --via login {ours} 0; python moved.py record-job --via login {reused} 600")
     result = hosts.shell("python moved.py reap --json 0")
-    assert result.outcomes("job") == {ours: "ended", reused: "not_ours"}
+    assert result.outcomes("job") == {ours: "ended", reused: "unknown"}
     assert list(slurm.queue()) == [reused]
 
 
@@ -161,7 +161,7 @@ def test_the_clock_there_may_differ_and_the_proof_still_holds(box, slurm, hosts,
 def test_the_user_there_decides_whose_job_it_is(box, slurm, hosts, login):
     theirs, roots = slurm.submit("--hold", user=NOBODY), slurm.submit("--hold")
     hosts.jobtrack("record-job", "--via", "other@login", theirs, roots)
-    assert hosts.reap().outcomes("job") == {theirs: "ended", roots: "not_ours"}
+    assert hosts.reap().outcomes("job") == {theirs: "ended", roots: "unknown"}
     assert list(slurm.queue()) == [roots]
 
 

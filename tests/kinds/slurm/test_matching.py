@@ -8,7 +8,7 @@ from jobtrack.ledger.records import Opened
 from jobtrack.ledger.run import Run
 from jobtrack.linux.place import Place
 from jobtrack.results import Evidence
-from jobtrack.rules.permission import Ground, Objection
+from jobtrack.rules.permission import Ground
 
 
 def component(offset, state="RUNNING", submitted=100):
@@ -25,9 +25,11 @@ def test_a_component_that_slurm_requeued_without_counting_it_is_still_the_record
     assert objections_to(component(0, "PENDING", submitted=900), component(1, "PENDING")) == [[], []]
 
 
-def test_a_later_heterogeneous_job_with_the_same_id_is_not_the_recorded_job():
-    objection = [Objection(Ground.ANOTHER_THING, "the ID now belongs to a job submitted 800 s after the record")]
-    assert objections_to(component(0, submitted=900), component(1, submitted=900)) == [objection] * 2
+def test_a_later_heterogeneous_job_with_the_same_id_is_in_doubt():
+    (first,), (second,) = objections_to(component(0, submitted=900), component(1, submitted=900))
+    assert first == second
+    assert first.ground is Ground.DOUBT
+    assert "800 s after the record" in first.detail
 
 
 def test_a_process_with_the_leaders_id_waits_for_every_component_to_leave():

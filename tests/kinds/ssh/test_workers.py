@@ -147,7 +147,7 @@ def test_what_is_recorded_there_under_the_mark_goes_too(box, hosts, is_shared):
 
     assert workers.left() == set()
     assert not scratch.exists()
-    assert [item["id"] for item in result.items(outcome="unknown")] == ["down"]
+    assert [item["id"] for item in result.items(outcome="unknown")] == ["unrecorded", "down"]
     assert "refused" in hosts.reap(env=JOB).item("down")["detail"]
     assert hosts.jobtrack("spare", "--host", "down", env=JOB).code == 0
     assert hosts.reap(env=JOB).code == 0
@@ -191,7 +191,7 @@ def test_a_command_whose_client_was_ended_during_a_slow_start_up_is_waited_for(b
     node = hosts.start("node")
     slow = f"if mkdir {box.path}/first; then until [ -e {box.path}/second ]; do sleep 0.01; done; sleep 1; fi 2>&-"
     box.write(node.home / ".bashrc", f"{slow}\ntouch {box.path}/second\n")
-    result = hosts.run("ssh node sleep 600 & until [ -e first ]; do sleep 0.01; done")
+    result = hosts.run("ssh node sleep 600 & until [ -e first ]; do sleep 0.01; done", "--no-capture")
     assert "sleep 600" in result.err
     assert "on node  SIGTERM" in result.err
 
@@ -218,16 +218,20 @@ def test_a_spared_client_keeps_its_command(box, hosts):
     assert "runs a command there" in result.err
 
 
-def test_without_the_flag_the_report_says_that_the_command_may_live_on(box, hosts):
+def test_without_the_flag_the_jobs_reaps_are_unknown_and_the_run_is_dropped(box, hosts):
     hosts.start("node")
     workers = box.workers()
     script = f"ssh -N node & ssh node {shlex.join(workers.command('plain_child'))} & {ready(workers, 'plain_child')}"
     hosts.run(script, patterns="", env=JOB)
     assert workers.left()
-    result = hosts.jobtrack("reap", env=JOB)
-    assert result.code == 0
-    assert result.out.count("may live on. `jobtrack run --ssh node`") == 1
-    assert result.out.endswith("Clean, as far as could be traced.\n")
+    for result in (hosts.jobtrack("reap", env=JOB), hosts.jobtrack("reap", env=JOB)):
+        assert result.code == 3
+        assert result.out.count("may live on. To look: ssh node ps x") == 1
+        assert result.out.endswith("Not known to be clean.\n")
+    assert "worker.py" in hosts.shell("ssh node ps x").out
+    assert box.journals() == []
+    assert hosts.reap(env=gitlab(2)).code == 0
+    assert hosts.jobtrack("history", "--json").json["entries"][0]["unknown"] == 1
 
 
 RANK = "setsid -f flock {0}/$(hostname).lock sleep 600 >/dev/null 2>&1; exec sleep 600"
