@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from jobtrack import ci
-from jobtrack.base import settings, text
+from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
@@ -18,8 +18,10 @@ from jobtrack.linux import mark, procfs
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import look_at
-from jobtrack.results import UNSETTLED, CiJob, Evidence, Item, ItemKind, Outcome
+from jobtrack.results import UNSETTLED, CiJob, Evidence, ItemKind, Outcome
 from jobtrack.rules import selection
+
+_NO_RECORD = "its run may be this job's, but no record of it is in reach"
 
 
 def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
@@ -28,20 +30,26 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
     if not view.ci:
         return choice
     has_record = any(view.in_this_job(run) and run.has_processes for run in ledger.runs.values())
-    proved, doubts = [], []
+    proved, doubtful = [], {}
     for run_id, carriers in _marks_of_its_time(view.ci, ledger, options):
         jobs = list(filter(None, map(ci.job_of_process, carriers)))
         if any(ci.different_jobs(job, view.ci) for job in jobs):
             continue
         if jobs and _is_of_this_stage(carriers[0]) and not mark.same_family(run_id, mark.read(0)[1]):
             proved.append(_as_run(run_id, carriers[0], ledger))
-        elif not has_record and (jobs or ci.is_detached(carriers[0])):
-            doubts += _doubt(run_id, carriers[0])
-    # A run that an earlier reap has found clean may have left some on purpose.
-    report = look_at(proved, ledger, options, deadline, selection.REAP._replace(this_host_only=True))
-    holding = {item.run for item in report.items if item.outcome in UNSETTLED}
-    taken = [*choice.taken, *(run for run in proved if run.id in holding)]
-    return choice._replace(taken=taken, items=[*choice.items, *doubts])
+        elif not has_record and (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
+            doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. To end that run: {remedy}"
+    # An earlier reap has dropped the run of what it has left on purpose, such as podman's helpers.
+    report = look_at([*proved, *doubtful], ledger, options, deadline, selection.REAP._replace(this_host_only=True))
+    held = grouped((item for item in report.items if item.outcome in UNSETTLED), lambda item: item.run)
+    doubts = [
+        item._replace(outcome=Outcome.UNKNOWN, evidence=Evidence.NONE, detail=detail)
+        for run, detail in doubtful.items()
+        for item in held.get(run.id, ())
+        if item.kind == ItemKind.PROCESS
+    ]
+    taken = [run for run in proved if run.id in held]
+    return choice._replace(taken=[*choice.taken, *taken], items=[*choice.items, *doubts])
 
 
 def _marks_of_its_time(job: CiJob, ledger: Ledger, options: Options) -> Iterator[tuple[str, Sequence[Process]]]:
@@ -73,12 +81,7 @@ def _as_run(run_id: str, oldest: Process, ledger: Ledger) -> Run:
     return Run(run_id, view.uid, [opened], condition=Condition(has_lost_records=True))
 
 
-def _doubt(run_id: str, oldest: Process) -> list[Item]:
-    """Only for this user's and root's. Other users have CI jobs of their own, whose variables cannot be read."""
-    status = procfs.status(oldest.pid)
-    if not status or status.uid not in (0, os.geteuid()):
-        return []
-    remedy = f"{'' if status.uid == os.geteuid() else 'sudo '}jobtrack reap --run {mark.short(run_id)}"
-    detail = f"left: its run may be this job's, but no record of it is in reach. To end that run: {remedy}"
-    item = Item(ItemKind.PROCESS, str(oldest.pid), Outcome.UNKNOWN, Evidence.NONE, run_id, detail=detail)
-    return [item._replace(name=text.title(oldest.name))]
+def _remedy(run_id: str, oldest: Process) -> str:
+    """Empty unless it is this user's or root's. Other users have CI jobs, whose variables cannot be read."""
+    status, command = procfs.status(oldest.pid), f"jobtrack reap --run {mark.short(run_id)}"
+    return {0: f"sudo {command}", os.geteuid(): command}.get(status.uid, "") if status else ""

@@ -296,3 +296,20 @@ def test_a_late_answer_still_shows_memory_that_did_not_come_back(box, gpus):
     report = reaper.communicate()[0]
     assert reaper.returncode == 1
     assert f"3 GiB  still listed under dead pid {run.pid('double_fork')}" in report
+
+
+def test_a_warning_from_importing_pynvml_is_no_error(box, gpus):
+    """PyPI's pynvml 13 installs a finder that warns like this."""
+    gpus.add_card()
+    program = """
+        import sys, warnings
+        class Finder:
+            def find_spec(self, name, *_):
+                if name == "pynvml":
+                    warnings.warn("The pynvml package is deprecated", FutureWarning)
+        sys.meta_path.insert(0, Finder())
+        warnings.simplefilter("error")
+        from jobtrack.resources import nvml
+        print(len(nvml.read(10).cards))
+    """
+    assert box.python(program).out == "1\n"

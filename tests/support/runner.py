@@ -145,6 +145,15 @@ class SteppedJob:
         self._launch(f"set -e\n{{ {body}\n}} </dev/null >>{self._log} 2>&1\n{last}; exit\n", self.variables | variables)
         assert self._process.stdout.readline() == b"begun\n", self._log.read_text()
 
+    def launch(self, script):
+        """Begins a step, and does not wait for it."""
+        self._launch(script, self.variables)
+
+    @property
+    def pid(self):
+        """Of the process that spans the job, or else of the latest step's shell."""
+        return self._process.pid
+
     def _launch(self, script, variables):
         self._start(["bash", "-c", script], variables)
 
@@ -182,11 +191,6 @@ class GitLabJob(SteppedJob):
         """Starts the shell of the next step, which gets the job's variables only with its script."""
         self._start(["bash"], {})
         self._is_logging_in = True
-
-    @property
-    def pid(self):
-        """Of the latest step's shell."""
-        return self._process.pid
 
 
 class JenkinsJob(SteppedJob):

@@ -36,14 +36,18 @@ _LONGEST_COMPLAINT = 300
 # For a container's own sh. It sends SIGTERM to what an exec has started there, and waits until that is gone.
 # Such a process has its parent outside the container. Or it is an orphan, in a session whose leader has exited.
 # The first line stops it where the container shares the processes of the host or of another container.
-_ENDING_EXECS = """
+ENDING_EXECS = """
 read -r own </proc/self/mountinfo && read -r first </proc/1/mountinfo && [ "$own" = "$first" ] || exit
 look_at() { read -r stat <"/proc/$1/stat" && set -- ${stat##*) } && parent=$2 session=$4 && [ "$1" != Z ]; }
 is_of_an_exec() {
   [ "$1" != 1 ] && look_at "$1" || return
-  case $parent in 0) ;; 1) [ "$session" != 0 ] && ! look_at "$session" ;; *) is_of_an_exec "$parent" ;; esac
+  case $parent in
+    0) true ;;
+    1) [ "$session" != "$first_session" ] && ! look_at "$session" ;;
+    *) is_of_an_exec "$parent" ;;
+  esac
 }
-found= signalled=
+look_at 1 && first_session=$session found= signalled=
 for folder in /proc/[0-9]*; do
   pid=${folder#/proc/}
   if [ "$pid" != $$ ] && is_of_an_exec "$pid"; then found="$found $pid"; fi
@@ -168,7 +172,7 @@ class Client:
 
     def end_execs(self, ids: Sequence[str], deadline: Deadline) -> None:
         """An engine's stop signals only a container's first process. This does nothing in an image without an sh."""
-        command = ["sh", "-c", _ENDING_EXECS]
+        command = ["sh", "-c", ENDING_EXECS]
 
         def in_one(container: str) -> None:
             with contextlib.suppress(EngineError), _understood():

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Finished, run_command
-from jobtrack.kinds.slurm import ids
+from jobtrack.kinds.slurm import config, ids
 from jobtrack.kinds.slurm.client import (
     ENDED_STATES,
     QueuedJob,
@@ -26,7 +26,7 @@ from jobtrack.linux import search_path
 _STEERING = ("SCANCEL_", "SQUEUE_", "SCONTROL_", "SRUN_", "SLURM_", "JOBTRACK_RUN", "JOBTRACK_LABEL")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 # Lmod and Environment Modules both print the lines for a shell.
-_LOADING_THE_MODULE = 'eval "$("$0" sh load slurm)" >&2; command -v squeue >&2 && /usr/bin/env -0'
+_LOADING_THE_MODULE = 'lines=$("$0" sh load slurm) && eval "$lines" >&2 && /usr/bin/env -0'
 _MODULE_TIMEOUT = 10.0
 _FORMATS = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
@@ -128,10 +128,6 @@ class CommandClient:
             raise job_is_over
         return reply
 
-    def printed_by(self, argv: Sequence[str], deadline: Deadline) -> str:
-        """A command that is not Slurm's, on the host where Slurm's are called."""
-        return os.fsdecode(self._run(argv, deadline).output)
-
     def _component_on(self, leader: str, node: str, deadline: Deadline) -> int | None:
         """Which component of a heterogeneous job has the node. Slurm never starts two of them on the same one."""
         rows = self._table([f"--jobs={leader}", f"--nodelist={node}"], ("HetJobOffset", "State"), "", deadline)
@@ -191,7 +187,7 @@ class CommandClient:
 def module_environ() -> dict[str, str]:
     """The variables after `module load slurm`, which a run may have done for itself. Empty where that adds nothing."""
     loader = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
-    if not loader or search_path.which("squeue"):
+    if not loader or (search_path.which("squeue") and config.configured()):
         return {}
     argv = ["/bin/sh", "-c", _LOADING_THE_MODULE, loader]
     try:

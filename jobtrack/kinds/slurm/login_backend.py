@@ -20,7 +20,7 @@ from jobtrack.kinds.ssh.record import FAR_PATH, Route
 # A smaller difference may come from the time that the answer took.
 _SMALLEST_CLOCK_OFFSET = 1.0
 _ANOTHER_USER = -1
-_LONGEST_LOGIN = 120.0
+_LONGEST_LOGIN, _WAY_BACK = 120.0, 5.0
 _WAITS_FOR_ITS_JOB = r"(?:\S*/)?(?:srun|salloc|sbatch.* (?:--wait|-W))(?: |$)"
 
 
@@ -56,7 +56,7 @@ class LoginClient(CommandClient):
     def still_submitting(self, began: Mapping[int, float], deadline: Deadline) -> set[int]:
         """A remote command outlives its client. `began` has the IDs of sessions there, and when each call began."""
         argv = ["ps", "-ww", "-o", "sid=", "-o", "etimes=", "-o", "args=", "-s", ",".join(map(str, began))]
-        listed = re.findall(r"^ *(\d+) +(\d+) (.*)", self.printed_by(argv, deadline), re.MULTILINE)
+        listed = re.findall(r"^ *(\d+) +(\d+) (.*)", os.fsdecode(self._run(argv, deadline).output), re.MULTILINE)
         starts = ((int(sid), clock.now() - int(age)) for sid, age, _ in listed)
         # With only later processes, the ID has been reused.
         alive = {sid for sid, start in starts if start <= began.get(sid, 0) + _LONGEST_LOGIN}
@@ -101,6 +101,11 @@ class LoginClient(CommandClient):
         if self.refusal:
             raise self.refusal
         host = self.route.host
+        if argv[0] == "srun":  # A node that hangs must not cost the connection, which the cancel still needs.
+            argv, deadline = (
+                ["timeout", "-k1", f"{deadline.left + 0.1:.1f}", *argv],
+                Deadline(deadline.left + _WAY_BACK),
+            )
         try:
             if not self._shell.is_open:
                 self._connect(deadline)

@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from jobtrack.base import clock
+from jobtrack.base import clock, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
-from jobtrack.base.thread import Task
 from jobtrack.kinds.slurm import ids, sessions
 from jobtrack.kinds.slurm.cli_backend import CommandClient
 from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
@@ -33,7 +32,6 @@ from jobtrack.results import Evidence, Item, ItemKind, Outcome
 
 _PROBE_TIMEOUT = 5.0
 _MOST_PROBES = 32
-_PS = ("ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args=")
 
 
 class Parent(NamedTuple):
@@ -88,25 +86,25 @@ class Unrecorded:
         return found
 
     def _new_sessions(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> list[Entry]:
-        """Those on the host that Slurm is called from, and on any node from which a job has come that no run knows of.
-
-        Not on the nodes behind a login host: an srun that hangs would take its one connection with it.
-        """
+        """Those on this host, and on any node from which a job has come that no run knows of."""
         here, login, deadline = place.hostname(), self._slurm.login, self._slurm.deadline
-        local = [parent for parent in parents if (parent.row.number, here) not in self._probed]
+        local = [] if login else [parent for parent in parents if (parent.row.number, here) not in self._probed]
         self._probed.update((parent.row.number, here) for parent in local)
-        if login:
-            listing = login.printed_by(_PS, deadline) if local else ""
-            return [entry for parent in local for entry in _sessions_of(parent, parent.row.batch_host, listing)]
         unasked = (parent for parent in parents if (parent.row.number, parent.row.batch_host) not in self._probed)
-        suspected = [parent for parent in unasked if any(_came_from_node_of(parent.row, row) for row in unclaimed)]
-        timeout = deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
-        probes = {parent: Task(partial(_steps_on_node, parent.row, timeout)) for parent in suspected[:_MOST_PROBES]}
+        asks_all = login and not self._options.dry_run  # No stand-in there hears of a job's last submission.
+        suspected = (one for one in unasked if asks_all or any(_came_from_node_of(one.row, row) for row in unclaimed))
+        remote = list(suspected)[:_MOST_PROBES]
+        self._probed.update((parent.row.number, parent.row.batch_host) for parent in remote)
+
+        probe = partial(
+            _steps_on_node, login or CommandClient(), deadline.within(min(_PROBE_TIMEOUT, deadline.left / 4))
+        )
+        at_once = 1 if login else _MOST_PROBES  # A login host has one connection.
+        listings = thread.for_each(probe, [parent.row for parent in remote], at_once, deadline)
         listing = _local_steps() if local else ""
         entries = [entry for parent in local for entry in _sessions_of(parent, here, listing)]
-        for parent, probe in probes.items():
-            self._probed.add((parent.row.number, parent.row.batch_host))
-            entries += _sessions_of(parent, parent.row.batch_host, probe.result(timeout) or "")
+        for parent in remote:
+            entries += _sessions_of(parent, parent.row.batch_host, listings.get(parent.row, ""))
         return entries
 
     def _doubt_those_of_its_time(self, run: Run, unclaimed: Sequence[QueuedJob]) -> None:
@@ -128,14 +126,14 @@ class Unrecorded:
         keys = {run.key for run in runs}
         jobs = [job for job in tracked if job.recorded.run.key in keys]
         parents = _running(jobs)
+        watched = {job.recorded.id for job in jobs if job.attempts or not (job.recorded.is_weak or self._slurm.login)}
         if any(job.is_gone and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
             over = {job.recorded.id.number: job.recorded for job in jobs if job.is_gone}
             remembered = self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             parents += [Parent(over[row.whole], row) for row in remembered if row.whole in over]
-        for parent, row in _probable_children(parents, unclaimed, runs):
-            # Where the node is also the submit host, other jobs come from there too. Capture here tells those apart.
-            is_captured_here = not parent.job.is_weak and not self._slurm.login
-            if is_captured_here or parent.job.evidence is Evidence.SESSION or row.submit_host != parent.row.submit_host:
+        for parent, row in _probable_children(parents, unclaimed, runs, is_local=not self._slurm.login):
+            # Where the node is also the submit host, every other job comes from there too.
+            if parent.job.id in watched or row.submit_host != parent.row.submit_host:
                 reason = f"it came from the node of the run's job {parent.row.id}, while that ran"
                 self._doubt(parent.job.run, row, reason)
 
@@ -196,7 +194,7 @@ def _running(jobs: Iterable[TrackedJob]) -> list[Parent]:
 
 
 def _probable_children(
-    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], runs: Iterable[Run]
+    parents: Sequence[Parent], unclaimed: Sequence[QueuedJob], runs: Iterable[Run], *, is_local: bool
 ) -> Iterator[tuple[Parent, QueuedJob]]:
     """For the jobs whose sessions could not be read, mostly because they were over. It gives no proof."""
     read = [session for run in runs for session in run.all(Session) if session.job]
@@ -208,7 +206,7 @@ def _probable_children(
             return False
         if any(session.job == job.number and same_host(row.submit_host, session.host) for session in read):
             return False
-        if not same_host(row.submit_host, place.hostname()):
+        if not is_local or not same_host(row.submit_host, place.hostname()):
             return same_host(row.submit_host, job.batch_host)
         # A node's name need not be its host's. But a session that outlives the job is not the job's.
         return (live := live_sessions()) is not None and row.session not in live
@@ -241,8 +239,9 @@ def _local_steps() -> str:
     return "\n".join(f"{process.session} {' '.join(procfs.argv(process))}" for process in steps)
 
 
-def _steps_on_node(job: QueuedJob, timeout: Deadline) -> str:
+def _steps_on_node(client: CommandClient, timeout: Deadline, job: QueuedJob) -> str:
+    listing = ["ps", "-C", "slurmstepd", "-o", "sid=", "-o", "args="]
     try:
-        return os.fsdecode(CommandClient().run_on_node(str(job.allocation), job.batch_host, _PS, timeout).output)
+        return os.fsdecode(client.run_on_node(str(job.allocation), job.batch_host, listing, timeout).output)
     except SlurmError:
         return ""

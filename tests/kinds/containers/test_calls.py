@@ -79,3 +79,21 @@ def test_no_word_is_ever_lost_or_moved(program, rest):
 def test_an_address_survives_being_stored():
     stored = Address("podman", [("--root", "/a=b c")], {"HOME": "/home/x\ny"})
     assert Address.from_text(stored.to_text()) == stored
+
+
+@pytest.mark.parametrize(
+    ("line", "is_attached"),
+    [
+        ("docker run --rm -it --gpus all -e A=-d image python train.py -d --detach", True),
+        ("docker container run --name=a --detach-keys x --device /dev/kfd image", True),
+        ("podman start -ai db", True),
+        ("docker run -itd image", False),
+        ("docker run --name a -v /a:/a --detach=true image", False),
+        ("podman run --a-switch-of-a-later-release -d image", False),
+        ("docker start db", False),
+        ("docker create image", False),
+        ("docker compose run web", False),
+    ],
+)
+def test_whether_the_client_stays_attached(line, is_attached):
+    assert EngineCall(line.split()).stays_attached is is_attached

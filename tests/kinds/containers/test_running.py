@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from jobtrack.kinds.containers.client import ENDING_EXECS
 from tests.support.engine import IMAGE
 from tests.support.gpus import GIB
 from tests.support.live_run import LiveRun
@@ -128,3 +129,76 @@ def test_it_stays_while_a_job_without_jobtrack_is_connected_to_its_port(box, eng
     client.end_step()
     assert box.jobtrack("sweep", "--older-than=0", via=engine.local).code == 0
     assert engine.names() == set()
+
+
+def until_running(name):
+    return f"until docker ps | grep -qw {name}; do sleep 0.05; done"
+
+
+@pytest.mark.parametrize("program", ["docker", "podman"])
+def test_by_default_an_attached_one_is_stopped_and_a_detached_one_is_named(box, engine, program):
+    lines = [f"{program} run -d --name deployed {STUBBORN}", f"podman run --name done --network=none {IMAGE} true"]
+    lines += [f"{program} run --name attached {STUBBORN} &", until_running("attached")]
+    # This engine has no events, so its service never tells a client that a container without --rm has ended.
+    lines += [f"podman create --name started {STUBBORN}; podman start -a started &", until_running("started")]
+    ran = box.jobtrack("run", "--", "bash", "-ec", "\n".join(lines), via=engine.local, env=OURS)
+    reaped = box.jobtrack("reap", via=engine.local, env=OURS)
+    for report in (ran.err, reaped.out):
+        assert "deployed" in report.partition("\n")[2]
+        assert " done " not in report
+        assert report.endswith("Clean, but for 1 container left running.\n"), report
+    for _ in range(2):
+        again = box.jobtrack("reap", via=engine.local, env=OURS | {"JOBTRACK_OUTPUT_DIR": None})
+        assert again.code == 0, again
+    assert engine.running() == {"deployed"}
+    assert engine.names() == {"deployed", "done", "attached", "started"}
+
+
+@pytest.mark.parametrize(("then", "running"), [("kill -KILL $!", set()), ("jobtrack spare --pid $!", {"web"})])
+def test_an_attached_one_shares_the_fate_of_its_client(box, engine, then, running):
+    script = f"docker run {NAMED_WEB} >/dev/null 2>&1 & {until_running('web')}; {then}"
+    box.jobtrack("run", "--", "bash", "-ec", script, env=OURS)
+    assert engine.running() == running
+
+
+RANK = 'trap "sleep 0.3; touch /box/released-$1; exit" TERM; touch /box/up-$1; while :; do sleep 0.1; done'
+
+
+@pytest.mark.parametrize("program", ["docker", "podman"])
+def test_what_an_exec_has_started_gets_a_signal_and_the_grace(box, engine, program):
+    box.write("rank.sh", RANK)
+    lines = [f"{program} run -d --name ci -v $PWD:/box {STUBBORN}", "docker exec -d ci sh /box/rank.sh direct"]
+    lines += ["docker exec ci sh -c 'sh /box/rank.sh below; true' &"]
+    lines += ["docker exec ci sh -c 'sh /box/rank.sh orphan >/dev/null 2>&1 &'"]
+    run(box, engine, ["--containers", "--grace=3"], *lines, "until [ $(ls | grep -c up-) = 3 ]; do sleep 0.05; done")
+    assert {path.name for path in box.path.glob("released-*")} == {
+        f"released-{one}" for one in ("direct", "below", "orphan")
+    }
+    assert engine.names() == set()
+
+
+def test_a_container_that_shares_the_hosts_processes_signals_none_of_them(box, engine):
+    box.write("rank.sh", RANK)
+    box.shell(f"docker run -d --name host -v $PWD:/box {STUBBORN}; docker exec -d host sh /box/rank.sh theirs")
+    wait_until((box.path / "up-theirs").exists)
+    # The test's engine has no cgroups, and so cannot share a PID namespace. This enters only that of the container.
+    inside = ["nsenter", f"--target={engine.inspect('host')['State']['Pid']}", "--pid", "unshare", "--mount-proc"]
+    assert box.run([*inside, "sh", "-c", ENDING_EXECS]).code == 1
+    assert not (box.path / "released-theirs").exists()
+
+
+def test_an_ended_exec_in_a_container_that_stays_is_unknown(box, engine):
+    box.write("rank.sh", RANK)
+    box.shell(f"docker run -d --name shared -v $PWD:/box {STUBBORN}")
+    script = "docker exec shared sh /box/rank.sh a & until [ -e up-a ]; do sleep 0.01; done"
+    assert "To look: docker top shared" in box.jobtrack("run", "--", "bash", "-c", script, env=OURS).err
+    assert box.reap(env=OURS).code == 3
+    assert engine.running() == {"shared"}
+    assert box.journals() == []
+
+
+def test_an_ended_client_that_went_around_the_stand_in_is_unknown_with_the_step_that_ends_it(box, engine):
+    script = f"{box.path}/clients/docker run {NAMED_WEB} & {until_running('web')}"
+    report = box.jobtrack("run", "--containers", "--", "bash", "-c", script, env=OURS).err
+    assert "To end it: docker stop web\n" in report
+    assert report.endswith("Not known to be clean.\n")

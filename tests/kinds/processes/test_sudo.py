@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.missing import cannot_run
 from tests.support.sandbox import NOBODY, RUN, alive, gitlab, wait_until
+from tests.support.slurm import HELD
 
 pytestmark = pytest.mark.root
 WORKERS = """
@@ -101,3 +102,35 @@ def test_a_service_of_roots_can_be_spared(box, sudoer, command):
     box.run([*sudoer(), "jobtrack", "run", "--sudo", "--", *command])
     assert box.reap("--sudo", via=sudoer()).code == 0
     assert alive(*pids(box))
+
+
+def test_tests_under_sudo_leave_no_record_and_are_found_by_their_mark(box, sudoer):
+    del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
+    recording = f"jobtrack record-pid --no-guard $$; {WORKERS.splitlines()[1].replace('sudo ', '')}; true"
+    as_root = ["sudo", "env", f"PATH={box.env['PATH']}", f"HOME={box.folder(mode=0o700)}", "bash"]
+    assert box.run([*sudoer(), *as_root, box.write("tests.sh", recording)]).code == 0
+    wait_until(lambda: (box.path / "detached").exists() and (box.path / "detached").read_text())
+    result = box.reap(via=sudoer())
+    assert result.code == 3
+    assert "sudo jobtrack reap --run" in result.item(*pids(box))["detail"]
+
+
+def test_a_stand_in_under_sudo_writes_as_the_user_and_runs_its_command_as_root(box, slurm, sudoer):
+    box.write("bin/docker", "#!/bin/sh\nid -u; id -g; id -ru\n").chmod(0o755)
+    sudo = 'sudo env PATH="$PATH" SLURM_CONF="$SLURM_CONF" DOCKER_HOST=tcp://127.0.0.1:1'
+    script = f"umask 077; {sudo} docker run image; {sudo} sbatch {HELD} >/dev/null"
+    env = {"PATH": f"{box.path}/bin:{box.env['PATH']}"}
+    assert box.run([*sudoer(), *RUN, "bash", "-ec", script], env).out == "0\n0\n0\n"
+    assert {path.lstat().st_uid for folder in (box.state, box.output) for path in folder.rglob("*")} == {NOBODY}
+    result = box.reap(via=sudoer())
+    (job,) = slurm.queue()
+    assert [(item["id"], item["kind"]) for item in result.items(outcome="unknown")] == [(job, "job")]
+
+
+def test_an_ended_sudo_docker_is_unknown_with_a_step_that_has_sudo(box, sudoer):
+    """Only its name and its arguments matter here. tests/host has a real Docker behind sudo."""
+    shutil.copy(shutil.which("bash"), docker := box.folder("bin") / "docker")
+    box.write("run", "echo $$ >deaf; sleep 600 & trap 'kill $!' TERM; wait")
+    script = f"sudo {docker} run --name bench image & until [ -s deaf ]; do sleep 0.01; done"
+    assert "To end it: sudo docker stop bench" in box.run([*sudoer(), *RUN, "bash", "-c", script]).err
+    assert box.reap(via=sudoer()).code == 3

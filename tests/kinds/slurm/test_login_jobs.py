@@ -269,3 +269,27 @@ def test_via_takes_no_option_and_doctor_asks_the_login_host(box, slurm, hosts, l
 
     assert check("login") == "ok"
     assert check("down") == "fail"
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["ssh login sh $PWD/submit.sh", "ssh login <submit.sh", "ssh login sh -s <submit.sh", "ssh login . $PWD/submit.sh"],
+)
+@pytest.mark.parametrize("last_line", ["true", "exit 1"])
+def test_the_job_of_a_script_is_found_by_its_session(box, slurm, hosts, login, call, last_line):
+    colleague = slurm.submit("--hold")
+    box.write("submit.sh", f"export SLURM_CONF={slurm.conf}\nid=$({SUBMIT})\necho submitted\n{last_line}\n")
+    result = hosts.run(f"jobtrack spare --host login; {call} || true")
+    assert result.out.endswith("submitted\n")
+    assert "jobtrack-" not in result.out
+    assert "cancelled 1 Slurm job" in result.err
+    assert result.err.endswith("Clean.\n")
+    assert list(slurm.queue()) == [colleague]
+
+
+def test_what_a_script_submits_after_its_call_is_unknown(box, slurm, hosts, login):
+    box.write("submit.sh", f"sleep 6; {SUBMIT}; touch {box.path}/submitted\n")
+    script = "ssh login sh $PWD/submit.sh '>/dev/null 2>&1 &'; until [ -e submitted ]; do sleep 0.1; done"
+    result = hosts.run(f"jobtrack spare --host login; {script}")
+    assert "UNKNOWN  Slurm job" in result.err
+    assert len(slurm.queue()) == 1

@@ -29,7 +29,7 @@ def test_it_connects_with_the_runs_user_port_file_and_jump_host_and_keeps_them_p
     assert hosts.reap(env=JOB | {"PATH": box.env["PATH"].partition(":")[2]}).code == 0
 
     assert workers.left() == set()
-    assert jump.logins == 2
+    assert jump.logins == 3, "the run's, the visit's, and one to ask for Slurm jobs"
     assert node.log.count("publickey for zsh") == 2
 
 
@@ -162,3 +162,17 @@ def test_a_recorded_key_stays_while_its_host_is_unknown(box, hosts):
     node.boot()
     assert hosts.reap(env=JOB).code == 0
     assert not keys.exists()
+
+
+@pytest.mark.parametrize(
+    ("printed", "code"), [("", 0), ("Connection reset by peer", 0), ("ci@node: Permission denied (publickey).", 3)]
+)
+def test_a_dropped_login_is_tried_again_and_a_refused_one_is_not(box, hosts, printed, code):
+    """sshd drops logins only at random, so a script in front of ssh plays that."""
+    hosts.start("node")
+    workers, ssh = box.workers(), hosts.folder / "bin/ssh"
+    hosts.abandon(f"ssh node {detached(workers, 'plain_child')}", "--no-capture", env=JOB)
+    failing_once = f"! mkdir {box.path}/failed 2>/dev/null || {{ printf '{printed}' >&2; exit 255; }}\nexec"
+    ssh.write_text(ssh.read_text().replace("exec", failing_once))
+    assert hosts.reap(env=JOB).code == code
+    assert bool(workers.left()) == bool(code)

@@ -147,7 +147,7 @@ def test_what_is_recorded_there_under_the_mark_goes_too(box, hosts, is_shared):
 
     assert workers.left() == set()
     assert not scratch.exists()
-    assert [item["id"] for item in result.items(outcome="unknown")] == ["unrecorded", "down"]
+    assert [item["id"] for item in result.items(outcome="unknown")] == ["down"]
     assert "refused" in hosts.reap(env=JOB).item("down")["detail"]
     assert hosts.jobtrack("spare", "--host", "down", env=JOB).code == 0
     assert hosts.reap(env=JOB).code == 0
