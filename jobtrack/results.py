@@ -233,13 +233,8 @@ class Item(NamedTuple):
         return is_left and self.kind not in (ItemKind.PROCESS, ItemKind.JOB, ItemKind.GPU)
 
     @property
-    def is_unfollowed(self) -> bool:
-        """The run has made a call that could not be given its mark or its label."""
-        return self.outcome is Outcome.UNTRACKED and self.kind in (ItemKind.CONTAINER, ItemKind.ENGINE, ItemKind.HOST)
-
-    @property
     def is_lost_trail(self) -> bool:
-        """A reap has ended a client, and what that has started may live on. No later look could settle this."""
+        """The run has started something that jobtrack could not follow. No later look could tell if it lives on."""
         is_elsewhere = self.kind in (ItemKind.CONTAINER, ItemKind.HOST)
         return is_elsewhere and self.outcome is Outcome.UNKNOWN and self.evidence == Evidence.NONE
 

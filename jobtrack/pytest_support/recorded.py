@@ -89,7 +89,7 @@ class RecordedThings:
         return found
 
     def _live(self, row: Row, due: Sequence[OfTest]) -> list[Item]:
-        things = self._look(row, due)
+        things = [thing for thing in self._look(row, due) if not thing.item.is_lost_trail]
         if unknown := next((thing.item for thing in things if thing.item.outcome is Outcome.UNKNOWN), None):
             self._failed_kinds.add(row.name)
             warn(f"leaked {row.name.replace('_', ' ')} are not looked for in the rest of this run: {unknown.detail}")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from jobtrack import ci
 from jobtrack.base import log
@@ -62,19 +63,16 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
-    earlier_items = [item for reap in earlier for item in reap.items]
     if request.policy.shows_earlier:  # A job's own reaps go on naming these. Any other names them once.
-        own = (item for run in filter(view.in_this_job, taken.runs) for one in run.all(Reaped) for item in one.items)
-        items += dict.fromkeys(
-            item for item in (*own, *([] if before.dry_run else earlier_items)) if item.is_lost_trail
-        )
-    has_unfollowed = any(item.is_unfollowed for item in (*earlier_items, *items))
+        own = (reaped.items for run in filter(view.in_this_job, taken.runs) for reaped in run.all(Reaped))
+        unshown = (reap.items for reap in earlier if not before.dry_run)
+        items += dict.fromkeys(item for item in chain(*own, *unshown) if item.is_lost_trail)
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
         notes=tuple(findings.notes),
         earlier=earlier,
-        partly_traced=before.partly_traced or findings.partly_traced or has_unfollowed,
+        partly_traced=before.partly_traced or findings.partly_traced,
         postponed=tuple(findings.postponed),
         retry=_retry_command(taken, [*items, *before.items, *late_problems], request.policy),
     )

@@ -105,15 +105,6 @@ class Scene(NamedTuple):
         return bool(thing.permit) and not thing.finding.last and (not inside or self.hosts.get(inside) is Outcome.GONE)
 
 
-class EndedClient(NamedTuple):
-    """A process such as ssh or docker. What it has started elsewhere may live on."""
-
-    run: Run
-    argv: Sequence[str]
-    environ: Mapping[str, str]
-    is_another_users: bool
-
-
 class Kind:
     """One object serves one reap, at one place. It gets one call at a time."""
 

@@ -35,7 +35,8 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
         jobs = list(filter(None, map(ci.job_of_process, carriers)))
         if any(ci.different_jobs(job, view.ci) for job in jobs):
             continue
-        if jobs and _is_of_this_stage(carriers[0]) and not mark.same_family(run_id, mark.read(0)[1]):
+        is_of_this_stage = ci.stage_of(procfs.environ(carriers[0])) == ci.stage_of(ci.own_environ())
+        if jobs and is_of_this_stage and not mark.same_family(run_id, mark.read(0)[1]):
             proved.append(_as_run(run_id, carriers[0], ledger))
         elif not has_record and (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
             doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. To end that run: {remedy}"
@@ -68,10 +69,6 @@ def _start_of(job: CiJob, options: Options) -> float:
     system = ci.system_of(job)
     spanning = None if system.after_script else ci.job_shell(job, os.getpid())
     return procfs.wall_time(spanning.start) if spanning else system.start_of(ci.own_environ()) - options.clock_skew
-
-
-def _is_of_this_stage(process: Process) -> bool:
-    return ci.stage_of(procfs.environ(process)) == ci.stage_of(ci.own_environ())
 
 
 def _as_run(run_id: str, oldest: Process, ledger: Ledger) -> Run:

@@ -1,6 +1,5 @@
 """Asks NVML, in a child: with a lost GPU a call can hang beyond SIGKILL."""
 
-import importlib
 import struct
 import warnings
 from collections.abc import Callable
@@ -48,17 +47,13 @@ class Reading(NamedTuple):
 NO_ANSWER = Reading(error="NVML: no answer in time", timed_out=True)
 
 
-def library() -> Any:
-    """Only Python: the driver's library is loaded by nvmlInit, in the child. Raises ImportError."""
-    with warnings.catch_warnings():
-        # PyPI's `pynvml` package makes this import warn, and the tests may have turned warnings into errors.
-        warnings.simplefilter("ignore")
-        return importlib.import_module("pynvml")
-
-
 def read(seconds: float) -> Reading:
     try:
-        pynvml = library()
+        with warnings.catch_warnings():
+            # PyPI's `pynvml` package makes this import warn, and the tests may have turned warnings into errors.
+            warnings.simplefilter("ignore")
+            import pynvml  # Only Python: the driver's library is loaded by nvmlInit, in the child.
+
         with log.timed("ask NVML for the cards and their processes"):
             return Helper(lambda: _ask(pynvml), unsafe=True).result(Deadline(seconds))
     except HelperHung:

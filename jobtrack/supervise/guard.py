@@ -6,6 +6,7 @@ All that a reap needs is imported before the wait, since by then the virtual env
 """
 
 import contextlib
+import importlib
 import math
 import os
 import signal
@@ -25,7 +26,6 @@ from jobtrack.reap import choose
 from jobtrack.reap.steps import observe, reap
 from jobtrack.record.guards import HANDOVER_VARIABLE, note_guard
 from jobtrack.record.handover import Handover
-from jobtrack.resources import nvml
 from jobtrack.results import Life, RunEnd
 from jobtrack.rules import selection
 from jobtrack.supervise import rest_of_job
@@ -58,8 +58,8 @@ def _load_ahead() -> None:
     for row in KINDS:
         row.load()
     if open_files.has_nvidia():
-        with contextlib.suppress(ImportError):
-            nvml.library()
+        with contextlib.suppress(ImportError, Warning):
+            importlib.import_module("pynvml")
 
 
 def _finish(handover: Handover, cancel: EarlierSignal) -> None:

@@ -52,32 +52,27 @@ def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEn
 
 def wait_if_interrupted(run: Run, handover: Handover) -> RunEnd:
     """For a backstop, once its shell has died. If the job was interrupted, it returns when all of the job is over."""
-    script, is_interrupted = ci.system_of(run.ci).after_script, procfs.living(handover.command) is not None
-    if handover.sentinel and not is_interrupted:
-        is_interrupted = signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
-    until_timeout = run.opened.times_out - clock.now() if run.opened.times_out else math.inf
-    if script and not is_interrupted:  # While something keeps the log open, the job hangs.
-        limit = Deadline(until_timeout + handover.options.clock_skew)
-        is_interrupted = not _wait_for_the_log(handover, limit, until_cancelled=True)
-    if not is_interrupted:
+    script, was_killed = ci.system_of(run.ci).after_script, procfs.living(handover.command) is not None
+    has_hung = script is not None and not _wait_for_the_log(run, handover, script, was_killed=was_killed)
+    is_cancelled = handover.sentinel and signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
+    if not (was_killed or has_hung or is_cancelled):
         return RunEnd.EXITED
-    if not script:
-        signals.wait_for_all(filter(None, [run.opened.shell]), Deadline(math.inf))
-        return RunEnd.CANCELLED
-    _wait_for_the_log(handover, Deadline(min(script.kill_after_cancel + _TIME_TO_GIVE_UP, until_timeout)))
-    status = ci.ending_of_job(_wait_for_later_steps(run, script))
+    signals.wait_for_all(filter(None, [run.opened.shell]), Deadline(math.inf))
+    status = ci.ending_of_job(_wait_for_later_steps(run, script) if script else {})
     return RunEnd.CANCELLED if status is RunEnd.UNKNOWN else status
 
 
-def _wait_for_the_log(handover: Handover, limit: Deadline, *, until_cancelled: bool = False) -> bool:
-    """Whether it has lost its last writer."""
+def _wait_for_the_log(run: Run, handover: Handover, script: AfterScript, *, was_killed: bool) -> bool:
+    """As the runner does. False if something still writes to it at the job's timeout, or long after a cancel."""
     scanner = Scanner(handover.watch[0].start)
-    while not limit.over and not (until_cancelled and _is_cancelled(handover)):
-        processes = (seen.process for seen in scanner.scan().processes.values())
-        if not (writer := next((one for one in processes if log_of(one).intersection(handover.log)), None)):
-            return not (until_cancelled and _is_cancelled(handover))
-        signals.wait_for_any([writer.identity], limit.within(_PAUSE))
-    return False
+    limit = Deadline(run.opened.times_out - clock.now() if run.opened.times_out else math.inf)
+    while writers := [one for one, *_ in scanner.scan().processes.values() if log_of(one).intersection(handover.log)]:
+        if limit.over:
+            return False
+        if was_killed or _is_cancelled(handover):
+            limit = limit.within(script.kill_after_cancel + _TIME_TO_GIVE_UP)
+        signals.wait_for_any([writers[0].identity], limit.within(_PAUSE))
+    return True
 
 
 def _is_cancelled(handover: Handover) -> bool:

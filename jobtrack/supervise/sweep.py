@@ -125,11 +125,11 @@ def _drop_empty_runs(ledger: Ledger, reasons: Reasons, options: Options, deadlin
     """A sweep may not end what was recorded outside CI or on another host, but it drops the runs that hold nothing."""
     elsewhere = _with(LeftBecause.OTHER_HOST, reasons)
     runs = [run for run in elsewhere if run.finished and run.last_record <= _cutoff(ledger)]
-    if runs := runs + _with(LeftBecause.RECORDED_BY_HAND, reasons):
-        report = steps.look_at(runs, ledger, options, deadline, SWEEP)
-        empty = ledger.with_nested(steps.wholly_clean(runs, report, ledger))
-        writing.add(empty, report._replace(dry_run=False), SWEEP, ledger, deadline)
-        write_result.drop(empty, report, ledger, deadline)
+    runs += _with(LeftBecause.RECORDED_BY_HAND, reasons)
+    report = steps.look_at(runs, ledger, options, deadline, SWEEP)
+    empty = ledger.with_nested(steps.wholly_clean(runs, report, ledger))
+    writing.add(empty, report._replace(dry_run=False), SWEEP, ledger, deadline)
+    write_result.drop(empty, report, ledger, deadline)
 
 
 def _with(reason: Selection, reasons: Reasons) -> list[Run]:

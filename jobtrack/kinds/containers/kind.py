@@ -21,7 +21,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import label, mark, procfs, programs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import EndedClient, Kind, Look, Request, Scene, Summary, Thing, told
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.lane import plan
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.resources import clients
@@ -89,13 +89,13 @@ class Containers(Kind):
         items = [thing.item._replace(gpus=self._gpus.of(thing.item.id)) for thing in things]
         items += self._gpus.items({item.id: item for item in items}, scene.runs)
         # A run's things may be on an engine that only a run around it has recorded.
-        open_runs = {item.run for item in items if item.outcome in UNSETTLED}
+        open_runs = {item.run for item in items if item.outcome in UNSETTLED and not item.is_lost_trail}
         open_runs |= {thing.item.run for thing in things if thing.is_postponed}
         open_families = {run.family for run in scene.runs if run.id in open_runs}
         answering = (engine for engine in self._engines.values() if not engine.error)
         records = (one for engine in answering for one in (*engine.followed, *engine.recorded))
         recorded_things.release(scene, [one for one in records if one.run.family not in open_families])
-        return Summary(items)
+        return Summary(items, partly_traced=any(item.outcome is Outcome.UNTRACKED for item in items))
 
     def _list(self, deadline: Deadline) -> dict[str, Claimed]:
         records = self._records_by_engine()
@@ -166,9 +166,15 @@ class Containers(Kind):
                 item = Item(ItemKind.CONTAINER, container_id, Outcome.UNKNOWN, claim.evidence, claim.run.id)
                 findings.append(told(item._replace(detail=text.masked(engine.failure), worth_retrying=True)))
         # As items, since `run` and a guard hand only those on to the job's own reap.
-        detail = "a call of Compose got no label, so its containers may live on"
         calls = (one for engine in self._engines.values() for one in engine.followed if one.data.unlabelled)
-        return [*findings, *(told(one.item(self._scene, Outcome.UNTRACKED, detail)) for one in calls)]
+        lost = Item(
+            ItemKind.CONTAINER,
+            "?",
+            Outcome.UNKNOWN,
+            Evidence.NONE,
+            detail="a call of Compose got no label, so its containers may live on. To look: docker ps",
+        )
+        return [*findings, *(told(lost._replace(run=one.run.id)) for one in calls)]
 
     def _unlisted(self, engine: Engine) -> list[Finding]:
         unreleased = (one for one in engine.recorded if not one.is_settled)
@@ -314,25 +320,21 @@ def _by_label(container: Container) -> Inside:
     return Inside(container.id, text.without_secrets(container.name), run_id if mark.is_run_id(run_id) else "")
 
 
-def lost_trail(client: EndedClient, scene: Scene) -> Item | None:
-    """If nothing has followed what it has started. Local podman's processes are found by their mark."""
-    program, arguments = programs.target_of(client.argv)
+def lost_trail(argv: Sequence[str], run: Run, scene: Scene, *, sudo: str) -> Item | None:
+    """For an ended client, if nothing has followed what it has started. Local podman's are found by their mark."""
+    program, arguments = programs.target_of(argv)
     call = calls.EngineCall([program, *arguments])
-    is_remote = (
-        program != calls.PODMAN or client.environ.get("CONTAINER_HOST") or calls.value_of(call.options, *_REMOTE)
-    )
-    if program not in calls.CLIENTS or call.command not in calls.STARTING or not is_remote:
+    is_remote = program != calls.PODMAN or os.environ.get("CONTAINER_HOST") or calls.value_of(call.options, *_REMOTE)
+    if call.command not in calls.STARTING or not is_remote or _is_followed(call, run, scene):
         return None
-    if _is_followed(call, client.run, scene):
-        return None
-    docker = f"{'sudo ' if client.is_another_users else ''}{calls.DOCKER if call.is_compose else program}"
+    docker = sudo + (calls.DOCKER if call.is_compose else program)
     name = next(filter(calls.is_reference, (*call.values_of("--name"), *call.containers_used())), "")
     if call.command == "exec":
         detail = f"the command of an exec may live on in it. To look: {docker} top {name or 'CONTAINER'}"
     else:
         step = f"To end it: {docker} stop {name}" if name else f"To look: {docker} ps"
         detail = f"its client was ended, and it may live on. {step}"
-    return Item(ItemKind.CONTAINER, name or "?", Outcome.UNKNOWN, Evidence.NONE, client.run.id, detail=detail)
+    return Item(ItemKind.CONTAINER, name or "?", Outcome.UNKNOWN, Evidence.NONE, run.id, detail=detail)
 
 
 def _is_followed(call: calls.EngineCall, run: Run, scene: Scene) -> bool:

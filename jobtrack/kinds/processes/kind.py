@@ -20,7 +20,7 @@ from jobtrack.ledger.updates import Entry
 from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
-from jobtrack.reap.interface import EndedClient, Kind, Look, Request, Scene, Summary, Thing
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
 from jobtrack.resources import shm
 from jobtrack.results import Evidence, Health, Item, ItemKey, Outcome, Status
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, State
@@ -32,7 +32,6 @@ _TIME_TO_FORCE = 2.0
 _ANCHOR_EXIT_TIMEOUT = 2.0
 _TRIES_TO_UNMARK = 3
 _NEEDED_BY_THE_RUN = Objection(Ground.KEPT, "kept: a process of the run is still there")
-_NO_PIDFDS = "pidfds are not available here, so each signal was a kill() right after a check of the start time"
 
 
 class Processes(Kind):
@@ -106,8 +105,7 @@ class Processes(Kind):
         weaknesses = [note for note in map(weak_evidence, runs) if note]
         # The scene also has the result of a reap that has ended since the last look.
         weaknesses += [lost_anchor(run) for run in scene.runs if self._has_lost_its_anchor(run)]
-        lacked_pidfds = self._sender.last_signal and not signals.have_pidfds()
-        return Summary(items, [*weaknesses, _NO_PIDFDS] if lacked_pidfds else weaknesses, bool(weaknesses))
+        return Summary(items, weaknesses, bool(weaknesses))
 
     def _finding(self, claim: Claim, scene: Scene) -> Finding:
         identity = claim.process.identity
@@ -120,9 +118,10 @@ class Processes(Kind):
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
         found = []
         for claim in filter(self._was_cut_short, self._finder.claims.values()):
-            row, its, run = STOOD_IN_FOR.get(claim.process.name), claim.details, claim.trace.run
+            row, run = STOOD_IN_FOR.get(claim.process.name), claim.trace.run
             if row and row.stand_ins.are_clients:
-                found.append(row.load().lost_trail(EndedClient(run, its.argv, its.environ, its.uid != run.uid), scene))
+                sudo = "" if claim.details.uid == run.uid else "sudo "
+                found.append(row.load().lost_trail(claim.details.argv, run, scene, sudo=sudo))
         return list({item.key: item for item in found if item}.values())
 
     def _was_cut_short(self, claim: Claim) -> bool:

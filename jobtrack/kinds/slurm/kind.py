@@ -86,10 +86,9 @@ class SlurmJobs(Kind):
         findings = [finding for job in self._jobs.values() for finding in job.findings()]
         doubtful = (one for unrecorded in self._unrecorded.values() for one in unrecorded.doubtful.values())
         findings += map(told, (*malformed, *doubtful, *self._unsearched.values()))
-        has_sessions = any(run.all(Session) for run in searched)
-        self._searches += has_sessions
+        self._searches += bool(searched)
         # An sbatch that was killed in flight may land after the first search.
-        may_land_late = self._searches == 1 and has_sessions and PROCESSES in scene.have_ended
+        may_land_late = self._searches == 1 and bool(searched) and PROCESSES in scene.have_ended
         # The end of the processes' turn brings another look. Polling before that would only load the controller.
         awaits_a_job = PROCESSES not in scene.in_turn and any(one.state is State.LEAVING for one in findings)
         return Look(findings, may_land_late or awaits_a_job, dict(self._hosts), dict(self._item_ids), seen)

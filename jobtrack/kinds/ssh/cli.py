@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import click
 
@@ -14,7 +14,7 @@ from jobtrack.base.codec import digest
 from jobtrack.base.errors import WrongCall
 from jobtrack.cli.record import spare_thing
 from jobtrack.kinds.ssh.record import host_of, route_to
-from jobtrack.kinds.ssh.remote_command import marking_prefix, start_of_marking
+from jobtrack.kinds.ssh.remote_command import marking_prefix
 from jobtrack.kinds.ssh.visit import VISIT_VERSION, RecordedThere, VisitAnswer, VisitQuestion, question_in
 from jobtrack.ledger import journal
 from jobtrack.ledger.directories import Directories, state_dir
@@ -24,7 +24,6 @@ from jobtrack.ledger.run import Run
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, place, procfs
 from jobtrack.linux.place import Visibility
-from jobtrack.linux.procfs import Process
 from jobtrack.reap import choose
 from jobtrack.reap.steps import reap
 from jobtrack.results import Evidence, Item, ItemKind, Outcome, Result
@@ -32,7 +31,7 @@ from jobtrack.rules import selection
 from jobtrack.rules.verdict import result_of
 from jobtrack.table import OF_OTHER_HOSTS
 
-_START_UP_TIMEOUT = 10.0
+_NO_MARK = "commands cannot be marked there: it needs util-linux's prlimit, and no hard limit on file locks"
 _MARK_TIMEOUT = 5.0
 
 
@@ -60,8 +59,8 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
     if _is_the_runs_own_place(question):
         return VisitAnswer(VISIT_VERSION, here.host)
     marks = tuple(handed.id for handed in question.runs)
-    unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0])
-    doubts = [unknown._replace(detail=doubt) for doubt in _doubts(marks, deadline)]
+    unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0], detail=_NO_MARK)
+    doubts = [] if _can_mark(marks[0], deadline) else [unknown]
     state = state_dir()
     own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
     directories = Directories(own_folder, state, visited=marks)
@@ -106,17 +105,6 @@ def _run_here(run_id: str, question: VisitQuestion, directories: Directories) ->
     return Run(run_id, os.geteuid(), [opened])
 
 
-def _doubts(run_ids: Sequence[str], deadline: Deadline) -> Iterator[str]:
-    """Reasons why a command of the run may not have its mark."""
-    if not _can_mark(run_ids[0], deadline):
-        yield "commands cannot be marked there: it needs util-linux's prlimit, and no hard limit on file locks"
-        return
-    for _ in deadline.within(min(_START_UP_TIMEOUT, deadline.left / 4)).polls(0.05, 0.5):
-        if not (starting := _yet_to_be_marked(run_ids)):
-            return
-    yield f"pid {starting[0].pid} is still in its shell's start-up files, and will then run a command of the run"
-
-
 def _can_mark(run_id: str, deadline: Deadline) -> bool:
     argv = ["sh", "-c", f"{marking_prefix(run_id)} cat /proc/self/limits"]
     try:
@@ -126,17 +114,6 @@ def _can_mark(run_id: str, deadline: Deadline) -> bool:
     except TimeoutError:
         return False
     return b"%d" % mark.value(mark.RUN, run_id) in limits.split()
-
-
-def _yet_to_be_marked(run_ids: Sequence[str]) -> list[Process]:
-    """A client may be ended while the login shell has not got to its command. That command still runs."""
-    starts = tuple(map(start_of_marking, run_ids))
-    unmarked = (process for process in procfs.everyone() if mark.read(process.pid)[0] == mark.NONE)
-    return [process for process in unmarked if _is_shell_for(procfs.argv(process), starts)]
-
-
-def _is_shell_for(argv: Sequence[str], starts: tuple[str, ...]) -> bool:
-    return len(argv) == 3 and argv[1] == "-c" and any(start in argv[2] for start in starts)
 
 
 def _recorded_here(run: Run, view: Viewpoint) -> Iterator[RecordedThere]:

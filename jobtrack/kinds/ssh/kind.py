@@ -24,7 +24,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs
 from jobtrack.linux.place import Visibility
 from jobtrack.reap import recorded_things
-from jobtrack.reap.interface import EndedClient, Kind, Look, Request, Scene, Summary, Thing, told
+from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing, told
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.record.handover import HandedRun
 from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, ItemKind, Outcome
@@ -84,7 +84,7 @@ class Host:
             obstacle = f"cannot be reached: {self.error}" if isinstance(self.error, Unreachable) else str(self.error)
             yield from self.own_items(Outcome.UNKNOWN, obstacle)
         elif any(one.data.unmarked for one in self.records):
-            yield self.own_items(Outcome.UNTRACKED, _UNMARKED)[0]
+            yield self.own_items(Outcome.UNKNOWN, _UNMARKED)[0]._replace(evidence=Evidence.NONE, worth_retrying=False)
         elif not self.found:
             yield self.own_items(Outcome.GONE, "nothing of the run is left there")[0]
 
@@ -241,18 +241,17 @@ def _spares(host: Host, scene: Scene, request: Request) -> Iterator[Objection]:
             yield Objection(Ground.SPARED, f"the spared pid {client.pid} runs a command there")
 
 
-def lost_trail(client: EndedClient, scene: Scene) -> Item | None:
-    """If nothing has followed its remote command."""
-    call = SshCall(list(client.argv[1:]))
+def lost_trail(argv: Sequence[str], run: Run, scene: Scene, *, sudo: str) -> Item | None:
+    """For an ended client, if nothing has followed its remote command."""
+    call = SshCall(list(argv[1:]))
     remote = RemoteCommand(call.remote_command)
     may_leave_something = call.starts_a_shell and (remote.may_leave_processes or remote.submissions)
-    if not may_leave_something or _is_followed(call, client.run, scene.ledger):
+    if not may_leave_something or _is_followed(call, run, scene.ledger):
         return None
     host = call.host if calls.is_host_name(call.host) else "HOST"
     user = f"{call.user}@" if calls.is_user_name(call.user) else ""
-    look = f"{'sudo ' if client.is_another_users else ''}ssh {user}{host} ps x"
-    detail = f"the remote command may live on. To look: {look}. `jobtrack run --ssh {host}` follows a plain `ssh`"
-    return Item(ItemKind.HOST, host, Outcome.UNKNOWN, Evidence.NONE, client.run.id, detail=detail)
+    detail = f"its command may live on. To look: {sudo}ssh {user}{host} ps x. `run --ssh {host}` follows a plain `ssh`"
+    return Item(ItemKind.HOST, host, Outcome.UNKNOWN, Evidence.NONE, run.id, detail=detail)
 
 
 def _is_followed(call: SshCall, run: Run, ledger: Ledger) -> bool:

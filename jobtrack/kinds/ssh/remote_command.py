@@ -166,11 +166,7 @@ class _Splitter:
 def marking_prefix(run_id: str, test_label: int = 0) -> str:
     """Marks the login shell, and with it all that the command starts."""
     labelling = f" --rttime={label.value(test_label)}:" if test_label else ""
-    return f"{start_of_marking(run_id)}{labelling}{_MARKING_END}"
-
-
-def start_of_marking(run_id: str) -> str:
-    return f"{_MARKING}{mark.value(mark.RUN, run_id)}:"
+    return f"{_MARKING}{mark.value(mark.RUN, run_id)}:{labelling}{_MARKING_END}"
 
 
 def has_marking(command: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """Stands in for ssh.
 
-For a host that matches, it writes the host down, puts the mark before the remote command, and becomes the real ssh.
-A command that may submit Slurm jobs runs under a keeper instead, which hears their IDs.
+For a host that matches, it writes the host down, and puts the mark before the remote command. The real ssh runs under a
+keeper, which hears the command's session there, and the IDs of any Slurm jobs.
 """
 
 import fcntl
@@ -49,12 +49,14 @@ def _follows(target: Target, call: SshCall) -> bool:
 
 
 def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
-    """Records the call and changes `command.argv`. For a call that submits jobs, it also runs that and exits."""
+    """Records the call, runs it and exits. It returns only if the call is to go ahead as it is.
+
+    The announcement also stops a command whose client was ended during a slow login. A visit could miss that one.
+    """
     remote = RemoteCommand(call.remote_command)
     needs_mark = remote.may_leave_processes or remote.sources_a_file
-    may_submit = remote.submissions or needs_mark
-    capturing = [one for one in targets if may_submit and not os.path.exists(one.journal.file(NO_JOBS))]
-    if not needs_mark and not capturing:
+    capturing = [one for one in targets if not os.path.exists(one.journal.file(NO_JOBS))]
+    if not needs_mark and not (remote.submissions and capturing):
         return
     if not calls.is_host_name(call.host):
         raise ValueError(f"{call.host[:60]!r} is not a host name")
@@ -62,18 +64,17 @@ def _follow(call: SshCall, command: RealCommand, targets: list[Target]) -> None:
     for target in targets:
         store_route(route, target.journal.directories, target.journal.run_id)
     token = f"jobtrack-{os.urandom(8).hex()}"
-    announcing = [announcing_prefix(token)] if capturing else []
     marking = [marking_prefix(targets[0].journal.run_id, label.for_a_record()[0])] if needs_mark else []
+    prefixes = [*marking, announcing_prefix(token)]
     if call.remote_command:
         if needs_mark:
             _record_host(route, targets, HostUse(only_sourced=not remote.may_leave_processes))
-        words = [*marking, *(["exec"] if remote.needs_exec else []), *call.command]
-        command.argv_without_keeper = [command.argv[0], *call.head, *words]
-        command.argv = [command.argv[0], *call.head, *announcing, *words]
-    elif not _follow_without_command(call, command, " ".join((*announcing, *marking)), route, targets):
+        words = ["exec", *call.command] if remote.needs_exec else call.command
+        command.argv_without_keeper = [command.argv[0], *call.head, *marking, *words]
+        command.argv = [command.argv[0], *call.head, *prefixes, *words]
+    elif not _follow_without_command(call, command, " ".join(prefixes), route, targets):
         return
-    if capturing:
-        os._exit(keeper.run(command, LoginSubmission(token.encode(), remote, route.id, capturing)))
+    os._exit(keeper.run(command, LoginSubmission(token.encode(), remote, route.id, capturing)))
 
 
 def _route(call: SshCall, command: RealCommand, remote: RemoteCommand) -> Route:

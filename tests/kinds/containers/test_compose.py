@@ -119,7 +119,7 @@ def test_a_file_on_standard_input_works_unlabelled_and_the_report_says_so(box, e
     assert result.code == 0, result
     assert set(services(engine)) == {"db", "web"}
     assert "not labelled" in result.err
-    assert result.err.endswith("Clean, as far as could be traced.\n")
+    assert result.err.endswith("Not known to be clean.\n")
     assert "its containers may live on" in box.jobtrack("reap").out
 
 

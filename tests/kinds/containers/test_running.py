@@ -140,7 +140,9 @@ def test_by_default_an_attached_one_is_stopped_and_a_detached_one_is_named(box, 
     lines = [f"{program} run -d --name deployed {STUBBORN}", f"podman run --name done --network=none {IMAGE} true"]
     lines += [f"{program} run --name attached {STUBBORN} &", until_running("attached")]
     # This engine has no events, so its service never tells a client that a container without --rm has ended.
-    lines += [f"podman create --name started {STUBBORN}; podman start -a started &", until_running("started")]
+    lines += [f"{program} create --name started {STUBBORN}"]
+    if program == "podman":
+        lines += ["podman start -a started &", until_running("started")]
     ran = box.jobtrack("run", "--", "bash", "-ec", "\n".join(lines), via=engine.local, env=OURS)
     reaped = box.jobtrack("reap", via=engine.local, env=OURS)
     for report in (ran.err, reaped.out):
@@ -161,7 +163,9 @@ def test_an_attached_one_shares_the_fate_of_its_client(box, engine, then, runnin
     assert engine.running() == running
 
 
-RANK = 'trap "sleep 0.3; touch /box/released-$1; exit" TERM; touch /box/up-$1; while :; do sleep 0.1; done'
+# An exec's output is closed when its first process exits, and sh would die of writing "Terminated" there.
+RANK = """exec 2>/dev/null
+trap "sleep 0.3; touch /box/released-$1; exit" TERM; touch /box/up-$1; while :; do sleep 0.1; done"""
 
 
 @pytest.mark.parametrize("program", ["docker", "podman"])

@@ -30,7 +30,7 @@ def test_it_connects_with_the_runs_user_port_file_and_jump_host_and_keeps_them_p
 
     assert workers.left() == set()
     assert jump.logins == 3, "the run's, the visit's, and one to ask for Slurm jobs"
-    assert node.log.count("publickey for zsh") == 2
+    assert node.log.count("publickey for zsh") == 3
 
 
 def test_the_runs_agent_and_its_shared_connection_serve_and_carry_no_mark_to_a_neighbour(box, hosts, workers):

@@ -59,7 +59,7 @@ def test_a_login_on_a_terminal_is_unchanged_and_the_report_says_that_it_was_not_
         assert shown.exit_code() == 5
     assert "prlimit" not in shown.screen
     assert "could not carry the mark" in shown.screen
-    assert "as far as could be traced" in shown.screen
+    assert "Not known to be clean." in shown.screen
 
 
 def test_input_that_no_shell_reads_gets_no_line_and_a_long_script_arrives_whole(box, hosts):
@@ -69,7 +69,7 @@ def test_input_that_no_shell_reads_gets_no_line_and_a_long_script_arrives_whole(
     assert followed.out == hosts.shell(script).out
     assert "could not carry the mark" in followed.err
     box.write("config", f"RemoteCommand cat\n{hosts.config.read_text()}")
-    assert hosts.run("echo data | ssh -F config node").err.endswith("Clean, as far as could be traced.\n")
+    assert hosts.run("echo data | ssh -F config node").err.endswith("Not known to be clean.\n")
 
 
 def test_transfers_and_forwards_work_and_record_nothing(box, hosts):

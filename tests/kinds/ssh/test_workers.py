@@ -187,13 +187,18 @@ def test_an_inner_run_takes_only_its_own_workers(box, hosts):
     assert outer.left() == set()
 
 
-def test_a_command_whose_client_was_ended_during_a_slow_start_up_is_waited_for(box, hosts):
+@pytest.mark.parametrize("flags", [(), ("--no-capture",)])
+@pytest.mark.parametrize("options", ["", "-o ControlPath=$PWD/master"])
+def test_a_command_whose_client_was_ended_during_a_slow_start_up_never_runs(box, hosts, flags, options):
     node = hosts.start("node")
-    slow = f"if mkdir {box.path}/first; then until [ -e {box.path}/second ]; do sleep 0.01; done; sleep 1; fi 2>&-"
-    box.write(node.home / ".bashrc", f"{slow}\ntouch {box.path}/second\n")
-    result = hosts.run("ssh node sleep 600 & until [ -e first ]; do sleep 0.01; done", "--no-capture")
-    assert "sleep 600" in result.err
-    assert "on node  SIGTERM" in result.err
+    hosts.shell("ssh -fNM -o ControlPath=$PWD/master node")
+    slow = f"mkdir {box.path}/first && until [ -e {box.path}/go ]; do sleep 0.01; done"
+    box.write(node.home / ".bashrc", f"{{ {slow}; }} >/dev/null 2>&1\n")
+    script = f"ssh {options} node touch $PWD/ran & until [ -e first ]; do sleep 0.01; done"
+    assert "Not known" not in hosts.run(script, *flags).err
+    (box.path / "go").touch()
+    wait_until(lambda: not any("/ran" in line for line in box.command_lines().values()))
+    assert not (box.path / "ran").exists()
 
 
 def test_a_spared_call_a_spared_process_and_a_shared_daemon_stay(box, hosts):
