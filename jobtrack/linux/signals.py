@@ -54,11 +54,6 @@ def pidfd(pid: int) -> Iterator[int | None]:
             os.close(fd)
 
 
-def have_pidfds() -> bool:
-    with pidfd(os.getpid()) as fd:
-        return fd is not None
-
-
 def deliver(pid: int, fd: int | None, signum: int) -> None:
     if fd is not None:
         try:

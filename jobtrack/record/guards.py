@@ -44,32 +44,34 @@ _INTERRUPTIONS = (signal.SIGTERM, signal.SIGINT)
 
 
 def guard_as_asked(recorded: Recorded, asked: bool | None) -> None:
-    """If neither the caller nor the variable says yes or no, a CI job gets a backstop."""
+    """If neither the caller nor the variable says yes or no, a CI job gets a backstop.
+
+    That takes a process which spans the job, since nothing else shows when the job is over.
+    """
     asked = settings.GUARD.read() if asked is None else asked
     with log.never_raising("start the guard"):
         if asked:
             start_guard(recorded)
-        elif asked is None and _needs_a_backstop(recorded):
+        elif asked is None and recorded.opened.shell and _needs_a_backstop(recorded):
             # In a helper, so that the tests get no child that they have not started.
-            Helper(partial(_start_backstop, recorded), unsafe=True).result(Deadline(_START_TIMEOUT))
+            Helper(partial(_start_backstop, recorded, recorded.opened.shell), unsafe=True).result(
+                Deadline(_START_TIMEOUT)
+            )
 
 
 def _needs_a_backstop(recorded: Recorded) -> bool:
-    """Only the process that spans a job shows when that is over. A nested run goes with the run around it."""
-    opened = recorded.opened
-    if not opened.shell or not recorded.is_new:
-        return False
-    outer = opening.first_opening(opened.parent, recorded.journal.directories) if opened.parent else None
-    return not outer or outer.observed
+    """A nested run goes with the run around it."""
+    parent = recorded.opened.parent
+    outer = opening.first_opening(parent, recorded.journal.directories) if parent else None
+    return recorded.is_new and (not outer or outer.observed)
 
 
-def _start_backstop(recorded: Recorded) -> None:
+def _start_backstop(recorded: Recorded, spanning: Identity) -> None:
     """All the runs of a script share one. Where each step has a shell of its own, only those of one command do."""
     opened = recorded.opened
-    assert opened.shell
     has_one_script = ci.system_of(opened.ci).after_script is not None
     lineage = procfs.ancestors(os.getpid())
-    shell = next(one for one in lineage if (one.pid if has_one_script else one.parent) == opened.shell.pid)
+    shell = next(one for one in lineage if (one.pid if has_one_script else one.parent) == spanning.pid)
     command = _foreground_command_of(shell)
     where = opened.place, recorded.journal.directories.state, os.geteuid()
     name = f"{codec.digest(where, shell.identity, None if has_one_script else command):x}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import text
-from jobtrack.base.groups import by_first, grouped
+from jobtrack.base.groups import by_first
 from jobtrack.report import words
 from jobtrack.results import ALARMING, DEAD, UNRECORDED, Earlier, Evidence, GpuUse, Item, ItemKind, Outcome, Report
 
@@ -88,12 +88,8 @@ def _shares_fate(guest: Listed, host: Listed) -> bool:
     return guest.item.outcome is host.item.outcome and guest.needs_attention == host.needs_attention
 
 
-def like_ones(entries: Iterable[Listed]) -> list[list[Listed]]:
-    """Groups the processes, and the jobs, that differ only in numbers and in what they hold."""
-    return list(grouped(entries, _likeness).values())
-
-
-def _likeness(entry: Listed) -> object:
+def likeness(entry: Listed) -> object:
+    """Equal for the processes, and the jobs, that differ only in numbers and in what they hold."""
     item = entry.item
     has_a_number = item.id[:1].isdigit() and item.is_one_thing
     if item.kind not in (ItemKind.PROCESS, ItemKind.JOB) or not has_a_number or item.log:

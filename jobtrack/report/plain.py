@@ -123,7 +123,7 @@ def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bo
 
 
 def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -> Iterator[Line]:
-    every_row = item_lines.like_ones(entries)
+    every_row = list(grouped(entries, item_lines.likeness).values())
     rows, left_out = every_row[:_MOST_LINES], every_row[_MOST_LINES:]
     verbs = [item_lines.verb_of(row[0], status=status) for row in rows]
     subjects = [item_lines.subject_of(row) for row in rows]

@@ -1,5 +1,6 @@
 """Processes as a kind."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -250,8 +251,9 @@ def _check_mark(deadline: Deadline) -> Health:
 
 
 def _check_pidfds(deadline: Deadline) -> Health:
-    if signals.have_pidfds():
-        return Health(Status.OK, "available")
+    with signals.pidfd(os.getpid()) as fd:
+        if fd is not None:
+            return Health(Status.OK, "available")
     detail = "not available: signals use a checked kill(), and waits poll"
     return Health(Status.WARN, detail, "use Linux 5.3, and allow pidfd_open")
 
