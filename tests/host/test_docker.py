@@ -61,15 +61,38 @@ def test_a_cancelled_runs_containers_are_asked_then_killed_and_a_neighbour_stays
     assert docker.call("volume ls --quiet") == "models"
 
 
-def test_without_the_flag_the_report_says_that_the_container_may_live_on(box, docker):
+def test_without_the_flag_attached_ones_are_stopped_and_a_detached_one_is_named(box, docker):
+    lines = [f"docker run -d --name deployed {STUBBORN}", f"docker create --name started {STUBBORN}"]
+    script = box.script("job.sh", *lines, "docker start -a started &", f"docker run --name attached {STUBBORN}")
     with (box.path / "report").open("w") as report:
-        command = f"jobtrack run -- docker run --name attached {STUBBORN}".split()
-        wrapper = box.start(command, OURS, stderr=report)
-    wait_until(lambda: docker.states() == {"attached": "running"})
+        wrapper = box.start(["jobtrack", "run", "--", script], OURS, stderr=report)
+    wait_until(lambda: list(docker.states().values()) == ["running"] * 3)
     wrapper.terminate()
     wrapper.wait()
-    assert "may live on. `jobtrack run --containers`" in (box.path / "report").read_text()
-    assert docker.states() == {"attached": "running"}
+    assert (box.path / "report").read_text().endswith("Clean, but for 1 container left running.\n")
+    assert docker.states() == {"deployed": "running", "started": "exited", "attached": "exited"}
+
+
+def test_what_an_exec_has_started_gets_a_signal_and_the_grace(box, docker):
+    box.write("rank.sh", 'trap "sleep 1; touch /box/asked; exit" TERM; touch /box/up; sleep 3600 & wait')
+    lines = [f"docker run -d --name ci -v $PWD:/box {STUBBORN}", "docker exec ci sh /box/rank.sh &", UNTIL_UP]
+    result = box.jobtrack("run", "--containers", "--grace=10", "--", box.script("job.sh", *lines), env=OURS)
+    assert result.err.endswith("Clean.\n"), result
+    assert (box.path / "asked").exists()
+    assert docker.states() == {}
+
+
+def test_a_container_that_shares_the_hosts_processes_signals_none_of_them(box, docker):
+    docker.call(f"run -d --name neighbour {POLITE}")
+    wait_until((box.path / "up").exists)
+    script = box.script(
+        "job.sh", f"docker run -d --pid host {STUBBORN}", f"docker run -d --pid container:neighbour {STUBBORN}"
+    )
+    docker.call("exec -d neighbour sleep 4242")
+    assert box.jobtrack("run", "--containers", "--", script, env=OURS).err.endswith("Clean.\n")
+    assert docker.states() == {"neighbour": "running"}
+    assert "sleep 4242" in docker.call("top neighbour")
+    assert not (box.path / "asked").exists()
 
 
 @pytest.mark.parametrize("compose", COMPOSES)

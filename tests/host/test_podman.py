@@ -16,12 +16,21 @@ def run(box, podman, flags, *lines):
     return result
 
 
-def test_without_the_flag_they_are_stopped_through_podman_and_not_removed(box, podman):
+def test_without_the_flag_a_detached_one_is_left_running(box, podman):
+    script = box.script("job.sh", f"podman run -d --name deployed {STUBBORN}")
+    result = box.jobtrack("run", "--", script, env=OURS, user=podman.user)
+    assert result.err.endswith("Clean, but for 1 container left running.\n"), result
+    assert box.jobtrack("reap", env=OURS, user=podman.user).code == 0
+    assert podman.states() == {"deployed": "Up"}
+    podman.call("exec deployed true")
+
+
+def test_without_a_label_they_are_stopped_through_podman_and_not_removed(box, podman):
     started = [f"podman run -d --name polite {POLITE}", f"podman run -d --name stubborn --user 33 {STUBBORN}"]
-    result = run(box, podman, [], *started, UNTIL_UP)
+    result = run(box, podman, ["--no-capture"], *started, UNTIL_UP)
     assert podman.states() == {"polite": "Exited", "stubborn": "Exited"}
     assert (box.path / "asked").exists()
-    assert "not removed: it lacks the label that --containers adds" in result.err
+    assert "stopped, and not removed" in result.err
     podman.call("start stubborn")
 
 

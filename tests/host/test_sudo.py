@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.host.support.box import ROOT, daemon, never_signalled, stay
+from tests.host.support.containers import STUBBORN
 from tests.host.support.machine import RUNNER_NAME, call, wait_until
 from tests.support.sandbox import RUN, alive, gitlab
 
@@ -122,3 +123,13 @@ def test_a_guard_uses_sudo_when_the_variable_says_so(box):
 
     wait_until(lambda: box.records("reaped"))
     assert not alive(box.pid("roots"))
+
+
+def test_an_ended_docker_client_is_unknown_and_the_step_that_is_offered_works(box, docker):
+    up = "until docker exec web true; do sleep 0.1; done 2>/dev/null"
+    script = box.script("job.sh", f"sudo docker run --name web {STUBBORN} &", up)
+    report = box.jobtrack("run", "--sudo", "--grace=3", "--", script).err
+    assert report.endswith("Not known to be clean.\n"), report
+    assert docker.states() == {"web": "running"}
+    assert box.shell(report.partition("To end it: ")[2].splitlines()[0]).code == 0
+    assert docker.states() == {"web": "exited"}
