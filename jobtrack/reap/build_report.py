@@ -65,8 +65,8 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     if request.policy.shows_earlier:  # A job's own reaps go on naming these. Any other names them once.
         own = (reaped.items for run in filter(view.in_this_job, taken.runs) for reaped in run.all(Reaped))
-        unshown = (reap.items for reap in earlier if not before.dry_run)
-        items += dict.fromkeys(item for item in chain(*own, *unshown) if item.is_lost_trail)
+        shown = (reap.items for reap in earlier)
+        items += dict.fromkeys(item for item in chain(*own, *shown) if item.is_lost_trail)
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),

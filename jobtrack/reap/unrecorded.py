@@ -39,7 +39,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
         if jobs and is_of_this_stage and not mark.same_family(run_id, mark.read(0)[1]):
             proved.append(_as_run(run_id, carriers[0], ledger))
         elif not has_record and (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
-            doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. To end that run: {remedy}"
+            doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. If it is this job's: {remedy}"
     # An earlier reap has dropped the run of what it has left on purpose, such as podman's helpers.
     report = look_at([*proved, *doubtful], ledger, options, deadline, selection.REAP._replace(this_host_only=True))
     held = grouped((item for item in report.items if item.outcome in UNSETTLED), lambda item: item.run)

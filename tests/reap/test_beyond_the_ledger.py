@@ -49,7 +49,7 @@ def test_one_that_shows_no_job_is_unknown_and_the_step_that_is_offered_ends_it(b
     report = reap_in(job)
     assert report.endswith("Not known to be clean.\nexit 3\n")
     assert workers.left()
-    assert box.shell(report.partition("To end that run: ")[2].partition("\n")[0]).code == 0
+    assert box.shell(report.partition("If it is this job's: ")[2].partition("\n")[0]).code == 0
     assert not workers.left()
 
 

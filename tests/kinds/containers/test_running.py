@@ -196,6 +196,7 @@ def test_an_ended_exec_in_a_container_that_stays_is_unknown(box, engine):
     box.shell(f"docker run -d --name shared -v $PWD:/box {STUBBORN}")
     script = "docker exec shared sh /box/rank.sh a & until [ -e up-a ]; do sleep 0.01; done"
     assert "To look: docker top shared" in box.jobtrack("run", "--", "bash", "-c", script, env=OURS).err
+    assert box.jobtrack("status").out.endswith("Not known to be clean.\n")
     assert box.reap(env=OURS).code == 3
     assert engine.running() == {"shared"}
     assert box.journals() == []

@@ -101,6 +101,14 @@ def test_the_successor_of_a_recorded_job_is_cancelled_or_named(box, slurm, backe
     assert {*neighbours} <= set(slurm.queue())
 
 
+def test_the_successor_of_a_recorded_job_that_has_finished_is_named(box, slurm):
+    script = box.write("chain.sh", "#!/bin/sh\nsbatch --hold --output=/dev/null --wrap true\n")
+    box.shell(f"jobtrack record-pid $$; sbatch --wait --output=/dev/null {script} | jobtrack record-job -; true")
+    (successor,) = wait_until(lambda: len(queue := slurm.queue()) == 1 and queue)
+    assert box.reap().outcomes("job")[successor] == "unknown"
+    assert list(slurm.queue()) == [successor]
+
+
 def escaping(box, name, *flags, then="sleep 600"):
     """A line that submits a job, whose worker leaves it."""
     script = box.write(f"{name}.sh", f"#!/bin/sh\nsetsid -f sh -c 'echo $$ >{name}; exec sleep 600'\n{then}\n")
