@@ -244,6 +244,6 @@ def test_the_ci_systems_own_ways_to_keep_a_process(box, env, keeping, not_keepin
 
 @pytest.mark.parametrize(("change", "outcome"), [("true", "spared"), ("rm -r sockets", "ended")])
 def test_a_tmux_server_whose_socket_had_a_relative_path_is_judged_like_any_other(box, change, outcome):
-    script = f"mkdir sockets; tmux -S sockets/s new -d -P -F '#{{pid}}' 'sleep 600' >tmux.pid; {change}"
+    script = f"mkdir sockets; tmux -S sockets/s new -d -P -F '#{{pid}}' sleep 600 >tmux.pid; {change}"
     box.start_run(env={"ROOT_SCRIPT": script})
     assert box.reap().item(pid_of(box, "tmux"))["outcome"] == outcome

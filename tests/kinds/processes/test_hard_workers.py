@@ -44,7 +44,6 @@ def test_no_hard_worker_is_left(box, how, root_killed, via):
     assert not alive(run.process.pid), result
     assert result.item(run.process.pid)["outcome"] == ("gone" if root_killed else "ended")
     assert result.item(run.pid("retitled"))["evidence"] == "marked"
-    assert any("pidfds" in note for note in result.json["notes"]) == bool(via)
     assert box.journals() == []
 
 

@@ -121,8 +121,8 @@ def pid_in(box, name):
 
 @pytest.mark.parametrize(("flags", "then"), [((), "sleep 600"), ((), "sleep 1"), (("--array=3",), "sleep 600")])
 def test_a_worker_that_has_left_a_recorded_job_is_ended_and_another_jobs_stays(box, slurm, flags, then):
-    box.shell(f"jobtrack record-pid $$; {escaping(box, 'ours', *flags, then=then)} | jobtrack record-job -; true")
     box.shell(escaping(box, "theirs"))
+    box.shell(f"jobtrack record-pid $$; {escaping(box, 'ours', *flags, then=then)} | jobtrack record-job -; true")
     ours, theirs = pid_in(box, "ours"), pid_in(box, "theirs")
     wait_until(lambda: then != "sleep 1" or len(slurm.queue()) == 1)
     result = box.reap()
