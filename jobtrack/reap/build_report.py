@@ -63,7 +63,8 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
-    if request.policy.shows_earlier:  # A job's own reaps go on naming these. Any other names them once.
+    if request.policy.shows_earlier:
+        # A job's own reaps repeat every lost trail. Any other reap has those of the earlier reaps that it shows.
         own = (reaped.items for run in filter(view.in_this_job, taken.runs) for reaped in run.all(Reaped))
         shown = (reap.items for reap in earlier)
         items += dict.fromkeys(item for item in chain(*own, *shown) if item.is_lost_trail)

@@ -25,7 +25,10 @@ _NO_RECORD = "its run may be this job's, but no record of it is in reach"
 
 
 def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
-    """What only may be the job's is named if the job has no recorded run. Else any neighbour's leak would be."""
+    """Adds the runs that are proved to be this job's, and reports as unknown those that may be.
+
+    It reports those only if the job has no recorded run. Otherwise any neighbour's leak would make a reap unknown.
+    """
     ledger, view = choice.ledger, choice.view
     if not view.ci:
         return choice

@@ -46,7 +46,7 @@ _INTERRUPTIONS = (signal.SIGTERM, signal.SIGINT)
 def guard_as_asked(recorded: Recorded, asked: bool | None) -> None:
     """If neither the caller nor the variable says yes or no, a CI job gets a backstop.
 
-    That takes a process which spans the job, since nothing else shows when the job is over.
+    A backstop needs a process that spans the job, since nothing else shows when the job is over.
     """
     asked = settings.GUARD.read() if asked is None else asked
     with log.never_raising("start the guard"):
@@ -81,9 +81,9 @@ def _start_backstop(recorded: Recorded, spanning: Identity) -> None:
 
 
 def _foreground_command_of(shell: Process) -> Identity | None:
-    """A shell that dies before this command was killed. That is the only sign of a cancel under `su`, and on GitHub.
+    """The shell's youngest child, unless that ignores SIGINT, as a script's background commands do.
 
-    It is the shell's youngest child. A script's background commands are started with SIGINT ignored.
+    A shell that dies while this command lives was killed. Under `su` and on GitHub, nothing else shows a cancel.
     """
     children = procfs.children(shell.pid) if programs.is_shell(procfs.argv(shell)) else ()
     youngest = max(children, key=lambda child: (child.start, child.pid), default=None)

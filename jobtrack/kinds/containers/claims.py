@@ -51,8 +51,8 @@ class Records(NamedTuple):
     is_another_live_run: Callable[[str, Run], bool]
     # The ports of this host that other live runs and CI jobs are connected to.
     ports_in_use: Callable[[], set[int]]
-    # The PIDs of the runs' processes that are left.
-    staying: Collection[str]
+    # Of the runs' processes, those that this reap leaves alone.
+    spared_pids: Collection[str]
 
     def removes_for(self, run: Run) -> bool:
         """Whether it has --containers, or a run around it has."""
@@ -116,7 +116,7 @@ def _without_the_flag(claim: ContainerClaim, container: Container, records: Reco
     """A container that outlives its attached client is stopped. Any other may be meant to outlive the run."""
     starts = (one for one in records.followed if _any_refers_to(one.data.uses, one.record.time, container))
     clients = {container.labels.get(address.CLIENT_LABEL, ""), *(str(one.data.client or "") for one in starts)} - {""}
-    is_interrupted = bool(clients) and clients.isdisjoint(records.staying)
+    is_interrupted = bool(clients) and clients.isdisjoint(records.spared_pids)
     return claim._replace(only_stop=True, objections=() if is_interrupted else (LEFT_RUNNING,))
 
 

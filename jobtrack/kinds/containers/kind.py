@@ -249,7 +249,7 @@ class Containers(Kind):
         spared = {one.id for run in scene.all_runs() if run.uid == uid for one in run.spares(ItemKind.CONTAINER)}
         marked = {container_id: started.claim for container_id, started in self._started.items()}
         in_use = cache(partial(clients.ports_in_use, scene.ledger, scene.runs))
-        staying = {thing.item.id for thing in scene.things.get(PROCESSES, ()) if thing.item.outcome is Outcome.SPARED}
+        spared_pids = {one.item.id for one in scene.things.get(PROCESSES, ()) if one.item.outcome is Outcome.SPARED}
         in_order = sorted(self._engines.values(), key=lambda engine: not (engine.followed or engine.recorded))
         return {
             engine: Records(
@@ -261,7 +261,7 @@ class Containers(Kind):
                 spared,
                 self._is_another_live_run,
                 in_use,
-                staying,
+                spared_pids,
             )
             for engine in in_order
         }

@@ -118,9 +118,9 @@ class Processes(Kind):
     def _lost_trails(self, scene: Scene) -> list[Item]:
         """For the clients of other kinds. As items, since `run` and a guard hand only those on to the job's reap."""
         found = []
-        for claim in filter(self._was_cut_short, self._finder.claims.values()):
+        for claim in self._finder.claims.values():
             row, run = STOOD_IN_FOR.get(claim.process.name), claim.trace.run
-            if row and row.stand_ins.are_clients:
+            if row and row.stand_ins.are_clients and self._was_cut_short(claim):
                 sudo = "" if claim.details.uid == run.uid else "sudo "
                 found.append(row.load().lost_trail(claim.details.argv, run, scene, sudo=sudo))
         return list({item.key: item for item in found if item}.values())

@@ -126,14 +126,14 @@ class Unrecorded:
         keys = {run.key for run in runs}
         jobs = [job for job in tracked if job.recorded.run.key in keys]
         parents = _running(jobs)
-        watched = {job.recorded.id for job in jobs if job.attempts or not self._slurm.login}
+        cancelled = {job.recorded.id for job in jobs if job.attempts}
         if any(job.is_gone and job.recorded.id.number < unclaimed[-1].whole for job in jobs):
             over = {job.recorded.id.number: job.recorded for job in jobs if job.is_gone}
             remembered = self._slurm.jobs_of({run.uid for run in runs}, self._cluster, ended=True)
             parents += [Parent(over[row.whole], row) for row in remembered if row.whole in over]
         for parent, row in _probable_children(parents, unclaimed, runs, is_local=not self._slurm.login):
-            # Where the node is also the login host, every other job comes from there too.
-            if parent.job.id in watched or row.submit_host != parent.row.submit_host:
+            # On a node that is also the login host, every job comes from there. Only a cancelled job's are doubted.
+            if not self._slurm.login or parent.job.id in cancelled or row.submit_host != parent.row.submit_host:
                 reason = f"it came from the node of the run's job {parent.row.id}, while that ran"
                 self._doubt(parent.job.run, row, reason)
 
