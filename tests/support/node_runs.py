@@ -35,5 +35,6 @@ def epilog_recipe(box):
     )
     program.chmod(0o755)
     recipe = shutil.copy(CHECKOUT / "docs/recipes/epilog.sh", box.path / "epilog.sh")
-    recipe.write_text(recipe.read_text().replace("/usr/local/bin/jobtrack", str(program)).replace("5s", "0.5s"))
+    quicker = recipe.read_text().replace("--grace 5s", "--grace 0.5s")
+    recipe.write_text(quicker.replace("/usr/local/bin/jobtrack", str(program)))
     return recipe
