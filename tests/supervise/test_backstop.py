@@ -122,15 +122,25 @@ def test_a_script_that_signals_its_own_group_and_is_said_to_have_ended_is_not_in
     assert workers.left()
 
 
-def test_a_job_that_hangs_on_its_log_is_reaped_when_it_times_out(box, workers):
-    job = plain_job(box, **timing_out_in(3))
+def test_a_job_that_waits_for_its_log_and_then_ends_is_not_interrupted(box, workers):
+    job = plain_job(box, **timing_out_in(3600))
     job.start(pytest_in(job.checkout, workers, "passes -s"))
     job.shell.wait()
     wait_until_a_guard_waits_for(box, workers.pid("double_fork"))
 
-    os.killpg(job.shell.pid, signal.SIGTERM)
+    os.kill(workers.pid("double_fork"), signal.SIGKILL)
 
     assert job.wait()
+    wait_until(lambda: not box.processes())
+    assert history_of(box) == []
+
+
+def test_a_job_that_hangs_on_its_log_is_reaped_when_it_times_out(box, workers):
+    job = plain_job(box, **timing_out_in(3))
+    job.start(pytest_in(job.checkout, workers, "passes -s"))
+
+    assert job.wait()
+
     wait_until(lambda: not box.processes())
     assert history_of(box) == [("guard", "timed_out")]
 
