@@ -64,9 +64,9 @@ def is_step_wrapper(environ: Environ) -> bool:
     return any(system.is_step_wrapper(environ) for system in SYSTEMS)
 
 
-def ending_of_job(environ: Environ) -> RunEnd:
+def ending_of_job(environ: Environ, otherwise: RunEnd = RunEnd.UNKNOWN) -> RunEnd:
     endings = (system.ending_of(environ) for system in SYSTEMS)
-    return next((ending for ending in endings if ending is not RunEnd.UNKNOWN), RunEnd.UNKNOWN)
+    return next((ending for ending in endings if ending is not RunEnd.UNKNOWN), otherwise)
 
 
 def cookies(job: CiJob | None, environ: Environ) -> tuple[Cookie, ...]:

@@ -108,7 +108,7 @@ def day_files(folder: str) -> list[str]:
 
 
 def _made_folder(state: str) -> str:
-    """`sudo -E` gives root a user's home. A folder of root's there would keep that user from writing any history."""
+    """Root may have a user's state directory. A folder of root's there would keep that user from writing history."""
     if os.geteuid() == 0 and files.is_in_a_users_folder(Directories(None, state).state_journals):
         raise OSError("it is another user's, and root leaves no files there")
     os.close(files.open_folder(folder_in(state), create=True))

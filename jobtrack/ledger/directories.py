@@ -87,6 +87,9 @@ def state_dir(environ: Mapping[str, str] = os.environ) -> str:
     """Unless it is named, it is never in a checkout."""
     if named := environ.get(settings.STATE_DIR.variable):
         return settings.absolute(named)
+    # `sudo -E` keeps the caller's home. A folder of root's there would keep that user from recording.
+    if os.geteuid() == 0 and "SUDO_UID" in environ and environ.get("HOME") != users.current().home:
+        environ = {"HOME": users.current().home}
     in_xdg = os.path.join(environ.get("XDG_STATE_HOME", ""), "jobtrack")
     home = environ.get("HOME") or os.path.expanduser("~")  # It stays "~" for a user without an account.
     is_no_home = home in _NO_HOMES and not os.access("/", os.W_OK)

@@ -70,7 +70,7 @@ def find(deadline: Deadline, *, by_processes: bool = True, only: Collection[int]
 
 
 def _roots_own() -> StateDir:
-    """It need not exist yet. `sudo -E` keeps the caller's home, where root must leave nothing."""
+    """It need not exist yet. `sudo -E` and `su -m` may keep a user's, where root must leave nothing."""
     root, path = users.with_id(0), state_dir()
     is_anothers = files.is_in_a_users_folder(Directories(None, path).state_journals)
     return StateDir(root, os.path.realpath(settings.state_dir_under(root.home) if is_anothers else path))

@@ -123,7 +123,7 @@ def by_rules(
     """`confirmed` are undecided runs that the user has said yes to."""
     view = ledger.view
     _require_directory(ledger)
-    runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid]
+    runs = [run for run in ledger.runs.values() if run.in_output or run.uid == view.uid or view.in_this_job(run)]
     if view.ci and not for_status:
         runs = [run for run in runs if not run.opened.hooked or _is_for_the_jobs_reap(run, runs, view)]
     refusals = []

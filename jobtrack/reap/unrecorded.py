@@ -4,7 +4,7 @@ Their processes have a mark, and mostly the job's variables.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jobtrack import ci
 from jobtrack.base import settings
@@ -18,6 +18,7 @@ from jobtrack.linux import mark, procfs
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import look_at
+from jobtrack.record import opening
 from jobtrack.results import UNSETTLED, CiJob, Evidence, ItemKind, Outcome
 from jobtrack.rules import selection
 
@@ -25,23 +26,21 @@ _NO_RECORD = "its run may be this job's, but no record of it is in reach"
 
 
 def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
-    """Adds the runs that are proved to be this job's, and reports as unknown those that may be.
-
-    It reports those only if the job has no recorded run. Otherwise any neighbour's leak would make a reap unknown.
-    """
+    """Adds the runs that are proved to be this job's, and reports as unknown those that may be."""
     ledger, view = choice.ledger, choice.view
     if not view.ci:
         return choice
-    has_record = any(view.in_this_job(run) and run.has_processes for run in ledger.runs.values())
+    # A full disk leaves an empty journal.
+    nameless = {run.id for run, _ in choice.left if run.has_processes and not run.root and not run.ci}
     proved, doubtful = [], {}
-    for run_id, carriers in _marks_of_its_time(view.ci, ledger, options):
+    for run_id, carriers in _marks_of_its_time(view.ci, ledger, nameless, options):
         jobs = list(filter(None, map(ci.job_of_process, carriers)))
         if any(ci.different_jobs(job, view.ci) for job in jobs):
             continue
         is_of_this_stage = ci.stage_of(procfs.environ(carriers[0])) == ci.stage_of(ci.own_environ())
         if jobs and is_of_this_stage and not mark.same_family(run_id, mark.read(0)[1]):
             proved.append(_as_run(run_id, carriers[0], ledger))
-        elif not has_record and (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
+        elif (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
             doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. If it is this job's: {remedy}"
     # An earlier reap has dropped the run of what it has left on purpose, such as podman's helpers.
     report = look_at([*proved, *doubtful], ledger, options, deadline, selection.REAP._replace(this_host_only=True))
@@ -53,15 +52,18 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
         if item.kind == ItemKind.PROCESS
     ]
     taken = [run for run in proved if run.id in held]
-    return choice._replace(taken=[*choice.taken, *taken], items=[*choice.items, *doubts])
+    left = [(run, reason) for run, reason in choice.left if run.id not in held]
+    return choice._replace(taken=[*choice.taken, *taken], left=left, items=[*choice.items, *doubts])
 
 
-def _marks_of_its_time(job: CiJob, ledger: Ledger, options: Options) -> Iterator[tuple[str, Sequence[Process]]]:
-    """Each run that the ledger lacks, with its processes, the oldest first. The runner's hook reaps its own."""
-    marks = {pid: mark.read(pid) for pid in procfs.pids()}
-    unknown = (pid for pid, (tag, run_id) in marks.items() if tag == mark.RUN and not ledger.named(run_id))
+def _marks_of_its_time(
+    job: CiJob, ledger: Ledger, nameless: Collection[str], options: Options
+) -> Iterator[tuple[str, Sequence[Process]]]:
+    """Each run that has no record, with its processes, the oldest first. The runner's hook reaps its own."""
+    marks = {pid: opening.carried(pid, {}) for pid in procfs.pids()}
+    unknown = (pid for pid, run_id in marks.items() if run_id in nameless or (run_id and not ledger.named(run_id)))
     living = (process for process in map(procfs.process, unknown) if process and not process.dead)
-    for run_id, carriers in grouped(sorted(living, key=lambda one: one.start), lambda one: marks[one.pid][1]).items():
+    for run_id, carriers in grouped(sorted(living, key=lambda one: one.start), lambda one: marks[one.pid]).items():
         is_the_hooks = any(procfs.environ(one).get(settings.HOOK_VARIABLE) == run_id for one in carriers)
         if not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options):
             yield run_id, carriers
@@ -83,5 +85,7 @@ def _as_run(run_id: str, oldest: Process, ledger: Ledger) -> Run:
 
 def _remedy(run_id: str, oldest: Process) -> str:
     """Empty unless it is this user's or root's. Other users have CI jobs, whose variables cannot be read."""
-    status, command = procfs.status(oldest.pid), f"jobtrack reap --run {mark.short(run_id)}"
-    return {0: f"sudo {command}", os.geteuid(): command}.get(status.uid, "") if status else ""
+    status, words = procfs.status(oldest.pid), f"reap --run {mark.short(run_id)}"
+    # sudo has a PATH of its own, which lacks a virtual environment.
+    by_user = {0: f"sudo $(command -v jobtrack) {words}", os.geteuid(): f"jobtrack {words}"}
+    return by_user.get(status.uid, "") if status else ""

@@ -31,10 +31,6 @@ _OF_PODMAN = "libpod_*lock*"
 Key = tuple[int, int]
 
 
-def any_exist() -> bool:
-    return any(_files())
-
-
 class Segment(NamedTuple):
     path: str
     info: os.stat_result
@@ -43,7 +39,7 @@ class Segment(NamedTuple):
 
 def findings(run_of: Mapping[Key, Run], doomed: Collection[int], scene: Scene, request: Request) -> list[Finding]:
     """`run_of` says whose processes had each segment. `doomed` are the processes that a dry run would end."""
-    segments = [Segment(path, info, run_of[_key(info)]) for path, info in _files() if _key(info) in run_of]
+    segments = [Segment(path, info, run_of[_key(info)]) for path, info in all_files() if _key(info) in run_of]
     names = (*_IPC_NAMES, *request.options.shm_names)
     of_others = dict(recorded_things.paths_of_other_runs(scene, request))
     spared = {run: recorded_things.spared_ids(scene, run, ItemKind.PATH) for run in set(run_of.values())}
@@ -75,7 +71,7 @@ def still_there(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
 def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[Item]:
     """The files that appeared during a run, and that nothing uses. Whoever made them had let go before the reap."""
     unfinished = [run for run in runs if run.root and not run.finished]
-    files = _files() if unfinished else ()
+    files = all_files() if unfinished else ()
     others = ((path, info) for path, info in files if path not in looked_at and not _matches(path, _OF_PODMAN))
     newcomers = [(path, info, run) for path, info in others if (run := _run_at_birth(path, info, unfinished))]
     users = _users_of({_key(info) for _, info, _ in newcomers}, ())
@@ -106,7 +102,7 @@ def _key(info: os.stat_result) -> Key:
     return info.st_dev, info.st_ino
 
 
-def _files() -> Iterator[tuple[str, os.stat_result]]:
+def all_files() -> Iterator[tuple[str, os.stat_result]]:
     for folder, _, names in os.walk(SHM):
         for path in (os.path.join(folder, name) for name in sorted(names)):
             with contextlib.suppress(OSError):

@@ -46,8 +46,7 @@ def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEn
         ending = RunEnd.CANCELLED
     else:
         ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN
-    status = ci.ending_of_job(_wait_for_later_steps(run, script))
-    return ending if status is RunEnd.UNKNOWN else status, cancel
+    return ci.ending_of_job(_wait_for_later_steps(run, script), otherwise=ending), cancel
 
 
 def wait_if_interrupted(run: Run, handover: Handover) -> RunEnd:
@@ -58,8 +57,7 @@ def wait_if_interrupted(run: Run, handover: Handover) -> RunEnd:
     if not (was_killed or has_hung or is_cancelled):
         return RunEnd.EXITED
     signals.wait_for_all(filter(None, [run.opened.shell]), Deadline(math.inf))
-    status = ci.ending_of_job(_wait_for_later_steps(run, script) if script else {})
-    return RunEnd.CANCELLED if status is RunEnd.UNKNOWN else status
+    return ci.ending_of_job(_wait_for_later_steps(run, script) if script else {}, otherwise=RunEnd.CANCELLED)
 
 
 def _wait_for_the_log(run: Run, handover: Handover, script: AfterScript, *, was_killed: bool) -> bool:

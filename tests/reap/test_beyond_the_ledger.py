@@ -18,9 +18,9 @@ def with_default_directories(box):
     del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
 
 
-def leaking(workers, kind="double_fork", then="true"):
+def leaking(workers, kind="double_fork", first="true", then="true"):
     """A line that records a process, which leaves a worker and exits."""
-    script = shlex.quote(f"{workers.script(kind)}; {then}")
+    script = shlex.quote(f"{first}; {workers.script(kind)}; {then}")
     code = "import os, sys; from jobtrack import JobTracker; JobTracker.record_pid(); os.system(sys.argv[1])"
     return f"{sys.executable} -c '{code}' {script}"
 
@@ -43,24 +43,30 @@ def test_its_marked_processes_are_ended_and_another_jobs_stay(box, system, home)
     assert reap_in(job) == "Nothing was recorded.\n"
 
 
-def test_one_that_shows_no_job_is_unknown_and_the_step_that_is_offered_ends_it(box):
+@pytest.mark.parametrize("accident", ["a read-only home", "the same after a recorded run", "a full disk"])
+def test_one_that_shows_no_job_is_unknown_and_the_step_that_is_offered_ends_it(box, accident):
     workers, job = box.workers(), GitLabJob(box, 1)
-    job.step(f"HOME=/proc/read-only {leaking(workers, 'retitled')}")
+    if accident == "the same after a recorded run":
+        job.step("jobtrack record-pid $$")
+    if accident == "a full disk":  # A file can still be made, and stays empty.
+        job.step(f"(ulimit -S -f 0; {leaking(workers, 'retitled', first='ulimit -S -f unlimited')}) >/dev/null 2>&1")
+        assert [path.read_text() for path in box.journals(box.path / ".local/state/jobtrack/runs")] == [""]
+    else:
+        job.step(f"HOME=/proc/read-only {leaking(workers, 'retitled')}")
     report = reap_in(job)
+    assert "did not start it" not in report
     assert report.endswith("Not known to be clean.\nexit 3\n")
     assert workers.left()
     assert box.shell(report.partition("If it is this job's: ")[2].partition("\n")[0]).code == 0
     assert not workers.left()
 
 
-@pytest.mark.parametrize("why", ["it is older than the job", "the job has a record", "its starter lives"])
+@pytest.mark.parametrize("why", ["it is older than the job", "its starter lives"])
 def test_a_neighbours_that_shows_no_job_makes_no_reap_unknown(box, why):
     elsewhere, job = {"HOME": box.folder()}, GitLabJob(box, 1)
     theirs = box.start_run("retitled", env=elsewhere)
     if why != "its starter lives":
         theirs.kill_root()
-    if why == "the job has a record":
-        job.step("jobtrack record-pid $$")
     started = datetime.now(timezone.utc) + timedelta(seconds=100 if why == "it is older than the job" else -100)
     assert "exit" not in reap_in(job, CI_JOB_STARTED_AT=started.isoformat())
     assert theirs.left() == {"retitled"}

@@ -4,7 +4,6 @@ import re
 from itertools import pairwise, takewhile
 
 DOCKER, PODMAN, COMPOSE = "docker", "podman", "docker-compose"
-CLIENTS = (DOCKER, PODMAN, COMPOSE)
 
 # Before the command, every other option of the three takes a value.
 _SWITCHES = (
@@ -30,7 +29,7 @@ ClientOptions = list[tuple[str, str]]
 
 class EngineCall:
     def __init__(self, argv: list[str]) -> None:
-        """The first word is one of CLIENTS."""
+        """The first word is DOCKER, PODMAN or COMPOSE."""
         self.argv = argv
         # Those of docker or podman, and those of Compose. A switch has the value "true".
         self.options: ClientOptions = []

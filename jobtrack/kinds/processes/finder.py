@@ -135,7 +135,7 @@ class Finder:
         """Looks for others who have a claim on these processes, or depend on them. Then it judges all."""
         seen = self.last_scan.processes
         processes = [seen[pid].process for pid in new]
-        with_segments = bool(new) and shm.any_exist()
+        with_segments = bool(new) and any(shm.all_files())
         self.files |= {process.identity: open_files.of(process, with_segments=with_segments) for process in processes}
         self._around_the_reap |= _own_pipeline(processes)
         foreign = [(seen[pid], traces[pid]) for pid in new if seen[pid].run and not self.index.named(seen[pid].run)]

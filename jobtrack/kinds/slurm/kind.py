@@ -1,5 +1,6 @@
 """Slurm jobs as a kind: lists the queue, matches it with the ledger, cancels, and watches the jobs leave."""
 
+import math
 import os
 import time
 from collections import defaultdict
@@ -138,22 +139,26 @@ class SlurmJobs(Kind):
         unseen = [job for job in query.jobs if not job.was_looked_for and not job.recorded.seen_gone]
         self._name_other_users_jobs(cluster, [job for job in unseen if not queue.parts(job.recorded.id)], scene)
         found = unrecorded.by_session(queue.rows, query.windows, self._jobs, scene)
-        jobs = [*query.jobs, *(self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)]
-        special = {uid: self._special_parts(uid, cluster, jobs, queue, scene) for uid in query.uids}
-        for job in jobs:
+        query.jobs += (self._track(job, scene) for job in found if (job.run.uid, job.id) not in self._jobs)
+        special = {uid: self._special_parts(uid, cluster, queue, scene) for uid in query.uids}
+        for job in query.jobs:
             job.look_in(queue, special[job.recorded.run.uid])
-        self._item_ids |= {str(part.row.number): job.finding.item.id for job in jobs for part in job.listed}
+        self._item_ids |= {str(part.row.number): job.finding.item.id for job in query.jobs for part in job.listed}
         spared = [part.row for some in special.values() for _, part in some.spared]
-        sessions_of_jobs = unrecorded.look_further(query.searched, jobs, queue.rows, scene)
+        sessions_of_jobs = unrecorded.look_further(query.searched, query.jobs, queue.rows, scene)
+        # A job's successor has to be found before the job is cancelled, or else it starts.
+        if any(row.session == session.sid for _, session in sessions_of_jobs for row in queue.rows):
+            query.windows += (Window(run, session, math.inf, open_ended=False) for run, session in sessions_of_jobs)
+            return [*sessions_of_jobs, *self._look_at(cluster, query, scene)]
         unrecorded.drop_settled(spared, self._jobs)
-        outcomes: dict[int, Outcome | None] = {part.row.number: None for job in jobs for part in job.listed}
+        outcomes: dict[int, Outcome | None] = {part.row.number: None for job in query.jobs for part in job.listed}
         outcomes |= {row.allocation: Outcome.SPARED for row in spared}
-        outcomes |= {part.row.number: job.outcome_for_guests for job in jobs for part in job.wanted}
+        outcomes |= {part.row.number: job.outcome_for_guests for job in query.jobs for part in job.wanted}
         for name, host in query.hosts.items():
             is_gone = queue.is_leaving_or_gone(host.number)
             self._hosts[name] = Outcome.GONE if is_gone else outcomes.get(host.number, Outcome.REMAINS)
             self._item_ids[name] = self._item_ids.get(str(host.number), str(host.number))
-        return sessions_of_jobs
+        return list(sessions_of_jobs)
 
     def _could_not_look(self, query: Query, error: SlurmError) -> None:
         reason = text.masked(str(error))
@@ -166,9 +171,7 @@ class SlurmJobs(Kind):
             unsearched = unknown(run, UNRECORDED, Evidence.SESSION, f"cannot look for them: {reason}")
             self._unsearched.setdefault(run.id, unsearched._replace(worth_retrying=True))
 
-    def _special_parts(
-        self, uid: int, cluster: str, jobs: Sequence[TrackedJob], queue: Queue, scene: Scene
-    ) -> SpecialParts:
+    def _special_parts(self, uid: int, cluster: str, queue: Queue, scene: Scene) -> SpecialParts:
         def is_on_cluster(name: str) -> bool:
             return self._slurm.target(name) == cluster
 

@@ -118,8 +118,6 @@ def _is_near(window: Window, row: QueuedJob, skew: float) -> bool:
     session = window.session
     if window.run.opened.slurm_job in (str(row.whole), str(row.number)) or row.whole in session.before:
         return False
-    if session.kind == RUNNER_SESSION and not is_within(row.directory, session.directory):
-        return False
     if session.kind in _OUTLASTING and _was_searched_without_finding(window.run, row):  # That reap has drawn the line.
         return False
     margin = _TOLERANCE if session.kind in (SHARED_SESSION, *_OUTLASTING) else skew
@@ -147,7 +145,7 @@ def doubts(window: Window, row: QueuedJob) -> list[str]:
     if not same_host(row.submit_host, session.host):
         found.append(f"it was submitted from {row.submit_host}, and the session was on {session.host}")
     if session.directory and not is_within(row.directory, session.directory):
-        found.append("its directory is outside the run's, and another container may have the same session ID")
+        found.append("its directory is outside the run's, and another CI job may have the same session ID")
     return found
 
 

@@ -25,7 +25,6 @@ from jobtrack.kinds.slurm.recorded import RecordedJob, spares_of
 from jobtrack.kinds.slurm.sessions import Window, same_host
 from jobtrack.ledger.records import JOB_SESSION, Job, Reaped, Session
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.updates import Entry
 from jobtrack.linux import place, procfs
 from jobtrack.reap.interface import Scene
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
@@ -72,7 +71,7 @@ class Unrecorded:
 
     def look_further(
         self, searched: Sequence[Run], jobs: Sequence[TrackedJob], rows: Sequence[QueuedJob], scene: Scene
-    ) -> list[Entry]:
+    ) -> list[tuple[Run, Session]]:
         """Among the jobs that no run claims. `searched` are the runs whose processes can submit no more.
 
         Returns the sessions of the running jobs, which can be read only before those are cancelled.
@@ -85,7 +84,7 @@ class Unrecorded:
             self._doubt_those_from_nodes(searched, jobs, unclaimed)
         return found
 
-    def _new_sessions(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> list[Entry]:
+    def _new_sessions(self, parents: Sequence[Parent], unclaimed: Sequence[QueuedJob]) -> list[tuple[Run, Session]]:
         """Those on this host, and on any node from which a job has come that no run knows of."""
         here, login, deadline = place.hostname(), self._slurm.login, self._slurm.deadline
         local = [] if login else [parent for parent in parents if (parent.row.number, here) not in self._probed]
@@ -226,7 +225,7 @@ def _came_from_node_of(job: QueuedJob, row: QueuedJob) -> bool:
     return row.submitted >= job.started and same_host(row.submit_host, job.batch_host)
 
 
-def _sessions_of(parent: Parent, host: str, listing: str) -> list[Entry]:
+def _sessions_of(parent: Parent, host: str, listing: str) -> list[tuple[Run, Session]]:
     """`listing` has the session and the title of each slurmstepd on that host."""
     job = parent.row
     session = Session(clock.now(), host, 0, JOB_SESSION, label=parent.job.label, job=job.number, since=job.started)

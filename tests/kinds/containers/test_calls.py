@@ -69,7 +69,7 @@ def test_the_networks_that_a_call_may_use(line, used):
 words = st.one_of(st.sampled_from(["run", "exec", "compose", "container", "network", "-", "--", "-H", "-e"]), st.text())
 
 
-@given(st.sampled_from(calls.CLIENTS), st.lists(words, max_size=6))
+@given(st.sampled_from([calls.DOCKER, calls.PODMAN, calls.COMPOSE]), st.lists(words, max_size=6))
 def test_no_word_is_ever_lost_or_moved(program, rest):
     call = EngineCall([program, *rest])
     assert call.with_arguments_first([]) == [program, *rest]

@@ -27,11 +27,15 @@ def sudoer(box):
     box.path.chmod(0o777)
     box.env |= gitlab(1)
 
+    roots_home = box.folder("root", mode=0o700)
+
     def allowed(commands="ALL"):
         script = f"""
             mount -t tmpfs -o mode=755 tmpfs /run; mkdir /run/upper /run/work
             mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work /etc
-            printf 'Defaults env_reset,!syslog,!fqdn\\nnobody ALL=(ALL) NOPASSWD: {commands}\\n' >/etc/sudoers
+            sed -i -E 's|^(root:x:0:0:[^:]*):[^:]*|\\1:{roots_home}|' /etc/passwd
+            echo 'Defaults env_reset,!syslog,!fqdn,secure_path=/usr/sbin:/usr/bin:/bin' >/etc/sudoers
+            echo 'nobody ALL=(ALL) NOPASSWD: {commands}' >>/etc/sudoers
             exec setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups "$@"
         """
         return ["unshare", "--mount", "sh", "-ec", script, "sh"]
@@ -104,15 +108,37 @@ def test_a_service_of_roots_can_be_spared(box, sudoer, command):
     assert alive(*pids(box))
 
 
-def test_tests_under_sudo_leave_no_record_and_are_found_by_their_mark(box, sudoer):
-    del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
+def leak_as_root(box, sudoer, *sudo):
     recording = f"jobtrack record-pid --no-guard $$; {WORKERS.splitlines()[1].replace('sudo ', '')}; true"
-    as_root = ["sudo", "env", f"PATH={box.env['PATH']}", f"HOME={box.folder(mode=0o700)}", "bash"]
-    assert box.run([*sudoer(), *as_root, box.write("tests.sh", recording)]).code == 0
+    command = [*sudo, "env", f"PATH={box.env['PATH']}", "bash", box.write("tests.sh", recording)]
+    assert box.run([*sudoer(), *command]).code == 0
     wait_until(lambda: (box.path / "detached").exists() and (box.path / "detached").read_text())
+
+
+@pytest.mark.parametrize("sudo", ["sudo", "sudo -E"])
+@pytest.mark.parametrize("before", ["true", "jobtrack record-pid $$; true"], ids=["alone", "after the user's tests"])
+def test_tests_under_sudo_are_found_by_their_mark_and_the_step_that_is_offered_ends_them(box, sudoer, sudo, before):
+    del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
+    home = box.env["HOME"] = box.folder("home")
+    box.run([*sudoer(), "bash", "-c", before])
+    leak_as_root(box, sudoer, *sudo.split())
+
+    result = box.reap(via=sudoer())
+
+    assert result.code == 3
+    assert 0 not in {path.lstat().st_uid for path in home.rglob("*")}
+    step = result.item(*pids(box))["detail"].partition("If it is this job's: ")[2]
+    assert box.run([*sudoer(), "sh", "-c", step]).code == 0
+    assert not alive(*pids(box))
+
+
+def test_roots_record_of_this_job_in_a_named_state_directory_is_unknown(box, sudoer):
+    del box.env["JOBTRACK_OUTPUT_DIR"]
+    box.run([*sudoer(), *RUN, "true"])
+    leak_as_root(box, sudoer, "sudo", "-E")
     result = box.reap(via=sudoer())
     assert result.code == 3
-    assert "sudo jobtrack reap --run" in result.item(*pids(box))["detail"]
+    assert "another user's" in result.items(outcome="unknown")[0]["detail"]
 
 
 def test_a_stand_in_under_sudo_writes_as_the_user_and_runs_its_command_as_root(box, slurm, sudoer):

@@ -57,12 +57,14 @@ def test_a_host_with_modules_and_no_slurm_is_clean(box, without_slurm):
 
 
 @pytest.mark.parametrize("system", [GitLabJob, GitHubJob], ids=lambda system: system.name)
-def test_under_the_hook_a_job_from_the_runners_session_goes_by_its_directory(box, slurm, without_slurm, system):
+@pytest.mark.parametrize(("outside", "result"), [("true", "clean"), (f"sbatch -D / {HELD}", "unknown")])
+def test_under_the_hook_a_job_from_the_runners_session_goes_by_its_directory(
+    box, slurm, without_slurm, system, outside, result
+):
     """Both CI jobs have the session of this test."""
     jobs = system(box, 1), system(box, 2)
     for job in jobs:
-        submit = f"sbatch --parsable {HELD}"
-        job.begin_step(without_slurm, HOOK, "module load slurm", f"{submit} >id", f"cd /; {submit}")
+        job.begin_step(without_slurm, HOOK, "module load slurm", f"sbatch --parsable {HELD} >id", outside)
     ours, theirs = ((job.checkout / "id").read_text().strip() for job in jobs)
     before = set(slurm.queue())
 
@@ -72,7 +74,7 @@ def test_under_the_hook_a_job_from_the_runners_session_goes_by_its_directory(box
     wait_until(lambda: len(guards(box)) == 1)
     assert set(slurm.queue()) == before - {ours}
     assert theirs in before
-    assert [entry["result"] for entry in box.jobtrack("history", "--json").json["entries"]] == ["clean"]
+    assert [entry["result"] for entry in box.jobtrack("history", "--json").json["entries"]] == [result]
 
 
 @pytest.mark.parametrize("seconds", [-3600, 3600])
@@ -99,6 +101,21 @@ def test_the_successor_of_a_recorded_job_is_cancelled_or_named(box, slurm, backe
     assert box.reap().outcomes("job") == {job: "ended", successor: "ended" if is_proved else "unknown"}
     assert set(slurm.queue()) - {*neighbours} == (set() if is_proved else {successor})
     assert {*neighbours} <= set(slurm.queue())
+
+
+def test_a_successor_that_waits_for_a_recorded_job_is_cancelled_before_it(box, slurm):
+    chain = f"#!/bin/sh\n{SBATCH} --output=/dev/null --dependency=afterany:$SLURM_JOB_ID chain.sh\nsleep 600\n"
+    job = slurm.call("sbatch", "--parsable", f"--chdir={box.path}", box.write("chain.sh", chain))
+    successor = str(int(job) + 1)
+    slurm.wait_for(successor, "PENDING")
+    box.jobtrack("record-job", job)
+    log = box.path / "cancels"
+    box.write("bin/scancel", f'#!/bin/sh\necho "$@" >>{log}\nexec {shutil.which("scancel")} "$@"\n').chmod(0o755)
+
+    result = box.reap(env={"PATH": f"{box.path}/bin:{box.env['PATH']}"})
+
+    assert [word for word in log.read_text().split() if word.isdecimal()] == [successor, job]
+    assert result.outcomes("job") == {job: "ended", successor: "ended"}
 
 
 def test_the_successor_of_a_recorded_job_that_has_finished_is_named(box, slurm):
