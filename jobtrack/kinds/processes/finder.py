@@ -231,6 +231,8 @@ def _read_details(seen: SeenProcess) -> Details | None:
     # In this order: one that was in the middle of an exec then shows no environment, and is read again.
     environ, argv = procfs.environ(process), procfs.argv(process)
     monitor = monitor_of(process) if status.uid == os.geteuid() else None
+    # One in the middle of an exec has no arguments either, but it has a program.
+    is_exiting = not argv and not procfs.link(f"{procfs.directory(process)}/exe")
     return Details(
         uid=status.uid,
         argv=argv,
@@ -239,7 +241,8 @@ def _read_details(seen: SeenProcess) -> Details | None:
         environ=environ,
         monitors=monitor.container if monitor else "",
         test="" if its_label else label.test_in(environ.get(label.TEST_VARIABLE, "")),
-        is_fork_server=programs.is_fork_server(argv, lambda: procfs.parents_argv(process)),
+        # Only its parent shows that it is a fork server, so that is asked while it lives.
+        exits_by_itself=is_exiting or programs.is_fork_server(argv, lambda: procfs.parents_argv(process)),
     )
 
 

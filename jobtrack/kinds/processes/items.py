@@ -68,8 +68,7 @@ class Describer:
             test=scene.ledger.test_name(claim.trace.run, its_label) or claim.details.test,
             label=its_label,
             gpus=gpus,
-            # Like a janitor, a fork server exits after its last client.
-            is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or claim.details.is_fork_server,
+            is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or claim.details.exits_by_itself,
             in_job=scene.item_ids.get(job, job),
             in_container=claim.container,
             is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,

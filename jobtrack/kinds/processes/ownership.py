@@ -30,8 +30,8 @@ class Details(NamedTuple):
     monitors: str = ""
     # Without a label: the test that pytest's own variable names.
     test: str = ""
-    # Only its parent shows that, so it is asked while that lives.
-    is_fork_server: bool = False
+    # It is exiting already, or it is a fork server, which exits after its last client.
+    exits_by_itself: bool = False
 
 
 class Trace(NamedTuple):

@@ -7,13 +7,14 @@ import shlex
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import xml.etree.ElementTree as ElementTree
 
 import psutil
 import pytest
 
-from tests.support.sandbox import RUN, alive, gitlab, wait_until
+from tests.support.sandbox import CHECKOUT, RUN, alive, gitlab, wait_until
 
 PATIENT = {"JOBTRACK_GRACE": "60"}
 # It takes longer than the pause between two scans, so that a scan is sure to find it.
@@ -235,3 +236,20 @@ def test_lokys_resource_tracker_removes_the_folder_of_a_killed_joblib(box):
     result = box.run([*RUN, sys.executable, box.write("job.py", code)], {"JOBTRACK_GRACE": "0"})
     assert result.code == 128 + signal.SIGKILL
     assert not (box.path / "memmaps").exists()
+
+
+@pytest.mark.root
+def test_a_process_that_is_already_exiting_is_no_leak(box):
+    """A janitor in that state has no command line left to be known by."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    parent = box.start([sys.executable, CHECKOUT / "tests/support/programs/slow_exit.py"], **pipes)
+    pid = int(parent.stdout.readline())
+    box.jobtrack("record-pid", pid)
+    assert box.reap("--dry-run", "--fail-on-leak", "--all").code == 1
+
+    parent.stdin.write(b"\n")
+    wait_until(lambda: not psutil.Process(pid).cmdline())
+
+    result = box.reap("--dry-run", "--fail-on-leak", "--all")
+    assert result.item(pid)["outcome"] == "planned"
+    assert result.code == 0
