@@ -49,7 +49,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
         item._replace(outcome=Outcome.UNKNOWN, evidence=Evidence.NONE, detail=detail)
         for run, detail in doubtful.items()
         for item in held.get(run.id, ())
-        if item.kind == ItemKind.PROCESS
+        if item.kind == ItemKind.PROCESS and item.is_one_thing
     ]
     taken = [run for run in proved if run.id in held]
     left = [(run, reason) for run, reason in choice.left if run.id not in held]

@@ -61,6 +61,15 @@ def test_one_that_shows_no_job_is_unknown_and_the_step_that_is_offered_ends_it(b
     assert not workers.left()
 
 
+def test_of_a_run_with_a_torn_journal_only_the_processes_are_named_as_doubtful(box):
+    workers, job = box.workers(), GitLabJob(box, 1)
+    job.step(leaking(workers, "retitled"))
+    (journal,) = box.journals(box.path / ".local/state/jobtrack/runs")
+    journal.write_text(journal.read_text()[:30])
+    (line,) = [line for line in reap_in(job).splitlines() if "may be this job's" in line]
+    assert f"pid {workers.pid('retitled')} " in line
+
+
 @pytest.mark.parametrize("why", ["it is older than the job", "its starter lives"])
 def test_a_neighbours_that_shows_no_job_makes_no_reap_unknown(box, why):
     elsewhere, job = {"HOME": box.folder()}, GitLabJob(box, 1)

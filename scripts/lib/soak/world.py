@@ -16,6 +16,7 @@ CAUSES = {
     "is torn or damaged": "a torn line",
     "journal is damaged": "a job that a damaged journal may have named",
     "lost its start": "a journal without its start, and no process with its mark",
+    "no record of it is in reach": "a marked process that shows no job, and whose journal has lost its start",
     "no journal says whose it is": "a line of jobs.txt whose record is lost",
     "records are another user's": "a line of jobs.txt whose record is lost",
     "Unable to contact slurm controller": "the controller",
