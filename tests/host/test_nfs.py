@@ -73,7 +73,9 @@ def test_a_directory_that_root_may_not_read_is_unknown_to_root(box, nfs):
 
     result = box.reap(user=ROOT, env={"JOBTRACK_STATE_DIR": box.path / "roots-state"})
 
-    assert result.code == 3, result
+    assert result.code == 1, result
+    assert any("cannot be read" in item["detail"] for item in result.items(outcome="unknown"))
+    assert result.item(box.pid("worker"))["outcome"] == "remains", "its mark shows that it is this job's"
     assert alive(box.pid("worker"))
 
 

@@ -108,7 +108,7 @@ def test_a_service_of_roots_can_be_spared(box, sudoer, command):
     assert alive(*pids(box))
 
 
-def leak_as_root(box, sudoer, *sudo):
+def leak(box, sudoer, *sudo):
     recording = f"jobtrack record-pid --no-guard $$; {WORKERS.splitlines()[1].replace('sudo ', '')}; true"
     command = [*sudo, "env", f"PATH={box.env['PATH']}", "bash", box.write("tests.sh", recording)]
     assert box.run([*sudoer(), *command]).code == 0
@@ -121,7 +121,7 @@ def test_tests_under_sudo_are_found_by_their_mark_and_the_step_that_is_offered_e
     del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
     home = box.env["HOME"] = box.folder("home")
     box.run([*sudoer(), "bash", "-c", before])
-    leak_as_root(box, sudoer, *sudo.split())
+    leak(box, sudoer, *sudo.split())
 
     result = box.reap(via=sudoer())
 
@@ -132,10 +132,20 @@ def test_tests_under_sudo_are_found_by_their_mark_and_the_step_that_is_offered_e
     assert not alive(*pids(box))
 
 
+def test_a_reap_under_sudo_names_the_users_processes_of_its_job_and_ends_them_when_asked(box, sudoer):
+    del box.env["JOBTRACK_OUTPUT_DIR"], box.env["JOBTRACK_STATE_DIR"]
+    leak(box, sudoer)
+    as_root = [*sudoer(), "sudo", "-E", "env", f"PATH={box.env['PATH']}"]
+    assert "--sudo" in box.reap(via=as_root).item(*pids(box))["detail"]
+    assert alive(*pids(box))
+    assert box.reap("--sudo", via=as_root).code == 0
+    assert not alive(*pids(box))
+
+
 def test_roots_record_of_this_job_in_a_named_state_directory_is_unknown(box, sudoer):
     del box.env["JOBTRACK_OUTPUT_DIR"]
     box.run([*sudoer(), *RUN, "true"])
-    leak_as_root(box, sudoer, "sudo", "-E")
+    leak(box, sudoer, "sudo", "-E")
     result = box.reap(via=sudoer())
     assert result.code == 3
     assert "another user's" in result.items(outcome="unknown")[0]["detail"]
