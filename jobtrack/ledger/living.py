@@ -87,7 +87,8 @@ class LivingProcesses:
         job = known.ci or next(filter(None, jobs), None)
         anchors = (process.identity for process in carriers if mark.read(process.pid)[0] == mark.ANCHOR)
         known = known._replace(anchor=next(anchors, None))
-        if root:
+        # A root that has begun to exit meanwhile has shown no job, whatever its job was.
+        if root and procfs.argv(root):
             shell = ci.job_shell(job, root.pid) if job else None
             found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)
             return found._replace(shell=shell.identity) if shell else found

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -198,3 +199,30 @@ def test_run_on_a_full_disk_says_what_it_could_not_hand_on_and_leaves_no_unknown
     assert [path for path in box.files_apart_from_history(small_disk) if path.suffix == ".jsonl"] == []
     result = box.run([*RUN, "setsid", "-f", "sleep", "600"], gitlab(2))
     assert "a later reap may not show it" in result.err
+
+
+ROOT_DIES_MEANWHILE = """
+import os, time
+from jobtrack import ci, cli
+
+def after_its_death(process, real=ci.job_of_process):
+    if process.pid == {root}:
+        os.kill(process.pid, 9)
+        while os.path.exists(f"/proc/{root}/exe"):
+            time.sleep(0.01)
+    return real(process)
+
+ci.job_of_process = after_its_death
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("reaper", [gitlab(2), {}], ids=["another job", "by hand"])
+def test_a_root_that_dies_before_its_job_is_read_does_not_give_its_run_to_others(box, reaper):
+    run = box.start_run("retitled", env=gitlab(1))
+    for journal in (*box.journals(), *box.journals(box.output / ".jobtrack")):
+        journal.write_text("")
+    program = box.write("reap.py", ROOT_DIES_MEANWHILE.format(root=run.pid("root")))
+    result = box.run([sys.executable, program, "reap"], reaper)
+    assert not alive(run.pid("root"))
+    assert run.left() == {"retitled"}, result
