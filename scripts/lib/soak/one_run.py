@@ -92,6 +92,7 @@ class OneRun:
                 neighbours.enter_context(self._job_below_the_runner())
             time.sleep(self.chance.uniform(0, 1.5))  # Other runs are reaped meanwhile.
             self._check_untouched()
+            self.shows_its_job = self._would_show_its_job_without_root()
             self._doom(shell)
             if self.ending == "after_script":
                 self._after_script(shell)
@@ -241,9 +242,16 @@ class OneRun:
             self.world.violation(self, "a neighbour's job was cancelled", fate)
         self.world.counts.update({"processes": len(self._born()), "jobs": len(self._submitted())})
 
+    def _would_show_its_job_without_root(self):
+        """If not, it is like a run outside CI, which `sweep --all --older-than=0` takes once its root is gone."""
+        if self.twist not in DAMAGES[:2] or self._submitted():  # record-job writes the first record anew.
+            return True
+        workers = self._born().keys() - {int((self.folder / "ready").read_text())}
+        return not workers or any(_shows_a_job_to(self.user, pid) for pid in workers)
+
     def _after_script(self, runner):
         """Sweeps begin in each stage of the new shell, beside those of the timer."""
-        is_to_stay = self.how in WAYS_THAT_LEAVE_THE_REAP_TO_THE_JOB
+        is_to_stay = self.how in WAYS_THAT_LEAVE_THE_REAP_TO_THE_JOB and self.shows_its_job
         for stage in ("login", "after_script") if self.login_seconds else ("after_script",):
             wait_until((self.folder / stage).exists, 300)
             if is_to_stay:
@@ -304,6 +312,13 @@ def is_held(lock_file):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
+    return False
+
+
+def _shows_a_job_to(user, pid):
+    """The files of a process that is not dumpable are root's."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environ:
+        return os.fstat(environ.fileno()).st_uid == user and b"CI_JOB_ID=" in environ.read()
     return False
 
 
