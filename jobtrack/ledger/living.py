@@ -87,7 +87,7 @@ class LivingProcesses:
         job = known.ci or next(filter(None, jobs), None)
         anchors = (process.identity for process in carriers if mark.read(process.pid)[0] == mark.ANCHOR)
         known = known._replace(anchor=next(anchors, None))
-        # A root that has begun to exit meanwhile has shown no job, whatever its job was.
+        # A root with no arguments is exiting. It has lost its variables too, and would seem to be outside CI.
         if root and procfs.argv(root):
             shell = ci.job_shell(job, root.pid) if job else None
             found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)

@@ -14,7 +14,7 @@ from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.rules import selection
 from jobtrack.rules.permission import SPARED_ON_REQUEST, Finding, Ground, Objection
 
-# Any other kind has only the first.
+# The versions of a record's data that this release can read. Any other kind has only version 1.
 _DATA_VERSIONS: dict[str, tuple[int, ...]] = {ItemKind.ENGINE: (1, 2)}
 _OTHER_MACHINES = (Visibility.REMOTE, Visibility.OTHER_BOOT, Visibility.NO_BOOT_ID)
 

@@ -30,7 +30,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
     ledger, view = choice.ledger, choice.view
     if not view.ci:
         return choice
-    # A full disk leaves an empty journal.
+    # A journal that names neither a root nor a job, as a full disk leaves one, counts as no record.
     nameless = {run.id for run, _ in choice.left if run.has_processes and not run.root and not run.ci}
     proved, doubtful = [], {}
     for run_id, carriers in _marks_of_its_time(view.ci, ledger, nameless, options):
@@ -42,7 +42,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
             proved.append(_as_run(run_id, carriers[0], ledger))
         elif (jobs or ci.is_detached(carriers[0])) and (remedy := _remedy(run_id, carriers[0])):
             doubtful[_as_run(run_id, carriers[0], ledger)] = f"left: {_NO_RECORD}. If it is this job's: {remedy}"
-    # An earlier reap has dropped the run of what it has left on purpose, such as podman's helpers.
+    # A mark may be only on what an earlier reap has left on purpose, such as podman's helpers. That needs no report.
     report = look_at([*proved, *doubtful], ledger, options, deadline, selection.REAP._replace(this_host_only=True))
     held = grouped((item for item in report.items if item.outcome in UNSETTLED), lambda item: item.run)
     doubts = [
@@ -70,7 +70,7 @@ def _marks_of_its_time(
 
 
 def _start_of(job: CiJob, options: Options) -> float:
-    """At the earliest. The shell of an after_script is younger than its job."""
+    """The earliest time at which the job may have started. The shell of an after_script is younger than that."""
     system = ci.system_of(job)
     spanning = None if system.after_script else ci.job_shell(job, os.getpid())
     return procfs.wall_time(spanning.start) if spanning else system.start_of(ci.own_environ()) - options.clock_skew

@@ -1,4 +1,4 @@
-"""Prints the PID of a process. On a line of input that begins to exit, and never finishes. Needs root.
+"""Prints the PID of a process. After a line of input, that process begins to exit and never finishes. Needs root.
 
 The first process of a PID namespace cannot finish its exit until all others there have been waited for.
 """
