@@ -31,6 +31,7 @@ _SETTINGS: dict[str, tuple[Any, dict[str, Any], str]] = {
         {"action": "append", "metavar": "PATTERN"},
         "Follow ssh commands to the hosts that match these patterns. Turns tracking on.",
     ),
+    "jobtrack_reap": ("bool", _SWITCH, "End each leak when its test or fixture ends. Turns tracking on."),
     "jobtrack_leaks": (
         "string",
         {"choices": ("off", "warn", "fail")},

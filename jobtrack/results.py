@@ -82,6 +82,7 @@ class Evidence(Word):
     NVML = "NVML"
     DEVICE_FILE = "device file"
     OPEN_OR_MAPPED = "open or mapped"
+    MADE = "made"
     LABELLED = "labelled"
     OWN_TMPDIR = "the run's TMPDIR"
     DEFERRED = "deferred"
@@ -99,6 +100,7 @@ class Caller(Word):
     SWEEP = "sweep"
     EPILOG = "epilog"
     VISIT = "visit"
+    PYTEST = "pytest"
 
 
 class LeftBecause(Word):
@@ -237,6 +239,15 @@ class Item(NamedTuple):
         """The run has started something that jobtrack could not follow. No later look could tell if it lives on."""
         is_elsewhere = self.kind in (ItemKind.CONTAINER, ItemKind.HOST)
         return is_elsewhere and self.outcome is Outcome.UNKNOWN and self.evidence == Evidence.NONE
+
+
+class Named(NamedTuple):
+    """A thing that the pytest plugin has found to be a leak. The fields are those of its item."""
+
+    kind: str
+    id: str
+    label: int = 0
+    via: str = ""
 
 
 def unchecked(where: str, detail: str, run: str = "", kind: str = ItemKind.PROCESS) -> Item:

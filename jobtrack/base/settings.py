@@ -15,6 +15,7 @@ HOOK_VARIABLE = "JOBTRACK_HOOK_RUN"
 # Names the paths that did not answer when the run began, as PATH does.
 HUNG_VARIABLE = "JOBTRACK_HUNG"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SIZE_UNITS = {"m": 1 << 20, "g": 1 << 30}
 _LONGEST_DURATION = 10 * 365 * 86400
 
 
@@ -67,6 +68,15 @@ def duration(text: str) -> float:
     return seconds
 
 
+def size(text: str) -> int:
+    """In bytes. As in Slurm and nvidia-smi, a G is 1024 M, however it is spelled."""
+    short = text.strip().lower().removesuffix("b").removesuffix("i")
+    number, unit = short[:-1], short[-1:]
+    if unit not in _SIZE_UNITS or not number.strip().replace(".", "", 1).isdecimal() or len(number) > 20:
+        raise WrongCall(f"{text!r} is not a size: write 500MiB, 1.5GiB or 2G")
+    return int(float(number) * _SIZE_UNITS[unit])
+
+
 def _count(text: str) -> int:
     text = text.strip()
     if not (text.isdecimal() and len(text) < 4 and int(text) > 0):
@@ -91,8 +101,9 @@ LOCAL_DIR = Setting("local_dir", _paths, _paths("/var/tmp:/tmp:/dev/shm"))
 DEV_DIR = Setting("dev_dir", str, "/dev")
 SHM_DIR = Setting("shm_dir", str, "/dev/shm")
 GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 10s.")
-DEADLINE = Setting("deadline", duration, 120.0, "Time for the whole look or reap. Default: 120s.")
+DEADLINE = Setting("deadline", duration, 120.0, "Time for the whole look, reap or wait. Default: 120s.")
 OLDER_THAN = Setting("older_than", duration, 600.0, "Leave a run whose last record is younger. Default: 10m.")
+MAX_USED = Setting("max_used", str, "", "Call a GPU free when at most this much of it is in use, by anyone.")
 DRY_RUN = Setting("dry_run", switch, False, "Show what would be ended, and end nothing.")
 NO_WAIT = Setting("no_wait", switch, False, "Do not wait for cancelled jobs to leave the queue.")
 FAIL_ON_LEAK = Setting("fail_on_leak", switch, False, "Exit 1 when there was anything to clean.")

@@ -16,7 +16,7 @@ from jobtrack.cli import options, streams
 from jobtrack.table import KINDS
 
 _COMMANDS_BY_TASK = {
-    "Protect a CI job": ("run", "hook"),
+    "Protect a CI job": ("run", "hook", "wait"),
     "Record what a run owns, or what it is to keep": (
         "record-pid",
         *sorted((row.record_command for row in KINDS if row.record_command), key=lambda name: "record-" not in name),
@@ -30,6 +30,7 @@ _MODULES = {
     **dict.fromkeys(("record-pid", "spare"), "cli.record"),
     **dict.fromkeys(("reap", "sweep"), "cli.reap"),
     **dict.fromkeys(("status", "who", "doctor"), "cli.look"),
+    "wait": "cli.wait",
     "history": "history.cli",
     **{name: f"kinds.{row.folder}.cli" for row in KINDS for name in (row.record_command, *row.other_commands) if name},
 }

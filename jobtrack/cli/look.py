@@ -12,7 +12,7 @@ from jobtrack.base.codec import encode, encode_fields
 from jobtrack.base.log import warn
 from jobtrack.cli import options, printing
 from jobtrack.explain import doctor, holders
-from jobtrack.explain.holders import Holder
+from jobtrack.explain.holders import Holder, HoldersFound
 from jobtrack.ledger.directories import Directories
 from jobtrack.reap.steps import status
 from jobtrack.report import logs
@@ -61,9 +61,7 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
 @click.command("who")
 @click.argument("pid", type=options.PID, required=False)
 @click.option("--port", type=options.PORT, metavar="N", help="Whoever listens on this port.")
-@click.option(
-    "--gpu", type=options.GPU, metavar="N", help="Whoever holds this GPU, by the number that nvidia-smi shows."
-)
+@click.option("--gpu", type=options.GPU, metavar="N", help="Whoever holds this GPU, by nvidia-smi's or ROCm's number.")
 @click.option("--job", metavar="ID", help="This Slurm job.")
 @options.output
 @options.of(settings.JSON)
@@ -94,21 +92,26 @@ def who_command(
     steps = holders.next_steps(found.holders, flag)
     if found.problems and not found.holders and port and os.geteuid():
         steps = [(f"sudo jobtrack who {flag}", "root can look at every process")]
+    show_holders(found, steps, nothing, json=json)
+    return 3 if found.problems else 0
+
+
+def show_holders(
+    found: HoldersFound, steps: Sequence[tuple[str, str]], nothing: str, *, json: bool, result: str = "", **more: object
+) -> None:
+    """`nothing` is what to say if there are none. `more` are further keys of the JSON."""
     for problem in found.problems:
         warn(f"unknown: {problem}")
     if json:
-        items = [_as_json(holder) for holder in found.holders]
-        print(
-            logs.as_json(found.result, items=items, notes=list(found.problems), next=[command for command, _ in steps])
-        )
-    else:
-        if found.holders:
-            _print_holders(found.holders)
-        elif not found.problems:
-            print(nothing)
-        for command, remark in steps:
-            print(text.inert(f"Next: {command}  # {remark}"))
-    return 3 if found.problems else 0
+        items, commands = [_as_json(holder) for holder in found.holders], [command for command, _ in steps]
+        print(logs.as_json(result or found.result, items=items, notes=list(found.problems), next=commands, **more))
+        return
+    if found.holders:
+        _print_holders(found.holders)
+    elif nothing and not found.problems:
+        print(nothing)
+    for command, remark in steps:
+        print(text.inert(f"Next: {command}  # {remark}"))
 
 
 def _as_json(holder: Holder) -> dict[str, object]:

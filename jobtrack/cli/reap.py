@@ -66,7 +66,7 @@ class Targets(NamedTuple):
 @click.option(
     "--port", type=options.PORT, metavar="N", help="Free this port. Needs a yes unless its holder's run is over."
 )
-@click.option("--gpu", type=options.GPU, metavar="N", help="As --port, for the GPU that nvidia-smi shows as N.")
+@click.option("--gpu", type=options.GPU, metavar="N", help="As --port, for the GPU that nvidia-smi or ROCm numbers N.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")
 @options.of(settings.GRACE)

@@ -14,7 +14,7 @@ from jobtrack.ledger import journal, log_files
 from jobtrack.ledger.directories import Directories, local_dir
 from jobtrack.linux import open_files
 from jobtrack.linux.mounts import is_within
-from jobtrack.resources import nvml
+from jobtrack.resources import gpu_watch
 from jobtrack.results import Health, Status
 
 _CHECK_TIMEOUT = 6.0
@@ -83,9 +83,9 @@ def _hook(directories: Directories, deadline: Deadline) -> Health:
 
 
 def _nvml(deadline: Deadline) -> Health:
-    if not open_files.has_nvidia():
-        return Health(Status.OK, "no NVIDIA GPU")
-    reading = nvml.read(deadline.left)
+    if not open_files.has_gpu():
+        return Health(Status.OK, "no NVIDIA or AMD GPU")
+    reading = gpu_watch.read_cards(deadline.left)
     if reading.timed_out:
         remedy = "check `nvidia-smi`. If that is only slow, turn persistence mode on: `nvidia-smi -pm 1`"
         return Health(Status.FAIL, f"{reading.error}; GPU memory may be unknown", remedy)
@@ -93,4 +93,6 @@ def _nvml(deadline: Deadline) -> Health:
         return Health(
             Status.FAIL, f"{reading.errors[0]}; GPU memory will be unknown", "check `nvidia-smi` and libnvidia-ml.so.1"
         )
+    if not all(card.lists_clients for card in reading.cards):
+        return Health(Status.WARN, "AMD's driver has no files in sight, so GPU memory is not measured", "mount /sys")
     return Health(Status.OK, f"answers for GPU {', '.join(card.name for card in reading.cards) or 'none'}")

@@ -23,13 +23,13 @@ from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import shown_name
 from jobtrack.kinds.slurm.matching import Queue
 from jobtrack.ledger.directories import Directories
-from jobtrack.linux import label, open_files, procfs, programs, scan, users
+from jobtrack.linux import label, open_files, place, procfs, programs, scan, users
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
 from jobtrack.reap.lane import plan
-from jobtrack.resources import gpu_watch, nvml
-from jobtrack.resources.nvml import Reading
+from jobtrack.resources import gpu_watch
+from jobtrack.resources.cards import Card, Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Left
 from jobtrack.table import ROWS, SLURM_JOBS
@@ -51,7 +51,7 @@ class Resource(NamedTuple):
 def resource(port: int | None, gpu: int | None, directories: Directories) -> Resource:
     """With neither a port nor a GPU, it is all GPUs."""
     if port:
-        holders = partial(_about_port, port, directories)
+        holders = partial(about_port, port, directories)
         return Resource(f"port {port}", f"--port {port}", f"Nothing listens on port {port}", holders)
     name, flag = ("a GPU", "") if gpu is None else (f"GPU {gpu}", f"--gpu {gpu}")
     return Resource(name, flag, f"No process is seen to hold {name}", partial(_about_gpus, gpu, directories))
@@ -64,7 +64,7 @@ def about_process(pid: int, directories: Directories) -> HoldersFound:
     return _describe({process: open_files.of(process)}, directories)
 
 
-def _about_port(port: int, directories: Directories) -> HoldersFound:
+def about_port(port: int, directories: Directories) -> HoldersFound:
     sockets = {socket for socket, number in open_files.listening_ports().items() if number == port}
     if not sockets:
         return HoldersFound([])
@@ -76,20 +76,45 @@ def _about_port(port: int, directories: Directories) -> HoldersFound:
 
 def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
     """`only` is the number of one card."""
+    reading = gpu_watch.read_cards(LOOK_TIMEOUT)
+    cards = reading.cards if only is None else cards_numbered(only, reading)
+    found = about_cards(reading, directories)
+    holders = [one for one in found if any(only is None or _is_card(use.gpu, only) for use in one.item.gpus)]
+    errors = reading._replace(cards=tuple(cards)).errors
+    return HoldersFound(holders, [*errors, *filter(None, map(blind_spot, cards)), *filter(None, map(unseen_on, cards))])
+
+
+def about_cards(reading: Reading, directories: Directories) -> list[Holder]:
     everything = _everything() if open_files.has_gpu() else {}
-    reading = nvml.read(LOOK_TIMEOUT) if open_files.has_nvidia() else Reading()
     listed = {pid for card in reading.cards for pid in card.clients} - gpu_watch.strays(reading)
     clients = {process: files for process, files in everything.items() if files.devices or process.pid in listed}
-    if only is not None and not reading.error and not any(_is_card(card.name, only) for card in reading.cards):
-        raise WrongCall(f"NVML lists no GPU {only} on this host")
-    found = _describe(clients, directories, reading)
-    holders = (*found.holders, *_stray_entries(reading))
-    return found._replace(holders=[one for one in holders if any(_is_card(use.gpu, only) for use in one.item.gpus)])
+    return [*_describe(clients, directories, reading).holders, *_stray_entries(reading)]
 
 
-def _is_card(name: str, number: int | None) -> bool:
-    """A MIG instance belongs to its card. Where NVML has not answered, a card goes by its device file."""
-    return number is None or re.match(rf"(nvidia)?{number}\b", name) is not None
+def cards_numbered(number: int, reading: Reading) -> list[Card]:
+    """A card, or its MIG instances."""
+    cards = [card for card in reading.cards if _is_card(card.name, number)]
+    if not cards and not reading.error:
+        raise WrongCall(f"the driver lists no GPU {number} on this host")
+    return cards
+
+
+def _is_card(name: str, number: int) -> bool:
+    """Where NVML has not answered, a card goes by its device file."""
+    return re.match(rf"(nvidia)?{number}\b", name) is not None
+
+
+def unseen_on(card: Card) -> str:
+    """A driver may leave the processes of other PID namespaces out of its list."""
+    amount = f"GPU {card.name} has {text.size(card.unlisted)} in use"
+    return f"{amount} by something out of sight, such as another container" if card.has_unseen_holder else ""
+
+
+def blind_spot(card: Card) -> str:
+    """Where the memory in use is not known, only a list of the whole host's clients can show that a card is free."""
+    has_whole_list = card.lists_clients and (card.is_amd or place.here().sees_whole_host)
+    is_blind = card.used is None and not card.error and not has_whole_list
+    return f"GPU {card.name}: its driver does not say how much memory is in use" if is_blind else ""
 
 
 def _everything() -> dict[Process, OpenFiles]:
@@ -120,10 +145,10 @@ def _describe(
     files_of: Mapping[Process, OpenFiles], directories: Directories, reading: Reading | None = None
 ) -> HoldersFound:
     """A `reading` is given when the question is about GPUs."""
-    may_be_idle = reading is not None and bool(reading.cards)
+    may_be_idle = reading is not None and any(card.lists_clients for card in reading.cards)
     if reading is None:
-        needed = any(gpu_watch.needs_nvml(files.devices) for files in files_of.values())
-        reading = nvml.read(LOOK_TIMEOUT) if needed else Reading()
+        needed = any(gpu_watch.may_hold_a_card(files.devices) for files in files_of.values())
+        reading = gpu_watch.read_cards(LOOK_TIMEOUT) if needed else Reading()
     strays, ports = gpu_watch.strays(reading), open_files.listening_ports()
     holders = {process: holder for process in files_of if (holder := _facts(process))}
     ledgers = Ledgers(_users_behind(holders), directories)

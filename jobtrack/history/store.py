@@ -48,7 +48,7 @@ class HistoryEntry(NamedTuple):
 
     time: float
     run: str
-    # 1 for the run's first reap. The clocks of two hosts cannot be compared.
+    # 1 for the run's first reap, and 0 between two tests. The clocks of two hosts cannot be compared.
     number: int
     by: str
     # It has only looked, as under `hook --observe`.

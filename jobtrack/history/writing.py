@@ -77,7 +77,9 @@ def _entry(run: Run, items: Sequence[Item], ending: RunEnd, policy: Policy, repo
     return HistoryEntry(
         time=round(clock.now(), 3),
         run=run.id if run.is_recorded else "",
-        number=1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
+        number=0
+        if policy.caller is Caller.PYTEST
+        else 1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
         by=policy.caller,
         observed=report.dry_run,
         counted_before=run.was_observed,

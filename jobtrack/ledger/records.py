@@ -251,8 +251,15 @@ class Reaped(NamedTuple):
     covers_owned: tuple[Count, ...] = ()
 
 
+class Leaked(NamedTuple):
+    """What the pytest plugin has ended between two tests, or has failed to end. It says nothing of the run's end."""
+
+    time: float
+    items: tuple[Item, ...]
+
+
 Record = (
-    (Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped)
+    (Opened | Members | Seen | Ended | Spared | Superseded | Guarded | Scope | Reaped | Leaked)
     | (Job | Session | SessionEnd)
     | (Owns | Released)
 )
@@ -269,6 +276,7 @@ _TYPES: dict[str, type[Record]] = {
     "guarded": Guarded,
     "scope": Scope,
     "reaped": Reaped,
+    "leaked": Leaked,
     "owns": Owns,
     "released": Released,
     "keeps": Spared,
@@ -331,7 +339,7 @@ def _decode(fields: dict[str, Any]) -> list[Record]:
         raise NewerFormat
     if fields["type"] == "spared":
         fields |= {"kind": "job", "id": fields["job"]} if fields.get("job") else {"kind": "process", "id": ""}
-    if fields["type"] == "reaped":
+    if fields["type"] in ("reaped", "leaked"):
         fields |= {key: list(map(_only_stored, fields.get(key, ()))) for key in ("items", "remaining")}
     kind = _TYPES.get(fields["type"])
     return [codec.decode(kind, fields)] if kind else []

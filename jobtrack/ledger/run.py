@@ -16,6 +16,7 @@ from jobtrack.ledger.records import (
     Daemon,
     Guarded,
     Job,
+    Leaked,
     Members,
     Opened,
     Owns,
@@ -228,7 +229,9 @@ class Run:
     @property
     def unfreed(self) -> tuple[int, ...]:
         reaps = [] if self.processes_gone else self._latest_looks
-        return tuple(sorted({pid for reaped in reaps for pid in reaped.unfreed}))
+        leaks = [] if self.latest_reaps else [item for leaked in self.all(Leaked) for item in leaked.items]
+        of_leaks = {pid for item in leaks if not item.host for pid in item.pids}  # One with a host is behind ssh.
+        return tuple(sorted(of_leaks.union(*(reaped.unfreed for reaped in reaps))))
 
     @property
     def remaining(self) -> list[Item]:

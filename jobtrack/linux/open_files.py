@@ -12,8 +12,8 @@ from jobtrack.linux import procfs
 from jobtrack.linux.procfs import Process
 
 SHM = os.path.normpath(settings.SHM_DIR.read())
-_DEV = settings.DEV_DIR.read().rstrip("/") + "/"
-_GPU_FILES = tuple(_DEV + name for name in ("nvidia", "kfd", "dri/renderD"))
+DEV = settings.DEV_DIR.read().rstrip("/") + "/"
+_GPU_FILES = tuple(DEV + name for name in ("nvidia", "kfd", "dri/renderD"))
 # The states of a socket. A UDP socket that listens is an unconnected one.
 ESTABLISHED, _UNCONNECTED, LISTENING = 1, 7, 10
 _IPV4_IN_IPV6, _LOOPBACK = b"0000000000000000FFFF0000", b"0100007F"
@@ -39,7 +39,7 @@ def of(process: Process, *, with_segments: bool = False) -> OpenFiles:
         if target.startswith("socket:["):
             sockets.add(int(target[8:-1]))
         elif target.startswith(_GPU_FILES):
-            devices.add(target.removeprefix(_DEV))
+            devices.add(target.removeprefix(DEV))
         elif with_segments and target.startswith(f"{SHM}/"):
             with contextlib.suppress(OSError):
                 info = os.stat(path)
@@ -108,8 +108,12 @@ def pipe_ends(process: Process) -> set[tuple[str, bool]]:
 
 
 def has_nvidia() -> bool:
-    return os.path.exists(_DEV + "nvidiactl")
+    return os.path.exists(DEV + "nvidiactl")
+
+
+def has_amd() -> bool:
+    return os.path.exists(DEV + "kfd")
 
 
 def has_gpu() -> bool:
-    return has_nvidia() or os.path.exists(_DEV + "kfd")
+    return has_nvidia() or has_amd()

@@ -135,6 +135,11 @@ def is_loky_worker(argv: Sequence[str]) -> bool:
     return target_of(argv)[0].endswith("loky.backend.popen_loky_posix")
 
 
+def is_compile_worker(argv: Sequence[str]) -> bool:
+    """torch.compile starts these at its first call, and keeps them for the later ones."""
+    return any("/torch/_inductor/" in script for script in argv[1:2])
+
+
 def is_fork_server(argv: Sequence[str], parents_argv: Callable[[], Sequence[str]]) -> bool:
     """What it has forked has the same arguments, and is not one."""
     code = "from multiprocessing.forkserver import main"

@@ -1,15 +1,15 @@
-"""Finds what has outlived a test or a fixture. It only reports: pytest may still need any of it."""
+"""Finds what has outlived a test or a fixture."""
 
 import gc
 import os
 import re
 import types
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple, cast
 
 from jobtrack import ci
-from jobtrack.base import clock, text
+from jobtrack.base import clock, helper_process, text
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.containers.processes import is_podman_helper
 from jobtrack.ledger.records import Job, Owns
@@ -19,11 +19,13 @@ from jobtrack.pytest_support.recorded import OfTest, RecordedThings
 from jobtrack.record.runs import Recorded
 from jobtrack.report import logs, words
 from jobtrack.resources.gpu_watch import GpuWatch
-from jobtrack.results import Item, ItemKind
+from jobtrack.results import Item, ItemKind, Named
 
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
 _GPU_TIMEOUT = 10.0
+# A leak may start another while it is ended. After this many attempts, that is left to the run's reap.
+_MOST_ATTEMPTS = 3
 # After this long the PID counter may have gone all the way round, so its value says nothing about which are new.
 _FULL_CIRCLE_SECONDS = 2.0
 _WIDEST_RANGE = 5000
@@ -54,6 +56,15 @@ class Leak(NamedTuple):
     to_match: Sequence[str]
     # A deferred command is listed too, but is meant to wait for the reap.
     is_deferred: bool = False
+    # None if it is not to be ended between two tests.
+    named: Named | None = None
+    process: Identity | None = None
+    # What has become of it under --jobtrack-reap.
+    fate: str = ""
+    is_stuck: bool = False
+
+    def is_allowed_by(self, patterns: Sequence[str]) -> bool:
+        return any(fnmatchcase(line, f"*{pattern}*") for pattern in patterns for line in self.to_match)
 
 
 class _Leftovers(NamedTuple):
@@ -69,6 +80,7 @@ class _Leftovers(NamedTuple):
     ends_at: int
     # Under pytest-forked a child inherits what its parent is watching, and will report.
     watcher: int
+    attempt: int
 
     def has_time_left(self) -> bool:
         return procfs.now() < self.ends_at and any(procfs.living(process.identity) for process in self.processes)
@@ -95,6 +107,8 @@ class Leaks:
         # Their processes get their time to die during later tests.
         self.watched: list[_Leftovers] = []
         self.unreported: list[Leak] = []
+        # Under --jobtrack-reap. It gets the leaks and the processes that are to stay, and adds the fate of each leak.
+        self.end: Callable[[Sequence[Leak], Sequence[Identity]], list[Leak]] | None = None
 
     def relabel_servers(self, value: int) -> None:
         """What they fork belongs to whoever asks for it, not to the test that first needed them."""
@@ -102,30 +116,36 @@ class Leaks:
             if procfs.living(server):
                 label.write(server.pid, value)
 
-    def close(self, scope: int, allowed: Sequence[str]) -> None:
+    def close(self, scope: int, allowed: Sequence[str], attempt: int = 1) -> None:
         """Notes what a scope that has just ended leaves. This never waits."""
         records = self._things.take(lambda record: self._is_due(record, record.label, scope))
         processes = self._hand_over(self._due_processes(scope))
         if processes or records:
             ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
-            self.watched.append(_Leftovers(scope, allowed, processes, records, ends_at, os.getpid()))
+            self.watched.append(_Leftovers(scope, allowed, processes, records, ends_at, os.getpid(), attempt))
 
     def examine(self, *, wait: bool) -> None:
         """Adds the leaks to `unreported` in the order of the tests: all of them, or as far as their time is up."""
         self.watched = [left for left in self.watched if left.watcher == os.getpid()]
         # A forked test is about to exit. A job may end with its client.
-        wait = wait or os.getpid() != self._births.pid or any(left.records for left in self.watched)
+        wait = wait or bool(self.end) or os.getpid() != self._births.pid or any(left.records for left in self.watched)
         while self.watched and (wait or not self.watched[0].has_time_left()):
             left = self.watched.pop(0)
             left.wait()
             alive = self._not_exempt((process.identity, value) for process, value in left.processes.items())
-            self._note(_leaks_of_processes(alive | self._born_meanwhile(left)), left.allowed)
-            self._note(self._leaked_things(left.records), left.allowed)
+            found = [*_leaks_of_processes(alive | self._born_meanwhile(left)), *self._leaked_things(left.records)]
+            leaks = [leak for leak in found if not leak.is_allowed_by(left.allowed)]
+            if self.end and any(leak.named for leak in leaks):
+                leaks = self.end(leaks, self._staying(found, left))
+                if left.attempt < _MOST_ATTEMPTS:
+                    self.close(left.scope, left.allowed, left.attempt + 1)
+            self.unreported += leaks
 
-    def _note(self, leaks: Iterable[Leak], allowed: Sequence[str]) -> None:
-        for leak in leaks:
-            if not any(fnmatchcase(line, f"*{pattern}*") for pattern in allowed for line in leak.to_match):
-                self.unreported.append(leak)
+    def _staying(self, found: Sequence[Leak], left: _Leftovers) -> list[Identity]:
+        """What a marker allows or a wider fixture has. It may be in a leak's tree, or a leak in its tree."""
+        allowed = [leak.process for leak in found if leak.process and leak.is_allowed_by(left.allowed)]
+        of_fixtures = (thing for thing, scope in self._handed_to.items() if scope != left.scope)
+        return [*allowed, *(thing for thing in of_fixtures if isinstance(thing, Identity))]
 
     def _born_meanwhile(self, left: _Leftovers) -> dict[Process, int]:
         """Such as the child of one that was turning into a daemon."""
@@ -172,11 +192,13 @@ class Leaks:
             return True
         if programs.is_janitor(process.name, argv) or is_podman_helper(process.name, argv):
             return True
+        if process.parent == os.getpid() and process.pid in helper_process.pids():  # One that has hung.
+            return True
         if scan.look_at(process).tag in mark.LEFT_ALONE or self._has_opted_out(process):
             return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
         started_by_tests = [process, *(ancestor for ancestor in ancestors if label.read(ancestor.pid))]
-        return any(self._things.is_spared(one) or programs.is_listed_daemon(one) for one in started_by_tests)
+        return any(self._things.is_spared(one) or _is_shared(one) for one in started_by_tests)
 
     def _has_opted_out(self, process: Process) -> bool:
         job = self._opened.ci
@@ -193,7 +215,8 @@ class Leaks:
                 self._handed_to |= dict.fromkeys(records, scope)
             elif item.key not in self._listed:
                 self._listed.add(item.key)
-                yield _leak_of(item)
+                leak = _leak_of(item)
+                yield leak._replace(named=None) if self._things.is_wanted_too(item) else leak
 
 
 def _leaks_of_processes(labelled: dict[Process, int]) -> Iterator[Leak]:
@@ -205,7 +228,8 @@ def _leaks_of_processes(labelled: dict[Process, int]) -> Iterator[Leak]:
         public = programs.public_command(argv, process.name)
         commands = (public, text.command_line(argv, text.secret_values()) or public, " ".join(argv))
         stored, masked, whole = (text.columns(f"pid {process.pid}", command, gpus) for command in commands)
-        yield Leak(value, stored, logs.shown_command(stored, masked), [stored, masked, whole])
+        leak = Leak(value, stored, logs.shown_command(stored, masked), [stored, masked, whole])
+        yield leak._replace(named=Named(ItemKind.PROCESS, str(process.pid)), process=process.identity)
 
 
 def _leak_of(item: Item) -> Leak:
@@ -214,7 +238,8 @@ def _leak_of(item: Item) -> Leak:
     stored, masked = (text.columns(words.subject(item), command, where, item.detail) for command in commands)
     if item.kind == ItemKind.COMMAND:
         return Leak(item.label, stored, masked, [stored, masked], is_deferred=True)
-    return Leak(item.label, stored, logs.shown_command(stored, masked), [stored, masked])
+    named = Named(item.kind, item.id, item.label, item.via)
+    return Leak(item.label, stored, logs.shown_command(stored, masked), [stored, masked], named=named)
 
 
 def _records_of(item: Item, due: Sequence[OfTest]) -> list[OfTest]:
@@ -267,6 +292,10 @@ def _members_of(value: object) -> Sequence[object]:
     if kind is types.FunctionType:  # Its globals would lead to everything.
         return cast(types.FunctionType, value).__closure__ or ()
     return gc.get_referents(value)
+
+
+def _is_shared(process: Process) -> bool:
+    return programs.is_listed_daemon(process) or programs.is_compile_worker(procfs.argv(process))
 
 
 def _serves_later_tests(process: Process, argv: Sequence[str]) -> bool:

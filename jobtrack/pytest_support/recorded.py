@@ -67,6 +67,10 @@ class RecordedThings:
             elif isinstance(record, Spared | SessionEnd):
                 self._context.append(record)
 
+    def is_wanted_too(self, item: Item) -> bool:
+        """By a wider fixture, or by a test of another xdist worker."""
+        return any(isinstance(record, Job | Owns) and record.id == item.id for record in self.pending)
+
     def is_spared(self, process: Process) -> bool:
         """Itself, or the container that it is the monitor of."""
         spares = [one for one in self._context if isinstance(one, Spared)]

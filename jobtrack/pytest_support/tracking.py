@@ -47,7 +47,9 @@ def start(config: pytest.Config, options: object, asked: Mapping[str, Any]) -> N
         environ.setenv(label.VARIABLE, str(label.own()))
         if directories.output:
             environ.setenv(settings.OUTPUT_DIR.variable, directories.output)
-        config.pluginmanager.register(Tracking(config, recorded, mode), "jobtrack-tracking")
+        config.pluginmanager.register(
+            Tracking(config, recorded, mode, reaps=asked["jobtrack_reap"]), "jobtrack-tracking"
+        )
         set_up = partial(capture.set_up, recorded, Following(not settings.NO_CAPTURE.read(), containers, ssh))
         if exports := hung.give_up_in_time("capture what the tests start", set_up):
             for name, value in exports.as_variables().items():
@@ -83,8 +85,12 @@ def _attributes_in_scope(request: pytest.FixtureRequest) -> dict[str, object]:
     return dict(getattr(getattr(request.node, "obj", None), "__dict__", {}))
 
 
+def _finalizers_of(fixturedef: pytest.FixtureDef[object]) -> int:
+    return len(getattr(fixturedef, "_finalizers", ()))
+
+
 class Tracking:
-    def __init__(self, config: pytest.Config, recorded: Recorded, mode: str) -> None:
+    def __init__(self, config: pytest.Config, recorded: Recorded, mode: str, *, reaps: bool) -> None:
         self._config = config
         self._recorded = recorded
         self._mode = mode
@@ -99,6 +105,10 @@ class Tracking:
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
         self._leaks = Leaks(recorded, self._wide.values())
+        if reaps:
+            from jobtrack.pytest_support import reaping  # It loads the whole reaper.
+
+            self._leaks.end = partial(reaping.end, recorded)
         self._reported: list[str] = []
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
@@ -142,6 +152,10 @@ class Tracking:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> _Wrapper:
         before = value = self._label
         attributes: dict[str, object] = {}
+        finalizers = _finalizers_of(fixturedef)
+        if self._leaks.end:  # A wider fixture with parameters has just been torn down, to be set up with the next.
+            with never_raising("look for leaks"):
+                self._leaks.examine(wait=True)
         with never_raising("label a fixture"):
             value = self._fixture_label(fixturedef)
             self._set_label(value)
@@ -149,9 +163,13 @@ class Tracking:
         outcome = yield
         with never_raising("label a fixture"):
             self._set_label(before)
+            # pytest does not try such a fixture again, and nothing is going to end what it has started.
+            is_over = outcome.excinfo and _finalizers_of(fixturedef) == finalizers
             # Finalizers run last to first, so this one comes before the fixture's own teardown.
             fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
-            if fixturedef.scope != "function":
+            if fixturedef.scope != "function" and is_over and self._leaks.end:
+                self._close(value, self._allowed())
+            elif fixturedef.scope != "function":
                 result = None if outcome.excinfo else outcome.get_result()
                 now = _attributes_in_scope(request)
                 stored = [one for name, one in now.items() if attributes.get(name) is not one]
@@ -193,17 +211,20 @@ class Tracking:
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
                 self._leaks.examine(wait=self._mode == "fail")  # An error must be its own test's.
-        if leaks := self._leaks.unreported:
-            self._leaks.unreported = []
+        if leaks := self._take_unreported():
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
             report = outcome.get_result()
             setattr(report, _ATTRIBUTE, [self._line(leak, leak.for_the_summary) for leak in leaks])
             lines = "\n".join(self._line(leak, leak.for_a_file) for leak in leaks)
-            is_error = self._mode == "fail" and not all(leak.is_deferred for leak in leaks)
+            is_error = any(leak.is_stuck or (self._mode == "fail" and not leak.is_deferred) for leak in leaks)
             if is_error and report.failed:
                 report.sections.append(("jobtrack", lines))
             elif is_error:
                 report.outcome, report.longrepr = "failed", lines
+
+    def _take_unreported(self) -> list[Leak]:
+        leaks, self._leaks.unreported = self._leaks.unreported, []
+        return [leak for leak in leaks if self._mode != "off" or leak.is_stuck]
 
     def _allowed(self) -> list[str]:
         """The patterns of the running test's markers."""
@@ -214,13 +235,13 @@ class Tracking:
         return list(map(str, patterns))
 
     def _close(self, scope: int, allowed: Sequence[str]) -> None:
-        if self._mode != "off" and scope != self._idle:
+        if (self._mode != "off" or self._leaks.end) and scope != self._idle:
             self._leaks.close(scope, allowed)
 
     def _line(self, leak: Leak, description: str) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))
         verb = "deferred" if leak.is_deferred else "leaked"
-        return text.inert(f"{verb} {description}  from {' of '.join(filter(None, parts))}")
+        return text.inert(f"{verb} {text.columns(description, leak.fate)}  from {' of '.join(filter(None, parts))}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -233,6 +254,8 @@ class Tracking:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """An interrupted run tears its test and its fixtures down only now."""
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and not (session.shouldstop or session.shouldfail):
+            self._leaks.end = None  # A reap of the whole run may have sent the signal, and is waiting.
         if self._item and not self._unchecked:
             with never_raising("note that no test is running"):
                 self._name(self._idle, "")
@@ -240,7 +263,7 @@ class Tracking:
             if self._unchecked:
                 self._close(label.make(self._pid, self._test_number), self._allowed())
             self._leaks.examine(wait=True)
-        lines = [self._line(leak, leak.for_the_summary) for leak in self._leaks.unreported]
+        lines = [self._line(leak, leak.for_the_summary) for leak in self._take_unreported()]
         self._reported += lines
         getattr(session.config, "workeroutput", {})[_ATTRIBUTE] = lines
         if session.exitstatus != pytest.ExitCode.INTERRUPTED and self._is_the_whole_run():

@@ -7,7 +7,7 @@ from itertools import chain
 from jobtrack import ci
 from jobtrack.base import log
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Ended, Reaped, Superseded
+from jobtrack.ledger.records import Ended, Leaked, Reaped, Superseded
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.mark import short
@@ -63,11 +63,13 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
     items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
+    # The first reap takes over the trails that the plugin has lost.
+    lost = [leaked.items for run in taken.runs if not run.latest_reaps for leaked in run.all(Leaked)]
     if request.policy.shows_earlier:
         # A job's own reaps repeat every lost trail. Any other reap has those of the earlier reaps that it shows.
         own = (reaped.items for run in filter(view.in_this_job, taken.runs) for reaped in run.all(Reaped))
-        shown = (reap.items for reap in earlier)
-        items += dict.fromkeys(item for item in chain(*own, *shown) if item.is_lost_trail)
+        lost += [*own, *(reap.items for reap in earlier)]
+    items += dict.fromkeys(item for item in chain(*lost) if item.is_lost_trail)
     return before._replace(
         runs=(*before.runs, *latecomers),
         items=(*items, *before.items, *late_problems),
@@ -103,7 +105,8 @@ def _earlier_reaps(runs: Iterable[Run], *, dry_run: bool) -> tuple[Earlier, ...]
 
 
 def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
-    found: list[Earlier] = []
+    of_plugin = tuple(item for leaked in run.all(Leaked) for item in leaked.items)
+    found = [Earlier(run.id, Caller.PYTEST, run.all(Leaked)[-1].time, of_plugin)] if of_plugin else []
     for reaped in run.all(Reaped):
         if reaped.by in _UNATTENDED and reaped.items:
             found.append(Earlier(run.id, Caller(reaped.by), reaped.time, reaped.items))

@@ -15,6 +15,7 @@ from jobtrack.base.errors import cause
 from jobtrack.base.groups import by_first, grouped
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
+from jobtrack.ledger.records import Released
 from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.reap import recorded_things
@@ -22,7 +23,7 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.interface import Look, Request, Scene, Summary, Thing
 from jobtrack.reap.lane import Lane
 from jobtrack.results import UNSETTLED, Evidence, Item, ItemKey, Outcome
-from jobtrack.table import Row
+from jobtrack.table import KINDS, Row
 
 T = TypeVar("T")
 # Waiting ends this much before the deadline, to leave time for confirming and for the ledger.
@@ -66,7 +67,9 @@ class TakenRuns:
         return [run for run in without_root if view.in_this_job(run) or (run.in_output and not run.ci)]
 
     def record(self, entries: Sequence[Entry]) -> None:
-        """A dry run keeps the records to itself."""
+        """A dry run keeps the records to itself. A reap between two tests settles nothing, since the run goes on."""
+        if self._request.policy.only:
+            entries = [(run, record) for run, record in entries if not isinstance(record, Released)]
         added = by_first((run.key, record) for run, record in entries)
         self.runs = [run.plus(added[run.key]) if run.key in added else run for run in self.runs]
         if not self._request.options.dry_run:
@@ -143,7 +146,7 @@ class Driver:
 
     def _of_unknown_kinds(self) -> list[Item]:
         """A later release has recorded these. They keep their journal."""
-        known = {kind for row in self._table for kind in row.reads}
+        known = {kind for row in KINDS for kind in row.reads}
         detail = "not checked: this release does not know its kind. Upgrade jobtrack"
         return [
             Item(

@@ -22,10 +22,10 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Request
 from jobtrack.reap.lane import tell_results
-from jobtrack.results import Life, Outcome, Report
+from jobtrack.results import Item, ItemKind, Life, Named, Outcome, Report
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy
-from jobtrack.table import KINDS
+from jobtrack.table import KINDS, NODES
 
 _GUARD_TIMEOUT = 5.0
 _NO_NEWS = (Outcome.GONE, Outcome.NOT_OURS, Outcome.UNTRACKED)
@@ -64,6 +64,24 @@ def reap(
     deliver(report)
     failures = driver.end_last_things()
     return report._replace(items=(*report.items, *failures))
+
+
+def reap_leaks(choice: Choice, named: Sequence[Named], options: Options, deadline: Deadline) -> list[Item]:
+    """Ends some things of a run that goes on. Returns what has become of them, and of what they have held."""
+    policy = selection.BETWEEN_TESTS._replace(only=tuple(named))
+    request = Request(policy, options, choice.view, deadline)
+    kinds = {ItemKind.PROCESS, *(one.kind for one in named)}
+    if ItemKind.PATH in kinds:  # A deferred command may need it.
+        kinds.add(ItemKind.COMMAND)
+    rows = [row for row in KINDS if row.name != NODES and kinds.intersection((row.item_kind, *row.words))]
+    driver = Driver(rows, request, TakenRuns(choice, request))
+    driver.end_until_settled()
+    return [item for item in driver.confirm().items if not policy.excludes(item) or _may_hide_a_leak(item)]
+
+
+def _may_hide_a_leak(item: Item) -> bool:
+    is_no_one_thing = item.kind == ItemKind.ENGINE or item.is_lost_trail or not item.is_one_thing
+    return is_no_one_thing and item.outcome is Outcome.UNKNOWN
 
 
 def _leave_own_run(taken: TakenRuns) -> None:

@@ -35,6 +35,7 @@ _MOST_NAMED = 8
 _NOTHING_ENDED = "Nothing was ended"
 # A longer subject, such as a path, does not push the other lines' facts to the right.
 _WIDEST_SUBJECT = 22
+_REAPERS = {Caller.GUARD: "its guard", Caller.PYTEST: "pytest --jobtrack-reap"}
 
 
 class Line(NamedTuple):
@@ -117,7 +118,7 @@ def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bo
         yield _heading(run, with_state=status)
         for earlier, its in groupby(of_run[run.id], key=lambda entry: entry.earlier):
             if earlier:
-                reaper = "its guard" if earlier.by is Caller.GUARD else f"jobtrack {earlier.by}"
+                reaper = _REAPERS.get(earlier.by, f"jobtrack {earlier.by}")
                 yield Line(f"  reaped by {reaper} {text.age(clock.now() - earlier.time)} ago:")
             yield from _table(its, "    " if earlier else "  ", run.host, status=status)
 

@@ -22,6 +22,7 @@ _EVIDENCE: dict[str, str] = {
     Evidence.NVML: "held by this run",
     Evidence.DEVICE_FILE: "opened by this run",
     Evidence.OPEN_OR_MAPPED: "used by this run",
+    Evidence.MADE: "made by this run",
     Evidence.LABELLED: "labelled by this run",
     Evidence.OWN_TMPDIR: "this run's TMPDIR",
     Evidence.DEFERRED: "deferred by this run",

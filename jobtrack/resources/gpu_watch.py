@@ -14,8 +14,8 @@ from jobtrack.base.groups import grouped
 from jobtrack.ledger.run import Run
 from jobtrack.linux import open_files, procfs
 from jobtrack.linux.procfs import Identity
-from jobtrack.resources import nvml
-from jobtrack.resources.nvml import Card, Reading
+from jobtrack.resources import amd, nvml
+from jobtrack.resources.cards import IDLE_MEMORY, Card, Reading
 from jobtrack.results import DEAD, Evidence, GpuUse, Item, ItemKind, Outcome
 
 _RELEASE_TIMEOUT = 5.0
@@ -32,7 +32,7 @@ class Share(NamedTuple):
 
     gpu: str
     memory: int | None = None
-    # The entries in NVML's list that are this process's, or with `certain` off may be.
+    # The entries in the driver's list that are this process's, or with `certain` off may be.
     entries: frozenset[int] = frozenset()
     certain: bool = True
     error: str = ""
@@ -42,71 +42,62 @@ class Share(NamedTuple):
         return GpuUse(self.gpu, self.memory)
 
 
+def read_cards(seconds: float) -> Reading:
+    """Beside NVIDIA's cards, AMD's get no numbers: those would clash."""
+    has_nvidia = open_files.has_nvidia()
+    reading = nvml.read(seconds) if has_nvidia else Reading()
+    of_amd = amd.read(seconds, numbered=not has_nvidia) if open_files.has_amd() else ()
+    return reading._replace(cards=(*reading.cards, *of_amd))
+
+
 def strays(reading: Reading) -> set[int]:
     """Listed PIDs that name no holder here: a dead parent's, or the host's number for a process of this container."""
     found = set()
     for pid in {pid for card in reading.cards for pid in card.clients}:
         process = procfs.process(pid)
-        devices = open_files.of(process).devices if process and not process.dead else frozenset()
-        if devices is not None and not needs_nvml(devices):
+        if not process or process.dead or not may_hold_a_card(open_files.of(process).devices):
             found.add(pid)
     return found
 
 
-def needs_nvml(devices: frozenset[str] | None) -> bool:
-    return open_files.has_nvidia() if devices is None else any(name.startswith("nvidia") for name in devices)
+def may_hold_a_card(devices: frozenset[str] | None) -> bool:
+    return open_files.has_gpu() if devices is None else bool(devices)
 
 
 def shares(
-    pid: int,
-    devices: frozenset[str] | None,
-    reading: Reading,
-    stray_pids: Collection[int],
-    forebears: Collection[int] = (),
-) -> list[Share]:
-    """`forebears` are the PIDs of processes known to have come before this one."""
-    found = _nvidia_shares(pid, devices, reading, stray_pids, forebears) if needs_nvml(devices) else []
-    others = sorted(name for name in devices or () if not name.startswith("nvidia"))
-    if len(others) > 1 and "kfd" in others:  # It is one file for all AMD cards, and the others say which.
-        others.remove("kfd")
-    return found + [Share(name.removeprefix("dri/")) for name in others]
-
-
-def _nvidia_shares(
     pid: int, devices: frozenset[str] | None, reading: Reading, stray_pids: Collection[int], forebears: Collection[int]
 ) -> list[Share]:
-    # The number in nvidiaN need not be the card's index.
-    minors = {int(match[1]) for name in devices or () if (match := re.fullmatch(r"nvidia(\d+)", name))}
+    """`forebears` are the PIDs of processes known to have come before this one."""
+    if not may_hold_a_card(devices):
+        return []
+    files = {name for name in devices or () if re.fullmatch(r"nvidia\d+|dri/.*", name)}
     healthy = [card for card in reading.cards if not card.error]
-    error = reading.error or next((card.error for card in reading.cards if card.error), "")
-    silent = sorted(minors - {card.minor for card in healthy})
-    unread = [Share(_name_of(minor, reading), error=error) for minor in silent if error]
+    silent = [_unmeasured(file, reading) for file in sorted(files - {card.device for card in healthy})]
+    unread = [share for share in silent if share.error]
     if listed := [card for card in healthy if pid in card.clients]:
         return [Share(card.name, card.clients[pid], frozenset({pid})) for card in listed] + unread
-    if reading.error and not minors:
+    if reading.error and not files:
         return [Share("?", error=reading.error)]
-    # CUDA opens every card that it can see, so an open file alone says little about which is in use.
-    opened = [card for card in healthy if card.minor in minors]
-    if not opened and not error:  # This process is fenced off from them, as in a Slurm step that has no GPU.
-        return [Share(_name_of(minor, reading)) for minor in silent]
+    # CUDA and ROCm open every card that they can see, so an open file alone says little about which is in use.
+    if not (opened := [card for card in healthy if card.device in files]):
+        return silent
     pinned = [share for card in opened if (share := _pinned(card, stray_pids, forebears))]
     return (pinned or [Share(card.name) for card in opened]) + unread
 
 
-def _name_of(minor: int, reading: Reading) -> str:
-    return next((card.name for card in reading.cards if card.minor == minor), f"nvidia{minor}")
+def _unmeasured(file: str, reading: Reading) -> Share:
+    """Without an error, no driver answers for it, or this process is fenced off, as in a Slurm step with no GPU."""
+    if failed := next((card for card in reading.cards if card.device == file), None):
+        return Share(failed.name, error=failed.error)
+    error = reading.error or next((card.error for card in reading.cards if card.error), "")
+    return Share(file.removeprefix("dri/"), error=error if file.startswith("nvidia") else "")
 
 
 def _pinned(card: Card, stray_pids: Collection[int], forebears: Collection[int]) -> Share | None:
     entries = frozenset(pid for pid in card.clients if pid in stray_pids)
     if inherited := frozenset(pid for pid in entries if pid in forebears):
-        return Share(card.name, _total(card, inherited), inherited)
+        return Share(card.name, card.memory_of(inherited), inherited)
     return Share(card.name, None, entries, certain=False) if entries else None
-
-
-def _total(card: Card, entries: Collection[int]) -> int | None:
-    sizes = [size for pid in entries if (size := card.clients.get(pid)) is not None]
-    return sum(sizes) if sizes else None
 
 
 class _GpuHolder(NamedTuple):
@@ -142,7 +133,9 @@ class CardHolders:
 
 
 class GpuWatch:
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, deadline: Deadline, *, is_patient: bool = False) -> None:
+        """If it `is_patient`, it waits until the deadline for the memory that is certainly the run's."""
+        self._is_patient = is_patient
         self.shares: dict[Identity, list[Share]] = {}
         self._deadline = deadline
         self._failed: Reading | None = None
@@ -156,18 +149,18 @@ class GpuWatch:
 
         After one failure NVML is left alone: each hung call would leave a child behind.
         """
-        reading = self._failed or nvml.read(seconds or max(self._deadline.left / 3, _SHORTEST_ANSWER_TIMEOUT))
+        reading = self._failed or read_cards(seconds or max(self._deadline.left / 3, _SHORTEST_ANSWER_TIMEOUT))
         if reading.error and not (seconds and reading.timed_out):
             self._failed = reading
         return reading
 
     def note(self, devices: Devices, forebears: Collection[int] = ()) -> None:
-        self._attribute(devices, forebears, self._read() if _any_needs_nvml(devices) else Reading())
+        self._attribute(devices, forebears, self._read() if _any_may_hold(devices) else Reading())
 
     def note_in_a_hurry(self, devices: Devices, forebears: Collection[int], seconds: float) -> None:
         """For processes whose signal is waiting. If NVML takes longer than this, it is left for `catch_up`."""
         reading = Reading()
-        if _any_needs_nvml(devices):
+        if _any_may_hold(devices):
             reading = nvml.NO_ANSWER if self._unanswered or seconds <= 0 else self._read(seconds)
         if reading.timed_out:
             self._unanswered.update(devices)
@@ -184,7 +177,7 @@ class GpuWatch:
         for card in reading.cards:
             first = self._before.get(card.name, card)
             self._before[card.name] = first._replace(
-                clients=card.clients | first.clients, mps_clients=card.mps_clients | first.mps_clients
+                clients={**card.clients, **first.clients}, mps_clients=card.mps_clients | first.mps_clients
             )
         stray_pids = strays(reading)
         for identity, names in devices.items():
@@ -214,7 +207,7 @@ class GpuWatch:
         return items + [item for run in unanswered for item in self._look_again(run.id, run.unfreed)]
 
     def _look_again(self, run: str, pids: Sequence[int]) -> list[Item]:
-        """The holders are dead, so only NVML can tell."""
+        """The holders are dead, so only the driver can tell."""
         reading = self._read()
         item = Item(
             kind=ItemKind.GPU, id="?", outcome=Outcome.UNKNOWN, evidence=Evidence.NVML, run=run, pids=tuple(pids)
@@ -232,14 +225,15 @@ class GpuWatch:
         return unread + pinned
 
     def _wait_for(self, groups: Sequence[CardHolders]) -> Reading:
-        """The driver offers no event. It frees the memory as the process dies, so the first look mostly does."""
-        after = Reading()
+        """The driver offers no event. NVIDIA's frees the memory as the process dies, so the first look mostly does."""
+        after, timeout = Reading(), self._deadline.within(_RELEASE_TIMEOUT)
         if any(holders.entries for holders in groups):
-            for _ in self._deadline.within(_RELEASE_TIMEOUT).polls(0.02, 0.5):
+            for _ in (self._deadline if self._is_patient else timeout).polls(0.02, 0.5):
                 after = self._read()
                 all_certain_freed = all(holders.certain_entries <= holders.freed_in(after) for holders in groups)
+                is_freeing = any(_is_freeing(self._before.get(one.gpu), one.card_in(after)) for one in groups)
                 any_freed = any(holders.freed_in(after) for holders in groups)
-                if after.error or (all_certain_freed and any_freed):
+                if after.error or (all_certain_freed and not is_freeing and (any_freed or timeout.over)):
                     break
         return after
 
@@ -253,7 +247,7 @@ class GpuWatch:
             evidence=Evidence.NVML if holders.certain_entries else Evidence.DEVICE_FILE,
             run=holders.run,
             detail=detail,
-            memory=_total(before, holders.certain_entries | freed) if before else None,
+            memory=before.memory_of(holders.certain_entries | freed) if before else None,
         )
         card, listed = holders.card_in(after), holders.certain_entries - freed
         if holders.are_dead and not holders.error and card and not card.error and listed:
@@ -266,8 +260,13 @@ class GpuWatch:
         return item
 
 
-def _any_needs_nvml(devices: Devices) -> bool:
-    return any(map(needs_nvml, devices.values()))
+def _any_may_hold(devices: Devices) -> bool:
+    return any(map(may_hold_a_card, devices.values()))
+
+
+def _is_freeing(before: Card | None, now: Card | None) -> bool:
+    """AMD's driver takes a process off its list first, and frees the memory afterwards."""
+    return before is not None and now is not None and now.is_amd and now.unlisted > before.unlisted + IDLE_MEMORY
 
 
 def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: bool) -> tuple[Outcome, str]:
@@ -279,14 +278,17 @@ def _fate(holders: CardHolders, before: Card | None, after: Reading, any_freed: 
     if not holders.are_dead:
         return Outcome.PLANNED, f"held by pid {_listed(holders.pids)}"
     if not holders.entries:
-        return Outcome.ENDED, "closed; no memory was listed" if before else "closed; memory is not measured"
+        is_measured = before and before.lists_clients
+        return Outcome.ENDED, "closed; no memory was listed" if is_measured else "closed; memory is not measured"
     card = holders.card_in(after)
     if not card or card.error:
-        reason = after.error or (card.error if card else "NVML no longer lists the card")
+        reason = after.error or (card.error if card else "the driver no longer lists the card")
         return Outcome.UNKNOWN, f"memory unknown: {reason}"
     if not any_freed:
         reason = "its holders are dead, but the driver lists the same PIDs, none of them local"
         return Outcome.UNKNOWN, f"memory unknown: {reason}"
+    if _is_freeing(before, card):
+        return Outcome.UNKNOWN, f"memory unknown: its holders are dead, but {text.size(card.unlisted)} is still in use"
     if not holders.freed_in(after):
         return Outcome.ENDED, "closed; its memory was on another card"
     if before and before.used is not None and card.used is not None:
@@ -322,4 +324,4 @@ def _listed(pids: Sequence[int]) -> str:
 
 def _still_listed(item: Item, card: Card, pids: Collection[int]) -> Item:
     detail = f"still listed under dead pid {min(pids)}: see `jobtrack who` for what pins it"
-    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=_total(card, pids))
+    return item._replace(id=card.name, outcome=Outcome.REMAINS, detail=detail, memory=card.memory_of(pids))

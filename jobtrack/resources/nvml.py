@@ -1,14 +1,17 @@
 """Asks NVML, in a child: with a lost GPU a call can hang beyond SIGKILL."""
 
+import contextlib
 import struct
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from jobtrack.base import log
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import Helper, HelperFailed, HelperHung
+from jobtrack.linux import procfs
+from jobtrack.resources.cards import Card, Reading
 
 T = TypeVar("T")
 # A PID in one of the driver's lists, and its memory.
@@ -16,34 +19,6 @@ _PidAndMemory = tuple[int, int | None]
 _SPARE_RECORDS = 8
 # The PID and the memory. The rest is the GPU instance, the compute instance, and the protected memory.
 _LONG_RECORD = struct.Struct("IQ16x")
-
-
-class Card(NamedTuple):
-    """A GPU, or one MIG instance of it."""
-
-    name: str
-    minor: int | None
-    used: int | None
-    # Memory by PID, as the driver counts: a PID may be a dead process's, or the host's when this is a container.
-    clients: dict[int, int | None]
-    error: str
-    # Those of the clients that work through an MPS server.
-    mps_clients: frozenset[int] = frozenset()
-
-
-class Reading(NamedTuple):
-    cards: tuple[Card, ...] = ()
-    error: str = ""
-    # The driver may only be slow. Without persistence mode it takes seconds to wake each card that has no client.
-    timed_out: bool = False
-
-    @property
-    def errors(self) -> list[str]:
-        """Its own, and those of its cards."""
-        of_cards = [f"GPU {card.name}: {card.error}" for card in self.cards if card.error]
-        return [self.error, *of_cards] if self.error else of_cards
-
-
 NO_ANSWER = Reading(error="NVML: no answer in time", timed_out=True)
 
 
@@ -66,15 +41,15 @@ def _ask(nvml: Any) -> Reading:
     nvml.nvmlInit()
     cards: list[Card] = []
     for index in range(nvml.nvmlDeviceGetCount()):
-        minor = None
+        device = ""
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            minor = _optional(nvml, nvml.nvmlDeviceGetMinorNumber, handle)
-            cards += [_card(nvml, name, minor, part) for name, part in _parts(nvml, str(index), handle)]
+            device = f"nvidia{_optional(nvml, nvml.nvmlDeviceGetMinorNumber, handle)}"
+            cards += [_card(nvml, name, device, part, handle) for name, part in _parts(nvml, str(index), handle)]
         except nvml.NVMLError as error:
             # The count includes the cards that this process is fenced off from, and so cannot have opened.
-            if minor is not None or error.value != nvml.NVML_ERROR_NO_PERMISSION:
-                cards.append(Card(str(index), minor, None, {}, f"NVML: {error}"))
+            if device or error.value != nvml.NVML_ERROR_NO_PERMISSION:
+                cards.append(Card(str(index), device, error=f"NVML: {error}"))
     return Reading(tuple(cards))
 
 
@@ -88,16 +63,38 @@ def _parts(nvml: Any, name: str, handle: object) -> list[tuple[str, object]]:
     return [(f"{name}/mig{slot}", instance) for slot, instance in instances if instance is not None]
 
 
-def _card(nvml: Any, name: str, minor: int | None, handle: object) -> Card:
+def _card(nvml: Any, name: str, device: str, handle: object, whole: object) -> Card:
     if (computing := _clients(nvml, "Compute", handle)) is None:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
     through_mps = _clients(nvml, "MPSCompute", handle) or []
-    listed = [*computing, *(_clients(nvml, "Graphics", handle) or ()), *through_mps]
+    drawing = _clients(nvml, "Graphics", handle) or []
     clients: dict[int, int | None] = {}
-    for pid, size in listed:  # A process that both computes and draws is listed twice, with the same memory.
+    for pid, size in (*computing, *drawing, *through_mps):  # One that both computes and draws is listed twice.
         clients[pid] = max(filter(None, (clients.get(pid), size)), default=None)
+    only_drawing = set(dict(drawing)).difference(dict(computing), dict(through_mps))
+    return Card(
+        name,
+        device,
+        _used(nvml, handle),
+        clients,
+        mps_clients=frozenset(dict(through_mps)),
+        services=frozenset(filter(_is_mps_server, clients)) | only_drawing,
+        uuids=tuple(_optional(nvml, nvml.nvmlDeviceGetUUID, one) or "" for one in (handle, whole)),
+        model=_optional(nvml, nvml.nvmlDeviceGetName, whole) or "",
+    )
+
+
+def _is_mps_server(pid: int) -> bool:
+    return procfs.read(f"/proc/{pid}/comm").startswith(b"nvidia-cuda-mps")
+
+
+def _used(nvml: Any, handle: object) -> int | None:
+    """As nvidia-smi shows it: without what the driver reserves, if it says how much that is."""
     memory = _optional(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
-    return Card(name, minor, memory.used if memory else None, clients, "", frozenset(pid for pid, _ in through_mps))
+    reserved = 0
+    with contextlib.suppress(nvml.NVMLError):
+        reserved = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).reserved
+    return max(0, memory.used - reserved) if memory else None
 
 
 def _clients(nvml: Any, kind: str, handle: object) -> list[_PidAndMemory] | None:

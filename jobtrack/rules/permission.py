@@ -30,6 +30,7 @@ class Ground(enum.Enum):
     CLAIMED = "Another live run claims it"
     MAY_BE_CLAIMED = "Another run may claim it, and that cannot be settled"
     OUT_OF_SIGHT = "It cannot be checked from here"
+    NOT_THE_LEAK = "The reap is between two tests, and it is not what has leaked"
     KEPT = "It is of a sort that no reap ends"
     IN_USE = "Another live run or CI job uses it, or something that stays needs it"
     IN_CHECKOUT = "It is a path in a CI checkout"
@@ -55,6 +56,7 @@ EFFECTS = {
     Ground.CLAIMED: Effect(Outcome.NOT_OURS, yields_to=Proof.STRONG),
     Ground.MAY_BE_CLAIMED: Effect(Outcome.UNKNOWN, yields_to=Proof.STRONG),
     Ground.OUT_OF_SIGHT: Effect(Outcome.UNKNOWN),
+    Ground.NOT_THE_LEAK: Effect(Outcome.SPARED),
     Ground.KEPT: Effect(Outcome.SPARED, yields_to=Proof.NAMED),
     Ground.IN_USE: Effect(Outcome.SPARED, postpones=True, yields_to=Proof.NAMED),
     Ground.IN_CHECKOUT: Effect(Outcome.SPARED, postpones=True, yields_to_owner=True),
@@ -72,6 +74,7 @@ class Objection(NamedTuple):
 
 SPARED_ON_REQUEST = Objection(Ground.SPARED, "spared on request")
 OLDER = Objection(Ground.ANOTHER_THING, "it is older than the run")
+NOT_THE_LEAK = Objection(Ground.NOT_THE_LEAK, "left: the run may still need it")
 
 
 class State(enum.Enum):
@@ -131,6 +134,8 @@ def decide(finding: Finding, policy: Policy) -> Permit | Left:
         return Left(item.outcome, item.detail)
     if finding.proof is Proof.NONE:
         return Left(Outcome.UNTRACKED, item.detail)
+    if policy.excludes(item):
+        finding = finding.but(NOT_THE_LEAK)
     if not (standing := [one for one in finding.objections if not _is_overruled(one, finding, policy)]):
         return Permit(finding)
     ground, detail = objection = min(standing, key=lambda one: list(Ground).index(one.ground))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jobtrack.results import Caller, LeftBecause, Life
+from jobtrack.results import OF_PROCESSES, Caller, Item, LeftBecause, Life, Named
 from jobtrack.rules import Case, answer
 
 TAKE = None
@@ -24,6 +24,13 @@ class Policy(NamedTuple):
     shows_earlier: bool = False
     # Its report goes to another reap, which writes the history.
     is_sent: bool = False
+    # The run goes on, and only these of its things are to be ended.
+    only: tuple[Named, ...] = ()
+
+    def excludes(self, item: Item) -> bool:
+        """Of the processes, such a reap finds only the named ones and their trees."""
+        is_named = any((one.kind, one.id, one.label) == (item.kind, item.id, item.label) for one in self.only)
+        return bool(self.only) and not is_named and item.kind not in OF_PROCESSES
 
 
 REAP = Policy(Caller.REAP, shows_earlier=True)
@@ -33,6 +40,7 @@ GUARD = Policy(Caller.GUARD, own_job=True, unattended=True)
 SWEEP = Policy(Caller.SWEEP, own_job=False)
 EPILOG = Policy(Caller.EPILOG, own_job=False, this_host_only=True, unattended=True)
 VISIT = Policy(Caller.VISIT, this_host_only=True, is_sent=True)
+BETWEEN_TESTS = Policy(Caller.PYTEST, own_job=True)
 
 
 class Candidate(NamedTuple):

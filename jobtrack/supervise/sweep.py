@@ -1,6 +1,6 @@
 """`jobtrack sweep`: reaps this user's abandoned runs from the state directory, and keeps that directory small."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jobtrack import ci
 from jobtrack.base import clock, settings
@@ -44,6 +44,15 @@ def _read(directories: Directories, reach: Reach, deadline: Deadline) -> Ledger:
     ledger = Ledger.read(directories, deadline, Viewpoint(older_than=reach.older_than))
     ledger.living.moment = max(BETWEEN_TWO_STEPS, min(settings.AFTER_SCRIPT_WAIT.read(), deadline.left / 4))
     return ledger
+
+
+def of_holders(run_ids: Collection[str], directories: Directories, options: Options, deadline: Deadline) -> Report:
+    """For `wait`: as much of a sweep with --include-recent as takes these runs."""
+    reach = Reach(settings.OLDER_THAN.read(), include_recent=True)
+    ledger = _read(directories._replace(output=None), reach, deadline)
+    taken = _with(selection.TAKE, _reasons(ledger, reach))
+    holding = [run for run in taken if any(inner.id in run_ids for inner in ledger.with_nested([run]))]
+    return steps.reap(choose.exactly(ledger, holding), options, deadline, SWEEP) if holding else Report()
 
 
 def before_a_job(directories: Directories, options: Options, *, observe: bool) -> str:

@@ -107,8 +107,8 @@ def _half_of(deadline: Deadline) -> Deadline:
 class ContainerGpus:
     """Confirms the GPU memory of containers whose processes are not the run's own, as under Docker."""
 
-    def __init__(self, deadline: Deadline) -> None:
-        self._watch = GpuWatch(deadline)
+    def __init__(self, deadline: Deadline, *, is_patient: bool) -> None:
+        self._watch = GpuWatch(deadline, is_patient=is_patient)
         self._container_of: dict[Identity, str] = {}
 
     def note(self, container_ids: Collection[str], deadline: Deadline) -> None:

@@ -59,7 +59,7 @@ class Containers(Kind):
         # Those that any listing has shown, and that a run has a claim on.
         self._seen: dict[str, Container] = {}
         self._started: dict[str, _StartedByPodman] = {}
-        self._gpus = ContainerGpus(request.deadline)
+        self._gpus = ContainerGpus(request.deadline, is_patient=bool(request.policy.only))
         self._removals = Deadline(0)
 
     def look(self, scene: Scene, deadline: Deadline) -> Look:

@@ -22,7 +22,18 @@ from jobtrack.reap.interface import Kind, Look, Request, Scene
 from jobtrack.reap.neighbours import Neighbours
 from jobtrack.reap.recorded_things import RecordedThing
 from jobtrack.results import ALARMING, Evidence, Health, ItemKey, ItemKind, Outcome, Status
-from jobtrack.rules.permission import OLDER, SPARED_ON_REQUEST, Finding, Ground, Objection, Permit, State, decide
+from jobtrack.rules.permission import (
+    NOT_THE_LEAK,
+    OLDER,
+    SPARED_ON_REQUEST,
+    Finding,
+    Ground,
+    Left,
+    Objection,
+    Permit,
+    State,
+    decide,
+)
 from jobtrack.table import KINDS, PATHS
 
 _AFTER = tuple(row.name for row in KINDS if row.name != PATHS)
@@ -99,9 +110,15 @@ class Paths(Kind):
     def _is_due(self, finding: Finding) -> bool:
         return finding.state is State.THERE and isinstance(decide(finding, self._request.policy), Permit)
 
+    def _stays(self, finding: Finding) -> bool:
+        """Between two tests: it is there, and is the run's, but no leak."""
+        decision = decide(finding, self._request.policy)
+        return finding.state is State.THERE and isinstance(decision, Left) and decision.objection is NOT_THE_LEAK
+
     def _with_needs(self, findings: Sequence[Finding], scene: Scene, neighbours: Neighbours) -> Iterator[Finding]:
         """What the ledger, the other kinds and the other jobs have against removing them."""
         needed = [*_needed_by_other_runs(scene, self._request), *_needed_by_things(scene)] if findings else []
+        needed += [(one.item.id, f"the run may still need {one.item.id}") for one in findings if self._stays(one)]
         spared_jobs = _spared_jobs(scene)
 
         def need_for(latest: RecordedThing) -> str:

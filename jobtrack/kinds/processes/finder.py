@@ -14,6 +14,7 @@ from jobtrack.kinds.processes import ownership
 from jobtrack.kinds.processes.ownership import Claim, Claims, Details, Exemptions, RunIndex, Trace
 from jobtrack.kinds.processes.sender import Catch, Sender, chase
 from jobtrack.kinds.processes.sharing import Sharing
+from jobtrack.kinds.slurm.ids import number_in
 from jobtrack.kinds.slurm.recorded import spared_allocations
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Origin, Run
@@ -25,7 +26,7 @@ from jobtrack.linux.procfs import Identity, Process
 from jobtrack.linux.scan import Scan, Scanner, SeenProcess
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.resources import shm
-from jobtrack.results import Evidence
+from jobtrack.results import Evidence, ItemKind
 from jobtrack.rules.permission import Objection, Permit, decide
 from jobtrack.table import CONTAINERS, SLURM_JOBS
 
@@ -66,6 +67,11 @@ class Finder:
         self.sharing = Sharing(request, self.files, note)
         self._known_daemons: set[Identity] = set()
         self._logged: set[Identity] = set()
+        named = [one for one in request.policy.only if not one.via]
+        self._leaks = [
+            *filter(None, (procfs.identity_of(int(one.id)) for one in named if one.kind == ItemKind.PROCESS))
+        ]
+        self._leaked_jobs = {number_in(one.id) for one in named if one.kind == ItemKind.JOB}
 
     def follow(self, scene: Scene) -> None:
         """Says whose processes the next scans look for."""
@@ -104,7 +110,11 @@ class Finder:
         self.last_scan = self._scanner.scan(refresh={*self.present, *self.anchors})
         seen = {pid: one for pid, one in self.last_scan.processes.items() if one.process.identity not in self._guards}
         traces = ownership.trace(self.index, seen, self._owned_before, os.getpid(), helper_process.pids())
-        if log.is_verbose():
+        if self._request.policy.only:
+            # What a spared process has started is to inherit that.
+            tops = {*self._leaks, *self.claims, *(spared for _, spared in self.exemptions.spared)}
+            traces = ownership.of_leaks(traces, seen, tops, self._leaked_jobs)
+        elif log.is_verbose():
             self._log_passed_over(seen, traces)
         details = {pid: found for pid in traces if (found := self._details(seen[pid]))}
         if len(details) < len(traces):  # One has exited since the scan, and may have forked first.

@@ -1,4 +1,4 @@
-"""What the next job needs back from a run's processes: GPU memory, ports and /dev/shm.
+"""What the next job needs back from a run's processes: GPU memory, ports and shared memory.
 
 None of these has a proof of its own. Each is the run's because a process of the run held it before it was signalled.
 """
@@ -14,7 +14,7 @@ from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity, Process
 from jobtrack.reap.interface import Request, Scene
-from jobtrack.resources import shm
+from jobtrack.resources import shm, system_v
 from jobtrack.resources.gpu_watch import Devices, GpuWatch
 from jobtrack.results import DEAD, GpuUse, Item
 from jobtrack.rules.permission import Finding
@@ -27,13 +27,14 @@ _SHARE_OF_GRACE = 0.25
 
 class Holdings:
     def __init__(self, request: Request) -> None:
-        self.gpus = GpuWatch(request.deadline)
+        self.gpus = GpuWatch(request.deadline, is_patient=bool(request.policy.only))
         self._request = request
         self._is_first_note = True
         self._grace_for_nvml = request.options.grace * _SHARE_OF_GRACE
         # For each process, the port of each of its listening sockets.
         self._ports: dict[Identity, dict[int, int]] = {}
         self._segments: dict[shm.Key, Run] = {}
+        self._of_system_v: dict[int, Run] = {}
 
     def note(self, claims: Sequence[Claim], files_of: Mapping[Identity, OpenFiles]) -> None:
         files = {claim.process.identity: files_of[claim.process.identity] for claim in claims}
@@ -44,6 +45,9 @@ class Holdings:
                 self._ports[claim.process.identity] = listening
             if claim.is_to_be_ended:
                 self._segments.update(dict.fromkeys(its.segments, claim.trace.run))
+        self._of_system_v |= system_v.made_by(
+            {one.process.identity: one.trace.run for one in claims if one.is_to_be_ended}
+        )
         # A forked child keeps the group and the session of its dead parent, whose PID the driver still lists.
         forebears = {pid for claim in claims for pid in (claim.process.group, claim.process.session)}
         forebears |= {claim.trace.run.root.pid for claim in claims if claim.trace.run.root}
@@ -76,7 +80,12 @@ class Holdings:
     def segments(self, present: Claims, scene: Scene) -> list[Finding]:
         """Those that the run's processes have had. In a dry run, the processes that it would end count as gone."""
         doomed = {pid for pid, claim in present.items() if claim.is_to_be_ended and self._request.options.dry_run}
-        return shm.findings(self._segments, doomed, scene, self._request) if self._segments else []
+        files = shm.findings(self._segments, doomed, scene, self._request) if self._segments else []
+        of_roots = system_v.made_by_dead_roots(self._here(scene.runs))
+        return [*files, *system_v.findings(of_roots | self._of_system_v, doomed)]
+
+    def _here(self, runs: Sequence[Run]) -> list[Run]:
+        return [run for run in runs if self._request.view.visibility(run) is Visibility.HERE]
 
     def confirm(self, processes: Mapping[Identity, Item], others: Sequence[Item], runs: Sequence[Run]) -> list[Item]:
         """Confirms that the GPU memory and the ports came back, and adds the segments that no process leads to."""
@@ -84,8 +93,8 @@ class Holdings:
         with_gpus = {identity: item._replace(gpus=self.gpus.uses_of(identity)) for identity, item in processes.items()}
         items = [*self._with_ports(with_gpus).values(), *self.gpus.items(processes, runs), *others]
         items += shm.still_there(runs, {item.id for item in others})
-        here = [run for run in runs if self._request.view.visibility(run) is Visibility.HERE]
-        return [*items, *shm.unused_newcomers(here, {item.id for item in items})]
+        here, looked_at = self._here(runs), {item.id for item in items}
+        return [*items, *shm.unused_newcomers(here, looked_at), *system_v.unused_newcomers(here, looked_at)]
 
     def untracked_holders(self, finder: Finder) -> list[tuple[Process, Run, tuple[GpuUse, ...]]]:
         """GPU holders of a run's user that were born during it and belong to no run."""

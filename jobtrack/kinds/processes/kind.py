@@ -22,7 +22,7 @@ from jobtrack.linux import mark, place, procfs, signals
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Kind, Look, Request, Scene, Summary, Thing
-from jobtrack.resources import shm
+from jobtrack.resources import shm, system_v
 from jobtrack.results import Evidence, Health, Item, ItemKey, Outcome, Status
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit, State
 from jobtrack.table import CONTAINERS, NODES, SLURM_JOBS, STOOD_IN_FOR
@@ -83,6 +83,7 @@ class Processes(Kind):
         for permit in by_work.pop(Identity, ()):
             self._finder.sharing.take_mark_off(permit)
         obstacles = {permit.finding.item.key: shm.remove(permit) for permit in by_work.pop(shm.Segment, ())}
+        obstacles |= {permit.finding.item.key: system_v.remove(permit) for permit in by_work.pop(system_v.Segment, ())}
         if by_work:
             # With no claim, all that the look saw was a fork loop.
             targets = [permit.finding.handle for permit in by_work.get(Claim, ())] or self._finder.targets(deadline)
@@ -96,6 +97,8 @@ class Processes(Kind):
         runs, view = self._finder.index.runs, self._request.view
         processes = {one.handle.process.identity: item for one, item, *_ in things if isinstance(one.handle, Claim)}
         others = [item for one, item, *_ in things if not isinstance(one.handle, Claim | Identity)]
+        if self._request.policy.only:  # The rest is about whole runs.
+            return Summary([*self._holdings.confirm(processes, others, ()), *self._lost_trails(scene)])
         in_reach = [
             run for run in runs if view.visibility(run) not in (Visibility.HIDDEN, Visibility.PROBABLY_REPLACED)
         ]
@@ -165,7 +168,7 @@ class Processes(Kind):
     def _wait_for_other_reaps(self, deadline: Deadline) -> ExitStack:
         """One reap at a time acts on a run, so that pytest is not interrupted again in its teardown."""
         locks = ExitStack()
-        if not self._request.options.dry_run:
+        if not self._request.options.dry_run and not self._request.policy.only:
             timeout = self._new_grace(deadline)
             for name in sorted(set(map(_lock_name, self._finder.index.runs)))[:_MOST_LOCKS]:
                 locks.enter_context(signals.lock(name, timeout))

@@ -204,6 +204,18 @@ def trace(
     return {pid: traced for pid, traced in found.items() if pid != reaper}
 
 
+def of_leaks(
+    traces: Mapping[int, Trace], processes: Mapping[int, SeenProcess], tops: Collection[Identity], jobs: Collection[int]
+) -> dict[int, Trace]:
+    """For a reap between two tests: these processes, those in these Slurm jobs, and their trees."""
+    found: dict[int, Trace] = {}
+    for pid, traced in traces.items():  # Parents come first.
+        process, in_jobs = processes[pid].process, map(number_in, processes[pid].slurm_names if traced.job else ())
+        if process.identity in tops or process.parent in found or any(job in jobs for job in in_jobs):
+            found[pid] = traced
+    return found
+
+
 def _parents_first(parents: Mapping[int, int]) -> list[int]:
     children = grouped(parents, lambda pid: parents[pid])
     order = [pid for pid, parent in parents.items() if parent not in parents]

@@ -25,7 +25,7 @@ from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, place, procfs
 from jobtrack.linux.place import Visibility
 from jobtrack.reap import choose
-from jobtrack.reap.steps import reap
+from jobtrack.reap.steps import reap, reap_leaks
 from jobtrack.results import Evidence, Item, ItemKind, Outcome, Result
 from jobtrack.rules import selection
 from jobtrack.rules.verdict import result_of
@@ -70,6 +70,10 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
     runs += [run for run in nested if view.visibility(run) is Visibility.HERE]
 
     choice = choose.exactly(Ledger.read(directories, deadline, view), runs)
+    if question.only:
+        return VisitAnswer(
+            VISIT_VERSION, here.host, tuple(reap_leaks(choice, question.only, question.options, deadline))
+        )
     report = reap(choice, question.options, deadline, selection.SWEEP if question.is_sweep else selection.CHOSEN)
 
     is_postponed = bool(report.postponed)

@@ -10,6 +10,7 @@ from jobtrack.kinds.ssh.connections import FamilyRoute, NoRoute, Unreachable
 from jobtrack.kinds.ssh.record import HostUse, host_of
 from jobtrack.kinds.ssh.remote_command import RemoteCommand, has_marking, without_prefixes
 from jobtrack.kinds.ssh.visit import (
+    VERSION_FOR_LEAKS,
     VISIT_VERSION,
     NoAnswer,
     NotInstalled,
@@ -131,6 +132,9 @@ class Hosts(Kind):
             scene, self._request, ItemKind.HOST, HostUse, from_any_host=True
         )
         for key, its_records in connections.by_family_route(records).items():
+            only = self._request.policy.only
+            if only and all(one.via != key.route_id for one in only):  # Another route may lead to the same host.
+                continue
             if key in self._hosts or not all(one.is_settled for one in its_records):
                 self._hosts.setdefault(key, Host(key)).records = its_records
         if self._request.options.dry_run:
@@ -187,14 +191,16 @@ class Hosts(Kind):
         nested = (
             run for run in family if run.root and not request.view.visibility(run).in_view and not run.processes_gone
         )
+        only = tuple(one._replace(via="") for one in request.policy.only if one.via == host.key.route_id)
         return VisitQuestion(
-            version=VISIT_VERSION,
+            version=VERSION_FOR_LEAKS if request.policy.only else VISIT_VERSION,
             uid=request.view.uid,
             runs=tuple(HandedRun(run.id, Opened(run.opened.time, run.place)) for run in marking),
             age=0,
             options=request.options,
             is_sweep=not request.policy.has_chosen and not recorded_things.is_own_job(marking[0], request),
             nested=tuple(HandedRun(run.id, run.opened) for run in nested),
+            only=only,
         )
 
 

@@ -11,10 +11,12 @@ from jobtrack.kinds.ssh.connections import ConnectionLost, Shell
 from jobtrack.kinds.ssh.record import FAR_PATH, Route
 from jobtrack.ledger import records
 from jobtrack.record.handover import HandedRun
-from jobtrack.results import Item
+from jobtrack.results import Item, Named
 
 # It changes only when an end that passes over unknown keys would go wrong.
 VISIT_VERSION = 1
+# Of a question with `only`. An end that passed over that key would end all of the run.
+VERSION_FOR_LEAKS = 2
 _ANSWER = "jobtrack visit: "
 # The time that jobtrack there may take to start, to overrun its deadline, and to answer.
 _TRAVEL_TIMEOUT = 5.0
@@ -33,6 +35,7 @@ class VisitQuestion(NamedTuple):
     is_sweep: bool = False
     # Runs of the same family that were recorded on other hosts than the reap's. Some may be this host's.
     nested: tuple[HandedRun, ...] = ()
+    only: tuple[Named, ...] = ()
 
 
 class RecordedThere(NamedTuple):
@@ -61,7 +64,7 @@ class VisitAnswer(NamedTuple):
 def question_in(text: str) -> VisitQuestion:
     """Raises ValueError."""
     fields = json.loads(text)
-    if not isinstance(fields, dict) or fields.get("version") != VISIT_VERSION:
+    if not isinstance(fields, dict) or fields.get("version") not in (VISIT_VERSION, VERSION_FOR_LEAKS):
         raise ValueError("the reap is of another release: install the same jobtrack on both hosts")
     return codec.decode(VisitQuestion, fields)
 
