@@ -53,7 +53,7 @@ def wait_command(gpus: Sequence[str], ports: Sequence[int], max_used: str, json:
 
     \b
     Example:
-      jobtrack wait --gpu all --port 29500 --deadline 10m
+      jobtrack wait --port 8000 --deadline 5m
     """
     if wrong := [gpu for gpu in gpus if not re.fullmatch(rf"[0-9]{{1,4}}|{free.ALL}", gpu)]:
         raise click.UsageError(f"--gpu takes one card's number or `all`, and can be repeated. It got {wrong[0]!r}")
