@@ -166,9 +166,9 @@ class Jobtrack(Recorder):
         with never_raising("record a process"):
             runs.adopt_process(_pid(process), self._directories())
 
-    def spare_job(self, job_id: int | str) -> None:
+    def spare_job(self, job_id: int | str | bytes) -> None:
         with never_raising("spare a job"):
-            spare_jobs(ids.parse_given(str(job_id)), self._directories())
+            spare_jobs(ids.parse_given(_text_of(job_id)), self._directories())
 
     def spare_pid(self, process: int | HasPid) -> None:
         """The process and its subtree are then no leak, and no reap ends them."""

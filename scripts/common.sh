@@ -112,10 +112,10 @@ install_promtool() {
 
 download() { apt-get download -qq -o APT::Sandbox::User=root "$1"; }
 
-# confined COMMAND...: in PID, mount and UTS namespaces of its own where the kernel allows, so that no bug reaches the
-# machine. bash stays as PID 1 and collects the orphans.
+# confined COMMAND...: in PID, mount, IPC and UTS namespaces of its own where the kernel allows, so that no bug reaches
+# the machine. bash stays as PID 1 and collects the orphans.
 confined() {
-  local enter=(unshare --pid --fork --kill-child --mount-proc --uts) drop=()
+  local enter=(unshare --pid --fork --kill-child --mount-proc --uts --ipc) drop=()
   if ! is_root; then
     enter+=(--user --map-current-user --keep-caps)
     drop=(setpriv --inh-caps=-all --ambient-caps=-all)

@@ -44,8 +44,8 @@ class Card(NamedTuple):
 
     @property
     def unlisted(self) -> int:
-        """The memory in use that no listed client accounts for. A client of unknown size may account for all."""
-        if self.used is None or None in self.clients.values():
+        """The memory in use that no listed client accounts for. One that computes, with no size, may have it all."""
+        if self.used is None or any(self.clients[pid] is None for pid in self.clients.keys() - self.services):
             return 0
         return max(0, self.used - (self.memory_of(self.clients) or 0))
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from tests.support.gpus import AmdCards
 from tests.support.runner import HOOK
 from tests.support.sandbox import CHECKOUT, JENKINS, JOB_SHELL, gitlab
 
@@ -122,6 +123,7 @@ def job_process(box, system):
 def write_project(box, then="pass"):
     """Its test leaks a worker. The sandbox's pytest loads no plugins, so it is as one without jobtrack."""
     workers = box.workers()
+    AmdCards(box).add_card()
     box.write("test_it.py", TEST.format(start_worker=workers.script("double_fork"), then=then))
     box.write("ci/set-up.sh", "echo before_script >>ran")
     box.write("ci/collect-logs.sh", "echo after_script >>ran")

@@ -8,6 +8,15 @@ def leave(kind, folder=os.environ["WORKERS"], **environ):
     while not os.path.exists(f"{folder}/{kind}.ready"):
         time.sleep(0.01)
     return process
+
+def said(kind, folder=os.environ["WORKERS"]):
+    while not os.path.exists(f"{folder}/{kind}.ready"):
+        time.sleep(0.01)
+    return open(f"{folder}/{kind}.ready").read()
+
+def alive(folder=os.environ["WORKERS"]):
+    kinds = [name.removesuffix(".lock") for name in os.listdir(folder) if name.endswith(".lock")]
+    return {kind for kind in kinds if subprocess.call(["flock", "--nonblock", f"{folder}/{kind}.lock", "true"])}
 """
 # pytest-forked 1.7.5 fails every test under pytest 9.2, with or without jobtrack, since reports have a new field.
 MEND_FORKED = """

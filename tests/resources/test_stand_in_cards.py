@@ -147,13 +147,15 @@ def test_with_no_gpu_nothing_is_loaded_and_nothing_is_said(box, gpus):
     assert not gpus.nvml_was_loaded
 
 
-def test_amd_holders_are_named(box, gpus):
-    run = box.start_run("double_fork", env={"WORKER_OPENS": f"{gpus.device('kfd')}:{gpus.device('dri/renderD129')}"})
-    assert f"pid {run.pid('double_fork')}  GPU renderD129" in box.jobtrack("who").out
-    result = box.reap()
-    assert result.code == 0
-    assert result.outcomes("gpu") == {"renderD129": "ended"}
-    assert not gpus.nvml_was_loaded
+def test_memory_with_no_holder_in_sight_is_never_called_free(box, gpus):
+    gpus.add_card(state="reserving")
+    gpus.add_card(minor=1)
+    gpus.add_client(box.start_run("double_fork", how="none"), "double_fork", 70 * GIB, listed_as="unlisted")
+    for command in (["who"], ["who", "--gpu", 0], ["reap", "--gpu", 0, "--yes"]):
+        result = box.jobtrack(*command)
+        assert result.code == 3
+        assert "GPU 0 has 70 GiB in use by something out of sight" in result.out + result.err
+    assert box.jobtrack("who", "--gpu", 1).code == 0
 
 
 def test_only_holders_born_during_the_run_and_of_no_run_are_untracked(box, gpus):

@@ -11,7 +11,7 @@ SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.
 RULES = {name: source for name, source in SOURCES.items() if name.startswith("rules/")}
 ENDS_SOMETHING = re.compile(
     r"os\.(kill|killpg|unlink|remove|rmdir)|shutil\.rmtree|signal\.pidfd_send_signal|signals\.(send|deliver)"
-    r"|.*\.(cancel|cancel_once|terminate|send_signal|unlink)|self\._client\.(stop|remove|remove_networks)"
+    r"|.*\.(cancel|cancel_once|terminate|send_signal|unlink)|.*\.shmctl|self\._client\.(stop|remove|remove_networks)"
 )
 # Only a kind's `end` leads here.
 WITH_A_PERMIT = {
@@ -23,6 +23,7 @@ WITH_A_PERMIT = {
     "kinds/slurm/pyslurm_backend.py",
     "linux/signals.py",
     "resources/shm.py",
+    "resources/system_v.py",
 }
 OF_JOBTRACK_ITSELF = {
     "base/helper_process.py": "its helpers, and the commands that it has started",

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 def build_library(folder, driver="580.65"):
@@ -55,3 +55,36 @@ class Gpus:
     @property
     def nvml_was_loaded(self):
         return self._description.with_suffix(".loaded").exists()
+
+
+class AmdCards:
+    """The files of the drivers amdkfd and amdgpu, beside the box's device files."""
+
+    def __init__(self, box):
+        self._box, self._count = box, 0
+        box.write("dev/kfd", "")
+        self._node(0, gpu_id=0, properties="cpu_cores_count 64\nsimd_count 0\ndrm_render_minor 0\n")
+
+    def _node(self, number, **files):
+        for name, content in files.items():
+            self._box.write(f"sys/class/kfd/kfd/topology/nodes/{number}/{name}", f"{content}\n")
+
+    def add_card(self, minor=128, *, in_reach=True, **files):
+        """Returns the environment that makes a worker hold it. Its minor number is also its ID."""
+        self._count += 1
+        properties = f"simd_count 1216\ndrm_render_minor {minor}\nunique_id {0xABC000 + minor}"
+        self._node(8 + self._count, gpu_id=minor, properties=properties)  # As text, 10 would come before 9.
+        self.set(minor, **{"mem_info_vram_total": 192 * GIB, "mem_info_vram_used": 284 * MIB} | files)
+        device = self._box.write(f"dev/dri/renderD{minor}", "") if in_reach else ""
+        return {"WORKER_OPENS": f"{self._box.path}/dev/kfd:{device}"}
+
+    def set(self, minor, **files):
+        for name, content in files.items():
+            draft = self._box.write(f"sys/class/drm/renderD{minor}/device/draft", f"{content}\n")
+            draft.replace(draft.with_name(name))
+
+    def add_client(self, pid, memory, minor=128):
+        self._box.write(f"sys/class/kfd/kfd/proc/{pid}/vram_{minor}", f"{memory}\n")
+
+    def remove_client(self, pid):
+        shutil.rmtree(self._box.path / f"sys/class/kfd/kfd/proc/{pid}")

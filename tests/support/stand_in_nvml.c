@@ -9,6 +9,9 @@
  * Two more states lack persistence mode. A drowsy card makes nvmlInit slow while it has no client, and a slow card
  * always does, as when another card of the machine is idle.
  *
+ * A reserving card says how much of its memory the driver has. A unified one has no memory of its own, and is of
+ * another model.
+ *
  * DRIVER is the release to stand in for, such as 53554 for 535.54. It decides which functions exist, and how long a
  * record of a process list is.
  */
@@ -31,6 +34,7 @@ typedef struct {
 #endif
 } Client;
 typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } Memory2;
 
 /* A handle is 1 + 16 * card + (0 for the whole card, else 1 + its MIG slot). */
 static int card_of(uintptr_t handle) { return (handle - 1) / 16; }
@@ -106,6 +110,9 @@ const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = describe(-1, NULL, NULL), OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned card, uintptr_t *handle) { return is(card, "fenced") ? NO_PERMISSION : is(card, "lost") ? LOST : (*handle = 1 + 16 * card, OK); }
 int nvmlDeviceGetMinorNumber(uintptr_t handle, unsigned *minor) { char state[16]; return describe(card_of(handle), minor, state), OK; }
+int nvmlDeviceGetUUID(uintptr_t handle, char *uuid, unsigned size) { return snprintf(uuid, size, "%s-%d%xabc-def", slot_of(handle) < 0 ? "GPU" : "MIG", card_of(handle), slot_of(handle) + 1), OK; }
+int nvmlDeviceGetName(uintptr_t handle, char *name, unsigned size) { return snprintf(name, size, is(card_of(handle), "unified") ? "GB10" : "H100"), OK; }
+int nvmlDeviceGetMemoryInfo_v2(uintptr_t handle, Memory2 *memory) { return is(card_of(handle), "reserving") ? (memory->reserved = 476ULL << 20, OK) : NO_FUNCTION; }
 int nvmlDeviceGetMigMode(uintptr_t handle, unsigned *now, unsigned *next) { return is(card_of(handle), "mig") ? (*now = *next = 1, OK) : NOT_SUPPORTED; }
 int nvmlDeviceGetMaxMigDeviceCount(uintptr_t handle, unsigned *count) { return *count = 7, OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(uintptr_t handle, unsigned slot, uintptr_t *part) { return slot < 2 ? (*part = handle + 1 + slot, OK) : NOT_FOUND; }
@@ -121,6 +128,7 @@ int nvmlDeviceGetRunningProcessDetailList(void) { return NOT_SUPPORTED; }
 #endif
 
 int nvmlDeviceGetMemoryInfo(uintptr_t handle, Memory *memory) {
+    if (is(card_of(handle), "unified")) return NOT_SUPPORTED;
     Client clients[64];
     unsigned count = 64;
     int code = list(handle, NULL, &count, clients);

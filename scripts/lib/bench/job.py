@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 
@@ -19,6 +20,11 @@ LEAKING_TESTS = """
     @pytest.mark.parametrize("n", range(30))
     def test_it(n):
         subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+"""
+TIDY_TESTS = """
+    import pytest
+    @pytest.mark.parametrize("n", range(1000))
+    def test_it(n, monkeypatch): pass
 """
 WORKERS = "for _ in $(seq 200); do setsid sleep 600 >/dev/null 2>&1 & done; echo; wait"
 JOB = 'begin=$EPOCHREALTIME; eval "$(jobtrack hook)"; echo "$begin $EPOCHREALTIME $JOBTRACK_RUN"'
@@ -94,6 +100,22 @@ def leaking_tests():
 
     ours, bare = side_by_side(5, lambda: whole_pytest("--jobtrack"), whole_pytest)
     compare("30 tests that each leak a process, beside no --jobtrack", ours, bare, most=5)
+
+
+def reaping_tests():
+    def whole_pytest(tests, flag):
+        with sandbox() as box:
+            box.write("test_it.py", tests)
+            return cost(box, *_pytest(box), flag)
+
+    def both_ways(times, tests):
+        return side_by_side(times, *(partial(whole_pytest, tests, flag) for flag in ("--jobtrack-reap", "--jobtrack")))
+
+    compare("1,000 tidy tests under --jobtrack-reap, beside --jobtrack", *both_ways(9, TIDY_TESTS), most=1.05)
+    reaping, naming = both_ways(3, LEAKING_TESTS)
+    # Under --jobtrack only the last leak's half second is waited for.
+    beyond = (reaping.seconds - naming.seconds - 29 * 0.5) / 30
+    report("--jobtrack-reap adds to a leaked process's half second", beyond, "s", most=0.2)
 
 
 def _pytest(box):
