@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from json import loads
 
 import click
@@ -13,7 +14,7 @@ from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
 from jobtrack.cli.look import show_holders
 from jobtrack.explain import free
-from jobtrack.explain.free import Need, Needs
+from jobtrack.explain.free import Need
 from jobtrack.explain.holders import HoldersFound, next_steps
 from jobtrack.ledger.directories import Directories
 from jobtrack.report import logs
@@ -57,31 +58,32 @@ def wait_command(gpus: Sequence[str], ports: Sequence[int], max_used: str, json:
     """
     if wrong := [gpu for gpu in gpus if not re.fullmatch(rf"[0-9]{{1,4}}|{free.ALL}", gpu)]:
         raise click.UsageError(f"--gpu takes one card's number or `all`, and can be repeated. It got {wrong[0]!r}")
-    needs = Needs(gpus if gpus or ports else [free.ALL], ports, settings.size(max_used) if max_used.strip() else None)
-    tuned = settings.options(**tuning)
+    most = settings.size(max_used) if max_used.strip() else None
+    look = partial(free.look_at, gpus if gpus or ports else [free.ALL], ports, most)
     with printing.progress("waiting"):
-        found, reaped = _wait(needs, Directories.from_settings(), tuned)
+        found, reaped = _wait(look, Directories.from_settings(), settings.options(**tuning))
     if reaped.runs and not json:
         logs.show(reaped, sys.stdout)
     return _EXIT_CODES[_show(found, reaped, json=json)]
 
 
-def _wait(needs: Needs, directories: Directories, tuned: Options) -> tuple[list[Need], Report]:
+def _wait(
+    look: Callable[[Directories], list[Need]], directories: Directories, tuned: Options
+) -> tuple[list[Need], Report]:
     """Returns the last look, and what was reaped on the way."""
-    deadline, reaped, has_said = Deadline(tuned.deadline), Report(), False
-    for _ in deadline.polls(_FIRST_PAUSE, _LONGEST_PAUSE):
-        found = free.look_at(needs, directories)
+    deadline, reaped = Deadline(tuned.deadline), Report()
+    for number, _ in enumerate(deadline.polls(_FIRST_PAUSE, _LONGEST_PAUSE)):
+        found = look(directories)
         abandoned = {holder.item.run for need in found for holder in need.holders if holder.is_abandoned}
         if untried := abandoned - {run.id for run in reaped.runs}:
             timeout = deadline.within(deadline.left, at_least=_SHORTEST_REAP)
             reaped = reaped.joined_with(sweep.of_holders(untried, directories, tuned, timeout))
-            found = free.look_at(needs, directories)
+            found = look(directories)
         taken = [need for need in found if need.is_taken]
         if not taken or any(need.problem for need in found):
             break
-        if not has_said and not deadline.over:
+        if number == 0 and not deadline.over:
             log.warn(f"waiting up to {deadline.left:.0f} s for {_names(taken)}")
-            has_said = True
     return found, reaped
 
 
@@ -90,12 +92,11 @@ def _show(found: Sequence[Need], reaped: Report, *, json: bool) -> Result:
     result = Result.UNKNOWN if problems else Result.REMAINS if taken else Result.CLEAN
     holders = list(dict.fromkeys(holder for need in taken for holder in need.holders))
     notes = [*problems, *(need.unseen for need in taken if need.unseen)]
-    steps = list(dict.fromkeys(step for need in taken for step in next_steps(need.holders, need.flag)))
     verdict = f"Still taken: {_names(taken)}." if taken else f"Free: {_names(found) or 'this job was given no GPU'}."
     if not json and (taken or not problems):
         print(verdict, flush=True)
     as_json = loads(logs.report_as_json(reaped))
-    show_holders(HoldersFound(holders, notes), steps, "", json=json, result=result, reaped=as_json)
+    show_holders(HoldersFound(holders, notes), next_steps(holders, ""), "", json=json, result=result, reaped=as_json)
     return result
 
 

@@ -9,24 +9,15 @@ from jobtrack.explain import who
 from jobtrack.explain.holders import LOOK_TIMEOUT, Holder
 from jobtrack.ledger.directories import Directories
 from jobtrack.resources import gpu_watch, visible
-from jobtrack.resources.cards import Card, Reading
+from jobtrack.resources.cards import Card
 
 ALL = "all"
-
-
-class Needs(NamedTuple):
-    # Numbers, or ALL.
-    gpus: Sequence[str]
-    ports: Sequence[int]
-    max_used: int | None
 
 
 class Need(NamedTuple):
     """One card or port, as one look has found it."""
 
     name: str
-    # For the commands that are advised.
-    flag: str = ""
     is_taken: bool = False
     holders: Sequence[Holder] = ()
     # That it has a holder which is out of sight.
@@ -35,31 +26,27 @@ class Need(NamedTuple):
     problem: str = ""
 
 
-def look_at(needs: Needs, directories: Directories) -> list[Need]:
-    found = _cards(needs, directories) if needs.gpus else []
-    for port in dict.fromkeys(needs.ports):
+def look_at(gpus: Sequence[str], ports: Sequence[int], max_used: int | None, directories: Directories) -> list[Need]:
+    """`gpus` are numbers, or ALL."""
+    found = _cards(gpus, max_used, directories) if gpus else []
+    for port in dict.fromkeys(ports):
         holders, unseen = who.about_port(port, directories)
-        found.append(Need(f"port {port}", f"--port {port}", bool(holders or unseen), holders, "".join(unseen)))
+        found.append(Need(f"port {port}", bool(holders or unseen), holders, "".join(unseen)))
     return found
 
 
-def _cards(needs: Needs, directories: Directories) -> list[Need]:
+def _cards(gpus: Sequence[str], max_used: int | None, directories: Directories) -> list[Need]:
     reading = gpu_watch.read_cards(LOOK_TIMEOUT)
-    numbered = [card for gpu in needs.gpus if gpu != ALL for card in who.cards_numbered(int(gpu), reading)]
     if reading.error or not reading.cards:
         return [Need("the GPUs", problem=reading.error or "no GPU is in sight")]
-    try:
-        of_job = visible.cards_of_job(reading.cards, os.environ) if ALL in needs.gpus else ()
-    except visible.UnclearCards as error:
-        return [Need("the GPUs", problem=str(error))]
+    numbered = [card for gpu in gpus if gpu != ALL for card in who.cards_numbered(int(gpu), reading)]
+    of_job = visible.cards_of_job(reading.cards, os.environ) if ALL in gpus else ()
     holders = who.about_cards(reading, directories)
-    return [_card(card, holders, needs.max_used) for card in reading.cards if card in (*numbered, *of_job)]
+    return [_card(card, holders, max_used) for card in reading.cards if card in (*numbered, *of_job)]
 
 
 def _card(card: Card, holders: Sequence[Holder], max_used: int | None) -> Need:
     its_holders = [holder for holder in holders if any(use.gpu == card.name for use in holder.item.gpus)]
-    problem = "".join(Reading((card,)).errors) or who.blind_spot(card)
     is_taken = card.is_taken(max_used)
     in_use = f" ({text.size(card.used)} in use)" if is_taken and card.used else ""
-    flag = f"--gpu {card.whole}" if card.whole.isdecimal() else ""
-    return Need(f"GPU {card.name}{in_use}", flag, is_taken, its_holders, who.unseen_on(card), problem)
+    return Need(f"GPU {card.name}{in_use}", is_taken, its_holders, card.unseen, who.blind_spot(card))

@@ -80,8 +80,8 @@ def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
     cards = reading.cards if only is None else cards_numbered(only, reading)
     found = about_cards(reading, directories)
     holders = [one for one in found if any(only is None or _is_card(use.gpu, only) for use in one.item.gpus)]
-    errors = reading._replace(cards=tuple(cards)).errors
-    return HoldersFound(holders, [*errors, *filter(None, map(blind_spot, cards)), *filter(None, map(unseen_on, cards))])
+    problems = (reading.error, *(blind_spot(card) or card.unseen for card in cards))
+    return HoldersFound(holders, list(filter(None, problems)))
 
 
 def about_cards(reading: Reading, directories: Directories) -> list[Holder]:
@@ -104,17 +104,12 @@ def _is_card(name: str, number: int) -> bool:
     return re.match(rf"(nvidia)?{number}\b", name) is not None
 
 
-def unseen_on(card: Card) -> str:
-    """A driver may leave the processes of other PID namespaces out of its list."""
-    amount = f"GPU {card.name} has {text.size(card.unlisted)} in use"
-    return f"{amount} by something out of sight, such as another container" if card.has_unseen_holder else ""
-
-
 def blind_spot(card: Card) -> str:
-    """Where the memory in use is not known, only a list of the whole host's clients can show that a card is free."""
+    """Why it cannot be known whether the card is free. Without the memory in use, that needs the whole host's list."""
     has_whole_list = card.lists_clients and (card.is_amd or place.here().sees_whole_host)
-    is_blind = card.used is None and not card.error and not has_whole_list
-    return f"GPU {card.name}: its driver does not say how much memory is in use" if is_blind else ""
+    if card.error or (card.used is None and not has_whole_list):
+        return f"GPU {card.name}: {card.error or 'its driver does not say how much memory is in use'}"
+    return ""
 
 
 def _everything() -> dict[Process, OpenFiles]:

@@ -137,6 +137,7 @@ class Leaks:
             leaks = [leak for leak in found if not leak.is_allowed_by(left.allowed)]
             if self.end and any(leak.named for leak in leaks):
                 leaks = self.end(leaks, self._staying(found, left))
+                self._listed.clear()  # A later test may leak a path of the same name.
                 if left.attempt < _MOST_ATTEMPTS:
                     self.close(left.scope, left.allowed, left.attempt + 1)
             self.unreported += leaks

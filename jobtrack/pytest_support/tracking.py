@@ -16,6 +16,7 @@ from jobtrack.base.log import never_raising, warn
 from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
+from jobtrack.linux.procfs import Identity
 from jobtrack.pytest_support.leaks import Leak, Leaks, WideFixture
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
@@ -105,10 +106,7 @@ class Tracking:
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
         self._leaks = Leaks(recorded, self._wide.values())
-        if reaps:
-            from jobtrack.pytest_support import reaping  # It loads the whole reaper.
-
-            self._leaks.end = partial(reaping.end, recorded)
+        self._leaks.end = self._end if reaps else None
         self._reported: list[str] = []
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
@@ -221,6 +219,11 @@ class Tracking:
                 report.sections.append(("jobtrack", lines))
             elif is_error:
                 report.outcome, report.longrepr = "failed", lines
+
+    def _end(self, leaks: Sequence[Leak], staying: Sequence[Identity]) -> list[Leak]:
+        from jobtrack.pytest_support import reaping  # Tests that leak nothing do not wait for the reaper to load.
+
+        return reaping.end(self._recorded, leaks, staying)
 
     def _take_unreported(self) -> list[Leak]:
         leaks, self._leaks.unreported = self._leaks.unreported, []

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from jobtrack.base import text
+
 # What may be in use on a card that nothing computes on. The driver takes up to 870 MiB, or a display server some.
 IDLE_MEMORY = 1 << 30
 # A smaller client has no context to compute in. An idle MPS server has about 30 MiB.
@@ -50,8 +52,10 @@ class Card(NamedTuple):
         return max(0, self.used - (self.memory_of(self.clients) or 0))
 
     @property
-    def has_unseen_holder(self) -> bool:
-        return self.unlisted > IDLE_MEMORY
+    def unseen(self) -> str:
+        """Says so if it has a holder out of sight. A driver may leave other PID namespaces out of its list."""
+        amount = f"GPU {self.name} has {text.size(self.unlisted)} in use"
+        return f"{amount} by something out of sight, such as another container" if self.unlisted > IDLE_MEMORY else ""
 
     @property
     def residents(self) -> set[int]:
@@ -64,7 +68,7 @@ class Card(NamedTuple):
         """`max_used` is the user's own idea of free."""
         if max_used is not None and self.used is not None:
             return self.used > max_used
-        return self.has_unseen_holder or bool(self.clients.keys() - self.residents)
+        return bool(self.unseen or self.clients.keys() - self.residents)
 
 
 class Reading(NamedTuple):

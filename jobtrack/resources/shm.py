@@ -28,6 +28,7 @@ _IPC_NAMES = (
 )
 # podman makes these at its first call, and needs them for as long as it has containers.
 _OF_PODMAN = "libpod_*lock*"
+UNUSED = "kept: it appeared during the run and is unused, but nothing ties it to the run"
 Key = tuple[int, int]
 
 
@@ -75,9 +76,8 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
     others = ((path, info) for path, info in files if path not in looked_at and not _matches(path, _OF_PODMAN))
     newcomers = [(path, info, run) for path, info in others if (run := _run_at_birth(path, info, unfinished))]
     users = _users_of({_key(info) for _, info, _ in newcomers}, ())
-    detail = "kept: it appeared during the run and is unused, but nothing ties it to the run"
     return [
-        _item(path, info, run, Outcome.UNTRACKED, detail) for path, info, run in newcomers if _key(info) not in users
+        _item(path, info, run, Outcome.UNTRACKED, UNUSED) for path, info, run in newcomers if _key(info) not in users
     ]
 
 
@@ -90,12 +90,13 @@ def _run_at_birth(path: str, info: os.stat_result, runs: Sequence[Run]) -> Run |
     # The last change is no earlier than the birth, and costs nothing to read.
     possible = [run for run in runs if run.uid == info.st_uid and _began(run) <= info.st_ctime]
     birth = _birth(path, info) if possible else 0
-    return next((run for run in possible if _was_going(run, birth)), None)
+    return next((run for run in possible if was_going(run, birth)), None)
 
 
-def _was_going(run: Run, time: float) -> bool:
+def was_going(run: Run, time: float, grain: float = 0) -> bool:
+    """At this time in seconds since the epoch, which may have been rounded down by as much as `grain`."""
     has_ended = run.root_ended is not None and procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG < time
-    return _began(run) <= time and not has_ended
+    return _began(run) <= time + grain and not has_ended
 
 
 def _key(info: os.stat_result) -> Key:

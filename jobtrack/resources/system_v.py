@@ -8,10 +8,13 @@ from jobtrack.base import clock
 from jobtrack.ledger.run import Run
 from jobtrack.linux import libc, procfs
 from jobtrack.linux.procfs import Identity
+from jobtrack.resources.shm import UNUSED, was_going
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Objection, Permit
 
 _IPC_RMID = 0
+# A segment's time is rounded down to whole seconds, from a clock that lags.
+_GRAIN = 1 + clock.FILE_TIME_LAG
 # In a segment's mode: it has been removed, and goes when its last user lets go.
 _SHM_DEST = 0o1000
 
@@ -24,14 +27,14 @@ class Segment(NamedTuple):
     last_user: int
     attached: int
     uid: int
-    # In whole seconds: when it was made, unless its owner or its mode has been changed since.
+    # When it was made, unless its owner or its mode has been changed since.
     made: int
 
     def item(self, run: Run, outcome: Outcome, evidence: Evidence, detail: str = "") -> Item:
         return Item(ItemKind.SHM, f"SysV {self.id}", outcome, evidence, run.id, detail=detail, memory=self.size)
 
-    def is_younger_than(self, ticks: int) -> bool:
-        return self.made >= int(procfs.wall_time(ticks) - clock.FILE_TIME_LAG)
+    def is_from_the_time_of(self, run: Run) -> bool:
+        return run.root is not None and self.uid == run.uid and was_going(run, self.made, _GRAIN)
 
 
 def segments() -> Iterator[Segment]:
@@ -44,19 +47,15 @@ def segments() -> Iterator[Segment]:
 def made_by(makers: Mapping[Identity, Run]) -> dict[int, Run]:
     """By their IDs. The makers must be alive: only then is it sure that nobody else has had their PIDs since."""
     by_pid = {maker.pid: maker for maker in makers}
-    pairs = ((segment, by_pid[segment.maker]) for segment in segments() if segment.maker in by_pid)
-    return {
-        one.id: makers[maker]
-        for one, maker in pairs
-        if one.is_younger_than(maker.start) and one.uid == makers[maker].uid
-    }
+    pairs = ((one, by_pid[one.maker]) for one in segments() if one.maker in by_pid)
+    in_time = ((one, makers[maker]) for one, maker in pairs if procfs.wall_time(maker.start) < one.made + _GRAIN)
+    return {segment.id: run for segment, run in in_time if segment.uid == run.uid}
 
 
 def made_by_dead_roots(runs: Iterable[Run]) -> dict[int, Run]:
     """Those that a root has made between its start and its end, where someone has seen that."""
     ended = {run.root.pid: run for run in runs if run.root and run.root_ended and run.root not in run.spared_processes}
-    pairs = ((one, ended[one.maker]) for one in segments() if one.maker in ended)
-    return {segment.id: run for segment, run in pairs if _is_of_its_time(segment, run)}
+    return {one.id: run for one in segments() if (run := ended.get(one.maker)) and one.is_from_the_time_of(run)}
 
 
 def findings(run_of: Mapping[int, Run], doomed: Collection[int]) -> Iterator[Finding]:
@@ -64,32 +63,21 @@ def findings(run_of: Mapping[int, Run], doomed: Collection[int]) -> Iterator[Fin
     for segment in (one for one in segments() if one.id in run_of):
         item = segment.item(run_of[segment.id], Outcome.REMAINS, Evidence.MADE)
         finding = Finding(item, tries=1, may_vanish=True, handle=segment)
-        if _is_running(segment.last_user) and segment.last_user not in doomed:
+        if procfs.with_user(segment.last_user) and segment.last_user not in doomed:
             finding = finding.but(Objection(Ground.KEPT, f"kept: pid {segment.last_user} has used it"))
         elif segment.attached and segment.maker not in doomed:
             finding = finding.but(Objection(Ground.KEPT, "kept: another process has it attached"))
         yield finding
 
 
-def unused_newcomers(runs: Collection[Run], looked_at: Collection[str]) -> Iterator[Item]:
+def unused_newcomers(runs: Collection[Run], looked_at: Collection[str]) -> list[Item]:
     """Those that appeared during a run, and whose maker had exited before the reap."""
-    unused = (one for one in segments() if one.maker and not one.attached and not _is_running(one.maker))
-    for segment in unused:
-        detail = (
-            f"kept: it appeared during the run and is unused, but nothing ties it to the run. ipcrm -m {segment.id}"
-        )
-        its_runs = (run for run in runs if run.root and not run.finished and _is_of_its_time(segment, run))
-        items = [segment.item(run, Outcome.UNTRACKED, Evidence.NONE, detail) for run in its_runs]
-        yield from (item for item in items[:1] if item.id not in looked_at)
-
-
-def _is_of_its_time(segment: Segment, run: Run) -> bool:
-    has_ended = run.root_ended is not None and procfs.wall_time(run.root_ended) + clock.FILE_TIME_LAG < segment.made
-    return segment.uid == run.uid and segment.is_younger_than(run.began) and not has_ended
-
-
-def _is_running(pid: int) -> bool:
-    return procfs.with_user(pid) is not None
+    unused = (one for one in segments() if one.maker and not one.attached and not procfs.with_user(one.maker))
+    run_of = {one: run for one in unused for run in runs if not run.finished and one.is_from_the_time_of(run)}
+    items = (
+        one.item(run, Outcome.UNTRACKED, Evidence.NONE, f"{UNUSED}. ipcrm -m {one.id}") for one, run in run_of.items()
+    )
+    return [item for item in items if item.id not in looked_at]
 
 
 def remove(permit: Permit) -> str:

@@ -4,13 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from jobtrack.base import text
+from jobtrack.base.errors import WrongCall
 from jobtrack.resources.cards import Card
 
 _NO_CARD = ("", "-1", "NoDevFiles")
-
-
-class UnclearCards(Exception):
-    """The text says why."""
 
 
 def cards_of_job(cards: Sequence[Card], environ: Mapping[str, str]) -> Sequence[Card]:
@@ -34,11 +31,11 @@ def _chosen(cards: Sequence[Card], variable: str, environ: Mapping[str, str]) ->
     named = takewhile(bool, (_named_by(entry, cards) for entry in entries))
     chosen = list({card.name: card for some in named for card in some}.values())
     if cards and not chosen and entries[0] not in _NO_CARD:
-        raise UnclearCards(f"{variable}={text.shortened(environ[variable], 80)} names no GPU that is in sight")
+        raise WrongCall(f"{variable}={text.shortened(environ[variable], 80)} names no GPU that is in sight")
     # CUDA counts from the fastest card, and nobody else can tell which that is.
     is_own_order = environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and len({card.model for card in cards} - {""}) > 1
     if is_own_order and any(map(str.isdecimal, entries)) and 0 < len(chosen) < len(cards):
-        raise UnclearCards("CUDA numbers unlike cards in its own order: set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs")
+        raise WrongCall("CUDA numbers unlike cards in its own order: set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs")
     return chosen
 
 

@@ -139,7 +139,7 @@ def test_a_gpu_loses_its_abandoned_run_and_keeps_a_live_one_and_a_monitor(box, g
     assert live.left() == set()
     assert monitor.left()
     assert elsewhere.left()
-    assert "NVML lists no GPU 2" in box.jobtrack("reap", "--gpu", 2).err
+    assert "lists no GPU 2" in box.jobtrack("reap", "--gpu", 2).err
 
 
 def test_a_run_whose_ledger_is_gone_is_reaped_by_its_mark(box):

@@ -109,13 +109,13 @@ def test_a_mig_instance_is_free_beside_a_taken_one(box, gpus):
         assert box.jobtrack("wait", "--deadline", 0, env={"CUDA_VISIBLE_DEVICES": uuid}).code == code
 
 
-@pytest.mark.parametrize("fault", ["no card", "lost", "no library", "no such card"])
+@pytest.mark.parametrize("fault", ["no card", "lost", "no library"])
 def test_it_exits_3_at_once_if_it_cannot_see(box, gpus, fault):
     if fault != "no card":
         gpus.add_card(state=fault.replace(" ", "-"))
     if fault == "no library":
         box.env["LD_LIBRARY_PATH"] = box.write("broken/libnvidia-ml.so.1", "not a library").parent
-    result = box.jobtrack("wait", "--deadline", "1h", env={"CUDA_VISIBLE_DEVICES": 4 if fault == "no such card" else 0})
+    result = box.jobtrack("wait", "--deadline", "1h")
     assert (result.code, result.out) == (3, "")
     assert "unknown: " in result.err
 

@@ -166,7 +166,7 @@ def test_the_sample_of_version_1_opens_whole(box):
     assert len(found) == len(lines)
     for scope in scopes:
         assert scope["name"] in {run.label_names.get(scope["label"]) for run in ledger.runs.values()}
-    of_later_releases = {records.Ended, Owns, Released}
+    of_later_releases = {records.Ended, records.Leaked, Owns, Released}
     assert set(map(type, found)) == set(records.Record.__args__) - of_later_releases
     (run,) = [run for run in ledger.runs.values() if run.ci and not run.opened.parent]
     assert run.ci.job == "8812"

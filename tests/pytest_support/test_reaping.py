@@ -137,6 +137,8 @@ def test_a_path_goes_unless_a_deferred_command_needs_it_and_a_fixtures_is_still_
         def work():
             os.mkdir("work"), __import__("jobtrack").JobTracker.record_path("work")
 
+        def test_first(work, jobtrack): os.mkdir("work/left"), jobtrack.record_path("work/left")
+
         def test_leaks(work, jobtrack):
             os.mkdir("work/left"), os.mkdir("needed"), jobtrack.record_path("work/left", "needed")
             jobtrack.defer("touch", "needed", "undone")

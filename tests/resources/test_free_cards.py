@@ -2,8 +2,9 @@
 
 import pytest
 
+from jobtrack.base.errors import WrongCall
 from jobtrack.resources.cards import Card
-from jobtrack.resources.visible import UnclearCards, cards_of_job
+from jobtrack.resources.visible import cards_of_job
 from tests.support.gpus import GIB, MIB
 
 NVIDIA = [Card(name, f"nvidia{name}", uuids=(f"GPU-{name}abc-def",), model="H100") for name in "135"]
@@ -65,5 +66,5 @@ def test_the_cards_of_a_job(cards, environ, names):
     [(NVIDIA, {CUDA: "3"}), (NVIDIA, {CUDA: "GPU-f"}), (AMD, {ROCR: "2", CUDA: "2"}), (UNLIKE, {CUDA: "0"})],
 )
 def test_unclear_variables_are_not_taken_for_no_card(cards, environ):
-    with pytest.raises(UnclearCards):
+    with pytest.raises(WrongCall):
         cards_of_job(cards, environ)

@@ -26,12 +26,16 @@ def used_memory():
     return sum(nvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
 
 
-def start(box, launcher, *flags, count=1, env=None):
-    """Starts a recorded launcher of `count` workers. Returns it once each holds 1 GiB, with their folder on it."""
+def use_the_driver(box):
     box.env |= {name: os.environ[name] for name in DRIVER_VARIABLES if name in os.environ} | {"JOBTRACK_DEV_DIR": None}
+
+
+def start(box, launcher, *flags, count=1, env=None, via=()):
+    """Starts a recorded launcher of `count` workers. Returns it once each holds 1 GiB, with their folder on it."""
+    use_the_driver(box)
     folder = box.folder()
     command = [*launcher, PROGRAMS / "cuda_worker.py", folder, *flags]
-    recorded = ["sh", "-c", 'jobtrack record-pid $$; exec "$@"', "sh", *command]
+    recorded = [*via, "sh", "-c", 'jobtrack record-pid --no-guard $$; exec "$@"', "sh", *command]
     process = box.start(recorded, env, stdout=subprocess.DEVNULL)
     process.folder = folder
     wait_until(lambda: len(list(folder.glob("*.steps"))) == count, 150)

@@ -111,12 +111,7 @@ class Holdings:
 
 def _run_at_birth(process: Process, runs: Sequence[Run]) -> Run | None:
     """A run of the process's user that was going when it was born."""
-    going = [run for run in runs if _was_going(run, process.start)]
+    with_root = (run for run in runs if run.root and run.origin in (Origin.JOURNAL, Origin.PID_FILE))
+    going = [run for run in with_root if shm.was_going(run, procfs.wall_time(process.start))]
     status = procfs.status(process.pid) if going else None
     return next((run for run in going if status and run.uid == status.uid), None)
-
-
-def _was_going(run: Run, ticks: int) -> bool:
-    has_ended = run.root_ended is not None and run.root_ended < ticks
-    has_begun = run.root is not None and run.root.start <= ticks
-    return run.origin in (Origin.JOURNAL, Origin.PID_FILE) and has_begun and not has_ended
