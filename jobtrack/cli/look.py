@@ -105,13 +105,13 @@ def show_holders(
     if json:
         items, commands = [_as_json(holder) for holder in found.holders], [command for command, _ in steps]
         print(logs.as_json(result or found.result, items=items, notes=list(found.problems), next=commands, **more))
-        return
-    if found.holders:
-        _print_holders(found.holders)
-    elif nothing and not found.problems:
-        print(nothing)
-    for command, remark in steps:
-        print(text.inert(f"Next: {command}  # {remark}"))
+    else:
+        if found.holders:
+            _print_holders(found.holders)
+        elif nothing and not found.problems:
+            print(nothing)
+        for command, remark in steps:
+            print(text.inert(f"Next: {command}  # {remark}"))
 
 
 def _as_json(holder: Holder) -> dict[str, object]:

@@ -15,15 +15,15 @@ from jobtrack.cli import options, printing
 from jobtrack.cli.look import show_holders
 from jobtrack.explain import free
 from jobtrack.explain.free import Need
-from jobtrack.explain.holders import HoldersFound, next_steps
+from jobtrack.explain.holders import LOOK_TIMEOUT, HoldersFound, next_steps
 from jobtrack.ledger.directories import Directories
 from jobtrack.report import logs
 from jobtrack.results import Report, Result
 from jobtrack.supervise import sweep
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
-# A holder is reaped also when the deadline is shorter than this.
-_SHORTEST_REAP = 5.0
+# The driver and a reap get this long also when the deadline is nearer. A driver may have to wake up.
+_SHORTEST_STEP = 5.0
 _EXIT_CODES = {Result.CLEAN: 0, Result.REMAINS: 1, Result.UNKNOWN: 3}
 
 
@@ -68,22 +68,22 @@ def wait_command(gpus: Sequence[str], ports: Sequence[int], max_used: str, json:
 
 
 def _wait(
-    look: Callable[[Directories], list[Need]], directories: Directories, tuned: Options
+    look: Callable[[Directories, Deadline], list[Need]], directories: Directories, tuned: Options
 ) -> tuple[list[Need], Report]:
     """Returns the last look, and what was reaped on the way."""
     deadline, reaped = Deadline(tuned.deadline), Report()
     for number, _ in enumerate(deadline.polls(_FIRST_PAUSE, _LONGEST_PAUSE)):
-        found = look(directories)
+        found = look(directories, deadline.within(LOOK_TIMEOUT, at_least=_SHORTEST_STEP))
         abandoned = {holder.item.run for need in found for holder in need.holders if holder.is_abandoned}
         if untried := abandoned - {run.id for run in reaped.runs}:
-            timeout = deadline.within(deadline.left, at_least=_SHORTEST_REAP)
+            timeout = deadline.within(deadline.left, at_least=_SHORTEST_STEP)
             reaped = reaped.joined_with(sweep.of_holders(untried, directories, tuned, timeout))
-            found = look(directories)
+            found = look(directories, deadline.within(LOOK_TIMEOUT, at_least=_SHORTEST_STEP))
         taken = [need for need in found if need.is_taken]
         if not taken or any(need.problem for need in found):
             break
         if number == 0 and not deadline.over:
-            log.warn(f"waiting up to {deadline.left:.0f} s for {_names(taken)}")
+            log.warn(f"waiting up to {tuned.deadline:g} s for {_names(taken)}")
     return found, reaped
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobtrack.base import text
+from jobtrack.base.clock import Deadline
 from jobtrack.explain import who
-from jobtrack.explain.holders import LOOK_TIMEOUT, Holder
+from jobtrack.explain.holders import Holder
 from jobtrack.ledger.directories import Directories
 from jobtrack.resources import gpu_watch, visible
 from jobtrack.resources.cards import Card
@@ -26,17 +27,19 @@ class Need(NamedTuple):
     problem: str = ""
 
 
-def look_at(gpus: Sequence[str], ports: Sequence[int], max_used: int | None, directories: Directories) -> list[Need]:
+def look_at(
+    gpus: Sequence[str], ports: Sequence[int], max_used: int | None, directories: Directories, deadline: Deadline
+) -> list[Need]:
     """`gpus` are numbers, or ALL."""
-    found = _cards(gpus, max_used, directories) if gpus else []
+    found = _cards(gpus, max_used, directories, deadline) if gpus else []
     for port in dict.fromkeys(ports):
         holders, unseen = who.about_port(port, directories)
         found.append(Need(f"port {port}", bool(holders or unseen), holders, "".join(unseen)))
     return found
 
 
-def _cards(gpus: Sequence[str], max_used: int | None, directories: Directories) -> list[Need]:
-    reading = gpu_watch.read_cards(LOOK_TIMEOUT)
+def _cards(gpus: Sequence[str], max_used: int | None, directories: Directories, deadline: Deadline) -> list[Need]:
+    reading = gpu_watch.read_cards(deadline.left)
     if reading.error or not reading.cards:
         return [Need("the GPUs", problem=reading.error or "no GPU is in sight")]
     numbered = [card for gpu in gpus if gpu != ALL for card in who.cards_numbered(int(gpu), reading)]

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple, cast
 
 from jobtrack import ci
-from jobtrack.base import clock, helper_process, text
+from jobtrack.base import clock, text
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.containers.processes import is_podman_helper
 from jobtrack.ledger.records import Job, Owns
@@ -24,8 +24,8 @@ from jobtrack.results import Item, ItemKind, Named
 # A test may send a signal and not wait for it to take effect.
 _TIME_TO_DIE = 0.5
 _GPU_TIMEOUT = 10.0
-# A leak may start another while it is ended. After this many attempts, that is left to the run's reap.
-_MOST_ATTEMPTS = 3
+# A leak may start another while it is ended. After this many reaps, that is only named.
+MOST_REAPS = 3
 # After this long the PID counter may have gone all the way round, so its value says nothing about which are new.
 _FULL_CIRCLE_SECONDS = 2.0
 _WIDEST_RANGE = 5000
@@ -40,11 +40,13 @@ class WideFixture(NamedTuple):
     """A fixture of more than function scope that is set up now."""
 
     label: int
-    # What it has returned, and what it has stored in its module or class.
-    value: object
+    # Gives what it has returned, what it keeps in its module or class, and its finalizers.
+    value: Callable[[], object]
     allowed: Sequence[str]
     # Under pytest-forked a child also tears down its copy of what its parent set up, and still has.
     pid: int
+    # Other xdist workers may use what it has started, as through a lock file.
+    is_shared: bool
 
 
 class Leak(NamedTuple):
@@ -56,7 +58,6 @@ class Leak(NamedTuple):
     to_match: Sequence[str]
     # A deferred command is listed too, but is meant to wait for the reap.
     is_deferred: bool = False
-    # None if it is not to be ended between two tests.
     named: Named | None = None
     process: Identity | None = None
     # What has become of it under --jobtrack-reap.
@@ -80,7 +81,8 @@ class _Leftovers(NamedTuple):
     ends_at: int
     # Under pytest-forked a child inherits what its parent is watching, and will report.
     watcher: int
-    attempt: int
+    # How many more reaps the scope gets under --jobtrack-reap.
+    reaps: int
 
     def has_time_left(self) -> bool:
         return procfs.now() < self.ends_at and any(procfs.living(process.identity) for process in self.processes)
@@ -116,13 +118,13 @@ class Leaks:
             if procfs.living(server):
                 label.write(server.pid, value)
 
-    def close(self, scope: int, allowed: Sequence[str], attempt: int = 1) -> None:
+    def close(self, scope: int, allowed: Sequence[str], reaps: int) -> None:
         """Notes what a scope that has just ended leaves. This never waits."""
         records = self._things.take(lambda record: self._is_due(record, record.label, scope))
         processes = self._hand_over(self._due_processes(scope))
         if processes or records:
             ends_at = procfs.now() + round(_TIME_TO_DIE * procfs.TICKS)
-            self.watched.append(_Leftovers(scope, allowed, processes, records, ends_at, os.getpid(), attempt))
+            self.watched.append(_Leftovers(scope, allowed, processes, records, ends_at, os.getpid(), reaps))
 
     def examine(self, *, wait: bool) -> None:
         """Adds the leaks to `unreported` in the order of the tests: all of them, or as far as their time is up."""
@@ -135,11 +137,10 @@ class Leaks:
             alive = self._not_exempt((process.identity, value) for process, value in left.processes.items())
             found = [*_leaks_of_processes(alive | self._born_meanwhile(left)), *self._leaked_things(left.records)]
             leaks = [leak for leak in found if not leak.is_allowed_by(left.allowed)]
-            if self.end and any(leak.named for leak in leaks):
+            if self.end and left.reaps and any(leak.named for leak in leaks):
                 leaks = self.end(leaks, self._staying(found, left))
                 self._listed.clear()  # A later test may leak a path of the same name.
-                if left.attempt < _MOST_ATTEMPTS:
-                    self.close(left.scope, left.allowed, left.attempt + 1)
+                self.close(left.scope, left.allowed, left.reaps - 1)
             self.unreported += leaks
 
     def _staying(self, found: Sequence[Leak], left: _Leftovers) -> list[Identity]:
@@ -178,7 +179,7 @@ class Leaks:
             return found
         everyones = {*procfs.own_lineage(), os.getsid(0)}
         for fixture in self._fixtures:
-            names = _names_in(fixture.value)
+            names = _names_in(fixture.value())
             for process in list(found):
                 relatives = {process.pid, process.session, *(parent.pid for parent in procfs.ancestors(process.pid))}
                 if any(str(pid) in names for pid in relatives - everyones):
@@ -193,8 +194,6 @@ class Leaks:
             return True
         if programs.is_janitor(process.name, argv) or is_podman_helper(process.name, argv):
             return True
-        if process.parent == os.getpid() and process.pid in helper_process.pids():  # One that has hung.
-            return True
         if scan.look_at(process).tag in mark.LEFT_ALONE or self._has_opted_out(process):
             return True
         ancestors = [ancestor for ancestor in procfs.ancestors(process.pid) if ancestor.pid != os.getpid()]
@@ -208,7 +207,7 @@ class Leaks:
     def _leaked_things(self, due: Sequence[OfTest]) -> Iterator[Leak]:
         """What a wider fixture refers to is looked for again when that fixture ends."""
         items = list(self._things.still_there(due))
-        known = [(fixture.label, _names_in(fixture.value)) for fixture in self._fixtures if items]
+        known = [(fixture.label, _names_in(fixture.value())) for fixture in self._fixtures if items]
         for item in items:
             if scope := next((scope for scope, names in known if names & _names_of(item)), None):
                 records = _records_of(item, due)
@@ -216,8 +215,7 @@ class Leaks:
                 self._handed_to |= dict.fromkeys(records, scope)
             elif item.key not in self._listed:
                 self._listed.add(item.key)
-                leak = _leak_of(item)
-                yield leak._replace(named=None) if self._things.is_wanted_too(item) else leak
+                yield _leak_of(item)
 
 
 def _leaks_of_processes(labelled: dict[Process, int]) -> Iterator[Leak]:
@@ -288,10 +286,10 @@ def _plain_values_in(value: object) -> Iterator[int | str | bytes]:
 
 def _members_of(value: object) -> Sequence[object]:
     kind = type(value)
-    if issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(("_pytest", "pluggy", "logging")):
+    if issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(("_pytest", "pluggy", "logging", "jobtrack.")):
         return ()
     if kind is types.FunctionType:  # Its globals would lead to everything.
-        return cast(types.FunctionType, value).__closure__ or ()
+        return (cast(types.FunctionType, value).__closure__, cast(types.FunctionType, value).__defaults__)
     return gc.get_referents(value)
 
 

@@ -1,7 +1,11 @@
 """`--jobtrack-reap`: ends the leaks of a test or a fixture while its run goes on, and writes that down."""
 
+import gc
+import multiprocessing
 import os
 from collections.abc import Sequence
+from multiprocessing.pool import Pool
+from typing import Any
 
 from jobtrack.base import clock, settings, text
 from jobtrack.base.clock import Deadline
@@ -25,6 +29,7 @@ from jobtrack.rules import selection
 def end(recorded: Recorded, leaks: Sequence[Leak], staying: Sequence[Identity]) -> list[Leak]:
     """Returns each leak with its fate, and one more for all else that is still open, such as GPU memory."""
     try:
+        _give_up_pools({leak.process.pid for leak in leaks if leak.process})
         items = _reap(recorded, [leak.named for leak in leaks if leak.named], staying)
     except Exception as error:  # Else nobody would hear of these leaks.
         return [leak._replace(fate=f"UNKNOWN: {cause(error)}", is_stuck=True) for leak in leaks]
@@ -32,6 +37,20 @@ def end(recorded: Recorded, leaks: Sequence[Leak], staying: Sequence[Identity]) 
     with_fates = [_with_fate(leak, by_name) for leak in leaks]
     still_open = (item for item in by_name.values() if item.outcome in ALARMING)
     return [*with_fates, *(_as_leak(item, leaks[0].label) for item in still_open)]
+
+
+def _give_up_pools(pids: set[int]) -> None:
+    """A Pool of this pytest would replace its dead workers, and in the end wait for ever for a lock that one has held.
+
+    Its own `terminate` would end the workers too, with no permit and no time limit. So that step is cancelled first.
+    """
+    may_have_one = any(child.pid in pids for child in multiprocessing.active_children())
+    pools: list[Any] = [one for one in gc.get_objects() if issubclass(type(one), Pool)] if may_have_one else []
+    for pool in (pool for pool in pools if any(getattr(worker, "pid", 0) in pids for worker in pool._pool)):
+        pool._terminate.cancel()
+        pool._state = pool._worker_handler._state = pool._task_handler._state = pool._result_handler._state = (
+            "TERMINATE"
+        )
 
 
 def _reap(recorded: Recorded, named: Sequence[Named], staying: Sequence[Identity]) -> list[Item]:
@@ -56,12 +75,12 @@ def _reap(recorded: Recorded, named: Sequence[Named], staying: Sequence[Identity
 def _with_fate(leak: Leak, by_name: dict[tuple[str, str, str], Item]) -> Leak:
     """It takes the leak's item out."""
     if not leak.named:
-        return leak if leak.is_deferred else leak._replace(fate="spared: another test or fixture has recorded it too")
+        return leak
     if item := by_name.pop((leak.named.kind, leak.named.id, leak.named.via), None):
         return leak._replace(fate=_fate_of(item), is_stuck=item.outcome in ALARMING)
     if procfs.living(leak.process):
         return leak._replace(fate="REMAINS: nothing proves that it is the run's", is_stuck=True)
-    return leak
+    return leak._replace(fate="gone")
 
 
 def _as_leak(item: Item, label: int) -> Leak:

@@ -18,7 +18,7 @@ from jobtrack.linux.procfs import Process
 from jobtrack.reap.interface import Request, Scene, Thing
 from jobtrack.reap.lane import plan
 from jobtrack.record.runs import Recorded
-from jobtrack.results import Item, Outcome
+from jobtrack.results import Item, ItemKind, Outcome
 from jobtrack.rules import selection
 from jobtrack.rules.permission import State
 from jobtrack.table import KINDS, SLURM_JOBS, Row
@@ -67,10 +67,6 @@ class RecordedThings:
             elif isinstance(record, Spared | SessionEnd):
                 self._context.append(record)
 
-    def is_wanted_too(self, item: Item) -> bool:
-        """By a wider fixture, or by a test of another xdist worker."""
-        return any(isinstance(record, Job | Owns) and record.id == item.id for record in self.pending)
-
     def is_spared(self, process: Process) -> bool:
         """Itself, or the container that it is the monitor of."""
         spares = [one for one in self._context if isinstance(one, Spared)]
@@ -93,8 +89,8 @@ class RecordedThings:
         return found
 
     def _live(self, row: Row, due: Sequence[OfTest]) -> list[Item]:
-        things = [thing for thing in self._look(row, due) if not thing.item.is_lost_trail]
-        if unknown := next((thing.item for thing in things if thing.item.outcome is Outcome.UNKNOWN), None):
+        things = self._look(row, due)
+        if unknown := next((thing.item for thing in things if _shows_a_failed_look(thing.item)), None):
             self._failed_kinds.add(row.name)
             warn(f"leaked {row.name.replace('_', ' ')} are not looked for in the rest of this run: {unknown.detail}")
         live = (thing.item for thing in things if _is_there(thing))
@@ -110,6 +106,12 @@ class RecordedThings:
         options = settings.options(dry_run=True, slurm_tries=1)
         request = Request(selection.REAP, options, ledger.view, Deadline(_LOOK_TIMEOUT))
         return plan(row, Scene([run], ledger), request)
+
+
+def _shows_a_failed_look(item: Item) -> bool:
+    """Doubt about one job does not. The look lacks the other tests' records, so it may doubt their jobs."""
+    is_doubt = item.is_lost_trail or (item.kind == ItemKind.JOB and not item.worth_retrying)
+    return item.outcome is Outcome.UNKNOWN and not is_doubt
 
 
 def _is_there(thing: Thing) -> bool:

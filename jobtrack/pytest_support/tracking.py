@@ -17,7 +17,7 @@ from jobtrack.ledger.records import Ended, Scope
 from jobtrack.linux import label
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
-from jobtrack.pytest_support.leaks import Leak, Leaks, WideFixture
+from jobtrack.pytest_support.leaks import MOST_REAPS, Leak, Leaks, WideFixture
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.guards import guard_as_asked
@@ -79,15 +79,10 @@ def _output_dir(config: pytest.Config, options: object) -> str | None:
     return None
 
 
-def _attributes_in_scope(request: pytest.FixtureRequest) -> dict[str, object]:
-    """setup_module and setUpClass return nothing. They keep what they make in the module or the class."""
-    if request.scope not in ("module", "class"):
-        return {}
-    return dict(getattr(getattr(request.node, "obj", None), "__dict__", {}))
-
-
-def _finalizers_of(fixturedef: pytest.FixtureDef[object]) -> int:
-    return len(getattr(fixturedef, "_finalizers", ()))
+def _attributes_in_scope(request: pytest.FixtureRequest) -> Mapping[str, object]:
+    """A view. setup_module and setUpClass return nothing, and keep what they make in the module or the class."""
+    node = request.node if request.scope in ("module", "class") else None
+    return getattr(getattr(node, "obj", None), "__dict__", {})
 
 
 class Tracking:
@@ -149,29 +144,39 @@ class Tracking:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> _Wrapper:
         before = value = self._label
-        attributes: dict[str, object] = {}
-        finalizers = _finalizers_of(fixturedef)
+        # With the rest of its generator, these are its teardown.
+        finalizers = getattr(fixturedef, "_finalizers", [])
+        finalizers_before, attributes_before = len(finalizers), {}
         if self._leaks.end:  # A wider fixture with parameters has just been torn down, to be set up with the next.
             with never_raising("look for leaks"):
                 self._leaks.examine(wait=True)
         with never_raising("label a fixture"):
             value = self._fixture_label(fixturedef)
             self._set_label(value)
-            attributes = _attributes_in_scope(request)
+            attributes_before = dict(_attributes_in_scope(request))
         outcome = yield
         with never_raising("label a fixture"):
             self._set_label(before)
             # pytest does not try such a fixture again, and nothing is going to end what it has started.
-            is_over = outcome.excinfo and _finalizers_of(fixturedef) == finalizers
+            is_over = outcome.excinfo and len(finalizers) == finalizers_before
             # Finalizers run last to first, so this one comes before the fixture's own teardown.
             fixturedef.addfinalizer(partial(self._enter_teardown, fixturedef, value))
             if fixturedef.scope != "function" and is_over and self._leaks.end:
                 self._close(value, self._allowed())
             elif fixturedef.scope != "function":
-                result = None if outcome.excinfo else outcome.get_result()
-                now = _attributes_in_scope(request)
-                stored = [one for name, one in now.items() if attributes.get(name) is not one]
-                self._wide[fixturedef] = WideFixture(value, (result, stored), self._allowed(), os.getpid())
+                kept = None if outcome.excinfo else outcome.get_result(), finalizers
+                self._wide[fixturedef] = self._as_wide(value, request, kept, attributes_before)
+
+    def _as_wide(
+        self, value: int, request: pytest.FixtureRequest, kept: object, before: Mapping[str, object]
+    ) -> WideFixture:
+        """A test may replace what the fixture has stored, as when it restarts a server."""
+        now = _attributes_in_scope(request)
+        stored = [name for name in now if before.get(name) is not now[name]]
+        is_shared = (
+            request.scope == "session" and hasattr(self._config, "workerinput") and not hasattr(request, "param")
+        )
+        return WideFixture(value, lambda: [kept, *map(now.get, stored)], self._allowed(), os.getpid(), is_shared)
 
     def _fixture_label(self, fixturedef: pytest.FixtureDef[object]) -> int:
         test = self._test_number if fixturedef.scope == "function" else 0
@@ -195,7 +200,7 @@ class Tracking:
             if fixturedef in self._after_teardown:
                 self._set_label(self._after_teardown.pop(fixturedef))
             if (wide := self._wide.pop(fixturedef, None)) and wide.pid == os.getpid():
-                self._close(wide.label, wide.allowed)
+                self._close(wide.label, wide.allowed, 0 if wide.is_shared else MOST_REAPS)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> _Wrapper:
@@ -237,9 +242,9 @@ class Tracking:
                 patterns += argument if isinstance(argument, list | tuple) else [argument]
         return list(map(str, patterns))
 
-    def _close(self, scope: int, allowed: Sequence[str]) -> None:
+    def _close(self, scope: int, allowed: Sequence[str], reaps: int = MOST_REAPS) -> None:
         if (self._mode != "off" or self._leaks.end) and scope != self._idle:
-            self._leaks.close(scope, allowed)
+            self._leaks.close(scope, allowed, reaps)
 
     def _line(self, leak: Leak, description: str) -> str:
         parts = (self._names.get(part(leak.label)) for part in (label.fixture_part, label.test_part))

@@ -59,9 +59,10 @@ def exactly(ledger: Ledger, runs: Iterable[Run]) -> Choice:
     view, family = ledger.view, ledger.with_nested(runs)
     ids = {run.id for run in family}
     problems = [problem for problem in ledger.problems if _concerns(problem, ids)]
-    for run in family:
-        if not view.may_act_on(run) and not run.finished:
-            problems.append(unchecked(short(run.id), "its records are another user's: reap as that user", run.id))
+    of_others = (run for run in family if not view.may_act_on(run) and not run.finished)
+    problems += (
+        unchecked(short(run.id), "its records are another user's: reap as that user", run.id) for run in of_others
+    )
     return Choice(ledger, taken=[run for run in family if view.may_act_on(run)], problems=problems)
 
 

@@ -22,7 +22,7 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Request
 from jobtrack.reap.lane import tell_results
-from jobtrack.results import Item, ItemKind, Life, Named, Outcome, Report
+from jobtrack.results import ALARMING, Item, ItemKind, Life, Named, Outcome, Report
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy
 from jobtrack.table import KINDS, NODES
@@ -76,12 +76,12 @@ def reap_leaks(choice: Choice, named: Sequence[Named], options: Options, deadlin
     rows = [row for row in KINDS if row.name != NODES and kinds.intersection((row.item_kind, *row.words))]
     driver = Driver(rows, request, TakenRuns(choice, request))
     driver.end_until_settled()
-    return [item for item in driver.confirm().items if not policy.excludes(item) or _may_hide_a_leak(item)]
+    return [item for item in driver.confirm().items if not (policy.excludes(item) and _is_other_trouble(item))]
 
 
-def _may_hide_a_leak(item: Item) -> bool:
-    is_no_one_thing = item.kind == ItemKind.ENGINE or item.is_lost_trail or not item.is_one_thing
-    return is_no_one_thing and item.outcome is Outcome.UNKNOWN
+def _is_other_trouble(item: Item) -> bool:
+    """An engine or a queue that could not be searched may hide a leak, and so may a client that was ended."""
+    return item.outcome in ALARMING and item.is_one_thing and item.kind != ItemKind.ENGINE and not item.is_lost_trail
 
 
 def _leave_own_run(taken: TakenRuns) -> None:

@@ -35,11 +35,6 @@ class Card(NamedTuple):
     def is_amd(self) -> bool:
         return self.device.startswith("dri/")
 
-    @property
-    def whole(self) -> str:
-        """The name of the card that it is, or is a part of."""
-        return self.name.partition("/")[0]
-
     def memory_of(self, pids: Collection[int]) -> int | None:
         sizes = [size for pid in pids if (size := self.clients.get(pid)) is not None]
         return sum(sizes) if sizes else None

@@ -37,10 +37,6 @@ class Share(NamedTuple):
     certain: bool = True
     error: str = ""
 
-    @property
-    def use(self) -> GpuUse:
-        return GpuUse(self.gpu, self.memory)
-
 
 def read_cards(seconds: float) -> Reading:
     """Beside NVIDIA's cards, AMD's get no numbers: those would clash."""
@@ -52,12 +48,9 @@ def read_cards(seconds: float) -> Reading:
 
 def strays(reading: Reading) -> set[int]:
     """Listed PIDs that name no holder here: a dead parent's, or the host's number for a process of this container."""
-    found = set()
-    for pid in {pid for card in reading.cards for pid in card.clients}:
-        process = procfs.process(pid)
-        if not process or process.dead or not may_hold_a_card(open_files.of(process).devices):
-            found.add(pid)
-    return found
+    listed = {pid: procfs.process(pid) for card in reading.cards for pid in card.clients}
+    holding = (one for one in listed.values() if one and not one.dead and may_hold_a_card(open_files.of(one).devices))
+    return listed.keys() - {process.pid for process in holding}
 
 
 def may_hold_a_card(devices: frozenset[str] | None) -> bool:
@@ -155,12 +148,12 @@ class GpuWatch:
         return reading
 
     def note(self, devices: Devices, forebears: Collection[int] = ()) -> None:
-        self._attribute(devices, forebears, self._read() if _any_may_hold(devices) else Reading())
+        self._attribute(devices, forebears, self._read() if any(map(may_hold_a_card, devices.values())) else Reading())
 
     def note_in_a_hurry(self, devices: Devices, forebears: Collection[int], seconds: float) -> None:
         """For processes whose signal is waiting. If NVML takes longer than this, it is left for `catch_up`."""
         reading = Reading()
-        if _any_may_hold(devices):
+        if any(map(may_hold_a_card, devices.values())):
             reading = nvml.NO_ANSWER if self._unanswered or seconds <= 0 else self._read(seconds)
         if reading.timed_out:
             self._unanswered.update(devices)
@@ -185,7 +178,7 @@ class GpuWatch:
                 self.shares[identity] = found
 
     def uses_of(self, identity: Identity) -> tuple[GpuUse, ...]:
-        return tuple(share.use for share in self.shares.get(identity, ()))
+        return tuple(GpuUse(share.gpu, share.memory) for share in self.shares.get(identity, ()))
 
     def items(self, processes: Mapping[Identity, Item], runs: Iterable[Run]) -> list[Item]:
         """One for each run and card. `processes` says what became of each holder.
@@ -258,10 +251,6 @@ class GpuWatch:
         if before and (warning := _mps_warning(holders, before, after)):
             item = item._replace(detail=". ".join(filter(None, (item.detail, warning))), has_warning=True)
         return item
-
-
-def _any_may_hold(devices: Devices) -> bool:
-    return any(map(may_hold_a_card, devices.values()))
 
 
 def _is_freeing(before: Card | None, now: Card | None) -> bool:

@@ -13,6 +13,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.linux import file_identity, open_files, procfs
 from jobtrack.linux.mounts import is_within
 from jobtrack.linux.open_files import SHM
+from jobtrack.linux.procfs import Process
 from jobtrack.reap import recorded_things
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
@@ -79,6 +80,11 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
     return [
         _item(path, info, run, Outcome.UNTRACKED, UNUSED) for path, info, run in newcomers if _key(info) not in users
     ]
+
+
+def made_since(process: Process, segments: Collection[Key]) -> list[Key]:
+    start = procfs.wall_time(process.start) - clock.FILE_TIME_LAG
+    return [_key(info) for path, info in all_files() if _key(info) in segments and _birth(path, info) >= start]
 
 
 def _began(run: Run) -> float:

@@ -13,20 +13,18 @@ _NO_CARD = ("", "-1", "NoDevFiles")
 def cards_of_job(cards: Sequence[Card], environ: Mapping[str, str]) -> Sequence[Card]:
     """Every card, if no variable is set. On AMD the second variable chooses among the cards of the first."""
     nvidia = [card for card in cards if not card.is_amd]
-    if nvidia and ("CUDA_VISIBLE_DEVICES" in environ or len(nvidia) == len(cards)):
+    if nvidia and "CUDA_VISIBLE_DEVICES" in environ:
         return _chosen(nvidia, "CUDA_VISIBLE_DEVICES", environ)
     of_hip = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
     variables = [name for name in ("ROCR_VISIBLE_DEVICES",) if name in environ]
     variables += [name for name in of_hip if name in environ][:1]
-    for variable in variables:
+    for variable in variables if len(nvidia) < len(cards) else ():
         cards = _chosen([card for card in cards if card.is_amd], variable, environ)
     return cards
 
 
 def _chosen(cards: Sequence[Card], variable: str, environ: Mapping[str, str]) -> Sequence[Card]:
     """An entry that names no card ends the list."""
-    if variable not in environ:
-        return cards
     entries = [entry.strip() for entry in environ[variable].split(",")]
     named = takewhile(bool, (_named_by(entry, cards) for entry in entries))
     chosen = list({card.name: card for some in named for card in some}.values())
@@ -42,8 +40,8 @@ def _chosen(cards: Sequence[Card], variable: str, environ: Mapping[str, str]) ->
 def _named_by(entry: str, cards: Sequence[Card]) -> list[Card]:
     """A number counts only the cards in reach, as in a Slurm job. The start of a UUID is enough."""
     if entry.isdecimal():
-        wholes = list(dict.fromkeys(card.whole for card in cards))
-        return [card for card in cards if str(wholes.index(card.whole)) == entry]
+        wholes = list(dict.fromkeys(card.device for card in cards))
+        return [card for card in cards if str(wholes.index(card.device)) == entry]
     # MIG-GPU-UUID/1/0 is the older name of an instance. It counts for its whole card.
     start = entry.replace("MIG-GPU-", "GPU-").partition("/")[0].lower()
     return [card for card in cards if start and any(uuid.lower().startswith(start) for uuid in card.uuids)]

@@ -1,6 +1,7 @@
 """`--jobtrack-reap`. The tests inside assert what the next test finds."""
 
 import os
+import shutil
 import signal
 import subprocess
 
@@ -127,7 +128,7 @@ def test_another_xdist_workers_test_keeps_its_process_and_its_paths(suite, box):
     """
     result = suite.run(tests, REAP, "-p", "xdist", "-n", "2", "--dist=loadgroup")
     assert result.code == 0, result
-    assert len(result.leaks) == 4
+    assert [fate.partition(":")[0] for fate in fates(result)] == ["killed", "removed", "spared", "spared"]
     assert box.reap().item(box.path / "outer")["outcome"] == "ended"
 
 
@@ -286,3 +287,78 @@ def test_an_interrupted_pytest_leaves_the_rest_to_the_reap_and_one_that_stops_ea
     """
     assert suite.run(tests, REAP, "-x").culprits == ["fixture server"]
     assert suite.workers.left() == left
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_leaked_pool_neither_replaces_its_workers_nor_hangs_pytest(suite, method):
+    tests = f"""
+        import multiprocessing
+        pools = []
+
+        def test_leaks():
+            pools.append(multiprocessing.get_context("{method}").Pool(2))
+            pools[0].apply(abs, [1]), pools[0].apply_async(time.sleep, [600])
+
+        def test_next():
+            assert not multiprocessing.active_children()
+            pytest.raises(ValueError, pools[0].apply, abs, [1])
+            pools.pop().terminate()
+    """
+    result = suite.run(tests, REAP, "-rA")
+    assert result.code == 0, result
+    assert fates(result) == ["killed"] * 2
+    assert "KeyboardInterrupt" not in result.out
+
+
+def test_what_a_fixtures_teardown_or_its_class_refers_to_stays(suite):
+    tests = """
+        @pytest.fixture(scope="module")
+        def start(request):
+            def start(kind):
+                process = leave(kind)
+                request.addfinalizer(lambda process=process: process.kill())
+            return start
+
+        def test_starts(start): start("setsid")
+
+        class TestServer(__import__("unittest").TestCase):
+            @classmethod
+            def setUpClass(cls): cls.server = leave("early_child")
+            @classmethod
+            def tearDownClass(cls): cls.server.kill()
+            def test_1_restarts(self): self.server.kill(); self.server.wait(); type(self).server = leave("plain_child")
+            def test_2_next(self): assert alive() == {"setsid", "plain_child"}
+    """
+    result = suite.run(tests, REAP)
+    assert (result.code, result.leaks) == (0, []), result
+
+
+def test_under_xdist_what_a_sessions_fixture_leaves_is_only_named(suite):
+    tests = '@pytest.fixture(scope="session")\ndef server(): leave("setsid")\ndef test_it(server): pass'
+    assert suite.run(tests, REAP, "-p", "xdist", "-n", "1").culprits == ["fixture server"]
+    assert suite.workers.left() == {"setsid"}
+
+
+def test_shared_memory_that_is_older_than_the_leak_stays(suite, box):
+    shm = box.folder("shm")
+    tests = f"""
+        @pytest.fixture(scope="module")
+        def weights(): open("{shm}/psm_weights", "w"), time.sleep(0.05)
+        def test_leaks(weights): leave("setsid", WORKER_OPENS="{shm}/psm_weights:{shm}/psm_own")
+    """
+    assert suite.run(tests, REAP).code == 0
+    assert [path.name for path in shm.iterdir()] == ["psm_weights"]
+
+
+def test_another_tests_job_from_the_same_node_does_not_turn_the_check_off(suite, slurm):
+    tests = """
+        def test_one():
+            job = subprocess.check_output("sbatch --parsable -o /dev/null --wrap 'touch up; sleep 600'", shell=True)
+            while not os.path.exists("up"): time.sleep(0.01)
+            os.system(f"setsid -w $SBATCH -H --wrap true; scancel {int(job)}")
+            while subprocess.getoutput(f"squeue -h -j {int(job)}"): time.sleep(0.05)
+        def test_two(): os.system("sbatch -H --wrap true")
+    """
+    result = suite.run(tests, REAP, "-s", env={"SBATCH": shutil.which("sbatch")})
+    assert "not looked for" not in result.err
+    assert result.culprits == ["test_it.py::test_two"]

@@ -77,6 +77,9 @@ class Paths(Kind):
         objections = [OLDER] if latest.data.is_older else []
         if any(are_nested(spared, path) for spared in recorded_things.spared_ids(scene, run, ItemKind.PATH)):
             objections.append(SPARED_ON_REQUEST)
+        of_others = (one for one in records if one.record.label != latest.record.label)
+        if self._request.policy.only and any(one.data.identity == latest.data.identity for one in of_others):
+            objections.append(NOT_THE_LEAK)
         if run.ci and latest.data.may_be_in_checkout and not latest.data.is_tmpdir:
             # The runner unpacks the next job's caches and artifacts there before that job has a process.
             remedy = f"jobtrack reap --run {short(run.id)}"

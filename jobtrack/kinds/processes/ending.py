@@ -10,6 +10,7 @@ from jobtrack.kinds.processes.sender import Sender
 from jobtrack.linux import open_files, procfs, programs, signals
 from jobtrack.linux.procfs import Identity, Moment
 from jobtrack.linux.signals import EarlierSignal
+from jobtrack.reap.interface import Request
 
 # After this long under SIGKILL a process no longer holds up the other kinds. Later looks still wait for it.
 _KILL_TIMEOUT = 1.0
@@ -23,8 +24,10 @@ _INPUT, _OUTPUT, _ERRORS = 0, 1, 2
 
 
 class Ending:
-    def __init__(self, finder: Finder, sender: Sender, earlier_signal: Callable[[], EarlierSignal | None]) -> None:
-        self.own_clean_up = _OwnCleanUp(earlier_signal)
+    def __init__(self, finder: Finder, sender: Sender, request: Request) -> None:
+        self.own_clean_up = _OwnCleanUp(request.earlier_signal)
+        # Between two tests, the pytest that the leaks are below is the reaper. Its forks look like a pytest too.
+        self._is_below_pytest = bool(request.policy.only)
         self._finder = finder
         self._sender = sender
 
@@ -55,7 +58,7 @@ class Ending:
     def _start_teardown(self, targets: Sequence[Claim]) -> list[Claim]:
         """Returns those that get a head start, in which they can stop the other processes in their own way."""
         at_work = self.own_clean_up.find_already_at_work(self._finder.present)
-        pytests = self._pytests_among(self._without_own_clean_up(targets))
+        pytests = [] if self._is_below_pytest else self._pytests_among(self._without_own_clean_up(targets))
         # On SIGINT pytest runs its teardown and writes its JUnit file. On SIGTERM it does neither.
         self._ask(pytests, signal.SIGINT)
         return [*pytests, *(claim for claim in at_work if claim in targets)]

@@ -44,7 +44,9 @@ class Holdings:
             if listening := {socket: ports[socket] for socket in its.sockets if socket in ports}:
                 self._ports[claim.process.identity] = listening
             if claim.is_to_be_ended:
-                self._segments.update(dict.fromkeys(its.segments, claim.trace.run))
+                # Between two tests, one that is older than the leak may be a fixture's.
+                own = shm.made_since(claim.process, its.segments) if self._request.policy.only else its.segments
+                self._segments.update(dict.fromkeys(own, claim.trace.run))
         self._of_system_v |= system_v.made_by(
             {one.process.identity: one.trace.run for one in claims if one.is_to_be_ended}
         )

@@ -40,7 +40,7 @@ class Processes(Kind):
         super().__init__(request)
         self._sender = Sender(request)
         self._finder = Finder(request, self._sender, self._before_any_signal, lambda entries: self._note(entries))
-        self._ending = Ending(self._finder, self._sender, request.earlier_signal)
+        self._ending = Ending(self._finder, self._sender, request)
         self._describer = Describer(request, self._sender)
         self._holdings = Holdings(request)
         self._notes_holdings = note_holdings
