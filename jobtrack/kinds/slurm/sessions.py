@@ -30,6 +30,7 @@ from jobtrack.ledger.records import (
     TERMINAL_SESSION,
     Job,
     Opened,
+    Reaped,
     Seen,
     Session,
     SessionEnd,
@@ -77,7 +78,9 @@ class Lead(NamedTuple):
 def windows(run: Run) -> Iterator[Window]:
     """The sessions of a run that may have made a job which is not in its journal."""
     ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
-    for session in run.all(Session):
+    # A job's session has ended with the job, so after a reap that has found no job left its ID may be anyone's.
+    all_gone = max((one.time for one in run.all(Reaped) if one.jobs_seen and not one.open_jobs), default=0)
+    for session in (one for one in run.all(Session) if one.kind != JOB_SESSION or one.time > all_gone):
         end = ends.get((session.sid, session.time))
         if session.kind in OF_A_WHOLE_RUN:
             seen = [record.time for record in run.all(Seen)]

@@ -162,3 +162,19 @@ def test_what_an_ended_job_has_submitted_is_unknown_for_as_long_as_it_is_queued(
     assert names(slurm) == ["child"]
     box.jobtrack("spare", "--job", *slurm.queue())
     assert box.reap(env=gitlab(1)).code == 0
+
+
+def test_once_a_reap_has_seen_a_job_gone_its_sessions_id_is_free_for_a_neighbour(box, slurm):
+    run = box.start_run()
+    box.jobtrack("record-job", job := slurm.submit(), env={"JOBTRACK_RUN": box.journals()[0].name[:15]})
+    slurm.wait_for(job)
+    run.kill_root()
+    assert box.reap().item(job, "job")["outcome"] == "ended"
+    neighbour = box.start(["sh", "-c", f"{SBATCH} -J neighbour {HELD}"])
+    assert neighbour.wait() == 0
+    assert any(record["kind"] == "job" for record in box.records("session", box.output / ".jobtrack"))
+    box.rewrite_journals(lambda record: record.get("kind") == "job" and record.update(sid=neighbour.pid))
+
+    assert box.reap().code == 0
+
+    assert names(slurm) == ["neighbour"]
