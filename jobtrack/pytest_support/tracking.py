@@ -170,9 +170,9 @@ class Tracking:
     def _as_wide(
         self, value: int, request: pytest.FixtureRequest, kept: object, before: Mapping[str, object]
     ) -> WideFixture:
-        """A test may replace what the fixture has stored, as when it restarts a server."""
+        """A test may replace what the fixture has stored, as when it restarts a server, or add to its class."""
         now = _attributes_in_scope(request)
-        stored = [name for name in now if before.get(name) is not now[name]]
+        stored = now.keys() if request.scope == "class" else [name for name in now if before.get(name) is not now[name]]
         is_shared = (
             request.scope == "session" and hasattr(self._config, "workerinput") and not hasattr(request, "param")
         )

@@ -83,7 +83,7 @@ def unused_newcomers(runs: Iterable[Run], looked_at: Collection[str]) -> list[It
 
 
 def made_since(process: Process, segments: Collection[Key]) -> list[Key]:
-    start = procfs.wall_time(process.start) - clock.FILE_TIME_LAG
+    start = procfs.wall_time(process.start + 1)  # Its true start is somewhere in that tick.
     return [_key(info) for path, info in all_files() if _key(info) in segments and _birth(path, info) >= start]
 
 

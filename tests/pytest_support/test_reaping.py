@@ -325,9 +325,10 @@ def test_what_a_fixtures_teardown_or_its_class_refers_to_stays(suite):
             @classmethod
             def setUpClass(cls): cls.server = leave("early_child")
             @classmethod
-            def tearDownClass(cls): cls.server.kill()
+            def tearDownClass(cls): cls.server.kill(), cls.late.kill()
+            def test_0_adds(self): type(self).late = leave("late")
             def test_1_restarts(self): self.server.kill(); self.server.wait(); type(self).server = leave("plain_child")
-            def test_2_next(self): assert alive() == {"setsid", "plain_child"}
+            def test_2_next(self): assert alive() == {"setsid", "plain_child", "late"}
     """
     result = suite.run(tests, REAP)
     assert (result.code, result.leaks) == (0, []), result
@@ -343,8 +344,10 @@ def test_shared_memory_that_is_older_than_the_leak_stays(suite, box):
     shm = box.folder("shm")
     tests = f"""
         @pytest.fixture(scope="module")
-        def weights(): open("{shm}/psm_weights", "w"), time.sleep(0.05)
-        def test_leaks(weights): leave("setsid", WORKER_OPENS="{shm}/psm_weights:{shm}/psm_own")
+        def weights(): open("{shm}/psm_weights", "w")
+        def test_leaks(weights):
+            script = "sleep 0.05; exec 3<psm_weights 4>psm_own; echo; exec sleep 600"
+            subprocess.Popen(["sh", "-c", script], cwd="{shm}", stdout=subprocess.PIPE).stdout.readline()
     """
     assert suite.run(tests, REAP).code == 0
     assert [path.name for path in shm.iterdir()] == ["psm_weights"]
