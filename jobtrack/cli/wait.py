@@ -95,8 +95,14 @@ def _show(found: Sequence[Need], reaped: Report, *, json: bool) -> Result:
     verdict = f"Still taken: {_names(taken)}." if taken else f"Free: {_names(found) or 'this job was given no GPU'}."
     if not json and (taken or not problems):
         print(verdict, flush=True)
-    as_json = loads(logs.report_as_json(reaped))
-    show_holders(HoldersFound(holders, notes), next_steps(holders, ""), "", json=json, result=result, reaped=as_json)
+    show_holders(
+        HoldersFound(holders, notes),
+        next_steps(holders, ""),
+        "",
+        json=json,
+        result=result,
+        reaped=loads(logs.report_as_json(reaped)),
+    )
     return result
 
 

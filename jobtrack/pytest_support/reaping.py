@@ -48,9 +48,8 @@ def _give_up_pools(pids: set[int]) -> None:
     pools: list[Any] = [one for one in gc.get_objects() if issubclass(type(one), Pool)] if may_have_one else []
     for pool in (pool for pool in pools if any(getattr(worker, "pid", 0) in pids for worker in pool._pool)):
         pool._terminate.cancel()
-        pool._state = pool._worker_handler._state = pool._task_handler._state = pool._result_handler._state = (
-            "TERMINATE"
-        )
+        for part in (pool, pool._worker_handler, pool._task_handler, pool._result_handler):
+            part._state = "TERMINATE"
 
 
 def _reap(recorded: Recorded, named: Sequence[Named], staying: Sequence[Identity]) -> list[Item]:
@@ -80,7 +79,7 @@ def _with_fate(leak: Leak, by_name: dict[tuple[str, str, str], Item]) -> Leak:
         return leak._replace(fate=_fate_of(item), is_stuck=item.outcome in ALARMING)
     if procfs.living(leak.process):
         return leak._replace(fate="REMAINS: nothing proves that it is the run's", is_stuck=True)
-    return leak._replace(fate="gone")
+    return leak._replace(fate="no longer found")
 
 
 def _as_leak(item: Item, label: int) -> Leak:

@@ -144,7 +144,7 @@ class Tracking:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> _Wrapper:
         before = value = self._label
-        # With the rest of its generator, these are its teardown.
+        # They are its teardown. The rest of a generator is one of them.
         finalizers = getattr(fixturedef, "_finalizers", [])
         finalizers_before, attributes_before = len(finalizers), {}
         if self._leaks.end:  # A wider fixture with parameters has just been torn down, to be set up with the next.

@@ -35,6 +35,7 @@ OF_JOBTRACK_ITSELF = {
     "kinds/ssh/cli.py": "a visit's ledger",
     "ledger/files.py": "its temporary files",
     "ledger/updates.py": "journals",
+    "pytest_support/reaping.py": "it cancels a Pool's own ending of its workers, which would need no permit",
     "reap/steps.py": "a run's anchor",
     "record/keeper.py": "it passes its caller's signals on to its own child",
     "supervise/anchor.py": "it passes its caller's signals on to its own child",

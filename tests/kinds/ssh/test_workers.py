@@ -265,6 +265,6 @@ def test_the_detached_children_of_a_launchers_ranks_end_on_two_hosts(box, hosts,
 
 
 def test_a_question_of_another_release_is_refused(box):
-    result = box.run([sys.executable, "-m", "jobtrack", "visit"], stdin=b'{"version": 2}')
+    result = box.run([sys.executable, "-m", "jobtrack", "visit"], stdin=b'{"version": 99}')
     assert result.code == 2
     assert "another release" in result.err
