@@ -142,6 +142,7 @@ class Driver:
             notes=[note for lane in lanes for note in lane.summary.notes],
             partly_traced=any(lane.summary.partly_traced for lane in lanes),
             postponed=postponed.union(*(lane.summary.postponed for lane in lanes)),
+            broke_off=any(lane.failure for lane in lanes),
         )
 
     def _of_unknown_kinds(self) -> list[Item]:
@@ -161,10 +162,6 @@ class Driver:
             for owns in run.unsettled()
             if owns.kind not in known
         ]
-
-    @property
-    def has_failed_kind(self) -> bool:
-        return any(lane.failure for lane in self._lanes)
 
     def end_last_things(self) -> list[Item]:
         """This may end the reaper itself. Returns an unknown item for each thing whose kind failed at it."""

@@ -59,6 +59,8 @@ class Summary(NamedTuple):
     postponed: Collection[str] = ()
     # The keys of the items that other kinds have for what they cannot check from here, and that this one has checked.
     answered_for: Collection[ItemKey] = ()
+    # Of a whole reap: a kind raised or hung.
+    broke_off: bool = False
 
 
 class Scene(NamedTuple):

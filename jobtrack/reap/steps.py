@@ -52,7 +52,7 @@ def reap(
         driver.end_until_settled()
     findings = driver.confirm()
 
-    report = report._replace(broke_off=driver.has_failed_kind)
+    report = report._replace(broke_off=findings.broke_off)
     report = build_report.with_findings(report, findings, taken, request)
     tell_results(report.items)
     verdicts = write_result.verdicts(request, taken, report)

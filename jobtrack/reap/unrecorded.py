@@ -33,7 +33,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
     # A journal that names neither a root nor a job, as a full disk leaves one, counts as no record.
     nameless = {run.id for run, _ in choice.left if run.has_processes and not run.root and not run.ci}
     proved, doubtful = [], {}
-    for run_id, carriers in _marks_of_its_time(view.ci, ledger, nameless, options):
+    for run_id, carriers in _marks_of_its_time(view.ci, ledger, nameless, options, deadline):
         jobs = list(filter(None, map(ci.job_of_process, carriers)))
         if any(ci.different_jobs(job, view.ci) for job in jobs):
             continue
@@ -57,7 +57,7 @@ def added_to(choice: Choice, options: Options, deadline: Deadline) -> Choice:
 
 
 def _marks_of_its_time(
-    job: CiJob, ledger: Ledger, nameless: Collection[str], options: Options
+    job: CiJob, ledger: Ledger, nameless: Collection[str], options: Options, deadline: Deadline
 ) -> Iterator[tuple[str, Sequence[Process]]]:
     """Each run that has no record, with its processes, the oldest first. The runner's hook reaps its own."""
     marks = {pid: opening.carried(pid, {}) for pid in procfs.pids()}
@@ -65,7 +65,9 @@ def _marks_of_its_time(
     living = (process for process in map(procfs.process, unknown) if process and not process.dead)
     for run_id, carriers in grouped(sorted(living, key=lambda one: one.start), lambda one: marks[one.pid]).items():
         is_the_hooks = any(procfs.environ(one).get(settings.HOOK_VARIABLE) == run_id for one in carriers)
-        if not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options):
+        is_of_its_time = not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options)
+        # A neighbour may have been recorded since the ledger was read.
+        if is_of_its_time and (run_id in nameless or not ledger.again(deadline).named(run_id)):
             yield run_id, carriers
 
 

@@ -1,5 +1,6 @@
 """What a CI job's reap finds without a record, what it says of earlier jobs, and runs that have left nothing."""
 
+import os
 import shlex
 import sys
 from datetime import datetime, timedelta, timezone
@@ -7,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from tests.support.runner import HOOK, BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
-from tests.support.sandbox import wait_until
+from tests.support.sandbox import gitlab, wait_until
 from tests.support.slurm import HELD
 
 SYSTEMS = pytest.mark.parametrize("system", [GitLabJob, GitHubJob, BuildkiteJob, JenkinsJob], ids=lambda one: one.name)
@@ -140,3 +141,22 @@ def test_runs_outside_ci_that_have_left_nothing_are_finished_and_do_not_pile_up(
     assert result.code == (0 if has_output else 2)
     assert len([run for run in result.json["runs"] if run["left"]]) == len(workers.left()) == (not has_output)
     assert len(box.journals(box.path / ".local/state/jobtrack/runs")) == (not has_output)
+
+
+def test_a_neighbour_that_records_itself_while_the_reap_begins_is_not_taken_for_unrecorded(box):
+    neighbour = box.workers()
+    program = f"""
+        import subprocess
+        from jobtrack.base import clock, settings
+        from jobtrack.ledger.directories import Directories
+        from jobtrack.ledger.reader import Ledger
+        from jobtrack.reap import choose, unrecorded
+
+        choice = choose.by_rules(Ledger.read(Directories.from_settings(), clock.Deadline(30)))
+        subprocess.run(["env", "CI_JOB_ID=", "sh", "-c", {leaking(neighbour)!r}], check=True)
+        print(unrecorded.added_to(choice, settings.options(), clock.Deadline(30)).items)
+    """
+    job = gitlab(f"52{os.getpid()}", CI_JOB_STARTED_AT=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"))
+    result = box.python(program, env=job)
+    assert result.code == 0, result
+    assert f"id='{neighbour.pid('double_fork')}'" not in result.out
