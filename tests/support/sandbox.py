@@ -316,6 +316,12 @@ class Sandbox:
                     with contextlib.suppress(psutil.Error):
                         process.send_signal(signum)
             time.sleep(0.01)
+        # Behind su a retitled worker has neither tag. Left alive, it would be unknown to the reaps of later tests.
+        for workers in (Workers(ready.parent) for ready in self.path.glob("*/retitled.ready")):
+            with contextlib.suppress(OSError, psutil.Error):
+                worker = psutil.Process(workers.pid("retitled"))
+                if Path(worker.cwd()).is_relative_to(self.path):
+                    worker.kill()
         for child in self._children:
             child.poll()
             for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
