@@ -157,9 +157,7 @@ def _describe(
         shares = gpu_watch.shares(process.pid, files_of[process].devices, reading, strays, forebears)
         listening = sorted({ports[socket] for socket in files_of[process].sockets if socket in ports})
         holder = holder._replace(
-            item=holder.item._replace(
-                gpus=tuple(GpuUse(one.gpu, one.memory) for one in shares), ports=tuple(listening)
-            ),
+            item=holder.item._replace(gpus=tuple(share.use for share in shares), ports=tuple(listening)),
             is_idle=may_be_idle and not any(share.entries or share.error for share in shares),
         )
         holder = _with_run(holder, finding, ledgers) if finding else _without_ledger(holder, process)

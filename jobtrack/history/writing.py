@@ -74,12 +74,11 @@ def _was_cleared_by_its_last_hook(run: Run) -> bool:
 
 def _entry(run: Run, items: Sequence[Item], ending: RunEnd, policy: Policy, report: Report) -> HistoryEntry:
     job = run.ci
+    earlier_reaps = sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped))
     return HistoryEntry(
         time=round(clock.now(), 3),
         run=run.id if run.is_recorded else "",
-        number=0
-        if policy.caller is Caller.PYTEST
-        else 1 + sum(reaped.by != Caller.VISIT for reaped in run.all(Reaped)),
+        number=0 if policy.caller is Caller.PYTEST else earlier_reaps + 1,
         by=policy.caller,
         observed=report.dry_run,
         counted_before=run.was_observed,

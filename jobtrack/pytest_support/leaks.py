@@ -95,7 +95,12 @@ class _Leftovers(NamedTuple):
 class Leaks:
     """A scope is the label of a test, which covers its function-scoped fixtures, or of a wider fixture."""
 
-    def __init__(self, recorded: Recorded, fixtures: Collection[WideFixture]) -> None:
+    def __init__(
+        self,
+        recorded: Recorded,
+        fixtures: Collection[WideFixture],
+        end: Callable[[Sequence[Leak], Sequence[Identity]], list[Leak]] | None,
+    ) -> None:
         """`fixtures` is a view, which changes as they are set up and torn down."""
         self._opened = recorded.opened
         self._fixtures = fixtures
@@ -110,7 +115,7 @@ class Leaks:
         self.watched: list[_Leftovers] = []
         self.unreported: list[Leak] = []
         # Under --jobtrack-reap. It gets the leaks and the processes that are to stay, and adds the fate of each leak.
-        self.end: Callable[[Sequence[Leak], Sequence[Identity]], list[Leak]] | None = None
+        self.end = end
 
     def relabel_servers(self, value: int) -> None:
         """What they fork belongs to whoever asks for it, not to the test that first needed them."""

@@ -100,8 +100,7 @@ class Tracking:
         self._names: dict[int, str] = {}
         self._wide: dict[pytest.FixtureDef[object], WideFixture] = {}
         self._after_teardown: dict[pytest.FixtureDef[object], int] = {}
-        self._leaks = Leaks(recorded, self._wide.values())
-        self._leaks.end = self._end if reaps else None
+        self._leaks = Leaks(recorded, self._wide.values(), self._end if reaps else None)
         self._reported: list[str] = []
         self._secrets = text.secret_values()
         # Between tests nothing is named, not even the outer run's test that started this pytest.
@@ -147,7 +146,7 @@ class Tracking:
         # They are its teardown. The rest of a generator is one of them.
         finalizers = getattr(fixturedef, "_finalizers", [])
         finalizers_before, attributes_before = len(finalizers), {}
-        if self._leaks.end:  # A wider fixture with parameters has just been torn down, to be set up with the next.
+        if self._leaks.end:  # A wider fixture may just have been torn down, to be set up with its next parameter.
             with never_raising("look for leaks"):
                 self._leaks.examine(wait=True)
         with never_raising("label a fixture"):
@@ -164,7 +163,7 @@ class Tracking:
             if fixturedef.scope != "function" and is_over and self._leaks.end:
                 self._close(value, self._allowed())
             elif fixturedef.scope != "function":
-                kept = None if outcome.excinfo else outcome.get_result(), finalizers
+                kept = [None if outcome.excinfo else outcome.get_result(), finalizers]
                 self._wide[fixturedef] = self._as_wide(value, request, kept, attributes_before)
 
     def _as_wide(

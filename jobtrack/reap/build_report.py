@@ -61,7 +61,7 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
-    items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=before.broke_off)]
+    items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=findings.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     # The first reap takes over the trails that the plugin has lost.
     lost = [leaked.items for run in taken.runs if not run.latest_reaps for leaked in run.all(Leaked)]
@@ -76,6 +76,7 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
         notes=tuple(findings.notes),
         earlier=earlier,
         partly_traced=before.partly_traced or findings.partly_traced,
+        broke_off=findings.broke_off,
         postponed=tuple(findings.postponed),
         retry=_retry_command(taken, [*items, *before.items, *late_problems], request.policy),
     )

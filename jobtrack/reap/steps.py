@@ -52,7 +52,6 @@ def reap(
         driver.end_until_settled()
     findings = driver.confirm()
 
-    report = report._replace(broke_off=findings.broke_off)
     report = build_report.with_findings(report, findings, taken, request)
     tell_results(report.items)
     verdicts = write_result.verdicts(request, taken, report)
@@ -76,12 +75,13 @@ def reap_leaks(choice: Choice, named: Sequence[Named], options: Options, deadlin
     rows = [row for row in KINDS if row.name != NODES and kinds.intersection((row.item_kind, *row.words))]
     driver = Driver(rows, request, TakenRuns(choice, request))
     driver.end_until_settled()
-    return [item for item in driver.confirm().items if not (policy.excludes(item) and _is_other_trouble(item))]
+    return [item for item in driver.confirm().items if not _is_trouble_of_another_test(item, policy)]
 
 
-def _is_other_trouble(item: Item) -> bool:
-    """An engine or a queue that could not be searched may hide a leak, and so may a client that was ended."""
-    return item.outcome in ALARMING and item.is_one_thing and item.kind != ItemKind.ENGINE and not item.is_lost_trail
+def _is_trouble_of_another_test(item: Item, policy: Policy) -> bool:
+    """Not so an engine or a queue that could not be searched, or an ended client. Each of those may hide the leak."""
+    is_one_known_thing = item.is_one_thing and item.kind != ItemKind.ENGINE and not item.is_lost_trail
+    return item.outcome in ALARMING and is_one_known_thing and policy.excludes(item)
 
 
 def _leave_own_run(taken: TakenRuns) -> None:

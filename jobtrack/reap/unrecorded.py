@@ -65,9 +65,9 @@ def _marks_of_its_time(
     living = (process for process in map(procfs.process, unknown) if process and not process.dead)
     for run_id, carriers in grouped(sorted(living, key=lambda one: one.start), lambda one: marks[one.pid]).items():
         is_the_hooks = any(procfs.environ(one).get(settings.HOOK_VARIABLE) == run_id for one in carriers)
-        is_of_its_time = not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options)
+        may_be_this_jobs = not is_the_hooks and procfs.wall_time(carriers[0].start) >= _start_of(job, options)
         # A neighbour may have been recorded since the ledger was read.
-        if is_of_its_time and (run_id in nameless or not ledger.again(deadline).named(run_id)):
+        if may_be_this_jobs and (run_id in nameless or not ledger.again(deadline).named(run_id)):
             yield run_id, carriers
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobtrack.base import text
 
-# What may be in use on a card that nothing computes on. The driver takes up to 870 MiB, or a display server some.
+# What may be in use on a card that nothing computes on. The driver alone may report 870 MiB.
 IDLE_MEMORY = 1 << 30
 # A smaller client has no context to compute in. An idle MPS server has about 30 MiB.
 _SMALLEST_CONTEXT = 64 << 20
@@ -48,7 +48,7 @@ class Card(NamedTuple):
 
     @property
     def unseen(self) -> str:
-        """Says so if it has a holder out of sight. A driver may leave other PID namespaces out of its list."""
+        """A sentence on a holder out of sight, if it has one. A driver may list only this PID namespace."""
         amount = f"GPU {self.name} has {text.size(self.unlisted)} in use"
         return f"{amount} by something out of sight, such as another container" if self.unlisted > IDLE_MEMORY else ""
 

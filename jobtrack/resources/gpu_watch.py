@@ -37,6 +37,10 @@ class Share(NamedTuple):
     certain: bool = True
     error: str = ""
 
+    @property
+    def use(self) -> GpuUse:
+        return GpuUse(self.gpu, self.memory)
+
 
 def read_cards(seconds: float) -> Reading:
     """Beside NVIDIA's cards, AMD's get no numbers: those would clash."""
@@ -178,7 +182,7 @@ class GpuWatch:
                 self.shares[identity] = found
 
     def uses_of(self, identity: Identity) -> tuple[GpuUse, ...]:
-        return tuple(GpuUse(share.gpu, share.memory) for share in self.shares.get(identity, ()))
+        return tuple(share.use for share in self.shares.get(identity, ()))
 
     def items(self, processes: Mapping[Identity, Item], runs: Iterable[Run]) -> list[Item]:
         """One for each run and card. `processes` says what became of each holder.

@@ -46,10 +46,12 @@ def segments() -> Iterator[Segment]:
 
 def made_by(makers: Mapping[Identity, Run]) -> dict[int, Run]:
     """By their IDs. The makers must be alive: only then is it sure that nobody else has had their PIDs since."""
-    by_pid = {maker.pid: maker for maker in makers}
-    pairs = ((one, by_pid[one.maker]) for one in segments() if one.maker in by_pid)
-    in_time = ((one, makers[maker]) for one, maker in pairs if procfs.wall_time(maker.start) < one.made + _GRAIN)
-    return {segment.id: run for segment, run in in_time if segment.uid == run.uid}
+    same_pid = ((one, maker, run) for one in segments() for maker, run in makers.items() if one.maker == maker.pid)
+    return {
+        segment.id: run
+        for segment, maker, run in same_pid
+        if segment.uid == run.uid and procfs.wall_time(maker.start) < segment.made + _GRAIN
+    }
 
 
 def made_by_dead_roots(runs: Iterable[Run]) -> dict[int, Run]:

@@ -8,17 +8,18 @@ from jobtrack.base.errors import WrongCall
 from jobtrack.resources.cards import Card
 
 _NO_CARD = ("", "-1", "NoDevFiles")
+# The first that is set counts.
+_OF_HIP = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 def cards_of_job(cards: Sequence[Card], environ: Mapping[str, str]) -> Sequence[Card]:
-    """Every card, if no variable is set. On AMD the second variable chooses among the cards of the first."""
+    """Every card, if no variable is set. On AMD, HIP's variable chooses among the cards that ROCR's has left."""
     nvidia = [card for card in cards if not card.is_amd]
     if nvidia and "CUDA_VISIBLE_DEVICES" in environ:
         return _chosen(nvidia, "CUDA_VISIBLE_DEVICES", environ)
-    of_hip = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-    variables = [name for name in ("ROCR_VISIBLE_DEVICES",) if name in environ]
-    variables += [name for name in of_hip if name in environ][:1]
-    for variable in variables if len(nvidia) < len(cards) else ():
+    of_hip = next((name for name in _OF_HIP if name in environ), "")
+    has_amd = any(card.is_amd for card in cards)
+    for variable in (name for name in ("ROCR_VISIBLE_DEVICES", of_hip) if has_amd and name in environ):
         cards = _chosen([card for card in cards if card.is_amd], variable, environ)
     return cards
 
@@ -33,7 +34,7 @@ def _chosen(cards: Sequence[Card], variable: str, environ: Mapping[str, str]) ->
     # CUDA counts from the fastest card, and nobody else can tell which that is.
     is_own_order = environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and len({card.model for card in cards} - {""}) > 1
     if is_own_order and any(map(str.isdecimal, entries)) and 0 < len(chosen) < len(cards):
-        raise WrongCall("CUDA numbers unlike cards in its own order: set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs")
+        raise WrongCall("the cards differ, so CUDA may reorder them: set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs")
     return chosen
 
 

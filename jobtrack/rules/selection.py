@@ -28,7 +28,7 @@ class Policy(NamedTuple):
     only: tuple[Named, ...] = ()
 
     def excludes(self, item: Item) -> bool:
-        """Of the processes, such a reap finds only the named ones and their trees."""
+        """Whether `only` leaves it out. Never a process: the search for those already stops at the leaks' trees."""
         is_named = any((one.kind, one.id, one.label) == (item.kind, item.id, item.label) for one in self.only)
         return bool(self.only) and not is_named and item.kind not in OF_PROCESSES
 

@@ -1,6 +1,6 @@
 """What the next job needs back from a run's processes: GPU memory, ports and shared memory.
 
-None of these has a proof of its own. Each is the run's because a process of the run held it before it was signalled.
+None of these has a proof of its own. Each is the run's because a process of the run held or made it before its signal.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -43,7 +43,7 @@ class Holdings:
             its = files[claim.process.identity]
             if listening := {socket: ports[socket] for socket in its.sockets if socket in ports}:
                 self._ports[claim.process.identity] = listening
-            if claim.is_to_be_ended:
+            if claim.is_to_be_ended and its.segments:
                 # Between two tests, one that is older than the leak may be a fixture's.
                 own = shm.made_since(claim.process, its.segments) if self._request.policy.only else its.segments
                 self._segments.update(dict.fromkeys(own, claim.trace.run))
