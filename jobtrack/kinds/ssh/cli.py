@@ -60,7 +60,7 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
         return VisitAnswer(VISIT_VERSION, here.host)
     marks = tuple(handed.id for handed in question.runs)
     unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0], detail=_NO_MARK)
-    doubts = [] if _can_mark(marks[0], deadline) else [unknown]
+    doubts = [] if _can_mark(deadline) else [unknown]
     state = state_dir()
     own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
     directories = Directories(own_folder, state, visited=marks)
@@ -109,15 +109,16 @@ def _run_here(run_id: str, question: VisitQuestion, directories: Directories) ->
     return Run(run_id, os.geteuid(), [opened])
 
 
-def _can_mark(run_id: str, deadline: Deadline) -> bool:
-    argv = ["sh", "-c", f"{marking_prefix(run_id)} cat /proc/self/limits"]
+def _can_mark(deadline: Deadline) -> bool:
+    """Not with the run's own mark: a visit by another route would take the probe for one of the run's processes."""
+    argv = ["sh", "-c", f"{marking_prefix(mark.NO_RUN)} cat /proc/self/limits"]
     try:
         limits = helper_process.run_command(argv, deadline.within(_MARK_TIMEOUT, at_least=1)).output
     except BlockingIOError:  # The run's workers have used up the limit on processes.
         return True
     except TimeoutError:
         return False
-    return b"%d" % mark.value(mark.RUN, run_id) in limits.split()
+    return b"%d" % mark.value(mark.RUN, mark.NO_RUN) in limits.split()
 
 
 def _recorded_here(run: Run, view: Viewpoint) -> Iterator[RecordedThere]:
