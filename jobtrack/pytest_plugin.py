@@ -69,12 +69,24 @@ def _start_if_asked(config: pytest.Config, options: object) -> None:
         start(config, options, asked)
 
 
+def _may_be_in_a_run() -> bool:
+    may_be_marked = resource.getrlimit(_LIMIT_WITH_THE_MARK)[0] != resource.RLIM_INFINITY
+    return may_be_marked or bool(os.environ.get("JOBTRACK_RUN"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if _may_be_in_a_run():
+        from jobtrack.pytest_support import progress
+
+        progress.prepare_for_a_hang(session.config)
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     """By now any conftest has recorded its run. A pytest that a test has started leaves the naming to that test."""
-    if session.config.pluginmanager.has_plugin("jobtrack-tracking") or "PYTEST_CURRENT_TEST" in os.environ:
-        return
-    may_be_marked = resource.getrlimit(_LIMIT_WITH_THE_MARK)[0] != resource.RLIM_INFINITY
-    if may_be_marked or os.environ.get("JOBTRACK_RUN"):
+    pytest_sessionstart(session)
+    is_tracked = session.config.pluginmanager.has_plugin("jobtrack-tracking")
+    if _may_be_in_a_run() and not is_tracked and "PYTEST_CURRENT_TEST" not in os.environ:
         from jobtrack.pytest_support import progress
 
         progress.start(session.config)

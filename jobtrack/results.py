@@ -258,6 +258,49 @@ def unchecked(where: str, detail: str, run: str = "", kind: str = ItemKind.PROCE
     return Item(kind, where, Outcome.UNKNOWN, Evidence.LEDGER, run, detail=detail)
 
 
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+
+class Stack(NamedTuple):
+    """Of one thread, from the innermost frame outwards."""
+
+    frames: tuple[Frame, ...]
+    is_main: bool = False
+
+
+REFUSED = "the kernel refused"
+
+
+class Whereabouts(NamedTuple):
+    """Where a process or a Slurm job was, before anything was ended."""
+
+    kind: str
+    id: str
+    run: str
+    name: str
+    # As the kernel or Slurm gives it, and then the kernel's function or Slurm's reason.
+    state: str
+    waits_for: str = ""
+    # Of a process. `problem` says why a Python has no threads here.
+    host: str = ""
+    rank: str = ""
+    threads: tuple[Stack, ...] = ()
+    problem: str = ""
+    # Of a job, and how long it has been waiting or running.
+    nodes: str = ""
+    seconds: float = 0
+
+
+class OpenTest(NamedTuple):
+    """It has begun and not ended. The seconds are up to the run's end, or up to now if nobody has seen that."""
+
+    name: str
+    seconds: float
+
+
 class RunSummary(NamedTuple):
     id: str
     life: Life
@@ -268,8 +311,12 @@ class RunSummary(NamedTuple):
     left: LeftBecause | None = None
     user: str = ""
     ending: RunEnd = RunEnd.UNKNOWN
-    # The tests that had begun and not ended: one for each pytest process.
-    tests: tuple[str, ...] = ()
+    # Why `run` has ended it, if that was for a time limit.
+    limit: str = ""
+    # One for each pytest process.
+    tests: tuple[OpenTest, ...] = ()
+    # The reap is in the job that has recorded it.
+    is_own: bool = False
     # A reap has confirmed that nothing is left.
     is_finished: bool = False
 
@@ -287,6 +334,7 @@ class Earlier(NamedTuple):
     by: Caller
     time: float
     items: tuple[Item, ...]
+    whereabouts: tuple[Whereabouts, ...] = ()
 
 
 class Report(NamedTuple):
@@ -294,6 +342,9 @@ class Report(NamedTuple):
     items: tuple[Item, ...] = ()
     notes: tuple[str, ...] = ()
     earlier: tuple[Earlier, ...] = ()
+    # Of runs that were cut short, and the files that have all of it. report/logs.py says who may see it.
+    whereabouts: tuple[Whereabouts, ...] = ()
+    stack_files: tuple[str, ...] = ()
     dry_run: bool = False
     # There was less evidence than usual, so some of a run's processes or containers may not have been found.
     partly_traced: bool = False
@@ -316,6 +367,8 @@ class Report(NamedTuple):
             items=self.items + other.items,
             notes=tuple(dict.fromkeys(self.notes + other.notes)),
             earlier=self.earlier + other.earlier,
+            whereabouts=self.whereabouts + other.whereabouts,
+            stack_files=self.stack_files + other.stack_files,
             partly_traced=self.partly_traced or other.partly_traced,
             broke_off=self.broke_off or other.broke_off,
             postponed=self.postponed + other.postponed,

@@ -113,6 +113,11 @@ JUNIT = Setting("junit", str, "", "Write what was left behind as a JUnit report.
 SUDO = Setting("sudo", switch, False, "End the run's processes of other users through `sudo -n kill`.")
 GUARD: Setting[bool | None] = Setting("guard", switch, None)
 SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run with this key and CI project.")
+TIMEOUT = Setting("timeout", str, "", "End the run after this time. With `job`: in good time before GitLab would.")
+IDLE_TIMEOUT = Setting("idle_timeout", duration, 0.0, "End the run when it has printed nothing for this long.")
+# They are for one `jobtrack run`. Passed on, they would have the runs that are nested in it end too early.
+OF_ONE_RUN = (SUPERSEDE, TIMEOUT, IDLE_TIMEOUT)
+NO_STACKS = Setting("no_stacks", switch, False)
 NO_CAPTURE = Setting("no_capture", switch, False, "Do not record Slurm jobs, and do not label containers.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
 CONTAINERS = Setting("containers", switch, False, "Remove what docker, podman and Compose have created.")
@@ -151,11 +156,12 @@ class Options(NamedTuple):
     shared_daemons: tuple[str, ...] = SHARED_DAEMONS.default
     sudo: bool = SUDO.default
     shm_names: tuple[str, ...] = SHM_NAMES.default
+    no_stacks: bool = NO_STACKS.default
 
 
 def options(**given: Any) -> Options:
     """What is given, else what the variables say. --dry-run and --no-wait count only where they are flags."""
-    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES, SUDO, SHM_NAMES):
+    for setting in (GRACE, DEADLINE, CLOCK_SKEW, SLURM_BACKEND, SLURM_TRIES, SUDO, SHM_NAMES, NO_STACKS):
         if given.get(setting.name) is None:
             given[setting.name] = setting.read()
     return Options(shared_daemons=shared_daemons(), **given)

@@ -5,6 +5,7 @@ import os
 from itertools import takewhile
 from typing import NamedTuple
 
+from jobtrack.base import clock
 from jobtrack.base.codec import digest
 from jobtrack.ci import buildkite, github, gitlab, jenkins
 from jobtrack.ci.system import SERVERS, Environ, System, says_do_not_kill
@@ -20,6 +21,8 @@ OUTSIDE_ANY_JOB = {"CI_JOB_ID": ""}
 # Of the CI systems whose jobs jobtrack cannot tell apart.
 _SIGNS_OF_CI = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "bamboo_buildKey", "CODEBUILD_BUILD_ID")
 _AGENTS = ("Agent.Worker", *(agent for system in SYSTEMS for agent in system.agents))
+# Of a job's time, for its reap, its after_script and its artifacts. The least is counted on top of the grace.
+_SHARE_KEPT_BACK, _LEAST_KEPT_BACK, _MOST_KEPT_BACK = 0.1, 30.0, 600.0
 
 
 class Cookie(NamedTuple):
@@ -90,6 +93,15 @@ def own_environ() -> Environ:
 
 def own_job() -> CiJob | None:
     return job_of(own_environ(), os.getpid())
+
+
+def time_for_a_run(grace: float) -> float:
+    """For `--timeout job`, in seconds from now. 0 if the job's limit is not known, or seems to be past."""
+    environ, system = own_environ(), system_of(own_job())
+    times_out = system.timeout_of(environ) if system.timeout_of else 0
+    share = min((times_out - system.start_of(environ)) * _SHARE_KEPT_BACK, _MOST_KEPT_BACK)
+    left = max(times_out - clock.now(), 0)
+    return max(left - max(share, grace + _LEAST_KEPT_BACK), left / 2)
 
 
 def is_in_ci() -> bool:

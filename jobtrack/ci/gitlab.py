@@ -118,8 +118,10 @@ def _check_su() -> Health:
 def _check_script_timeout() -> Health:
     limit, job_limit = os.environ.get("RUNNER_SCRIPT_TIMEOUT", ""), os.environ.get("CI_JOB_TIMEOUT", "")
     remedy = "set RUNNER_SCRIPT_TIMEOUT, such as 55m, some minutes below the job's timeout"
+    if not limit and _timeout_of(os.environ):
+        return Health(Status.OK, f"`run --timeout job` can end a hang before the job's timeout of {job_limit} s")
     if not limit:
-        return Health(Status.WARN, "RUNNER_SCRIPT_TIMEOUT is not set, so a timeout skips after_script", remedy)
+        return Health(Status.WARN, "the job's timeout is not known, so `run --timeout job` sets no limit", remedy)
     if not re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit):
         return Health(Status.WARN, f"the runner ignores RUNNER_SCRIPT_TIMEOUT={limit}: it needs a unit", remedy)
     seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit)))

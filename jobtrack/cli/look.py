@@ -14,6 +14,7 @@ from jobtrack.cli import options, printing
 from jobtrack.explain import doctor, holders
 from jobtrack.explain.holders import Holder, HoldersFound
 from jobtrack.ledger.directories import Directories
+from jobtrack.reap import hangs
 from jobtrack.reap.steps import status
 from jobtrack.report import logs
 from jobtrack.results import ItemKind, Status
@@ -29,21 +30,24 @@ _HOLDER_KEYS = (
 @click.command("status")
 @options.output
 @options.all_users
+@click.option("--stacks", is_flag=True, help="Also show where each process is, and what each Slurm job waits for.")
 @options.of(settings.DEADLINE)
 @options.of(settings.JSON)
 @options.of(settings.SLURM_BACKEND)
 @options.verbose
-def status_command(output: str | None, all_users: bool, json: bool, **tuning: object) -> int:
+def status_command(output: str | None, all_users: bool, stacks: bool, json: bool, **tuning: object) -> int:
     """Show the runs, whether each is over, and what it still holds.
 
     Exit 3: something could not be checked.
 
     \b
-    Example:
+    Examples:
       jobtrack status
+      jobtrack status --stacks
     """
     tuned = settings.options(**tuning, dry_run=True)
     deadline = Deadline(tuned.deadline)
+    time_to_locate = min(hangs.LONGEST_LOOK, tuned.deadline / 2) if stacks else 0
     if all_users and output:
         raise click.UsageError("--all-users reads the state directories, so it takes no -o")
     with printing.progress("looking"):
@@ -51,9 +55,9 @@ def status_command(output: str | None, all_users: bool, json: bool, **tuning: ob
             from jobtrack.record.handover import Errand
             from jobtrack.supervise import as_user
 
-            report = as_user.for_all_users(Errand(tuned), deadline)
+            report = as_user.for_all_users(Errand(tuned, time_to_locate=time_to_locate), deadline)
         else:
-            report = status(Directories.from_settings(output), tuned, deadline)
+            report = status(Directories.from_settings(output), tuned, deadline, time_to_locate)
     printing.show(report, deadline, json=json, status=True)
     return exit_code_of(report)
 

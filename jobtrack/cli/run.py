@@ -8,8 +8,10 @@ from functools import partial
 
 import click
 
+from jobtrack import ci
 from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
+from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import warn
 from jobtrack.cli import options, streams
 from jobtrack.linux.mark import short
@@ -22,6 +24,8 @@ from jobtrack.supervise.run import RunOptions, run
 
 @click.command("run", context_settings=options.TAKES_COMMAND)
 @options.output
+@options.of(settings.TIMEOUT, metavar="DURATION|job")
+@options.of(settings.IDLE_TIMEOUT)
 @options.of(settings.GRACE)
 @options.of(settings.DEADLINE)
 @options.of(settings.SUPERSEDE, metavar="KEY")
@@ -36,6 +40,8 @@ from jobtrack.supervise.run import RunOptions, run
 @options.verbose
 def run_command(
     output: str | None,
+    timeout: str,
+    idle_timeout: float,
     supersede: str,
     containers: bool,
     ssh: Sequence[str],
@@ -47,23 +53,34 @@ def run_command(
 ) -> None:
     """Run a command, and end what it leaves when it exits or is cancelled.
 
-    It exits as the command did. If anything was left, a report goes to standard error.
+    It exits as the command did, or with 124 at a time limit. If anything was left, a report goes to standard error.
 
     \b
     Examples:
       jobtrack run -- pytest
       jobtrack run --tmp --grace 30s -- pytest -x
+      jobtrack run --timeout job --idle-timeout 15m -- pytest
     """
     following = Following(not no_capture, containers, capture.ssh_patterns(ssh), tmp)
-    run_options = RunOptions(following, supersede, watch_shell=not no_watch_shell)
     tuned = settings.options(**tuning)
+    run_options = RunOptions(following, supersede, not no_watch_shell, _seconds_in(timeout, tuned.grace), idle_timeout)
     run(words, output, tuned, run_options, partial(_show, grace=tuned.grace))
+
+
+def _seconds_in(timeout: str, grace: float) -> float:
+    """0 is no limit."""
+    if timeout.strip().lower() == "job":
+        return ci.time_for_a_run(grace)
+    try:
+        return settings.duration(timeout.strip() or "0")
+    except WrongCall as error:
+        raise WrongCall(f"--timeout: {error}, or the word job") from None
 
 
 def _show(report: Report, *, grace: float) -> None:
     if report.superseded_by:
         warn(f"superseded by run {short(report.superseded_by)}")
-    if any(map(_is_worth_telling, report.items)):
+    if report.whereabouts or any(run.limit for run in report.runs) or any(map(_is_worth_telling, report.items)):
         from jobtrack.report import logs
 
         logs.add_step_summary(report)

@@ -10,7 +10,7 @@ from jobtrack.base.codec import RawJson
 from jobtrack.ci import Cookie
 from jobtrack.linux.place import Place
 from jobtrack.linux.procfs import Identity
-from jobtrack.results import CiJob, Item, Outcome
+from jobtrack.results import CiJob, Item, Outcome, Whereabouts
 
 # Only a line that names a kind which 0.1.0 lacks has format 2. 0.1.0 then keeps the journal, and calls the run unknown.
 _TYPES_OF_FORMAT_2 = ("reaped", "owns", "released", "keeps")
@@ -162,6 +162,8 @@ class Ended(NamedTuple):
 
     time: float
     how: str
+    # If `run` has ended it for a time limit: which, in words.
+    limit: str = ""
 
 
 class Spared(NamedTuple):
@@ -249,6 +251,7 @@ class Reaped(NamedTuple):
     torn: int = 0
     # As `covers`, for the `Owns` records of each kind.
     covers_owned: tuple[Count, ...] = ()
+    whereabouts: tuple[Whereabouts, ...] = ()
 
 
 class Leaked(NamedTuple):

@@ -143,10 +143,10 @@ class Run:
         return {scope.label: scope.name for scope in self.all(Scope)}
 
     @property
-    def running_tests(self) -> tuple[str, ...]:
+    def running_tests(self) -> list[Scope]:
         """The last of each pytest process. One that has finished its tests has named an empty one."""
-        last_tests = {maker(scope.label): scope.name for scope in self.all(Scope) if is_of_a_test(scope.label)}
-        return tuple(dict.fromkeys(filter(None, last_tests.values())))
+        last_tests = {maker(scope.label): scope for scope in self.all(Scope) if is_of_a_test(scope.label)}
+        return list({scope.name: scope for scope in last_tests.values() if scope.name}.values())
 
     @cached_property
     def members(self) -> frozenset[Identity]:

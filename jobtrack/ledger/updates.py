@@ -42,14 +42,18 @@ def add(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> None:
 
 
 def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:
-    """The runs whose output directory took the record. A sweep finds that directory in the run's first record."""
-    hung = ledger.directories.output if ledger.snapshot.output.hung else None
+    """The runs whose output directory took the record."""
 
     def folders_of(run: Run) -> list[str]:
-        output = ledger.directories.output if run.in_output else run.opened.output
-        return [os.path.join(output, files.JOURNALS)] if output and output != hung else []
+        return [os.path.join(output, files.JOURNALS)] if (output := output_of(run, ledger)) else []
 
     return _add(entries, folders_of, deadline)
+
+
+def output_of(run: Run, ledger: Ledger) -> str | None:
+    """None if it has none, or one that hangs. A sweep finds it in the run's first record."""
+    output = ledger.directories.output if run.in_output else run.opened.output
+    return None if ledger.snapshot.output.hung and output == ledger.directories.output else output or None
 
 
 def add_to_state(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) -> set[str]:

@@ -8,6 +8,8 @@ import posix
 from collections.abc import Iterator
 from typing import Any
 
+_CLOSE_ON_EXEC = 1
+
 
 @functools.cache
 def load() -> Any:
@@ -25,6 +27,11 @@ def system_call(*numbers: int) -> int:
     if (result := int(load().syscall(*map(ctypes.c_long, numbers)))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def file_in_memory(name: str) -> int:
+    """conda's Python has no `os.memfd_create`. A failure gives -1, which the next call refuses."""
+    return int(load().memfd_create(name.encode(), _CLOSE_ON_EXEC))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
@@ -23,6 +24,10 @@ _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps
 MULTIPLEXERS = ("tmux", "screen")
 NAME_LENGTH = 15  # The kernel keeps this much of a process's name.
 _TORCH_SHM_MANAGER = "torch_shm_manager"[:NAME_LENGTH]
+# In a pytest, the plugin keeps two files in memory. They show in /proc, also where its own memory does not.
+PYTEST_STACKS, PYTEST_RESULT = "jobtrack-stacks", "jobtrack-result-"
+# A process ignores this signal by default, so it is harmless to one that has just lost its handler.
+ASK_FOR_STACKS = signal.SIGURG
 
 
 def _program(argv: Sequence[str]) -> str:
@@ -112,6 +117,11 @@ def shell_flags(argv: Sequence[str]) -> tuple[str, str]:
 
 def is_wrapper(argv: Sequence[str]) -> bool:
     return "c" in shell_flags(argv)[0] if is_shell(argv) else target_of(argv)[0] in _WRAPPERS
+
+
+def runs_one_command(argv: Sequence[str]) -> bool:
+    """It waits for that, and exits as it did."""
+    return _program(argv) in ("uv", "uvx", "timeout", "time")
 
 
 def _runs_code(argv: Sequence[str], code: str) -> bool:

@@ -1,21 +1,24 @@
-"""Notes which test is running, in a pytest that something else has recorded: conftest, or `jobtrack run`.
+"""Lets a reap learn how far pytest has got: which test is running, where in it, and any result.
 
-Nobody has asked for the plugin here, so the tests must not notice it. A failure is not mentioned.
+It is also for a pytest that conftest or `jobtrack run` has recorded. Nobody has asked for the plugin there,
+ so the tests must not notice it. A failure is not mentioned.
 """
 
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
 
 import contextlib
+import faulthandler
 import os
+import sys
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from jobtrack.base import clock
+from jobtrack.base import clock, settings
 from jobtrack.ledger import journal
 from jobtrack.ledger.records import Scope
-from jobtrack.linux import label
+from jobtrack.linux import label, libc, procfs, programs
 from jobtrack.record import opening, runs
 from jobtrack.tracker import current_directories
 
@@ -23,7 +26,30 @@ from jobtrack.tracker import current_directories
 _LARGEST_JOURNAL = 16 << 20
 
 
+def prepare_for_a_hang(config: pytest.Config) -> None:
+    """`processes/stacks.py` reads both files. They stay open, since pytest may hang after its session."""
+    with contextlib.suppress(Exception):
+        own = procfs.status(os.getpid())
+        if own and not own.catches(programs.ASK_FOR_STACKS) and not settings.NO_STACKS.read():
+            faulthandler.register(programs.ASK_FOR_STACKS, libc.file_in_memory(programs.PYTEST_STACKS))
+        # Else a script or a test has called pytest, and goes on afterwards.
+        is_the_program = programs.is_pytest(sys.orig_argv) and list(config.invocation_params.args) == sys.argv[1:]
+        if is_the_program and not config.pluginmanager.has_plugin("jobtrack-result"):
+            config.pluginmanager.register(ResultGiver(), "jobtrack-result")
+
+
+class ResultGiver:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
+        """It comes after the summary and the JUnit file."""
+        outcome = yield
+        if not outcome.excinfo:
+            with contextlib.suppress(Exception):
+                libc.file_in_memory(f"{programs.PYTEST_RESULT}{int(session.exitstatus)}")
+
+
 def start(config: pytest.Config) -> None:
+    """For a pytest without --jobtrack, which names its tests itself."""
     with contextlib.suppress(Exception):
         own = runs.current_journal(current_directories())
         if own.run_id == opening.carried(0, os.environ):  # It is not for a spared pytest, or under the hook alone.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from jobtrack import ci
-from jobtrack.base import log
+from jobtrack.base import clock, log
 from jobtrack.ledger.reader import Ledger
-from jobtrack.ledger.records import Ended, Leaked, Reaped, Superseded
+from jobtrack.ledger.records import Ended, Leaked, Reaped, Seen, Superseded
 from jobtrack.ledger.run import Origin, Run
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.mark import short
@@ -22,6 +22,7 @@ from jobtrack.results import (
     Earlier,
     Item,
     ItemKind,
+    OpenTest,
     Outcome,
     Report,
     RunEnd,
@@ -83,9 +84,18 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
 
 
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunSummary:
+    ends = [*(ended.time for ended in run.all(Ended)), *(seen.time for seen in run.all(Seen) if seen.ended)]
+    until = min(ends, default=clock.now())
+    return ledger.lives.summary(run)._replace(
+        ending=ending_of(run, taken, ledger),
+        limit=_limit_of(run),
+        tests=tuple(OpenTest(test.name, round(max(until - test.time, 0), 1)) for test in run.running_tests),
+        is_own=ledger.view.is_own(run),
+    )
 
-    ending = _ending_of(run, taken, ledger)
-    return ledger.lives.summary(run)._replace(ending=ending, tests=run.running_tests)
+
+def _limit_of(run: Run) -> str:
+    return next((ended.limit for ended in run.all(Ended) if ended.limit), "")
 
 
 def _lasting_problems(taken: TakenRuns) -> list[Item]:
@@ -109,8 +119,8 @@ def _earlier_reaps_of(run: Run, *, only_unshown: bool) -> list[Earlier]:
     of_plugin = tuple(item for leaked in run.all(Leaked) for item in leaked.items)
     found = [Earlier(run.id, Caller.PYTEST, run.all(Leaked)[-1].time, of_plugin)] if of_plugin else []
     for reaped in run.all(Reaped):
-        if reaped.by in _UNATTENDED and reaped.items:
-            found.append(Earlier(run.id, Caller(reaped.by), reaped.time, reaped.items))
+        if reaped.by in _UNATTENDED and (reaped.items or reaped.whereabouts):
+            found.append(Earlier(run.id, Caller(reaped.by), reaped.time, reaped.items, reaped.whereabouts))
         elif reaped.by == Caller.REAP and only_unshown:
             found.clear()
     return found
@@ -159,7 +169,7 @@ def _as_earlier(item: Item) -> Item:
     return item._replace(detail=_NOT_SEEN_GONE + item.detail.removeprefix(_NOT_SEEN_GONE))
 
 
-def _ending_of(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunEnd:
+def ending_of(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunEnd:
     """What was seen of the run itself comes first: it may have exited long before its job was cancelled."""
     own = _recorded_ending(run)
     if own is RunEnd.EXITED:
@@ -184,6 +194,8 @@ def _ending_of_surroundings(run: Run, taken: Sequence[Run], ledger: Ledger) -> R
 
 
 def _recorded_ending(run: Run) -> RunEnd:
+    if _limit_of(run):  # Also if pytest has recorded the end of its session, and has then hung.
+        return RunEnd.TIMED_OUT
     first = next((ended for ended in run.all(Ended) if ended.how in list(RunEnd)), None)
     if not first:
         return RunEnd.UNKNOWN

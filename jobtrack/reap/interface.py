@@ -10,9 +10,22 @@ from jobtrack.ledger.run import Run
 from jobtrack.ledger.updates import Entry
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.results import Item, ItemKey, Outcome
+from jobtrack.results import Item, ItemKey, Outcome, Stack, Whereabouts
 from jobtrack.rules.permission import Finding, Permit, State
 from jobtrack.rules.selection import Policy
+
+# Reads, by PID, the stacks that the kernel shows only to an ancestor.
+FromAbove = Callable[[Deadline], Mapping[int, Sequence[Stack]]]
+
+
+class Locating(NamedTuple):
+    """Makes a dry run's look one that notes where things are. See `hangs.py`."""
+
+    # For each host, and for this one.
+    seconds: float = 0
+    deadline: Deadline = Deadline(0)
+    note: Callable[[Iterable[Whereabouts]], None] = lambda found: None
+    from_above: FromAbove | None = None
 
 
 class Request(NamedTuple):
@@ -24,6 +37,7 @@ class Request(NamedTuple):
     deadline: Deadline
     # A function, since the answer can change between the start of the reap and its scan.
     earlier_signal: Callable[[], EarlierSignal | None] = lambda: None
+    locating: Locating = Locating()
 
 
 class Look(NamedTuple):

@@ -17,12 +17,12 @@ from jobtrack.linux import mark, procfs, signals
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import EarlierSignal
-from jobtrack.reap import build_report, choose, write_result
+from jobtrack.reap import build_report, choose, hangs, write_result
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.driver import Driver, TakenRuns
 from jobtrack.reap.interface import Request
 from jobtrack.reap.lane import tell_results
-from jobtrack.results import ALARMING, Item, ItemKind, Life, Named, Outcome, Report
+from jobtrack.results import ALARMING, Item, ItemKind, Life, Named, Outcome, Report, Whereabouts
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Policy
 from jobtrack.table import KINDS, NODES
@@ -38,12 +38,19 @@ def reap(
     policy: Policy = selection.REAP,
     deliver: Callable[[Report], object] = lambda report: None,
     earlier_signal: Callable[[], EarlierSignal | None] = lambda: None,
+    located: Sequence[Whereabouts] | None = None,
 ) -> Report:
-    """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job."""
-    request = Request(policy, options, choice.view, deadline, earlier_signal)
+    """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job.
+
+    `located` is from a caller that has had to note that before a signal of its own.
+    """
+    # Other hosts are asked for their stacks before the first signal here, and not again when they are reaped.
+    request = Request(policy, options._replace(no_stacks=True), choice.view, deadline, earlier_signal)
     taken = TakenRuns(choice, request)
     report = build_report.of_choice(choice, dry_run=options.dry_run)
     _leave_own_run(taken)
+    if located is None:
+        located = hangs.before_ending(choice, options, policy)
 
     driver = Driver(KINDS, request, taken)
     driver.end_until_settled()  # A dry run only looks.
@@ -52,12 +59,13 @@ def reap(
         driver.end_until_settled()
     findings = driver.confirm()
 
-    report = build_report.with_findings(report, findings, taken, request)
+    report = build_report.with_findings(report, findings, taken, request)._replace(whereabouts=hangs.latest(located))
     tell_results(report.items)
     verdicts = write_result.verdicts(request, taken, report)
     report = report._replace(clean=tuple(run.id for run, reaped in verdicts.items() if reaped.clean))
     if not options.dry_run:
         write_result.write_result(verdicts, report, request, taken.ledger)
+        report = report._replace(stack_files=write_result.write_stacks(report, taken, deadline))
         for run in (run for run, reaped in verdicts.items() if reaped.processes_gone):
             _dismiss_anchor(run, request.view)
     deliver(report)
@@ -131,10 +139,11 @@ def wholly_clean(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Ru
     return [run for run in runs if all(inner.id in clean for inner in ledger.with_nested([run]))]
 
 
-def status(directories: Directories, options: Options, deadline: Deadline) -> Report:
+def status(directories: Directories, options: Options, deadline: Deadline, time_to_locate: float = 0) -> Report:
     """A dry run of a reap of every run. Of those that have ended outside CI and left nothing, it shows the latest."""
     choice = choose.by_rules(Ledger.read(directories, deadline), everything=True, for_status=True)
-    report = reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN)
+    located = hangs.locate(choice, options, selection.CHOSEN, time_to_locate) if time_to_locate else None
+    report = reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN, located=located)
     empty = _left_nothing_outside_ci(choice.taken, report, choice.ledger)
     hidden = {run.id for run in sorted(empty, key=lambda run: run.opened.time)[:-1]}
     finished = {run.id for run in empty}

@@ -1,13 +1,17 @@
 """The end of a reap: writes each run's verdict and its history entry, and drops the runs that are clean."""
 
+import os
+import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 
 from jobtrack import ci
-from jobtrack.base import clock, log, settings
+from jobtrack.base import clock, log, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.history import writing
-from jobtrack.ledger import records, updates
+from jobtrack.ledger import files, records, updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Spared
 from jobtrack.ledger.run import Origin, Run
@@ -16,6 +20,7 @@ from jobtrack.linux.place import Visibility
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.driver import TakenRuns
 from jobtrack.reap.interface import Request
+from jobtrack.report import hangs
 from jobtrack.results import (
     OF_PROCESSES,
     UNSETTLED,
@@ -25,12 +30,13 @@ from jobtrack.results import (
     ItemKind,
     Outcome,
     Report,
+    Whereabouts,
 )
 from jobtrack.rules.selection import Policy
 from jobtrack.rules.verdict import Coverage, verdict
 from jobtrack.table import OF_OTHER_HOSTS
 
-_MOST_ITEMS_KEPT = 2000
+_MOST_ITEMS_KEPT, _MOST_FRAMES_KEPT = 2000, 10_000
 
 
 def verdicts(request: Request, taken: TakenRuns, report: Report) -> dict[Run, Reaped]:
@@ -50,6 +56,19 @@ def write_result(verdicts: Mapping[Run, Reaped], report: Report, request: Reques
             updates.begin_in_state(ledger, choose.with_journal(run, reaped, ledger.directories), request.deadline)
 
 
+def write_stacks(report: Report, taken: TakenRuns, deadline: Deadline) -> tuple[str, ...]:
+    """Each run's go to its own output directory, which need not be this reap's. Returns the files that took them."""
+    outputs = {run.id: updates.output_of(run, taken.ledger) for run in taken.runs if run.uid == os.geteuid()}
+    written = []
+    for output, found in grouped(report.whereabouts, lambda one: outputs.get(one.run)).items():
+        heading = f"# run {short(found[0].run)}, {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}"
+        lines = "".join(f"{text.inert(line)}\n" for line in (heading, *hangs.in_full(found)))
+        path = output and os.path.join(output, hangs.FILE)
+        if path and not updates.failure_of(partial(files.append, path, lines), deadline):
+            written.append(path)
+    return tuple(written)
+
+
 def drop(runs: Sequence[Run], report: Report, ledger: Ledger, deadline: Deadline) -> None:
     """The one way in which a run leaves the state directory. Those that the verdict does not call clean stay."""
     clean = {run.id for run in runs}.intersection(report.clean)
@@ -64,7 +83,7 @@ def _write_down(verdicts: Mapping[Run, Reaped], report: Report, request: Request
     news = [(run, reaped) for run, reaped in verdicts.items() if _is_news(reaped, run) or run.id in shown]
     in_output = updates.add_to_output(ledger, news, request.deadline)
 
-    with_items = with_earlier | {run.id for run, reaped in news if reaped.items}
+    with_items = with_earlier | {run.id for run, reaped in news if reaped.items or reaped.whereabouts}
     for_the_jobs_reap = with_items | {run.id for run in verdicts if _is_beside_another_stage(run, ledger)}
     unread = for_the_jobs_reap if request.policy.unattended else set()
     clean = (run for run, reaped in verdicts.items() if reaped.clean)
@@ -116,7 +135,13 @@ def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, l
         open_jobs=tuple(item.id for item in open_jobs[:_MOST_ITEMS_KEPT]),
         postponed=is_postponed or (run.is_postponed and not was_looked_at),
         torn=run.condition.torn_lines,
+        whereabouts=_first_of([one for one in report.whereabouts if one.run == run.id and policy.unattended]),
     )
+
+
+def _first_of(found: Sequence[Whereabouts]) -> tuple[Whereabouts, ...]:
+    sizes = accumulate(1 + sum(len(stack.frames) for stack in one.threads) for one in found)
+    return tuple(one for one, size in zip(found, sizes, strict=True) if size <= _MOST_FRAMES_KEPT)
 
 
 def _coverage(run: Run, policy: Policy, ledger: Ledger) -> Coverage:

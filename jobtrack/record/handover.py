@@ -59,6 +59,8 @@ class Errand(NamedTuple):
     run_ids: tuple[str, ...] = ()
     sweep: Reach | None = None
     verbose: bool = False
+    # For the runs' whereabouts. A node is then asked for nothing else.
+    time_to_locate: float = 0
 
 
 def answer_in(output: str) -> tuple[Report, list[str]]:

@@ -60,12 +60,25 @@ def _as_printed(report: Report) -> Report:
             return item._replace(output=()) if item.full_command else item
         return item._replace(command=item.full_command or item.command)
 
-    return report._replace(items=tuple(map(printed, report.items)))
+    return _with_own_stacks(report)._replace(items=tuple(map(printed, report.items)))
 
 
 def _as_stored(report: Report) -> Report:
     """What a deferred command has printed may repeat its arguments."""
-    return report._replace(items=tuple(item._replace(output=()) for item in report.items))
+    return _with_own_stacks(report)._replace(items=tuple(item._replace(output=()) for item in report.items))
+
+
+def _with_own_stacks(report: Report) -> Report:
+    """The names of a project's files and functions are for no other job's log."""
+    if not ci.is_in_ci():
+        return report
+    own = {run.id for run in report.runs if run.is_own}
+    whereabouts = tuple(one for one in report.whereabouts if one.run in own)
+    return report._replace(
+        whereabouts=whereabouts,
+        stack_files=report.stack_files if whereabouts == report.whereabouts else (),
+        earlier=tuple(reap if reap.run in own else reap._replace(whereabouts=()) for reap in report.earlier),
+    )
 
 
 def as_json(result: str, **fields: object) -> str:
@@ -81,17 +94,18 @@ def report_as_json(report: Report) -> str:
         runs=[_run_as_json(run) for run in report.runs],
         earlier=[_earlier_as_json(earlier) for earlier in report.earlier],
         notes=list(report.notes),
+        **encode_fields(report, ("whereabouts", "stack_files")),
     )
 
 
 def _run_as_json(run: RunSummary) -> dict[str, Any]:
     fields = encode_fields(run, ("id", "state", "host", "ci", "pid")) | {"left": run.left or ""}
-    return fields | encode_fields(run, ("user", "ending"))
+    return fields | encode_fields(run, ("user", "ending", "limit", "tests"))
 
 
 def _earlier_as_json(earlier: Earlier) -> dict[str, Any]:
     items = [encode_fields(item, _ITEM_KEYS) for item in earlier.items]
-    return encode_fields(earlier, ("run", "by", "time")) | {"items": items}
+    return encode_fields(earlier, ("run", "by", "time", "whereabouts")) | {"items": items}
 
 
 def _inert(value: Any) -> Any:

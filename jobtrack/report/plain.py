@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jobtrack.base import clock, text
 from jobtrack.base.groups import grouped
 from jobtrack.linux import users
-from jobtrack.linux.mark import is_run_id, short
-from jobtrack.report import item_lines, words
+from jobtrack.linux.mark import is_run_id, outermost, short
+from jobtrack.report import hangs, item_lines, words
 from jobtrack.report.item_lines import Listed
 from jobtrack.results import (
     ALARMING,
@@ -70,6 +70,7 @@ def text_of(report: Report, *, status: bool = False) -> Text:
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
     what_is_open = _sentences([_what_is_open(report, entries)])
     what_happened = _sentences([_what_happened(report, entries, status=status)])
+    yield from _sentences(f"Timed out: {run.limit}." for run in report.runs if run.limit and not status)
     yield from what_is_open or what_happened
     yield from _by_run([entry for entry in entries if entry.needs_attention], report.runs, status=status)
     yield from (_heading(run, with_state=True) for run in report.undecided)
@@ -77,6 +78,7 @@ def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterato
     if what_is_open:
         yield from what_happened
     yield from _sentences(_running_tests(report))
+    yield from _whereabouts(report)
     yield from (Line(f"note: {note}") for note in report.notes)
 
 
@@ -279,7 +281,20 @@ def _running_tests(report: Report) -> Iterator[str]:
         where = f" of run {short(run.id)}" if len(taken) > 1 else ""
         what = "begun and not finished yet" if goes_on else "that began and did not finish"
         rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
-        yield f"{subject}{where} {what}: {', '.join(run.tests[:_MOST_NAMED])}{rest}"
+        tests = (f"{test.name} ({text.age(test.seconds)})" for test in run.tests[:_MOST_NAMED])
+        yield f"{subject}{where} {what}: {', '.join(tests)}{rest}"
+
+
+def _whereabouts(report: Report) -> Iterator[Line]:
+    """`jobtrack run` has shown its own, in the same log. A run and those nested in it are told of as one."""
+    earlier = (one for reap in report.earlier if reap.by is not Caller.RUN for one in reap.whereabouts)
+    hosts = {run.id: run.host for run in report.runs}
+    families = grouped((*earlier, *report.whereabouts), lambda one: outermost(one.run) if is_run_id(one.run) else "")
+    for found in families.values():
+        which = f"run {short(found[0].run)}" if len(hosts) > 1 else "the run"
+        yield Line(f"Where {which} {'is' if report.dry_run and report.whereabouts else 'was'}:", is_bold=True)
+        yield from map(Line, hangs.summary(found, hosts.get(found[0].run, "")))
+    yield from (Line(f"All stacks: {path}") for path in report.stack_files)
 
 
 def _next_steps(report: Report) -> Iterator[str]:

@@ -14,13 +14,17 @@ from typing import NoReturn
 
 from jobtrack.base import helper_process, settings, text
 from jobtrack.base.clock import Deadline
-from jobtrack.linux import libc, procfs, programs, signals, title
+from jobtrack.kinds.processes import stacks
+from jobtrack.linux import libc, mark, procfs, programs, signals, title
 from jobtrack.linux.search_path import become, on_terminal, restore_signals
 from jobtrack.linux.signals import CANCELS
+from jobtrack.results import Stack
 
 _SET_CHILD_SUBREAPER = 36
 # The anchor sends this to `run` when it gets a SIGTERM of its own. Then Slurm or systemd is signalling every process.
 ALL_WERE_SIGNALLED = signal.SIGRTMIN + 2
+# `run` sends this to the anchor.
+_BECOME_PY_SPY = signal.SIGRTMIN + 4
 _KILL_TIMEOUT = 1.0
 _ANCHOR_EXIT_TIMEOUT = 0.05
 _ANCHOR_IDLE_TIMEOUT = 0.5
@@ -45,11 +49,15 @@ def _serve(command: int, news: int) -> NoReturn:
         news = helper_process.keep_only(news)
         while True:
             command = _collect(command, news, wrapper)
-            info = signal.sigwaitinfo((signal.SIGCHLD, *CANCELS))
+            info = signal.sigwaitinfo((signal.SIGCHLD, _BECOME_PY_SPY, *CANCELS))
             if info.si_signo in CANCELS and command and info.si_pid == command:  # As with `kill $PPID`.
                 _tell(wrapper, info.si_signo)
             elif info.si_signo == signal.SIGTERM:
                 _tell(wrapper, ALL_WERE_SIGNALLED)
+            elif info.si_signo == _BECOME_PY_SPY and info.si_pid == wrapper:
+                argv = stacks.sampling_command()
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+                os.execvpe(argv[0], argv, {"PATH": os.environ.get("PATH", "")})
     finally:
         os._exit(0)
 
@@ -168,6 +176,24 @@ class AnchoredCommand:
             if not process or process.state != "R":
                 return
 
+    def read_stacks(self, deadline: Deadline) -> dict[int, tuple[Stack, ...]]:
+        """Has the anchor become py-spy, which Yama then lets read all that is below it. That is the anchor's end.
+
+        So it is done only right before the reap, and only if every process has a mark by which the reap finds it.
+        """
+        if not self.anchor or not all(mark.read(one.pid)[0] for one in procfs.descendants(self.anchor.pid)):
+            return {}
+        samples = libc.file_in_memory(stacks.SAMPLES)
+        signals.send(self.anchor, _BECOME_PY_SPY)
+        # On SIGINT it stops sampling, and writes what it has.
+        for signum, patience in ((signal.SIGINT, deadline.left * 2 / 3), (signal.SIGKILL, math.inf)):
+            if not signals.wait_for_any([self.anchor], deadline.within(patience)):
+                signals.send(self.anchor, signum)
+        try:
+            return stacks.in_samples(procfs.read(f"/proc/self/fd/{samples}"))
+        except ValueError:  # It was refused too, or has not finished.
+            return {}
+
     def has_left_nothing(self) -> bool:
         return self.anchor is not None and signals.wait_for_any([self.anchor], Deadline(_ANCHOR_EXIT_TIMEOUT))
 
@@ -194,5 +220,6 @@ def _move_to_new_group(pid: int) -> None:
 def _become_when_released(command: Sequence[str], gate: int) -> None:
     if variables := helper_process.read_to_end(gate, Deadline(math.inf)):
         environ = procfs.own_environ() | marshal.loads(variables)
-        environ.pop(settings.SUPERSEDE.variable, None)  # Else the runs nested in this one would end each other.
+        for setting in settings.OF_ONE_RUN:
+            environ.pop(setting.variable, None)
         become(command[0], command, environ, "jobtrack: ")

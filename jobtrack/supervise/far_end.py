@@ -11,7 +11,7 @@ from jobtrack.base.clock import Deadline
 from jobtrack.base.helper_process import Helper
 from jobtrack.ledger.directories import Directories, state_dir
 from jobtrack.ledger.reader import Ledger
-from jobtrack.reap import choose
+from jobtrack.reap import choose, hangs
 from jobtrack.reap.steps import reap, status
 from jobtrack.record.handover import STARTED, Errand, Handover
 from jobtrack.results import Report
@@ -54,12 +54,14 @@ def _carry_out(errand: Errand) -> Report:
         return sweep(directories, options, deadline, errand.sweep)
     if errand.handed:
         choice = choose.handed_over(Handover(errand.handed, directories, options), deadline)
+        if errand.time_to_locate:
+            return Report(whereabouts=hangs.latest(hangs.locate(choice, options, errand.policy, errand.time_to_locate)))
     elif errand.run_ids:
         ledger = Ledger.read(directories, deadline)
         own = (run for run in ledger.runs.values() if run.uid == ledger.view.uid)
         choice = choose.exactly(ledger, [run for run in own if run.id in errand.run_ids])
     else:
-        return status(directories, options, deadline)
+        return status(directories, options, deadline, errand.time_to_locate)
     return reap(choice, options, deadline, errand.policy)
 
 

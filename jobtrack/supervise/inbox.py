@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
+from jobtrack.base.log import never_raising
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import on_terminal
@@ -16,7 +17,7 @@ from jobtrack.record.guards import start_sentinel
 from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand
 
 # `run`'s threads send these to its main thread.
-_SHELL_DIED, _WORK_DONE = signal.SIGRTMIN, signal.SIGRTMIN + 1
+_SHELL_DIED, _WORK_DONE, _TIME_IS_UP = signal.SIGRTMIN, signal.SIGRTMIN + 1, signal.SIGRTMIN + 3
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 # A terminal sends these to its whole foreground group.
 _FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
@@ -34,6 +35,9 @@ class Inbox:
         self.callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._heard)
         self._main_thread = threading.get_ident()
         self._anchor_was_signalled = False
+        self._limits_reached: list[str] = []
+        # The one that has ended the run, in words.
+        self.limit = ""
 
     def watch(self, shell: Identity) -> Identity | None:
         """The death of the job's shell is a cancel, and so is one of its process group. Returns any sentinel.
@@ -50,6 +54,17 @@ class Inbox:
         threading.Thread(target=wait_and_tell, daemon=True).start()
         return sentinel
 
+    def set_limit(self, wait: Callable[[], object], words: str) -> None:
+        """When `wait` returns, the run is over as if it had been cancelled."""
+
+        def wait_and_tell() -> None:
+            with never_raising("keep to the time limit"):
+                wait()
+                self._limits_reached.append(words)
+                signal.pthread_kill(self._main_thread, _TIME_IS_UP)
+
+        threading.Thread(target=wait_and_tell, daemon=True).start()
+
     def wait_for(self, child: AnchoredCommand) -> int | None:
         """The signal that cancelled the run, or None when the command ended."""
         while not child.ended:
@@ -59,6 +74,9 @@ class Inbox:
                 continue  # The command got it too, and may be a debugger that lives on.
             if cancel := self._cancel_in(info):
                 return cancel
+            if info.si_signo == _TIME_IS_UP and self._limits_reached and not child.ended:
+                self.limit = self._limits_reached[0]
+                return signal.SIGTERM
             if info.si_signo == ALL_WERE_SIGNALLED and child.anchor and info.si_pid == child.anchor.pid:
                 self._anchor_was_signalled = True
             elif info.si_signo != signal.SIGCHLD and info.si_pid != os.getpid():  # Its own is a SIGPIPE of the relay.

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,12 +23,18 @@ from jobtrack.linux.procfs import Identity
 _CHUNK = 1 << 16
 # With no sign of work for this long, nothing is waited for.
 _PAUSE = 1.0
+# The kernel changes a terminal's time only at the first write in each stretch of so many seconds.
+_TERMINAL_GRAIN = 8
 
 
 class Relay:
-    """Only pipes and sockets are relayed. Nobody waits for a file to be closed, and a terminal has to stay one."""
+    """Pipes and sockets are relayed. Nobody waits for a file to be closed, and a terminal has to stay one.
 
-    def __init__(self) -> None:
+    When the output `is_watched`, so is one that goes to a device such as /dev/null, where it would leave no trace.
+    """
+
+    def __init__(self, *, is_watched: bool) -> None:
+        self._unrelayed: list[int] = []
         # For each log: the pipe's two ends and the descriptors that lead there. Two that share a log share a pipe.
         self._routes: dict[tuple[int, int], tuple[int, int, list[int]]] = {}
         for fd in (1, 2):
@@ -35,10 +42,13 @@ class Relay:
                 info = os.fstat(fd)
             except OSError:
                 continue
-            if stat.S_ISFIFO(info.st_mode) or stat.S_ISSOCK(info.st_mode):
+            is_device = stat.S_ISCHR(info.st_mode) and not os.isatty(fd)
+            if stat.S_ISFIFO(info.st_mode) or stat.S_ISSOCK(info.st_mode) or (is_watched and is_device):
                 if (log := (info.st_dev, info.st_ino)) not in self._routes:
                     self._routes[log] = (*os.pipe(), [])
                 self._routes[log][2].append(fd)
+            else:
+                self._unrelayed.append(fd)
         self._stop, self._stopper = os.pipe()
         self._threads: list[threading.Thread] = []
         self.finishing = False
@@ -64,6 +74,23 @@ class Relay:
             thread.join(deadline.left)
         has_writer = any(thread.is_alive() for thread in self._threads)
         return has_writer and max(self._last_output_at.values()) > began
+
+    def wait_for_silence(self, seconds: float) -> None:
+        """It counts its own pauses and not the clock, so the time for which the job was suspended is no silence."""
+        pause = min(seconds / 10, _PAUSE)
+        before, left = None, seconds
+        while left > 0:
+            time.sleep(pause)
+            left -= pause
+            if (traces := self._traces_of_output()) != before:
+                has_terminal = any(map(os.isatty, self._unrelayed))
+                unseen = _TERMINAL_GRAIN - clock.now() % _TERMINAL_GRAIN if has_terminal else 0
+                before, left = traces, seconds + unseen
+
+    def _traces_of_output(self) -> object:
+        """They change with each write, and while one waits for the log's reader."""
+        relayed = [min(moment, clock.monotonic()) for moment in self._last_output_at.values()]
+        return relayed, [(info.st_size, info.st_mtime_ns) for info in map(os.fstat, self._unrelayed)]
 
     def finish(self) -> None:
         """Passes on all that has been written so far, and waits for no more."""

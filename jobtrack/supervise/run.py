@@ -2,15 +2,17 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 from jobtrack import ci
-from jobtrack.base import clock, hung, settings
+from jobtrack.base import clock, hung, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
+from jobtrack.kinds.processes import stacks
 from jobtrack.kinds.slurm.record import record_session
 from jobtrack.ledger import updates
 from jobtrack.ledger.reader import Ledger
@@ -21,7 +23,7 @@ from jobtrack.linux.mark import short
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.signals import CANCELS, EarlierSignal
-from jobtrack.reap import choose
+from jobtrack.reap import choose, hangs
 from jobtrack.reap.steps import reap
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
@@ -35,12 +37,16 @@ from jobtrack.supervise.inbox import Inbox
 from jobtrack.supervise.relay import Relay, wait_for_filters
 
 _LAST_WORDS_TIMEOUT = 1.0
+_TIMED_OUT = 124  # As with timeout(1).
 
 
 class RunOptions(NamedTuple):
     following: Following
     supersede: str = ""
     watch_shell: bool = True
+    # In seconds. 0 is no limit.
+    timeout: float = 0
+    idle_timeout: float = 0
 
 
 class Started(NamedTuple):
@@ -61,7 +67,7 @@ def run(
     """Exits as the command did, whatever became of the clean-up."""
     title.show_as("run")
     inbox = Inbox()
-    relay = Relay()
+    relay = Relay(is_watched=bool(asked.idle_timeout))
     child = AnchoredCommand(command, relay.connect_command, inbox.callers_mask)
     relay.start()
     started = _start(child, output, options, asked)
@@ -73,8 +79,12 @@ def run(
         with never_raising("watch the job's shell"):
             sentinel = inbox.watch(shell)
     child.release(started.variables if started else {})
+    with never_raising("set the time limits"):
+        _set_limits(asked, inbox, relay)
 
     cancel = inbox.wait_for(child)
+    verdict = _result_of_pytest(child) if inbox.limit else None
+    limit = inbox.limit if verdict is None else f"{inbox.limit}. pytest had given its result, exit {verdict}, and hung"
 
     def deliver(report: Report) -> None:
         _while_the_log_is_read(relay, partial(show, report), inbox, options, cancelled=cancel is not None)
@@ -84,15 +94,34 @@ def run(
             with never_raising("wait for the command's filters"):
                 wait_for_filters(relay, Deadline(options.grace), inbox.has_a_cancel)
         with never_raising("clean up"):
-            _clean_up(started, child, cancel, options, deliver, inbox)
+            _clean_up(started, child, cancel, limit, options, deliver, inbox)
     elif cancel:
         child.send(cancel)
     code = child.collect(Deadline(0 if started else options.grace))
+    if limit:
+        code = _TIMED_OUT if verdict is None else verdict
     if not relay.finishing:
-        _while_the_log_is_read(relay, lambda: None, inbox, options, cancelled=cancel is not None)
+        _while_the_log_is_read(
+            relay, lambda: warn(f"timed out: {limit}") if limit else None, inbox, options, cancelled=cancel is not None
+        )
     if sentinel:  # So that a reap right after `run` does not meet it.
         signals.send(sentinel, signal.SIGKILL)
     _exit_with(code, on_terminal=not child.own_session)
+
+
+def _set_limits(asked: RunOptions, inbox: Inbox, relay: Relay) -> None:
+    if seconds := asked.timeout:
+        inbox.set_limit(partial(time.sleep, seconds), f"the run had reached its limit of {text.duration(seconds)}")
+    if seconds := asked.idle_timeout:
+        inbox.set_limit(partial(relay.wait_for_silence, seconds), f"nothing was printed for {text.duration(seconds)}")
+
+
+def _result_of_pytest(child: AnchoredCommand) -> int | None:
+    """Only if the command is that pytest. A script around one would have had more to do."""
+    process = procfs.living(child.identity)
+    while process and programs.runs_one_command(procfs.argv(process)):
+        process = next(iter(procfs.children(process.pid)), None)
+    return stacks.result_of_pytest(process) if process else None
 
 
 def _exit_with(code: int, *, on_terminal: bool) -> NoReturn:
@@ -165,25 +194,30 @@ def _clean_up(
     started: Started,
     child: AnchoredCommand,
     cancel: int | None,
+    limit: str,
     options: Options,
     deliver: Callable[[Report], object],
     inbox: Inbox,
 ) -> None:
     noticed = EarlierSignal.noticed_now()
-    ended = Ended(clock.now(), _how_it_ended(cancel, child))
+    ended = Ended(clock.now(), RunEnd.TIMED_OUT if limit else _how_it_ended(cancel, child), limit)
+    handover, deadline, located = handover_for(started.recorded, options), Deadline(options.deadline), []
+    if ended.how != RunEnd.EXITED:
+        cut_short = choose.handed_over(handover, deadline, [ended])
+        located = hangs.before_ending(cut_short, options, selection.RUN, child.read_stacks)
     passed_on = _pass_on(cancel, child, options)
 
     def earlier_signal() -> EarlierSignal | None:
         """The reap asks after its scan. Whoever signals every process may come to `run` well before the others."""
-        if not cancel:
+        if not cancel or limit:
             return None
         child.wait_for_idle_anchor()
         if inbox.all_were_signalled():
             return noticed._replace(to_all=True)
         return passed_on if child.own_session else noticed
 
-    seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
-    choice = choose.handed_over(handover_for(started.recorded, options), deadline, [seen, ended])
+    seen = Seen(clock.now(), procfs.now(), ended=child.ended)
+    choice = choose.handed_over(handover, deadline, [seen, ended])
     if started.session:
         choice = choice._replace(taken=[choice.taken[0].plus([started.session]), *choice.taken[1:]])
         choice = choice.with_problems(_problems_if_erased(started.recorded))
@@ -196,6 +230,7 @@ def _clean_up(
         selection.RUN,
         lambda one: deliver(one._replace(superseded_by=successor)),
         earlier_signal,
+        located,
     )
     # The guard has all its code loaded, so it may succeed where this reap broke off.
     if started.guard and not report.broke_off:

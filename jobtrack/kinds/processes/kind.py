@@ -8,6 +8,7 @@ from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first, grouped
 from jobtrack.base.helper_process import Helper
+from jobtrack.kinds.processes import stacks
 from jobtrack.kinds.processes.ending import JANITOR_TIMEOUT, Ending, without_janitors
 from jobtrack.kinds.processes.finder import Finder
 from jobtrack.kinds.processes.holdings import Holdings
@@ -43,7 +44,7 @@ class Processes(Kind):
         self._ending = Ending(self._finder, self._sender, request)
         self._describer = Describer(request, self._sender)
         self._holdings = Holdings(request)
-        self._notes_holdings = note_holdings
+        self._notes_holdings = note_holdings and not request.locating.seconds
         self._locks: ExitStack | None = None
         self._grace: Deadline | None = None
         self._has_noted_sessions = False
@@ -60,6 +61,8 @@ class Processes(Kind):
         # Ending an srun or a salloc here gives its nodes back, and with them the only way to visit them.
         after = (NODES,) if any(claim.process.name in ("srun", "salloc") for claim in targets) else ()
         processes = [self._finding(claim, scene) for claim in self._finder.claims.values()]
+        if self._request.locating.seconds:
+            stacks.locate(processes, self._request.locating)
         if self._finder.sees_fork_loop:  # It is not known which run's it is, so each gets an item.
             processes += (Finding(self._describer.fork_loop(run)) for run in self._finder.index.runs)
         segments = self._holdings.segments(self._finder.present, scene)
@@ -261,4 +264,4 @@ def _check_pidfds(deadline: Deadline) -> Health:
     return Health(Status.WARN, detail, "use Linux 5.3, and allow pidfd_open")
 
 
-CHECKS = {"proc": _check_proc, "mark": _check_mark, "pidfd": _check_pidfds}
+CHECKS = {"proc": _check_proc, "mark": _check_mark, "pidfd": _check_pidfds, "stacks": stacks.check}

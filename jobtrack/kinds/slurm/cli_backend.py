@@ -38,7 +38,7 @@ _JOB_IS_OVER, _NEEDS_COMPONENT = b"xpired", b"any available hetjob components"
 _FIELDS = (
     *("JobID", "UserID", "State", "SubmitTime", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset"),
     *("RestartCnt", "AllocSID", "AllocNodes", "NodeList", "Dependency", "Name", "WorkDir"),
-    *("BatchHost", "StartTime", "EndTime", "BatchFlag", "StdOut", "UserName"),
+    *("BatchHost", "StartTime", "EndTime", "BatchFlag", "StdOut", "UserName", "Reason"),
 )
 _SINGLE_REQUEST_FROM = (24, 5)
 _FIRST_FEDERATED_ID = 1 << 26
@@ -228,7 +228,7 @@ def _on(cluster: str) -> list[str]:
 
 def _job(*cells: str) -> QueuedJob:
     number, uid, state, submitted, array, tasks, leader, component, restarts, session, host, nodes, *rest = cells
-    dependency, name, directory, batch_host, started, ended, batch_flag, output, user = rest
+    dependency, name, directory, batch_host, started, ended, batch_flag, output, user, reason = rest
     in_array = tasks != "N/A"
     in_heterogeneous = leader.isdigit() and leader != "0"
     job = QueuedJob(
@@ -250,5 +250,6 @@ def _job(*cells: str) -> QueuedJob:
         batch_host="" if batch_host == "n/a" else batch_host,
         started=int(started) if started.isdigit() else 0,
         ended=int(ended) if ended.isdigit() else 0,
+        reason=reason,
     )
     return job if batch_flag == "0" or output == "(null)" else job._replace(log=log_path(job, output, user))

@@ -60,6 +60,8 @@ class QueuedJob(NamedTuple):
     ended: float = 0
     # Where its standard output goes. `log_path` says when this is empty.
     log: str = ""
+    # Why it waits.
+    reason: str = ""
 
     @property
     def whole(self) -> int:

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jobtrack.base import text
+from jobtrack.base import clock, text
 from jobtrack.kinds.slurm import matching
 from jobtrack.kinds.slurm.matching import Part, Queue
 from jobtrack.kinds.slurm.recorded import RecordedJob, Spare
 from jobtrack.kinds.slurm.sessions import OtherClaims
 from jobtrack.reap.interface import Request
-from jobtrack.results import Evidence, Item, ItemKind, Outcome
+from jobtrack.results import Evidence, Item, ItemKind, Outcome, Whereabouts
 from jobtrack.rules.permission import Finding, Ground, Left, Objection, Proof, State, decide
 from jobtrack.table import NODES, PROCESSES
 
@@ -51,6 +51,7 @@ class TrackedJob:
     def __init__(self, recorded: RecordedJob, test: str, request: Request) -> None:
         self.recorded = recorded
         self._test, self._options, self._policy = test, request.options, request.policy
+        self._locating = request.locating
         self._name = self._log = self._first_state = self._error = ""
         # As of the last look: all parts with its ID, those that may be cancelled, and those that this reap is in.
         self.listed: Sequence[Part] = ()
@@ -119,12 +120,27 @@ class TrackedJob:
         in_doubt = [part for part in left if left[part].outcome is Outcome.UNKNOWN]
         if self.wanted:
             self._found(listed, special)
+            self._locating.note(map(self._whereabouts, self.wanted))
         elif in_doubt or (listed and not self.attempts):
             self.finding = self._finding(*findings[(in_doubt or ours or listed)[0]].objections)
         elif self.is_another_users:
             self.finding = self._finding(matching.OF_ANOTHER_USER)
         else:
             self.finding = self._gone("not in the queue", "; its spared part stays" if ours else "")
+
+    def _whereabouts(self, part: Part) -> Whereabouts:
+        """While a job waits, its start time is Slurm's guess."""
+        row = part.row
+        return Whereabouts(
+            ItemKind.JOB,
+            str(part.id),
+            self.recorded.run.id,
+            shown_name(row.name),
+            row.state,
+            waits_for="" if row.reason == "None" else shown_name(row.reason),
+            nodes=row.nodes,
+            seconds=max(round(clock.now() - (row.started if row.nodes else row.submitted)), 0),
+        )
 
     def _objections(self, part: Part, spared: Sequence[Part], special: SpecialParts) -> Iterator[Objection]:
         yield from matching.objections(self.recorded, part.row, self._options.clock_skew)

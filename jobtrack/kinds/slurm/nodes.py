@@ -24,7 +24,7 @@ from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped
 from jobtrack.ledger.run import Run
 from jobtrack.reap import choose
-from jobtrack.reap.interface import Kind, Look, Request, Scene, told
+from jobtrack.reap.interface import Kind, Locating, Look, Request, Scene, told
 from jobtrack.reap.steps import reap
 from jobtrack.record.handover import FAR_END, STARTED, Errand, HandedRun, answer_in
 from jobtrack.results import Caller, Item, Outcome, Report
@@ -67,7 +67,8 @@ class Nodes(Kind):
         options_there = options._replace(deadline=limit.left - min(_TRAVEL_TIMEOUT, limit.left / 4))
         runs_on = grouped(runs, lambda run: Node(run.opened.slurm_job, run.opened.node or run.place.host))
         visits = {
-            node: Task(partial(_visit, node, runs_on[node], scene.ledger, options_there, limit)) for node in runs_on
+            node: Task(partial(_visit, node, runs_on[node], scene.ledger, options_there, limit, self._request.locating))
+            for node in runs_on
         }
         overtime = Deadline(limit.left + 1)
         for node, visit in visits.items():
@@ -97,14 +98,19 @@ class Nodes(Kind):
         )
 
 
-def _visit(node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline) -> list[Item]:
+def _visit(
+    node: Node, runs: Sequence[Run], ledger: Ledger, options: Options, limit: Deadline, locating: Locating
+) -> list[Item]:
     if not (node.job.isdecimal() and re.fullmatch(r"\w[\w.-]*", node.name)):
         raise SlurmUnreachable("its record names no usable job and node")
-    errand = Errand(options, selection.VISIT, ledger.directories, tuple(HandedRun(run.id, run.opened) for run in runs))
+    handed = tuple(HandedRun(run.id, run.opened) for run in runs)
+    errand = Errand(options, selection.VISIT, ledger.directories, handed, time_to_locate=locating.seconds)
     far_end = [sys.executable, *FAR_END]
     reply = CommandClient().run_on_node(node.job, node.name, far_end, limit, codec.to_json(errand).encode())
     with contextlib.suppress(ValueError):
-        return list(answer_in(os.fsdecode(reply.output))[0].items)
+        report, _ = answer_in(os.fsdecode(reply.output))
+        locating.note(report.whereabouts)
+        return list(report.items)
     if STARTED.encode() in reply.output and not options.dry_run:
         items = _answer_in_ledger(runs, ledger, limit.within(options.grace + _LEDGER_ANSWER_TIMEOUT))
         if items is not None:

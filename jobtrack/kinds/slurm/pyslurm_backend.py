@@ -102,6 +102,7 @@ def _job(job: Any) -> QueuedJob:
         batch_host=job.batch_host or "",
         started=job.start_time or 0,
         ended=job.end_time or 0,
+        reason=_text(job, "state_reason"),
     )
     output = _text(job, "standard_output") if job.is_batch_job else ""
     # pyslurm has filled the pattern in.

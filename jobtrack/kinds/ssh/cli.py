@@ -24,7 +24,7 @@ from jobtrack.ledger.run import Run
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import mark, place, procfs
 from jobtrack.linux.place import Visibility
-from jobtrack.reap import choose
+from jobtrack.reap import choose, hangs
 from jobtrack.reap.steps import reap, reap_leaks
 from jobtrack.results import Evidence, Item, ItemKind, Outcome, Result
 from jobtrack.rules import selection
@@ -59,8 +59,6 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
     if _is_the_runs_own_place(question):
         return VisitAnswer(VISIT_VERSION, here.host)
     marks = tuple(handed.id for handed in question.runs)
-    unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0], detail=_NO_MARK)
-    doubts = [] if _can_mark(deadline) else [unknown]
     state = state_dir()
     own_folder = os.path.join(state, "visits", f"{marks[0]}-{digest(here):016x}")
     directories = Directories(own_folder, state, visited=marks)
@@ -74,6 +72,11 @@ def _answer(question: VisitQuestion) -> VisitAnswer:
         return VisitAnswer(
             VISIT_VERSION, here.host, tuple(reap_leaks(choice, question.only, question.options, deadline))
         )
+    if question.time_to_locate:
+        found = hangs.locate(choice, question.options, selection.CHOSEN, question.time_to_locate)
+        return VisitAnswer(VISIT_VERSION, here.host, whereabouts=hangs.latest(found))
+    unknown = Item(ItemKind.HOST, place.hostname(), Outcome.UNKNOWN, Evidence.RECORDED, marks[0], detail=_NO_MARK)
+    doubts = [] if _can_mark(deadline) else [unknown]
     report = reap(choice, question.options, deadline, selection.SWEEP if question.is_sweep else selection.CHOSEN)
 
     is_postponed = bool(report.postponed)

@@ -180,7 +180,11 @@ class Hosts(Kind):
         try:
             route = connections.route_of(host.key, records, scene, self._request)
             host.needs = route.files
-            host.take(visit(route, self._question(host), deadline), scene)
+            answer = visit(route, self._question(host), deadline)
+            host.take(answer, scene)
+            self._request.locating.note(
+                one._replace(run=host.runs[0].id, name=text.without_secrets(one.name)) for one in answer.whereabouts
+            )
         except (NoAnswer, Unreachable) as error:
             host.error = error
         host.visited_for = [one.record for one in records]
@@ -201,6 +205,7 @@ class Hosts(Kind):
             is_sweep=not request.policy.has_chosen and not recorded_things.is_own_job(marking[0], request),
             nested=tuple(HandedRun(run.id, run.opened) for run in nested),
             only=only,
+            time_to_locate=request.locating.seconds,
         )
 
 

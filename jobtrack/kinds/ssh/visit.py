@@ -11,7 +11,7 @@ from jobtrack.kinds.ssh.connections import ConnectionLost, Shell
 from jobtrack.kinds.ssh.record import FAR_PATH, Route
 from jobtrack.ledger import records
 from jobtrack.record.handover import HandedRun
-from jobtrack.results import Item, Named
+from jobtrack.results import Item, Named, Whereabouts
 
 # It changes only when an end that passes over unknown keys would go wrong.
 VISIT_VERSION = 1
@@ -36,6 +36,8 @@ class VisitQuestion(NamedTuple):
     # Runs of the same family that were recorded on other hosts than the reap's. Some may be this host's.
     nested: tuple[HandedRun, ...] = ()
     only: tuple[Named, ...] = ()
+    # Only the runs' whereabouts are asked for. The options say "dry run", for an end that passes over this key.
+    time_to_locate: float = 0
 
 
 class RecordedThere(NamedTuple):
@@ -55,6 +57,7 @@ class VisitAnswer(NamedTuple):
     postponed: bool = False
     # What was recorded there. A shared directory shows it to the reap too, which cannot check it.
     recorded: tuple[RecordedThere, ...] = ()
+    whereabouts: tuple[Whereabouts, ...] = ()
 
     def to_line(self) -> str:
         fields = codec.encode(self, defaults=True)

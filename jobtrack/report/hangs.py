@@ -1,0 +1,106 @@
+"""Where a run hung, as lines of text: a few for the report, and all for a file."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from jobtrack.base import settings, text
+from jobtrack.base.groups import by_first, grouped
+from jobtrack.results import REFUSED, Frame, ItemKind, Stack, Whereabouts
+
+FILE = "stacks.txt"
+_MOST_FRAMES, _MOST_GROUPS, _MOST_NAMED = 4, 6, 8
+_INSTALLED = r".*/(site|dist)-packages/"
+_STANDARD = r".*/lib(64)?/python3[\d.t]*/(?!(site|dist)-packages/)"
+# A file in angle brackets is a frozen module, or the code with which multiprocessing and xdist start their workers.
+_PLUMBING = rf"{_STANDARD}|<|.*/bin/py\.?test$|{_INSTALLED}(_?pytest|pluggy|xdist|execnet)[/_]"
+_STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped", "t": "held by a debugger"}
+_REMEDY = "The kernel refused to show some stacks. On Ubuntu, `sudo sysctl kernel.yama.ptrace_scope=0` allows all."
+
+
+def summary(found: Sequence[Whereabouts], host: str) -> Iterator[str]:
+    """`host` is the one that goes without saying."""
+    stacks = by_first(((stack.is_main, _telling(stack)), one) for one in found for stack in one.threads)
+    peers = Counter(_sort_of(one) for one in found if one.threads)
+
+    def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, float]:
+        """Main threads lead. Among them, the smaller the share of like processes that are there, the odder it is."""
+        there = set(stacks[place])
+        return not place[0], len(there) / sum(peers[sort] for sort in set(map(_sort_of, there)))
+
+    groups = [
+        [f"{'' if is_main else 'a thread of '}{_who(stacks[is_main, frames], host)}", *_few(frames)]
+        for is_main, frames in sorted(filter(lambda place: place[1], stacks), key=oddest_first)
+    ]
+    yield from _first_of(groups)
+    for kind in (ItemKind.PROCESS, ItemKind.JOB):
+        others = (one for one in found if one.kind == kind and not one.threads)
+        alike = grouped(others, lambda one: (_sort_of(one), one.state, one.waits_for, one.nodes, one.problem))
+        yield from _first_of([[text.columns(_who(group, host), _state(group))] for group in alike.values()])
+    if any(one.problem == REFUSED for one in found):
+        yield _REMEDY
+
+
+def in_full(found: Sequence[Whereabouts]) -> Iterator[str]:
+    for one in found:
+        yield text.columns(_who([one], ""), _state([one]))
+        for stack in one.threads:
+            yield "  main thread" if stack.is_main else "  thread"
+            yield from (f"    {frame.function}  {frame.file}:{frame.line}" for frame in stack.frames)
+
+
+def _first_of(groups: Sequence[Sequence[str]]) -> Iterator[str]:
+    yield from (f"  {line}" for group in groups[:_MOST_GROUPS] for line in group)
+    if len(groups) > _MOST_GROUPS:
+        yield f"  and {len(groups) - _MOST_GROUPS} more"
+
+
+def _telling(stack: Stack) -> tuple[Frame, ...]:
+    """Only a main thread is worth showing when it has no frame but those of pytest and the standard library."""
+    own = tuple(frame for frame in stack.frames if not re.match(_PLUMBING, frame.file))
+    return own or (stack.frames if stack.is_main else ())
+
+
+def _few(frames: Sequence[Frame]) -> list[str]:
+    """The innermost ones. Deep inside a library, the project's own line says most, so that comes last."""
+    shown = list(frames[:_MOST_FRAMES])
+    of_project = [frame for frame in frames if not re.match(f"{_PLUMBING}|{_INSTALLED}", frame.file)]
+    shown += [frame for frame in of_project[:1] if frame not in shown]
+    shortening = f"^({_INSTALLED}|{_STANDARD}|{re.escape(os.path.join(settings.working_directory(), ''))})"
+    return [f"    {frame.function}  {re.sub(shortening, '', frame.file)}:{frame.line}" for frame in shown]
+
+
+def _sort_of(one: Whereabouts) -> str:
+    """Ranks differ only in a number, if at all."""
+    return re.sub(r"\d+", "*", one.name)
+
+
+def _who(group: Sequence[Whereabouts], host: str) -> str:
+    """Such as "pids 11, 12  python train.py  ranks 0, 1  on gpu07"."""
+    names = {one.name for one in group}
+    return text.columns(
+        _listed("pid" if group[0].kind == ItemKind.PROCESS else "Slurm job", [one.id for one in dict.fromkeys(group)]),
+        _listed("", list(names) if len(names) == 1 else sorted(set(map(_sort_of, group)))),
+        _listed("rank", sorted({one.rank for one in group if one.rank}, key=lambda rank: (len(rank), rank))),
+        _listed("", sorted({f"on {one.host}" for one in group if one.host})) if _is_elsewhere(group, host) else "",
+    )
+
+
+def _is_elsewhere(group: Sequence[Whereabouts], host: str) -> bool:
+    return any(one.host != host for one in group)
+
+
+def _listed(noun: str, values: Sequence[str]) -> str:
+    rest = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
+    plural = "s" if noun and len(values) > 1 else ""
+    return f"{noun}{plural} {', '.join(values[:_MOST_NAMED])}{rest}".lstrip() if values else ""
+
+
+def _state(group: Sequence[Whereabouts]) -> str:
+    one = group[0]
+    if one.kind == ItemKind.JOB:
+        nodes, reason = one.nodes and f" on {one.nodes}", one.waits_for and f": {one.waits_for}"
+        return f"{one.state}{nodes} for {text.age(max(job.seconds for job in group))}{reason}"
+    state = _STATES.get(one.state, f"in state {one.state}") + (one.waits_for and f" in {one.waits_for}")
+    return text.columns(state, one.problem and f"no stack: {one.problem}")
