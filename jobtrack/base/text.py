@@ -126,14 +126,6 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-def duration(seconds: float) -> str:
-    """As `age`, for a limit. One that a user has typed is not rounded."""
-    minutes, rest = divmod(round(seconds, 1), 60)
-    return columns(f"{minutes:.0f} min" if minutes else "", f"{rest:g} s" if rest or not minutes else "").replace(
-        "  ", " "
-    )
-
-
 def age(seconds: float) -> str:
     for unit, name in ((86400, "d"), (3600, "h"), (60, "min")):
         if seconds >= 2 * unit:

@@ -1,6 +1,7 @@
 """Recognises the CI job that an environment or a process belongs to. Each CI system has a module here."""
 
 import functools
+import math
 import os
 from itertools import takewhile
 from typing import NamedTuple
@@ -101,7 +102,7 @@ def time_for_a_run(grace: float) -> float:
     times_out = system.timeout_of(environ) if system.timeout_of else 0
     share = min((times_out - system.start_of(environ)) * _SHARE_KEPT_BACK, _MOST_KEPT_BACK)
     left = max(times_out - clock.now(), 0)
-    return max(left - max(share, grace + _LEAST_KEPT_BACK), left / 2)
+    return math.ceil(max(left - max(share, grace + _LEAST_KEPT_BACK), left / 2))
 
 
 def is_in_ci() -> bool:

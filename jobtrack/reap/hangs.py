@@ -35,7 +35,7 @@ def before_ending(
         run.key for run in choice.ledger.with_nested(run for run in choice.taken if _is_cut_short(run, choice))
     }
     seconds = min(min(options.grace, options.deadline) * _SHARE_OF_GRACE, _LONGEST_DELAY)
-    runs = [run for run in choice.taken if run.key in cut_short]
+    runs = [run for run in choice.taken if run.key in cut_short and not run.finished]
     return locate(choice._replace(taken=runs), options, policy, seconds, from_above) if runs and seconds else []
 
 

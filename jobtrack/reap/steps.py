@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Sequence
 
+from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
@@ -142,7 +143,8 @@ def wholly_clean(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Ru
 def status(directories: Directories, options: Options, deadline: Deadline, time_to_locate: float = 0) -> Report:
     """A dry run of a reap of every run. Of those that have ended outside CI and left nothing, it shows the latest."""
     choice = choose.by_rules(Ledger.read(directories, deadline), everything=True, for_status=True)
-    located = hangs.locate(choice, options, selection.CHOSEN, time_to_locate) if time_to_locate else None
+    visible = choice._replace(taken=[run for run in choice.taken if choice.view.is_own(run) or not ci.is_in_ci()])
+    located = hangs.locate(visible, options, selection.CHOSEN, time_to_locate) if time_to_locate else None
     report = reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN, located=located)
     empty = _left_nothing_outside_ci(choice.taken, report, choice.ledger)
     hidden = {run.id for run in sorted(empty, key=lambda run: run.opened.time)[:-1]}

@@ -31,7 +31,9 @@ def summary(found: Sequence[Whereabouts], host: str) -> Iterator[str]:
 
     groups = [
         [f"{'' if is_main else 'a thread of '}{_who(stacks[is_main, frames], host)}", *_few(frames)]
-        for is_main, frames in sorted(filter(lambda place: place[1], stacks), key=oddest_first)
+        # Among equals a child comes before its parent, which mostly just waits for it.
+        for is_main, frames in sorted(list(stacks)[::-1], key=oddest_first)
+        if frames
     ]
     yield from _first_of(groups)
     for kind in (ItemKind.PROCESS, ItemKind.JOB):
@@ -65,7 +67,7 @@ def _telling(stack: Stack) -> tuple[Frame, ...]:
 def _few(frames: Sequence[Frame]) -> list[str]:
     """The innermost ones. Deep inside a library, the project's own line says most, so that comes last."""
     shown = list(frames[:_MOST_FRAMES])
-    of_project = [frame for frame in frames if not re.match(f"{_PLUMBING}|{_INSTALLED}", frame.file)]
+    of_project = [frame for frame in frames if not re.match(f"{_PLUMBING}|{_INSTALLED}|.*/bin/", frame.file)]
     shown += [frame for frame in of_project[:1] if frame not in shown]
     shortening = f"^({_INSTALLED}|{_STANDARD}|{re.escape(os.path.join(settings.working_directory(), ''))})"
     return [f"    {frame.function}  {re.sub(shortening, '', frame.file)}:{frame.line}" for frame in shown]
@@ -78,17 +80,13 @@ def _sort_of(one: Whereabouts) -> str:
 
 def _who(group: Sequence[Whereabouts], host: str) -> str:
     """Such as "pids 11, 12  python train.py  ranks 0, 1  on gpu07"."""
-    names = {one.name for one in group}
+    names, hosts = {one.name for one in group}, {one.host for one in group}
     return text.columns(
         _listed("pid" if group[0].kind == ItemKind.PROCESS else "Slurm job", [one.id for one in dict.fromkeys(group)]),
         _listed("", list(names) if len(names) == 1 else sorted(set(map(_sort_of, group)))),
         _listed("rank", sorted({one.rank for one in group if one.rank}, key=lambda rank: (len(rank), rank))),
-        _listed("", sorted({f"on {one.host}" for one in group if one.host})) if _is_elsewhere(group, host) else "",
+        "" if hosts <= {host, ""} else f"on {_listed('', sorted(hosts))}",
     )
-
-
-def _is_elsewhere(group: Sequence[Whereabouts], host: str) -> bool:
-    return any(one.host != host for one in group)
 
 
 def _listed(noun: str, values: Sequence[str]) -> str:

@@ -70,7 +70,7 @@ def text_of(report: Report, *, status: bool = False) -> Text:
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
     what_is_open = _sentences([_what_is_open(report, entries)])
     what_happened = _sentences([_what_happened(report, entries, status=status)])
-    yield from _sentences(f"Timed out: {run.limit}." for run in report.runs if run.limit and not status)
+    yield from _sentences(f"Timed out: {run.limit}." for run in report.runs if run.limit and run.is_own)
     yield from what_is_open or what_happened
     yield from _by_run([entry for entry in entries if entry.needs_attention], report.runs, status=status)
     yield from (_heading(run, with_state=True) for run in report.undecided)

@@ -15,7 +15,8 @@ from typing import NoReturn
 from jobtrack.base import helper_process, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.kinds.processes import stacks
-from jobtrack.linux import libc, mark, procfs, programs, signals, title
+from jobtrack.linux import libc, mark, place, procfs, programs, signals, title
+from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import become, on_terminal, restore_signals
 from jobtrack.linux.signals import CANCELS
 from jobtrack.results import Stack
@@ -179,9 +180,9 @@ class AnchoredCommand:
     def read_stacks(self, deadline: Deadline) -> dict[int, tuple[Stack, ...]]:
         """Has the anchor become py-spy, which Yama then lets read all that is below it. That is the anchor's end.
 
-        So it is done only right before the reap, and only if every process has a mark by which the reap finds it.
+        So it is done only right before the reap, and only if that can do without the anchor.
         """
-        if not self.anchor or not all(mark.read(one.pid)[0] for one in procfs.descendants(self.anchor.pid)):
+        if not self.anchor or _is_needed_as_evidence(self.anchor):
             return {}
         samples = libc.file_in_memory(stacks.SAMPLES)
         signals.send(self.anchor, _BECOME_PY_SPY)
@@ -206,6 +207,14 @@ class AnchoredCommand:
         if self.has_left_nothing():
             self._collect_children()  # Only so does the command's CPU time reach `time`.
         return 128 + signal.SIGKILL if self._code is None else self._code
+
+
+def _is_needed_as_evidence(anchor: Identity) -> bool:
+    """It is for a process that has lost its mark or changed its user, and for one that hidepid may hide."""
+    below = [(mark.read(one.pid)[0], procfs.status(one.pid)) for one in procfs.descendants(anchor.pid)]
+    return not place.here().init_start or any(
+        status and (not tag or status.uid != os.getuid()) for tag, status in below
+    )
 
 
 def _move_to_new_group(pid: int) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from jobtrack import ci
-from jobtrack.base import clock, hung, settings, text
+from jobtrack.base import clock, hung, settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising, warn
 from jobtrack.base.settings import Options
@@ -78,7 +78,9 @@ def run(
     if started and asked.watch_shell and (shell := started.recorded.opened.shell):
         with never_raising("watch the job's shell"):
             sentinel = inbox.watch(shell)
-    child.release(started.variables if started else {})
+    # What waits in Python's buffer would count as silence.
+    unbuffered = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")} if asked.idle_timeout else {}
+    child.release(unbuffered | (started.variables if started else {}))
     with never_raising("set the time limits"):
         _set_limits(asked, inbox, relay)
 
@@ -111,16 +113,16 @@ def run(
 
 def _set_limits(asked: RunOptions, inbox: Inbox, relay: Relay) -> None:
     if seconds := asked.timeout:
-        inbox.set_limit(partial(time.sleep, seconds), f"the run had reached its limit of {text.duration(seconds)}")
+        inbox.set_limit(partial(time.sleep, seconds), f"the run had reached its limit of {seconds:.10g} s")
     if seconds := asked.idle_timeout:
-        inbox.set_limit(partial(relay.wait_for_silence, seconds), f"nothing was printed for {text.duration(seconds)}")
+        inbox.set_limit(partial(relay.wait_for_silence, seconds), f"nothing was printed for {seconds:.10g} s")
 
 
 def _result_of_pytest(child: AnchoredCommand) -> int | None:
     """Only if the command is that pytest. A script around one would have had more to do."""
     process = procfs.living(child.identity)
     while process and programs.runs_one_command(procfs.argv(process)):
-        process = next(iter(procfs.children(process.pid)), None)
+        process = next(iter(procfs.descendants(process.pid)), None)
     return stacks.result_of_pytest(process) if process else None
 
 

@@ -263,6 +263,6 @@ def test_the_gitlab_template_does_not_cut_a_long_job_short():
 def test_doctor_accepts_the_timeouts_of_the_gitlab_example(box):
     job = gitlab_job(load_gitlab(SHORT_EXAMPLE))
     seconds = int(job["timeout"].removesuffix("m")) * 60
-    env = gitlab(1, CI_JOB_TIMEOUT=seconds, RUNNER_SCRIPT_TIMEOUT=job["variables"]["RUNNER_SCRIPT_TIMEOUT"])
+    env = gitlab(1, CI_JOB_TIMEOUT=seconds, CI_JOB_STARTED_AT="2027-01-04T12:00:00Z")
     checks = box.jobtrack("doctor", "--json", env=env).json["checks"]
     assert [check["status"] for check in checks if check["name"] == "script timeout"] == ["ok"]

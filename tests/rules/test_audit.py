@@ -32,13 +32,14 @@ OF_JOBTRACK_ITSELF = {
     "kinds/commands/running.py": "an undo command that it has started, and its output",
     "kinds/paths/record.py": "a TMPDIR that it has just made",
     "kinds/processes/finder.py": "it resumes a process that it has stopped with a permit",
+    "kinds/processes/stacks.py": "it asks the plugin for stacks, with a signal that a process ignores by default",
     "kinds/ssh/cli.py": "a visit's ledger",
     "ledger/files.py": "its temporary files",
     "ledger/updates.py": "journals",
     "pytest_support/reaping.py": "it cancels a Pool's own ending of its workers, which would need no permit",
     "reap/steps.py": "a run's anchor",
     "record/keeper.py": "it passes its caller's signals on to its own child",
-    "supervise/anchor.py": "it passes its caller's signals on to its own child",
+    "supervise/anchor.py": "the anchor, and it passes its caller's signals on to its own child",
     "supervise/run.py": "its guard, its sentinel and itself",
 }
 

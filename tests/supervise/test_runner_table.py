@@ -144,4 +144,4 @@ def test_doctor_sees_su_and_a_missing_script_timeout(box, su):
     job.start("jobtrack doctor")
     assert job.wait()
     assert (b"jobs run through su" in job.log) == su
-    assert b"RUNNER_SCRIPT_TIMEOUT is not set" in job.log
+    assert b"`run --timeout job` sets no limit" in job.log

@@ -4,6 +4,7 @@ py-spy reads a process's memory. Yama, at Ubuntu's default, lets only an ancesto
 `run`'s anchor can become one py-spy for all that is below it, and a pytest prints its own stacks when it is asked.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -94,10 +95,12 @@ def _py_spy() -> str:
 
 
 def _stack(frames: Iterable[tuple[str, str, int]], *, is_main: bool) -> Stack:
-    named = [
-        Frame(text.shortened(function, _LONGEST_NAME), text.shortened(file, _LONGEST_NAME), line)
-        for function, file, line in frames
-    ]
+    secrets = text.secret_values()
+
+    def public(name: str) -> str:
+        return text.shortened(text.without(secrets, name), _LONGEST_NAME)
+
+    named = [Frame(public(function), public(file), line) for function, file, line in frames]
     return Stack(tuple(named[:_MOST_FRAMES]), is_main)
 
 
@@ -117,7 +120,7 @@ def _by_py_spy(pid: int, deadline: Deadline) -> tuple[Stack, ...]:
             spy = helper_process.run_command([_py_spy(), "dump", "--nonblocking", "--json", f"--pid={pid}"], deadline)
         except OSError as error:
             raise NoStacks(f"py-spy: {cause(error)}") from None
-        if not spy.code:
+        with contextlib.suppress(ValueError):  # It prints nothing when it fails.
             threads = (one["frames"] for one in json.loads(spy.output))
             return _main_last([[(one["name"], one["filename"], one["line"]) for one in its] for its in threads])
         if spy.errors.startswith(b"Permission Denied"):

@@ -2,9 +2,11 @@
 
 import shutil
 import signal
+import sys
 
 import pytest
 
+from tests.support.hangs import innermost, write_job
 from tests.support.node_runs import epilog_recipe, left, node_script, wait_for
 from tests.support.sandbox import gitlab, wait_until
 from tests.support.slurm import HELD, version
@@ -141,3 +143,19 @@ def test_what_a_job_submits_from_a_node_that_lacks_the_stand_ins_is_captured(box
     assert "cancelled 1 Slurm job" in result.err
     assert "(submitted by this run)" in result.err
     assert cluster.queue() == []
+
+
+def test_the_stacks_of_a_run_on_another_node_are_shown(box, cluster):
+    write_job(box)
+    rank = f"jobtrack record-pid --no-guard $$; RANK=3 {sys.executable} rank.py"
+    submitted = box.run([*cluster.on("login"), "sbatch", "-w", "node2", "--wrap", rank], gitlab(1))
+    box.jobtrack("record-job", submitted.out, via=cluster.on("login"), env=gitlab(1))
+    wait_until(lambda: list(box.path.glob("*.up")))
+
+    live = box.jobtrack("status", "--stacks", "--json", via=cluster.on("login"))
+    ended = box.reap(via=cluster.on("login"), env=gitlab(1, CI_JOB_STATUS="canceled"))
+
+    for found in (live.json["whereabouts"], ended.json["whereabouts"]):
+        assert innermost([one for one in found if one["host"] == "node2"]) == ["load_weights"]
+        assert [one["nodes"] for one in found if one["kind"] == "job"] == ["node2"]
+    assert ended.code == 0, ended
