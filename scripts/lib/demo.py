@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 
-from tests.support import slurm
+from tests.support import hangs, slurm
 from tests.support.sandbox import Sandbox, gitlab, wait_until
 
 CONFTEST = 'import subprocess\nsubprocess.run(["jobtrack", "record-pid"])\n'
@@ -44,6 +44,7 @@ def show_what_is_left(box, cluster):
 def demonstrate(box, cluster):
     box.env |= gitlab(8812) | (cluster.env | {"PATH": box.env["PATH"]} if cluster else {})
     box.env["PYTEST_PLUGINS"] = "jobtrack.pytest_plugin"  # The sandbox keeps pytest from loading it by itself.
+    box.env["JOBTRACK_GRACE"] = None
     box.write("conftest.py", CONFTEST), box.write("engine.py", ENGINE)
     box.write("test_engine.py", TEST.format(jobs=["-J train", "-J evaluate --hold"] if cluster else []))
 
@@ -64,11 +65,22 @@ def demonstrate(box, cluster):
     return show_what_is_left(box, cluster) or result.code
 
 
+def demonstrate_a_hang(box):
+    hangs.write_job(box)
+    print("\n# Another job hangs: three ranks wait in a collective for a fourth, which is stuck in loading.")
+    print("\n$ jobtrack run --idle-timeout 5s -- pytest -q", flush=True)
+    result = box.jobtrack("run", "--idle-timeout", "5s", "--", "pytest", "-q", env=gitlab(8813))
+    print(f"{result.err.lstrip()}# Exit {result.code}.")
+    return result.code != 124
+
+
 def main():
     if reason := slurm.missing():
         print(f"# No Slurm jobs in this demo: {reason}.")
     with contextlib.nullcontext() if reason else slurm.Cluster() as cluster, contextlib.closing(Sandbox()) as box:
-        return demonstrate(box, cluster)
+        has_failed = demonstrate(box, cluster)
+    with contextlib.closing(Sandbox()) as box:
+        return demonstrate_a_hang(box) or has_failed
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from tests.support.sandbox import CHECKOUT, gitlab, wait_until
 LEAKS = "============================ jobtrack: left behind ============================="
 CHECKED = {
     "README.md": ["$ jobtrack reap"],
+    # tests/launchers/test_hang.py compares this one, since it needs PyTorch.
+    "hangs.md": ["$ jobtrack run --idle-timeout 30s -- pytest -q >/dev/null"],
     "manual-cleanup.md": ["$ jobtrack who --port 29500"],
     "pytest.md": [LEAKS],
     "reports.md": ["$ jobtrack reap", "$ jobtrack reap -v"],
@@ -45,7 +47,8 @@ def test_the_readme_shows_the_reap_of_the_demo_which_leaves_nothing(box):
     assert result.code == 0, result
     report, _, left = result.out.partition("$ jobtrack reap\n")[2].partition("\n# Left:\n")
     assert shape(report) == shown("README.md", "$ jobtrack reap")
-    assert left == "nothing\n"
+    assert left.startswith("nothing\n")
+    assert re.search(r"rank 3\n +load_weights .*ranks 0, 1, 2\n +all_reduce .*# Exit 124\.", left, re.DOTALL), left
 
 
 def test_who(box):

@@ -30,6 +30,7 @@ def shape(output):
         rf"  (?:gitlab-runner|{re.escape(getpass.getuser())})  ": "  USER  ",
         r"\bpython[\d.]*": "python",
         r"\b\d+ (?:s|min|h)  ": "AGE  ",
+        r"(sleeping) in \w+": r"\1",
         r"\d\d:\d\d:\d\d\.\d+": "TIME",
         # Any number but a count of things.
         r"\d+(?!\d| process| Slurm job)": "N",

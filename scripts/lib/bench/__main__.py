@@ -14,7 +14,7 @@ def missing_card():
 
 
 SECTIONS = (
-    *(job.commands, job.cancel, job.footprint, job.leaking_tests, job.reaping_tests, job.hook),
+    *(job.commands, job.cancel, job.stacks, job.footprint, job.leaking_tests, job.reaping_tests, job.hook),
     *(reaps.workers, reaps.jobs, reaps.many_jobs, reaps.growth),
     *(others.containers, others.ssh, others.history, methods.methods, card.gpu),
 )

@@ -12,6 +12,7 @@ import psutil
 from jobtrack.base.clock import Deadline
 from jobtrack.linux import procfs, signals
 from scripts.lib.bench.measure import Cost, compare, cost, report, sandbox, side_by_side
+from tests.support import hangs
 from tests.support.guards import guards
 from tests.support.sandbox import RUN, gitlab, wait_until
 
@@ -68,6 +69,31 @@ def cancel():
     with sandbox() as box:
         ours, bare = side_by_side(15, lambda: _cancel(box), lambda: _python_with_click(box))
     compare("from a cancel of run until 200 workers are gone, beside the same", ours, bare, most=3)
+
+
+def _cancel_of_a_hang(ranks, env=None, py_spy=""):
+    with sandbox() as box:
+        box.write("rank.py", hangs.RANK)
+        if py_spy:
+            hangs.replace_py_spy(box, py_spy)
+        script = f"for _ in $(seq {ranks}); do {sys.executable} -S rank.py & done; wait"
+        run = box.start([*RUN, "sh", "-c", script], env, stderr=subprocess.DEVNULL)
+        workers = list(map(procfs.identity_of, hangs.wait_for_ranks(box, ranks)))
+        time.sleep(1)
+        begin = time.perf_counter()
+        run.terminate()
+        assert signals.wait_for_all(workers, Deadline(30))
+        seconds = time.perf_counter() - begin
+        run.wait()
+        assert env or py_spy or (box.output / "stacks.txt").read_text().count("all_reduce") == ranks
+    return Cost(seconds, 0)
+
+
+def stacks():
+    for what, ranks, py_spy in (("4", 4, ""), ("200", 200, ""), ("200, if py-spy hangs", 200, "exec sleep 600")):
+        without = partial(_cancel_of_a_hang, ranks, {"JOBTRACK_NO_STACKS": "1"})
+        ours, bare = side_by_side(3, partial(_cancel_of_a_hang, ranks, py_spy=py_spy), without)
+        report(f"stacks put a cancel off, with so many Pythons: {what}", ours.seconds - bare.seconds, "s", most=2.5)
 
 
 def _started_by_run(box):
