@@ -24,15 +24,18 @@ def summary(found: Sequence[Whereabouts], host: str) -> Iterator[str]:
     stacks = by_first(((stack.is_main, _telling(stack)), one) for one in found for stack in one.threads)
     peers = Counter(_sort_of(one) for one in found if one.threads)
 
-    def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, float]:
-        """Main threads lead. Among them, the smaller the share of like processes that are there, the odder it is."""
+    def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, float, int]:
+        """Main threads lead. The smaller the share of like processes that are there, the odder it is.
+
+        Among equals the younger comes first, since a parent mostly just waits for its child.
+        """
         there = set(stacks[place])
-        return not place[0], len(there) / sum(peers[sort] for sort in set(map(_sort_of, there)))
+        share = len(there) / sum(peers[sort] for sort in set(map(_sort_of, there)))
+        return not place[0], share, -found.index(stacks[place][0])
 
     groups = [
         [f"{'' if is_main else 'a thread of '}{_who(stacks[is_main, frames], host)}", *_few(frames)]
-        # Among equals a child comes before its parent, which mostly just waits for it.
-        for is_main, frames in sorted(list(stacks)[::-1], key=oddest_first)
+        for is_main, frames in sorted(stacks, key=oddest_first)
         if frames
     ]
     yield from _first_of(groups)

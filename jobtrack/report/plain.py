@@ -288,7 +288,7 @@ def _running_tests(report: Report) -> Iterator[str]:
 def _whereabouts(report: Report) -> Iterator[Line]:
     """`jobtrack run` has shown its own, in the same log. A run and those nested in it are told of as one."""
     earlier = (one for reap in report.earlier if reap.by is not Caller.RUN for one in reap.whereabouts)
-    hosts = {run.id: run.host for run in report.runs}
+    hosts = {run.id: run.host for run in report.runs if not run.left}
     families = grouped((*earlier, *report.whereabouts), lambda one: outermost(one.run) if is_run_id(one.run) else "")
     for found in families.values():
         which = f"run {short(found[0].run)}" if len(hosts) > 1 else "the run"

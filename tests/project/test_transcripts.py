@@ -74,7 +74,7 @@ def test_the_plugins_list_of_leaks(box, slurm):
 
 @pytest.fixture
 def cancelled_training(box, slurm):
-    box.env |= gitlab(8812, JOBTRACK_SLURM_BACKEND="cli", JOBTRACK_OUTPUT_DIR=None)
+    box.env |= gitlab(8812, JOBTRACK_SLURM_BACKEND="cli", JOBTRACK_OUTPUT_DIR=None, JOBTRACK_GRACE=None)
     box.write("conftest.py", "from jobtrack import JobTracker; JobTracker.record_pid()")
     box.write("test_gpu.py", TRAINING)
     tests = box.start(["pytest", "-p", "jobtrack"], stdout=subprocess.DEVNULL)

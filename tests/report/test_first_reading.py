@@ -38,7 +38,7 @@ def test_running_jobs_and_a_server_get_a_line_each_with_the_log_of_each_job(box,
     assert "with 2 processes inside" in plan
     assert "with 4 processes inside" in plan
     report = squeezed(box.jobtrack("reap", env=CANCELLED).out)
-    _, heading, train, array, root, server, verdict = report.splitlines()
+    *_, heading, train, array, root, server, verdict = report.splitlines()
     job = int(train.split()[3])
     assert heading.endswith("was cancelled")
     assert train.endswith(f"(recorded by this run)  log: {box.path}/slurm-{job}.out")
@@ -67,10 +67,10 @@ def test_the_test_that_was_running_is_named_though_it_has_started_nothing(box, c
     wait_until((box.path / "up").exists)
     if "xdist" in command:  # The other worker has to be through with its test.
         wait_until(lambda: any(not scope["name"] for scope in box.records("scope")))
-    assert "\nTest begun and not finished yet: test_it.py::test_slow\n" in box.jobtrack("status", env=env).out
+    assert "\nTest begun and not finished yet: test_it.py::test_slow (" in box.jobtrack("status", env=env).out
     job.send_signal(signal.SIGTERM)
     job.wait()
-    assert "\nTest that began and did not finish: test_it.py::test_slow\n" in box.jobtrack("reap", env=CANCELLED).out
+    assert "\nTest that began and did not finish: test_it.py::test_slow (" in box.jobtrack("reap", env=CANCELLED).out
 
 
 def test_both_copies_of_the_journal_agree_on_which_test_began_last(box):
@@ -94,7 +94,7 @@ def test_no_test_is_named_when_the_cancel_comes_after_pytest(box, flags):
 def test_a_test_that_has_killed_its_pytest_is_named_though_the_run_has_ended_by_itself(box):
     box.write("test_it.py", "import os\ndef test_hangs(): os.system('sleep 600 &'); os._exit(1)")
     assert (
-        "\nTest that began and did not finish: test_it.py::test_hangs\n"
+        "\nTest that began and did not finish: test_it.py::test_hangs ("
         in box.run([*RUN, "pytest", "-p", "jobtrack"]).err
     )
 

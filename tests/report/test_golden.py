@@ -14,7 +14,7 @@ from tests.support.sandbox import PROGRAMS, Workers, gitlab
 
 # A test that runs at the same time must not pass for this job's after_script.
 SERVER = f"gitlab{os.getpid()}.example"
-JOB = gitlab(8812, CI_JOB_STATUS="canceled", CI_SERVER_HOST=SERVER)
+JOB = gitlab(8812, CI_JOB_STATUS="canceled", CI_SERVER_HOST=SERVER, JOBTRACK_NO_STACKS="1")
 OUTCOMES = ("ended", "gone", "requested", "planned", "spared", "not_ours", "untracked", "remains", "unknown")
 
 
@@ -86,9 +86,17 @@ def every_outcome(box):
     items[0] |= {"name": "engine", "test": "test_a.py::test_b", "ports": [80, 81], "host": "gpu08", "detail": "SIGKILL"}
     items[0] |= {"gpus": [{"gpu": "0", "memory": 3 * GIB}, {"gpu": "1"}], "run": run}
     items[-2] |= {"memory": 1536, "pids": [7]}
+    frames = [{"function": "all_reduce", "file": "/src/rank.py", "line": 8}]
+    where = [
+        {"kind": "process", "id": "7", "name": "engine", "state": "S", "waits_for": "do_poll", "host": "gpu08"}
+        | {"rank": "3", "threads": [{"frames": frames, "is_main": True}]},
+        {"kind": "process", "id": "8", "name": "python", "state": "D", "problem": "the kernel refused"},
+        {"kind": "job", "id": "1", "name": "train", "state": "PENDING", "waits_for": "Resources", "seconds": 900},
+    ]
+    found = {"items": items, "whereabouts": [one | {"run": run} for one in where]}
     records = [
         {"type": "run", "place": {"host": "gpu07"}, "root": {"pid": 5, "start": 1}, "name": "pytest"},
-        {"type": "reaped", "by": "guard", "processes_gone": False, "clean": False, "items": items},
+        {"type": "reaped", "by": "guard", "processes_gone": False, "clean": False} | found,
     ]
     lines = "".join(json.dumps({"v": 1, "time": 1.5} | record, separators=(",", ":")) + "\n" for record in records)
     box.write(f"out/.jobtrack/{run}.gpu07.{os.getuid()}.jsonl", lines)

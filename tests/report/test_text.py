@@ -17,6 +17,7 @@ from jobtrack.results import (
     Item,
     LeftBecause,
     Life,
+    OpenTest,
     Outcome,
     Report,
     RunEnd,
@@ -135,7 +136,7 @@ def test_what_needs_attention_comes_first_and_stays_outside_gitlabs_fold(monkeyp
     warned = Item("gpu", "0", Outcome.ENDED, Evidence.NVML, RUN.id, detail="warning: MPS", has_warning=True)
     items = (process(1), process(2, outcome=Outcome.REMAINS), job(3, Outcome.UNKNOWN), warned)
     items += (process(4, "stranger", Outcome.UNTRACKED),)
-    run = RUN._replace(ending=RunEnd.TIMED_OUT, tests=("t.py::slow",))
+    run = RUN._replace(ending=RunEnd.TIMED_OUT, tests=(OpenTest("t.py::slow", 300),))
     logs.show(Report((run,), items, notes=("less evidence",), retry="jobtrack reap"), log := io.StringIO())
     lead, _, folded = log.getvalue().partition("section_start")
     assert lead.startswith("jobtrack could not end 1 process, and is not sure about 1 Slurm job:\n")
@@ -145,7 +146,7 @@ def test_what_needs_attention_comes_first_and_stays_outside_gitlabs_fold(monkeyp
         "MPS",
         "pid 4",
         "Try again",
-        "did not finish: t.py::slow",
+        "did not finish: t.py::slow (5 min)",
         "less evidence",
     ):
         assert words_in_lead in lead

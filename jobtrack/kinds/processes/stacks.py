@@ -5,6 +5,7 @@ py-spy reads a process's memory. Yama, at Ubuntu's default, lets only an ancesto
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -86,6 +87,7 @@ def _state_of(claim: Claim, item: Item) -> Whereabouts:
     )
 
 
+@functools.cache
 def _py_spy() -> str:
     """The one that was installed with jobtrack, whose folder need not be on PATH."""
     from importlib import metadata  # Slow to load, and a run that ends by itself has no use for it.

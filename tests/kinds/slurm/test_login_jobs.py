@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.hangs import PATIENT
 from tests.support.sandbox import NOBODY, gist, gitlab, wait_until
 from tests.support.slurm import HELD
 from tests.support.ssh_hosts import SHELLS, detached
@@ -41,13 +42,14 @@ def test_a_direct_sbatch_is_captured_a_colleagues_job_stays_and_the_host_is_not_
     jobs = set(slurm.queue()) - {colleague}
     logins = login.logins
 
-    result = hosts.reap(env=JOB | sent)
+    result = hosts.reap(env=JOB | sent | PATIENT)
 
     assert result.code == 0, result
     assert result.outcomes("job") == dict.fromkeys(jobs, "ended")
+    assert {one["id"] for one in result.json["whereabouts"] if one["waits_for"] == "JobHeldUser"} == jobs
     assert {(item["host"], item["evidence"]) for item in result.items("job")} == {("login", "captured")}
     assert list(slurm.queue()) == [colleague]
-    assert login.logins == logins + 1
+    assert login.logins == logins + 2, "one to note why the jobs wait, and one to end them"
     assert "jobtrack" not in (box.path / "out.txt").read_text()
     assert not (box.output / "jobs.txt").exists()
     assert box.journals() == []

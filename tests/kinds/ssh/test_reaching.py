@@ -10,6 +10,8 @@ from tests.support.ssh_hosts import detached
 from tests.support.terminal import Terminal
 
 JOB = gitlab(1)
+# The look for stacks has logins of its own.
+ONLY_THE_REAP = JOB | {"JOBTRACK_NO_STACKS": "1"}
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def test_it_connects_with_the_runs_user_port_file_and_jump_host_and_keeps_them_p
     assert "ServerAlive" not in journals
     assert [path.stat().st_mode & 0o777 for path in box.state.glob("files/*/ssh/*")] == [0o600]
 
-    assert hosts.reap(env=JOB | {"PATH": box.env["PATH"].partition(":")[2]}).code == 0
+    assert hosts.reap(env=ONLY_THE_REAP | {"PATH": box.env["PATH"].partition(":")[2]}).code == 0
 
     assert workers.left() == set()
     assert jump.logins == 3, "the run's, the visit's, and one to ask for Slurm jobs"
@@ -174,5 +176,5 @@ def test_a_dropped_login_is_tried_again_and_a_refused_one_is_not(box, hosts, pri
     hosts.abandon(f"ssh node {detached(workers, 'plain_child')}", "--no-capture", env=JOB)
     failing_once = f"! mkdir {box.path}/failed 2>/dev/null || {{ printf '{printed}' >&2; exit 255; }}\nexec"
     ssh.write_text(ssh.read_text().replace("exec", failing_once))
-    assert hosts.reap(env=JOB).code == code
+    assert hosts.reap(env=ONLY_THE_REAP).code == code
     assert bool(workers.left()) == bool(code)
