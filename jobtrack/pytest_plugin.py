@@ -4,7 +4,7 @@ from __future__ import annotations  # Older releases of pytest do not export the
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -90,6 +90,14 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from jobtrack.pytest_support import progress
 
         progress.start(session.config)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
+    """pytest can still fail after its summary, as on a warning in its last clean-up."""
+    outcome = yield
+    if giver := config.pluginmanager.get_plugin("jobtrack-result"):
+        giver.give(None if outcome.excinfo else outcome.get_result())
 
 
 @pytest.fixture

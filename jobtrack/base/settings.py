@@ -116,7 +116,7 @@ SUPERSEDE = Setting("supersede", str, "", "First reap this user's earlier run wi
 TIMEOUT = Setting("timeout", str, "", "End the run after this time. With `job`: in good time before GitLab would.")
 IDLE_TIMEOUT = Setting("idle_timeout", duration, 0.0, "End the run when it has printed nothing for this long.")
 # They are for one `jobtrack run`. Passed on, they would have the runs that are nested in it end too early.
-OF_ONE_RUN = (SUPERSEDE, TIMEOUT, IDLE_TIMEOUT)
+OF_ONE_RUN = (SUPERSEDE.variable, TIMEOUT.variable, IDLE_TIMEOUT.variable)
 NO_STACKS = Setting("no_stacks", switch, False)
 NO_CAPTURE = Setting("no_capture", switch, False, "Do not record Slurm jobs, and do not label containers.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")

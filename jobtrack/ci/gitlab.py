@@ -1,5 +1,6 @@
 """GitLab CI."""
 
+import math
 import os
 import re
 import time
@@ -117,21 +118,16 @@ def _check_su() -> Health:
 
 def _check_script_timeout() -> Health:
     limit, job_limit = os.environ.get("RUNNER_SCRIPT_TIMEOUT", ""), os.environ.get("CI_JOB_TIMEOUT", "")
-    remedy = "set RUNNER_SCRIPT_TIMEOUT, such as 55m, some minutes below the job's timeout"
     if not limit and _timeout_of(os.environ):
         return Health(Status.OK, f"`run --timeout job` can end a hang before the job's timeout of {job_limit} s")
-    if not limit:
-        return Health(Status.WARN, "the job's timeout is not known, so `run --timeout job` sets no limit", remedy)
-    if not re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit):
-        return Health(Status.WARN, f"the runner ignores RUNNER_SCRIPT_TIMEOUT={limit}: it needs a unit", remedy)
-    seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit)))
-    if not seconds:
-        return Health(Status.WARN, f"to the runner, RUNNER_SCRIPT_TIMEOUT={limit} means no timeout", remedy)
-    if job_limit.isdecimal() and seconds >= int(job_limit):
-        return Health(
-            Status.WARN, f"RUNNER_SCRIPT_TIMEOUT={limit} is not below the job's timeout of {job_limit} s", remedy
-        )
-    return Health(Status.OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")
+    parts = re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit) if re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit) else ()
+    if 0 < sum(map(settings.duration, parts)) < (int(job_limit) if job_limit.isdecimal() else math.inf):
+        return Health(Status.OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")
+    return Health(
+        Status.WARN,
+        f"RUNNER_SCRIPT_TIMEOUT={limit} has no effect" if limit else "`run --timeout job` sets no limit in this job",
+        "set RUNNER_SCRIPT_TIMEOUT with a unit, such as 55m, some minutes below the job's timeout",
+    )
 
 
 SYSTEM: System = System(

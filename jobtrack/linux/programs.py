@@ -119,11 +119,6 @@ def is_wrapper(argv: Sequence[str]) -> bool:
     return "c" in shell_flags(argv)[0] if is_shell(argv) else target_of(argv)[0] in _WRAPPERS
 
 
-def runs_one_command(argv: Sequence[str]) -> bool:
-    """It waits for that, and exits as it did."""
-    return _program(argv) in ("uv", "uvx", "timeout", "time")
-
-
 def _runs_code(argv: Sequence[str], code: str) -> bool:
     return "-c" in argv and any(code in word for word in argv[1:])
 

@@ -1,7 +1,7 @@
 """Lets a reap learn how far pytest has got: which test is running, where in it, and any result.
 
 It is also for a pytest that conftest or `jobtrack run` has recorded. Nobody has asked for the plugin there,
- so the tests must not notice it. A failure is not mentioned.
+so the tests must not notice it. A failure is not mentioned.
 """
 
 from __future__ import annotations  # Older releases of pytest do not export the types that are named here.
@@ -39,13 +39,20 @@ def prepare_for_a_hang(config: pytest.Config) -> None:
 
 
 class ResultGiver:
+    _file = -1
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
         """It comes after the summary and the JUnit file."""
         outcome = yield
-        if not outcome.excinfo:
-            with contextlib.suppress(Exception):
-                libc.file_in_memory(f"{programs.PYTEST_RESULT}{int(session.exitstatus)}")
+        self.give(None if outcome.excinfo else session.exitstatus)
+
+    def give(self, code: int | None) -> None:
+        """In place of any earlier one. None takes that back."""
+        with contextlib.suppress(OSError):
+            os.close(self._file)
+        with contextlib.suppress(Exception):
+            self._file = -1 if code is None else libc.file_in_memory(f"{programs.PYTEST_RESULT}{int(code)}")
 
 
 def start(config: pytest.Config) -> None:

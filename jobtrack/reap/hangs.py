@@ -40,11 +40,11 @@ def before_ending(
 
 
 def _is_cut_short(run: Run, choice: Choice) -> bool:
-    """Where nobody has seen how it ended, an open test says so, and so does a root that this reap is about to end."""
+    """An open test also says so, as after pytest-timeout. So does a root that this reap is about to end."""
     if build_report.ending_of(run, choice.taken, choice.ledger) in (RunEnd.CANCELLED, RunEnd.TIMED_OUT, RunEnd.KILLED):
         return True
     is_going = choice.view.root_lives(run) and run.root is not None and run.root.pid not in procfs.own_lineage()
-    return run.is_recorded and not run.all(Ended) and (is_going or bool(run.running_tests))
+    return bool(run.running_tests) or (is_going and run.is_recorded and not run.all(Ended))
 
 
 def locate(

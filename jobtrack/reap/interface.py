@@ -21,7 +21,7 @@ FromAbove = Callable[[Deadline], Mapping[int, Sequence[Stack]]]
 class Locating(NamedTuple):
     """Makes a dry run's look one that notes where things are. See `hangs.py`."""
 
-    # For each host, and for this one.
+    # The time that each host gets, and when this one's is over.
     seconds: float = 0
     deadline: Deadline = Deadline(0)
     note: Callable[[Iterable[Whereabouts]], None] = lambda found: None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jobtrack.base import settings, text
 from jobtrack.base.groups import by_first, grouped
-from jobtrack.results import REFUSED, Frame, ItemKind, Stack, Whereabouts
+from jobtrack.results import REFUSED, Frame, ItemKind, Whereabouts
 
 FILE = "stacks.txt"
 _MOST_FRAMES, _MOST_GROUPS, _MOST_NAMED = 4, 6, 8
@@ -21,22 +21,22 @@ _REMEDY = "The kernel refused to show some stacks. On Ubuntu, `sudo sysctl kerne
 
 def summary(found: Sequence[Whereabouts], host: str) -> Iterator[str]:
     """`host` is the one that goes without saying."""
-    stacks = by_first(((stack.is_main, _telling(stack)), one) for one in found for stack in one.threads)
+    stacks = by_first(((is_main, _own(frames) or frames), one) for one in found for frames, is_main in one.threads)
     peers = Counter(_sort_of(one) for one in found if one.threads)
 
-    def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, float, int]:
-        """Main threads lead. The smaller the share of like processes that are there, the odder it is.
+    def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, bool, float, int]:
+        """The job's own code leads, and there main threads. The fewer of its like are with it, the odder a process is.
 
         Among equals the younger comes first, since a parent mostly just waits for its child.
         """
         there = set(stacks[place])
         share = len(there) / sum(peers[sort] for sort in set(map(_sort_of, there)))
-        return not place[0], share, -found.index(stacks[place][0])
+        return not _own(place[1]), not place[0], share, -found.index(stacks[place][0])
 
     groups = [
         [f"{'' if is_main else 'a thread of '}{_who(stacks[is_main, frames], host)}", *_few(frames)]
         for is_main, frames in sorted(stacks, key=oddest_first)
-        if frames
+        if _own(frames) or (is_main and frames)
     ]
     yield from _first_of(groups)
     for kind in (ItemKind.PROCESS, ItemKind.JOB):
@@ -61,10 +61,9 @@ def _first_of(groups: Sequence[Sequence[str]]) -> Iterator[str]:
         yield f"  and {len(groups) - _MOST_GROUPS} more"
 
 
-def _telling(stack: Stack) -> tuple[Frame, ...]:
-    """Only a main thread is worth showing when it has no frame but those of pytest and the standard library."""
-    own = tuple(frame for frame in stack.frames if not re.match(_PLUMBING, frame.file))
-    return own or (stack.frames if stack.is_main else ())
+def _own(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Without those of pytest and the standard library."""
+    return tuple(frame for frame in frames if not re.match(_PLUMBING, frame.file))
 
 
 def _few(frames: Sequence[Frame]) -> list[str]:

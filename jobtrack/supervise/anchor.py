@@ -25,7 +25,7 @@ _SET_CHILD_SUBREAPER = 36
 # The anchor sends this to `run` when it gets a SIGTERM of its own. Then Slurm or systemd is signalling every process.
 ALL_WERE_SIGNALLED = signal.SIGRTMIN + 2
 # `run` sends this to the anchor.
-_BECOME_PY_SPY = signal.SIGRTMIN + 4
+_BECOME_PY_SPY = signal.SIGRTMIN + 5
 _KILL_TIMEOUT = 1.0
 _ANCHOR_EXIT_TIMEOUT = 0.05
 _ANCHOR_IDLE_TIMEOUT = 0.5
@@ -212,9 +212,8 @@ class AnchoredCommand:
 def _is_needed_as_evidence(anchor: Identity) -> bool:
     """It is for a process that has lost its mark or changed its user, and for one that hidepid may hide."""
     below = [(mark.read(one.pid)[0], procfs.status(one.pid)) for one in procfs.descendants(anchor.pid)]
-    return not place.here().init_start or any(
-        status and (not tag or status.uid != os.getuid()) for tag, status in below
-    )
+    has_changed = any(status and (not tag or status.uid != os.getuid()) for tag, status in below)
+    return has_changed or not place.here().init_start
 
 
 def _move_to_new_group(pid: int) -> None:
@@ -229,6 +228,5 @@ def _move_to_new_group(pid: int) -> None:
 def _become_when_released(command: Sequence[str], gate: int) -> None:
     if variables := helper_process.read_to_end(gate, Deadline(math.inf)):
         environ = procfs.own_environ() | marshal.loads(variables)
-        for setting in settings.OF_ONE_RUN:
-            environ.pop(setting.variable, None)
+        environ = {name: value for name, value in environ.items() if name not in settings.OF_ONE_RUN}
         become(command[0], command, environ, "jobtrack: ")

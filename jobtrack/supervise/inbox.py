@@ -5,10 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
-from jobtrack.base.log import never_raising
 from jobtrack.linux import procfs, signals
 from jobtrack.linux.procfs import Identity
 from jobtrack.linux.search_path import on_terminal
@@ -17,7 +17,8 @@ from jobtrack.record.guards import start_sentinel
 from jobtrack.supervise.anchor import ALL_WERE_SIGNALLED, AnchoredCommand
 
 # `run`'s threads send these to its main thread.
-_SHELL_DIED, _WORK_DONE, _TIME_IS_UP = signal.SIGRTMIN, signal.SIGRTMIN + 1, signal.SIGRTMIN + 3
+_SHELL_DIED, _WORK_DONE = signal.SIGRTMIN, signal.SIGRTMIN + 1
+TIME_IS_UP, SILENCE = signal.SIGRTMIN + 3, signal.SIGRTMIN + 4
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 # A terminal sends these to its whole foreground group.
 _FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
@@ -35,9 +36,6 @@ class Inbox:
         self.callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._heard)
         self._main_thread = threading.get_ident()
         self._anchor_was_signalled = False
-        self._limits_reached: list[str] = []
-        # The one that has ended the run, in words.
-        self.limit = ""
 
     def watch(self, shell: Identity) -> Identity | None:
         """The death of the job's shell is a cancel, and so is one of its process group. Returns any sentinel.
@@ -46,27 +44,21 @@ class Inbox:
         process group of its own, nothing of the run is signalled. So a sentinel stays in the shell's group.
         """
         sentinel = start_sentinel(shell.pid, self.cancels, os.pipe()[0]) if _has_left_group_of(shell) else None
-
-        def wait_and_tell() -> None:
-            signals.wait_for_any([shell, sentinel] if sentinel else [shell], Deadline(math.inf))
-            signal.pthread_kill(self._main_thread, _SHELL_DIED)
-
-        threading.Thread(target=wait_and_tell, daemon=True).start()
+        watched = [shell, sentinel] if sentinel else [shell]
+        self.tell_after(partial(signals.wait_for_any, watched, Deadline(math.inf)), _SHELL_DIED)
         return sentinel
 
-    def set_limit(self, wait: Callable[[], object], words: str) -> None:
-        """When `wait` returns, the run is over as if it had been cancelled."""
+    def tell_after(self, wait: Callable[[], object], signum: int) -> None:
+        """Waits in a thread, and then has the signal come here."""
 
         def wait_and_tell() -> None:
-            with never_raising("keep to the time limit"):
-                wait()
-                self._limits_reached.append(words)
-                signal.pthread_kill(self._main_thread, _TIME_IS_UP)
+            wait()
+            signal.pthread_kill(self._main_thread, signum)
 
         threading.Thread(target=wait_and_tell, daemon=True).start()
 
     def wait_for(self, child: AnchoredCommand) -> int | None:
-        """The signal that cancelled the run, or None when the command ended."""
+        """The signal that cancelled the run or that stands for a time limit, or None when the command ended."""
         while not child.ended:
             info = signal.sigwaitinfo(self._heard)
             is_typed = info.si_code == _SENT_BY_THE_KERNEL and info.si_signo in _FROM_A_TERMINAL
@@ -74,9 +66,8 @@ class Inbox:
                 continue  # The command got it too, and may be a debugger that lives on.
             if cancel := self._cancel_in(info):
                 return cancel
-            if info.si_signo == _TIME_IS_UP and self._limits_reached and not child.ended:
-                self.limit = self._limits_reached[0]
-                return signal.SIGTERM
+            if info.si_signo in (TIME_IS_UP, SILENCE) and info.si_pid == os.getpid() and not child.ended:
+                return info.si_signo
             if info.si_signo == ALL_WERE_SIGNALLED and child.anchor and info.si_pid == child.anchor.pid:
                 self._anchor_was_signalled = True
             elif info.si_signo != signal.SIGCHLD and info.si_pid != os.getpid():  # Its own is a SIGPIPE of the relay.

@@ -33,7 +33,7 @@ from jobtrack.record.runs import Recorded
 from jobtrack.results import Item, ItemKind, Report, RunEnd, unchecked
 from jobtrack.rules import selection
 from jobtrack.supervise.anchor import AnchoredCommand
-from jobtrack.supervise.inbox import Inbox
+from jobtrack.supervise.inbox import SILENCE, TIME_IS_UP, Inbox
 from jobtrack.supervise.relay import Relay, wait_for_filters
 
 _LAST_WORDS_TIMEOUT = 1.0
@@ -82,11 +82,13 @@ def run(
     unbuffered = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")} if asked.idle_timeout else {}
     child.release(unbuffered | (started.variables if started else {}))
     with never_raising("set the time limits"):
-        _set_limits(asked, inbox, relay)
+        if asked.timeout:
+            inbox.tell_after(partial(time.sleep, asked.timeout), TIME_IS_UP)
+        if asked.idle_timeout:
+            inbox.tell_after(partial(relay.wait_for_silence, asked.idle_timeout), SILENCE)
 
     cancel = inbox.wait_for(child)
-    verdict = _result_of_pytest(child) if inbox.limit else None
-    limit = inbox.limit if verdict is None else f"{inbox.limit}. pytest had given its result, exit {verdict}, and hung"
+    limit, code_at_limit = _limit_reached(cancel, asked, child) if cancel in (TIME_IS_UP, SILENCE) else ("", 0)
 
     def deliver(report: Report) -> None:
         _while_the_log_is_read(relay, partial(show, report), inbox, options, cancelled=cancel is not None)
@@ -98,32 +100,25 @@ def run(
         with never_raising("clean up"):
             _clean_up(started, child, cancel, limit, options, deliver, inbox)
     elif cancel:
-        child.send(cancel)
+        child.send(signal.SIGTERM if limit else cancel)
     code = child.collect(Deadline(0 if started else options.grace))
-    if limit:
-        code = _TIMED_OUT if verdict is None else verdict
     if not relay.finishing:
-        _while_the_log_is_read(
-            relay, lambda: warn(f"timed out: {limit}") if limit else None, inbox, options, cancelled=cancel is not None
-        )
+        last_words = partial(warn, f"timed out: {limit}") if limit else lambda: None
+        _while_the_log_is_read(relay, last_words, inbox, options, cancelled=cancel is not None)
     if sentinel:  # So that a reap right after `run` does not meet it.
         signals.send(sentinel, signal.SIGKILL)
-    _exit_with(code, on_terminal=not child.own_session)
+    _exit_with(code_at_limit if limit else code, on_terminal=not child.own_session)
 
 
-def _set_limits(asked: RunOptions, inbox: Inbox, relay: Relay) -> None:
-    if seconds := asked.timeout:
-        inbox.set_limit(partial(time.sleep, seconds), f"the run had reached its limit of {seconds:.10g} s")
-    if seconds := asked.idle_timeout:
-        inbox.set_limit(partial(relay.wait_for_silence, seconds), f"nothing was printed for {seconds:.10g} s")
-
-
-def _result_of_pytest(child: AnchoredCommand) -> int | None:
-    """Only if the command is that pytest. A script around one would have had more to do."""
-    process = procfs.living(child.identity)
-    while process and programs.runs_one_command(procfs.argv(process)):
-        process = next(iter(procfs.descendants(process.pid)), None)
-    return stacks.result_of_pytest(process) if process else None
+def _limit_reached(which: int, asked: RunOptions, child: AnchoredCommand) -> tuple[str, int]:
+    """In words, and the exit code for it."""
+    words = {
+        TIME_IS_UP: f"the run had reached its limit of {asked.timeout:.10g} s",
+        SILENCE: f"nothing was printed for {asked.idle_timeout:.10g} s",
+    }[which]
+    if (result := stacks.result_of_pytest(procfs.living(child.identity))) is None:
+        return words, _TIMED_OUT
+    return f"{words}. pytest had given its result, exit {result}, and hung", result
 
 
 def _exit_with(code: int, *, on_terminal: bool) -> NoReturn:
@@ -203,9 +198,10 @@ def _clean_up(
 ) -> None:
     noticed = EarlierSignal.noticed_now()
     ended = Ended(clock.now(), RunEnd.TIMED_OUT if limit else _how_it_ended(cancel, child), limit)
-    handover, deadline, located = handover_for(started.recorded, options), Deadline(options.deadline), []
+    handover, located = handover_for(started.recorded, options), None
     if ended.how != RunEnd.EXITED:
-        cut_short = choose.handed_over(handover, deadline, [ended])
+        glance = choose.handed_over(handover, Deadline(0))  # The reap itself waits longer for a ledger that hangs.
+        cut_short = glance._replace(taken=[run.plus([ended]) for run in glance.taken])
         located = hangs.before_ending(cut_short, options, selection.RUN, child.read_stacks)
     passed_on = _pass_on(cancel, child, options)
 
@@ -218,7 +214,7 @@ def _clean_up(
             return noticed._replace(to_all=True)
         return passed_on if child.own_session else noticed
 
-    seen = Seen(clock.now(), procfs.now(), ended=child.ended)
+    seen, deadline = Seen(clock.now(), procfs.now(), ended=child.ended), Deadline(options.deadline)
     choice = choose.handed_over(handover, deadline, [seen, ended])
     if started.session:
         choice = choice._replace(taken=[choice.taken[0].plus([started.session]), *choice.taken[1:]])

@@ -1,5 +1,6 @@
 """What a reap notes of a run that was cut short, and who gets to see it."""
 
+import os
 import re
 import signal
 import subprocess
@@ -59,6 +60,26 @@ def test_the_odd_rank_leads_and_nothing_has_a_value_an_argument_or_source(box):
 def test_the_stacks_are_taken_before_run_passes_a_signal_on(box):
     report = cancel_under_run(box, sys.executable, "rank.py", signum=signal.SIGHUP, ranks=1)
     assert "all_reduce  rank.py:8" in report
+
+
+def test_idle_workers_come_after_the_test_that_hangs(box):
+    test = """
+        import multiprocessing, runpy
+
+        def test_it():
+            pools = [multiprocessing.get_context(how).Pool(2) for how in ("spawn", "forkserver")]
+            assert [pool.apply(abs, [-1]) for pool in pools] == [1, 1]
+            runpy.run_path("rank.py")
+    """
+    box.write("test_it.py", test)
+    assert re.search(r"Where the run was:\n.*pytest\n  all_reduce", cancel_under_run(box, ranks=1))
+
+
+def test_a_pytest_that_a_limit_of_the_projects_own_has_ended_counts_as_cut_short(box):
+    run = box.start([*RUN, "sh", "-c", "pytest & echo $! >pid; wait; exit 124"], stderr=subprocess.PIPE)
+    wait_for_ranks(box)
+    os.kill(int((box.path / "pid").read_text()), signal.SIGTERM)
+    assert b"load_weights" in run.communicate()[1]
 
 
 def test_a_process_that_is_no_python_has_its_state(box):

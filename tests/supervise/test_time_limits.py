@@ -171,10 +171,12 @@ def test_a_pytest_that_hangs_after_its_result_keeps_that_result(box, command, co
         ["sh", "-c", "pytest test_it.py::test_passes && ./deploy"],
         [sys.executable, "-c", "import pytest, time; pytest.main(['test_it.py::test_passes']); time.sleep(600)"],
         ["pytest", "-s", "test_outer.py"],
+        [sys.executable, "-m", "pytest", "-p", "late", "test_it.py::test_passes"],
     ],
-    ids=["in a script", "called by a program", "called by a test"],
+    ids=["in a script", "called by a program", "called by a test", "failed after its summary"],
 )
-def test_the_result_of_a_pytest_that_is_only_a_part_of_the_command_does_not_count(box, command):
+def test_a_result_that_is_not_the_commands_last_word_does_not_count(box, command):
+    box.write("late.py", "def pytest_unconfigure(): raise RuntimeError")
     outer = "import pytest, time\ndef test_it(): pytest.main(['test_it.py::test_passes']); time.sleep(600)"
     box.write("test_outer.py", outer)
     exit_code, log = run_until_it_hangs(box, *command)

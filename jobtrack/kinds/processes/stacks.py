@@ -32,10 +32,8 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 SAMPLES = "jobtrack-samples"
 _MOST_FRAMES, _LONGEST_NAME = 200, 300
 _PYTEST_TIMEOUT = 0.5
-
-
-class NoStacks(Exception):
-    """The text says why."""
+# Each waits for its command, and exits as that did.
+_RUN_ONE_COMMAND = ("uv", "uvx", "timeout", "time")
 
 
 def locate(findings: Sequence[Finding], locating: Locating) -> None:
@@ -52,10 +50,7 @@ def locate(findings: Sequence[Finding], locating: Locating) -> None:
     def read(pid: int) -> None:
         if _has_python(claims[pid].process, claims[pid].details.argv):
             add(pid, problem="time ran out")
-            try:
-                add(pid, _by_py_spy(pid, deadline))
-            except NoStacks as why:
-                add(pid, problem=str(why))
+            add(pid, *_by_py_spy(pid, deadline))
 
     thread.for_each(read, [pid for pid in claims if claims[pid].is_to_be_ended], _AT_ONCE, deadline)
     for pid in [pid for pid in found if found[pid].problem]:
@@ -116,18 +111,19 @@ def _has_python(process: Process, argv: Sequence[str]) -> bool:
     return programs.is_python(argv, executable) or b"/libpython3" in procfs.read_memory(process, "maps")
 
 
-def _by_py_spy(pid: int, deadline: Deadline) -> tuple[Stack, ...]:
+def _by_py_spy(pid: int, deadline: Deadline) -> tuple[tuple[Stack, ...], str]:
+    """The stacks, or else why there are none."""
     for _ in range(_TRIES):
         try:
             spy = helper_process.run_command([_py_spy(), "dump", "--nonblocking", "--json", f"--pid={pid}"], deadline)
         except OSError as error:
-            raise NoStacks(f"py-spy: {cause(error)}") from None
+            return (), f"py-spy: {cause(error)}"
         with contextlib.suppress(ValueError):  # It prints nothing when it fails.
             threads = (one["frames"] for one in json.loads(spy.output))
-            return _main_last([[(one["name"], one["filename"], one["line"]) for one in its] for its in threads])
+            return _main_last([[(one["name"], one["filename"], one["line"]) for one in its] for its in threads]), ""
         if spy.errors.startswith(b"Permission Denied"):
-            raise NoStacks(REFUSED)
-    raise NoStacks("py-spy could not read it")  # Its own words may quote the process's memory.
+            return (), REFUSED
+    return (), "py-spy could not read it"  # Its own words may quote the process's memory.
 
 
 def sampling_command() -> list[str]:
@@ -156,10 +152,12 @@ def _files_in_memory(pid: int) -> dict[str, str]:
     return {name[1]: path for path in paths if (name := re.match(r"/memfd:(\S+)", procfs.link(path)))}
 
 
-def result_of_pytest(process: Process) -> int | None:
-    """The exit code that it has decided on, if its session is over."""
-    names = (name for name in _files_in_memory(process.pid) if name.startswith(PYTEST_RESULT))
-    return next((int(name.removeprefix(PYTEST_RESULT)) for name in names), None)
+def result_of_pytest(command: Process | None) -> int | None:
+    """The exit code of a pytest whose session is over. Not of one in a script, which would have had more to do."""
+    while command and programs.target_of(procfs.argv(command))[0] in _RUN_ONE_COMMAND:
+        command = next(iter(procfs.descendants(command.pid)), None)
+    names = _files_in_memory(command.pid) if command else ()
+    return next((int(name.removeprefix(PYTEST_RESULT)) for name in names if name.startswith(PYTEST_RESULT)), None)
 
 
 def _from_pytest(process: Process, deadline: Deadline) -> tuple[Stack, ...]:
@@ -185,9 +183,7 @@ def _has_another_thread_at_work(process: Process) -> bool:
 
 def check(deadline: Deadline) -> Health:
     """For `doctor`. As in a reap, py-spy is no ancestor of what it reads."""
-    try:
-        _by_py_spy(os.getpid(), deadline)
-    except NoStacks as why:
-        remedy = "on Ubuntu: sysctl kernel.yama.ptrace_scope=0" if str(why) == REFUSED else "pip install -U py-spy"
-        return Health(Status.WARN, f"{why}, so the report of a hang may have only pytest's stack", remedy)
+    if problem := _by_py_spy(os.getpid(), deadline)[1]:
+        remedy = "on Ubuntu: sysctl kernel.yama.ptrace_scope=0" if problem == REFUSED else "pip install -U py-spy"
+        return Health(Status.WARN, f"{problem}, so the report of a hang may have only pytest's stack", remedy)
     return Health(Status.OK, "py-spy can read them")
