@@ -139,11 +139,15 @@ def in_samples(recording: bytes) -> dict[int, tuple[Stack, ...]]:
     frames = [(one["name"], one["file"], one["line"]) for one in speedscope["shared"]["frames"]]
     found = []
     for profile in speedscope["profiles"]:
-        _, pid, _, thread_id, *name = profile["name"].split(" ")
+        _, pid, _, _, *name = profile["name"].split(" ")
         # py-spy adds a frame without a file for each process on the way. It has that process's arguments.
         last = (frames[index] for index in reversed(profile["samples"][-1]) if frames[index][1])
-        found.append((int(pid), _stack(last, is_main=thread_id == pid or name == ['"MainThread"'])))
-    return {pid: tuple(stacks) for pid, stacks in by_first(found).items()}
+        found.append((int(pid), _stack(last, is_main=name == ['"MainThread"'])))
+    # A Python that has not imported `threading` has no name for its one thread.
+    return {
+        pid: tuple(stack._replace(is_main=stack.is_main or len(stacks) == 1) for stack in stacks)
+        for pid, stacks in by_first(found).items()
+    }
 
 
 def _files_in_memory(pid: int) -> dict[str, str]:
