@@ -9,7 +9,6 @@ from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising
 from jobtrack.base.settings import Options
-from jobtrack.ledger.records import Ended
 from jobtrack.ledger.run import Run
 from jobtrack.linux import procfs
 from jobtrack.reap import build_report
@@ -40,11 +39,12 @@ def before_ending(
 
 
 def _is_cut_short(run: Run, choice: Choice) -> bool:
-    """An open test also says so, as after pytest-timeout. So does a root that this reap is about to end."""
-    if build_report.ending_of(run, choice.taken, choice.ledger) in (RunEnd.CANCELLED, RunEnd.TIMED_OUT, RunEnd.KILLED):
+    """So says an open test, as after pytest-timeout. So does a live root, unless it is a finished job's leak."""
+    ending = build_report.ending_of(run, choice.taken, choice.ledger)
+    if ending in (RunEnd.CANCELLED, RunEnd.TIMED_OUT, RunEnd.KILLED) or run.running_tests:
         return True
     is_going = choice.view.root_lives(run) and run.root is not None and run.root.pid not in procfs.own_lineage()
-    return bool(run.running_tests) or (is_going and run.is_recorded and not run.all(Ended))
+    return is_going and run.is_recorded and ending is RunEnd.UNKNOWN
 
 
 def locate(

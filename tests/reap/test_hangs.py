@@ -91,8 +91,9 @@ def test_a_process_that_is_no_python_has_its_state(box):
 
 def test_a_run_that_ends_by_itself_starts_no_py_spy(box):
     replace_py_spy(box, f"touch {box.path}/asked")
-    result = box.run([*RUN, "sh", "-c", box.workers().script("double_fork")])
-    assert "killed 1 process" in result.err and "Where" not in result.err
+    recorded = f"{sys.executable} -c 'import time; time.sleep(600)' & jobtrack record-pid $!"
+    result = box.run([*RUN, "sh", "-c", f"{box.workers().script('double_fork')}; {recorded}"])
+    assert "killed 2 processes" in result.err and "Where" not in result.err
     assert not (box.path / "asked").exists() and not (box.output / "stacks.txt").exists()
 
 
@@ -164,6 +165,12 @@ def test_after_script_shows_the_ranks_that_have_outlived_pytest(box, status):
     tests, _ = start_recorded(box, gitlab(1))
     tests.kill(), tests.wait()
     assert innermost(box.reap(env=gitlab(1, CI_JOB_STATUS=status)).json["whereabouts"]) == ALL[:-1]
+
+
+def test_the_reap_of_a_live_run_by_hand_shows_its_stacks(box):
+    box.start(["sh", "-c", f"jobtrack record-pid $$; exec {sys.executable} rank.py"])
+    wait_for_ranks(box, 1)
+    assert innermost(box.reap("--yes").json["whereabouts"]) == ["all_reduce"]
 
 
 def test_a_guards_stacks_wait_for_the_jobs_own_reap_and_show_in_no_other_job(box):
