@@ -84,7 +84,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     """By now any conftest has recorded its run. A pytest that a test has started leaves the naming to that test."""
-    pytest_sessionstart(session)
+    pytest_sessionstart(session)  # Again, for a run that was recorded during the collection.
     is_tracked = session.config.pluginmanager.has_plugin("jobtrack-tracking")
     if _may_be_in_a_run() and not is_tracked and "PYTEST_CURRENT_TEST" not in os.environ:
         from jobtrack.pytest_support import progress

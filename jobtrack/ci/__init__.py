@@ -22,7 +22,7 @@ OUTSIDE_ANY_JOB = {"CI_JOB_ID": ""}
 # Of the CI systems whose jobs jobtrack cannot tell apart.
 _SIGNS_OF_CI = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "bamboo_buildKey", "CODEBUILD_BUILD_ID")
 _AGENTS = ("Agent.Worker", *(agent for system in SYSTEMS for agent in system.agents))
-# Of a job's time, for its reap, its after_script and its artifacts. The least is counted on top of the grace.
+# How much of a job's time is kept for its reap, its after_script and its artifacts. The grace adds to the least.
 _SHARE_KEPT_BACK, _LEAST_KEPT_BACK, _MOST_KEPT_BACK = 0.1, 30.0, 600.0
 
 

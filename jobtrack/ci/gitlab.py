@@ -120,8 +120,10 @@ def _check_script_timeout() -> Health:
     limit, job_limit = os.environ.get("RUNNER_SCRIPT_TIMEOUT", ""), os.environ.get("CI_JOB_TIMEOUT", "")
     if not limit and _timeout_of(os.environ):
         return Health(Status.OK, f"`run --timeout job` can end a hang before the job's timeout of {job_limit} s")
-    parts = re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit) if re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit) else ()
-    if 0 < sum(map(settings.duration, parts)) < (int(job_limit) if job_limit.isdecimal() else math.inf):
+    has_units = re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit)
+    seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit))) if has_units else 0
+    job_seconds = int(job_limit) if job_limit.isdecimal() else math.inf
+    if 0 < seconds < job_seconds:
         return Health(Status.OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")
     return Health(
         Status.WARN,

@@ -51,7 +51,7 @@ def add_to_output(ledger: Ledger, entries: Sequence[Entry], deadline: Deadline) 
 
 
 def output_of(run: Run, ledger: Ledger) -> str | None:
-    """None if it has none, or one that hangs. A sweep finds it in the run's first record."""
+    """Its output directory, unless that hangs. A sweep finds it in the run's first record."""
     output = ledger.directories.output if run.in_output else run.opened.output
     return None if ledger.snapshot.output.hung and output == ledger.directories.output else output or None
 

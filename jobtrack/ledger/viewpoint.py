@@ -41,7 +41,7 @@ class Viewpoint:
     def in_this_job(self, run: Run) -> bool:
         return ci.same_job(run.ci, self.ci)
 
-    def is_own(self, run: Run) -> bool:
+    def speaks_for(self, run: Run) -> bool:
         """Where no job is known, as under an unknown CI system, the output directory stands for the job."""
         is_own_directory = run.in_output and not run.ci and not self.ci
         return self.in_this_job(run) or run.id in self._own_runs or is_own_directory

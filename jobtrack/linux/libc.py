@@ -30,7 +30,7 @@ def system_call(*numbers: int) -> int:
 
 
 def file_in_memory(name: str) -> int:
-    """conda's Python has no `os.memfd_create`. A failure gives -1, which the next call refuses."""
+    """Not every build of Python has `os.memfd_create`. A failure gives -1, which the next call refuses."""
     return int(load().memfd_create(name.encode(), _CLOSE_ON_EXEC))
 
 

@@ -56,7 +56,7 @@ class ResultGiver:
 
 
 def start(config: pytest.Config) -> None:
-    """For a pytest without --jobtrack, which names its tests itself."""
+    """Has each test noted as it begins. With --jobtrack, `tracking.py` does that."""
     with contextlib.suppress(Exception):
         own = runs.current_journal(current_directories())
         if own.run_id == opening.carried(0, os.environ):  # It is not for a spared pytest, or under the hook alone.

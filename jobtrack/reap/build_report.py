@@ -90,7 +90,7 @@ def _summary(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunSummary:
         ending=ending_of(run, taken, ledger),
         limit=_limit_of(run),
         tests=tuple(OpenTest(test.name, round(max(until - test.time, 0), 1)) for test in run.running_tests),
-        is_own=ledger.view.is_own(run),
+        is_own=ledger.view.speaks_for(run),
     )
 
 

@@ -5,6 +5,7 @@ It is one look by the kinds, all at once. Like any look it ends nothing, and a f
 
 from collections.abc import Sequence
 
+from jobtrack import ci
 from jobtrack.base import thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.log import never_raising
@@ -16,11 +17,11 @@ from jobtrack.reap.choose import Choice
 from jobtrack.reap.interface import FromAbove, Locating, Request, Scene
 from jobtrack.reap.lane import plan
 from jobtrack.results import ItemKind, RunEnd, Whereabouts
-from jobtrack.rules.selection import Policy
+from jobtrack.rules.selection import CHOSEN, Policy
 from jobtrack.table import KINDS, ROWS
 
 _SHARE_OF_GRACE, _LONGEST_DELAY = 0.25, 3.0
-# For `status --stacks`, and for a visit. A reap does not wait that long for one, but takes its answer if it comes.
+# The most that `status --stacks` and a visit may take. A reap goes on sooner, and takes a late answer if one comes.
 LONGEST_LOOK = 10.0
 _LOCATED = (ItemKind.PROCESS, ItemKind.HOST, ItemKind.JOB)
 
@@ -38,8 +39,13 @@ def before_ending(
     return locate(choice._replace(taken=runs), options, policy, seconds, from_above) if runs and seconds else []
 
 
+def for_status(choice: Choice, options: Options, seconds: float) -> list[Whereabouts]:
+    visible = [run for run in choice.taken if choice.view.speaks_for(run) or not ci.is_in_ci()]
+    return locate(choice._replace(taken=visible), options, CHOSEN, seconds)
+
+
 def _is_cut_short(run: Run, choice: Choice) -> bool:
-    """So says an open test, as after pytest-timeout. So does a live root, unless it is a finished job's leak."""
+    """It also is if a test never finished, as after pytest-timeout, or if this reap ends it while it is going."""
     ending = build_report.ending_of(run, choice.taken, choice.ledger)
     if ending in (RunEnd.CANCELLED, RunEnd.TIMED_OUT, RunEnd.KILLED) or run.running_tests:
         return True

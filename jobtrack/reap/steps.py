@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Callable, Sequence
 
-from jobtrack import ci
 from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.settings import Options
@@ -43,7 +42,7 @@ def reap(
 ) -> Report:
     """`deliver` gets the report before the last step, which may end this process, as when it runs in a run's job.
 
-    `located` is from a caller that has had to note that before a signal of its own.
+    `located` are the whereabouts, if the caller has noted them already: `run` does so before it passes a signal on.
     """
     # Other hosts are asked for their stacks before the first signal here, and not again when they are reaped.
     request = Request(policy, options._replace(no_stacks=True), choice.view, deadline, earlier_signal)
@@ -143,8 +142,7 @@ def wholly_clean(runs: Sequence[Run], report: Report, ledger: Ledger) -> list[Ru
 def status(directories: Directories, options: Options, deadline: Deadline, time_to_locate: float = 0) -> Report:
     """A dry run of a reap of every run. Of those that have ended outside CI and left nothing, it shows the latest."""
     choice = choose.by_rules(Ledger.read(directories, deadline), everything=True, for_status=True)
-    visible = choice._replace(taken=[run for run in choice.taken if choice.view.is_own(run) or not ci.is_in_ci()])
-    located = hangs.locate(visible, options, selection.CHOSEN, time_to_locate) if time_to_locate else None
+    located = hangs.for_status(choice, options, time_to_locate) if time_to_locate else None
     report = reap(choice, options._replace(dry_run=True), deadline, selection.CHOSEN, located=located)
     empty = _left_nothing_outside_ci(choice.taken, report, choice.ledger)
     hidden = {run.id for run in sorted(empty, key=lambda run: run.opened.time)[:-1]}

@@ -57,7 +57,7 @@ def write_result(verdicts: Mapping[Run, Reaped], report: Report, request: Reques
 
 
 def write_stacks(report: Report, taken: TakenRuns, deadline: Deadline) -> tuple[str, ...]:
-    """Each run's go to its own output directory, which need not be this reap's. Returns the files that took them."""
+    """Adds each run's stacks to that run's output directory, which need not be this reap's. Returns the files."""
     outputs = {run.id: updates.output_of(run, taken.ledger) for run in taken.runs if run.uid == os.geteuid()}
     written = []
     for output, found in grouped(report.whereabouts, lambda one: outputs.get(one.run)).items():
@@ -135,11 +135,12 @@ def _reaped(run: Run, items: Sequence[Item], report: Report, request: Request, l
         open_jobs=tuple(item.id for item in open_jobs[:_MOST_ITEMS_KEPT]),
         postponed=is_postponed or (run.is_postponed and not was_looked_at),
         torn=run.condition.torn_lines,
-        whereabouts=_first_of([one for one in report.whereabouts if one.run == run.id and policy.unattended]),
+        whereabouts=_stored_whereabouts(run, report) if policy.unattended else (),
     )
 
 
-def _first_of(found: Sequence[Whereabouts]) -> tuple[Whereabouts, ...]:
+def _stored_whereabouts(run: Run, report: Report) -> tuple[Whereabouts, ...]:
+    found = [one for one in report.whereabouts if one.run == run.id]
     sizes = accumulate(1 + sum(len(stack.frames) for stack in one.threads) for one in found)
     return tuple(one for one, size in zip(found, sizes, strict=True) if size <= _MOST_FRAMES_KEPT)
 

@@ -20,18 +20,18 @@ _REMEDY = "The kernel refused to show some stacks. On Ubuntu, `sudo sysctl kerne
 
 
 def summary(found: Sequence[Whereabouts], host: str) -> Iterator[str]:
-    """`host` is the one that goes without saying."""
+    """`host` is the run's own, which the lines do not name."""
     stacks = by_first(((is_main, _own(frames) or frames), one) for one in found for frames, is_main in one.threads)
     peers = Counter(_sort_of(one) for one in found if one.threads)
 
     def oddest_first(place: tuple[bool, tuple[Frame, ...]]) -> tuple[bool, bool, float, int]:
-        """The job's own code leads, and there main threads. The fewer of its like are with it, the odder a process is.
+        """First the job's own code, then main threads, then the stack that the fewest like processes share.
 
-        Among equals the younger comes first, since a parent mostly just waits for its child.
+        Among equals the younger process comes first, since a parent mostly just waits for its child.
         """
-        there = set(stacks[place])
-        share = len(there) / sum(peers[sort] for sort in set(map(_sort_of, there)))
-        return not _own(place[1]), not place[0], share, -found.index(stacks[place][0])
+        (is_main, frames), there = place, stacks[place]
+        share = len(set(there)) / sum(peers[sort] for sort in set(map(_sort_of, there)))
+        return not _own(frames), not is_main, share, -found.index(there[0])
 
     groups = [
         [f"{'' if is_main else 'a thread of '}{_who(stacks[is_main, frames], host)}", *_few(frames)]

@@ -178,9 +178,9 @@ class AnchoredCommand:
                 return
 
     def read_stacks(self, deadline: Deadline) -> dict[int, tuple[Stack, ...]]:
-        """Has the anchor become py-spy, which Yama then lets read all that is below it. That is the anchor's end.
+        """Replaces the anchor with py-spy, since Yama lets an ancestor read all that is below it.
 
-        So it is done only right before the reap, and only if that can do without the anchor.
+        The anchor is gone afterwards. So this is only for the moment before a reap that can do without it.
         """
         if not self.anchor or _is_needed_as_evidence(self.anchor):
             return {}
@@ -210,7 +210,7 @@ class AnchoredCommand:
 
 
 def _is_needed_as_evidence(anchor: Identity) -> bool:
-    """It is for a process that has lost its mark or changed its user, and for one that hidepid may hide."""
+    """Only the anchor vouches for a process that has lost its mark or changed its user, or that hidepid hides."""
     below = [(mark.read(one.pid)[0], procfs.status(one.pid)) for one in procfs.descendants(anchor.pid)]
     has_changed = any(status and (not tag or status.uid != os.getuid()) for tag, status in below)
     return has_changed or not place.here().init_start

@@ -49,13 +49,12 @@ class Inbox:
         return sentinel
 
     def tell_after(self, wait: Callable[[], object], signum: int) -> None:
-        """Waits in a thread, and then has the signal come here."""
+        """Waits in a thread, and then sends the signal to the main thread."""
+        threading.Thread(target=self._do_and_tell, args=(wait, signum), daemon=True).start()
 
-        def wait_and_tell() -> None:
-            wait()
-            signal.pthread_kill(self._main_thread, signum)
-
-        threading.Thread(target=wait_and_tell, daemon=True).start()
+    def _do_and_tell(self, work: Callable[[], object], signum: int) -> None:
+        work()
+        signal.pthread_kill(self._main_thread, signum)
 
     def wait_for(self, child: AnchoredCommand) -> int | None:
         """The signal that cancelled the run or that stands for a time limit, or None when the command ended."""
@@ -87,12 +86,7 @@ class Inbox:
 
     def wait_for_work(self, work: Callable[[], object], after_a_cancel: float, *, cancelled: bool) -> None:
         """Does it in a thread. That may take any time, but after a cancel only so many seconds."""
-
-        def work_and_tell() -> None:
-            work()
-            signal.pthread_kill(self._main_thread, _WORK_DONE)
-
-        thread.start(work_and_tell)
+        thread.start(partial(self._do_and_tell, work, _WORK_DONE))
         deadline = Deadline(after_a_cancel if cancelled else math.inf)
         while not deadline.over:
             if info := signal.sigtimedwait(self._heard, deadline.timeout):

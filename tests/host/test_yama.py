@@ -6,13 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hangs import innermost, wait_for_ranks, write_job
+from tests.support.hangs import ALL, REMEDY, innermost, wait_for_ranks, write_job
 from tests.support.sandbox import RUN, alive
 
 SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 PYTEST = ["/opt/venv/bin/python", "-m", "pytest"]
-ALL = ["all_reduce"] * 3 + ["load_weights", "test_serve"]
-REMEDY = "sysctl kernel.yama.ptrace_scope=0"
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,8 @@ import sys
 
 import pytest
 
-from tests.support.hangs import AS_UNDER_YAMA, innermost, replace_py_spy, wait_for_ranks, write_job
+from tests.support.hangs import ALL, AS_UNDER_YAMA, REMEDY, innermost, replace_py_spy, wait_for_ranks, write_job
 from tests.support.sandbox import RUN, alive, gitlab, squeezed, wait_until
-
-ALL = ["all_reduce"] * 3 + ["load_weights", "test_serve"]
-CANCELLED = {"CI_JOB_STATUS": "canceled"}
-REMEDY = "sysctl kernel.yama.ptrace_scope=0"
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,9 @@ TEST = """
         for rank in list(map(start, "0123")):
             rank.wait()
 """
+# What `innermost` gives for that job.
+ALL = ["all_reduce"] * 3 + ["load_weights", "test_serve"]
+REMEDY = "sysctl kernel.yama.ptrace_scope=0"
 # As Yama answers a py-spy that is no ancestor. The one that the anchor becomes is the only one that records.
 AS_UNDER_YAMA = '[ "$1" = record ] && exec "$real" "$@"; echo "Permission Denied" >&2; exit 1'
 

@@ -101,9 +101,9 @@ def _stack(frames: Iterable[tuple[str, str, int]], *, is_main: bool) -> Stack:
     return Stack(tuple(named[:_MOST_FRAMES]), is_main)
 
 
-def _main_last(threads: Sequence[Iterable[tuple[str, str, int]]]) -> tuple[Stack, ...]:
+def _stacks_of(threads: Sequence[Iterable[tuple[str, str, int]]]) -> tuple[Stack, ...]:
     """Python lists its newest thread first, and so the main one last."""
-    return tuple(_stack(frames, is_main=not place) for place, frames in enumerate(reversed(threads)))
+    return tuple(_stack(frames, is_main=number == 0) for number, frames in enumerate(reversed(threads)))
 
 
 def _has_python(process: Process, argv: Sequence[str]) -> bool:
@@ -120,7 +120,7 @@ def _by_py_spy(pid: int, deadline: Deadline) -> tuple[tuple[Stack, ...], str]:
             return (), f"py-spy: {cause(error)}"
         with contextlib.suppress(ValueError):  # It prints nothing when it fails.
             threads = (one["frames"] for one in json.loads(spy.output))
-            return _main_last([[(one["name"], one["filename"], one["line"]) for one in its] for its in threads]), ""
+            return _stacks_of([[(one["name"], one["filename"], one["line"]) for one in its] for its in threads]), ""
         if spy.errors.startswith(b"Permission Denied"):
             return (), REFUSED
     return (), "py-spy could not read it"  # Its own words may quote the process's memory.
@@ -176,7 +176,7 @@ def _from_pytest(process: Process, deadline: Deadline) -> tuple[Stack, ...]:
         if printed.endswith(b"\n") and printed == earlier:
             break
     threads = (re.findall(r'File "(.*)", line (\d+) in (.*)', one) for one in os.fsdecode(printed).split("\n\n"))
-    return _main_last([[(function, file, int(line)) for file, line, function in its] for its in threads if its])
+    return _stacks_of([[(function, file, int(line)) for file, line, function in its] for its in threads if its])
 
 
 def _has_another_thread_at_work(process: Process) -> bool:

@@ -129,7 +129,6 @@ class TrackedJob:
             self.finding = self._gone("not in the queue", "; its spared part stays" if ours else "")
 
     def _whereabouts(self, part: Part) -> Whereabouts:
-        """While a job waits, its start time is Slurm's guess."""
         row = part.row
         return Whereabouts(
             ItemKind.JOB,
@@ -139,6 +138,7 @@ class TrackedJob:
             row.state,
             waits_for="" if row.reason == "None" else shown_name(row.reason),
             nodes=row.nodes,
+            # While a job waits, its start time is Slurm's guess.
             seconds=max(round(clock.now() - (row.started if row.nodes else row.submitted)), 0),
         )
 

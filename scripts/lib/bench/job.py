@@ -57,6 +57,10 @@ def _cancel(box):
     time.sleep(1)  # By then the guard has loaded its code, as in any real job.
     workers = [process.identity for process in procfs.descendants(run.pid) if process.name == "sleep"]
     assert len(workers) == 200
+    return _time_to_end(workers, run)
+
+
+def _time_to_end(workers, run):
     begin = time.perf_counter()
     run.terminate()
     assert signals.wait_for_all(workers, Deadline(30))
@@ -80,13 +84,9 @@ def _cancel_of_a_hang(ranks, env=None, py_spy=""):
         run = box.start([*RUN, "sh", "-c", script], env, stderr=subprocess.DEVNULL)
         workers = list(map(procfs.identity_of, hangs.wait_for_ranks(box, ranks)))
         time.sleep(1)
-        begin = time.perf_counter()
-        run.terminate()
-        assert signals.wait_for_all(workers, Deadline(30))
-        seconds = time.perf_counter() - begin
-        run.wait()
+        measured = _time_to_end(workers, run)
         assert env or py_spy or (box.output / "stacks.txt").read_text().count("all_reduce") == ranks
-    return Cost(seconds, 0)
+    return measured
 
 
 def stacks():
