@@ -214,6 +214,10 @@ class Item(NamedTuple):
     label: int = 0
     # Of a Slurm batch job that has started: the file with its standard output, where that can be known.
     log: str = ""
+    # Its test had finished, so it is a leak however the run has ended.
+    outlived_test: bool = False
+    # A worker that a library keeps for later tests, and ends when Python exits.
+    is_pooled: bool = False
 
     @property
     def key(self) -> ItemKey:
@@ -374,6 +378,9 @@ class Report(NamedTuple):
             postponed=self.postponed + other.postponed,
             retry="" if self.retry and other.retry else self.retry or other.retry,
         )
+
+    def with_notes(self, *more: str) -> "Report":
+        return self._replace(notes=(*self.notes, *more))
 
     def has(self, *outcomes: Outcome) -> bool:
         return any(item.outcome in outcomes for item in self.items)

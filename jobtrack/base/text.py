@@ -9,6 +9,7 @@ MASK = "***"
 # Those that people type, and those that their editors put in.
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _LONGEST_INPUT = 4096
+_WIDEST_LINE = 160
 _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credential|(?:api|access|private|auth)[-_]?key)s?"
 # "tokenizer" and "max-tokens" are what an engineer wants to read on a GPU node.
 _SECRET_NAME = rf"(?:(?!tokens|tokeniz){_SECRET_WORD}[\w.-]{{0,40}}|[-_](?:key|auth|pass|pwd|jwt))"
@@ -77,6 +78,8 @@ def _is_secret_variable(name: str) -> bool:
 
 def title(text: str) -> str:
     """A process's name or title. Some programs, such as npm, put their arguments there, so only its start is kept."""
+    if text.startswith("[pytest-xdist"):  # The rest says what it is doing, and the kernel cuts that to one letter.
+        return "pytest-xdist worker"
     before_flags = without_secrets(text.partition(" -")[0])
     return " ".join(before_flags.split(" ")[:2])
 
@@ -113,6 +116,17 @@ def last_words(errors: bytes) -> str:
 def columns(*texts: str) -> str:
     """The facts of one line, without the empty ones."""
     return "  ".join(filter(None, texts))
+
+
+def folded(line: str, indent: str) -> list[str]:
+    """A long line goes on in further ones. It breaks only between two columns, or in a list of numbers."""
+    lines = [""]
+    for part in re.split(r"(?<=\S)(?=  )|(?<=\d,)(?= \d)", line):
+        if lines[-1] and len(lines[-1] + part) > _WIDEST_LINE:
+            lines.append(indent + part.lstrip())
+        else:
+            lines[-1] += part
+    return lines
 
 
 def shortened(text: str, width: int) -> str:

@@ -105,6 +105,15 @@ def time_for_a_run(grace: float) -> float:
     return math.ceil(max(left - max(share, grace + _LEAST_KEPT_BACK), left / 2))
 
 
+def end_of_script_time(shell: Process | None) -> float:
+    """From when on an interruption of this job is taken for its script's timeout. 0 if it has none.
+
+    The runner starts its clock a little before the shell, so this is early by a hundredth of the limit and a second.
+    """
+    limit = system_of(own_job()).script_limit(own_environ())
+    return procfs.wall_time(shell.start) + limit * 0.99 - 1 if shell and limit else 0
+
+
 def is_in_ci() -> bool:
     """Also under a CI system whose jobs jobtrack cannot tell apart."""
     is_said = any(os.environ.get(name, "").lower() not in ("", "0", "false") for name in _SIGNS_OF_CI)

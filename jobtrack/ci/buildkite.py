@@ -30,6 +30,11 @@ def _ending_of(environ: Environ) -> RunEnd:
     return RunEnd.EXITED if has_exited else RunEnd.UNKNOWN
 
 
+def _script_limit(environ: Environ) -> float:
+    minutes = environ.get("BUILDKITE_TIMEOUT", "")  # It is "false" without a limit.
+    return 60 * int(minutes) if minutes.isdecimal() and len(minutes) <= 9 else 0
+
+
 SYSTEM: System = System(
     "Buildkite",
     _job_of,
@@ -39,4 +44,5 @@ SYSTEM: System = System(
     agents=("buildkite-agent",),
     spanning_process=_bootstrap,
     ending_of=_ending_of,
+    script_limit=_script_limit,
 )

@@ -9,7 +9,6 @@ from datetime import datetime
 from functools import partial
 from itertools import takewhile
 
-from jobtrack.base import settings
 from jobtrack.ci.system import SERVERS, AfterScript, Environ, System, joined, public_url, same_job
 from jobtrack.linux import procfs, programs
 from jobtrack.linux.procfs import Process
@@ -23,6 +22,7 @@ _ENDINGS = {
     "timedout": RunEnd.TIMED_OUT,
 }
 _NO_RUNNERS = (*SERVERS, "tini", "dumb-init")
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _ERASE_LINE = "\x1b[0K"
 
 
@@ -46,6 +46,14 @@ def _start_of(environ: Environ) -> float:
 def _timeout_of(environ: Environ) -> float:
     start, seconds = _start_of(environ), environ.get("CI_JOB_TIMEOUT", "")
     return start + int(seconds) if start and seconds.isdecimal() and len(seconds) <= 9 and int(seconds) else 0
+
+
+def _script_limit(environ: Environ) -> float:
+    """The runner reads it as Go does, and ignores one without units."""
+    limit = environ.get("RUNNER_SCRIPT_TIMEOUT", "")
+    has_units = re.fullmatch(r"(\d{1,9}(\.\d+)?(h|ms|m|s))+", limit)
+    parts = re.findall(r"([\d.]+)(ms|.)", limit) if has_units else ()
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
 
 
 def _job_shell(job: CiJob, chain: Sequence[Process]) -> Process | None:
@@ -120,10 +128,8 @@ def _check_script_timeout() -> Health:
     limit, job_limit = os.environ.get("RUNNER_SCRIPT_TIMEOUT", ""), os.environ.get("CI_JOB_TIMEOUT", "")
     if not limit and _timeout_of(os.environ):
         return Health(Status.OK, f"`run --timeout job` can end a hang before the job's timeout of {job_limit} s")
-    has_units = re.fullmatch(r"(\d+(\.\d+)?(h|ms|m|s))+", limit)
-    seconds = sum(map(settings.duration, re.findall(r"[\d.]+(?:h|m(?!s)|s)", limit))) if has_units else 0
     job_seconds = int(job_limit) if job_limit.isdecimal() else math.inf
-    if 0 < seconds < job_seconds:
+    if 0 < _script_limit(os.environ) < job_seconds:
         return Health(Status.OK, f"RUNNER_SCRIPT_TIMEOUT={limit}")
     return Health(
         Status.WARN,
@@ -151,6 +157,8 @@ SYSTEM: System = System(
     ending_of=lambda environ: _ENDINGS.get(environ.get("CI_JOB_STATUS", ""), RunEnd.UNKNOWN),
     start_of=_start_of,
     timeout_of=_timeout_of,
+    script_limit=_script_limit,
+    fetchers=("git", "gitlab-runner"),
     folded=_folded,
     checks={"su": partial(_in_a_job, _check_su), "script timeout": partial(_in_a_job, _check_script_timeout)},
 )

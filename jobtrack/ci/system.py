@@ -46,6 +46,10 @@ class System(NamedTuple):
     # When it has started the job, and when it gives the job up, in seconds since the epoch. 0 is not known.
     start_of: Callable[[Environ], float] = lambda environ: 0
     timeout_of: Callable[[Environ], float] | None = None
+    # The seconds that it gives the spanning process. 0 is no limit.
+    script_limit: Callable[[Environ], float] = lambda environ: 0
+    # How the programs' names begin with which it fetches a job's files, before it calls the runner's hook.
+    fetchers: tuple[str, ...] = ()
 
     # For a job with several stages: the variable that names one, and the stage that comes after all others.
     stage: str = ""

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from itertools import chain
 
 import click
 
@@ -20,10 +21,10 @@ from jobtrack.report import logs
 from jobtrack.results import ItemKind, Status
 from jobtrack.rules.verdict import exit_code_of
 
-_TITLES = ("holds", "age", "user", "orphaned", "command", "run")
+_TITLES = ("PID", "holds", "age", "user", "orphaned", "command", "run")
 _HOLDER_KEYS = (
     *("id", "outcome", "evidence", "kind", "command", "user", "age", "orphaned", "gpus", "ports"),
-    *("run", "ci", "test", "detail", "container", "container_name"),
+    *("run", "ci", "test", "detail", "container", "container_name", "directory"),
 )
 
 
@@ -57,44 +58,60 @@ def status_command(output: str | None, all_users: bool, stacks: bool, json: bool
 
             report = as_user.for_all_users(Errand(tuned, time_to_locate=time_to_locate), deadline)
         else:
-            report = status(Directories.from_settings(output), tuned, deadline, time_to_locate)
+            directories = Directories.from_settings(output)
+            hint = options.hint_for_root("jobtrack status --all-users", directories.output)
+            report = status(directories, tuned, deadline, time_to_locate).with_notes(*hint)
     printing.show(report, deadline, json=json, status=True)
     return exit_code_of(report)
 
 
 @click.command("who")
 @click.argument("pid", type=options.PID, required=False)
-@click.option("--port", type=options.PORT, metavar="N", help="Whoever listens on this port.")
-@click.option("--gpu", type=options.GPU, metavar="N", help="Whoever holds this GPU, by nvidia-smi's or ROCm's number.")
-@click.option("--job", metavar="ID", help="This Slurm job.")
+@options.ports(help="Whoever listens on this port.")
+@options.gpus(help="Whoever holds this GPU, by nvidia-smi's or ROCm's number.")
+@click.option("--job", "jobs", multiple=True, metavar="ID", help="This Slurm job.")
+@click.option("--jobs", "queue", is_flag=True, help="All your Slurm jobs. For root, those of all users with a ledger.")
 @options.output
 @options.of(settings.JSON)
 @options.verbose
 def who_command(
-    pid: int | None, port: int | None, gpu: int | None, job: str | None, output: str | None, json: bool
+    pid: int | None,
+    ports: Sequence[int],
+    gpus: Sequence[int],
+    jobs: Sequence[str],
+    queue: bool,
+    output: str | None,
+    json: bool,
 ) -> int:
     """Say who owns a process, a port, a GPU or a Slurm job, and what to run next.
 
-    Without arguments it lists every process that holds a GPU. Exit 3: something could not be looked at.
+    Without arguments it lists every process that holds a GPU. --port, --gpu and --job can be repeated.
+    Exit 3: something could not be looked at.
 
     \b
-    Example:
+    Examples:
       jobtrack who --port 29500
+      jobtrack who --jobs
     """
-    from jobtrack.explain import who  # It loads psutil and most kinds, which `status` can do without.
+    from jobtrack.explain import slurm_jobs, who  # They load psutil and most kinds, which `status` can do without.
 
-    if sum(given is not None for given in (pid, port, gpu, job)) > 1:
-        raise click.UsageError("give only one of PID, --port, --gpu and --job")
-    directories = Directories.from_settings(output)
+    if sum(map(bool, (pid, ports or gpus, jobs, queue))) > 1:
+        raise click.UsageError("give only one of PID, --job, --jobs, and --port or --gpu")
+    directories, flag = Directories.from_settings(output), ""
     if pid:
-        found, flag, nothing = who.about_process(pid, directories), "", ""
-    elif job is not None:
-        found, flag, nothing = who.about_jobs(job, directories), "", f"Job {text.inert(job)} is not in the queue."
+        found, nothing = who.about_processes([pid], directories), ""
+    elif jobs:
+        found, nothing = (
+            slurm_jobs.about_these(jobs, directories),
+            f"Job {text.inert(', '.join(jobs))} is not in the queue.",
+        )
+    elif queue:
+        found, nothing = slurm_jobs.about_all(directories), "No job is in the queue."
     else:
-        resource = who.resource(port, gpu, directories)
+        resource = who.resource(ports, gpus, directories)
         found, flag, nothing = resource.holders(), resource.flag, f"{resource.if_free}."
-    steps = holders.next_steps(found.holders, flag)
-    if found.problems and not found.holders and port and os.geteuid():
+    steps = slurm_jobs.next_steps(found.holders) if queue else holders.next_steps(found.holders, flag)
+    if found.problems and not found.holders and ports and os.geteuid():
         steps = [(f"sudo jobtrack who {flag}", "root can look at every process")]
     show_holders(found, steps, nothing, json=json)
     return 3 if found.problems else 0
@@ -125,14 +142,12 @@ def _as_json(holder: Holder) -> dict[str, object]:
 
 
 def _print_holders(found: Sequence[Holder]) -> None:
-    noun, title = ("job", "job") if found[0].item.kind == ItemKind.JOB else ("pid", "PID")
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() and found[0].item.kind != ItemKind.JOB:  # A table would cut a job's directory and link up.
         from jobtrack.report import terminal
 
-        terminal.show_table((title, *_TITLES), map(holders.cells_of, found), sys.stdout)
+        terminal.show_table(_TITLES, map(holders.cells_of, found), sys.stdout)
     else:
-        for holder in found:
-            print(noun, text.columns(*holders.cells_of(holder)))
+        print(*chain(*holders.lines_of(found)), sep="\n")
 
 
 @click.command("doctor")

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from jobtrack import ci
-from jobtrack.base import settings, text
+from jobtrack.base import settings
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import WrongCall
 from jobtrack.base.log import warn
 from jobtrack.base.settings import Options
 from jobtrack.cli import options, printing
-from jobtrack.explain.holders import Holder, HoldersFound, cells_of
+from jobtrack.explain.holders import Holder, HoldersFound, lines_of
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
@@ -29,6 +29,7 @@ from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.ledger.updates import failure_of
 from jobtrack.ledger.viewpoint import Viewpoint
 from jobtrack.linux import place, procfs
+from jobtrack.linux.mark import short
 from jobtrack.reap import build_report, choose, unrecorded
 from jobtrack.reap.choose import Choice
 from jobtrack.reap.steps import finished_by_themselves, reap
@@ -59,14 +60,19 @@ class Targets(NamedTuple):
 
 @click.command("reap")
 @options.output
-@click.option(
+@options.single(
     "--run", "run_id", metavar="ID", help="Only this run, by the ID that reports show, and those nested in it."
 )
-@click.option("--pid", type=options.PID, metavar="PID", help="This process and its tree, tracked or not. Needs a yes.")
 @click.option(
-    "--port", type=options.PORT, metavar="N", help="Free this port. Needs a yes unless its holder's run is over."
+    "--pid",
+    "pids",
+    type=options.PID,
+    multiple=True,
+    metavar="PID",
+    help="This process and its descendants. Needs a yes.",
 )
-@click.option("--gpu", type=options.GPU, metavar="N", help="As --port, for the GPU that nvidia-smi or ROCm numbers N.")
+@options.ports(help="Free this port. Needs a yes unless its holder's run is over.")
+@options.gpus(help="As --port, for the GPU that nvidia-smi or ROCm numbers N.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")
 @options.of(settings.GRACE)
@@ -82,9 +88,9 @@ class Targets(NamedTuple):
 def reap_command(
     output: str | None,
     run_id: str | None,
-    pid: int | None,
-    port: int | None,
-    gpu: int | None,
+    pids: Sequence[int],
+    ports: Sequence[int],
+    gpus: Sequence[int],
     everything: bool,
     yes: bool,
     fail_on_leak: bool,
@@ -95,7 +101,7 @@ def reap_command(
     """End what a run owns, confirm that it is gone, and report.
 
     In a CI job it takes that job's runs. By hand it takes the runs of the output directory, and asks before it ends one
-    that a CI job may still need.
+    that a CI job may still need. --pid, --port and --gpu can be repeated.
 
     \b
     Exit 0: all is confirmed gone, or nothing was recorded.
@@ -108,17 +114,17 @@ def reap_command(
       jobtrack reap --dry-run
       jobtrack reap --run 7f3a91c2
     """
-    if sum(given is not None for given in (run_id, pid, port, gpu, everything or None)) > 1:
-        raise click.UsageError("--run, --pid, --port, --gpu and --all exclude each other")
+    if sum(map(bool, (run_id is not None, pids, ports or gpus, everything))) > 1:
+        raise click.UsageError("--run, --pid, --all, and --port or --gpu exclude each other")
     tuned = settings.options(**tuning)
     directories = Directories.from_settings(output)
     deadline = Deadline(tuned.deadline)
     if run_id is not None:
         targets = _of_run(run_id, directories, deadline)
-    elif pid is not None:
-        targets = _of_pid(pid, directories, tuned, yes=yes)
-    elif port is not None or gpu is not None:
-        targets = _of_holders(port, gpu, directories, tuned, yes=yes)
+    elif pids:
+        targets = _of_pids(pids, directories, tuned, yes=yes)
+    elif ports or gpus:
+        targets = _of_holders(ports, gpus, directories, tuned, yes=yes)
     else:
         targets = _by_rules(directories, tuned, deadline, everything=everything, yes=yes)
     if printing.can_ask():  # The time that a person took to answer is not the reap's.
@@ -197,7 +203,9 @@ def sweep_command(
         report = as_user.for_all_users(Errand(tuned, sweep=reach), deadline)
         show(report)
     else:
-        report = sweep(Directories.from_settings()._replace(output=None), tuned, deadline, reach, show)
+        hint = options.hint_for_root("jobtrack sweep --all-users")
+        directories = Directories.from_settings()._replace(output=None)
+        report = sweep(directories, tuned, deadline, reach, lambda report: show(report.with_notes(*hint)))
     return exit_code_of(report)
 
 
@@ -215,10 +223,11 @@ def _by_rules(directories: Directories, tuned: Options, deadline: Deadline, *, e
         yes = click.confirm("Reap these runs?", err=True)
     if choice.undecided and yes and not tuned.dry_run:
         choice = choose.by_rules(ledger, confirmed=[*finished, *choice.undecided])
+    hint = options.hint_for_root("jobtrack status --all-users, then jobtrack sweep --all-users", directories.output)
     return Targets(
         unrecorded.added_to(choice, tuned, deadline),
         policy=selection.CHOSEN if everything or yes else selection.REAP,
-        complete=lambda report: report._replace(notes=(*report.notes, *notes_on_earlier_jobs(ledger, tuned))),
+        complete=lambda report: report.with_notes(*notes_on_earlier_jobs(ledger, tuned), *hint),
     )
 
 
@@ -237,16 +246,16 @@ def _of_run(prefix: str, directories: Directories, deadline: Deadline) -> Target
     return Targets(Choice(ledger, problems=problems) if problems and not at_hand else choose.by_id(ledger, prefix))
 
 
-def _of_pid(pid: int, directories: Directories, tuned: Options, *, yes: bool) -> Targets:
+def _of_pids(pids: Sequence[int], directories: Directories, tuned: Options, *, yes: bool) -> Targets:
     """Without a yes it shows the plan, and asks."""
     ledger = Ledger(directories, Snapshot())
-    choice = Choice(ledger, [choose.from_named_pid(pid, ledger.view)])
+    choice = Choice(ledger, [choose.from_named_pid(pid, ledger.view) for pid in dict.fromkeys(pids)])
     if yes or tuned.dry_run:
         return Targets(choice)
     from jobtrack.explain import who
 
     logs.show(reap(choice, tuned._replace(dry_run=True), Deadline(tuned.deadline)), sys.stderr)
-    printing.tell(_described(who.about_process(pid, directories).holders))
+    printing.tell(_described(who.about_processes(pids, directories).holders))
     if not printing.can_ask():
         raise WrongCall("nothing was ended: --pid needs a yes on a terminal, or --yes")
     if not click.confirm("End these processes?", err=True):
@@ -254,28 +263,33 @@ def _of_pid(pid: int, directories: Directories, tuned: Options, *, yes: bool) ->
     return Targets(choice)
 
 
-def _of_holders(port: int | None, gpu: int | None, directories: Directories, tuned: Options, *, yes: bool) -> Targets:
+def _of_holders(
+    ports: Sequence[int], gpus: Sequence[int], directories: Directories, tuned: Options, *, yes: bool
+) -> Targets:
     """Holding a port or a GPU proves nothing, so only an abandoned run is taken without a yes."""
     from jobtrack.explain import who
 
-    resource = who.resource(port, gpu, directories)
+    resource = who.resource(ports, gpus, directories)
     view, found = Viewpoint(), resource.holders()
     to_end = [holder for holder in found.holders if holder.is_in_the_way and holder.is_in_reach]
     taken = [holder for holder in to_end if holder.is_abandoned]
     undecided = [holder for holder in to_end if not holder.is_abandoned]
     if undecided:
-        printing.tell(_described(undecided))
+        printing.tell(_described(undecided, with_their_runs=True))
         may_ask = printing.can_ask() and not view.ci and not tuned.dry_run
-        if yes or (may_ask and click.confirm("End these, each with its whole run or its tree?", err=True)):
+        if yes or (may_ask and click.confirm("End them?", err=True)):
             taken, undecided = [*taken, *undecided], []
     targets = _targets(taken, Ledger.read(directories, Deadline(tuned.deadline)), view)
     return targets._replace(policy=selection.REAP, complete=partial(_complete, resource, found, taken, undecided))
 
 
-def _described(holders: Sequence[Holder]) -> Iterator[str]:
-    for holder in holders:
-        yield f"pid {text.columns(*cells_of(holder))}"
+def _described(holders: Sequence[Holder], *, with_their_runs: bool = False) -> Iterator[str]:
+    for holder, lines in zip(holders, lines_of(holders), strict=True):
+        yield from lines
         yield f"  {printing.whose(holder.owner.summary if holder.owner else _as_a_run(holder))}"
+        is_whole_run = with_their_runs and holder.goes_with_run
+        more = f"everything else of run {short(holder.item.run)}" if is_whole_run else "any processes below it"
+        yield f"  A yes ends this process, and {more}."
 
 
 def _targets(holders: Sequence[Holder], ledger: Ledger, view: Viewpoint) -> Targets:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -19,7 +20,7 @@ from jobtrack.ledger.records import Spared
 from jobtrack.linux import mark, procfs, search_path
 from jobtrack.linux.mark import short
 from jobtrack.record import hooked, opening, runs
-from jobtrack.table import KINDS
+from jobtrack.table import KINDS, Row
 
 if TYPE_CHECKING:
     from jobtrack.ledger.reader import Ledger
@@ -75,20 +76,20 @@ def record_each(given: Iterable[str], record: Callable[[str, Journal], None], ou
 
 def _flags_of_kinds(command: F) -> F:
     for name, value, help_text in reversed([row.spare_flag for row in KINDS if row.spare_flag]):
-        command = click.option(f"--{name}", metavar=value, help=help_text)(command)
+        command = click.option(f"--{name}", multiple=True, metavar=value, help=help_text)(command)
     return command
 
 
 @click.command("spare", context_settings=options.TAKES_COMMAND)
 @options.output
-@click.option("--pid", type=options.PID, metavar="PID", help="This process and its subtree.")
+@click.option("--pid", "pids", type=options.PID, multiple=True, metavar="PID", help="This process and its subtree.")
 @_flags_of_kinds
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
 @options.verbose
-def spare_command(output: str | None, pid: int | None, words: Sequence[str], **of_kinds: str | None) -> int:
+def spare_command(output: str | None, pids: Sequence[int], words: Sequence[str], **of_kinds: Sequence[str]) -> int:
     """Keep a process, a job, a container, a host or a path from being reaped.
 
-    With a COMMAND, it runs that command, and no reap ends it or what it starts.
+    The flags can be repeated. With a COMMAND, it runs that command, and no reap ends it or what it starts.
 
     \b
     Examples:
@@ -96,22 +97,36 @@ def spare_command(output: str | None, pid: int | None, words: Sequence[str], **o
       jobtrack spare -- sbatch job.sh
     """
     rows = {row.spare_flag: row for row in KINDS if row.spare_flag}
-    if sum(given is not None for given in (pid, words or None, *of_kinds.values())) != 1:
+    asked = [partial(_spare_process, pid) for pid in pids]
+    asked += [partial(_spare_of_kind, row, given) for (name, _, _), row in rows.items() for given in of_kinds[name]]
+    if bool(asked) == bool(words):
         flags = ", ".join(f"--{name} {value}" for name, value, _ in rows)
-        raise click.UsageError(f"give one of --pid PID, {flags} and -- COMMAND")
+        raise click.UsageError(f"give either -- COMMAND, or any of --pid PID, {flags}")
     directories = Directories.for_recording(output, makes_output_path=False)
     if words:
         _become_spared(words, directories)
-    if pid is not None:
-        spared = f"pid {pid} and its subtree" if runs.spare_process(pid, directories) else ""
-    else:
-        from jobtrack.ledger.reader import Ledger
+    return max(_exit_code_of(spare, directories) for spare in asked)
 
-        row, given = next((row, of_kinds[name]) for (name, _, _), row in rows.items() if of_kinds[name] is not None)
-        spared = row.load("cli").spare(given, Ledger.read(directories, Deadline(LEDGER_TIMEOUT)))
-    if spared:
-        streams.tell(f"spared {spared}")
+
+def _exit_code_of(spare: Callable[[Directories], str], directories: Directories) -> int:
+    """One that is refused does not keep the others from being spared."""
+    try:
+        if spared := spare(directories):
+            streams.tell(f"spared {spared}")
+    except WrongCall as error:
+        warn(str(error))
+        return 2
     return 0 if spared else 3
+
+
+def _spare_process(pid: int, directories: Directories) -> str:
+    return f"pid {pid} and its subtree" if runs.spare_process(pid, directories) else ""
+
+
+def _spare_of_kind(row: Row, given: str, directories: Directories) -> str:
+    from jobtrack.ledger.reader import Ledger
+
+    return str(row.load("cli").spare(given, Ledger.read(directories, Deadline(LEDGER_TIMEOUT))))
 
 
 def spare_thing(kind: str, thing_id: str, owners: "Iterable[Run]", ledger: "Ledger") -> str:

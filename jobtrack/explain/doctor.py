@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from jobtrack import ci, table
-from jobtrack.base import settings, thread
+from jobtrack.base import settings, text, thread
 from jobtrack.base.clock import Deadline
 from jobtrack.base.errors import cause
 from jobtrack.base.helper_process import NO_ANSWER, Helper
@@ -14,10 +14,12 @@ from jobtrack.ledger import journal, log_files
 from jobtrack.ledger.directories import Directories, local_dir
 from jobtrack.linux import open_files
 from jobtrack.linux.mounts import is_within
+from jobtrack.record import hooked
 from jobtrack.resources import gpu_watch
 from jobtrack.results import Health, Status
 
 _CHECK_TIMEOUT = 6.0
+_DAY = 86400
 # What recording needs is shown first.
 _FIRST = ("proc", "mark", "pidfd", "output directory", "state directory", "local directory")
 
@@ -33,7 +35,8 @@ def examine(directories: Directories) -> dict[str, Health]:
         "state directory": partial(_state, directories, deadline),
         "local directory": _local,
         "nvml": partial(_nvml, deadline),
-        "hook": partial(_hook, directories, deadline),
+        "hook": partial(_in_a_helper, partial(_hook, directories.state), deadline),
+        "hook's log": partial(_in_a_helper, partial(_hooks_log, directories.state), deadline),
         **{name: check for system in ci.SYSTEMS for name, check in system.checks.items()},
     }
     names = list(dict.fromkeys((*_FIRST, *checks)))
@@ -75,11 +78,27 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
     return Health(Status.OK, f"{os.path.dirname(folder)} can be written")
 
 
-def _hook(directories: Directories, deadline: Deadline) -> Health:
-    reading = Helper(partial(log_files.last_recent_line, directories.state))
-    if complaint := reading.result_or(deadline, lambda failure: f"cannot read its log: {failure}"):
-        return Health(Status.WARN, complaint, f"see {log_files.path_in(directories.state)}")
-    return Health(Status.OK, "it has logged no problem in the last day")
+def _in_a_helper(check: Callable[[], Health | None], deadline: Deadline) -> Health | None:
+    return Helper(check).result_or(deadline, lambda failure: Health(Status.WARN, failure, "check the state directory"))
+
+
+def _hook(state: str) -> Health:
+    if not (job := ci.own_job()):
+        return Health(Status.OK, "not in a CI job: run doctor in one to check this")
+    # The log also knows it in after_script, and the variable also if the job has moved its state directory since.
+    said = [line.message for line in log_files.read(state, log_files.JOBS) if line.job == text.inert(job.title)]
+    if said or hooked.hook_run_id():
+        return Health(Status.OK, f"this job {said[-1] if said else log_files.PROTECTED}")
+    if not ci.system_of(job).spanning_process:
+        return Health(Status.OK, f"this job is not under the hook, which does not work on {job.provider}")
+    remedy = 'have the runner call eval "$(jobtrack hook)" before each job. A job that uses jobtrack itself needs none'
+    return Health(Status.WARN, "this job is not under the hook", remedy)
+
+
+def _hooks_log(state: str) -> Health | None:
+    if not (warnings := log_files.recent_warnings(state, _DAY)):
+        return None
+    return Health(Status.WARN, f"{warnings[-1].job}: {warnings[-1].message}", f"see {warnings[-1].path}")
 
 
 def _nvml(deadline: Deadline) -> Health:

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Collection, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtrack.base import settings, text
@@ -13,18 +14,21 @@ from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.run import Run
-from jobtrack.ledger.state_dirs import StateDir
+from jobtrack.ledger.state_dirs import FoundStateDirs, StateDir
 from jobtrack.ledger.viewpoint import Viewpoint
+from jobtrack.linux import users
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.reap.interface import Request, Scene
 from jobtrack.report import logs, words
-from jobtrack.results import CiJob, Evidence, Item, ItemKind, Outcome, Result, RunSummary
+from jobtrack.results import CiJob, Evidence, Item, ItemKind, Outcome, Result, RunState, RunSummary
 from jobtrack.rules import selection
 from jobtrack.rules.selection import Selection
 
 LOOK_TIMEOUT = 20.0
 _MOST_COMMANDS = 10
+# Beside a Slurm job's own state, "running" would be taken for that.
+_STATES: dict[str, str] = {RunState.RUNNING: "live", RunState.UNSEEN: "may be live"}
 
 
 class Owner(NamedTuple):
@@ -49,6 +53,8 @@ class Holder(NamedTuple):
     # The ID and the name of the container that it runs in.
     container: str = ""
     container_name: str = ""
+    # A Slurm job's.
+    directory: str = ""
     uid: int = -1
     process: Identity | None = None
     owner: Owner | None = None
@@ -83,9 +89,16 @@ class Holder(NamedTuple):
         return self._replace(item=item, ci=run.ci, owner=owner)
 
     def of_unknown_run(self, run: str, evidence: Evidence) -> "Holder":
+        detail = _only_they_can_read(self.uid) or "no record of that run is found here"
         return self._replace(
-            item=self.item._replace(outcome=Outcome.UNKNOWN, evidence=evidence, run=run, detail="no ledger in reach")
+            item=self.item._replace(outcome=Outcome.UNKNOWN, evidence=evidence, run=run, detail=detail)
         )
+
+
+def _only_they_can_read(uid: int) -> str:
+    """Of a user's thing. Empty if this process is that user's or root's."""
+    readers = f"{users.name_of(uid)} and root" if uid else "root"
+    return "" if os.geteuid() in (0, uid) else f"only {readers} can read its records"
 
 
 class HoldersFound(NamedTuple):
@@ -111,15 +124,31 @@ def cells_of(holder: Holder) -> list[str]:
         holder.user,
         "orphaned" if holder.orphaned else "",
         text.columns(logs.shown_command(item.command, item.full_command), container),
-        text.columns(_run_of(item), item.detail, job, item.test and f"from {item.test}"),
+        text.columns(
+            _state_of(item),
+            _run_of(item),
+            holder.directory and f"in {holder.directory}",
+            job,
+            item.test and f"from {item.test}",
+        ),
     )
     return [text.inert(cell) for cell in cells]
 
 
+def lines_of(found: Sequence[Holder]) -> Iterator[list[str]]:
+    """Those of each holder, in place of a table's row."""
+    tests = words.without_repeats(holder.item.test for holder in found)
+    for holder, test in zip(found, tests, strict=True):
+        cells = cells_of(holder._replace(item=holder.item._replace(test=test)))
+        yield text.folded(f"{'job' if holder.item.kind == ItemKind.JOB else 'pid'} {text.columns(*cells)}", "    ")
+
+
+def _state_of(item: Item) -> str:
+    return _STATES.get(item.detail, item.detail or "untracked")
+
+
 def _run_of(item: Item) -> str:
-    if item.run:
-        return text.columns(f"run {short(item.run)}", words.evidence(item.kind, item.evidence))
-    return "" if item.kind == ItemKind.GPU else "not tracked"
+    return item.run and text.columns(f"run {short(item.run)}", words.evidence(item.kind, item.evidence))
 
 
 def next_steps(holders: Sequence[Holder], flag: str) -> list[tuple[str, str]]:
@@ -137,11 +166,15 @@ def _step(holder: Holder, flag: str) -> tuple[str, str]:
     if holder.is_abandoned:
         return by_run, "the run is abandoned"
     if item.kind == ItemKind.JOB and holder.goes_with_run:
-        return by_run, "only if you are sure: the run is not seen to be over, and this does not ask"
+        return by_run, "only if you are sure: the run may still be needed, and this does not ask"
+    question = f"--job {shlex.quote(item.id)}" if item.kind == ItemKind.JOB else flag or item.id
+    if item.outcome is Outcome.UNKNOWN and not holder.owner and sudo:
+        return f"sudo jobtrack who {question}", "root can tell whose it is"
+    if item.kind == ItemKind.JOB and item.outcome is Outcome.UNKNOWN:
+        return f"jobtrack status{' --all-users' if os.geteuid() == 0 else ''}", "it says what is in doubt"
     if item.kind == ItemKind.JOB:
-        return f"{sudo}scancel {item.id}", "only if you are sure: no reap will cancel it"
-    if sudo and item.run and not holder.owner:
-        return f"sudo jobtrack who {flag or item.id}", "only root can read that user's ledger"
+        why = "a run has spared it" if item.outcome is Outcome.SPARED else "no run on record here has it"
+        return f"{sudo}scancel {shlex.quote(item.id)}", f"only if you are sure: {why}"
     return f"{sudo}jobtrack reap {flag or f'--pid {item.id}'}", "asks first"
 
 
@@ -151,7 +184,12 @@ class Ledgers:
     def __init__(self, uids: Collection[int], directories: Directories) -> None:
         self.view = Viewpoint()
         at_hand = Ledger.read(directories, Deadline(LOOK_TIMEOUT))
-        self._of_users = _read_as_their_users(uids, directories) if self.view.uid == 0 else {}
+        search = (
+            state_dirs.find(Deadline(LOOK_TIMEOUT), only=set(uids)) if self.view.uid == 0 else FoundStateDirs([], [])
+        )
+        others = (one for one in search.state_dirs if one.user.uid or one.path != os.path.realpath(directories.state))
+        self._of_users = {one.read(Deadline(LOOK_TIMEOUT)): one for one in others}
+        self._unsearched = search.problems
         self.scenes = [Scene(list(ledger.runs.values()), ledger) for ledger in (at_hand, *self._of_users)]
         self.owner = functools.cache(self._owner)  # A run may have many holders, and this goes through all runs.
 
@@ -166,8 +204,8 @@ class Ledgers:
         its_selection = selection.for_holder(summary.life, is_observed=is_observed)
         return Owner(summary, run.uid, self._of_users.get(ledger), its_selection)
 
-
-def _read_as_their_users(uids: Collection[int], directories: Directories) -> dict[Ledger, StateDir]:
-    found = state_dirs.find(Deadline(LOOK_TIMEOUT), only=set(uids)).state_dirs
-    others = (one for one in found if one.user.uid or one.path != os.path.realpath(directories.state))
-    return {one.read(Deadline(LOOK_TIMEOUT)): one for one in others}
+    def why_unread(self, uid: int) -> str:
+        """Why a record of this user's may have been missed. Empty if all was read."""
+        of_others = {ledger for ledger, place in self._of_users.items() if place.user.uid != uid}
+        unread = (one for scene in self.scenes if scene.ledger not in of_others for one in scene.ledger.problems)
+        return _only_they_can_read(uid) or next((f"{one.id} {one.detail}" for one in (*self._unsearched, *unread)), "")

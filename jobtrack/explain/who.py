@@ -1,38 +1,28 @@
-"""`jobtrack who`: whose is this process, this port, this Slurm job, or each holder of a GPU."""
+"""`jobtrack who`: whose is this process, this port, or each holder of a GPU."""
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import psutil
 
 from jobtrack import ci
-from jobtrack.base import clock, settings, text
-from jobtrack.base.clock import Deadline
+from jobtrack.base import clock, text
 from jobtrack.base.errors import WrongCall
 from jobtrack.explain.holders import LOOK_TIMEOUT, Holder, HoldersFound, Ledgers
 from jobtrack.kinds.containers.kind import Inside, container_ids_of, describe_containers
 from jobtrack.kinds.processes.kind import Processes
 from jobtrack.kinds.processes.ownership import Claim
-from jobtrack.kinds.slurm import ids
-from jobtrack.kinds.slurm.client import QueuedJob, SlurmError
-from jobtrack.kinds.slurm.connect import SlurmConnection
-from jobtrack.kinds.slurm.ids import JobId
-from jobtrack.kinds.slurm.jobs import shown_name
-from jobtrack.kinds.slurm.matching import Queue
 from jobtrack.ledger.directories import Directories
 from jobtrack.linux import label, open_files, place, procfs, programs, scan, users
 from jobtrack.linux.open_files import OpenFiles
 from jobtrack.linux.place import Visibility
 from jobtrack.linux.procfs import Process
-from jobtrack.reap.lane import plan
 from jobtrack.resources import gpu_watch
 from jobtrack.resources.cards import Card, Reading
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, Outcome
 from jobtrack.rules.permission import Finding, Ground, Left
-from jobtrack.table import ROWS, SLURM_JOBS
 
 _UNPROVED = (Ground.ANOTHER_THING, Ground.OTHER_USER, Ground.CLAIMED, Ground.MAY_BE_CLAIMED)
 _ADOPTERS = ("systemd", "init", "tini", "dumb-init", "containerd-shim", "conmon")
@@ -48,20 +38,35 @@ class Resource(NamedTuple):
     holders: Callable[[], HoldersFound]
 
 
-def resource(port: int | None, gpu: int | None, directories: Directories) -> Resource:
+def resource(ports: Sequence[int], gpus: Sequence[int], directories: Directories) -> Resource:
     """With neither a port nor a GPU, it is all GPUs."""
-    if port:
-        holders = partial(about_port, port, directories)
-        return Resource(f"port {port}", f"--port {port}", f"Nothing listens on port {port}", holders)
-    name, flag = ("a GPU", "") if gpu is None else (f"GPU {gpu}", f"--gpu {gpu}")
-    return Resource(name, flag, f"No process is seen to hold {name}", partial(_about_gpus, gpu, directories))
+    of_ports = " or ".join(f"port {port}" for port in ports)
+    of_gpus = " or ".join(f"GPU {gpu}" for gpu in gpus) if gpus or ports else "a GPU"
+    if_free = (of_gpus and f"No process is seen to hold {of_gpus}", of_ports and f"Nothing listens on {of_ports}")
+
+    def holders() -> HoldersFound:
+        # A port comes last, since its holder is in the way also if it is idle on a card.
+        each = [_about_gpus(gpus, directories)] if of_gpus else []
+        each += [about_port(port, directories) for port in ports]
+        distinct = {one.process or one.item: one for found in each for one in found.holders}
+        return HoldersFound(list(distinct.values()), [problem for found in each for problem in found.problems])
+
+    return Resource(
+        name=" or ".join(filter(None, (of_gpus, of_ports))),
+        flag=" ".join([*(f"--gpu {gpu}" for gpu in gpus), *(f"--port {port}" for port in ports)]),
+        if_free=". ".join(filter(None, if_free)),
+        holders=holders,
+    )
 
 
-def about_process(pid: int, directories: Directories) -> HoldersFound:
-    process = procfs.process(pid)
-    if not process or process.dead:
-        raise WrongCall(f"there is no process {pid}")
-    return _describe({process: open_files.of(process)}, directories)
+def about_processes(pids: Sequence[int], directories: Directories) -> HoldersFound:
+    files_of = {}
+    for pid in pids:
+        process = procfs.process(pid)
+        if not process or process.dead:
+            raise WrongCall(f"there is no process {pid}")
+        files_of[process] = open_files.of(process)
+    return _describe(files_of, directories)
 
 
 def about_port(port: int, directories: Directories) -> HoldersFound:
@@ -74,12 +79,14 @@ def about_port(port: int, directories: Directories) -> HoldersFound:
     return _describe(listening, directories)
 
 
-def _about_gpus(only: int | None, directories: Directories) -> HoldersFound:
-    """`only` is the number of one card."""
+def _about_gpus(numbers: Sequence[int], directories: Directories) -> HoldersFound:
+    """Without numbers, it is about all cards."""
     reading = gpu_watch.read_cards(LOOK_TIMEOUT)
-    cards = reading.cards if only is None else cards_numbered(only, reading)
-    found = about_cards(reading, directories)
-    holders = [one for one in found if any(only is None or _is_card(use.gpu, only) for use in one.item.gpus)]
+    cards = [card for number in numbers for card in cards_numbered(number, reading)] if numbers else reading.cards
+    on_a_card = (one for one in about_cards(reading, directories) if one.item.gpus)
+    holders = [
+        one for one in on_a_card if not numbers or any(_is_card(use.gpu, n) for use in one.item.gpus for n in numbers)
+    ]
     problems = (reading.error, *(blind_spot(card) or card.unseen for card in cards))
     return HoldersFound(holders, list(filter(None, problems)))
 
@@ -243,44 +250,3 @@ def _without_ledger(holder: Holder, process: Process) -> Holder:
     holder = holder._replace(item=item, ci=ci.job_of(environ))
     evidence = Evidence.MARKED if seen.marked else Evidence.ENVIRONMENT
     return holder.of_unknown_run(seen.run, evidence) if seen.run else holder
-
-
-def about_jobs(typed: str, directories: Directories) -> HoldersFound:
-    holders, problems = [], []
-    for job in ids.parse_given(typed):
-        try:
-            if row := _in_queue(job):
-                holders.append(_job_with_run(_facts_of_job(job, row), row, Ledgers([row.uid], directories)))
-        except SlurmError as error:
-            problems.append(f"cannot ask Slurm: {text.masked(str(error))}")
-    return HoldersFound(holders, list(dict.fromkeys(problems)))
-
-
-def _facts_of_job(job: JobId, row: QueuedJob) -> Holder:
-    command = text.columns(shown_name(row.name), row.state, row.nodes and f"on {row.nodes}")
-    item = Item(ItemKind.JOB, str(job), Outcome.UNTRACKED, Evidence.NONE, command=command)
-    return Holder(item, users.name_of(row.uid), age=round(clock.now() - row.submitted, 1), uid=row.uid)
-
-
-def _in_queue(job: JobId) -> QueuedJob | None:
-    slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
-    cluster = slurm.target(job.cluster)
-    uids = set(slurm.owners([job.number], cluster).values())
-    parts = Queue(slurm.jobs_of(uids, cluster, glance=False)).parts(job._replace(step=None)) if uids else []
-    return parts[0].row if parts else None
-
-
-def _job_with_run(holder: Holder, row: QueuedJob, ledgers: Ledgers) -> Holder:
-    """By the same look as a reap's, so a record of an earlier job with this ID does not count."""
-    for scene in ledgers.scenes[::-1]:
-        runs = [run for run in scene.runs if run.uid == row.uid and run.is_recorded and run.may_have_jobs]
-        if not runs:
-            continue
-        request = ledgers.request()._replace(options=settings.options(dry_run=True))
-        for finding, item, *_ in plan(ROWS[SLURM_JOBS], scene._replace(runs=runs), request):
-            job = finding.handle and finding.handle.job
-            is_this_job = job and job.recorded.id.number in (row.whole, row.number)
-            if is_this_job and item.outcome in (Outcome.PLANNED, Outcome.SPARED):
-                return holder.of_run(ledgers.owner(job.recorded.run), item)
-    detail = "" if ledgers.view.uid in (0, row.uid) else "that user's ledger may not be in reach"
-    return holder._replace(item=holder.item._replace(detail=detail))

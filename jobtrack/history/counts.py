@@ -14,6 +14,11 @@ REMAINS, UNKNOWN = Outcome.REMAINS.value, Outcome.UNKNOWN.value
 _GROWING = (RUNS, LEAKS, INTERRUPTED, UNCLEAR, GPUS_FREED, GPUS_OBSERVED)
 # The last two fall when a later reap settles the run.
 ALL = (*_GROWING, REMAINS, UNKNOWN)
+# The Slurm jobs among the unknown things.
+UNKNOWN_JOBS = "unknown_jobs"
+# A project, a host, or a test and its project.
+Names = tuple[str, ...]
+Rank = tuple[Names, Counter[str]]
 # Bounds the number of time series. The projects that come after these are counted together.
 MOST_PROJECTS = 500
 OTHER_PROJECTS = "(other)"
@@ -30,11 +35,20 @@ def _counted_as(things: Things, entry: HistoryEntry) -> str:
         return things.outcome
     if things.kind == ItemKind.GPU:
         return GPUS_FREED if things.outcome == Outcome.ENDED else GPUS_OBSERVED
-    return things.outcome if entry.counted_before else _BY_ENDING.get(entry.ending, UNCLEAR)
+    return things.outcome if entry.counted_before else cause_of(things, entry)
+
+
+def cause_of(things: Things, entry: HistoryEntry) -> str:
+    """Why they were there: LEAKS, INTERRUPTED or UNCLEAR."""
+    return LEAKS if things.outlived_test else _BY_ENDING.get(entry.ending, UNCLEAR)
 
 
 def is_unresolved(things: Things) -> bool:
     return things.outcome in (REMAINS, UNKNOWN)
+
+
+def unresolved(found: Counter[str]) -> int:
+    return found[REMAINS] + found[UNKNOWN]
 
 
 def of_things(*entries: HistoryEntry) -> Counter[str]:
@@ -45,29 +59,31 @@ def of_things(*entries: HistoryEntry) -> Counter[str]:
     return counts
 
 
-def ranking(entries: Sequence[HistoryEntry], by: str) -> list[tuple[str, Counter[str]]]:
+def ranking(entries: Sequence[HistoryEntry], by: str) -> list[Rank]:
     """Each project, test or host with its counts. Those that leak most come first."""
     latest = {entry.run: entry for entry in sorted(entries, key=lambda entry: (entry.number, entry.time))}
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
-    runs: dict[str, set[str]] = defaultdict(set)
+    groups: dict[Names, Counter[str]] = defaultdict(Counter)
+    runs: dict[Names, set[str]] = defaultdict(set)
     for entry in entries:
         if by != "test":  # A clean run names no tests.
-            runs[getattr(entry, by)].add(entry.run)
+            runs[(getattr(entry, by),)].add(entry.run)
         # Only the latest reap of a run says what is open. One that only observed has failed at nothing.
         says_what_is_open = entry.run and latest[entry.run] is entry and not entry.observed
         for things in entry.things:
-            name = things.test if by == "test" else getattr(entry, by)
-            runs[name].add(entry.run)
+            names = (things.test, entry.project) if by == "test" else (getattr(entry, by),)
+            runs[names].add(entry.run)
             if says_what_is_open or not is_unresolved(things):
-                groups[name][_counted_as(things, entry)] += things.number
-    for name, ids in runs.items():
-        groups[name][RUNS] = len(ids - {""})
+                groups[names][_counted_as(things, entry)] += things.number
+            if says_what_is_open and (things.kind, things.outcome) == (ItemKind.JOB, UNKNOWN):
+                groups[names][UNKNOWN_JOBS] += things.number
+    for group, ids in runs.items():
+        groups[group][RUNS] = len(ids - {""})
     return sorted(groups.items(), key=_place_in_ranking)
 
 
-def _place_in_ranking(group: tuple[str, Counter[str]]) -> tuple[list[int], str]:
-    name, counts = group
-    return [-counts[column] for column in _ORDER], name
+def _place_in_ranking(rank: Rank) -> tuple[list[int], Names]:
+    names, counts = rank
+    return [-counts[column] for column in _ORDER], names
 
 
 class _NamedNumber(NamedTuple):

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jobtrack import __version__
 from jobtrack.base import clock, text
 from jobtrack.history import counts, expiry, store
-from jobtrack.history.counts import Total
+from jobtrack.history.counts import Rank, Total
+from jobtrack.ledger import log_files
+from jobtrack.ledger.living import LivingProcesses
+from jobtrack.ledger.log_files import Logged
 from jobtrack.ledger.records import NewerFormat
 
 _COUNTERS = {
@@ -24,15 +28,19 @@ _COUNTERS = {
 _GAUGES = {
     counts.REMAINS: ("jobtrack_remaining", "Things that their run's latest reap could not end."),
     counts.UNKNOWN: ("jobtrack_unknown", "Things that their run's latest reap could not check."),
+    counts.UNKNOWN_JOBS: ("jobtrack_unknown_slurm_jobs", "The Slurm jobs among those, as when scancel has failed."),
 }
+_HOUR = 3600
 
 
 class Figures(NamedTuple):
-    """Of one user's history."""
+    """Of one user's history, and of the hook's logs."""
 
     totals: Sequence[Total]
-    ranking: Sequence[tuple[str, Counter[str]]]
+    ranking: Sequence[Rank]
     last_sweep: int
+    hooked_jobs: Sequence[Logged]
+    hook_errors: Sequence[Logged]
 
 
 def figures_of(reader: store.Reader) -> Figures:
@@ -44,7 +52,13 @@ def figures_of(reader: store.Reader) -> Figures:
             break
     oldest = clock.now() - expiry.KEPT_FOR
     ranking = counts.ranking([entry for entry in entries if entry.time >= oldest], "project")
-    return Figures([*expired.projects, *counts.totals_of(entries)], ranking, store.last_sweep(reader.folder))
+    return Figures(
+        totals=[*expired.projects, *counts.totals_of(entries)],
+        ranking=ranking,
+        last_sweep=store.last_sweep(reader.folder),
+        hooked_jobs=log_files.read(reader.state, log_files.JOBS),
+        hook_errors=log_files.recent_warnings(reader.state, _HOUR),
+    )
 
 
 def _expired(reader: store.Reader) -> expiry.Expired:
@@ -74,12 +88,29 @@ def _metrics(figures: Sequence[Figures], problems: int) -> Iterator[Metric]:
             yield _by_project(CounterMetricFamily, f"jobtrack_{name}", meaning, counted)
     for outcome, (name, meaning) in _GAUGES.items():
         values = Counter(dict.fromkeys(totals, 0))
-        for project, found in (pair for one in figures for pair in one.ranking):
+        for (project,), found in (rank for one in figures for rank in one.ranking):
             values[project if project in totals else counts.OTHER_PROJECTS] += found[outcome]
         yield _by_project(GaugeMetricFamily, name, meaning, values)
     last_sweep = max((one.last_sweep for one in figures), default=0)
     yield GaugeMetricFamily("jobtrack_last_sweep_timestamp_seconds", "The latest sweep on this host, or 0.", last_sweep)
     yield GaugeMetricFamily("jobtrack_history_errors", "Files and directories that could not be read.", problems)
+    yield InfoMetricFamily("jobtrack_build", "The version that has written these metrics.", {"version": __version__})
+    yield from _of_the_hook(figures)
+
+
+def _of_the_hook(figures: Sequence[Figures]) -> Iterator[Metric]:
+    called = [line for one in figures for line in one.hooked_jobs]
+    hooked = [line for line in called if line.message != log_files.DISABLED]
+    last = max(reversed(hooked), key=lambda line: line.time, default=Logged(0, "", "", ""))
+    errors = {line for one in figures for line in one.hook_errors}  # Two state directories may share a local one.
+    without = {text.inert(job.title) for job in LivingProcesses().jobs_in_scripts()} - {line.job for line in called}
+    for name, meaning, value in (
+        ("last_hooked_job_timestamp_seconds", "When the latest job under the hook began here, or 0.", last.time),
+        ("observe_mode", "1 if the hook has only observed that job.", last.message == log_files.OBSERVED),
+        ("hook_errors", "Problems that the hook has logged here in the last hour.", len(errors)),
+        ("jobs_without_hook", "CI jobs that are running here, and that the hook has not recorded.", len(without)),
+    ):
+        yield GaugeMetricFamily(f"jobtrack_{name}", meaning, value)
 
 
 def _by_project(

@@ -41,10 +41,13 @@ class Things(NamedTuple):
     # The GPUs that they held, and for the kind "gpu" the bytes that were held there, or 0 if that is not known.
     gpus: tuple[str, ...]
     memory: int
+    # 0.2.0 has written neither.
+    ports: tuple[int, ...] = ()
+    outlived_test: bool = False
 
 
 class HistoryEntry(NamedTuple):
-    """One reap of one run. No field has a default, here or in `Things`, so that a line has every key."""
+    """One reap of one run."""
 
     time: float
     run: str
@@ -68,7 +71,7 @@ class HistoryEntry(NamedTuple):
 
 
 def to_line(entry: tuple[object, ...]) -> str:
-    return json.dumps({"v": VERSION, **codec.encode(entry)}, separators=(",", ":")) + "\n"
+    return json.dumps({"v": VERSION, **codec.encode(entry, defaults=True)}, separators=(",", ":")) + "\n"
 
 
 def from_json(kind: type[T], data: bytes) -> T:
@@ -129,6 +132,7 @@ class Reader:
     """Reads day files, and keeps account of what it had to pass over."""
 
     def __init__(self, state: str) -> None:
+        self.state = state
         self.folder = folder_in(state)
         # The first few damaged lines.
         self.notes: list[str] = []

@@ -20,9 +20,9 @@ from jobtrack.rules.selection import Policy
 from jobtrack.rules.verdict import result_of
 
 # These bound the size of an entry.
-_MOST_GROUPS, _MOST_IDS, _MOST_GPUS, _LONGEST_TEXT = 50, 5, 16, 300
-# Kind, name, outcome and test.
-_Likeness = tuple[str, str, str, str]
+_MOST_GROUPS, _MOST_IDS, _MOST_HELD, _LONGEST_TEXT = 50, 5, 16, 300
+# Kind, name, outcome, test, and whether that had finished.
+_Likeness = tuple[str, str, str, str, bool]
 
 
 def add(runs: Sequence[Run], report: Report, policy: Policy, ledger: Ledger, deadline: Deadline) -> None:
@@ -101,15 +101,15 @@ def _grouped(items: Sequence[Item]) -> dict[_Likeness, list[Item]]:
     groups: dict[_Likeness, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: item.kind != ItemKind.GPU):
         test = test_of_holder.get(item.id, "") if item.kind == ItemKind.GPU else item.test
-        likeness = item.kind, item.name, item.outcome.value, test
+        likeness = item.kind, item.name, item.outcome.value, test, item.outlived_test
         if likeness not in groups and len(groups) >= _MOST_GROUPS:
-            likeness = item.kind, "", item.outcome.value, ""
+            likeness = item.kind, "", item.outcome.value, "", item.outlived_test
         groups[likeness].append(item)
     return groups
 
 
 def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
-    kind, name, outcome, test = map(_short, likeness)
+    kind, name, outcome, test = map(_short, likeness[:4])
     are_gpus = kind == ItemKind.GPU
     gpus = {item.id for item in items} if are_gpus else {use.gpu for item in items for use in item.gpus}
     return Things(
@@ -119,8 +119,10 @@ def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
         test=test,
         number=len(items),
         ids=tuple(_short(item.id) for item in items[:_MOST_IDS]),
-        gpus=tuple(sorted(gpus)[:_MOST_GPUS]),
+        gpus=tuple(sorted(gpus)[:_MOST_HELD]),
         memory=sum(item.memory or 0 for item in items) if are_gpus else 0,
+        ports=tuple(sorted({port for item in items for port in item.ports})[:_MOST_HELD]),
+        outlived_test=items[0].outlived_test,
     )
 
 

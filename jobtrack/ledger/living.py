@@ -59,6 +59,13 @@ class LivingProcesses:
         """Those that show the job, or another stage of its build, to be going. An orphan shows nothing."""
         return (process for process, its in self.jobs.items() if ci.same_build(job, its) and is_at_work(process, its))
 
+    def jobs_in_scripts(self) -> set[CiJob]:
+        """Those for which a runner would have called its hook by now. In a container that leaves no trace here."""
+        spanned = {one: job for one, job in self.jobs.items() if ci.system_of(job).spanning_process}
+        at_work = {one: job for one, job in spanned.items() if _is_in_this_namespace(one) and is_at_work(one, job)}
+        fetching = {job for one, job in at_work.items() if one.name.startswith(ci.system_of(job).fetchers)}
+        return set(at_work.values()) - fetching
+
     def has_a_step_of(self, job: CiJob) -> bool:
         """For a job whose spanning process was not found, as under GitLab's SSH executor or in GitHub's container."""
         outside_runs = (one for one, its in self.jobs.items() if ci.same_job(job, its) and not mark.read(one.pid)[1])
@@ -93,7 +100,7 @@ class LivingProcesses:
             found = known._replace(place=here, ci=job, marked=True, root=root.identity, name=root.name)
             return found._replace(shell=shell.identity) if shell else found
         # `marked` without a root says that the root was looked for, and is gone.
-        if here.init_start and known.place.host == here.host and all(map(_shows_whole_run, carriers)):
+        if here.init_start and known.place.host == here.host and all(map(_is_in_this_namespace, carriers)):
             return known._replace(place=here, ci=job, marked=True)
         return known._replace(ci=job, marked=False)
 
@@ -115,7 +122,7 @@ def _is_below_step_wrapper(process: Process) -> bool:
     return any(ci.is_step_wrapper(procfs.environ(ancestor)) for ancestor in procfs.ancestors(process.pid))
 
 
-def _shows_whole_run(carrier: Process) -> bool:
-    """Not when the run reaches into another PID namespace, where its root may have another PID or be out of sight."""
-    namespace = procfs.link(f"/proc/{carrier.pid}/ns/pid")
-    return carrier.pid != 1 and namespace in ("", procfs.link("/proc/self/ns/pid"))
+def _is_in_this_namespace(process: Process) -> bool:
+    """In another PID namespace, its run's root may have another PID or be out of sight."""
+    namespace = procfs.link(f"/proc/{process.pid}/ns/pid")
+    return process.pid != 1 and namespace in ("", procfs.link("/proc/self/ns/pid"))

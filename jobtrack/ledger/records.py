@@ -25,7 +25,7 @@ LINES_NAMED_OF_OTHER_TEXT = 5
 # All that a journal keeps of an item. It has no command line: no masking is good enough for a public artifact.
 STORED_KEYS = (
     *("kind", "id", "outcome", "evidence", "run", "host", "name", "detail", "test", "gpus", "ports", "memory", "pids"),
-    *("is_janitor", "in_job", "in_container", "is_helper", "has_warning", "log"),
+    *("is_janitor", "in_job", "in_container", "is_helper", "has_warning", "log", "outlived_test"),
 )
 # Stands for the place of a thing whose record must not be acted on.
 NOWHERE = Place("")
@@ -69,6 +69,8 @@ class Opened(NamedTuple):
     job_name: str = ""
     # When GitLab gives the job up.
     times_out: float = 0
+    # An interruption from then on is the timeout of the job's script. The job itself goes on.
+    script_times_out: float = 0
     # `jobtrack hook` has recorded it, and not the project. If it is `observed`, nothing of it is ended unasked.
     hooked: bool = False
     observed: bool = False
@@ -191,6 +193,8 @@ class Scope(NamedTuple):
     time: float
     label: int
     name: str
+    # What this test has started may be a wider fixture's by now, or is allowed to stay.
+    shares: bool = False
 
 
 class Owns(NamedTuple):

@@ -149,6 +149,13 @@ class Run:
         return list({scope.name: scope for scope in last_tests.values() if scope.name}.values())
 
     @cached_property
+    def finished_tests(self) -> set[str]:
+        """The names of those that are over, and whose things no wider fixture is going to end."""
+        tests = [scope for scope in self.all(Scope) if is_of_a_test(scope.label) and scope.name]
+        in_doubt = [*self.running_tests, *(test for test in tests if test.shares)]
+        return {test.name for test in tests} - {test.name for test in in_doubt}
+
+    @cached_property
     def members(self) -> frozenset[Identity]:
         return frozenset(process for members in self.all(Members) for process in members.processes)
 

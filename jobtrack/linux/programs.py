@@ -17,6 +17,7 @@ _INTERPRETERS = frozenset({"node", "nodejs", "perl", "ruby", "php", "lua", "juli
 # Python takes these in one word with another flag, as in -uc.
 _PYTHON_SWITCHES = "[bBdEiIOPqRsSuvx]*"
 _CODE_OR_MODULE = rf"(?s)-{_PYTHON_SWITCHES}([cm])(.*)"
+_FORK_SERVER = "from multiprocessing.forkserver import main"
 _PYTEST = frozenset({"pytest", "py.test", "pytest-3", "py.test-3"})
 # These start no commands for their clients, so no stranger's orphan can come from them.
 _PASSIVE_DAEMONS = ("ssh", "ssh-agent", "gpg-agent", "sccache", "nvidia-cuda-mps*")
@@ -147,8 +148,11 @@ def is_compile_worker(argv: Sequence[str]) -> bool:
 
 def is_fork_server(argv: Sequence[str], parents_argv: Callable[[], Sequence[str]]) -> bool:
     """What it has forked has the same arguments, and is not one."""
-    code = "from multiprocessing.forkserver import main"
-    return _runs_code(argv, code) and not _runs_code(parents_argv(), code)
+    return _runs_code(argv, _FORK_SERVER) and not _runs_code(parents_argv(), _FORK_SERVER)
+
+
+def is_pooled(argv: Sequence[str]) -> bool:
+    return is_loky_worker(argv) or is_compile_worker(argv) or _runs_code(argv, _FORK_SERVER)
 
 
 def is_shared_daemon(name: str, argv: tuple[str, ...], patterns: tuple[str, ...]) -> bool:

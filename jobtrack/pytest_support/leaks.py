@@ -109,7 +109,7 @@ class Leaks:
         # Fork servers, and the workers that joblib keeps for its next call.
         self._servers: set[Identity] = set()
         # The wider fixture that has turned out to refer to a process, or to what a record names.
-        self._handed_to: dict[Identity | OfTest, int] = {}
+        self.handed_to: dict[Identity | OfTest, int] = {}
         self._listed: set[tuple[str, ...]] = set()
         # Their processes get their time to die during later tests.
         self.watched: list[_Leftovers] = []
@@ -151,7 +151,7 @@ class Leaks:
     def _staying(self, found: Sequence[Leak], left: _Leftovers) -> list[Identity]:
         """What a marker allows or a wider fixture has. It may be in a leak's tree, or a leak in its tree."""
         allowed = [leak.process for leak in found if leak.process and leak.is_allowed_by(left.allowed)]
-        of_fixtures = (thing for thing, scope in self._handed_to.items() if scope != left.scope)
+        of_fixtures = (thing for thing, scope in self.handed_to.items() if scope != left.scope)
         return [*allowed, *(thing for thing in of_fixtures if isinstance(thing, Identity))]
 
     def _born_meanwhile(self, left: _Leftovers) -> dict[Process, int]:
@@ -162,8 +162,8 @@ class Leaks:
         return self._hand_over({process: value for process, value in due.items() if process.start <= left.ends_at})
 
     def _is_due(self, thing: Identity | OfTest, value: int, scope: int) -> bool:
-        if thing in self._handed_to:
-            return self._handed_to[thing] == scope
+        if thing in self.handed_to:
+            return self.handed_to[thing] == scope
         scope_is_a_test = scope == label.test_part(scope)
         return scope == value or (scope_is_a_test and scope == label.test_part(value))
 
@@ -189,7 +189,7 @@ class Leaks:
                 relatives = {process.pid, process.session, *(parent.pid for parent in procfs.ancestors(process.pid))}
                 if any(str(pid) in names for pid in relatives - everyones):
                     self._births.labelled[process.identity] = found.pop(process)
-                    self._handed_to[process.identity] = fixture.label
+                    self.handed_to[process.identity] = fixture.label
         return found
 
     def _is_exempt(self, process: Process) -> bool:
@@ -217,7 +217,7 @@ class Leaks:
             if scope := next((scope for scope, names in known if names & _names_of(item)), None):
                 records = _records_of(item, due)
                 self._things.pending += records
-                self._handed_to |= dict.fromkeys(records, scope)
+                self.handed_to |= dict.fromkeys(records, scope)
             elif item.key not in self._listed:
                 self._listed.add(item.key)
                 yield _leak_of(item)

@@ -24,6 +24,8 @@ from jobtrack.tracker import current_directories
 
 # Far below the size at which a reap refuses a journal.
 _LARGEST_JOURNAL = 16 << 20
+# Fixtures of pytest and of common plugins that last for the session.
+_START_NOTHING = ("tmp_path_factory", "tmpdir_factory", "pytestconfig", "worker_id", "testrun_uid", "event_loop_policy")
 
 
 def prepare_for_a_hang(config: pytest.Config) -> None:
@@ -73,7 +75,7 @@ class Progress:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._tests += 1
-        self._note(self._tests, item.nodeid)
+        self._note(self._tests, item.nodeid, item)
         outcome = yield
         self._is_between_tests = not outcome.excinfo
 
@@ -81,14 +83,22 @@ class Progress:
         if self._is_between_tests:
             self._note(0, "")
 
-    def _note(self, number: int, name: str) -> None:
+    def _note(self, number: int, name: str, item: pytest.Item | None = None) -> None:
         """Each copy gets the same record. With a later time of its own, one could outdate the next test's."""
         sizes = []
         with contextlib.suppress(Exception):
-            scope = Scope(clock.now(), label.make(self._pid, number), label.public_name(name))
+            scope = Scope(
+                clock.now(), label.make(self._pid, number), label.public_name(name), _has_a_wider_fixture(item)
+            )
             for folder in self._folders:
                 with contextlib.suppress(OSError):
                     sizes.append(journal.append(folder, self._run_id, [scope], header=None))
         if name and max(sizes, default=0) > _LARGEST_JOURNAL:
             self._note(0, "")  # Else the report would name this test, whichever is running by then.
             self._folders = []
+
+
+def _has_a_wider_fixture(item: pytest.Item | None) -> bool:
+    """Only --jobtrack can tell what such a fixture has started or keeps from what the test has left."""
+    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return any(fixtures[-1].scope != "function" for name, fixtures in by_name.items() if name not in _START_NOTHING)

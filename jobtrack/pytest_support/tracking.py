@@ -113,9 +113,9 @@ class Tracking:
             os.environ[label.VARIABLE] = str(value)
         self._leaks.relabel_servers(value)
 
-    def _name(self, value: int, name: str) -> None:
+    def _name(self, value: int, name: str, *, shares: bool = False) -> None:
         self._names[value] = label.public_name(text.without(self._secrets, name))
-        self._recorded.journal.add(Scope(clock.now(), value, self._names[value]))
+        self._recorded.journal.add(Scope(clock.now(), value, self._names[value], shares))
 
     def pytest_report_header(self) -> str:
         where = self._recorded.journal.directories
@@ -207,12 +207,16 @@ class Tracking:
         if call.when != "teardown" or outcome.excinfo:
             return
         with never_raising("look for leaks"):
-            self._close(label.make(self._pid, self._test_number), self._allowed())
+            test, handed_before = label.make(self._pid, self._test_number), len(self._leaks.handed_to)
+            self._close(test, self._allowed())
             if self._leaks.watched:
                 # The test is over, and the waiting that follows is not its own.
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
                 self._leaks.examine(wait=self._mode == "fail")  # An error must be its own test's.
+            is_unchecked = self._mode == "off" and self._wide
+            if is_unchecked or self._allowed() or len(self._leaks.handed_to) > handed_before:
+                self._name(test, item.nodeid, shares=True)
         if leaks := self._take_unreported():
             # On the report they travel from an xdist worker, or a forked test, to the process that prints the summary.
             report = outcome.get_result()

@@ -1,7 +1,8 @@
 """Puts together what the choice and the kinds have found."""
 
+import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from jobtrack import ci
@@ -62,7 +63,8 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
-    items = [*findings.items, *_not_seen_gone(taken.runs, findings.items, view, broke_off=findings.broke_off)]
+    found = _with_leaks_of_tests(findings.items, taken)
+    items = [*found, *_not_seen_gone(taken.runs, findings.items, view, broke_off=findings.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     # The first reap takes over the trails that the plugin has lost.
     lost = [leaked.items for run in taken.runs if not run.latest_reaps for leaked in run.all(Leaked)]
@@ -81,6 +83,15 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
         postponed=tuple(findings.postponed),
         retry=_retry_command(taken, [*items, *before.items, *late_problems], request.policy),
     )
+
+
+def _with_leaks_of_tests(items: Iterable[Item], taken: TakenRuns) -> Iterator[Item]:
+    """The test may be one of a run around the thing's own."""
+    lineages = {run.id: list(taken.ledger.lineage(run)) for run in taken.runs}
+    for item in items:
+        test = re.sub(r"^fixture \S+ of ", "", item.test)
+        has_finished = any(test in run.finished_tests for run in lineages.get(item.run, ()))
+        yield item._replace(outlived_test=True) if has_finished and not item.is_pooled else item
 
 
 def _summary(run: Run, taken: Sequence[Run], ledger: Ledger) -> RunSummary:
@@ -199,5 +210,5 @@ def _recorded_ending(run: Run) -> RunEnd:
     first = next((ended for ended in run.all(Ended) if ended.how in list(RunEnd)), None)
     if not first:
         return RunEnd.UNKNOWN
-    is_past_timeout = 0 < run.opened.times_out <= first.time
+    is_past_timeout = any(0 < limit <= first.time for limit in (run.opened.times_out, run.opened.script_times_out))
     return RunEnd.TIMED_OUT if first.how in INTERRUPTIONS and is_past_timeout else RunEnd(first.how)

@@ -66,6 +66,7 @@ def reap(
     if not options.dry_run:
         write_result.write_result(verdicts, report, request, taken.ledger)
         report = report._replace(stack_files=write_result.write_stacks(report, taken, deadline))
+        write_result.write_report(report, taken, request)
         for run in (run for run, reaped in verdicts.items() if reaped.processes_gone):
             _dismiss_anchor(run, request.view)
     deliver(report)

@@ -1,7 +1,6 @@
 """The end of a reap: writes each run's verdict and its history entry, and drops the runs that are clean."""
 
 import os
-import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -11,7 +10,7 @@ from jobtrack.base import clock, log, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.history import writing
-from jobtrack.ledger import files, records, updates
+from jobtrack.ledger import files, log_files, records, updates
 from jobtrack.ledger.reader import Ledger
 from jobtrack.ledger.records import Reaped, Spared
 from jobtrack.ledger.run import Origin, Run
@@ -20,7 +19,7 @@ from jobtrack.linux.place import Visibility
 from jobtrack.reap import build_report, choose
 from jobtrack.reap.driver import TakenRuns
 from jobtrack.reap.interface import Request
-from jobtrack.report import hangs
+from jobtrack.report import hangs, logs
 from jobtrack.results import (
     OF_PROCESSES,
     UNSETTLED,
@@ -37,6 +36,7 @@ from jobtrack.rules.verdict import Coverage, verdict
 from jobtrack.table import OF_OTHER_HOSTS
 
 _MOST_ITEMS_KEPT, _MOST_FRAMES_KEPT = 2000, 10_000
+_REPORT_FILE = "jobtrack-report.txt"
 
 
 def verdicts(request: Request, taken: TakenRuns, report: Report) -> dict[Run, Reaped]:
@@ -61,12 +61,24 @@ def write_stacks(report: Report, taken: TakenRuns, deadline: Deadline) -> tuple[
     outputs = {run.id: updates.output_of(run, taken.ledger) for run in taken.runs if run.uid == os.geteuid()}
     written = []
     for output, found in grouped(report.whereabouts, lambda one: outputs.get(one.run)).items():
-        heading = f"# run {short(found[0].run)}, {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}"
+        heading = f"# run {short(found[0].run)}, {log_files.time_stamp()}"
         lines = "".join(f"{text.inert(line)}\n" for line in (heading, *hangs.in_full(found)))
         path = output and os.path.join(output, hangs.FILE)
         if path and not updates.failure_of(partial(files.append, path, lines), deadline):
             written.append(path)
     return tuple(written)
+
+
+def write_report(report: Report, taken: TakenRuns, request: Request) -> None:
+    """For the job's artifacts. It is added to the file, since an earlier report there may be of another run."""
+    output = taken.ledger.directories.output
+    own = [
+        run for run in taken.runs if run.in_output and run.uid == os.geteuid() and updates.output_of(run, taken.ledger)
+    ]
+    is_news = any(not run.finished or report.has(Outcome.ENDED) for run in own)
+    if output and is_news and not request.policy.is_sent:
+        lines = f"# jobtrack {request.policy.caller}, {log_files.time_stamp()}\n{logs.for_a_file(report)}\n"
+        updates.failure_of(partial(files.append, os.path.join(output, _REPORT_FILE), lines), request.deadline)
 
 
 def drop(runs: Sequence[Run], report: Report, ledger: Ledger, deadline: Deadline) -> None:

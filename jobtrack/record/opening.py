@@ -93,6 +93,7 @@ def _without_root(pid: int, run_id: str, job: CiJob | None, directories: Directo
         stage=ci.stage_of(environ),
         step=ci.outermost_in_job(job, process).identity if job and process and ci.system_of(job).stage else None,
         copy=directories.copy,
+        script_times_out=ci.end_of_script_time(shell),
         branch=next(filter(None, map(environ.get, system.branch)), "")[:_LONGEST_NAME],
         job_name=text.without_secrets(environ.get(system.job_name, "")[:_LONGEST_NAME]),
         times_out=system.timeout_of(environ) if system.timeout_of else 0,

@@ -111,7 +111,7 @@ def _pieces(item: Item) -> list[str]:
 
 def of_item(item: Item) -> str:
     entry = Listed(item)
-    return text.columns(verb_of(entry), subject_of([entry]), facts_of([entry]))
+    return text.columns(verb_of(entry), subject_of([entry]), facts_of([entry], item.test))
 
 
 def verb_of(entry: Listed, *, status: bool = False) -> str:
@@ -136,8 +136,8 @@ def subject_of(entries: Sequence[Listed]) -> str:
     return f"Slurm {words.subject(item)}" if is_job else words.subject(item)
 
 
-def facts_of(entries: Sequence[Listed], host: str = "") -> str:
-    """`host` is the one that the heading above the line has named."""
+def facts_of(entries: Sequence[Listed], test: str, host: str = "") -> str:
+    """`test` is what to call their test. `host` is the one that the heading above the line has named."""
     items = [entry.item for entry in entries]
     guests = [guest for entry in entries for guest in entry.guests]
     first = items[0]
@@ -147,7 +147,7 @@ def facts_of(entries: Sequence[Listed], host: str = "") -> str:
         "" if first.memory is None else text.size(first.memory),
         words.gpus(_added_up(use for item in (*items, *guests) for use in item.gpus)),
         _ports(first, [*items, *guests]),
-        f"from {first.test}" if first.test else "",
+        test and f"from {test}",
         f"on {first.host}" if is_elsewhere else "",
         _detail(first),
         _guests(guests, are_all_known=not entries[0].earlier),

@@ -1,7 +1,7 @@
 """What was left behind as a JUnit report: a failure for each leak, an error for each thing that is unknown.
 
 A deferred command that has not failed is a case that passed. A file or a container that was left is a skipped one, and
-so is what a cancel or a timeout has interrupted, unless it remains.
+so is what a cancel or a timeout has interrupted, unless it remains or its test had finished.
 """
 
 import os
@@ -47,8 +47,11 @@ def _render(report: Report) -> bytes:
 def _findings(report: Report) -> Iterator[Element]:
     """The cases that do not pass."""
     endings = {run.id: run.ending.replace("_", " ") for run in report.runs if run.ending in INTERRUPTIONS}
-    leaks = [item for item in report.leaks if item.run not in endings or item.outcome is Outcome.REMAINS]
-    interrupted = [item for item in report.leaks if item.run in endings and item.outcome is not Outcome.REMAINS]
+    of_cut_runs = (item for item in report.leaks if item.run in endings)
+    interrupted = dict.fromkeys(
+        one for one in of_cut_runs if one.outcome is not Outcome.REMAINS and not one.outlived_test
+    )
+    leaks = [item for item in report.leaks if item not in interrupted]
     latest = {item.key: item for item in (*report.earlier_items, *report.items)}
     yield from (_finding(item, "failure", "left behind") for item in leaks)
     yield from (_finding(item, "error", "not checked") for item in report.items if item.outcome is Outcome.UNKNOWN)

@@ -44,6 +44,10 @@ def add_step_summary(report: Report) -> None:
             print(f"\n### jobtrack: {result_of(report)}\n", *(f"    {line}" for line in lines), "", sep="\n", file=file)
 
 
+def for_a_file(report: Report) -> str:
+    return "".join(f"{line.text}\n" for line in plain.text_of(_as_stored(report)).lines)
+
+
 def shown_command(public: str, full: str) -> str:
     """No pattern knows every secret, so only a person outside CI sees a command's arguments."""
     return public if ci.is_in_ci() else full or public

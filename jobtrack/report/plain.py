@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -60,11 +60,21 @@ class Text(NamedTuple):
 
 def text_of(report: Report, *, status: bool = False) -> Text:
     entries = _without_needless_logs(item_lines.entries_of(report), report)
+    by_telling = grouped(entries, _is_told_by_run(report))
+    entries = by_telling.get(False, [])
+    if done := _joined(_clauses(by_telling.get(True, []), Outcome.ENDED)):
+        report = report.with_notes(f"`jobtrack run` has already {done}. Its own report has the details")
     return Text(
         lead=_inert(_lead(report, entries, status=status)),
         details=_inert(_details(report, entries, status=status)),
         verdict=_sentences([_verdict(report, entries, status=status)]),
     )
+
+
+def _is_told_by_run(report: Report) -> Callable[[Listed], bool]:
+    """Whether `jobtrack run` has already listed a thing, in the log of the job that this reap is in."""
+    of_this_job = {run.id for run in report.runs if run.is_own and run.ci and not report.dry_run}
+    return lambda entry: entry.earlier is not None and entry.earlier.by is Caller.RUN and entry.run in of_this_job
 
 
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
@@ -126,15 +136,18 @@ def _by_run(entries: Sequence[Listed], runs: Sequence[RunSummary], *, status: bo
 
 
 def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -> Iterator[Line]:
-    every_row = list(grouped(entries, item_lines.likeness).values())
+    by_test = grouped(grouped(entries, item_lines.likeness).values(), lambda row: row[0].item.test)
+    every_row = [row for its in by_test.values() for row in its]
     rows, left_out = every_row[:_MOST_LINES], every_row[_MOST_LINES:]
     verbs = [item_lines.verb_of(row[0], status=status) for row in rows]
     subjects = [item_lines.subject_of(row) for row in rows]
     verb_width = max(map(len, verbs), default=0)
     subject_width = max((len(subject) for subject in subjects if len(subject) <= _WIDEST_SUBJECT), default=0)
-    for row, verb, subject in zip(rows, verbs, subjects, strict=True):
-        line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, host)}"
-        yield Line(line.rstrip(), None if row[0].earlier else row[0].item.outcome)
+    tests = words.without_repeats(row[0].item.test for row in rows)
+    for row, verb, subject, test in zip(rows, verbs, subjects, tests, strict=True):
+        line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, test, host)}"
+        outcome = None if row[0].earlier else row[0].item.outcome
+        yield from (Line(part, outcome) for part in text.folded(line.rstrip(), f"{indent}{'':<{verb_width}}    "))
         yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
     if left_out:
         yield Line(f"{indent}and {words.counted(len(left_out), 'more line')}: --json lists all")

@@ -1,6 +1,7 @@
 """The words that the text report has for kinds, outcomes, evidence and runs. The JSON keeps the enums' own values."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from jobtrack.base import text
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, LeftBecause, RunEnd, RunState
@@ -16,6 +17,7 @@ _EVIDENCE: dict[str, str] = {
     Evidence.DESCENDANT: "descends from this run",
     Evidence.PID_FILE: "named in pytest.pid",
     Evidence.JOBS_FILE: "listed in jobs.txt",
+    Evidence.NAMED_PID: "chosen by you",
     Evidence.IN_SLURM_JOB: "started in the Slurm job",
     Evidence.CAPTURED: "submitted by this run",
     Evidence.SESSION: "submitted from this run's session",
@@ -93,3 +95,8 @@ def ports(numbers: Sequence[int]) -> str:
     if not numbers:
         return ""
     return f"{'port' if len(numbers) == 1 else 'ports'} {', '.join(map(str, numbers))}"
+
+
+def without_repeats(tests: Iterable[str]) -> list[str]:
+    """For lines that follow each other. A test's ID is long."""
+    return [test and ("the same test" if test == above else test) for above, test in pairwise(("", *tests))]

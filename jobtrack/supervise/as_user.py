@@ -32,7 +32,7 @@ _PASSED_ON = (
 def for_all_users(task: Errand, deadline: Deadline) -> Report:
     found = state_dirs.find(deadline)
     report = carry_out(dict.fromkeys(found.state_dirs, task), deadline)
-    return report.joined_with(Report(items=tuple(found.problems)))
+    return Report(items=tuple(found.problems), dry_run=task.options.dry_run).joined_with(report)
 
 
 def carry_out(tasks: Mapping[StateDir, Errand], deadline: Deadline) -> Report:
@@ -59,7 +59,7 @@ def _send(state_dir: StateDir, task: Errand, deadline: Deadline) -> Report:
         log.trace(f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}")
     lines = os.fsdecode(child.errors).splitlines()[:_MOST_WARNINGS]
     notes = (f"user {state_dir.user.name}: {line.removeprefix('jobtrack: ')}" for line in lines)
-    return report._replace(notes=(*report.notes, *notes))
+    return report.with_notes(*notes)
 
 
 def _run_as(state_dir: StateDir, task: bytes, deadline: Deadline) -> helper_process.Finished:

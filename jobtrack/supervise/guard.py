@@ -71,7 +71,7 @@ def _finish(handover: Handover, cancel: EarlierSignal) -> None:
     deadline, ending = Deadline(options.deadline), RunEnd.UNKNOWN
     choice = choose.handed_over(handover, deadline, [seen])
     if opened.hooked:
-        ending, cancel = rest_of_job.wait_for(choice.taken[0], handover, cancel)
+        ending, cancel = rest_of_job.wait_for(choice.taken[0], handover, cancel, outlived_shell=not seen.ended)
         deadline = Deadline(options.deadline)
         choice = choose.handed_over(handover, deadline, [] if ending is RunEnd.UNKNOWN else [Ended(seen.time, ending)])
     if opened.observed:

@@ -49,9 +49,12 @@ def before_job(*, observe: bool) -> str:
     job = ci.own_job()
     # A project's script may call the hook again after the runner has called it.
     has_been_called = mark.same_family(hooked.hook_run_id(), opening.carried(0, os.environ))
-    if not job or settings.DISABLE.read() or has_been_called:
+    if not job or has_been_called:
         return ""
     hook = _Hook(job)
+    if settings.DISABLE.read():
+        hook.log(log_files.DISABLED, log_files.JOBS)
+        return ""
     earlier_step = hook.attempt(
         "sweep",
         partial(sweep.before_a_job, hook.directories, hook.options, observe=observe),
@@ -62,6 +65,8 @@ def before_job(*, observe: bool) -> str:
         partial(_start, job, os.getpid(), hook.directories, hook.options, earlier_step or "", observe=observe),
         _RECORD_TIMEOUT,
     )
+    if exports:
+        hook.log(log_files.OBSERVED if observe else log_files.PROTECTED, log_files.JOBS)
     return _as_shell(exports) if exports else ""
 
 
@@ -80,7 +85,7 @@ class _Hook:
         # The output directory is the project's. A file of the hook's there could change what the job does.
         self.directories = usable_directories(None, complaints.append)._replace(output=None)
         for complaint in complaints:
-            self._log(complaint)
+            self.log(complaint)
         self.options = settings.options()
 
     def attempt(self, action: str, work: Callable[[], T], seconds: float) -> T | None:
@@ -91,10 +96,10 @@ class _Hook:
             return work()
 
         helper = Helper(with_log, unsafe=True)
-        return helper.result_or(Deadline(seconds), lambda failure: self._log(f"cannot {action}: {failure}"))
+        return helper.result_or(Deadline(seconds), lambda failure: self.log(f"cannot {action}: {failure}"))
 
-    def _log(self, message: str) -> None:
-        writer = log_files.Writer(self.directories.state, self._job.title)
+    def log(self, message: str, name: str = log_files.WARNINGS) -> None:
+        writer = log_files.Writer(self.directories.state, self._job.title, name)
         Helper(partial(writer.write, message), unsafe=True).result_or(Deadline(_LOG_TIMEOUT), if_failed=str)
 
 

@@ -29,20 +29,25 @@ _TIME_TO_GIVE_UP = 20.0
 _Tree = list[Process]
 
 
-def wait_for(run: Run, handover: Handover, cancel: EarlierSignal) -> tuple[RunEnd, EarlierSignal]:
-    """For a hook's guard, once the job's shell has died. Returns how the job has ended, and when it was cancelled."""
+def wait_for(
+    run: Run, handover: Handover, cancel: EarlierSignal, *, outlived_shell: bool
+) -> tuple[RunEnd, EarlierSignal]:
+    """For a hook's guard, once the job's shell has died. Returns how the job has ended, and when it was cancelled.
+
+    Under `su` a cancel ends only that shell. `outlived_shell` says that the script lived at that moment.
+    """
     if not (script := ci.system_of(run.ci).after_script):
         return RunEnd.UNKNOWN, cancel
     if handover.sentinel:
         signals.wait_for_any([handover.sentinel], Deadline(_SIGNAL_LAG))
-    if not procfs.living(run.root) and not _is_cancelled(handover):
+    if not outlived_shell and not _is_cancelled(handover):
         with background_lock(run):
             _wait_for_background(run, handover, script.job_timeout)
         cancel = EarlierSignal.noticed_now() if _is_cancelled(handover) else cancel
     if _is_cancelled(handover):
         ending = RunEnd.CANCELLED
         _wait_for_cancelled_group(run, handover, cancel.sent, script)
-    elif procfs.living(run.root):  # Under `su` a cancel ends only the job's shell, and the script goes on.
+    elif outlived_shell:
         ending = RunEnd.CANCELLED
     else:
         ending = RunEnd.EXITED if handover.sentinel else RunEnd.UNKNOWN

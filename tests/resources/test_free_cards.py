@@ -3,8 +3,7 @@
 import pytest
 
 from jobtrack.base.errors import WrongCall
-from jobtrack.resources.cards import Card
-from jobtrack.resources.visible import cards_of_job
+from jobtrack.resources.cards import Card, cards_of_job
 from tests.support.gpus import GIB, MIB
 
 NVIDIA = [Card(name, f"nvidia{name}", uuids=(f"GPU-{name}abc-def",), model="H100") for name in "135"]

@@ -69,6 +69,7 @@ class Describer:
             label=its_label,
             gpus=gpus,
             is_janitor=programs.is_janitor(claim.process.name, claim.details.argv) or claim.details.exits_by_itself,
+            is_pooled=programs.is_pooled(claim.details.argv),
             in_job=scene.item_ids.get(job, job),
             in_container=claim.container,
             is_helper=_is_jobtrack(claim.details.argv) and claim.trace.run.origin is not Origin.NAMED_PID,
@@ -131,7 +132,13 @@ class Describer:
 def _name_and_commands(name: str, argv: tuple[str, ...]) -> tuple[str, str, str]:
     """Without secrets. The first command is the one that files and CI logs may have."""
     public = programs.public_command(argv, name) if argv else ""
-    return text.title(name), public, text.command_line(as_typed(argv), text.secret_values())
+    program = public.partition(" ")[0]
+    is_cut_short = len(name) == programs.NAME_LENGTH and program.startswith(name)
+    return (
+        text.title(program if is_cut_short else name),
+        public,
+        text.command_line(as_typed(argv), text.secret_values()),
+    )
 
 
 def _is_jobtrack(argv: tuple[str, ...]) -> bool:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @click.command("record-job")
 @click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
 @options.output
-@click.option("--via", metavar="HOST", help="Slurm is reached by ssh to this host. Default: JOBTRACK_SLURM_HOST.")
+@options.single("--via", metavar="HOST", help="Slurm is reached by ssh to this host. Default: JOBTRACK_SLURM_HOST.")
 @options.verbose
 def record_job_command(job_ids: Sequence[str], output: str | None, via: str | None) -> None:
     """Have the reap cancel Slurm jobs.
