@@ -30,3 +30,42 @@ groups:
         annotations:
           summary: "A part of the history cannot be read on {{ $labels.instance }}"
           description: "`sudo jobtrack history --all-users --by host` names it. Until then the counters are missing."
+
+      - alert: JobtrackSlurmJobNotCancelled
+        expr: max by (project) (jobtrack_unknown_slurm_jobs) > 0
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A Slurm job of {{ $labels.project }} could not be cancelled, or not be checked"
+          description: "`sudo jobtrack history --all-users --by host` names the host. There, run `sudo jobtrack status --all-users`."
+
+      - alert: JobtrackJobsWithoutHook
+        # The second line is for jobs that end before `for` is over. A hooked job shows that the runner has its line.
+        expr: |
+          jobtrack_jobs_without_hook > 0 or
+          (max_over_time(jobtrack_jobs_without_hook[1h]) > 0 unless time() - jobtrack_last_hooked_job_timestamp_seconds < 2 * 3600)
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "CI jobs run without jobtrack's hook on {{ $labels.instance }}"
+          description: "Check the hook's line in the runner's configuration, and run `jobtrack doctor` in a job there."
+
+      - alert: JobtrackHookFails
+        expr: jobtrack_hook_errors > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "jobtrack's hook has logged a problem on {{ $labels.instance }} in the last hour"
+          description: "There, `jobtrack doctor` shows it. Run that as the runner's user."
+
+      - alert: JobtrackNoMetrics
+        # If Prometheus also scrapes hosts without a runner, select the runners: node_exporter_build_info{job="runners"}
+        expr: group by (instance) (node_exporter_build_info) unless on (instance) jobtrack_history_errors
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: "node_exporter on {{ $labels.instance }} has no metrics of jobtrack"
+          description: "Check `systemctl status jobtrack-metrics` there, and that it writes to the textfile collector's folder."

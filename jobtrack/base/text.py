@@ -123,7 +123,7 @@ def folded(line: str, indent: str) -> list[str]:
     lines = [""]
     for part in re.split(r"(?<=\S)(?=  )|(?<=\d,)(?= \d)", line):
         if lines[-1] and len(lines[-1] + part) > _WIDEST_LINE:
-            lines.append(indent + part.lstrip())
+            lines.append(f"{indent}... {part.lstrip()}")
         else:
             lines[-1] += part
     return lines

@@ -145,7 +145,7 @@ def _print_holders(found: Sequence[Holder]) -> None:
     if sys.stdout.isatty() and found[0].item.kind != ItemKind.JOB:  # A table would cut a job's directory and link up.
         from jobtrack.report import terminal
 
-        terminal.show_table(_TITLES, map(holders.cells_of, found), sys.stdout)
+        terminal.show_table(_TITLES, holders.rows_of(found), sys.stdout)
     else:
         print(*chain(*holders.lines_of(found)), sep="\n")
 

@@ -35,8 +35,7 @@ def examine(directories: Directories) -> dict[str, Health]:
         "state directory": partial(_state, directories, deadline),
         "local directory": _local,
         "nvml": partial(_nvml, deadline),
-        "hook": partial(_in_a_helper, partial(_hook, directories.state), deadline),
-        "hook's log": partial(_in_a_helper, partial(_hooks_log, directories.state), deadline),
+        "hook": partial(_hook, directories.state, deadline),
         **{name: check for system in ci.SYSTEMS for name, check in system.checks.items()},
     }
     names = list(dict.fromkeys((*_FIRST, *checks)))
@@ -78,11 +77,20 @@ def _writable(folder: str, variable: str, deadline: Deadline) -> Health:
     return Health(Status.OK, f"{os.path.dirname(folder)} can be written")
 
 
-def _in_a_helper(check: Callable[[], Health | None], deadline: Deadline) -> Health | None:
-    return Helper(check).result_or(deadline, lambda failure: Health(Status.WARN, failure, "check the state directory"))
+def _hook(state: str, deadline: Deadline) -> Health:
+    def check() -> Health:
+        health = _this_job(state)
+        if not (warnings := log_files.recent_warnings(state, _DAY)):
+            return health
+        problem = f"The hook has logged for {warnings[-1].job}: {warnings[-1].message}"
+        return Health(Status.WARN, f"{health.detail}. {problem}", f"see {warnings[-1].path}")
+
+    return Helper(check).result_or(
+        deadline, lambda failure: Health(Status.WARN, f"cannot read its logs: {failure}", f"check {state}")
+    )
 
 
-def _hook(state: str) -> Health:
+def _this_job(state: str) -> Health:
     if not (job := ci.own_job()):
         return Health(Status.OK, "not in a CI job: run doctor in one to check this")
     # The log also knows it in after_script, and the variable also if the job has moved its state directory since.
@@ -93,12 +101,6 @@ def _hook(state: str) -> Health:
         return Health(Status.OK, f"this job is not under the hook, which does not work on {job.provider}")
     remedy = 'have the runner call eval "$(jobtrack hook)" before each job. A job that uses jobtrack itself needs none'
     return Health(Status.WARN, "this job is not under the hook", remedy)
-
-
-def _hooks_log(state: str) -> Health | None:
-    if not (warnings := log_files.recent_warnings(state, _DAY)):
-        return None
-    return Health(Status.WARN, f"{warnings[-1].job}: {warnings[-1].message}", f"see {warnings[-1].path}")
 
 
 def _nvml(deadline: Deadline) -> Health:

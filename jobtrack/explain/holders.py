@@ -113,7 +113,11 @@ class HoldersFound(NamedTuple):
         return Result.REMAINS if self.holders else Result.CLEAN
 
 
-def cells_of(holder: Holder) -> list[str]:
+def rows_of(found: Sequence[Holder]) -> Iterator[list[str]]:
+    return map(_cells_of, found, words.without_repeats(holder.item.test for holder in found))
+
+
+def _cells_of(holder: Holder, test: str) -> list[str]:
     item = holder.item
     container = holder.container and f"in container {holder.container_name or holder.container[:12]}"
     job = (holder.ci.url or holder.ci.title) if holder.ci else ""
@@ -125,11 +129,11 @@ def cells_of(holder: Holder) -> list[str]:
         "orphaned" if holder.orphaned else "",
         text.columns(logs.shown_command(item.command, item.full_command), container),
         text.columns(
-            _state_of(item),
             _run_of(item),
+            _STATES.get(item.detail, item.detail or "untracked"),
             holder.directory and f"in {holder.directory}",
             job,
-            item.test and f"from {item.test}",
+            test and f"from {test}",
         ),
     )
     return [text.inert(cell) for cell in cells]
@@ -137,14 +141,8 @@ def cells_of(holder: Holder) -> list[str]:
 
 def lines_of(found: Sequence[Holder]) -> Iterator[list[str]]:
     """Those of each holder, in place of a table's row."""
-    tests = words.without_repeats(holder.item.test for holder in found)
-    for holder, test in zip(found, tests, strict=True):
-        cells = cells_of(holder._replace(item=holder.item._replace(test=test)))
-        yield text.folded(f"{'job' if holder.item.kind == ItemKind.JOB else 'pid'} {text.columns(*cells)}", "    ")
-
-
-def _state_of(item: Item) -> str:
-    return _STATES.get(item.detail, item.detail or "untracked")
+    for holder, cells in zip(found, rows_of(found), strict=True):
+        yield text.folded(f"{'job' if holder.item.kind == ItemKind.JOB else 'pid'} {text.columns(*cells)}", "  ")
 
 
 def _run_of(item: Item) -> str:

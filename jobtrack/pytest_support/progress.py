@@ -88,7 +88,7 @@ class Progress:
         sizes = []
         with contextlib.suppress(Exception):
             scope = Scope(
-                clock.now(), label.make(self._pid, number), label.public_name(name), _has_a_wider_fixture(item)
+                clock.now(), label.make(self._pid, number), label.public_name(name), has_a_wider_fixture(item)
             )
             for folder in self._folders:
                 with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ class Progress:
             self._folders = []
 
 
-def _has_a_wider_fixture(item: pytest.Item | None) -> bool:
-    """Only --jobtrack can tell what such a fixture has started or keeps from what the test has left."""
+def has_a_wider_fixture(item: pytest.Item | None) -> bool:
+    """Only the check for leaks can tell what such a fixture has started or keeps from what the test has left."""
     by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     return any(fixtures[-1].scope != "function" for name, fixtures in by_name.items() if name not in _START_NOTHING)

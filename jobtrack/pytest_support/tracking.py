@@ -18,6 +18,7 @@ from jobtrack.linux import label
 from jobtrack.linux.mark import short
 from jobtrack.linux.procfs import Identity
 from jobtrack.pytest_support.leaks import MOST_REAPS, Leak, Leaks, WideFixture
+from jobtrack.pytest_support.progress import has_a_wider_fixture
 from jobtrack.record import capture, runs
 from jobtrack.record.capture import Following, usable_directories
 from jobtrack.record.guards import guard_as_asked
@@ -214,7 +215,7 @@ class Tracking:
                 if cancel_timer := getattr(item.config.hook, "pytest_timeout_cancel_timer", None):
                     cancel_timer(item=item)
                 self._leaks.examine(wait=self._mode == "fail")  # An error must be its own test's.
-            is_unchecked = self._mode == "off" and self._wide
+            is_unchecked = self._mode == "off" and has_a_wider_fixture(item)
             if is_unchecked or self._allowed() or len(self._leaks.handed_to) > handed_before:
                 self._name(test, item.nodeid, shares=True)
         if leaks := self._take_unreported():

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from jobtrack.results import (
     DEAD,
     Caller,
     Item,
+    ItemKey,
     ItemKind,
     LeftBecause,
     Life,
@@ -60,9 +61,9 @@ class Text(NamedTuple):
 
 def text_of(report: Report, *, status: bool = False) -> Text:
     entries = _without_needless_logs(item_lines.entries_of(report), report)
-    by_telling = grouped(entries, _is_told_by_run(report))
-    entries = by_telling.get(False, [])
-    if done := _joined(_clauses(by_telling.get(True, []), Outcome.ENDED)):
+    told_by_run = _told_by_run(entries, report)
+    entries = [entry for entry in entries if entry.item.key not in told_by_run]
+    if done := _joined(_clauses(list(told_by_run.values()), Outcome.ENDED)):
         report = report.with_notes(f"`jobtrack run` has already {done}. Its own report has the details")
     return Text(
         lead=_inert(_lead(report, entries, status=status)),
@@ -71,10 +72,11 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     )
 
 
-def _is_told_by_run(report: Report) -> Callable[[Listed], bool]:
-    """Whether `jobtrack run` has already listed a thing, in the log of the job that this reap is in."""
+def _told_by_run(entries: Sequence[Listed], report: Report) -> dict[ItemKey, Listed]:
+    """What `jobtrack run` has ended, and has listed in the log of the job that this reap is in."""
     of_this_job = {run.id for run in report.runs if run.is_own and run.ci and not report.dry_run}
-    return lambda entry: entry.earlier is not None and entry.earlier.by is Caller.RUN and entry.run in of_this_job
+    by_run = (one for one in entries if one.earlier and one.earlier.by is Caller.RUN and one.run in of_this_job)
+    return {one.item.key: one for one in by_run if one.item.outcome is Outcome.ENDED}
 
 
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
@@ -147,7 +149,7 @@ def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -
     for row, verb, subject, test in zip(rows, verbs, subjects, tests, strict=True):
         line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, test, host)}"
         outcome = None if row[0].earlier else row[0].item.outcome
-        yield from (Line(part, outcome) for part in text.folded(line.rstrip(), f"{indent}{'':<{verb_width}}    "))
+        yield from (Line(part, outcome) for part in text.folded(line.rstrip(), indent + " " * (verb_width + 2)))
         yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
     if left_out:
         yield Line(f"{indent}and {words.counted(len(left_out), 'more line')}: --json lists all")

@@ -161,7 +161,7 @@ def test_who_answers_for_a_slurm_job(box, slurm):
     (holder,) = box.jobtrack("who", "--job", job, "--json").items("job")
     assert (holder["ci"]["url"], holder["detail"]) == (JOB["CI_JOB_URL"], "running")
     assert holder["test"] == "t.py::test_a[--token=***]"
-    assert "not tracked" in (answer := box.jobtrack("who", "--job", stranger)).out
+    assert "untracked" in (answer := box.jobtrack("who", "--job", stranger)).out
     assert next_command(answer).startswith(f"scancel {stranger}")
 
     run.kill_root()
@@ -173,5 +173,22 @@ def test_who_answers_for_a_slurm_job(box, slurm):
 def test_without_slurm_a_job_is_unknown_and_two_questions_at_once_are_refused(box):
     assert box.jobtrack("who", "--job", "12").code == 3
     assert box.jobtrack("who", "--job", "twelve").code == 2
-    assert box.jobtrack("who", "--gpu", "0", "--port", "80").code == 2
+    assert box.jobtrack("who", "--job", "12", "--port", "80").code == 2
     assert box.jobtrack("reap", "--gpu", "0", "--all").code == 2
+
+
+def test_every_port_and_gpu_that_is_named_is_freed(box, gpus):
+    (first, one), (second, other) = listening(box, how="none"), listening(box, how="none")
+    cards = [box.start_run("plain_child", how="none", env=gpus.add_card(minor)) for minor in range(3)]
+    for number, run in enumerate(cards):
+        gpus.add_client(run, "plain_child", GIB, card=number)
+    flags = ("--port", one, "--port", other, "--gpu", 0, "--gpu", 2, "--port", one)
+    assert len(box.jobtrack("who", *flags, "--json").items()) == 4
+
+    asked = box.jobtrack("reap", *flags)
+    assert (asked.code, asked.err.count("A yes ends this process, and any processes below it.")) == (2, 4)
+    result = box.jobtrack("reap", *flags, "--yes")
+    assert result.code == 0, result
+    assert "--pid" not in result.out
+    assert first.left() == second.left() == {"double_fork"}
+    assert [bool(run.left()) for run in cards] == [False, True, False]

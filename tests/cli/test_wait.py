@@ -53,7 +53,7 @@ def test_at_the_deadline_it_names_each_holder_with_its_job_and_has_ended_none(bo
     assert result.out.startswith(f"Still taken: GPU 0 (140.5 GiB in use), port {port}.\n")
     lines = {int(line.split()[1]): line for line in result.out.splitlines() if line.startswith("pid ")}
     assert LIVE_JOB["CI_JOB_URL"] in lines[live.pid("double_fork")]
-    assert "not tracked" in lines[stranger.pid("double_fork")]
+    assert "untracked" in lines[stranger.pid("double_fork")]
     assert "abandoned" in lines[by_hand.pid("listening")]
     assert all(run.left() for run in (live, stranger, by_hand))
 

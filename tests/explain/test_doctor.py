@@ -34,7 +34,9 @@ def test_a_healthy_machine_passes_and_is_left_as_it_was(box, slurm):
     ],
 )
 def test_each_fault_is_found_with_a_remedy(box, slurm, how, expected):
-    assert checks(box, **how) == expected
+    code, faults = checks(box, **how)
+    assert faults.pop("hook", None) == ("warn" if "env" in how else None)
+    assert (code, faults) == expected
 
 
 def test_a_frozen_controller_is_found_in_bounded_time(box, slurm):

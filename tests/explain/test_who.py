@@ -23,7 +23,7 @@ def test_who_lists_every_holder_and_an_untracked_one_can_be_ended(box, gpus):
     assert untracked["orphaned"] is False
     assert 0 <= untracked["age"] < 120
     assert "GPU 0, 1 GiB" in (line := box.jobtrack("who", loose.pid("plain_child")).out)
-    assert "not tracked" in line
+    assert "untracked" in line
     with Terminal(box, ["jobtrack", "who"]) as terminal:
         assert terminal.exit_code() == 0
         assert all(word in terminal.screen for word in ("\x1b[1m", "orphaned", "[red]engine", "70 GiB", "jobs/8812"))

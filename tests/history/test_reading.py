@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from jobtrack.history import counts, expiry
+from jobtrack.linux import mark
 from tests.support import history
 from tests.support.history import entry, things
 from tests.support.missing import cannot_run
@@ -52,9 +53,11 @@ def test_the_rankings(box, week):
         ("a/stuck", 1, 1, 0, 0, 1),
         ("a/cancelled", 1, 0, 9, 0, 0),
     ]
-    assert figures(history.ranked(box, "test", "--since=7d"), *keys) == [
-        ("t.py::serve", 2, 4, 9, 1, 0),
-        ("t.py::stuck", 1, 1, 0, 0, 1),
+    groups = box.jobtrack("history", "--json", "--by=test", "--since=7d").json["groups"]
+    assert [tuple(group[key] for key in ("test", "project", *keys)) for group in groups] == [
+        ("t.py::serve", "a/leaky", 1, 4, 0, 1, 0),
+        ("t.py::stuck", "a/stuck", 1, 1, 0, 0, 1),
+        ("t.py::serve", "a/cancelled", 1, 0, 9, 0, 0),
     ]
     assert figures(history.ranked(box, "host"), *keys) == [("gpu01", 4, 6, 9, 1, 0), ("gpu02", 1, 1, 0, 0, 1)]
 
@@ -65,10 +68,19 @@ def test_the_list_has_the_newest_last(box, week):
     assert lines[1].endswith("REMAINS: 1 process (worker) from t.py::stuck; ended 1 process (worker) from t.py::stuck")
 
 
+def test_projects_and_runs_can_be_chosen(box, week):
+    assert list(history.ranked(box, "project", "--project=a/stuck", "--project=a/leaky")) == ["a/leaky", "a/stuck"]
+    outer = entry("", run=mark.new_id(123456789))
+    history.write(box, outer, entry("", things(), run=mark.new_id(987654321, outer.run)))
+    assert len(history.listed(box, "--run", outer.run[:8])) == len(history.listed(box, "--project=(no project)")) == 2
+    assert "no such project or run" in box.jobtrack("history", "--project=a/lea").out
+    assert box.jobtrack("history", "--prometheus", "--project=a/leaky").code == 2
+
+
 def test_on_a_terminal_the_bars_show_the_leaks(box, week):
     with Terminal(box, ["jobtrack", "history", "--by", "project"]) as terminal:
         assert terminal.exit_code() == 0
-    assert [line.count("█") for line in terminal.screen.splitlines()] == [0, 12, 2, 0]
+    assert [line.count("█") for line in terminal.screen.splitlines()[:4]] == [0, 12, 2, 0]
 
 
 def test_on_a_narrow_terminal_an_entry_keeps_its_tests_name_whole(box, week):
@@ -87,7 +99,7 @@ def test_an_empty_history_and_wrong_calls(box):
 
 def test_names_stay_text(box):
     history.write(box, entry(HOSTILE, things(test=HOSTILE)))
-    for words in ([], ["--by=test"], ["--json"], ["--prometheus"]):
+    for words in ([], ["--by=test"], [f"--project={HOSTILE}"], ["--json"], ["--prometheus"]):
         result = box.jobtrack("history", *words)
         assert result.code == 0
         assert not re.search("\x1b|(?<!\\w)::error", result.out)

@@ -141,7 +141,7 @@ def test_the_sample_of_version_1_opens_whole(box):
         shutil.copy(path, folder / path.name.replace(".1000.", f".{os.geteuid()}."))
     found, reader = read_all(box)
     (day,) = SAMPLE.glob("*.jsonl")
-    assert "".join(found) == day.read_text()
+    assert "".join(found).replace(',"ports":[],"outlived_test":false', "") == day.read_text()
     assert [*reader.notes, *reader.problems] == []
     samples = history.metrics(box)
     assert samples["jobtrack_runs_total", "team/app"] == 42

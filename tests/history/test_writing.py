@@ -1,11 +1,13 @@
 """What a reap writes to the history, and how it tells a leak from an interruption."""
 
+import shutil
 import signal
 
 import pytest
 
 from tests.support import history
 from tests.support.gpus import GIB
+from tests.support.runner import BuildkiteJob, GitLabJob
 from tests.support.sandbox import RUN, gitlab
 
 
@@ -106,3 +108,42 @@ def test_a_history_that_cannot_be_written_is_a_warning(box):
     assert result.code == 0
     assert "cannot write the history" in result.err
     assert run.left() == set()
+
+
+@pytest.mark.parametrize(
+    ("system", "limit", "ending"),
+    [
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "0m0.5s"}, "timed_out"),
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "10m"}, "cancelled"),
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "1"}, "cancelled"),
+        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "false"}, "cancelled"),
+        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "1"}, "cancelled"),
+    ],
+)
+def test_a_cancel_when_the_scripts_time_is_up_is_that_timeout(box, system, limit, ending):
+    system(box, 1).step("jobtrack run -- sh -c 'kill $(ps -o ppid= $PPID); sleep 600' || true", **limit)
+    assert history.listed(box)[0]["ending"] == ending
+    opened = box.records("run", box.output / ".jobtrack")[0]
+    if seconds := {"10m": 600}.get(limit.get("RUNNER_SCRIPT_TIMEOUT")) or {"1": 60}.get(limit.get("BUILDKITE_TIMEOUT")):
+        assert seconds / 2 < opened["script_times_out"] - opened["time"] < seconds
+
+
+def test_an_entry_has_the_ports_and_a_name_that_the_kernel_has_cut(box):
+    (server := box.folder() / "a-server-with-a-long-name").symlink_to(shutil.which("sleep"))
+    run = box.start_run(
+        "listening", "retitled", env={"WORKER_TITLE": "[pytest-xdist idle]", "ROOT_SCRIPT": f"{server} 600 &"}
+    )
+    run.kill_root()
+    box.reap()
+    (entry,) = history.listed(box)
+    assert {server.name, "pytest-xdist worker"} < {one["name"] for one in entry["things"]}
+    assert f"port {run.ready('listening').split()[1]}" in box.jobtrack("history", "--run", entry["run"][:8].upper()).out
+
+
+def test_a_slurm_job_that_cannot_be_cancelled_is_in_the_metrics_until_it_is(box, slurm):
+    box.jobtrack("record-job", slurm.submit("--hold"), env=gitlab(1))
+    box.write("bin/scancel", "#!/bin/sh\necho 'Access/permission denied' >&2; exit 1\n").chmod(0o755)
+    refusing = {"PATH": f"{box.path}/bin:{box.env['PATH']}", "JOBTRACK_SLURM_BACKEND": "cli"}
+    for env, count in ((refusing, 1), ({}, 0)):
+        box.reap(env=gitlab(1) | env)
+        assert history.metrics(box)["jobtrack_unknown_slurm_jobs", "a/b"] == count

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.sandbox import CHECKOUT, alive, gitlab
+from tests.support.sandbox import CHECKOUT, alive, gitlab, squeezed
 
 SAMPLE = CHECKOUT / "tests/ledger/samples/v1"
 SAMPLE_RUN = "73f2cca94b00000"
@@ -102,7 +102,7 @@ def test_what_only_looked_still_does(box, slurm, leftovers):
     for command, shown in SHOWN_BY.items():
         result = box.shell(command.format(**leftovers._asdict()))
         assert result.code == 0, (command, result)
-        assert shown.format(**leftovers._asdict()) in result.out
+        assert shown.format(**leftovers._asdict()) in squeezed(result.out)
     assert alive(leftovers.pid)
     assert list(slurm.queue()) == [leftovers.job]
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import manual
+from tests.support import history, manual
 from tests.support.manual import shape
 from tests.support.sandbox import CHECKOUT, gitlab, wait_until
 
@@ -15,7 +15,9 @@ CHECKED = {
     "README.md": ["$ jobtrack reap"],
     # tests/launchers/test_hang.py compares this one, since it needs PyTorch.
     "hangs.md": ["$ jobtrack run --idle-timeout 30s -- pytest -q >/dev/null"],
-    "manual-cleanup.md": ["$ jobtrack who --port 29500"],
+    "history.md": ["$ jobtrack history --project team/app"],
+    # tests/explain/test_slurm_jobs.py compares the second.
+    "manual-cleanup.md": ["$ jobtrack who --port 29500", "$ jobtrack who --jobs"],
     "pytest.md": [LEAKS],
     "reports.md": ["$ jobtrack reap", "$ jobtrack reap -v"],
 }
@@ -59,6 +61,19 @@ def test_who(box):
     )
     output = box.jobtrack("who", "--port", port).out.replace("-u -m http.server --bind 127.0.0.1", "-m http.server")
     assert shape(output) == shown("manual-cleanup.md", "$ jobtrack who --port 29500")
+
+
+def test_a_projects_history(box):
+    def things(number, test, **more):
+        return history.things(number, test=f"test_{test}.py::test_{test}")._replace(name="python", **more)
+
+    gpu = things(1, "serve", kind="gpu", gpus=["0"], memory=70 << 30, outlived_test=True)
+    server = things(1, "serve", gpus=["0"], ports=[8000], outlived_test=True)
+    entry = history.entry("team/app", gpu, server, things(4, "train"), ending="cancelled", host="gpu07")
+    entry = entry._replace(job_name="gpu-tests", branch="main", url="https://gitlab.example/8812")
+    history.write(box, entry, history.entry("team/app"), history.entry("team/other", server))
+    output = box.jobtrack("history", "--project", "team/app").out
+    assert shape(output) == shown("history.md", "$ jobtrack history --project team/app")
 
 
 def test_the_plugins_list_of_leaks(box, slurm):

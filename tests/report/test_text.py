@@ -176,13 +176,13 @@ def test_every_value_has_its_words():
     assert set(words.REASONS) == set(LeftBecause)
     assert set(words.STATES) == set(RunState)
     without_words = [found for found in Evidence if words.evidence("job", found) == f"({found})"]
-    assert without_words == [Evidence.NAMED_PID]
+    assert without_words == []
 
 
 def test_the_lines_and_the_ids_of_a_line_are_limited():
     paths = [Item("path", f"/a/{number}", Outcome.ENDED, Evidence.RECORDED, RUN.id) for number in range(1005)]
     shown = lines(*map(job, range(1, 1004)), *paths)
-    assert shown[2].endswith(", 999, 1000 and 3 more, which --json lists")
+    assert sum(line.endswith(" 1000 and 3 more, which --json lists") for line in shown) == 1
     assert shown[-2] == "and 6 more lines: --json lists all"
 
 

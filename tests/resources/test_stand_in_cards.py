@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.gpus import GIB, build_library
-from tests.support.sandbox import PROGRAMS, alive, wait_until
+from tests.support.sandbox import PROGRAMS, alive, squeezed, wait_until
 
 
 def elsewhere(box, holding):
@@ -198,7 +198,7 @@ def test_a_process_that_outlives_sigkill_is_reported_with_state_gpu_and_host_and
 
     assert result.code == 1
     assert slurm.queue() == {}
-    (line,) = [line for line in result.out.splitlines() if f"REMAINS  pid {pid}" in line]
+    (line,) = [line for line in squeezed(result.out).splitlines() if f"REMAINS  pid {pid}" in line]
     assert all(word in line for word in ("in state D", "GPU 0", f"drain {os.uname().nodename}"))
     assert "Try again" not in result.out
     server.kill()

@@ -151,3 +151,20 @@ def test_only_root_may_ask_for_all_users(box, command):
     result = box.jobtrack(command, "--all-users", user=NOBODY)
     assert result.code == 2
     assert "only root" in result.err
+
+
+def test_roots_own_answers_name_all_users(node):
+    node.abandoned_job(ANN, "double_fork", env=gitlab(1))
+    for command in ("status", "sweep", "reap", "history"):
+        assert "--all-users" in str(node.jobtrack(command))
+        assert "--all-users" not in str(node.jobtrack(command, uid=BOB))
+    assert "--all-users" not in str(node.jobtrack("reap", env=gitlab(2)))
+
+
+def test_a_look_at_all_users_gives_no_verdict(node):
+    node.start_job(ANN, "double_fork", env=gitlab(1))
+    assert "clean" not in node.jobtrack("status", "--all-users").out.lower()
+    node.abandoned_job(BOB, "double_fork", env=gitlab(2))
+    dry_run = node.jobtrack("sweep", "--all-users", "--older-than=0", "--dry-run").out
+    assert dry_run.startswith("jobtrack would kill 1 process.")
+    assert dry_run.endswith("this is a dry run.\n")

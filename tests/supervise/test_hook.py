@@ -171,9 +171,22 @@ def test_a_run_that_cannot_be_settled_does_not_hold_up_every_job(box):
 def test_a_project_can_turn_it_off(box):
     workers = box.workers()
     finished(box, leak(workers), 'test -z "${JOBTRACK_RUN:-}"', JOBTRACK_DISABLE="1")
-    assert not box.state.exists()
+    assert box.journals() == []
     assert guards(box) == []
     assert workers.left()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("trapping", [False, True])
+def test_a_cancel_under_su_stays_a_cancel_when_run_ends_the_script_at_once(box, trapping):
+    box.folder("state")
+    job, workers = HookedJob(box, 1, su=True, trapping=trapping, JOBTRACK_NO_STACKS="1"), box.workers()
+    job.start(leak(workers), "jobtrack run -- sh -c 'touch up; exec sleep 600'")
+    wait_until((job.checkout / "up").exists)
+    wait_until_a_guard_waits_for(box, box.records("run")[0]["shell"]["pid"])
+    job.cancel()
+    wait_until(lambda: len(history.listed(box, user=NOBODY)) == 2)
+    assert {entry["ending"] for entry in history.listed(box, user=NOBODY)} == {"cancelled"}
 
 
 @pytest.mark.parametrize("guard", ["lives", "is killed"])

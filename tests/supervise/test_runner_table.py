@@ -87,7 +87,8 @@ def test_a_cancel_or_the_script_timeout(pipeline, set_up, status):
     assert ci.job.cancel(), "after_script would start ten minutes late"
     assert ci.job.after_script(status) == 0
     ci.assert_nothing_left()
-    ending = "was cancelled" if status == "canceled" else "timed out"
+    # `run` reports before after_script can say why, and this job has no RUNNER_SCRIPT_TIMEOUT.
+    ending = "was cancelled" if status == "canceled" or set_up == "run" else "timed out"
     assert f"GitLab job {ci.job.id} on {os.uname().nodename} {ending}".encode() in ci.job.log
 
 

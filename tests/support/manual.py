@@ -29,15 +29,16 @@ def shape(output):
         rf"\b(?:gpu07|{re.escape(os.uname().nodename)})\b": "HOST",
         rf"  (?:gitlab-runner|{re.escape(getpass.getuser())})  ": "  USER  ",
         r"\bpython[\d.]*": "python",
-        r"\b\d+ (?:s|min|h)  ": "AGE  ",
+        r"\b\d+ (?:s|min|h|d)  ": "AGE  ",
         r"(sleeping) in \w+": r"\1",
         r"\d\d:\d\d:\d\d\.\d+": "TIME",
         # Any number but a count of things.
         r"\d+(?!\d| process| Slurm job)": "N",
     }
+    output = squeezed(output)
     for pattern, placeholder in varying.items():
         output = re.sub(pattern, placeholder, output)
-    return squeezed(output).strip().splitlines()
+    return output.strip().splitlines()
 
 
 class Examples:

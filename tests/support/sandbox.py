@@ -84,8 +84,8 @@ def gist(report):
 
 
 def squeezed(report):
-    """Without the spaces that line its columns up."""
-    return re.sub("  +", "  ", report)
+    """Without the spaces that line its columns up, and without the breaks in long lines."""
+    return re.sub(r"\n +\.\.\. |  +", "  ", report)
 
 
 class Result:

@@ -1,0 +1,92 @@
+"""`jobtrack who --job` and `--jobs`."""
+
+import os
+
+import pytest
+
+from tests.support import manual
+from tests.support.node import ANN, BOB, Node
+from tests.support.sandbox import RUN, gitlab, wait_until
+
+SUBMIT = "sbatch --hold --parsable --output=/dev/null -J train --wrap true"
+
+
+def abandoned(box, flags="", then=""):
+    job = gitlab(f"71{os.getpid()}", CI_SERVER_HOST="queue.example")
+    script = f"jobtrack record-pid --no-guard $$; id=$({SUBMIT} {flags}); jobtrack record-job $id; {then} echo $id"
+    return box.shell(script, env=job).out.split()[-1]
+
+
+def live(box):
+    box.start([*RUN, "sh", "-c", f"{SUBMIT} >live.tmp; mv live.tmp live; sleep 600"], gitlab(f"72{os.getpid()}"))
+    wait_until((box.path / "live").exists)
+    return (box.path / "live").read_text().strip()
+
+
+def test_the_queue_by_owner_ends_with_the_safest_command(box, slurm):
+    old, array, going = slurm.submit("--hold"), abandoned(box, "--array=1-3"), live(box)
+    listed = box.jobtrack("who", "--jobs", "--json")
+    assert [(item["id"], item["outcome"], item["detail"]) for item in listed.items()] == [
+        (old, "untracked", ""),
+        (array, "planned", "abandoned"),
+        (going, "planned", "running"),
+    ]
+    assert listed.item(going)["directory"] == str(box.path)
+    assert len(box.jobtrack("who", "--job", old, "--job", going, "--json").items()) == 2
+
+    (reap,) = listed.json["next"]
+    assert box.shell(reap).code == 0
+    assert box.jobtrack("who", "--jobs", "--json").json["next"] == [f"scancel {old}"]
+    slurm.call("scancel", old)
+    answer = box.jobtrack("who", "--jobs").out
+    assert "  live  " in answer
+    assert answer.splitlines()[-1].startswith("Next: jobtrack status")
+    assert list(slurm.queue()) == [going]
+
+
+def test_the_manuals_transcript(box, slurm):
+    box.shell(SUBMIT), abandoned(box)
+    shown = manual.transcripts("manual-cleanup.md")["$ jobtrack who --jobs"].replace("team/old", "team/app")
+    assert manual.shape(box.jobtrack("who", "--jobs").out.replace(str(box.path), "/builds/team/app")) == manual.shape(
+        shown
+    )
+
+
+def test_a_spared_job_is_called_that_also_after_its_runs_reap(box, slurm):
+    job = abandoned(box, then="jobtrack spare --job $id;")
+    for _ in range(2):
+        assert "  spared  " in box.jobtrack("who", "--job", job).out
+        assert "scancel" not in box.jobtrack("who", "--jobs").out
+        box.jobtrack("reap", "--all")
+    assert box.journals() == []
+
+
+def test_with_a_ledger_that_cannot_be_read_it_cannot_tell(box, slurm):
+    job = slurm.submit("--hold")
+    box.write("state/runs", "")
+    for question in (["--job", job], ["--jobs"]):
+        answer = box.jobtrack("who", *question)
+        assert answer.code == 3
+        assert "cannot tell whose it is" in answer.out
+        assert "scancel" not in answer.out
+
+
+def test_an_empty_queue_and_no_slurm(box, slurm):
+    assert box.jobtrack("who", "--jobs").out == "No job is in the queue.\n"
+    result = box.jobtrack("who", "--jobs", env={"SLURM_CONF": box.path / "none.conf"})
+    assert (result.code, result.out) == (3, "")
+
+
+@pytest.mark.root
+def test_another_user_is_sent_to_root_who_sees_every_user_with_a_ledger(box, slurm):
+    node = Node(box)
+    node.start_job(ANN, env=gitlab(1, ROOT_SCRIPT=f"jobtrack record-job $({SUBMIT})"))
+    (job,) = slurm.queue()
+    assert box.run([*node.via(BOB), "sh", "-c", SUBMIT]).code == 0
+
+    answer = node.jobtrack("who", "--job", job, uid=BOB)
+    assert answer.code == 3
+    assert "only ann and root can read its records" in answer.out
+    assert answer.out.splitlines()[-1].startswith(f"Next: sudo jobtrack who --job {job} ")
+    listed = node.jobtrack("who", "--jobs", "--json").items()
+    assert [(item["id"], item["user"], item["detail"]) for item in listed] == [(job, "ann", "running")]
