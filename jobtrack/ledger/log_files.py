@@ -22,7 +22,7 @@ _TIME_STAMP = r"([1-9]\d{3})-(0[1-9]|1[0-2])-(\d\d)T(\d\d):(\d\d):(\d\d)Z"
 # What has gone wrong in the hook, and the lines of --verbose.
 WARNINGS, VERBOSE = "hook.log", "verbose.log"
 # A line for each job that has called the hook. Each host has its own, since over NFS a shared one may lose lines.
-JOBS = files.journal_name("jobs").removesuffix(".jsonl") + ".log"
+JOBS = f"jobs.{os.uname().nodename}.log"
 # What such a line says of its job.
 PROTECTED, OBSERVED = "is under the hook", "is under the hook, which only observes"
 DISABLED = "has turned the hook off with JOBTRACK_DISABLE"
