@@ -118,10 +118,10 @@ def columns(*texts: str) -> str:
     return "  ".join(filter(None, texts))
 
 
-def folded(line: str, indent: str) -> list[str]:
-    """A long line goes on in further ones. It breaks only between two columns, or in a list of numbers."""
-    lines = [""]
-    for part in re.split(r"(?<=\S)(?=  )|(?<=\d,)(?= \d)", line):
+def folded(line: str) -> list[str]:
+    """A long line goes on in further ones. It breaks only between two columns, or in a list."""
+    lines, indent = [""], " " * (len(line) - len(line.lstrip()) + 2)
+    for part in re.split(r"(?<=\S)(?=  )|(?<=[,;])(?= )", line):
         if lines[-1] and len(lines[-1] + part) > _WIDEST_LINE:
             lines.append(f"{indent}... {part.lstrip()}")
         else:

@@ -101,10 +101,8 @@ def who_command(
     if pid:
         found, nothing = who.about_processes([pid], directories), ""
     elif jobs:
-        found, nothing = (
-            slurm_jobs.about_these(jobs, directories),
-            f"Job {text.inert(', '.join(jobs))} is not in the queue.",
-        )
+        found = slurm_jobs.about_these(jobs, directories)
+        nothing = f"Job {text.inert(', '.join(jobs))} is not in the queue."
     elif queue:
         found, nothing = slurm_jobs.about_all(directories), "No job is in the queue."
     else:

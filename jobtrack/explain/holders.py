@@ -142,7 +142,7 @@ def _cells_of(holder: Holder, test: str) -> list[str]:
 def lines_of(found: Sequence[Holder]) -> Iterator[list[str]]:
     """Those of each holder, in place of a table's row."""
     for holder, cells in zip(found, rows_of(found), strict=True):
-        yield text.folded(f"{'job' if holder.item.kind == ItemKind.JOB else 'pid'} {text.columns(*cells)}", "  ")
+        yield text.folded(f"{'job' if holder.item.kind == ItemKind.JOB else 'pid'} {text.columns(*cells)}")
 
 
 def _run_of(item: Item) -> str:

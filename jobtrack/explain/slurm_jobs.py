@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 
-from jobtrack.base import clock, settings, text
+from jobtrack.base import clock, log, settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.explain import holders
@@ -29,14 +29,16 @@ _Claims = Mapping[tuple[int, int], Sequence[tuple[Run, Item]]]
 
 
 def about_these(typed: Sequence[str], directories: Directories) -> HoldersFound:
-    rows = {}
+    asked, rows = [job for one in typed for job in ids.parse_given(one)], {}
     try:
         slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
-        for job in (job for one in typed for job in ids.parse_given(one)):
+        for job in asked:
             cluster = slurm.target(job.cluster)
             uids = set(slurm.owners([job.number], cluster).values())
             if uids and (parts := Queue(slurm.jobs_of(uids, cluster)).parts(job._replace(step=None))):
                 rows[job._replace(cluster=cluster)] = parts[0].row
+            elif len(asked) > 1:
+                log.warn(f"job {job} is not in the queue")
     except SlurmError as error:
         return _cannot_ask(error)
     return _describe(rows, directories)

@@ -11,7 +11,7 @@ from jobtrack.history import counts
 from jobtrack.history.counts import Rank
 from jobtrack.history.store import HistoryEntry, Things
 from jobtrack.linux.mark import short
-from jobtrack.report.words import counted, ports
+from jobtrack.report.words import counted, ports, without_repeats
 from jobtrack.results import ItemKind, Outcome
 
 # Its cells, by their titles.
@@ -45,7 +45,7 @@ def show(entries: Sequence[HistoryEntry], by: str | None, *, is_chosen: bool) ->
         if left_out := len(rows[_MOST_ROWS_ON_A_TERMINAL:]):
             print(f"{left_out} more are not shown on a terminal. To see all, add `| less -S`.")
     else:
-        print(*_aligned(rows), sep="\n")
+        print(*(part for line in _aligned(rows) for part in ([line] if by else text.folded(line))), sep="\n")
 
 
 def _show_on_terminal(rows: Sequence[_Row]) -> None:
@@ -60,7 +60,7 @@ def _show_on_terminal(rows: Sequence[_Row]) -> None:
         titles, *lines = _aligned(rows)
         print(titles)
         for line, things in zip(lines, found, strict=True):
-            print(f"{line}\n  {things}")
+            print(line, *text.folded(f"  {things}"), sep="\n")
     else:
         terminal.show_table(rows[0].keys(), (row.values() for row in rows), sys.stdout)
 
@@ -101,8 +101,10 @@ def _entry_row(entry: HistoryEntry) -> _Row:
 
 def _found(entry: HistoryEntry) -> str:
     """What needs attention comes first, then what names a test."""
-    ordered = sorted(entry.things, key=lambda things: (not counts.is_unresolved(things), not things.test))
-    parts = [_in_words(one) + (one.test and f" from {one.test}") for one in ordered[:_MOST_THINGS_NAMED]]
+    ordered = sorted(entry.things, key=lambda things: (not counts.is_unresolved(things), not things.test, things.test))
+    named = ordered[:_MOST_THINGS_NAMED]
+    tests = without_repeats(things.test for things in named)
+    parts = [_in_words(things) + (test and f" from {test}") for things, test in zip(named, tests, strict=True)]
     if more := sum(things.number for things in ordered[_MOST_THINGS_NAMED:]):
         parts.append(f"and {more} more")
     return "; ".join(parts) or "nothing"

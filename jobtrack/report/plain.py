@@ -66,8 +66,8 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     if done := _joined(_clauses(list(told_by_run.values()), Outcome.ENDED)):
         report = report.with_notes(f"`jobtrack run` has already {done}. Its own report has the details")
     return Text(
-        lead=_inert(_lead(report, entries, status=status)),
-        details=_inert(_details(report, entries, status=status)),
+        lead=_printable(_lead(report, entries, status=status)),
+        details=_printable(_details(report, entries, status=status)),
         verdict=_sentences([_verdict(report, entries, status=status)]),
     )
 
@@ -109,8 +109,12 @@ def _sentences(texts: Iterable[str]) -> list[Line]:
     return [Line(sentence, is_bold=True) for sentence in texts if sentence]
 
 
-def _inert(lines: Iterable[Line]) -> list[Line]:
-    return [line._replace(text=text.inert(line.text)) for line in lines]
+def _printable(lines: Iterable[Line]) -> list[Line]:
+    """A sentence stays on one line."""
+    inert = (line._replace(text=text.inert(line.text)) for line in lines)
+    return [
+        line._replace(text=part) for line in inert for part in ([line.text] if line.is_bold else text.folded(line.text))
+    ]
 
 
 def _without_needless_logs(entries: Sequence[Listed], report: Report) -> list[Listed]:
@@ -148,8 +152,7 @@ def _table(entries: Iterable[Listed], indent: str, host: str, *, status: bool) -
     tests = words.without_repeats(row[0].item.test for row in rows)
     for row, verb, subject, test in zip(rows, verbs, subjects, tests, strict=True):
         line = f"{indent}{verb:<{verb_width}}  {subject:<{subject_width}}  {item_lines.facts_of(row, test, host)}"
-        outcome = None if row[0].earlier else row[0].item.outcome
-        yield from (Line(part, outcome) for part in text.folded(line.rstrip(), indent + " " * (verb_width + 2)))
+        yield Line(line.rstrip(), None if row[0].earlier else row[0].item.outcome)
         yield from (Line(f"{indent}  | {printed}") for printed in row[0].item.output)
     if left_out:
         yield Line(f"{indent}and {words.counted(len(left_out), 'more line')}: --json lists all")
@@ -297,7 +300,7 @@ def _running_tests(report: Report) -> Iterator[str]:
         what = "begun and not finished yet" if goes_on else "that began and did not finish"
         rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
         tests = (f"{test.name} ({text.age(test.seconds)})" for test in run.tests[:_MOST_NAMED])
-        yield f"{subject}{where} {what}: {', '.join(tests)}{rest}"
+        yield from text.folded(f"{subject}{where} {what}: {', '.join(tests)}{rest}")
 
 
 def _whereabouts(report: Report) -> Iterator[Line]:

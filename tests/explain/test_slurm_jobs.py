@@ -32,7 +32,8 @@ def test_the_queue_by_owner_ends_with_the_safest_command(box, slurm):
         (going, "planned", "running"),
     ]
     assert listed.item(going)["directory"] == str(box.path)
-    assert len(box.jobtrack("who", "--job", old, "--job", going, "--json").items()) == 2
+    named = box.jobtrack("who", "--job", old, "--job", "9999999", "--job", going, "--json")
+    assert (len(named.items()), named.err) == (2, "jobtrack: job 9999999 is not in the queue\n")
 
     (reap,) = listed.json["next"]
     assert box.shell(reap).code == 0

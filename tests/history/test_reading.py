@@ -11,7 +11,7 @@ from jobtrack.linux import mark
 from tests.support import history
 from tests.support.history import entry, things
 from tests.support.missing import cannot_run
-from tests.support.sandbox import CHECKOUT
+from tests.support.sandbox import CHECKOUT, squeezed
 from tests.support.terminal import Terminal
 
 HOSTILE = 'a/"b"\\\n\x1b[31m[red] ::error::\udcff'
@@ -63,9 +63,11 @@ def test_the_rankings(box, week):
 
 
 def test_the_list_has_the_newest_last(box, week):
-    lines = box.jobtrack("history", "--since", "7d").out.splitlines()
+    lines = squeezed(box.jobtrack("history", "--since", "7d").out).replace(";  ", "; ").splitlines()
     assert [line.split()[3] for line in lines[1:]] == ["a/stuck", "a/stuck", "a/leaky", "a/leaky", "a/cancelled"]
-    assert lines[1].endswith("REMAINS: 1 process (worker) from t.py::stuck; ended 1 process (worker) from t.py::stuck")
+    assert lines[1].endswith(
+        "REMAINS: 1 process (worker) from t.py::stuck; ended 1 process (worker) from the same test"
+    )
 
 
 def test_projects_and_runs_can_be_chosen(box, week):

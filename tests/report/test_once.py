@@ -45,7 +45,7 @@ def test_a_reap_keeps_its_report_and_a_dry_run_does_not(box):
 def test_lines_are_short_and_name_their_test_once(box):
     script = "jobtrack record-pid $$; for n in $(seq 60); do sleep 600 & done; tail -f /dev/null & echo $!"
     pid = box.shell(script, env={"PYTEST_CURRENT_TEST": f"{TEST} (call)"}).out.split()[-1]
-    for words in (["who", pid], ["status"], ["reap"]):
+    for words in (["who", pid], ["status"], ["reap"], ["history"]):
         output = box.jobtrack(*words).out
         assert output.count(TEST) == 1
         assert max(map(len, output.splitlines())) <= 160
