@@ -38,12 +38,12 @@ groups:
           severity: warning
         annotations:
           summary: "A Slurm job of {{ $labels.project }} could not be cancelled, or not be checked"
-          description: "`sudo jobtrack history --all-users --by host` names the host. There, run `sudo jobtrack status --all-users`."
+          description: "`sudo jobtrack history --all-users --by host` names the host. There, `journalctl -u jobtrack-sweep` has the error."
 
       - alert: JobtrackJobsWithoutHook
-        # The second line is for jobs that end before `for` is over. A hooked job shows that the runner has its line.
+        # Such jobs are seen for over a quarter of the time, or one is seen and no job has called the hook lately.
         expr: |
-          jobtrack_jobs_without_hook > 0 or
+          avg_over_time(jobtrack_jobs_without_hook[1h]) > 0.25 or
           (max_over_time(jobtrack_jobs_without_hook[1h]) > 0 unless time() - jobtrack_last_hooked_job_timestamp_seconds < 2 * 3600)
         for: 30m
         labels:

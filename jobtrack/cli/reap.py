@@ -74,6 +74,8 @@ class Targets(NamedTuple):
 @options.ports(help="Free this port. Needs a yes unless its holder's run is over.")
 @options.gpus(help="As --port, for the GPU that nvidia-smi or ROCm numbers N.")
 @click.option("--all", "everything", is_flag=True, help="Every run of the directory, live ones too.")
+# Else click would suggest --all, which ends live runs.
+@click.option("--all-users", is_flag=True, hidden=True)
 @click.option("-y", "--yes", is_flag=True, help="Answer yes.")
 @options.of(settings.GRACE)
 @options.of(settings.DEADLINE)
@@ -92,6 +94,7 @@ def reap_command(
     ports: Sequence[int],
     gpus: Sequence[int],
     everything: bool,
+    all_users: bool,
     yes: bool,
     fail_on_leak: bool,
     json: bool,
@@ -114,6 +117,8 @@ def reap_command(
       jobtrack reap --dry-run
       jobtrack reap --run 7f3a91c2
     """
+    if all_users:
+        raise click.UsageError("reap has no --all-users. Use `jobtrack sweep --all-users`, or name one run with --run")
     if sum(map(bool, (run_id is not None, pids, ports or gpus, everything))) > 1:
         raise click.UsageError("--run, --pid, --all, and --port or --gpu exclude each other")
     tuned = settings.options(**tuning)

@@ -10,6 +10,7 @@ from jobtrack.base import settings, text
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import by_first
 from jobtrack.base.settings import Options
+from jobtrack.kinds.slurm import ids
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.reader import Ledger
@@ -88,11 +89,12 @@ class Holder(NamedTuple):
         )
         return self._replace(item=item, ci=run.ci, owner=owner)
 
+    def with_outcome(self, outcome: Outcome, detail: str) -> "Holder":
+        return self._replace(item=self.item._replace(outcome=outcome, detail=detail))
+
     def of_unknown_run(self, run: str, evidence: Evidence) -> "Holder":
         detail = _only_they_can_read(self.uid) or "no record of that run is found here"
-        return self._replace(
-            item=self.item._replace(outcome=Outcome.UNKNOWN, evidence=evidence, run=run, detail=detail)
-        )
+        return self._replace(item=self.item._replace(evidence=evidence, run=run)).with_outcome(Outcome.UNKNOWN, detail)
 
 
 def _only_they_can_read(uid: int) -> str:
@@ -153,7 +155,13 @@ def next_steps(holders: Sequence[Holder], flag: str) -> list[tuple[str, str]]:
     """Commands with a remark each, the safest first. `flag` is the one that was asked with, such as "--port 80"."""
     to_end = [holder for holder in holders if holder.is_in_the_way]
     to_end = [holder for holder in to_end if not holder.process or holder.process.pid != 1]  # No reap takes PID 1.
-    to_end.sort(key=lambda holder: (not holder.is_abandoned, not holder.goes_with_run))
+    to_end.sort(
+        key=lambda holder: (
+            not holder.is_abandoned,
+            holder.item.outcome is not Outcome.UNKNOWN,
+            not holder.goes_with_run,
+        )
+    )
     remarks = by_first(_step(holder, flag) for holder in to_end)
     return [(command, its[0]) for command, its in remarks.items()][:_MOST_COMMANDS]
 
@@ -169,9 +177,13 @@ def _step(holder: Holder, flag: str) -> tuple[str, str]:
     if item.outcome is Outcome.UNKNOWN and not holder.owner and sudo:
         return f"sudo jobtrack who {question}", "root can tell whose it is"
     if item.kind == ItemKind.JOB and item.outcome is Outcome.UNKNOWN:
-        return f"jobtrack status{' --all-users' if os.geteuid() == 0 else ''}", "it says what is in doubt"
+        return f"scontrol show job {ids.number_in(item.id)}", "it shows where the job came from"
     if item.kind == ItemKind.JOB:
-        why = "a run has spared it" if item.outcome is Outcome.SPARED else "no run on record here has it"
+        why = (
+            "a run has spared it"
+            if item.outcome is Outcome.SPARED
+            else "no record here has it, but one on another runner may"
+        )
         return f"{sudo}scancel {shlex.quote(item.id)}", f"only if you are sure: {why}"
     return f"{sudo}jobtrack reap {flag or f'--pid {item.id}'}", "asks first"
 

@@ -18,12 +18,14 @@ from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.run import Run
 from jobtrack.linux import users
+from jobtrack.linux.mark import short
 from jobtrack.reap.lane import plan
 from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.table import ROWS, SLURM_JOBS
 
 # What a dry run may say of a job that is in the queue. Of two runs that name one job, the earlier here counts.
 _CLAIMS = (Outcome.SPARED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
+_SPARED = "spared"
 # By a job's user and number: the run that it may be, and what a dry run says of it. The number 0 stands for any job.
 _Claims = Mapping[tuple[int, int], Sequence[tuple[Run, Item]]]
 
@@ -79,7 +81,7 @@ def _describe(rows: Mapping[JobId, QueuedJob], directories: Directories) -> Hold
     ledgers = Ledgers(uids, directories)
     claims = _claims(uids, ledgers)
     listed = [_holder(job, row, claims, ledgers) for job, row in rows.items()]
-    unknown = (one.item.detail for one in listed if one.item.outcome is Outcome.UNKNOWN and not one.owner)
+    unknown = (one.item.detail for one in listed if one.item.outcome is Outcome.UNKNOWN)
     return HoldersFound(listed, list(dict.fromkeys(unknown)))
 
 
@@ -104,18 +106,18 @@ def _holder(job: JobId, row: QueuedJob, claims: _Claims, ledgers: Ledgers) -> Ho
         directory=text.without_secrets(row.directory),
     )
     named = (claim for number in (row.whole, row.number) for claim in claims.get((row.uid, number), ()))
-    if its := [(run, item) for run, item in named if ids.parse(item.id).cluster == job.cluster]:
-        run, item = min(its, key=lambda claim: _CLAIMS.index(claim[1].outcome))
+    its = [(run, item) for run, item in named if ids.parse(item.id).cluster == job.cluster]
+    if proved := [(run, item) for run, item in its if item.outcome is not Outcome.UNKNOWN]:
+        run, item = min(proved, key=lambda claim: _CLAIMS.index(claim[1].outcome))
         return holder.of_run(
-            ledgers.owner(run), item._replace(detail="spared") if item.outcome is Outcome.SPARED else item
+            ledgers.owner(run), item._replace(detail=_SPARED) if item.outcome is Outcome.SPARED else item
         )
     if _was_spared(row, ledgers):
-        return holder._replace(item=holder.item._replace(outcome=Outcome.SPARED, detail="spared"))
-    unsearched = (item.detail for _, item in claims.get((row.uid, 0), ()))
-    if reason := ledgers.why_unread(row.uid) or next(unsearched, ""):
-        return holder._replace(
-            item=holder.item._replace(outcome=Outcome.UNKNOWN, detail=f"cannot tell whose it is: {reason}")
-        )
+        return holder.with_outcome(Outcome.SPARED, _SPARED)
+    doubts = [f"nothing proves or rules out that it is run {short(run.id)}'s" for run, _ in its]
+    doubts += [item.detail for _, item in claims.get((row.uid, 0), ())]
+    if reason := ledgers.why_unread(row.uid) or next(iter(doubts), ""):
+        return holder.with_outcome(Outcome.UNKNOWN, f"cannot tell whose it is: {reason}")
     return holder
 
 

@@ -11,7 +11,7 @@ from jobtrack.history import counts
 from jobtrack.history.counts import Rank
 from jobtrack.history.store import HistoryEntry, Things
 from jobtrack.linux.mark import short
-from jobtrack.report.words import counted, ports, without_repeats
+from jobtrack.report.words import counted, of_kind, ports, without_repeats
 from jobtrack.results import ItemKind, Outcome
 
 # Its cells, by their titles.
@@ -116,7 +116,7 @@ def _in_words(things: Things) -> str:
         verb = {Outcome.ENDED.value: "freed", Outcome.PLANNED.value: "would free"}.get(things.outcome, verb)
         words = [verb, f"GPU {', '.join(things.gpus)}", f"({text.size(things.memory)})" if things.memory else ""]
     else:
-        words = [verb, counted(things.number, things.kind), things.name and f"({things.name})"]
+        words = [verb, counted(things.number, of_kind(things.kind).noun), things.name and f"({things.name})"]
     return " ".join(filter(None, words))
 
 
@@ -131,7 +131,7 @@ def _in_full(entry: HistoryEntry) -> Iterator[str]:
         yield f"  {test or 'no known test'}:"
         for things in its:
             gpus = f"GPU {', '.join(things.gpus)}" if things.gpus and things.kind != ItemKind.GPU else ""
-            cause = _CAUSES[counts.cause_of(things, entry)]
+            cause = "" if things.outcome == Outcome.UNKNOWN else _CAUSES[counts.cause_of(things, entry)]
             yield f"    {text.columns(cause, _in_words(things), ports(things.ports), gpus)}"
 
 

@@ -97,13 +97,15 @@ def _entry(run: Run, items: Sequence[Item], ending: RunEnd, policy: Policy, repo
 
 def _grouped(items: Sequence[Item]) -> dict[_Likeness, list[Item]]:
     """Past the limit, things lose their name and their test, and are still counted."""
-    test_of_holder = {use.gpu: item.test for item in items if item.test for use in item.gpus}
+    # A card goes with a process that has held it, and rather with one that is a test's leak.
+    with_tests = sorted((item for item in items if item.test), key=lambda item: item.outlived_test)
+    holder_of = {use.gpu: item for item in with_tests for use in item.gpus}
     groups: dict[_Likeness, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: item.kind != ItemKind.GPU):
-        test = test_of_holder.get(item.id, "") if item.kind == ItemKind.GPU else item.test
-        likeness = item.kind, item.name, item.outcome.value, test, item.outlived_test
+        of_test = holder_of.get(item.id, item) if item.kind == ItemKind.GPU else item
+        likeness = item.kind, item.name, item.outcome.value, of_test.test, of_test.outlived_test
         if likeness not in groups and len(groups) >= _MOST_GROUPS:
-            likeness = item.kind, "", item.outcome.value, "", item.outlived_test
+            likeness = item.kind, "", item.outcome.value, "", of_test.outlived_test
         groups[likeness].append(item)
     return groups
 
@@ -122,7 +124,7 @@ def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
         gpus=tuple(sorted(gpus)[:_MOST_HELD]),
         memory=sum(item.memory or 0 for item in items) if are_gpus else 0,
         ports=tuple(sorted({port for item in items for port in item.ports})[:_MOST_HELD]),
-        outlived_test=items[0].outlived_test,
+        outlived_test=likeness[4],
     )
 
 

@@ -97,7 +97,7 @@ def _start(
 
 def _read_state(directories: Directories) -> list[File]:
     """With the copies beside a GitLab job's checkout, and the jobs.txt of each run that has no output directory."""
-    paths = [os.path.join(directories.state, files.SPARED_FILE)] if directories.output else []
+    paths = [os.path.join(directories.state, files.SPARED_FILE)]
     for run_id in sorted(filter(mark.is_run_id, files.names_in(directories.files_of("")))):
         paths.append(os.path.join(directories.files_of(run_id), files.JOBS_FILE))
     found = _read_plain_files(filter(os.path.isfile, paths))

@@ -17,7 +17,6 @@ from jobtrack.results import (
     DEAD,
     Caller,
     Item,
-    ItemKey,
     ItemKind,
     LeftBecause,
     Life,
@@ -61,22 +60,22 @@ class Text(NamedTuple):
 
 def text_of(report: Report, *, status: bool = False) -> Text:
     entries = _without_needless_logs(item_lines.entries_of(report), report)
-    told_by_run = _told_by_run(entries, report)
-    entries = [entry for entry in entries if entry.item.key not in told_by_run]
-    if done := _joined(_clauses(list(told_by_run.values()), Outcome.ENDED)):
-        report = report.with_notes(f"`jobtrack run` has already {done}. Its own report has the details")
+    untold = _without_told(entries, report)
+    if len(untold) < len(entries):
+        report = report.with_notes("the report of `jobtrack run` lists what that has ended")
     return Text(
         lead=_printable(_lead(report, entries, status=status)),
-        details=_printable(_details(report, entries, status=status)),
+        details=_printable(_details(report, untold, status=status)),
         verdict=_sentences([_verdict(report, entries, status=status)]),
     )
 
 
-def _told_by_run(entries: Sequence[Listed], report: Report) -> dict[ItemKey, Listed]:
-    """What `jobtrack run` has ended, and has listed in the log of the job that this reap is in."""
+def _without_told(entries: Sequence[Listed], report: Report) -> list[Listed]:
+    """Leaves out what `jobtrack run` has ended, and has listed in the log of the job that this reap is in."""
     of_this_job = {run.id for run in report.runs if run.is_own and run.ci and not report.dry_run}
-    by_run = (one for one in entries if one.earlier and one.earlier.by is Caller.RUN and one.run in of_this_job)
-    return {one.item.key: one for one in by_run if one.item.outcome is Outcome.ENDED}
+    told = (one for one in entries if one.earlier and one.earlier.by is Caller.RUN and one.run in of_this_job)
+    keys = {one.item.key for one in told if one.item.outcome is Outcome.ENDED and not one.needs_attention}
+    return [one for one in entries if one.item.key not in keys]
 
 
 def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterator[Line]:
@@ -89,6 +88,8 @@ def _lead(report: Report, entries: Sequence[Listed], *, status: bool) -> Iterato
     yield from _sentences(_next_steps(report))
     if what_is_open:
         yield from what_happened
+    if not report.dry_run and (done := _joined(_clauses([one for one in entries if one.earlier], Outcome.ENDED))):
+        yield Line(f"Earlier, jobtrack {done}.", is_bold=True)
     yield from _sentences(_running_tests(report))
     yield from _whereabouts(report)
     yield from (Line(f"note: {note}") for note in report.notes)
@@ -201,7 +202,8 @@ def _what_happened(report: Report, entries: Sequence[Listed], *, status: bool) -
         deeds = [planned and f"would {planned}", _clause("would spare", spared)]
     else:
         requested = _clause("asked to end", _counts(_having(entries, Outcome.REQUESTED)))
-        deeds = [_joined([*_clauses(entries, Outcome.ENDED), requested]), _clause("spared", spared)]
+        now = [entry for entry in entries if not entry.earlier]
+        deeds = [_joined([*_clauses(now, Outcome.ENDED), requested]), _clause("spared", spared)]
     if any(deeds):
         return f"jobtrack {'. It '.join(filter(None, deeds))}."
     return "" if report.has(*ALARMING) else "jobtrack found nothing left to end."

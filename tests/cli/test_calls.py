@@ -16,6 +16,7 @@ def test_wrong_calls_exit_2_and_name_the_cause(box):
         (("--grace", "nan"), "not a duration"),
         (("--run", "abcdef12"), "no run has the ID"),
         (("--run", "abcdef12", "--all"), "exclude each other"),
+        (("--all-users",), "sweep --all-users"),
         (("--pid", "1", "--yes"), "runs under"),
         (("--pid", "4194303", "--yes"), "no process"),
     ]:
@@ -64,3 +65,4 @@ def test_the_manuals_line_completes_commands_and_flags(box):
     (line,) = (text for _, text in manual.blocks("rolling-it-out.md", "bash") if "_COMPLETE" in text)
     ask = "COMP_WORDS=(jobtrack who --jo); COMP_CWORD=2; _jobtrack_completion jobtrack; echo ${COMPREPLY[@]}"
     assert box.shell(line + ask).out == "--job --jobs\n"
+    assert "-o default" in box.shell(line + "complete -p jobtrack").out

@@ -54,6 +54,7 @@ def test_the_manuals_transcript(box, slurm):
 
 
 def test_a_spared_job_is_called_that_also_after_its_runs_reap(box, slurm):
+    box.env["JOBTRACK_OUTPUT_DIR"] = None
     job = abandoned(box, then="jobtrack spare --job $id;")
     for _ in range(2):
         assert "  spared  " in box.jobtrack("who", "--job", job).out
@@ -70,6 +71,14 @@ def test_with_a_ledger_that_cannot_be_read_it_cannot_tell(box, slurm):
         assert answer.code == 3
         assert "cannot tell whose it is" in answer.out
         assert "scancel" not in answer.out
+
+
+def test_a_job_that_may_be_a_runs_is_not_given_to_it(box, slurm):
+    job = abandoned(box)
+    box.rewrite_journals(lambda record: record.update(time=record["time"] - 3600))
+    answer = box.jobtrack("who", "--job", job, "--json")
+    assert (answer.code, answer.item(job)["ci"]) == (3, None)
+    assert box.shell(*answer.json["next"]).out.startswith(f"JobId={job} ")
 
 
 def test_an_empty_queue_and_no_slurm(box, slurm):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import history
+from tests.support.gpus import GIB
 from tests.support.sandbox import RUN, gitlab, wait_until
 
 TESTS = """
@@ -45,3 +46,13 @@ def test_only_what_nothing_else_would_have_ended_is_a_leak(box, flags):
     assert groups["test_it.py::test_hangs"]["interrupted"] >= 1
     box.reap("--junit=leaks.xml", env=gitlab(1, CI_JOB_STATUS="canceled"))
     assert (box.path / "leaks.xml").read_text().count("<failure") == 2
+
+
+def test_the_card_that_a_leak_has_held_goes_with_it(box, gpus):
+    workers = box.workers()
+    leak = f"def test_leaks(): subprocess.run({workers.script('double_fork')!r}, shell=True)"
+    box.write("test_it.py", f"import os, subprocess\n{leak}\ndef test_is_killed(): os.kill(os.getpid(), 9)")
+    box.run(["sh", "-c", "jobtrack record-pid --no-guard $$; exec pytest -p jobtrack"], gpus.add_card())
+    gpus.add_client(workers, "double_fork", GIB)
+    box.reap()
+    assert "leak  freed GPU 0 (1 GiB)" in box.jobtrack("history", "--project=(no project)").out

@@ -62,7 +62,7 @@ tests:
       - {series: 'jobtrack_jobs_without_hook{instance="short-job"}', values: 0 1 0+0x20}
       - {series: 'jobtrack_last_hooked_job_timestamp_seconds{instance="short-job"}', values: -86400+0x22}
       # It has two runners, and one of them has the line.
-      - {series: 'jobtrack_jobs_without_hook{instance="half"}', values: 1+0x22}
+      - {series: 'jobtrack_jobs_without_hook{instance="half"}', values: 1 1 1 0 1 1 1 0 1 1 1 0}
       - {series: 'jobtrack_last_hooked_job_timestamp_seconds{instance="half"}', values: 0+300x22}
       - {series: 'jobtrack_jobs_without_hook{instance="idle"}', values: 0+0x22}
       - {series: 'jobtrack_last_hooked_job_timestamp_seconds{instance="idle"}', values: -864000+0x22}

@@ -1,5 +1,9 @@
 """A report is short, comes once in a job's log, and stays in the output directory."""
 
+import os
+
+from jobtrack.report import plain
+from jobtrack.results import Life, OpenTest, Report, RunSummary
 from tests.support.sandbox import RUN, gitlab
 
 TEST = (
@@ -16,7 +20,7 @@ def test_the_jobs_reap_only_counts_what_run_has_reported_and_anyone_else_gets_it
     assert "killed  pid" in box.run([*RUN, *LEAK], gitlab(1)).err
     assert "killed  pid" in box.jobtrack("status", env=gitlab(1)).out
     after_script = box.jobtrack("reap", env=gitlab(1)).out
-    assert "`jobtrack run` has already killed 1 process" in after_script
+    assert after_script.startswith("jobtrack found nothing left to end.\nEarlier, jobtrack killed 1 process.\n")
     assert "killed  pid" not in after_script
 
     box.run([*RUN, *LEAK], gitlab(2))
@@ -49,3 +53,16 @@ def test_lines_are_short_and_name_their_test_once(box):
         output = box.jobtrack(*words).out
         assert output.count(TEST) == 1
         assert max(map(len, output.splitlines())) <= 160
+
+
+def test_a_sweep_does_not_take_earlier_work_for_its_own(box):
+    box.run([*RUN, *LEAK], gitlab(f"73{os.getpid()}"))
+    box.start_run("plain_child", "double_fork", env=gitlab(f"74{os.getpid()}")).kill_root()
+    report = box.jobtrack("sweep", "--older-than=0").out
+    assert report.startswith("jobtrack killed 2 processes.\nEarlier, jobtrack killed 1 process.\n")
+
+
+def test_many_unfinished_tests_take_several_lines():
+    tests = tuple(OpenTest(f"{TEST}{number}", 5) for number in range(4))
+    lines = plain.text_of(Report(runs=(RunSummary("1" * 15, Life.OVER, "gpu07", tests=tests),))).lead
+    assert [line.text.count(TEST) for line in lines[1:]] == [1, 1, 1, 1]
