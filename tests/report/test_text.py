@@ -117,7 +117,7 @@ def test_status_does_not_call_a_live_run_clean():
 def test_what_a_guard_has_ended_is_listed_once():
     shown = lines(process(7, outcome=Outcome.GONE), job(2, Outcome.GONE), earlier=by_guard(process(7), job(2)))
     assert shown[1] == "Earlier, jobtrack killed 1 process, and cancelled 1 Slurm job."
-    assert [line.split()[0] for line in shown[3:]] == ["killed", "cancelled", "Clean."]
+    assert [line.split()[0] for line in shown[4:]] == ["killed", "cancelled", "Clean."]
 
 
 @pytest.mark.parametrize(("now", "verb"), [(Outcome.ENDED, "killed"), (Outcome.REMAINS, "REMAINS"), (None, "remained")])
