@@ -19,6 +19,7 @@ from jobtrack.history.expiry import KEPT_FOR
 from jobtrack.history.store import HistoryEntry
 from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import state_dir
+from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.state_dirs import StateDir
 from jobtrack.linux import users
 from jobtrack.linux.mark import is_run_id, outermost
@@ -130,8 +131,9 @@ def history_command(
         if prometheus:
             from jobtrack.history import metrics
 
+            running = LivingProcesses().jobs_in_scripts()  # First, so that the hook's log has all that have called it.
             figures = histories.read_each(metrics.figures_of)
-            print(metrics.render(figures, len(histories.problems)), end="")
+            print(metrics.render(figures, running, len(histories.problems)), end="")
         elif json:
             _print_json(histories.entries(oldest, projects, runs), by, histories)
         else:

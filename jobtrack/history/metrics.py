@@ -1,7 +1,8 @@
 """`jobtrack history --prometheus`: the history as metrics for node_exporter's textfile collector."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
@@ -13,9 +14,9 @@ from jobtrack.base import clock, text
 from jobtrack.history import counts, expiry, store
 from jobtrack.history.counts import Rank, Total
 from jobtrack.ledger import log_files
-from jobtrack.ledger.living import LivingProcesses
 from jobtrack.ledger.log_files import Logged
 from jobtrack.ledger.records import NewerFormat
+from jobtrack.results import CiJob
 
 _COUNTERS = {
     counts.RUNS: "Runs that were reaped or observed.",
@@ -71,10 +72,10 @@ def _expired(reader: store.Reader) -> expiry.Expired:
         return expiry.Expired()
 
 
-def render(figures: Sequence[Figures], problems: int) -> str:
+def render(figures: Sequence[Figures], running: Collection[CiJob], problems: int) -> str:
     class Metrics(Collector):
         def collect(self) -> Iterator[Metric]:
-            return _metrics(figures, problems)
+            return chain(_metrics(figures, problems), _of_the_hook(figures, running))
 
     return generate_latest(Metrics()).decode()
 
@@ -95,20 +96,19 @@ def _metrics(figures: Sequence[Figures], problems: int) -> Iterator[Metric]:
     yield GaugeMetricFamily("jobtrack_last_sweep_timestamp_seconds", "The latest sweep on this host, or 0.", last_sweep)
     yield GaugeMetricFamily("jobtrack_history_errors", "Files and directories that could not be read.", problems)
     yield InfoMetricFamily("jobtrack_build", "The version that has written these metrics.", {"version": __version__})
-    yield from _of_the_hook(figures)
 
 
-def _of_the_hook(figures: Sequence[Figures]) -> Iterator[Metric]:
+def _of_the_hook(figures: Sequence[Figures], running: Collection[CiJob]) -> Iterator[Metric]:
     called = [line for one in figures for line in one.hooked_jobs]
     hooked = [line for line in called if line.message != log_files.DISABLED]
     last = max(reversed(hooked), key=lambda line: line.time, default=Logged(0, "", "", ""))
     errors = {line for one in figures for line in one.hook_errors}  # Two state directories may share a local one.
-    without = {text.inert(job.title) for job in LivingProcesses().jobs_in_scripts()} - {line.job for line in called}
+    without = {text.inert(job.title) for job in running} - {line.job for line in called}
     for name, meaning, value in (
         ("last_hooked_job_timestamp_seconds", "When the latest job under the hook began here, or 0.", last.time),
         ("observe_mode", "1 if the hook has only observed that job.", last.message == log_files.OBSERVED),
         ("hook_errors", "Problems that the hook has logged here in the last hour.", len(errors)),
-        ("jobs_without_hook", "CI jobs that are running here, and that the hook has not recorded.", len(without)),
+        ("jobs_without_hook", "CI jobs that are running here, and have not called the hook.", len(without)),
     ):
         yield GaugeMetricFamily(f"jobtrack_{name}", meaning, value)
 

@@ -62,7 +62,7 @@ def text_of(report: Report, *, status: bool = False) -> Text:
     entries = _without_needless_logs(item_lines.entries_of(report), report)
     untold = _without_told(entries, report)
     if len(untold) < len(entries):
-        report = report.with_notes("the report of `jobtrack run` lists what that has ended")
+        report = report.with_notes("`jobtrack run` has listed what it ended in its own report")
     return Text(
         lead=_printable(_lead(report, entries, status=status)),
         details=_printable(_details(report, untold, status=status)),

@@ -55,6 +55,8 @@ def before_job(*, observe: bool) -> str:
     if settings.DISABLE.read():
         hook.log(log_files.DISABLED, log_files.JOBS)
         return ""
+    # Before the sweep, which may take long. Until then the metrics would count the job as one without the hook.
+    hook.log(log_files.OBSERVED if observe else log_files.PROTECTED, log_files.JOBS)
     earlier_step = hook.attempt(
         "sweep",
         partial(sweep.before_a_job, hook.directories, hook.options, observe=observe),
@@ -65,8 +67,6 @@ def before_job(*, observe: bool) -> str:
         partial(_start, job, os.getpid(), hook.directories, hook.options, earlier_step or "", observe=observe),
         _RECORD_TIMEOUT,
     )
-    if exports:
-        hook.log(log_files.OBSERVED if observe else log_files.PROTECTED, log_files.JOBS)
     return _as_shell(exports) if exports else ""
 
 

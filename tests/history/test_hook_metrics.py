@@ -11,7 +11,7 @@ import jobtrack
 from tests.support import history
 from tests.support.node import ANN, Node
 from tests.support.runner import HOOK, BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
-from tests.support.sandbox import gitlab
+from tests.support.sandbox import gitlab, wait_until
 
 DOCTOR = "jobtrack doctor --json >doctor.json || true"
 
@@ -52,6 +52,14 @@ def test_a_job_that_has_called_the_hook(box, variable, word, is_hooked):
     assert found["hook_errors"] == 0
 
 
+def test_a_job_counts_as_hooked_while_the_hooks_sweep_still_waits(box):
+    stubborn = box.start_run("ignores_sigterm", env=gitlab(f"75{os.getpid()}"))
+    stubborn.kill_root()
+    GitLabJob(box, 1).launch(f"export JOBTRACK_GRACE=60 JOBTRACK_OLDER_THAN=0; {HOOK}\n")
+    wait_until(lambda: gauges(box)["last_hooked_job_timestamp_seconds"])
+    assert stubborn.left()
+
+
 def test_doctor_warns_of_a_job_without_the_hook_unless_there_can_be_none(box):
     on_gitlab, on_jenkins = GitLabJob(box, 1), JenkinsJob(box, 2)
     on_gitlab.step(DOCTOR), on_jenkins.step(DOCTOR)
@@ -77,7 +85,7 @@ def test_another_hosts_errors_old_ones_and_damaged_lines_do_not_count(box):
 
 
 @pytest.mark.root
-def test_root_counts_the_running_jobs_that_the_hook_has_not_recorded(box):
+def test_root_counts_the_running_jobs_that_have_not_called_the_hook(box):
     node = Node(box)
     (git := box.folder() / "git").symlink_to(shutil.which("sleep"))
     as_ann = {"via": [*node.via(ANN), "setsid", "--fork", "--wait"]}
