@@ -176,16 +176,18 @@ def _step(holder: Holder, flag: str) -> tuple[str, str]:
     question = f"--job {shlex.quote(item.id)}" if item.kind == ItemKind.JOB else flag or item.id
     if item.outcome is Outcome.UNKNOWN and not holder.owner and sudo:
         return f"sudo jobtrack who {question}", "root can tell whose it is"
-    if item.kind == ItemKind.JOB and item.outcome is Outcome.UNKNOWN:
+    if item.kind != ItemKind.JOB:
+        return f"{sudo}jobtrack reap {flag or f'--pid {item.id}'}", "asks first"
+    if item.outcome is Outcome.UNKNOWN:
         return f"scontrol show job {ids.number_in(item.id)}", "it shows where the job came from"
-    if item.kind == ItemKind.JOB:
-        why = (
-            "a run has spared it"
-            if item.outcome is Outcome.SPARED
-            else "no record here has it, but one on another runner may"
-        )
-        return f"{sudo}scancel {shlex.quote(item.id)}", f"only if you are sure: {why}"
-    return f"{sudo}jobtrack reap {flag or f'--pid {item.id}'}", "asks first"
+    is_spared = item.outcome is Outcome.SPARED
+    why = "a run has spared it" if is_spared else "no record here has it, but one on another runner may"
+    return f"{sudo}scancel {shlex.quote(item.id)}", f"only if you are sure: {why}"
+
+
+def state_dirs_for_root(only: Collection[int] | None = None) -> FoundStateDirs:
+    """Nobody else can read those of other users."""
+    return state_dirs.find(Deadline(LOOK_TIMEOUT), only=only) if os.geteuid() == 0 else FoundStateDirs([], [])
 
 
 class Ledgers:
@@ -194,9 +196,7 @@ class Ledgers:
     def __init__(self, uids: Collection[int], directories: Directories) -> None:
         self.view = Viewpoint()
         at_hand = Ledger.read(directories, Deadline(LOOK_TIMEOUT))
-        search = (
-            state_dirs.find(Deadline(LOOK_TIMEOUT), only=set(uids)) if self.view.uid == 0 else FoundStateDirs([], [])
-        )
+        search = state_dirs_for_root(only=set(uids))
         others = (one for one in search.state_dirs if one.user.uid or one.path != os.path.realpath(directories.state))
         self._of_users = {one.read(Deadline(LOOK_TIMEOUT)): one for one in others}
         self._unsearched = search.problems

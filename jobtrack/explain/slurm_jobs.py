@@ -14,7 +14,6 @@ from jobtrack.kinds.slurm.connect import SlurmConnection
 from jobtrack.kinds.slurm.ids import JobId
 from jobtrack.kinds.slurm.jobs import shown_name
 from jobtrack.kinds.slurm.matching import Queue
-from jobtrack.ledger import state_dirs
 from jobtrack.ledger.directories import Directories
 from jobtrack.ledger.run import Run
 from jobtrack.linux import users
@@ -25,13 +24,13 @@ from jobtrack.table import ROWS, SLURM_JOBS
 
 # What a dry run may say of a job that is in the queue. Of two runs that name one job, the earlier here counts.
 _CLAIMS = (Outcome.SPARED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
-_SPARED = "spared"
 # By a job's user and number: the run that it may be, and what a dry run says of it. The number 0 stands for any job.
 _Claims = Mapping[tuple[int, int], Sequence[tuple[Run, Item]]]
 
 
 def about_these(typed: Sequence[str], directories: Directories) -> HoldersFound:
-    asked, rows = [job for one in typed for job in ids.parse_given(one)], {}
+    asked = [job for one in typed for job in ids.parse_given(one)]
+    rows = {}
     try:
         slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
         for job in asked:
@@ -48,7 +47,7 @@ def about_these(typed: Sequence[str], directories: Directories) -> HoldersFound:
 
 def about_all(directories: Directories) -> HoldersFound:
     """The oldest first. An array, and a heterogeneous job, count as one."""
-    found = state_dirs.find(Deadline(LOOK_TIMEOUT)) if os.geteuid() == 0 else state_dirs.FoundStateDirs([], [])
+    found = holders.state_dirs_for_root()
     uids = {os.geteuid(), *(one.user.uid for one in found.state_dirs)}
     try:
         queue = Queue(SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT)).jobs_of(uids, ""))
@@ -110,10 +109,10 @@ def _holder(job: JobId, row: QueuedJob, claims: _Claims, ledgers: Ledgers) -> Ho
     if proved := [(run, item) for run, item in its if item.outcome is not Outcome.UNKNOWN]:
         run, item = min(proved, key=lambda claim: _CLAIMS.index(claim[1].outcome))
         return holder.of_run(
-            ledgers.owner(run), item._replace(detail=_SPARED) if item.outcome is Outcome.SPARED else item
+            ledgers.owner(run), item._replace(detail=Outcome.SPARED.value) if item.outcome is Outcome.SPARED else item
         )
     if _was_spared(row, ledgers):
-        return holder.with_outcome(Outcome.SPARED, _SPARED)
+        return holder.with_outcome(Outcome.SPARED, Outcome.SPARED.value)
     doubts = [f"nothing proves or rules out that it is run {short(run.id)}'s" for run, _ in its]
     doubts += [item.detail for _, item in claims.get((row.uid, 0), ())]
     if reason := ledgers.why_unread(row.uid) or next(iter(doubts), ""):

@@ -139,5 +139,5 @@ def _print_in_full(entries: Sequence[HistoryEntry]) -> None:
     with_things = [entry for entry in entries if entry.things]
     for entry in with_things:
         print(*map(text.inert, _in_full(entry)), sep="\n", end="\n\n")
-    runs, with_leaks = ({entry.run for entry in some} for some in (entries, with_things))
-    print(f"{len(with_leaks)} of {counted(len(runs), 'run')} left something.")
+    runs = {entry.run for entry in entries}
+    print(f"{len({entry.run for entry in with_things})} of {counted(len(runs), 'run')} left something.")

@@ -123,6 +123,6 @@ def _is_below_step_wrapper(process: Process) -> bool:
 
 
 def _is_in_this_namespace(process: Process) -> bool:
-    """In another PID namespace, its run's root may have another PID or be out of sight."""
+    """A PID 1 does not count. In another PID namespace, a run's root may have another PID or be out of sight."""
     namespace = procfs.link(f"/proc/{process.pid}/ns/pid")
     return process.pid != 1 and namespace in ("", procfs.link("/proc/self/ns/pid"))

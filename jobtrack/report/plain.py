@@ -111,7 +111,7 @@ def _sentences(texts: Iterable[str]) -> list[Line]:
 
 
 def _printable(lines: Iterable[Line]) -> list[Line]:
-    """A sentence stays on one line."""
+    """Long lines are folded, except the bold ones: those are sentences."""
     inert = (line._replace(text=text.inert(line.text)) for line in lines)
     return [
         line._replace(text=part) for line in inert for part in ([line.text] if line.is_bold else text.folded(line.text))

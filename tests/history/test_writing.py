@@ -111,20 +111,20 @@ def test_a_history_that_cannot_be_written_is_a_warning(box):
 
 
 @pytest.mark.parametrize(
-    ("system", "limit", "ending"),
+    ("system", "limit", "ending", "seconds"),
     [
-        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "0m0.5s"}, "timed_out"),
-        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "10m"}, "cancelled"),
-        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "1"}, "cancelled"),
-        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "false"}, "cancelled"),
-        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "1"}, "cancelled"),
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "0m0.5s"}, "timed_out", None),
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "10m"}, "cancelled", 600),
+        (GitLabJob, {"RUNNER_SCRIPT_TIMEOUT": "1"}, "cancelled", None),
+        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "false"}, "cancelled", None),
+        (BuildkiteJob, {"BUILDKITE_TIMEOUT": "1"}, "cancelled", 60),
     ],
 )
-def test_a_cancel_when_the_scripts_time_is_up_is_that_timeout(box, system, limit, ending):
+def test_a_cancel_when_the_scripts_time_is_up_is_that_timeout(box, system, limit, ending, seconds):
     system(box, 1).step("jobtrack run -- sh -c 'kill $(ps -o ppid= $PPID); sleep 600' || true", **limit)
     assert history.listed(box)[0]["ending"] == ending
     opened = box.records("run", box.output / ".jobtrack")[0]
-    if seconds := {"10m": 600}.get(limit.get("RUNNER_SCRIPT_TIMEOUT")) or {"1": 60}.get(limit.get("BUILDKITE_TIMEOUT")):
+    if seconds:
         assert seconds / 2 < opened["script_times_out"] - opened["time"] < seconds
 
 
