@@ -60,7 +60,7 @@ def demonstrate(box, cluster):
 
     print("\n$ jobtrack reap")
     result = box.jobtrack("reap", env={"CI_JOB_STATUS": "canceled"})
-    print(result.out + result.err)
+    print(result.out_as_printed + result.err_as_printed)
     print("# Left:")
     return show_what_is_left(box, cluster) or result.code
 
@@ -70,7 +70,7 @@ def demonstrate_a_hang(box):
     print("\n# Another job hangs: three ranks wait in a collective for a fourth, which is stuck in loading.")
     print("\n$ jobtrack run --idle-timeout 5s -- pytest -q", flush=True)
     result = box.jobtrack("run", "--idle-timeout", "5s", "--", "pytest", "-q", env=gitlab(8813))
-    print(f"{result.err.lstrip()}# Exit {result.code}.")
+    print(f"{result.err_as_printed.lstrip()}# Exit {result.code}.")
     return result.code != 124
 
 

@@ -63,7 +63,7 @@ def test_the_rankings(box, week):
 
 
 def test_the_list_has_the_newest_last(box, week):
-    lines = squeezed(box.jobtrack("history", "--since", "7d").out).replace(";  ", "; ").splitlines()
+    lines = squeezed(box.jobtrack("history", "--since", "7d").out).splitlines()
     assert [line.split()[3] for line in lines[1:]] == ["a/stuck", "a/stuck", "a/leaky", "a/leaky", "a/cancelled"]
     assert lines[1].endswith(
         "REMAINS: 1 process (worker) from t.py::stuck; ended 1 process (worker) from the same test"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.sandbox import NOBODY, PROGRAMS, alive, gitlab
+from tests.support.sandbox import NOBODY, PROGRAMS, alive, gitlab, unfolded
 
 pytestmark = pytest.mark.root
 
@@ -81,7 +81,7 @@ def test_a_hung_output_directory_does_not_hold_reap_past_its_deadline(box):
     reaper = box.start(
         [*hung, "jobtrack", "reap", "--deadline", "4", "--junit", "out/junit.xml"], gitlab(1), stdout=subprocess.PIPE
     )
-    report = reaper.communicate(timeout=60)[0].decode()
+    report = unfolded(reaper.communicate(timeout=60)[0].decode())
     assert reaper.returncode == 3
     assert run.left() == set()
     assert f"{box.output}  cannot be read: no answer in time" in report

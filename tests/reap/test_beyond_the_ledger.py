@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from tests.support.runner import HOOK, BuildkiteJob, GitHubJob, GitLabJob, JenkinsJob
-from tests.support.sandbox import gitlab, wait_until
+from tests.support.sandbox import gitlab, unfolded, wait_until
 from tests.support.slurm import HELD
 
 SYSTEMS = pytest.mark.parametrize("system", [GitLabJob, GitHubJob, BuildkiteJob, JenkinsJob], ids=lambda one: one.name)
@@ -28,7 +28,7 @@ def leaking(workers, kind="double_fork", first="true", then="true"):
 
 def reap_in(job, *flags, **variables):
     job.step(f"jobtrack reap {' '.join(flags)} >report || echo exit $? >>report", **variables)
-    return (job.checkout / "report").read_text()
+    return unfolded((job.checkout / "report").read_text())
 
 
 @SYSTEMS

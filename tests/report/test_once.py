@@ -4,7 +4,7 @@ import os
 
 from jobtrack.report import plain
 from jobtrack.results import Life, OpenTest, Report, RunSummary
-from tests.support.sandbox import RUN, gitlab
+from tests.support.sandbox import RUN, gitlab, unfolded
 
 TEST = (
     "tests/integration/distributed/test_tensor_parallel.py::TestServing::test_generates[llama-3-70b-instruct-tp8-fp8]"
@@ -13,7 +13,7 @@ LEAK = ["sh", "-c", "setsid -f sleep 600"]
 
 
 def kept(box):
-    return (box.output / "jobtrack-report.txt").read_text()
+    return unfolded((box.output / "jobtrack-report.txt").read_text())
 
 
 def test_the_jobs_reap_only_counts_what_run_has_reported_and_anyone_else_gets_it_all(box):
@@ -50,7 +50,7 @@ def test_lines_are_short_and_name_their_test_once(box):
     script = "jobtrack record-pid $$; for n in $(seq 60); do sleep 600 & done; tail -f /dev/null & echo $!"
     pid = box.shell(script, env={"PYTEST_CURRENT_TEST": f"{TEST} (call)"}).out.split()[-1]
     for words in (["who", pid], ["status"], ["reap"], ["history"]):
-        output = box.jobtrack(*words).out
+        output = box.jobtrack(*words).out_as_printed
         assert output.count(TEST) == 1
         assert max(map(len, output.splitlines())) <= 160
 

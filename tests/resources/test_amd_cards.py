@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.gpus import GIB, MIB, AmdCards
-from tests.support.sandbox import gitlab, wait_until
+from tests.support.sandbox import gitlab, unfolded, wait_until
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_memory_that_is_still_in_use_after_its_holder_has_left_the_list_is_not_c
     reaper = box.start(["jobtrack", "reap", "--deadline", 3], stdout=subprocess.PIPE, text=True)
     wait_until(lambda: not run.left())
     amd.remove_client(pid)
-    assert "its holders are dead, but 70.3 GiB is still in use" in reaper.communicate()[0]
+    assert "its holders are dead, but 70.3 GiB is still in use" in unfolded(reaper.communicate()[0])
     assert reaper.returncode == 3
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.gpus import GIB, build_library
-from tests.support.sandbox import PROGRAMS, alive, squeezed, wait_until
+from tests.support.sandbox import PROGRAMS, alive, squeezed, unfolded, wait_until
 
 
 def elsewhere(box, holding):
@@ -119,7 +119,7 @@ def test_when_nvml_fails_or_hangs_all_is_ended_and_the_gpu_is_unknown(box, gpus,
         box.write("broken/libnvidia-ml.so.1", "not a library")
         box.env["LD_LIBRARY_PATH"] = box.path / "broken"
     reaper = box.start(["jobtrack", "reap", "--deadline", "3"], stdout=subprocess.PIPE)
-    report = reaper.communicate(timeout=30)[0].decode()
+    report = unfolded(reaper.communicate(timeout=30)[0].decode())
     assert reaper.returncode == 3
     assert run.left() == set()
     assert "UNKNOWN  GPU nvidia0  memory unknown: NVML" in report
@@ -295,7 +295,7 @@ def test_a_late_answer_still_shows_memory_that_did_not_come_back(box, gpus):
     reaper = box.start(["jobtrack", "reap", "--grace", "119"], stdout=subprocess.PIPE, text=True)
     wait_until(lambda: not run.left())
     gpus.recover()
-    report = reaper.communicate()[0]
+    report = unfolded(reaper.communicate()[0])
     assert reaper.returncode == 1
     assert f"3 GiB  still listed under dead pid {run.pid('double_fork')}" in report
 

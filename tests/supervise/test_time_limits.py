@@ -10,7 +10,7 @@ import time
 import pytest
 
 from jobtrack import ci
-from tests.support.sandbox import gitlab, wait_until
+from tests.support.sandbox import gitlab, unfolded, wait_until
 from tests.support.terminal import Terminal
 
 # It outlasts an idle limit of 2 s, and never pauses for more than a small part of that.
@@ -145,7 +145,7 @@ def run_until_it_hangs(box, *command):
     with open(log := box.path / "log", "a") as file:
         run = box.start(["jobtrack", "run", "--idle-timeout", "1s", "--", *command], stdout=file, stderr=file)
         wait_until(lambda: os.utime(log) or " passed" in log.read_text())
-    return run.wait(60), log.read_text()
+    return run.wait(60), unfolded(log.read_text())
 
 
 @pytest.mark.parametrize(

@@ -83,14 +83,21 @@ def gist(report):
     return f"{next(line for line in lines if line.startswith('jobtrack '))} {lines[-1]}"
 
 
+def unfolded(report):
+    """Without the breaks in long lines. Where they fall depends on the length of paths, PIDs and the host's name."""
+    with_whole_lists = re.sub(r"(?<=[,;])\n +\.\.\. ", " ", report)
+    return re.sub(r"\n +\.\.\. ", "  ", with_whole_lists)
+
+
 def squeezed(report):
-    """Without the spaces that line its columns up, and without the breaks in long lines."""
-    return re.sub(r"\n +\.\.\. |  +", "  ", report)
+    """Unfolded, and without the spaces that line its columns up."""
+    return re.sub(r"  +", "  ", unfolded(report))
 
 
 class Result:
     def __init__(self, code, out, err):
-        self.code, self.out, self.err = code, out, err
+        self.code, self.out, self.err = code, unfolded(out), unfolded(err)
+        self.out_as_printed, self.err_as_printed = out, err
 
     def __repr__(self):
         return f"exit {self.code}\n{self.out}\n{self.err}"
