@@ -54,6 +54,11 @@ def switch(text: str) -> bool:
     return text.strip().lower() in ("1", "true", "t", "yes", "y", "on")
 
 
+def _safety_switch(text: str) -> bool:
+    """For one that makes jobtrack do less. The hook cannot refuse a typo, which must not set it killing."""
+    return text.strip().lower() not in ("0", "false", "f", "no", "n", "off")
+
+
 def duration(text: str) -> float:
     text = text.strip().lower()
     number, unit = text, 1
@@ -104,7 +109,7 @@ GRACE = Setting("grace", duration, 10.0, "Time to stop before SIGKILL. Default: 
 DEADLINE = Setting("deadline", duration, 120.0, "Time for the whole look, reap or wait. Default: 120s.")
 OLDER_THAN = Setting("older_than", duration, 600.0, "Leave a run whose last record is younger. Default: 10m.")
 MAX_USED = Setting("max_used", str, "", "Call a GPU free when at most this much of it is in use, by anyone.")
-DRY_RUN = Setting("dry_run", switch, False, "Show what would be ended, and end nothing.")
+DRY_RUN = Setting("dry_run", _safety_switch, False, "Show what would be ended, and end nothing.")
 NO_WAIT = Setting("no_wait", switch, False, "Do not wait for cancelled jobs to leave the queue.")
 FAIL_ON_LEAK = Setting("fail_on_leak", switch, False, "Exit 1 when there was anything to clean.")
 JSON = Setting("json", switch, False, "Print one JSON object.")
@@ -117,8 +122,8 @@ TIMEOUT = Setting("timeout", str, "", "End the run after this time. With `job`: 
 IDLE_TIMEOUT = Setting("idle_timeout", duration, 0.0, "End the run when it has printed nothing for this long.")
 # They are for one `jobtrack run`. Passed on, they would have the runs that are nested in it end too early.
 OF_ONE_RUN = (SUPERSEDE.variable, TIMEOUT.variable, IDLE_TIMEOUT.variable)
-NO_STACKS = Setting("no_stacks", switch, False)
-NO_CAPTURE = Setting("no_capture", switch, False, "Do not record Slurm jobs, and do not label containers.")
+NO_STACKS = Setting("no_stacks", _safety_switch, False)
+NO_CAPTURE = Setting("no_capture", _safety_switch, False, "Do not record Slurm jobs, and do not label containers.")
 NO_WATCH_SHELL = Setting("no_watch_shell", switch, False, "Go on when the CI job's shell dies.")
 CONTAINERS = Setting("containers", switch, False, "Remove what docker, podman and Compose have created.")
 SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repeat it, or give a list.")
@@ -126,8 +131,8 @@ SSH = Setting("ssh", str, "", "Follow ssh commands to the hosts that match. Repe
 SSH_PATH = Setting("ssh_path", str, "")
 SLURM_HOST = Setting("slurm_host", str.strip, "")
 TMP = Setting("tmp", switch, False, "Give the command a TMPDIR of its own, and remove it.")
-DISABLE = Setting("disable", switch, False)
-OBSERVE = Setting("observe", switch, False, "Only write the history, and end nothing.")
+DISABLE = Setting("disable", _safety_switch, False)
+OBSERVE = Setting("observe", _safety_switch, False, "Only write the history, and end nothing.")
 AFTER_SCRIPT_WAIT = Setting("after_script_wait", duration, 3.0)
 IDLE_WAIT = Setting("idle_wait", duration, 60.0)
 OTHER_STATE_DIRS = Setting("other_state_dirs", _paths, _paths(""))

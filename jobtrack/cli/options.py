@@ -52,7 +52,7 @@ def of(setting: Setting[Any], metavar: str | None = None) -> Callable[[F], F]:
         help_text = f"{setting.help} Default: {setting.variable}."
         return single(setting.flag, otherwise=setting.read, metavar=metavar, help=help_text)
     attributes: dict[str, Any] = {"default": setting.default, "help": setting.help}
-    if setting.parse is settings.switch:
+    if isinstance(setting.default, bool):
         attributes |= {"is_flag": True, "cls": Switch}
     elif setting.parse is settings.duration:
         attributes["type"] = Duration()

@@ -48,3 +48,11 @@ def test_a_bad_value_is_refused_by_the_name_of_its_variable(monkeypatch, variabl
     monkeypatch.setenv(variable, "many")
     with pytest.raises(WrongCall, match=f"{variable}: 'many' is not"):
         settings.options()
+
+
+def test_a_mistyped_switch_makes_jobtrack_do_less(monkeypatch):
+    switches = [setting for setting in TABLE.values() if setting.default is False]
+    for setting in switches:
+        monkeypatch.setenv(setting.variable, "ture")
+    turned_on = {setting.name for setting in switches if setting.read()}
+    assert turned_on == {"observe", "dry_run", "disable", "no_capture", "no_stacks"}

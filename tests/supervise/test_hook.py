@@ -232,6 +232,15 @@ def test_what_a_project_records_and_never_reaps_counts_as_its_leak(box, observe)
     assert bool(workers.left()) == (observe == "1")
 
 
+@pytest.mark.parametrize("variable", ["JOBTRACK_OBSERVE", "JOBTRACK_DRY_RUN", "JOBTRACK_DISABLE"])
+@pytest.mark.parametrize(("value", "is_on"), [("enabled", True), ('"1"', True), ("False ", False), ("0", False)])
+def test_only_a_plain_no_turns_off_a_switch_that_keeps_it_from_killing(box, variable, value, is_on):
+    workers = box.workers()
+    finished(box, leak(workers), **{variable: value})
+    wait_until(lambda: not guards(box))
+    assert bool(workers.left()) == is_on
+
+
 def test_an_observed_run_leaves_the_ledger_once_it_holds_nothing(box):
     workers = box.workers()
     finished(box, leak(workers), JOBTRACK_OBSERVE="1")
