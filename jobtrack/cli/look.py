@@ -100,11 +100,10 @@ def who_command(
     directories, flag = Directories.from_settings(output), ""
     if pid:
         found, nothing = who.about_processes([pid], directories), ""
-    elif jobs:
-        found = slurm_jobs.about_these(jobs, directories)
-        nothing = f"Job {text.inert(', '.join(jobs))} is not in the queue."
-    elif queue:
-        found, nothing = slurm_jobs.about_all(directories), "No job is in the queue."
+    elif jobs or queue:
+        found = slurm_jobs.about(jobs, directories)
+        no_jobs = "You have no job in the queue." if os.geteuid() else "No user with a ledger has a job in the queue."
+        nothing = f"Job {text.inert(', '.join(jobs))} is not in the queue." if jobs else no_jobs
     else:
         resource = who.resource(ports, gpus, directories)
         found, flag, nothing = resource.holders(), resource.flag, f"{resource.if_free}."

@@ -181,7 +181,7 @@ def _step(holder: Holder, flag: str) -> tuple[str, str]:
     if item.outcome is Outcome.UNKNOWN:
         return f"scontrol show job {ids.number_in(item.id)}", "it shows where the job came from"
     is_spared = item.outcome is Outcome.SPARED
-    why = "a run has spared it" if is_spared else "no record here has it, but one on another runner may"
+    why = "a run has spared it" if is_spared else "it may be spared, or recorded on another runner or in another home"
     return f"{sudo}scancel {shlex.quote(item.id)}", f"only if you are sure: {why}"
 
 

@@ -28,31 +28,33 @@ _CLAIMS = (Outcome.SPARED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
 _Claims = Mapping[tuple[int, int], Sequence[tuple[Run, Item]]]
 
 
-def about_these(typed: Sequence[str], directories: Directories) -> HoldersFound:
-    asked = [job for one in typed for job in ids.parse_given(one)]
-    rows = {}
+def about(typed: Sequence[str], directories: Directories) -> HoldersFound:
+    """Without IDs, it is about the whole queue."""
     try:
-        slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
-        for job in asked:
-            cluster = slurm.target(job.cluster)
-            uids = set(slurm.owners([job.number], cluster).values())
-            if uids and (parts := Queue(slurm.jobs_of(uids, cluster)).parts(job._replace(step=None))):
-                rows[job._replace(cluster=cluster)] = parts[0].row
-            elif len(asked) > 1:
-                log.warn(f"job {job} is not in the queue")
+        return _about_these(typed, directories) if typed else _about_all(directories)
     except SlurmError as error:
-        return _cannot_ask(error)
+        return HoldersFound([], [f"cannot ask Slurm: {text.masked(str(error))}"])
+
+
+def _about_these(typed: Sequence[str], directories: Directories) -> HoldersFound:
+    asked = [job for one in typed for job in ids.parse_given(one)]
+    slurm = SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT))
+    rows = {}
+    for job in asked:
+        cluster = slurm.target(job.cluster)
+        uids = set(slurm.owners([job.number], cluster).values())
+        if uids and (parts := Queue(slurm.jobs_of(uids, cluster)).parts(job._replace(step=None))):
+            rows[job._replace(cluster=cluster)] = parts[0].row
+        elif len(asked) > 1:
+            log.warn(f"job {job} is not in the queue")
     return _describe(rows, directories)
 
 
-def about_all(directories: Directories) -> HoldersFound:
+def _about_all(directories: Directories) -> HoldersFound:
     """The oldest first. An array, and a heterogeneous job, count as one."""
     found = holders.state_dirs_for_root()
     uids = {os.geteuid(), *(one.user.uid for one in found.state_dirs)}
-    try:
-        queue = Queue(SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT)).jobs_of(uids, ""))
-    except SlurmError as error:
-        return _cannot_ask(error)
+    queue = Queue(SlurmConnection(settings.options(), Deadline(LOOK_TIMEOUT)).jobs_of(uids, ""))
     # Of an array that has begun, a task that has nodes says more than those that wait.
     in_order = sorted(queue.rows, key=lambda row: (row.submitted, row.whole, bool(row.nodes)))
     listed, problems = _describe({JobId(row.whole): row for row in in_order}, directories)
@@ -68,10 +70,6 @@ def next_steps(listed: Sequence[Holder]) -> list[tuple[str, str]]:
     return [
         ("jobtrack status --all-users" if os.geteuid() == 0 else "jobtrack status", "no job is seen to be abandoned")
     ]
-
-
-def _cannot_ask(error: SlurmError) -> HoldersFound:
-    return HoldersFound([], [f"cannot ask Slurm: {text.masked(str(error))}"])
 
 
 def _describe(rows: Mapping[JobId, QueuedJob], directories: Directories) -> HoldersFound:

@@ -1,11 +1,13 @@
 """`jobtrack who --job` and `--jobs`."""
 
 import os
+import shutil
 
 import pytest
 
 from tests.support import manual
 from tests.support.node import ANN, BOB, Node
+from tests.support.runner import HookedJob
 from tests.support.sandbox import RUN, gitlab, wait_until
 
 SUBMIT = "sbatch --hold --parsable --output=/dev/null -J train --wrap true"
@@ -63,6 +65,27 @@ def test_a_spared_job_is_called_that_also_after_its_runs_reap(box, slurm):
     assert box.journals() == []
 
 
+def test_of_a_job_without_a_record_it_warns_that_it_may_be_spared(box, slurm):
+    job = box.shell(f"jobtrack spare -- {SUBMIT}").out.strip()
+    assert f"scancel {job}  # only if you are sure: it may be spared" in box.jobtrack("who", "--job", job).out
+
+
+@pytest.mark.parametrize("set_up", ["hook", "run"])
+def test_a_live_run_owns_what_it_submits_around_the_stand_ins_however_late(box, slurm, set_up):
+    box.env["JOBTRACK_OUTPUT_DIR"] = None
+    script = f"{SUBMIT.replace('sbatch', shutil.which('sbatch'))}; sleep 600"
+    if set_up == "hook":
+        HookedJob(box, 1).start(script)
+    else:
+        box.start([*RUN, "sh", "-c", script], gitlab(1))
+    (job,) = wait_until(slurm.queue)
+    box.rewrite_journals(lambda record: record.update(time=record["time"] - 30))
+    for question in (["who", "--jobs"], ["status"]):
+        answer = box.jobtrack(*question, "--json")
+        assert answer.code == 0, answer
+        assert answer.outcomes("job") == {job: "planned"}
+
+
 def test_with_a_ledger_that_cannot_be_read_it_cannot_tell(box, slurm):
     job = slurm.submit("--hold")
     box.write("state/runs", "")
@@ -82,7 +105,8 @@ def test_a_job_that_may_be_a_runs_is_not_given_to_it(box, slurm):
 
 
 def test_an_empty_queue_and_no_slurm(box, slurm):
-    assert box.jobtrack("who", "--jobs").out == "No job is in the queue.\n"
+    subject = "You have no" if os.geteuid() else "No user with a ledger has a"
+    assert box.jobtrack("who", "--jobs").out == f"{subject} job in the queue.\n"
     result = box.jobtrack("who", "--jobs", env={"SLURM_CONF": box.path / "none.conf"})
     assert (result.code, result.out) == (3, "")
 

@@ -115,11 +115,11 @@ class SlurmJobs(Kind):
         for (uid, job_id), job in self._jobs.items():
             queries[job_id.cluster].uids.add(uid)
             queries[job_id.cluster].jobs.append(job)
-        for window in (window for run in searched for window in sessions.windows(run)):
-            query = queries[self._slurm.target(window.session.cluster)]
-            query.uids.add(window.run.uid)
-            query.windows.append(window)
         for run in searched:
+            for window in sessions.windows(run, root_lives=self._request.view.root_lives(run)):
+                query = queries[self._slurm.target(window.session.cluster)]
+                query.uids.add(run.uid)
+                query.windows.append(window)
             if run.condition.is_damaged:
                 queries[""].uids.add(run.uid)
         for query in queries.values():

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobtrack import ci
+from jobtrack.base import clock
 from jobtrack.base.clock import Deadline
 from jobtrack.base.groups import grouped
 from jobtrack.base.settings import Options
@@ -75,7 +76,7 @@ class Lead(NamedTuple):
     doubts: Sequence[str]
 
 
-def windows(run: Run) -> Iterator[Window]:
+def windows(run: Run, *, root_lives: bool = False) -> Iterator[Window]:
     """The sessions of a run that may have made a job which is not in its journal."""
     ends = {(end.sid, end.since): end for end in run.all(SessionEnd)}
     # A job's session has ended with the job, so after a reap that has found no job left its ID may be anyone's.
@@ -84,8 +85,9 @@ def windows(run: Run) -> Iterator[Window]:
         end = ends.get((session.sid, session.time))
         if session.kind in OF_A_WHOLE_RUN:
             seen = [record.time for record in run.all(Seen)]
+            until = clock.now() if root_lives else max([session.time, *seen])
             if run.root not in run.spared_processes:
-                yield Window(run, session, max([session.time, *seen]) + _TOLERANCE, open_ended=not seen)
+                yield Window(run, session, until + _TOLERANCE, open_ended=not seen)
         elif not (end and end.job):
             latest = session.time + _LATE_SUBMISSION
             yield Window(run, session, min(end.time, latest) if end else latest, open_ended=False)
