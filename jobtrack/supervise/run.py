@@ -38,6 +38,10 @@ from jobtrack.supervise.relay import Relay, wait_for_filters
 
 _LAST_WORDS_TIMEOUT = 1.0
 _TIMED_OUT = 124  # As with timeout(1).
+_ENDINGS_BY_CODE: dict[int | None, RunEnd] = {
+    _TIMED_OUT: RunEnd.TIMED_OUT,
+    **{128 + signum: RunEnd.KILLED for signum in (*CANCELS, signal.SIGKILL)},
+}
 
 
 class RunOptions(NamedTuple):
@@ -238,10 +242,7 @@ def _clean_up(
 
 def _how_it_ended(cancel: int | None, child: AnchoredCommand) -> RunEnd:
     """A command that has crashed has ended by itself."""
-    if cancel:
-        return RunEnd.CANCELLED
-    was_killed = child.code in [128 + signum for signum in (*CANCELS, signal.SIGKILL)]
-    return RunEnd.KILLED if was_killed else RunEnd.EXITED
+    return RunEnd.CANCELLED if cancel else _ENDINGS_BY_CODE.get(child.code, RunEnd.EXITED)
 
 
 def _problems_if_erased(recorded: Recorded) -> list[Item]:

@@ -54,7 +54,13 @@ def test_the_jobs_status_decides_and_fail_on_leak_stays_as_it_was(box, status, c
 
 @pytest.mark.parametrize(
     ("last_line", "ending"),
-    [("exit 1", "exited"), ("kill -SEGV $$", "exited"), ("kill -KILL $$", "killed"), ("wait", "cancelled")],
+    [
+        ("exit 1", "exited"),
+        ("kill -SEGV $$", "exited"),
+        ("kill -KILL $$", "killed"),
+        ("timeout 0.01 sleep 600", "timed_out"),
+        ("wait", "cancelled"),
+    ],
 )
 def test_run_sees_how_its_command_has_ended(box, last_line, ending):
     workers = box.workers()
