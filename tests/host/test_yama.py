@@ -7,10 +7,17 @@ from pathlib import Path
 import pytest
 
 from tests.support.hangs import ALL, REMEDY, innermost, wait_for_ranks, write_job
-from tests.support.sandbox import RUN, alive
+from tests.support.sandbox import alive
 
 SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
-PYTEST = ["/opt/venv/bin/python", "-m", "pytest"]
+PYTHON = "/opt/venv/bin/python"
+# The 3 s that a reap has for stacks are barely enough on an emulated CPU.
+UNHURRIED_JOBTRACK = """
+import runpy
+from jobtrack.reap import hangs
+hangs._LONGEST_DELAY *= 10
+runpy.run_module("jobtrack", run_name="__main__")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +37,8 @@ def check_of_doctor(box):
 @pytest.mark.parametrize(("scope", "live", "at_the_end"), [(0, ALL, ALL), (1, ALL[-1:], ALL), (2, ALL[-1:], ALL[-1:])])
 def test_what_can_be_had_without_root(box, scope, live, at_the_end):
     SCOPE.write_text(str(scope))
-    run = box.start([*RUN, *PYTEST], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    command = [PYTHON, "-c", UNHURRIED_JOBTRACK, "run", "--grace=120", "--", PYTHON, "-m", "pytest"]
+    run = box.start(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     ranks = wait_for_ranks(box)
 
     assert innermost(box.jobtrack("status", "--stacks", "--json").json["whereabouts"]) == live
