@@ -1,5 +1,6 @@
 """Under `jobtrack run` the kernel says what is left."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -101,7 +102,9 @@ def test_a_reap_says_so_when_the_anchor_was_killed_with_all_the_rest(box):
     processes = box.processes()
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in processes:
-            process.send_signal(signum)
+            # When its parent dies, the kernel may end a stopped process with SIGHUP.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signum)
     wait_until(lambda: not box.processes())
     assert "its anchor was killed" in box.jobtrack("reap").out
 
