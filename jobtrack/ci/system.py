@@ -48,7 +48,7 @@ class System(NamedTuple):
     timeout_of: Callable[[Environ], float] | None = None
     # The seconds that it gives the spanning process. 0 is no limit.
     script_limit: Callable[[Environ], float] = lambda environ: 0
-    # How the programs' names begin with which it fetches a job's files, before it calls the runner's hook.
+    # The programs that fetch a job's files before the runner's hook is called. The start of a name is enough.
     fetchers: tuple[str, ...] = ()
 
     # For a job with several stages: the variable that names one, and the stage that comes after all others.

@@ -47,7 +47,7 @@ def single(*names: str, otherwise: Callable[[], object] = lambda: None, **attrib
 
 
 def of(setting: Setting[Any], metavar: str | None = None) -> Callable[[F], F]:
-    """The setting's flag, which its variable can set too."""
+    """The setting's flag, which its variable can set too. With `metavar` it names one thing, and refuses a second."""
     if metavar:
         help_text = f"{setting.help} Default: {setting.variable}."
         return single(setting.flag, otherwise=setting.read, metavar=metavar, help=help_text)

@@ -23,7 +23,7 @@ from jobtrack.results import Evidence, Item, ItemKind, Outcome
 from jobtrack.table import ROWS, SLURM_JOBS
 
 # What a dry run may say of a job that is in the queue. Of two runs that name one job, the earlier here counts.
-_CLAIMS = (Outcome.SPARED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
+_CLAIMING_OUTCOMES = (Outcome.SPARED, Outcome.PLANNED, Outcome.REMAINS, Outcome.UNKNOWN)
 # By a job's user and number: the run that it may be, and what a dry run says of it. The number 0 stands for any job.
 _Claims = Mapping[tuple[int, int], Sequence[tuple[Run, Item]]]
 
@@ -89,7 +89,7 @@ def _claims(uids: Collection[int], ledgers: Ledgers) -> _Claims:
         runs = {run.id: run for run in scene.runs if run.uid in uids and run.is_recorded and run.may_have_jobs}
         request = ledgers.request()._replace(options=settings.options(dry_run=True))
         things = plan(ROWS[SLURM_JOBS], scene._replace(runs=list(runs.values())), request) if runs else []
-        found += [(runs[one.item.run], one.item) for one in things if one.item.outcome in _CLAIMS]
+        found += [(runs[one.item.run], one.item) for one in things if one.item.outcome in _CLAIMING_OUTCOMES]
     return grouped(found, lambda claim: (claim[0].uid, ids.number_in(claim[1].id)))
 
 
@@ -105,7 +105,7 @@ def _holder(job: JobId, row: QueuedJob, claims: _Claims, ledgers: Ledgers) -> Ho
     named = (claim for number in (row.whole, row.number) for claim in claims.get((row.uid, number), ()))
     its = [(run, item) for run, item in named if ids.parse(item.id).cluster == job.cluster]
     if proved := [(run, item) for run, item in its if item.outcome is not Outcome.UNKNOWN]:
-        run, item = min(proved, key=lambda claim: _CLAIMS.index(claim[1].outcome))
+        run, item = min(proved, key=lambda claim: _CLAIMING_OUTCOMES.index(claim[1].outcome))
         return holder.of_run(
             ledgers.owner(run), item._replace(detail=Outcome.SPARED.value) if item.outcome is Outcome.SPARED else item
         )

@@ -83,10 +83,9 @@ def _about_gpus(numbers: Sequence[int], directories: Directories) -> HoldersFoun
     """Without numbers, it is about all cards."""
     reading = gpu_watch.read_cards(LOOK_TIMEOUT)
     cards = [card for number in numbers for card in cards_numbered(number, reading)] if numbers else reading.cards
-    on_a_card = (one for one in about_cards(reading, directories) if one.item.gpus)
-    holders = [
-        one for one in on_a_card if not numbers or any(_is_card(use.gpu, n) for use in one.item.gpus for n in numbers)
-    ]
+    holders = [one for one in about_cards(reading, directories) if one.item.gpus]
+    if numbers:
+        holders = [one for one in holders if any(_is_card(use.gpu, n) for use in one.item.gpus for n in numbers)]
     problems = (reading.error, *(blind_spot(card) or card.unseen for card in cards))
     return HoldersFound(holders, list(filter(None, problems)))
 

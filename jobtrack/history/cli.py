@@ -92,8 +92,8 @@ def _rank_as_json(by: str, names: Names, found: Counter[str]) -> dict[str, Any]:
 
 @click.command("history")
 @click.option("--since", type=options.Duration(), help="Only this far back, such as 7d. Default: all 90 days.")
-@click.option("--project", "projects", multiple=True, metavar="P", help="Only this project, in full. Repeatable.")
-@click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run, in full. Repeatable.")
+@click.option("--project", "projects", multiple=True, metavar="P", help="Details of this project's runs. Repeatable.")
+@click.option("--run", "runs", multiple=True, metavar="ID", help="Details of this run. Repeatable.")
 @options.single("--by", type=click.Choice(list(listing.NO_NAME)), help="Rank these by their leaks.")
 @options.all_users
 @click.option("--prometheus", is_flag=True, help="Print metrics for node_exporter's textfile collector.")

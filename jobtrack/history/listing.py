@@ -45,7 +45,7 @@ def show(entries: Sequence[HistoryEntry], by: str | None, *, is_chosen: bool) ->
         if left_out := len(rows[_MOST_ROWS_ON_A_TERMINAL:]):
             print(f"{left_out} more are not shown on a terminal. To see all, add `| less -S`.")
     else:
-        print(*(part for line in _aligned(rows) for part in ([line] if by else text.folded(line))), sep="\n")
+        print(*(line if by else "\n".join(text.folded(line)) for line in _aligned(rows)), sep="\n")
 
 
 def _show_on_terminal(rows: Sequence[_Row]) -> None:
@@ -80,7 +80,7 @@ def _ranking_rows(by: str, ranks: Sequence[Rank]) -> list[_Row]:
         row = {by: text.inert(names[0]) or NO_NAME[by]}
         row |= {title: str(found[column]) for column, title in _TITLES.items() if column not in unused}
         row["unresolved"] = str(counts.unresolved(found))
-        rows.append(row | {"project": text.inert(names[1]) or counts.NO_PROJECT} if by == "test" else row)
+        rows.append((row | {"project": text.inert(names[1]) or counts.NO_PROJECT}) if by == "test" else row)
     return rows
 
 

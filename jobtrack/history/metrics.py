@@ -101,6 +101,7 @@ def _metrics(figures: Sequence[Figures], problems: int) -> Iterator[Metric]:
 def _of_the_hook(figures: Sequence[Figures], running: Collection[CiJob]) -> Iterator[Metric]:
     called = [line for one in figures for line in one.hooked_jobs]
     hooked = [line for line in called if line.message != log_files.DISABLED]
+    # Of several jobs in one second, the one that was logged last.
     last = max(reversed(hooked), key=lambda line: line.time, default=Logged(0, "", "", ""))
     errors = {line for one in figures for line in one.hook_errors}  # Two state directories may share a local one.
     without = {text.inert(job.title) for job in running} - {line.job for line in called}

@@ -111,20 +111,20 @@ def _grouped(items: Sequence[Item]) -> dict[_Likeness, list[Item]]:
 
 
 def _things(likeness: _Likeness, items: Sequence[Item]) -> Things:
-    kind, name, outcome, test = map(_short, likeness[:4])
+    kind, name, outcome, test, outlived_test = likeness
     are_gpus = kind == ItemKind.GPU
     gpus = {item.id for item in items} if are_gpus else {use.gpu for item in items for use in item.gpus}
     return Things(
-        kind=kind,
-        name=name,
-        outcome=outcome,
-        test=test,
+        kind=_short(kind),
+        name=_short(name),
+        outcome=_short(outcome),
+        test=_short(test),
         number=len(items),
         ids=tuple(_short(item.id) for item in items[:_MOST_IDS]),
         gpus=tuple(sorted(gpus)[:_MOST_HELD]),
         memory=sum(item.memory or 0 for item in items) if are_gpus else 0,
         ports=tuple(sorted({port for item in items for port in item.ports})[:_MOST_HELD]),
-        outlived_test=likeness[4],
+        outlived_test=outlived_test,
     )
 
 

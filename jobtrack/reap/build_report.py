@@ -63,7 +63,7 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     listed = {summary.id for summary in before.runs if not summary.left}
     latecomers = [_summary(run, taken.runs, taken.ledger) for run in taken.runs if run.id not in listed]
     late_problems = [item for item in _lasting_problems(taken) if item not in before.items]
-    found = _with_leaks_of_tests(findings.items, taken)
+    found = _with_outlived_test(findings.items, taken)
     items = [*found, *_not_seen_gone(taken.runs, findings.items, view, broke_off=findings.broke_off)]
     earlier = _earlier_reaps(taken.runs, dry_run=before.dry_run)
     # The first reap takes over the trails that the plugin has lost.
@@ -85,8 +85,8 @@ def with_findings(before: Report, findings: Summary, taken: TakenRuns, request: 
     )
 
 
-def _with_leaks_of_tests(items: Iterable[Item], taken: TakenRuns) -> Iterator[Item]:
-    """The test may be one of a run around the thing's own."""
+def _with_outlived_test(items: Iterable[Item], taken: TakenRuns) -> Iterator[Item]:
+    """Sets it on each item whose test had finished, in the item's run or in a run around that."""
     lineages = {run.id: list(taken.ledger.lineage(run)) for run in taken.runs}
     for item in items:
         test = re.sub(r"^fixture \S+ of ", "", item.test)

@@ -47,9 +47,10 @@ def _render(report: Report) -> bytes:
 def _findings(report: Report) -> Iterator[Element]:
     """The cases that do not pass."""
     endings = {run.id: run.ending.replace("_", " ") for run in report.runs if run.ending in INTERRUPTIONS}
-    of_cut_runs = (item for item in report.leaks if item.run in endings)
-    interrupted = dict.fromkeys(
-        one for one in of_cut_runs if one.outcome is not Outcome.REMAINS and not one.outlived_test
+    interrupted = dict.fromkeys(  # As a set that keeps their order.
+        item
+        for item in report.leaks
+        if item.run in endings and item.outcome is not Outcome.REMAINS and not item.outlived_test
     )
     leaks = [item for item in report.leaks if item not in interrupted]
     latest = {item.key: item for item in (*report.earlier_items, *report.items)}
