@@ -19,6 +19,7 @@ from jobtrack.linux.procfs import Identity, Moment
 CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # The last two: the number is a thread's.
 _TICKS_TO_NOTICE = procfs.TICKS // 10
+_EXIT_TIMEOUT = 1.0
 # conda's Pythons are built without the two pidfd calls, though the kernel under them has them.
 _SEND_SIGNAL, _OPEN = 424, 434  # On every architecture but MIPS, where these numbers are invalid, and Alpha.
 
@@ -78,6 +79,12 @@ def send(identity: Identity, *signums: int) -> bool:
                 deliver(identity.pid, fd, signum)
                 sent = True
     return sent
+
+
+def dismiss(helper: Identity) -> None:
+    """Kills one of jobtrack's own processes. SIGKILL takes a moment, and what runs next must not meet it."""
+    if send(helper, signal.SIGKILL):
+        wait_for_any([helper], Deadline(_EXIT_TIMEOUT))
 
 
 def wait_for_any(identities: Sequence[Identity], deadline: Deadline) -> bool:

@@ -1,6 +1,5 @@
 """A reap, step by step."""
 
-import signal
 from collections.abc import Callable, Sequence
 
 from jobtrack.base import clock
@@ -115,7 +114,7 @@ def _dismiss_anchor(run: Run, view: Viewpoint) -> None:
     anchor = run.opened.anchor
     its_status = procfs.status(anchor.pid) if anchor and view.visibility(run) is Visibility.HERE else None
     if anchor and its_status and its_status.uid == run.uid:
-        signals.send(anchor, signal.SIGKILL)
+        signals.dismiss(anchor)
 
 
 def observe(ledger: Ledger, runs: Sequence[Run], options: Options, deadline: Deadline, policy: Policy) -> None:

@@ -109,8 +109,8 @@ def run(
     if not relay.finishing:
         last_words = partial(warn, f"timed out: {limit}") if limit else lambda: None
         _while_the_log_is_read(relay, last_words, inbox, options, cancelled=cancel is not None)
-    if sentinel:  # So that a reap right after `run` does not meet it.
-        signals.send(sentinel, signal.SIGKILL)
+    if sentinel:
+        signals.dismiss(sentinel)
     _exit_with(code_at_limit if limit else code, on_terminal=not child.own_session)
 
 
@@ -237,7 +237,7 @@ def _clean_up(
     # The guard has all its code loaded, so it may succeed where this reap broke off.
     if started.guard and not report.broke_off:
         for guard in {started.guard, *choice.taken[0].guards}:
-            signals.send(guard, signal.SIGKILL)
+            signals.dismiss(guard)
 
 
 def _how_it_ended(cancel: int | None, child: AnchoredCommand) -> RunEnd:

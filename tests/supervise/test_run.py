@@ -31,7 +31,7 @@ def test_it_exits_as_the_command_did_and_leaves_nothing_of_its_own(box, command,
     assert result.out == ""
     assert box.journals() == []
     assert bool(result.err) == (code in (126, 127))
-    wait_until(lambda: not box.processes())
+    assert box.processes() == []
 
 
 @pytest.mark.parametrize("signum", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM])
