@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from jobtrack.base import settings, text
 from jobtrack.base.groups import by_first, grouped
+from jobtrack.report.words import listed
 from jobtrack.results import REFUSED, Frame, ItemKind, Whereabouts
 
 FILE = "stacks.txt"
-_MOST_FRAMES, _MOST_GROUPS, _MOST_NAMED = 4, 6, 8
+_MOST_FRAMES, _MOST_GROUPS = 4, 6
 _INSTALLED = r".*/(site|dist)-packages/"
 _STANDARD = r".*/lib(64)?/python3[\d.t]*/(?!(site|dist)-packages/)"
 # A file in angle brackets is a frozen module, or the code with which multiprocessing and xdist start their workers.
@@ -84,17 +85,11 @@ def _who(group: Sequence[Whereabouts], host: str) -> str:
     """Such as "pids 11, 12  python train.py  ranks 0, 1  on gpu07"."""
     names, hosts = {one.name for one in group}, {one.host for one in group}
     return text.columns(
-        _listed("pid" if group[0].kind == ItemKind.PROCESS else "Slurm job", [one.id for one in dict.fromkeys(group)]),
-        _listed("", list(names) if len(names) == 1 else sorted(set(map(_sort_of, group)))),
-        _listed("rank", sorted({one.rank for one in group if one.rank}, key=lambda rank: (len(rank), rank))),
-        "" if hosts <= {host, ""} else f"on {_listed('', sorted(hosts))}",
+        listed("pid" if group[0].kind == ItemKind.PROCESS else "Slurm job", [one.id for one in dict.fromkeys(group)]),
+        listed("", list(names) if len(names) == 1 else sorted(set(map(_sort_of, group)))),
+        listed("rank", sorted({one.rank for one in group if one.rank}, key=lambda rank: (len(rank), rank))),
+        "" if hosts <= {host, ""} else f"on {listed('', sorted(hosts))}",
     )
-
-
-def _listed(noun: str, values: Sequence[str]) -> str:
-    rest = f" and {len(values) - _MOST_NAMED} more" if len(values) > _MOST_NAMED else ""
-    plural = "s" if noun and len(values) > 1 else ""
-    return f"{noun}{plural} {', '.join(values[:_MOST_NAMED])}{rest}".lstrip() if values else ""
 
 
 def _state(group: Sequence[Whereabouts]) -> str:

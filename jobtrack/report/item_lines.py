@@ -194,7 +194,6 @@ def _evidence(item: Item) -> str:
 
 
 def _ids(items: Sequence[Item]) -> str:
-    listed = ", ".join(item.id for item in items[:_MOST_IDS])
-    rest = f" and {len(items) - _MOST_IDS} more, which --json lists" if len(items) > _MOST_IDS else ""
     noun = "pid" if items[0].kind == ItemKind.PROCESS else "job"
-    return f"{noun}{'s' if len(items) > 1 else ''} {listed}{rest}"
+    listed = words.listed(noun, [item.id for item in items], _MOST_IDS)
+    return f"{listed}, which --json lists" if len(items) > _MOST_IDS else listed

@@ -31,7 +31,6 @@ from jobtrack.rules.verdict import result_of
 
 _MOST_LINES = 1000
 _MOST_RUNS_MENTIONED = 20
-_MOST_NAMED = 8
 _NOTHING_ENDED = "Nothing was ended"
 # A longer subject, such as a path, does not push the other lines' facts to the right.
 _WIDEST_SUBJECT = 22
@@ -273,20 +272,16 @@ def _counts(items: Iterable[Item]) -> list[str]:
 def _gpus(items: Sequence[Item]) -> str:
     """Two runs may have shared a card, and two hosts each have a GPU 0."""
     uses = [item for item in items if item.kind == ItemKind.GPU]
-    if not uses:
-        return ""
     names = [name for _, name in sorted({(item.host, item.id) for item in uses})]
-    if len(names) > _MOST_NAMED or len(set(names)) < len(names):
-        listed = words.counted(len(names), "GPU")
-    else:
-        listed = f"{'GPU' if len(names) == 1 else 'GPUs'} {', '.join(names)}"
+    can_be_named = len(names) <= words.MOST_NAMED and len(set(names)) == len(names)
+    listed = words.listed("GPU", names) if can_be_named else words.counted(len(names), "GPU")
     memory = sum(item.memory or 0 for item in uses)
     return f"{text.size(memory)} on {listed}" if memory else listed
 
 
 def _ports(items: Sequence[Item]) -> str:
     ports = sorted({port for item in items for port in item.ports})
-    return words.ports(ports) if len(ports) <= _MOST_NAMED else words.counted(len(ports), "port")
+    return words.ports(ports) if len(ports) <= words.MOST_NAMED else words.counted(len(ports), "port")
 
 
 def _running_tests(report: Report) -> Iterator[str]:
@@ -300,9 +295,8 @@ def _running_tests(report: Report) -> Iterator[str]:
         subject = "Test" if len(run.tests) == 1 else "Tests"
         where = f" of run {short(run.id)}" if len(taken) > 1 else ""
         what = "begun and not finished yet" if goes_on else "that began and did not finish"
-        rest = f" and {len(run.tests) - _MOST_NAMED} more" if len(run.tests) > _MOST_NAMED else ""
-        tests = (f"{test.name} ({text.age(test.seconds)})" for test in run.tests[:_MOST_NAMED])
-        yield from text.folded(f"{subject}{where} {what}: {', '.join(tests)}{rest}")
+        tests = [f"{test.name} ({text.age(test.seconds)})" for test in run.tests]
+        yield from text.folded(f"{subject}{where} {what}: {words.listed('', tests)}")
 
 
 def _whereabouts(report: Report) -> Iterator[Line]:

@@ -7,6 +7,7 @@ from jobtrack.base import text
 from jobtrack.results import Evidence, GpuUse, Item, ItemKind, LeftBecause, RunEnd, RunState
 from jobtrack.table import KINDS, Words
 
+MOST_NAMED = 8
 # In each table, a kind or an evidence that is not listed goes by its own name.
 _BEFORE_AN_ID: dict[str, str] = {ItemKind.PROCESS: "pid", ItemKind.GPU: "GPU"}
 _OF_KINDS = {kind: its for row in KINDS for kind, its in row.words.items()}
@@ -80,6 +81,13 @@ def counted(count: int, singular: str) -> str:
     return f"{count} {singular}es" if singular.endswith("s") else f"{count} {singular}s"
 
 
+def listed(noun: str, names: Sequence[str], most: int = MOST_NAMED) -> str:
+    """Such as "pids 1, 2 and 7 more". Empty where there are none."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    plural = "s" if noun and len(names) > 1 else ""
+    return f"{noun}{plural} {', '.join(names[:most])}{rest}".lstrip() if names else ""
+
+
 def evidence(kind: str, found: str) -> str:
     """In brackets. Empty where there is none."""
     is_root = kind == ItemKind.PROCESS and found == Evidence.RECORDED
@@ -92,9 +100,7 @@ def gpus(uses: Iterable[GpuUse]) -> str:
 
 
 def ports(numbers: Sequence[int]) -> str:
-    if not numbers:
-        return ""
-    return f"{'port' if len(numbers) == 1 else 'ports'} {', '.join(map(str, numbers))}"
+    return listed("port", list(map(str, numbers)), most=len(numbers))
 
 
 def without_repeats(tests: Iterable[str]) -> list[str]:
