@@ -10,7 +10,7 @@ PACKAGE = Path(jobtrack.__file__).parent
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
 RULES = {name: source for name, source in SOURCES.items() if name.startswith("rules/")}
 ENDS_SOMETHING = re.compile(
-    r"os\.(kill|killpg|unlink|remove|rmdir)|shutil\.rmtree|signal\.pidfd_send_signal|signals\.(send|deliver)"
+    r"os\.(kill|killpg|unlink|remove|rmdir)|shutil\.rmtree|signal\.pidfd_send_signal|signals\.(send|deliver|dismiss)"
     r"|.*\.(cancel|cancel_once|terminate|send_signal|unlink)|.*\.shmctl|self\._client\.(stop|remove|remove_networks)"
 )
 # Only a kind's `end` leads here.
